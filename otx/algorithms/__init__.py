@@ -1,0 +1,1 @@
+"""The base tasks, and one folder for each task family."""

@@ -1,0 +1,1 @@
+"""ONNX and OpenVINO export, and INT8 quantization."""

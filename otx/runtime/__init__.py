@@ -1,0 +1,1 @@
+"""Decoding images and running models on them. Nothing here imports torch."""

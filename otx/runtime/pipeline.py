@@ -1,0 +1,116 @@
+"""The torch-free half of a task family: everything between pixels and a graph, and between a graph and a score."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.metrics import Performance
+from otx.api.entities.resultset import ResultSetEntity
+from otx.runtime.images import estimate_intensity, to_uint8
+from otx.runtime.inputs import input_items
+from otx.runtime.items import Array, Arrays, Item, Prediction
+from otx.runtime.probes import probe_items
+
+Graph = Callable[[Arrays], Arrays]  # named arrays in and out, batch first: torch, ONNX Runtime or OpenVINO
+Graphs = Mapping[str, Graph]
+
+MAIN_GRAPH = "model"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline(ABC):
+    """Pre- and post-processing, shared by the torch model and every export of it.
+
+    The fields are stored as JSON in each model file, so they hold plain values, and sequences come back as lists.
+    """
+
+    labels: Sequence[str]  # in the order of `schema.get_labels(include_empty=False)`
+    input_size: Sequence[int]  # height, width
+    intensity: Sequence[float] | None = None  # the values of a 16-bit or float image that become 0 and 255
+    threshold: float = 0.5
+    class_thresholds: Mapping[str, float] = field(default_factory=dict)
+
+    dynamic_batch: ClassVar[bool] = True  # whether exported graphs take any batch size, or only 1
+
+    @classmethod
+    def planned(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> Self:
+        """The pipeline for a new model, from the family's parameters and the training items."""
+        labels = [label.name for label in schema.get_labels(include_empty=False)]
+        planned = cls(labels=labels, intensity=estimate_intensity(items), **cls.plan(settings, schema, items))
+        return planned.configured(settings)
+
+    @classmethod
+    @abstractmethod
+    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+        """Values for `input_size` and the family's own fields."""
+
+    @abstractmethod
+    def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
+        """Every candidate for each item, before thresholds. Called on small batches, from several threads at once."""
+
+    @abstractmethod
+    def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
+        """Metrics from 0 to 1, the main one first, of predictions that went through `condensed`."""
+
+    @abstractmethod
+    def performance(self, results: ResultSetEntity) -> Performance:
+        """The metric that the entity API reports for this task."""
+
+    @abstractmethod
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+        """What openvino-model-api needs to wrap a graph. A list is written with spaces between its members."""
+
+    def configured(self, settings: Any) -> Self:
+        """Apply the parameters that may change after training, such as a threshold that the user fixes."""
+        return self
+
+    def tuned(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Self:
+        """Choose thresholds from validation."""
+        return self
+
+    def condensed(self, item: Item, found: Prediction) -> Prediction:
+        """Only what `score` and `tuned` need, so that a large set's predictions fit in memory."""
+        return replace(found, feature_vector=None, saliency=None)
+
+    def tiebreak(self, truth: Sequence[Item], found: Sequence[Prediction]) -> float:
+        """Decides between two models with the same main metric: higher is better."""
+        return 0.0
+
+    def decided(self, found: Prediction, threshold: float | None = None) -> Prediction:
+        """The candidates that pass the model's thresholds, or the one given."""
+        candidates = found.annotations
+        if candidates.scores is None:
+            return found
+        limits = self.thresholds()[candidates.labels] if threshold is None else threshold
+        return replace(found, annotations=candidates[candidates.scores >= limits])
+
+    def thresholds(self) -> Array:
+        return np.array([self.class_thresholds.get(name, self.threshold) for name in self.labels])
+
+    def reported_labels(self) -> list[str]:
+        """The `labels` of predictions.json."""
+        return list(self.labels)
+
+    def pixels(self, item: Item) -> Array:
+        """The item as uint8 RGB."""
+        return to_uint8(item.source.read(), self.intensity)
+
+    def inputs(self, path: Path) -> Iterator[Item]:
+        """The items to predict on in a file, folder or video."""
+        return input_items(path)
+
+    def probes(self) -> list[Item]:
+        """Generated items, on which an export is traced and checked."""
+        return probe_items()
+
+    def mismatch(self, graph: str, expected: Arrays, actual: Arrays) -> float:
+        """How far apart two runs of a graph are, as a fraction of the size of its outputs."""
+        return max(
+            float(np.abs(wanted - actual[name].astype(np.float64)).max() / max(1.0, np.abs(wanted).max()))
+            for name, wanted in expected.items()
+        )
