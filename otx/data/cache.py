@@ -1,0 +1,63 @@
+"""Decoded images kept in memory, up to a limit."""
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from otx.runtime.images import ArraySource
+from otx.runtime.items import Array, Item, Source
+
+
+class ImageCache:
+    """Keeps the first images that fit and never evicts.
+
+    An epoch visits every image once, so evicting the least recently used would throw out each image before its next
+    use. Keeping a fixed share hits on exactly that share.
+    """
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.used_bytes = 0
+        self._pixels: dict[Source, Array] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageCache, (0,)  # a copy in another process keeps nothing, so the limit holds for all together
+
+    def wrap(self, items: Iterable[Item]) -> list[Item]:
+        """The same items, read through this cache."""
+        return [replace(item, source=self.cached(item.source)) for item in items]
+
+    def cached(self, source: Source) -> Source:
+        if isinstance(source, CachedSource):
+            source = source.source
+        return source if isinstance(source, ArraySource) or not self.limit_bytes else CachedSource(source, self)
+
+    def read(self, source: Source) -> Array:
+        pixels = self._pixels.get(source)
+        if pixels is not None:
+            return pixels
+        pixels = source.read()
+        with self._lock:
+            if source not in self._pixels and self.used_bytes + pixels.nbytes <= self.limit_bytes:
+                # A view would keep its whole base alive, and a host's array must stay writable.
+                pixels = pixels.view() if pixels.base is None else pixels.copy()
+                pixels.flags.writeable = False
+                self._pixels[source] = pixels
+                self.used_bytes += pixels.nbytes
+        return pixels
+
+    def clear(self) -> None:
+        with self._lock:
+            self._pixels.clear()
+            self.used_bytes = 0
+
+
+@dataclass(frozen=True, slots=True)
+class CachedSource:
+    source: Source
+    cache: ImageCache
+
+    def read(self) -> Array:
+        return self.cache.read(self.source)

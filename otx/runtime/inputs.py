@@ -1,0 +1,112 @@
+"""Items to predict on, from a file, a folder, a video or memory."""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from otx.api.errors import InputError
+from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size
+from otx.runtime.images import ArraySource, FileSource
+from otx.runtime.items import Array, Item
+
+logger = logging.getLogger(__name__)
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".jp2", ".avif"}
+    | {".ppm", ".pgm", ".pbm", ".pnm"}
+)
+VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"})
+
+_LITTER = frozenset(
+    {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+    | {"thumbs.db", "desktop.ini"}
+)
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is hidden, or was left by an operating system, an editor or a notebook."""
+    return name.startswith((".", "~$")) or name.casefold() in _LITTER
+
+
+def walk_files(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Every file under a folder but litter, in sorted order. Links are followed, except in circles."""
+    real = folder.resolve()
+    if real in parents:
+        return
+    try:
+        with os.scandir(folder) as scan:
+            entries = sorted((entry.name, entry.is_dir()) for entry in scan if not is_litter(entry.name))
+    except OSError as error:
+        raise InputError(f"Cannot list the folder {folder}: {error.strerror}.") from error
+    for name, is_folder in entries:
+        if is_folder:
+            yield from walk_files(folder / name, parents | {real})
+        else:
+            yield folder / name
+
+
+def image_item(image: str | os.PathLike[str] | Image.Image | Array) -> Item:
+    """One image, given as a path, a PIL image or an RGB array."""
+    if isinstance(image, str | os.PathLike):
+        path = Path(image)
+        height, width = image_size(path)
+        return Item(FileSource(path), path.name, width, height)
+    pixels = as_rgb(image)
+    return Item(ArraySource(pixels), "image", pixels.shape[1], pixels.shape[0])
+
+
+def input_items(path: str | os.PathLike[str]) -> Iterator[Item]:
+    """An image, the images under a folder, or the frames of a video.
+
+    A file in a folder whose header is unreadable becomes an item of size 0 x 0 that raises UnreadableImage when read.
+    """
+    path = Path(path)
+    if path.is_dir():
+        return _folder_items(path)
+    if not path.exists():
+        raise InputError(f"The input {path} does not exist. Give an image, a folder of images or a video.")
+    return _frame_items(path) if path.suffix.lower() in VIDEO_SUFFIXES else iter([image_item(path)])
+
+
+def _folder_items(folder: Path) -> Iterator[Item]:
+    files = list(walk_files(folder))
+    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    videos = [file for file in files if file.suffix.lower() in VIDEO_SUFFIXES]
+    if not images:
+        kinds = ", ".join(sorted(IMAGE_SUFFIXES))
+        remedy = f"Give a video by its own path, such as {videos[0]}" if videos else f"Image files end in {kinds}"
+        raise InputError(f"There are no images in {folder}. {remedy}.")
+    if videos:
+        logger.warning("Left out %d videos, such as %s. Give a video by its own path.", len(videos), videos[0])
+    return (_listed_item(file, file.relative_to(folder).as_posix()) for file in images)
+
+
+def _listed_item(file: Path, name: str) -> Item:
+    try:
+        height, width = image_size(file)
+    except UnreadableImage:
+        height = width = 0
+    return Item(FileSource(file), name, width, height)
+
+
+def _frame_items(video: Path) -> Iterator[Item]:
+    import av
+
+    count = 0
+    try:
+        with video.open("rb") as file, av.open(file, "r") as container:
+            for frame in container.decode(video=0) if container.streams.video else ():
+                # Phones store video sideways, with the angle to show it at.
+                pixels = np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+                yield Item(ArraySource(pixels), video.name, pixels.shape[1], pixels.shape[0], frame=count)
+                count += 1
+    except (av.FFmpegError, OSError) as error:
+        if not count:
+            raise InputError(f"Cannot decode the video {video}: {error.strerror}. Copy or encode it again.") from error
+        logger.warning("The video %s is damaged; only its first %d frames are used.", video, count)
+    if not count:
+        raise InputError(f"The video {video} has no frames. Copy or encode it again.")
