@@ -1,0 +1,138 @@
+"""Any timm model, or DINOv2, as a feature extractor that every family can use."""
+
+import importlib
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.models import group_parameters
+from torch import Tensor, nn
+
+from otx.algorithms.parameters import ModelParameters
+from otx.algorithms.pretrained import pretrained_file, read_weights
+from otx.api.errors import InputError, nearest_hint
+
+# timm runs DINOv2 without the cost of importing transformers; the weights come from Meta's own repositories.
+DINOV2 = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
+_DINOV2_RENAMES = {
+    "embeddings.cls_token": "cls_token",
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "encoder.layer.": "blocks.",
+    "attention.output.dense": "attn.proj",
+    "attention.attention.query": "attn.qkv",
+    "layer_scale1.lambda1": "ls1.gamma",
+    "layer_scale2.lambda1": "ls2.gamma",
+    "layernorm.": "norm.",
+}
+
+
+class Backbone(nn.Module):
+    """Takes RGB from 0 to 255 and gives feature maps, channels first, from fine to coarse.
+
+    `levels` picks the maps by position: the stages of a convolutional network, or the blocks of a plain
+    transformer, whose maps all have one stride. Layers behind the last of them are removed.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(
+        self, settings: ModelParameters, input_size: Sequence[int], pretrained: bool, levels: Sequence[int] = (-1,)
+    ) -> None:
+        super().__init__()
+        self.network: Any = _create(settings, input_size, pretrained)
+        config = self.network.pretrained_cfg
+        self.register_buffer("mean", 255 * torch.tensor(config["mean"]).view(1, 3, 1, 1))
+        self.register_buffer("deviation", 255 * torch.tensor(config["std"]).view(1, 3, 1, 1))
+        accepted = inspect.signature(self.network.forward_intermediates).parameters
+        self.has_class_token = "return_prefix_tokens" in accepted and getattr(self.network, "num_prefix_tokens", 0) > 0
+        self.levels = self._prune(levels)
+        self._freeze_early_layers(settings.trainable_fraction)
+        with torch.no_grad():
+            maps = self.eval()(torch.zeros(1, 3, *input_size))
+        self.channels = [int(level.shape[1]) for level in maps]
+        self.strides = [round(input_size[0] / level.shape[2]) for level in maps]
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        return self.maps_and_tokens(image)[0]
+
+    def maps_and_tokens(self, image: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The feature maps, and the class token of each where the network has one."""
+        options = {"return_prefix_tokens": True} if self.has_class_token else {}
+        found = self.network.forward_intermediates(
+            (image - self.mean) / self.deviation, indices=self.levels, norm=True, intermediates_only=True, **options
+        )
+        if not self.has_class_token:
+            return list(found), []
+        return [level for level, _ in found], [tokens[:, 0] for _, tokens in found]
+
+    def _prune(self, levels: Sequence[int]) -> list[int]:
+        count = len(self.network.feature_info)
+        positions = sorted({level % count for level in levels if -count <= level < count})
+        self.network.prune_intermediate_layers(positions, prune_norm=False, prune_head=True)
+        return positions
+
+    def _freeze_early_layers(self, trainable_fraction: float) -> None:
+        grouped = group_parameters(self.network, self.network.group_matcher(coarse=False), return_values=True)
+        layers = [weights for _, weights in sorted(grouped.items())]
+        for weights in layers[: len(layers) - round(len(layers) * trainable_fraction)]:
+            for weight in weights:
+                weight.requires_grad_(False)
+
+
+def _create(settings: ModelParameters, input_size: Sequence[int], pretrained: bool) -> Any:
+    name = DINOV2.get(settings.backbone, settings.backbone.removeprefix("timm/"))
+    # A registered name only: timm's `hf-hub:` and `local-dir:` forms would let a model file choose what is fetched.
+    if ":" in name or not timm.is_model(name):
+        hint = nearest_hint(name, [*timm.list_models(), *DINOV2])
+        raise InputError(f"model.backbone: '{name}' is not a timm model. {hint} `otx find --backbone` lists them.")
+    try:
+        try:
+            network = timm.create_model(name, num_classes=0, img_size=tuple(input_size))
+        except TypeError:  # only networks with a fixed grid of positions take a size
+            network = timm.create_model(name, num_classes=0)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"model.backbone: '{name}' cannot be built for {tuple(input_size)}: {error}") from error
+    if not hasattr(network, "forward_intermediates"):
+        raise InputError(f"model.backbone: timm gives no feature maps for '{name}'. Choose another backbone.")
+    if pretrained and settings.pretrained:
+        _load_pretrained(network, settings)
+    return network
+
+
+def _load_pretrained(network: Any, settings: ModelParameters) -> None:
+    repository = settings.backbone if settings.backbone in DINOV2 else network.pretrained_cfg.get("hf_hub_id")
+    if not (settings.pretrained_weights or repository):
+        raise InputError(
+            f"model.backbone: timm has no pretrained weights for '{settings.backbone}'. "
+            "Give `--model.pretrained_weights FILE` or `--model.pretrained false`."
+        )
+    path = Path(settings.pretrained_weights) if settings.pretrained_weights else pretrained_file(repository)
+    weights = read_weights(path)
+    if "embeddings.cls_token" in weights:
+        weights = _from_transformers_layout(weights)
+    # Each timm family has its own way to fit stored weights, such as resampling position embeddings.
+    fit = getattr(importlib.import_module(type(network).__module__), "checkpoint_filter_fn", None)
+    try:
+        missing = network.load_state_dict(fit(weights, network) if fit else weights, strict=False).missing_keys
+    except (RuntimeError, KeyError) as error:
+        raise InputError(f"{path}: these are not weights of '{settings.backbone}'. Name the matching file.") from error
+    if missing:
+        raise InputError(f"{path}: has no '{missing[0]}', which '{settings.backbone}' needs. Name the matching file.")
+
+
+def _from_transformers_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    converted = {}
+    for name, value in weights.items():
+        if ".query." in name:
+            value = torch.cat([weights[name.replace("query", part)] for part in ("query", "key", "value")])
+        elif ".key." in name or ".value." in name or name.endswith("mask_token"):
+            continue
+        for old, new in _DINOV2_RENAMES.items():
+            name = name.replace(old, new)
+        converted[name] = value
+    return converted

@@ -1,0 +1,90 @@
+"""The parameters that every family has. Nothing here imports torch."""
+
+from dataclasses import dataclass
+
+from otx.api.parameters import group, setting
+from otx.data.sizes import parse_size
+from otx.runtime.input_sizes import parse_input_size
+from otx.training.parameters import LoopParameters
+
+
+@dataclass(frozen=True)
+class ModelParameters:
+    backbone: str = setting(
+        "resnet18.a1_in1k", "A timm model, or facebook/dinov2-small, -base or -large.", affects="ARCHITECTURE"
+    )
+    pretrained: bool = setting(True, "Start from the backbone's pretrained weights, not from random ones.")
+    pretrained_weights: str = setting("", "A file with the pretrained weights, in place of the download.")
+    trainable_fraction: float = setting(
+        1.0, "The share of the backbone's layers, counted from its output, that fine-tuning changes.", low=0, high=1
+    )
+    input_scale: int = setting(
+        224,
+        "An input size that is chosen from the data has about the area of a square with this side.",
+        low=32,
+        high=4096,
+        affects="ARCHITECTURE",
+    )
+
+
+@dataclass(frozen=True)
+class LearningParameters(LoopParameters):
+    input_size: str = setting(
+        "Default",
+        "HEIGHTxWIDTH, such as 256x256. Default and Auto choose it from the data.",
+        affects="ARCHITECTURE",
+        parse=parse_input_size,
+    )
+    auto_num_workers: bool = setting(False, "Loader threads are cheap, so num_workers is enough.", unused=True)
+    early_stop_iteration_patience: int = setting(0, "Patience is counted in epochs.", low=0, high=1000, unused=True)
+    use_adaptive_interval: bool = setting(True, "Every epoch is validated.", unused=True)
+
+
+@dataclass(frozen=True)
+class BackendParameters:
+    train_type: str = setting("Incremental", "How labels are used.", options=("Incremental",))
+    mem_cache_size: int = setting(
+        1_000_000_000,
+        "Bytes of decoded images and backbone features to keep in memory, over all ranks of a machine.",
+        low=0,
+        high=2**50,
+        parse=parse_size,
+        affects="NONE",
+    )
+    storage_cache_scheme: str = setting(
+        "NONE",
+        "Images are read where they are.",
+        options=("NONE", "AS-IS", "JPEG/75", "JPEG/95", "PNG", "TIFF"),
+        unused=True,
+    )
+    enable_noisy_label_detection: bool = setting(False, "Labels are not ranked.", unused=True)
+
+
+@dataclass(frozen=True)
+class QuantizationParameters:
+    preset: str = setting(
+        "Performance", "Mixed allows asymmetric activations.", options=("Performance", "Mixed"), affects="NONE"
+    )
+    stat_subset_size: int = setting(300, "The most images that calibrate INT8.", low=1, high=1000, affects="NONE")
+    stat_requests_number: int = setting(0, "OpenVINO chooses this.", low=0, high=200, unused=True)
+
+
+@dataclass(frozen=True)
+class OptimizationLimits:
+    maximal_accuracy_degradation: float = setting(
+        1.0, "How far INT8 may lower the main metric, in points out of 100.", low=0, high=100, affects="NONE"
+    )
+    enable_quantization: bool = setting(True, "Optimizing always quantizes.", unused=True)
+    enable_pruning: bool = setting(False, "There is no pruning.", unused=True)
+    pruning_supported: bool = setting(False, "There is no pruning.", unused=True)
+
+
+@dataclass(frozen=True)
+class TaskParameters:
+    """A family subclasses this, and redeclares the groups that it extends."""
+
+    model: ModelParameters = group(ModelParameters, "The network.")
+    learning_parameters: LearningParameters = group(LearningParameters, "How the model is trained.")
+    algo_backend: BackendParameters = group(BackendParameters, "The kind of training, and its memory.")
+    pot_parameters: QuantizationParameters = group(QuantizationParameters, "How the INT8 model is made.")
+    nncf_optimization: OptimizationLimits = group(OptimizationLimits, "What the INT8 model may lose.")

@@ -1,0 +1,56 @@
+"""The parameters of the training loop. Nothing here imports torch."""
+
+import re
+from dataclasses import dataclass
+
+from otx.api.parameters import setting
+
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from text such as 90, 45s, 10m or 1h30m."""
+    compact = text.strip().lower().replace(" ", "").replace("min", "m")
+    if re.fullmatch(r"(\d+(\.\d+)?[hms])+", compact):
+        return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(r"([\d.]+)([hms])", compact))
+    try:
+        return float(compact)
+    except ValueError:
+        raise ValueError(f"'{text}' is not a duration such as 90s, 10m or 1h30m") from None
+
+
+@dataclass(frozen=True)
+class LoopParameters:
+    num_iters: int = setting(20, "The most epochs, the one that fits the head included.", low=1, high=1000)
+    batch_size: int = setting(16, "Examples in a fine-tuning step, over all ranks.", low=1, high=2048, hpo=True)
+    learning_rate: float = setting(5e-4, "The peak step size of fine-tuning.", low=1e-7, high=1.0, hpo=True)
+    backbone_rate_factor: float = setting(
+        0.2, "The backbone's step size, as a multiple of learning_rate.", low=0, high=10
+    )
+    learning_rate_warmup_iters: int = setting(
+        100, "Steps over which the step size rises; at most a tenth of the run.", low=0, high=10000
+    )
+    weight_decay: float = setting(0.05, "AdamW's weight decay.", low=0, high=10)
+    gradient_clip: float = setting(10.0, "The largest norm of a step's gradient; 0 for no limit.", low=0, high=1e4)
+    weight_averaging: bool = setting(True, "Validate and keep a moving average of the fine-tuned weights.")
+    head_steps: int = setting(
+        300, "Steps that fit the head on the frozen backbone's features; 0 to fine-tune at once.", low=0, high=100_000
+    )
+    head_batch_size: int = setting(16, "Examples in a step of the head's fit, over all ranks.", low=1, high=4096)
+    head_learning_rate: float = setting(2e-3, "The peak step size of the head's fit.", low=1e-7, high=1.0)
+    head_views: int = setting(
+        1, "Cached views of each image: the plain one, then augmented ones.", low=1, high=100, header="Cached views"
+    )
+    enable_early_stopping: bool = setting(True, "Stop when validation no longer gains.")
+    early_stop_start: int = setting(3, "The first epoch that can use up patience.", low=0, high=1000)
+    early_stop_patience: int = setting(3, "Epochs without a gain to sit through.", low=0, high=50)
+    time_budget: float = setting(
+        0.0, "Seconds that training may take, or text such as 10m; 0 for no limit.", low=0, high=1e8, parse=parse_duration
+    )
+    mixed_precision: bool = setting(True, "On a GPU, compute in 16 bits where that is safe.")
+    auto_adapt_batch_size: str = setting(
+        "Safe",
+        "Unless None, a batch that does not fit in memory is split, and its gradients are summed.",
+        options=("None", "Safe", "Full"),
+    )
+    num_workers: int = setting(2, "Threads that load and augment images.", low=0, high=64, affects="NONE")
