@@ -41,6 +41,16 @@ class LearningParameters(LoopParameters):
 
 
 @dataclass(frozen=True)
+class AugmentationParameters:
+    horizontal_flip: bool = setting(True, "Mirror half of the images. Turn it off where left and right differ.")
+    vertical_flip: bool = setting(False, "Turn half of the images upside down. Suits aerial and microscope images.")
+    min_zoom: float = setting(0.9, "The smallest random magnification.", low=0.1, high=4)
+    max_zoom: float = setting(1.4, "The largest random magnification.", low=0.1, high=4)
+    max_rotation: float = setting(0.0, "The largest random turn, in degrees.", low=0, high=180)
+    colour_jitter: float = setting(0.2, "How far brightness, contrast and saturation vary.", low=0, high=0.9)
+
+
+@dataclass(frozen=True)
 class BackendParameters:
     train_type: str = setting("Incremental", "How labels are used.", options=("Incremental",))
     mem_cache_size: int = setting(
@@ -85,6 +95,7 @@ class TaskParameters:
 
     model: ModelParameters = group(ModelParameters, "The network.")
     learning_parameters: LearningParameters = group(LearningParameters, "How the model is trained.")
+    augmentation: AugmentationParameters = group(AugmentationParameters, "How training images are varied.")
     algo_backend: BackendParameters = group(BackendParameters, "The kind of training, and its memory.")
     pot_parameters: QuantizationParameters = group(QuantizationParameters, "How the INT8 model is made.")
     nncf_optimization: OptimizationLimits = group(OptimizationLimits, "What the INT8 model may lose.")

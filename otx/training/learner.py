@@ -18,6 +18,16 @@ Batch = dict[str, Any]  # "image" is stacked, as floats from 0 to 255; every oth
 
 
 @dataclass(frozen=True)
+class Blueprint:
+    """What a family builds a learner from."""
+
+    settings: Any  # an instance of the template's parameter class
+    pipeline: Any  # an instance of the template's pipeline class
+    pretrained: bool  # False when stored weights follow: building then needs no network
+    architecture: Mapping[str, Any]  # the `Learner.architecture` of the stored model, or empty
+
+
+@dataclass(frozen=True)
 class Stream:
     """The examples of one epoch.
 

@@ -1,0 +1,69 @@
+"""Random views of an image. All chance comes from the generator given, so loader threads stay repeatable."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from otx.algorithms.parameters import AugmentationParameters
+from otx.runtime.items import IGNORED, Array
+
+FILL = (114, 114, 114)
+_LUMA = np.array([0.299, 0.587, 0.114])
+
+
+@dataclass(frozen=True)
+class Warp:
+    """An affine map from an image to a network's input, applied alike to pixels, index maps and points."""
+
+    matrix: Array  # 2 x 3, on coordinates whose origin is the corner of the first pixel
+    size: Sequence[int]  # height, width
+
+    @classmethod
+    def stretch(cls, source: Sequence[int], size: Sequence[int]) -> Self:
+        """The plain resize."""
+        return cls(np.array([[size[1] / source[1], 0, 0], [0, size[0] / source[0], 0]]), size)
+
+    def jittered(self, settings: AugmentationParameters, random: np.random.Generator) -> Self:
+        """This map, followed by a random flip, turn, zoom and shift about the input's centre."""
+        half = np.array(self.size[::-1]) / 2
+        zoom = math.exp(random.uniform(*sorted([math.log(settings.min_zoom), math.log(settings.max_zoom)])))
+        angle = math.radians(random.uniform(-settings.max_rotation, settings.max_rotation))
+        flips = [-1 if on and random.random() < 0.5 else 1 for on in (settings.horizontal_flip, settings.vertical_flip)]
+        turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
+        linear = zoom * turn @ np.diag(flips)
+        shift = random.uniform(-1, 1, 2) * half * abs(zoom - 1)
+        jitter = np.column_stack([linear, half + shift - linear @ half])
+        return type(self)(jitter @ np.vstack([self.matrix, [0, 0, 1]]), self.size)
+
+    def points(self, points: Array) -> Array:
+        return points @ self.matrix[:, :2].T + self.matrix[:, 2]
+
+    def image(self, pixels: Array) -> Array:
+        return self._apply(pixels, cv2.INTER_LINEAR, FILL)
+
+    def index_map(self, indices: Array, outside: int = IGNORED) -> Array:
+        return self._apply(indices, cv2.INTER_NEAREST, (outside,))
+
+    def _apply(self, array: Array, interpolation: int, fill: tuple[int, ...]) -> Array:
+        on_centres = self.matrix.copy()  # OpenCV puts whole coordinates at pixel centres
+        on_centres[:, 2] += self.matrix[:, :2].sum(axis=1) / 2 - 0.5
+        return cv2.warpAffine(array, on_centres, (self.size[1], self.size[0]), flags=interpolation, borderValue=fill)
+
+
+def recoloured(pixels: Array, settings: AugmentationParameters, random: np.random.Generator) -> Array:
+    """Vary brightness, contrast and saturation. Hue stays, since classes often differ by colour."""
+    brightness, contrast, saturation = 1 + random.uniform(-1, 1, 3) * settings.colour_jitter
+    mix = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
+    offset = brightness * (1 - contrast) * float(_LUMA @ cv2.mean(pixels)[:3])
+    return cv2.transform(pixels, np.column_stack([mix, np.full(3, offset)]))
+
+
+def image_tensor(pixels: Array) -> Tensor:
+    """H x W x 3 pixels as an example's "image"."""
+    return torch.tensor(np.ascontiguousarray(pixels)).permute(2, 0, 1)
