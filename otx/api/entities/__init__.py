@@ -1,0 +1,1 @@
+"""Labels, images, datasets, models and results, one module each as in OTX 1.6."""

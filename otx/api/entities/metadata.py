@@ -1,0 +1,50 @@
+"""Facts that a task or a host attaches to a dataset item."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from otx.api.entities.model import ModelEntity
+
+
+class IMetadata:
+    """Anything with a name to look it up by."""
+
+    name: str
+
+
+class FloatType(Enum):
+    FLOAT = 1
+    EMBEDDING_VALUE = 2
+    ACTIVE_SCORE = 3
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass
+class FloatMetadata(IMetadata):
+    name: str
+    value: float
+    float_type: FloatType = FloatType.FLOAT
+
+
+@dataclass
+class VideoMetadata(IMetadata):
+    """Where a frame lies in its video."""
+
+    video_id: str | int
+    frame_idx: int
+    is_empty_frame: bool
+
+    def __post_init__(self) -> None:
+        self.name = "video"
+
+
+@dataclass
+class MetadataItemEntity:
+    """A piece of metadata, and the model that made it."""
+
+    data: Any
+    model: "ModelEntity | None" = None

@@ -1,0 +1,1 @@
+"""Shapes, in fractions of the image from its top left corner."""

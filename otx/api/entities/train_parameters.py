@@ -1,0 +1,22 @@
+"""What a host passes to `train`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+# Called with the percentage done, 0 to 100, and during training sometimes with `score` too.
+UpdateProgressCallback = Callable[..., object]
+
+
+def default_progress_callback(progress: float, score: float | None = None) -> None:
+    """Ignore the progress."""
+
+
+def default_save_model_callback() -> None:
+    """Ignore the news that there is a model to save."""
+
+
+@dataclass
+class TrainParameters:
+    resume: bool = False
+    update_progress: UpdateProgressCallback = default_progress_callback
+    save_model: Callable[[], object] = default_save_model_callback

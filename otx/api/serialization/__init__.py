@@ -1,0 +1,1 @@
+"""Entities to JSON and back."""

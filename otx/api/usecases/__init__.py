@@ -1,0 +1,1 @@
+"""What is done with entities: tasks and their evaluation."""

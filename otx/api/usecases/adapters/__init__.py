@@ -1,0 +1,1 @@
+"""Holders of a model's bytes."""

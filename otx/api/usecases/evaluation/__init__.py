@@ -1,0 +1,1 @@
+"""The metrics of OTX 1.6."""

@@ -1,0 +1,1 @@
+"""What a host program may ask of a task."""

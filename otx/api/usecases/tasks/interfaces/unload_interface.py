@@ -1,0 +1,9 @@
+"""Tasks that can let go of their resources."""
+
+from abc import ABC, abstractmethod
+
+
+class IUnload(ABC):
+    @abstractmethod
+    def unload(self) -> None:
+        """Free the memory and files that the task holds."""

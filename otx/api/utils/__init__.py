@@ -1,0 +1,1 @@
+"""Functions that support the entities."""

@@ -1,0 +1,14 @@
+"""Finding the classes that a template names."""
+
+import importlib
+from typing import Any
+
+from otx.api.errors import InputError
+
+
+def get_impl_class(impl_path: str) -> Any:
+    """Import `package.module.Class` and return the class."""
+    module_name, _, class_name = impl_path.rpartition(".")
+    if not module_name or module_name.startswith("."):
+        raise InputError(f"'{impl_path}' does not name a class: write package.module.Class.")
+    return getattr(importlib.import_module(module_name), class_name)
