@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from otx.api.entities.media import IMedia2DEntity
-from otx.api.utils.image_files import as_rgb, image_size, read_image, to_uint8
 
 
 class Image(IMedia2DEntity):
@@ -22,18 +20,22 @@ class Image(IMedia2DEntity):
     ) -> None:
         if (data is None) == (file_path is None):
             raise ValueError("An Image needs either data or file_path, and not both.")
-        self._data = data
+        self._data: Any = data
         self._path = None if file_path is None else os.fspath(file_path)
         self._size = size
 
     def read(self) -> NDArray[Any]:
         """Upright RGB pixels at their own depth: uint8, or uint16 or float32 for a deep image."""
+        from otx.api.utils.image_files import as_rgb, read_image  # loads OpenCV and Pillow
+
         if self._path is not None:
-            return read_image(Path(self._path))
+            return read_image(self._path)
         return as_rgb(self._data() if callable(self._data) else self._data)
 
     @property
     def numpy(self) -> NDArray[Any]:
+        from otx.api.utils.image_files import to_uint8
+
         return to_uint8(self.read())
 
     @numpy.setter
@@ -55,7 +57,9 @@ class Image(IMedia2DEntity):
     def _height_and_width(self) -> tuple[int, int]:
         size = self._size() if callable(self._size) else self._size
         if size is None:
-            height, width = self.read().shape[:2] if self._path is None else image_size(Path(self._path))
+            from otx.api.utils.image_files import image_size
+
+            height, width = self.read().shape[:2] if self._path is None else image_size(self._path)
             size = height, width
         self._size = size
         return size

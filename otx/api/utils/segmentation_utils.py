@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from otx.api.entities.annotation import Annotation
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.label import LabelEntity
+from otx.api.utils.label_positions import label_positions
 from otx.api.utils.shape_factory import ShapeFactory
 
 
@@ -26,10 +27,11 @@ def mask_from_annotation(
     """
     import cv2
 
-    values = {label: index for index, label in enumerate(labels, start=1)}
+    position_of = label_positions(labels)
     mask = np.zeros((height, width), np.uint8 if len(labels) <= 255 else np.int32)
     for annotation in annotations:
-        value = next((values[scored.label] for scored in annotation.get_labels() if scored.label in values), None)
+        positions = (position_of(scored.label) for scored in annotation.get_labels())
+        value = next((position + 1 for position in positions if position is not None), None)
         if value is not None:
             points = ShapeFactory.shape_as_polygon(annotation.shape).points
             outline = np.array([(int(point.x * width), int(point.y * height)) for point in points], np.int32)

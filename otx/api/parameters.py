@@ -1,0 +1,237 @@
+"""Parameters as frozen dataclasses. Flags, file checks, the GUI schema and the HPO space all derive from them."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cache
+from typing import Any, TypeVar, get_type_hints
+
+from otx.api.configuration.configurable_parameters import GROUP_FIELDS, ConfigurableParameters, ParameterGroup
+from otx.api.configuration.helper import create
+from otx.api.errors import InputError, nearest_hint
+from otx.api.utils.values import as_option, as_type, check_range, readable
+
+logger = logging.getLogger(__name__)
+
+Settings = TypeVar("Settings")
+
+_LEAF_TYPES: dict[type, str] = {int: "INTEGER", float: "FLOAT", bool: "BOOLEAN", str: "STRING"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    """All that is known about one parameter."""
+
+    type: type
+    default: Any  # as the dataclass declares it
+    value: Any  # as the instance holds it
+    description: str
+    header: str
+    low: float | None = None
+    high: float | None = None
+    options: tuple[str, ...] | None = None
+    affects: str = "TRAINING"
+    hpo: bool = False
+    unused: bool = False
+    parse: Callable[[str], Any] | None = None
+
+    def converted(self, value: object) -> Any:
+        """The value as this parameter's type and within its limits, or ValueError."""
+        if self.options:
+            return as_option(self.options, value)
+        if self.parse and (self.type is str or isinstance(value, str)):
+            text = as_type(str, value)
+            try:
+                value = self.parse(text)
+            except ValueError as error:
+                raise ValueError(f"is not valid: {error}") from error
+        typed = as_type(self.type, value)
+        check_range(typed, self.low, self.high)
+        return typed
+
+
+def setting(
+    default: Any,
+    description: str,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    options: Sequence[str] | None = None,
+    header: str | None = None,
+    affects: str = "TRAINING",
+    hpo: bool = False,
+    unused: bool = False,
+    parse: Callable[[str], Any] | None = None,
+) -> Any:
+    """Declare an int, float, bool or str field.
+
+    `parse` reads text such as "7KiB", and raises ValueError. `unused` marks a parameter of OTX 1.6 that is accepted
+    but has no effect. A subclass that only changes the default may write `name: int = 5`.
+    """
+    facts = {
+        "description": f"Accepted for OTX 1.6, but has no effect. {description}" if unused else description,
+        "header": header,
+        "low": low,
+        "high": high,
+        "options": None if options is None else tuple(options),
+        "affects": affects,
+        "hpo": hpo,
+        "unused": unused,
+        "parse": parse,
+    }
+    return field(default=default, metadata=facts)
+
+
+def group(parameters: Callable[[], Settings], description: str, *, header: str | None = None) -> Settings:
+    """Declare a field that holds another dataclass of parameters."""
+    return field(default_factory=parameters, metadata={"description": description, "header": header})
+
+
+def declared(settings: Any) -> dict[str, Declaration]:
+    """Every parameter by its dotted name, in the order of declaration."""
+    found = {}
+    for name, member in _members(settings):
+        if is_dataclass(member.value):
+            found |= {f"{name}.{inner}": leaf for inner, leaf in declared(member.value).items()}
+        else:
+            found[name] = member
+    return found
+
+
+def values_of(settings: Any) -> dict[str, Any]:
+    """The values as nested plain dicts."""
+    return dataclasses.asdict(settings)
+
+
+def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of nested mappings by dotted name."""
+    return dict(_dotted(nested))
+
+
+def with_values(settings: Settings, values: Mapping[str, Any], source: str) -> Settings:
+    """A copy with the given values, under nested or dotted keys. Each fault is an InputError naming `source`."""
+    known = declared(settings)
+    changes: dict[str, Any] = {}
+    for key, value in _dotted(values):
+        if key in changes:
+            raise InputError(f"In {source}, {key} is given twice.")
+        if key in known:
+            try:
+                changes[key] = known[key].converted(value)
+            except ValueError as error:
+                raise InputError(f"In {source}, {key} {error}") from error
+        elif value is not None or not any(name.startswith(f"{key}.") for name in known):  # a group may be left empty
+            raise InputError(f"In {source}, {_unknown(key, known)}")
+    idle = [
+        key for key, new in changes.items() if known[key].unused and new not in (known[key].default, known[key].value)
+    ]
+    if idle:
+        logger.warning("In %s, these OTX 1.6 parameters have no effect here: %s", source, ", ".join(idle))
+    return _replaced(settings, changes, prefix="")
+
+
+def describe(settings: Any, header: str) -> dict[str, Any]:
+    """The parameters in the layout of configuration.yaml, with the instance's values as the defaults."""
+    return _group_layout(settings, "CONFIGURABLE_PARAMETERS", header, description="")
+
+
+def to_configurable(settings: Any, header: str) -> ConfigurableParameters:
+    """The parameters as the object that a host of OTX 1.6 expects."""
+    return create(describe(settings, header), source=header)
+
+
+def from_configurable(settings: Settings, config: ParameterGroup) -> Settings:
+    """A copy with the values that `config` holds. Those that have no counterpart give one warning."""
+    known = declared(settings)
+    values = flatten(_held_values(config))
+    if foreign := [key for key in values if key not in known]:
+        logger.warning("This task has no such parameters, and ignores them: %s", ", ".join(foreign))
+    return with_values(settings, {key: values[key] for key in values if key in known}, "the hyper-parameters")
+
+
+def _members(settings: Any) -> Iterator[tuple[str, Declaration]]:
+    """The direct members, groups included."""
+    for name, member in _class_members(settings.__class__).items():
+        yield name, replace(member, value=getattr(settings, name))
+
+
+@cache
+def _class_members(cls: type) -> dict[str, Declaration]:
+    types = get_type_hints(cls)
+    facts: dict[str, Mapping[str, Any]] = {}
+    for base in reversed(cls.__mro__):  # a field redeclared with a bare default keeps the facts of its base
+        facts |= {each.name: each.metadata for each in (fields(base) if is_dataclass(base) else ()) if each.metadata}
+    members = {}
+    for each in fields(cls):
+        name, kind = each.name, types[each.name]
+        if name not in facts or not (kind in _LEAF_TYPES or is_dataclass(kind)):
+            raise TypeError(f"{cls.__name__}.{name} must be a group(), or a setting() of int, float, bool or str.")
+        if name in GROUP_FIELDS or hasattr(ParameterGroup, name):
+            raise TypeError(f"{cls.__name__}.{name} needs another name: configuration.yaml uses this one.")
+        texts = {**facts[name], "header": facts[name]["header"] or readable(name)}
+        members[name] = Declaration(type=kind, default=each.default, value=each.default, **texts)
+    return members
+
+
+def _dotted(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _unknown(key: str, known: Mapping[str, Declaration]) -> str:
+    if inside := [name for name in known if name.startswith(f"{key}.")]:
+        return f"{key} is a group. Give a value to one of its parameters, such as {inside[0]}."
+    namesakes = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f"there is no parameter '{key}'. {nearest_hint(key, namesakes or known)}"
+
+
+def _replaced(settings: Any, changes: Mapping[str, Any], prefix: str) -> Any:
+    values = {}
+    for each in fields(settings):
+        key, old = prefix + each.name, getattr(settings, each.name)
+        values[each.name] = _replaced(old, changes, f"{key}.") if is_dataclass(old) else changes.get(key, old)
+    return replace(settings, **values)
+
+
+def _held_values(config: ParameterGroup) -> dict[str, Any]:
+    values = {name: getattr(config, name) for name in config.parameters}
+    return values | {name: _held_values(getattr(config, name)) for name in config.groups}
+
+
+def _group_layout(settings: Any, element: str, header: str, description: str) -> dict[str, Any]:
+    members = {
+        name: _group_layout(member.value, "PARAMETER_GROUP", member.header, member.description)
+        if is_dataclass(member.value)
+        else _leaf_layout(name, member)
+        for name, member in _members(settings)
+    }
+    visible = any(member["visible_in_ui"] for member in members.values())
+    return {"type": element, "header": header, "description": description, "visible_in_ui": visible, **members}
+
+
+def _leaf_layout(name: str, leaf: Declaration) -> dict[str, Any]:
+    layout = {
+        "type": "SELECTABLE" if leaf.options else _LEAF_TYPES[leaf.type],
+        "header": leaf.header,
+        "description": leaf.description,
+        "default_value": leaf.value,
+        "value": leaf.value,
+        "warning": None,
+        "editable": True,
+        "visible_in_ui": not leaf.unused,
+        "affects_outcome_of": "NONE" if leaf.unused else leaf.affects,
+        "auto_hpo_state": "possible" if leaf.hpo else "not_possible",
+    }
+    if leaf.options:
+        options = {re.sub(r"\W+", "_", text).upper(): text for text in leaf.options}
+        if len(options) < len(leaf.options):
+            options = {text: text for text in leaf.options}
+        layout |= {"enum_name": name.title().replace("_", ""), "options": options}
+    elif leaf.type in (int, float):
+        layout |= {"min_value": leaf.low, "max_value": leaf.high}
+    return layout

@@ -1,0 +1,83 @@
+"""Finding templates: those that are installed, and those that a user names."""
+
+import os
+from pathlib import Path
+
+from otx.api.entities.model_template import ModelTemplate, TaskType, parse_model_template
+from otx.api.errors import InputError, nearest_hint
+
+TEMPLATE_FILE = "template.yaml"
+
+
+def shipped_folder() -> Path:
+    """`otx/templates` of a wheel, or else `templates` of the checkout, which an editable install also runs from."""
+    package = Path(__file__).parents[1]
+    return package / "templates" if (package / "templates").is_dir() else package.parent / "templates"
+
+
+def installed_templates() -> list[ModelTemplate]:
+    """Read afresh on each call, because a caller may edit what it gets."""
+    return [parse_model_template(path) for path in sorted(shipped_folder().glob(f"*/{TEMPLATE_FILE}"))]
+
+
+def installed_template(template_id: str) -> ModelTemplate:
+    """The installed template with exactly this id. Model files name theirs, so it is never taken for a path."""
+    by_id = {template.model_template_id: template for template in installed_templates()}
+    if template_id not in by_id:
+        raise InputError(f"The template '{template_id}' is not installed. Install the package that provides it.")
+    return by_id[template_id]
+
+
+def find_template(reference: str | os.PathLike[str], task: TaskType | str | None = None) -> ModelTemplate:
+    """The template with this id, name or alias in any letter case, or at this path. `task` tells namesakes apart."""
+    task = parse_task_type(task) if isinstance(task, str) else task
+    candidates = (_named(reference) if isinstance(reference, str) else []) or [_at_path(reference)]
+    matches = [template for template in candidates if task in (None, template.task_type)]
+    if not matches:
+        tasks = " and ".join(sorted({str(template.task_type) for template in candidates}))
+        raise InputError(f"The template '{reference}' is for {tasks}, not {task}. 'otx find' lists the templates.")
+    if len(matches) > 1:
+        ids = ", ".join(template.model_template_id for template in matches)
+        raise InputError(f"Several templates are called '{reference}'. Give the task, or one of these ids: {ids}.")
+    return matches[0]
+
+
+def default_template(task: TaskType, device: str) -> ModelTemplate:
+    """The template to train with when the user names none. `device` is "CPU" or "GPU"."""
+    candidates = [template for template in installed_templates() if template.task_type == task]
+    if not candidates:
+        raise InputError(f"No template for {task} is installed. 'otx find' lists the templates.")
+    defaults = [each for each in candidates if device.upper() in each.default_on]
+    defaults += [each for each in candidates if each.is_default_for_task]
+    if not defaults:
+        ids = ", ".join(template.model_template_id for template in candidates)
+        raise InputError(f"No template is the default for {task}. Name one of these: {ids}.")
+    return defaults[0]
+
+
+def parse_task_type(text: str) -> TaskType:
+    """The trainable task of this name, in any letter case."""
+    tasks = {task.name.lower(): task for task in TaskType if task.is_trainable}
+    name = text.strip().lower().replace("-", "_")
+    if name not in tasks:
+        raise InputError(f"There is no task '{text}'. {nearest_hint(name, tasks)}")
+    return tasks[name]
+
+
+def _named(name: str) -> list[ModelTemplate]:
+    templates, name = installed_templates(), name.casefold()
+    by_id = [template for template in templates if template.model_template_id.casefold() == name]
+    return by_id or [template for template in templates if name in map(str.casefold, _names(template))]
+
+
+def _names(template: ModelTemplate) -> list[str]:
+    return [template.model_template_id, template.name, *template.aliases]
+
+
+def _at_path(reference: str | os.PathLike[str]) -> ModelTemplate:
+    path = Path(reference)
+    is_bare_name = isinstance(reference, str) and path.name == reference and path.suffix not in (".yaml", ".yml")
+    if reference == "" or (is_bare_name and not os.path.lexists(path)):
+        hint = nearest_hint(str(reference), (name for each in installed_templates() for name in _names(each)))
+        raise InputError(f"There is no template '{reference}'. {hint} 'otx find' lists the templates.")
+    return parse_model_template(path / TEMPLATE_FILE if path.is_dir() else path)
