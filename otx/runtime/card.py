@@ -1,0 +1,100 @@
+"""The description that every model file carries, so that it can be loaded alone."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Self
+
+import otx
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.model_template import ModelTemplate
+from otx.api.errors import InputError
+from otx.api.parameters import with_values
+from otx.api.serialization.label_mapper import LabelSchemaMapper
+from otx.api.templates import installed_template
+from otx.api.utils.importing import get_impl_class
+from otx.runtime.pipeline import Pipeline
+
+FORMAT_VERSION = 1
+
+
+def check_version(stated: Any, known: int, source: object) -> None:
+    """Refuse a stored file whose format this release does not know."""
+    if not isinstance(stated, int) or stated < 1:
+        raise InputError(f"{source}: has no valid format version, so it is damaged or was not written by otx.")
+    if stated > known:
+        raise InputError(
+            f"{source}: has format version {stated}, but otx {otx.__version__} reads up to {known}. Upgrade otx."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCard:
+    """Plain data only. Classes come from the installed template with this id, never from the file."""
+
+    format_version: int = FORMAT_VERSION
+    otx_version: str = otx.__version__
+    template_id: str
+    parameters: dict[str, Any]
+    label_schema: dict[str, Any]
+    pipeline: dict[str, Any]
+    architecture: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0  # repeats the validation split
+    validation: dict[str, float] = field(default_factory=dict)
+    graphs: list[str] = field(default_factory=list)  # this and the fields below describe an export
+    precision: str = "FP32"
+    has_features: bool = False
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str, source: object) -> Self:
+        try:
+            stored = json.loads(text)
+            check_version(stored.get("format_version"), FORMAT_VERSION, source)
+            return cls(**stored)
+        except (json.JSONDecodeError, TypeError, AttributeError, RecursionError) as error:
+            raise InputError(f"{source}: its description of the model is damaged. Use an intact copy.") from error
+
+    def with_pipeline(self, pipeline: Pipeline) -> Self:
+        return replace(self, pipeline=pipeline_fields(pipeline))
+
+    def open(self, source: object, template: ModelTemplate | None = None) -> "OpenedCard":
+        """Build the objects that the card describes. `template` serves a model whose template is not installed."""
+        try:
+            if template is None or template.model_template_id != self.template_id:
+                template = installed_template(self.template_id)
+            settings = with_values(template.default_settings(), self.parameters, "its parameters")
+            pipeline = pipeline_class(template)(**self.pipeline)
+            return OpenedCard(self, template, settings, LabelSchemaMapper.backward(self.label_schema), pipeline)
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from error
+        except (TypeError, KeyError, ValueError, AttributeError) as error:
+            raise InputError(f"{source}: its description of the model is damaged. Use an intact copy.") from error
+
+
+@dataclass(frozen=True)
+class OpenedCard:
+    card: ModelCard
+    template: ModelTemplate
+    settings: Any
+    schema: LabelSchemaEntity
+    pipeline: Pipeline
+
+    def with_parameters(self, values: dict[str, Any], source: str) -> Self:
+        """Apply the values that can change after training, such as thresholds."""
+        if not values:
+            return self
+        settings = with_values(self.settings, values, source)
+        pipeline = self.pipeline.configured(settings)
+        return replace(self, card=self.card.with_pipeline(pipeline), settings=settings, pipeline=pipeline)
+
+
+def pipeline_class(template: ModelTemplate) -> type[Pipeline]:
+    if not template.entrypoints.pipeline:
+        raise InputError(f"{template.model_template_path}: names no `entrypoints.pipeline`. Add the family's class.")
+    return get_impl_class(template.entrypoints.pipeline)
+
+
+def pipeline_fields(pipeline: Pipeline) -> dict[str, Any]:
+    return json.loads(json.dumps({entry.name: getattr(pipeline, entry.name) for entry in fields(pipeline)}))

@@ -1,0 +1,184 @@
+"""Multi-class, multi-label and hierarchical classification, as one scheme of label groups."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.metrics import Performance
+from otx.api.entities.resultset import ResultSetEntity
+from otx.api.errors import InputError
+from otx.api.usecases.evaluation.metrics_helper import MetricsHelper
+from otx.runtime.images import resized
+from otx.runtime.input_sizes import choose_input_size
+from otx.runtime.items import Annotations, Array, Item, Prediction
+from otx.runtime.model_info import single_words
+from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
+from otx.runtime.ranking import average_precision
+
+NO_PARENT = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationPipeline(Pipeline):
+    """The logits hold each exclusive group's slice, then one logit for each independent label."""
+
+    exclusive: Sequence[Sequence[int]]  # groups of which one label applies
+    independent: Sequence[int]  # labels that are present or absent on their own
+    parents: Sequence[int]
+
+    @classmethod
+    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+        labels = schema.get_labels(include_empty=False)
+        if len(labels) < 2 and all(len(item.truth) for item in items):
+            raise InputError(
+                f"Classification needs at least two classes, but all images are {[label.name for label in labels]}. "
+                "Add a folder of images for another class."
+            )
+        position = {label: index for index, label in enumerate(labels)}
+        groups = [[position[label] for label in group.labels if label in position] for group in schema.get_groups()]
+        groups = [group for group in groups if group]
+        if len(groups) > 1 and any(len(group) > 1 for group in groups):  # OTX 1.6 orders a hierarchy by name
+            groups = [sorted(group, key=lambda index: labels[index].name) for group in groups]
+            groups.sort(key=lambda group: labels[group[0]].name)
+        else:
+            groups = sorted(map(sorted, groups))
+        return {
+            "input_size": choose_input_size(settings, items),
+            "exclusive": [group for group in groups if len(group) > 1],
+            "independent": [group[0] for group in groups if len(group) == 1],
+            "parents": [position.get(schema.get_parent(label), NO_PARENT) for label in labels],
+        }
+
+    @cached_property
+    def logit_labels(self) -> Array:
+        """The label of each logit."""
+        return np.array([label for group in self.exclusive for label in group] + list(self.independent))
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        """The logits of each exclusive group."""
+        ends = np.cumsum([len(group) for group in self.exclusive], dtype=int).tolist()
+        return [slice(end - len(group), end) for end, group in zip(ends, self.exclusive, strict=True)]
+
+    @property
+    def is_multi_class(self) -> bool:
+        return len(self.exclusive) == 1 and not self.independent
+
+    def configured(self, settings: Any) -> "ClassificationPipeline":
+        return replace(self, threshold=settings.postprocessing.confidence_threshold)
+
+    def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
+        images = np.stack([resized(self.pixels(item), self.input_size) for item in items])
+        outputs = graphs[MAIN_GRAPH]({"image": images.transpose(0, 3, 1, 2)})
+        by_label = np.argsort(self.logit_labels)
+        found = []
+        for row, probabilities in enumerate(self._probabilities(outputs["logits"])[:, by_label]):
+            ranked = np.argsort(-probabilities, kind="stable")
+            found.append(
+                Prediction(
+                    Annotations(ranked, probabilities[ranked]),
+                    probabilities=probabilities,
+                    feature_vector=outputs["feature_vector"][row] if "feature_vector" in outputs else None,
+                    saliency=outputs["saliency_map"][row][by_label] if "saliency_map" in outputs else None,
+                )
+            )
+        return found
+
+    def decided(self, found: Prediction, threshold: float | None = None) -> Prediction:
+        """Each group's winner and each label above its threshold, if their ancestors are among them."""
+        if threshold is not None:
+            return super().decided(found, threshold)
+        assert found.probabilities is not None
+        return replace(found, annotations=found.annotations[self._chosen(found.probabilities)[found.annotations.labels]])
+
+    def condensed(self, item: Item, found: Prediction) -> Prediction:
+        return Prediction(probabilities=found.probabilities)
+
+    def present(self, item: Item) -> Array:
+        """Which labels are true of an item: its own, and their ancestors."""
+        present = np.zeros(len(self.labels), bool)
+        for label in item.truth.labels:
+            while label != NO_PARENT and not present[label]:
+                present[label] = True
+                label = self.parents[label]
+        return present
+
+    def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
+        present = np.array([self.present(item) for item in truth])
+        probabilities = np.array([prediction.probabilities for prediction in found])
+        chosen = np.array([self._chosen(row) for row in probabilities])
+        verdicts = [(present & chosen)[:, group].any(1)[present[:, group].any(1)] for group in self.exclusive]
+        verdicts += [present[:, label] == chosen[:, label] for label in self.independent]
+        seen = np.flatnonzero(present.any(0))
+        if not len(seen):
+            raise InputError("None of the images has a label, so there is nothing to score. Give labelled data.")
+        hits = (present & chosen).sum(0)[seen]
+        metrics = {
+            "Accuracy": float(np.concatenate(verdicts).mean()),
+            "mAP": float(np.mean([average_precision(present[:, label], probabilities[:, label]) for label in seen])),
+            "F1": float(np.mean(2 * hits / (present.sum(0) + chosen.sum(0))[seen])),
+        }
+        # Without exclusive groups, accuracy is mostly true negatives, and says little about rare labels.
+        return metrics if self.exclusive else {"mAP": metrics["mAP"]} | metrics
+
+    def tiebreak(self, truth: Sequence[Item], found: Sequence[Prediction]) -> float:
+        present = np.array([self.present(item) for item in truth])
+        return -float(np.square(np.array([prediction.probabilities for prediction in found]) - present).mean())
+
+    def performance(self, results: ResultSetEntity) -> Performance:
+        return MetricsHelper.compute_accuracy(results).get_performance()
+
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+        labels = schema.get_labels(include_empty=False)
+        hierarchical = bool(self.exclusive) and not self.is_multi_class
+        info = {
+            "model_type": "Classification",
+            "task_type": "classification",
+            "confidence_threshold": self.threshold,
+            "multilabel": not self.exclusive,
+            "hierarchical": hierarchical,
+            "output_raw_scores": True,
+            "labels": [self.labels[label] for label in self.logit_labels],
+            "label_ids": [str(labels[label].id_) for label in self.logit_labels],
+        }
+        return info | {"hierarchical_config": json.dumps(self._hierarchy())} if hierarchical else info
+
+    def _hierarchy(self) -> dict[str, Any]:
+        words = single_words(self.labels)
+        groups = [[words[label] for label in group] for group in [*self.exclusive, *zip(self.independent)]]
+        heads = {
+            "num_multiclass_heads": len(self.exclusive),
+            "num_multilabel_classes": len(self.independent),
+            "head_idx_to_logits_range": {str(head): [part.start, part.stop] for head, part in enumerate(self.slices)},
+            "num_single_label_classes": self.slices[-1].stop,
+            "class_to_group_idx": {
+                word: [head, place] for head, group in enumerate(groups) for place, word in enumerate(group)
+            },
+            "all_groups": groups,
+            "label_to_idx": {words[label]: logit for logit, label in enumerate(self.logit_labels)},
+            "empty_multiclass_head_indices": [],
+        }
+        edges = [[words[child], words[parent]] for child, parent in enumerate(self.parents) if parent != NO_PARENT]
+        return {"cls_heads_info": heads, "label_tree_edges": edges}
+
+    def _probabilities(self, logits: Array) -> Array:
+        probabilities = (1 + np.tanh(logits / 2)) / 2  # the sigmoid, without overflow
+        for part in self.slices:
+            powers = np.exp(logits[:, part] - logits[:, part].max(1, keepdims=True))
+            probabilities[:, part] = powers / powers.sum(1, keepdims=True)
+        return probabilities
+
+    def _chosen(self, probabilities: Array) -> Array:
+        chosen = probabilities > self.thresholds()
+        for group in self.exclusive:
+            chosen[list(group)] = False
+            chosen[group[int(probabilities[list(group)].argmax())]] = True
+        parents = np.array(self.parents)
+        while (orphans := chosen & (parents != NO_PARENT) & ~chosen[parents]).any():
+            chosen &= ~orphans
+        return chosen

@@ -1,0 +1,113 @@
+"""Loading an OpenVINO or ONNX export."""
+
+import hashlib
+import threading
+from abc import abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from otx.api.entities.model_template import ModelTemplate
+from otx.api.errors import InputError
+from otx.runtime.card import ModelCard, OpenedCard
+from otx.runtime.graphs import (
+    CARD_KEY,
+    ExportedGraph,
+    OnnxGraph,
+    OpenVINOGraph,
+    for_one_row,
+    onnx_name,
+    openvino_names,
+    read_openvino,
+)
+from otx.runtime.model import Model
+
+CHECKSUM_KEY = "otx_weights_sha256"
+ReadFile = Callable[[str], bytes]  # a file of the export, by name
+
+
+class ExportedModel(Model):
+    @abstractmethod
+    def graphs(self, *, with_features: bool = False, throughput: bool = False) -> dict[str, ExportedGraph]:
+        """An export has feature outputs, or lacks them, for good."""
+
+    def batch_and_threads(self) -> tuple[int, int]:
+        # One thread more than the runtime serves, so that decoding the next image overlaps with compute.
+        return 1, 1 + max(graph.streams for graph in self.graphs(throughput=True).values())
+
+
+class OpenVINOModel(ExportedModel):
+    def __init__(self, description: OpenedCard, networks: dict[str, Any]) -> None:
+        super().__init__(description)
+        self.networks = networks
+        self._compiled: dict[bool, dict[str, ExportedGraph]] = {}
+        self._compiling = threading.Lock()
+
+    @classmethod
+    def read(cls, first: str, read: ReadFile, source: object, template: ModelTemplate | None = None) -> Self:
+        """`first` names the .xml of any one graph; its card names the others."""
+        network = _checked_network(read(first), read(Path(first).stem + ".bin"), source)
+        card = ModelCard.from_json(network.get_rt_info([CARD_KEY]).astype(str), source)
+        if len(card.graphs) == 1:
+            return cls(card.open(source, template), {card.graphs[0]: network})
+        networks = {name: _checked_network(*map(read, openvino_names(name)), source=source) for name in card.graphs}
+        return cls(card.open(source, template), networks)
+
+    def graphs(self, *, with_features: bool = False, throughput: bool = False) -> dict[str, ExportedGraph]:
+        with self._compiling:
+            if throughput not in self._compiled:
+                self._compiled[throughput] = {
+                    name: OpenVINOGraph(for_one_row(network), throughput) for name, network in self.networks.items()
+                }
+            return self._compiled[throughput]
+
+
+class OnnxModel(ExportedModel):
+    def __init__(self, description: OpenedCard, graphs: dict[str, ExportedGraph]) -> None:
+        super().__init__(description)
+        self._graphs = graphs
+
+    @classmethod
+    def read(cls, first: str, read: ReadFile, source: object, template: ModelTemplate | None = None) -> Self:
+        graph = OnnxGraph(read(first), source)
+        if CARD_KEY not in graph.metadata:
+            raise _foreign(source)
+        card = ModelCard.from_json(graph.metadata[CARD_KEY], source)
+        if len(card.graphs) == 1:
+            return cls(card.open(source, template), {card.graphs[0]: graph})
+        return cls(card.open(source, template), {name: OnnxGraph(read(onnx_name(name)), source) for name in card.graphs})
+
+    def graphs(self, *, with_features: bool = False, throughput: bool = False) -> dict[str, ExportedGraph]:
+        return self._graphs
+
+
+def load_exported(path: Path, template: ModelTemplate | None = None) -> ExportedModel:
+    """Open a .xml, its .bin or a .onnx. A model's other graphs lie beside it."""
+
+    def read(name: str) -> bytes:
+        for candidate in (path.with_name(name), *path.parent.iterdir()):
+            if candidate.name.lower() == name.lower() and candidate.is_file():
+                return candidate.read_bytes()
+        raise InputError(f"{path.with_name(name)}: is missing. Keep the files of an export together.")
+
+    if path.suffix.lower() == ".onnx":
+        return OnnxModel.read(path.name, read, path, template)
+    return OpenVINOModel.read(path.with_suffix(".xml").name, read, path, template)
+
+
+def _checked_network(xml: bytes, weights: bytes, source: object) -> Any:
+    network = read_openvino(xml, weights, source)
+    if not (network.has_rt_info([CARD_KEY]) and network.has_rt_info([CHECKSUM_KEY])):
+        raise _foreign(source)
+    if network.get_rt_info([CHECKSUM_KEY]).astype(str) != hashlib.sha256(weights).hexdigest():
+        raise InputError(
+            f"{source}: its .bin file is damaged or belongs to another model. Use the pair that one export wrote."
+        )
+    return network
+
+
+def _foreign(source: object) -> InputError:
+    return InputError(
+        f"{source}: was not exported by this otx, so its labels and preprocessing are unknown. "
+        "Train and export it here; an export of OTX 1.x still runs in openvino-model-api."
+    )

@@ -1,0 +1,116 @@
+"""Exported graphs, run by OpenVINO or ONNX Runtime."""
+
+import logging
+import queue
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from otx.api.errors import InputError
+from otx.runtime.items import Arrays
+from otx.runtime.machine import usable_cpus
+from otx.runtime.pipeline import MAIN_GRAPH
+
+logger = logging.getLogger(__name__)
+
+CARD_KEY = "otx_card"
+_ONNX_TYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(int32)": np.int32, "tensor(bool)": bool}
+
+
+def openvino_names(graph: str) -> tuple[str, str]:
+    stem = "openvino" if graph == MAIN_GRAPH else graph
+    return f"{stem}.xml", f"{stem}.bin"
+
+
+def onnx_name(graph: str) -> str:
+    return f"{graph}.onnx"
+
+
+class ExportedGraph(ABC):
+    """Runs a batch one row at a time, which is the fastest way on a CPU. Safe to call from several threads."""
+
+    streams = 1  # how many calls it can serve at once
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        rows = len(next(iter(inputs.values())))
+        if rows == 1:
+            return self.run(inputs)
+        outputs = [self.run({name: value[row : row + 1] for name, value in inputs.items()}) for row in range(rows)]
+        return {name: np.concatenate([output[name] for output in outputs]) for name in outputs[0]}
+
+    @abstractmethod
+    def run(self, inputs: Arrays) -> Arrays:
+        """One call of the runtime."""
+
+
+def read_openvino(xml: bytes, weights: bytes, source: object) -> Any:
+    import openvino
+
+    try:
+        return openvino.Core().read_model(xml, weights)
+    except RuntimeError as error:
+        raise InputError(
+            f"{source}: is not an OpenVINO model, or it or its .bin file is damaged. Export the model again."
+        ) from error
+
+
+def for_one_row(model: Any) -> Any:
+    """A copy of an OpenVINO model whose batch size is 1: fixed shapes run faster."""
+    model = model.clone()
+    shapes = {port.any_name: port.partial_shape for port in model.inputs if port.partial_shape[0].is_dynamic}
+    if shapes:
+        model.reshape({name: [1, *list(shape)[1:]] for name, shape in shapes.items()})
+    return model
+
+
+class OpenVINOGraph(ExportedGraph):
+    def __init__(self, model: Any, throughput: bool = False) -> None:
+        import openvino
+
+        # Left alone, OpenVINO picks bf16 or f16 on some CPUs, and the results are no longer those that were checked.
+        options = {
+            "PERFORMANCE_HINT": "THROUGHPUT" if throughput else "LATENCY",
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": usable_cpus(),
+            "ENABLE_CPU_PINNING": False,
+        }
+        self._compiled = openvino.Core().compile_model(model, "CPU", options)
+        self.streams = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        self._types = {port.any_name: port.element_type.to_dtype() for port in self._compiled.inputs}
+        self._outputs = [port.any_name for port in self._compiled.outputs]
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        precision = self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        logger.debug("OpenVINO computes floating-point layers in %s, on %d streams.", precision, self.streams)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            request = self._idle.get_nowait()
+        except queue.Empty:
+            request = self._compiled.create_infer_request()
+        typed = {name: np.ascontiguousarray(inputs[name], dtype) for name, dtype in self._types.items()}
+        request.start_async(typed)  # unlike `infer`, this runs on whichever stream is free
+        request.wait()
+        outputs = {name: tensor.data.copy() for name, tensor in zip(self._outputs, request.output_tensors, strict=True)}
+        self._idle.put(request)
+        return outputs
+
+
+class OnnxGraph(ExportedGraph):
+    def __init__(self, content: bytes, source: object) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = usable_cpus()
+        options.log_severity_level = 4
+        try:
+            self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            raise InputError(f"{source}: is not an ONNX model, or is damaged. Export the model again.") from error
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        self._types = {port.name: _ONNX_TYPES.get(port.type, np.float32) for port in self._session.get_inputs()}
+        self._outputs = [port.name for port in self._session.get_outputs()]
+
+    def run(self, inputs: Arrays) -> Arrays:
+        typed = {name: np.ascontiguousarray(inputs[name], dtype) for name, dtype in self._types.items()}
+        return dict(zip(self._outputs, self._session.run(None, typed), strict=True))

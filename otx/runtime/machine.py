@@ -1,0 +1,30 @@
+"""What the process may use of the machine."""
+
+import ctypes
+import math
+import os
+import platform
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def usable_cpus() -> int:
+    """The cores that this process may run on, within a container's limit."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, math.ceil(int(quota) / int(period))))
+    except (OSError, ValueError):  # no cgroup, or the quota is "max"
+        return cores
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing large buffers back after every step, only to fault them in again.
+
+    It affects the whole process, so only the command line and the ranks call it, never the library.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -1,0 +1,90 @@
+"""A loaded model: a pipeline with its graphs, whichever runtime holds them."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
+
+from otx.api.errors import InputError
+from otx.api.utils.image_files import UnreadableImage
+from otx.runtime.card import OpenedCard
+from otx.runtime.inputs import image_item
+from otx.runtime.items import Item, Prediction
+from otx.runtime.pipeline import Graphs, Pipeline
+from otx.runtime.records import prediction_record
+from otx.runtime.threads import chunks, map_ahead
+
+logger = logging.getLogger(__name__)
+
+Answer = tuple[Item, Prediction]
+Skip = Callable[[Item, UnreadableImage], None]
+
+
+def predictions(
+    pipeline: Pipeline, graphs: Graphs, items: Iterable[Item], batch: int, threads: int, skip: Skip | None = None
+) -> Generator[Answer, None, None]:
+    """Each item with its candidates, in order. An unreadable item goes to `skip`, or raises without one."""
+
+    def answer(chunk: list[Item]) -> list[Answer]:
+        try:
+            return list(zip(chunk, pipeline.predict(chunk, graphs), strict=True))
+        except UnreadableImage as error:
+            if skip is None:
+                raise
+            if len(chunk) > 1:
+                return [found for item in chunk for found in answer([item])]
+            skip(chunk[0], error)
+            return []
+
+    for answers in map_ahead(answer, chunks(items, batch), threads):
+        yield from answers
+
+
+class Model(ABC):
+    """What `otx.load` returns."""
+
+    def __init__(self, description: OpenedCard) -> None:
+        self.description = description
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.description.pipeline
+
+    @property
+    def labels(self) -> list[str]:
+        return self.pipeline.reported_labels()
+
+    @abstractmethod
+    def graphs(self, *, with_features: bool = False, throughput: bool = False) -> Graphs:
+        """The runnable graphs. `with_features` asks for saliency and feature vectors, where the model has them."""
+
+    @abstractmethod
+    def batch_and_threads(self) -> tuple[int, int]:
+        """How many items to give the pipeline at a time, and from how many threads."""
+
+    def predict(self, image: Any, threshold: float | None = None) -> dict[str, Any]:
+        """The answer for a path, a PIL image or an RGB array, laid out as an item of predictions.json."""
+        check_threshold(threshold)
+        item = image_item(image)
+        (found,) = self.pipeline.predict([item], self.graphs())
+        return prediction_record(item, self.pipeline.decided(found, threshold), self.pipeline.labels)
+
+    def candidates(
+        self, items: Iterable[Item], *, with_features: bool = False, skip: Skip | None = None
+    ) -> Generator[Answer, None, None]:
+        graphs = self.graphs(with_features=with_features, throughput=True)
+        return predictions(self.pipeline, graphs, items, *self.batch_and_threads(), skip)
+
+    def score(self, items: Sequence[Item], advance: Callable[[], None] | None = None) -> dict[str, float]:
+        """The task's metrics on labelled items, the main one first."""
+        found = []
+        for item, prediction in self.candidates(items):
+            found.append(self.pipeline.condensed(item, prediction))
+            if advance:
+                advance()
+        return self.pipeline.score(items, found)
+
+
+def check_threshold(threshold: float | None) -> None:
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise InputError(f"The threshold must be from 0 to 1, not {threshold}.")

@@ -1,0 +1,36 @@
+"""What a training run tells whoever started it. Only rank 0 speaks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Progress:
+    activity: str
+    done: int
+    total: int
+    overall: float = 0.0  # of the whole run, from 0 to 1
+
+
+@dataclass(frozen=True)
+class EpochResult:
+    epoch: int  # from 1
+    stage: str
+    seconds: float  # since the run began
+    learning_rate: float
+    losses: dict[str, float]
+    validation: dict[str, float]
+    is_best: bool
+
+    def curves(self) -> dict[str, float]:
+        losses = {f"train/{name}": value for name, value in self.losses.items()}
+        scores = {f"val/{name}": value for name, value in self.validation.items()}
+        return losses | scores | {"train/learning_rate": self.learning_rate}
+
+
+Event = Progress | EpochResult
+Listener = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The listener of a caller that gave none."""

@@ -1,0 +1,120 @@
+"""The frozen backbone's features, computed once for the head's fit."""
+
+import io
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, overload
+
+import torch
+from torch import Tensor, nn
+
+from otx.api.errors import OTXError
+from otx.runtime.threads import chunks, map_ahead
+from otx.training.learner import Example, Stream
+from otx.training.loading import collate
+from otx.training.memory import in_parts
+from otx.training.ranks import Ranks
+from otx.training.seeding import generator
+
+_BATCH = 8
+_HALF_MAX = torch.finfo(torch.float16).max
+
+
+class FeatureStore:
+    """Examples whose "image" has become "features": in memory up to a limit, then in a file that has no name."""
+
+    def __init__(self, limit_bytes: int, folder: Path) -> None:
+        self._room = limit_bytes
+        self._folder = folder
+        self._spill = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - closed by `close`
+        self._entries: list[dict[str, Any] | tuple[int, int]] = []
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        entry = self._entries[index]
+        if isinstance(entry, dict):
+            return entry
+        self._spill.seek(entry[0])
+        return torch.load(io.BytesIO(self._spill.read(entry[1])), weights_only=True)
+
+    def add(self, example: Example, features: list[Tensor]) -> None:
+        targets = {key: value for key, value in example.items() if key != "image"}
+        entry = targets | {"features": features}
+        size = sum(tensor.nbytes for tensor in (*features, *targets.values()))
+        if size <= self._room:
+            self._room -= size
+            self._entries.append(entry)
+            return
+        packed = io.BytesIO()
+        torch.save(entry, packed)
+        try:
+            self._entries.append((self._spill.seek(0, io.SEEK_END), self._spill.write(packed.getbuffer())))
+            self._spill.flush()
+        except OSError as error:
+            raise OTXError(
+                f"{self._folder}: cannot hold the cached features ({error.strerror}). "
+                "Free some disk space or raise --mem-cache-size."
+            ) from error
+
+    def close(self) -> None:
+        self._entries.clear()
+        self._spill.close()
+
+
+class StoredFeatures(Sequence[list[Tensor]]):
+    """Only the features of a store, read as they are asked for."""
+
+    def __init__(self, store: FeatureStore) -> None:
+        self._store = store
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    @overload
+    def __getitem__(self, index: int) -> list[Tensor]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[list[Tensor]]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        return self._store[index]["features"]
+
+
+def planned_views(examples: int, views: int, most: int, ranks: Ranks, seed: int) -> list[tuple[int, int]]:
+    """This rank's (view, index) pairs. Shuffled within a view, so that any first part is a fair sample."""
+    order = generator(seed).permutation(examples)[:most].tolist()
+    pairs = [(view, index) for view in range(views) for index in order][:most]
+    return pairs[ranks.rank :: ranks.size] or [pairs[ranks.rank % len(pairs)]]
+
+
+def fill_store(
+    store: FeatureStore,
+    backbone: nn.Module,
+    stream: Stream,
+    pairs: list[tuple[int, int]],
+    device: torch.device,
+    seed: int,
+    threads: int,
+    go_on: Callable[[int], bool],
+) -> None:
+    """Run the backbone over the pairs for as long as `go_on`, given the number done, allows."""
+
+    def load(chunk: list[tuple[int, int]]) -> list[Example]:
+        return [stream.example(index, generator(seed, view, index) if view else None) for view, index in chunk]
+
+    def encode(examples: Sequence[Example]) -> list[list[Tensor]]:
+        images = collate([{"image": example["image"]} for example in examples], device)["image"]
+        levels = [level.clamp(-_HALF_MAX, _HALF_MAX).half().cpu() for level in backbone(images)]
+        return [[level[row].clone() for level in levels] for row in range(len(examples))]
+
+    backbone.eval()
+    with torch.no_grad(), closing(map_ahead(load, chunks(pairs, _BATCH), threads)) as loaded:
+        for examples in loaded:
+            for example, features in zip(examples, in_parts(encode, examples), strict=True):
+                store.add(example, features)
+            if not go_on(len(store)):
+                return

@@ -1,0 +1,68 @@
+"""From streams to batches. Loaders are threads, so they share one image cache and need no shared memory."""
+
+import math
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from otx.runtime.items import Array
+from otx.runtime.threads import map_ahead
+from otx.training.learner import Batch, Example, Stream
+from otx.training.ranks import Ranks
+from otx.training.seeding import generator
+
+Draw = dict[str, list[Example]]  # one step's examples, by stream
+_ORDER, _AUGMENT = 0, 1
+
+
+def shuffled(size: int, length: int, random: np.random.Generator) -> Array:
+    """`length` indices that go through all of `size`, in a new order each time round."""
+    return np.concatenate([random.permutation(size) for _ in range(math.ceil(length / size))])[:length]
+
+
+def rank_batch_size(wanted: int, examples: int, ranks: Ranks) -> int:
+    """A rank's part of a batch: no more than the data holds, but never one example, on which BatchNorm fails."""
+    return max(min(2, wanted), math.ceil(min(wanted, examples) / ranks.size))
+
+
+def epoch_draws(
+    streams: Mapping[str, Stream], batch: int, steps: range, ranks: Ranks, keys: Sequence[int], threads: int
+) -> Generator[Draw, None, None]:
+    """This rank's examples for some steps of an epoch. All batches are full: the last one wraps round."""
+    width = batch * ranks.size
+    orders = [
+        shuffled(stream.size, steps.stop * width, generator(*keys, _ORDER, number))
+        for number, stream in enumerate(streams.values())
+    ]
+
+    def draw(step: int) -> Draw:
+        places = range(step * width + ranks.rank, (step + 1) * width, ranks.size)
+        return {
+            name: [stream.example(int(orders[number][at]), generator(*keys, _AUGMENT, number, at)) for at in places]
+            for number, (name, stream) in enumerate(streams.items())
+        }
+
+    return map_ahead(draw, steps, threads)
+
+
+def collate(examples: Sequence[Mapping[str, Any]], device: torch.device) -> Batch:
+    batch: Batch = {}
+    for key in examples[0]:
+        column = [example[key] for example in examples]
+        if key == "image":
+            batch[key] = _stacked(column, device)
+        elif key == "features":
+            batch[key] = [_stacked(level, device) for level in zip(*column, strict=True)]
+        else:
+            batch[key] = [value.to(device, non_blocking=True) for value in column]
+    return batch
+
+
+def _stacked(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    stacked = torch.stack(list(tensors))
+    if device.type == "cuda":
+        stacked = stacked.pin_memory().to(device, non_blocking=True)
+    return stacked.to(torch.float32, memory_format=torch.channels_last if stacked.ndim == 4 else torch.preserve_format)

@@ -1,0 +1,25 @@
+"""Going on with less when memory runs out."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def in_parts(work: Callable[[Sequence[T]], list[R]], values: Sequence[T]) -> list[R]:
+    """`work` on all the values at once, or on halves of them for as long as that is too much."""
+    try:
+        return work(values)
+    except (RuntimeError, MemoryError) as error:
+        if len(values) == 1 or not is_out_of_memory(error):
+            raise
+    # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
+    half = len(values) // 2
+    return in_parts(work, values[:half]) + in_parts(work, values[half:])

@@ -1,0 +1,44 @@
+"""Chance that depends on the run's seed alone, and leaves the host's generators as they were."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_GLOBAL_GENERATOR = threading.RLock()  # torch has one for all threads, so two tasks take turns with it
+
+
+def generator(*keys: int) -> np.random.Generator:
+    """The same keys always give the same numbers, which is why a checkpoint needs no generator state."""
+    return np.random.default_rng([len(keys), *keys])
+
+
+@contextmanager
+def seeded_torch(device: torch.device, *keys: int) -> Iterator[None]:
+    """Seed what draws from torch's own generator: weight initialisation and dropout."""
+    gpus = [device] if device.type == "cuda" else []
+    with _GLOBAL_GENERATOR, torch.random.fork_rng(gpus):
+        seed = int(generator(*keys).integers(2**63))
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def deterministic_kernels(device: torch.device, wanted: bool) -> Iterator[None]:
+    """CPU kernels repeat as they are. The switches for CUDA are global, so they are put back afterwards."""
+    if not wanted or device.type != "cuda":
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])

@@ -1,0 +1,88 @@
+"""The two files that training writes: `weights.pth`, a model alone, and `checkpoint.pth`, a run to resume."""
+
+import io
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from otx.api.errors import InputError
+from otx.runtime.card import ModelCard, check_version
+from otx.runtime.files import replacing
+
+FORMAT_VERSION = 1
+WEIGHTS, CHECKPOINT = "otx-weights", "otx-checkpoint"
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    card: ModelCard
+    weights: Mapping[str, Tensor]
+
+    def packed(self) -> dict[str, Any]:
+        return {"card": self.card.to_json(), "weights": dict(self.weights)}
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        _dump(WEIGHTS, self.packed(), buffer)
+        return buffer.getvalue()
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as file:
+            _dump(WEIGHTS, self.packed(), file)
+
+
+def unpack_model(packed: Mapping[str, Any], source: object) -> StoredModel:
+    weights = packed.get("weights")
+    if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
+        raise InputError(f"{source}: holds no trained weights yet. Let training finish its first epoch.")
+    return StoredModel(ModelCard.from_json(packed.get("card", ""), source), weights)
+
+
+def load_model(content: Path | bytes, source: object) -> StoredModel:
+    """The model of a weights file, or the best one of a checkpoint."""
+    return unpack_model(_load(content, source), source)
+
+
+def save_checkpoint(path: Path, best: StoredModel | None, run: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        _dump(CHECKPOINT, (best.packed() if best else {}) | {"run": run}, file)
+
+
+def load_checkpoint(path: Path) -> tuple[StoredModel | None, dict[str, Any]]:
+    stored = _load(path, path)
+    if stored["format"] != CHECKPOINT:
+        raise InputError(f"{path}: holds a model, not a run. Resume from the run's folder, or use --load-weights.")
+    return unpack_model(stored, path) if "card" in stored else None, stored["run"]
+
+
+def _dump(kind: str, content: dict[str, Any], file: IO[bytes]) -> None:
+    torch.save({"format": kind, "format_version": FORMAT_VERSION} | content, file)
+
+
+def _load(content: Path | bytes, source: object) -> dict[str, Any]:
+    foreign = InputError(
+        f"{source}: was not written by this otx, and nothing in it was run. Give the models/weights.pth of an "
+        "`otx train` run; a backbone's own weights go in `params --model.pretrained_weights`."
+    )
+    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                intact = archive.testzip() is None  # torch itself reads flipped bytes without a word
+        except Exception:  # a damaged archive fails in zlib, struct and codecs too
+            intact = False
+        if not intact:
+            raise InputError(f"{source}: is damaged, cut short or not a model file. Use an intact copy.")
+        file.seek(0)
+        try:
+            stored = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # unpickling a foreign file can raise anything
+            raise foreign from error
+    if not isinstance(stored, dict) or stored.get("format") not in (WEIGHTS, CHECKPOINT):
+        raise foreign
+    check_version(stored.get("format_version"), FORMAT_VERSION, source)
+    return stored
