@@ -1,0 +1,96 @@
+"""Annotation files as text, JSON or XML, however an editor saved them."""
+
+import codecs
+import json
+import logging
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from otx.data.files import subset_in
+
+logger = logging.getLogger(__name__)
+
+_PEEKED_BYTES = 1 << 15
+
+
+def read_text(file: Path) -> str:
+    data = file.read_bytes()
+    try:
+        return data.decode(_encoding(data))
+    except UnicodeDecodeError:
+        declared = re.match(rb"<\?xml[^>]*encoding=.(?!utf)([\w-]+)", data, re.IGNORECASE)
+        if not declared:
+            logger.warning("%s is not UTF-8 and is read as Windows-1252. Check its label names.", file)
+        return data.decode(declared[1].decode() if declared else "cp1252")
+
+
+def read_lines(file: Path) -> list[tuple[int, str]]:
+    """The numbered lines that hold something other than a comment."""
+    lines = (line.strip(" \t\x1a\ufeff\xa0") for line in read_text(file).splitlines())
+    return [(number, line) for number, line in enumerate(lines, 1) if line and not line.startswith("#")]
+
+
+def read_json(file: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    return json.loads(read_text(file), object_hook=object_hook)
+
+
+def read_xml(file: Path) -> Element:
+    text = read_text(file)
+    if "<!ENTITY" in text:  # entities are how XML reads other files and exhausts memory; no annotation tool uses them
+        raise ValueError("it declares XML entities, which are not accepted")
+    root = ElementTree.fromstring(text.strip())
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    return root
+
+
+def text_of(element: Element, path: str) -> str:
+    text = (element.findtext(path) or "").strip()
+    if not text:
+        raise KeyError(path)
+    return text
+
+
+def label_name(value: Any) -> str:
+    """One spelling for a name, so that subsets saved on different systems agree."""
+    name = "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
+    if not name:
+        raise ValueError("a label has no name")
+    return name
+
+
+def stated_size(height: Any, width: Any) -> tuple[int, int] | None:
+    size = round(float(height or 0)), round(float(width or 0))
+    return size if min(size) > 0 else None
+
+
+def mentions(file: Path, pattern: str) -> bool:
+    """Whether the start or the end of a file matches, which tells formats apart without parsing them."""
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(_PEEKED_BYTES)
+            stream.seek(max(len(data), file.stat().st_size - _PEEKED_BYTES))
+            data += stream.read()
+    except OSError:
+        return False
+    return re.search(pattern, data.decode(_encoding(data), "ignore"), re.IGNORECASE) is not None
+
+
+def matching(files: Sequence[Path], pattern: str) -> list[Path]:
+    """The annotation files of one format, if any file matches.
+
+    A file named after a subset is then taken unopened: a damaged one must be reported, and a test file left unread.
+    """
+    others = [file for file in files if subset_in(file.stem) != "test"]
+    found = {file for file in others or files if mentions(file, pattern)}
+    homes = {file.parent for file in found}
+    return [file for file in files if file in found or (file.parent in homes and subset_in(file.stem))]
+
+
+def _encoding(data: bytes) -> str:
+    return "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"

@@ -1,0 +1,186 @@
+"""Finding a dataset's files, whatever their letter case or Unicode form."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from otx.data.problems import Findings
+from otx.runtime.inputs import IMAGE_SUFFIXES, is_litter, walk_files
+
+SUBSETS = ("train", "val", "test")
+IMAGE_FOLDERS = ("images", "JPEGImages", "image", "imgs", "img", "img_dir")
+
+_SUBSET_WORDS = {"training": "train", "trainval": "train", "valid": "val", "validation": "val", "testing": "test"}
+_SUBSET_WORDS |= {subset: subset for subset in SUBSETS} | {f"{subset}set": subset for subset in SUBSETS}
+_FILLER_WORDS = {"set", "data", "dataset", "split", "images", "imgs", "obj", "seg"}
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def subset_in(name: str) -> str | None:
+    """The subset that a file name such as instances_val2017 mentions."""
+    words = reversed(re.findall("[a-z]+", name.lower()))
+    return next((_SUBSET_WORDS[word] for word in words if word in _SUBSET_WORDS), None)
+
+
+def subset_named(name: str) -> str | None:
+    """The subset that a folder name stands for: Train, valid and test2017 do, "test tube" does not."""
+    words = [word for word in re.findall(r"[^\W\d_]+", name.lower()) if word not in _FILLER_WORDS]
+    return _SUBSET_WORDS.get(words[0]) if len(words) == 1 else None
+
+
+def _entries(folder: Path | None, keep: Callable[[os.DirEntry[str]], bool]) -> list[Path]:
+    if folder is None or not folder.is_dir():
+        return []
+    with os.scandir(folder) as scan:
+        return [folder / name for name in sorted(e.name for e in scan if keep(e) and not is_litter(e.name))]
+
+
+def folders_in(folder: Path | None) -> list[Path]:
+    return _entries(folder, lambda entry: entry.is_dir())
+
+
+def files_in(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
+    endings = tuple(suffixes)
+    return _entries(folder, lambda entry: entry.name.lower().endswith(endings) and not entry.is_dir())
+
+
+def files_under(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) -> Iterator[Path]:
+    return (file for file in (walk_files(folder) if folder else ()) if file.suffix.lower() in suffixes)
+
+
+def has_images(folder: Path) -> bool:
+    return any(files_under(folder))
+
+
+def child(folder: Path | None, *names: str) -> Path | None:
+    """The first of the names that is in the folder, in any letter case."""
+    wanted = [name.lower() for name in names]
+    found = _entries(folder, lambda entry: entry.name.lower() in wanted)
+    return min(found, key=lambda path: wanted.index(path.name.lower()), default=None)
+
+
+def subfolder(folder: Path | None, *names: str) -> Path | None:
+    found = {path.name.lower(): path for path in folders_in(folder)}
+    return next((found[name.lower()] for name in names if name.lower() in found), None)
+
+
+def beside(folder: Path, *names: str) -> Path | None:
+    """A file in the folder or, if that is one subset's folder, in the dataset above it."""
+    return child(folder, *names) or (child(folder.parent, *names) if subset_named(folder.name) else None)
+
+
+def subset_pairs(images: Path, annotations: Path) -> list[tuple[str | None, Path, Path | None]]:
+    """(subset, images, annotations) for two trees that may each be divided into subset folders."""
+    divided = [folder for folder in folders_in(images) if subset_named(folder.name)]
+    if not divided:
+        return [(None, images, annotations)]
+    by_subset = {subset_named(folder.name): folder for folder in folders_in(annotations)}
+    pairs = [
+        (subset, folder, subfolder(annotations, folder.name) or (by_subset.get(subset) if subset else None))
+        for folder in folders_in(images)
+        for subset in [subset_named(folder.name)]
+    ]
+    return list(pairs)
+
+
+def paired(
+    images: Path,
+    annotations: Sequence[Path],
+    top: Path | None,
+    findings: Findings,
+    is_annotation: Callable[[Path], bool] = bool,
+    ending: str = "",
+) -> Iterator[tuple[Path, Path | None]]:
+    """Each image with the file under `top` that has its relative path and stem, perhaps followed by `ending`.
+
+    A file that is left over and passes `is_annotation` is reported as missing its image.
+    """
+    exact = {_stem(file, top): file for file in annotations if top}
+    loose = {re.sub(f"(?:{ending})$", "", folded(stem)): file for stem, file in exact.items()}
+    used: set[Path] = set()
+    for image in files_under(images):
+        stem = _stem(image, images)
+        file = exact.get(stem + image.suffix) or exact.get(stem) or loose.get(folded(stem))
+        if file in used:
+            findings.warn(image, "shared annotation file", f"It shares {file.name} with an image of the same stem.")
+        if file:
+            used.add(file)
+        yield image, file
+    for file in annotations:
+        if file not in used and is_annotation(file):
+            where = findings.name(images)
+            findings.error(file, "missing image", f"Its image is not in {where}. Add the image or remove this file.")
+
+
+def _stem(file: Path, top: Path) -> str:
+    return str(file)[len(str(top)) + 1 : -len(file.suffix)]
+
+
+def unannotated(image: Path, findings: Findings) -> None:
+    findings.warn(image, "image without an annotation file", "It has no annotation file and counts as background.")
+
+
+class ImageFinder:
+    """Finds the images that an annotation file names, even by paths from another computer. Stays inside `root`."""
+
+    def __init__(self, root: Path, subset: str | None, findings: Findings, *first: Path | None) -> None:
+        self.root, self.subset, self.findings = root, subset, findings
+        tops = [top for top in (subfolder(root, *IMAGE_FOLDERS, "data"), root) if top]
+        self.own = [f for top in tops for f in folders_in(top) if subset and subset_named(f.name) == subset]
+        self.folders = [*filter(None, first), *self.own, *tops]
+        self.found: set[Path] = set()
+
+    def find(self, name: str, origin: Path) -> Path | None:
+        """The image, or None after recording an error."""
+        parts = [part for part in re.split(r"[\\/]", name.strip()) if part not in ("", ".", "..")]
+        direct = (folder.joinpath(*parts) for folder in self.folders if ":" not in name)
+        exact = next((path for path in direct if path.is_file()), None)
+        matches = [exact] if exact else self._nearest([folded(part) for part in parts]) if parts else []
+        if len(matches) == 1:
+            self.found.add(matches[0])
+            return matches[0]
+        if matches:
+            choices = " or ".join(map(self.findings.name, matches[:3]))
+            self.findings.error(origin, "ambiguous image", f"'{name}' could be {choices}. Give its relative path.")
+        else:
+            self.findings.error(origin, "missing image", f"The image '{name}' is missing. Add it or remove its entry.")
+        return None
+
+    def report_unlisted(self, origin: Path) -> None:
+        """Warn of images that lie in this subset's own folder but that the annotations never named."""
+        homes = self.own if self.subset else {image.parent for image in self.found}
+        for image in sorted(image for home in homes for image in files_in(home) if image not in self.found):
+            self.findings.warn(image, "image not in the annotations", f"{origin.name} does not list it; left out.")
+
+    def _nearest(self, parts: list[str]) -> list[Path]:
+        """The images whose paths end most like the given one."""
+
+        def likeness(path: Path) -> tuple[int, bool]:
+            own = [folded(part) for part in reversed(path.parts)]
+            named = own[0] == parts[-1]
+            pairs = list(zip(own[1:], reversed(parts[:-1]), strict=False))
+            shared = next((depth for depth, (a, b) in enumerate(pairs) if a != b), len(pairs))
+            return named * (1 + shared), any(path.is_relative_to(folder) for folder in self.own)
+
+        last = Path(parts[-1])
+        candidates = self._by_stem.get(last.stem if last.suffix in IMAGE_SUFFIXES else last.name, [])
+        best = max(map(likeness, candidates), default=None)
+        return [path for path in candidates if likeness(path) == best]
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        index = defaultdict(list)
+        for path in files_under(self.root):
+            folders = path.parts[len(self.root.parts) : -1]
+            # Another subset's a.jpg, or the mask a.png, must not stand in for a missing image.
+            foreign = self.subset and any(subset_named(name) not in (None, self.subset) for name in folders)
+            if not foreign and not re.search("mask|segmentation|annotation|scribble", "/".join(folders[:1]).lower()):
+                index[folded(path.stem)].append(path)
+        return index

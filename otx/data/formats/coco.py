@@ -1,0 +1,197 @@
+"""COCO JSON: instances, panoptic and stuff segments, and whole-image labels."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from otx.api.entities.task_type import TaskType
+from otx.data.documents import label_name, matching, read_json, stated_size
+from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, subfolder, subset_in, subset_named
+from otx.data.index_maps import IGNORED_NAME, stored_values
+from otx.data.problems import MALFORMED, Findings
+from otx.data.records import SHAPE_KINDS, TASK_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
+from otx.runtime import masks
+from otx.runtime.items import Rle
+
+# Where files for several purposes lie side by side, the first that is there is read. "" is any other name.
+_PURPOSES = "instances|panoptic|stuff|labels|person_keypoints|captions|image_info"
+_FOR_OBJECTS = ("instances", "", "panoptic", "person_keypoints", "stuff")
+_PREFERRED = {
+    None: (*_FOR_OBJECTS, "labels"),
+    Kind.LABELS: ("labels",),
+    Kind.PIXELS: ("panoptic", "stuff", "instances", ""),
+}
+_TASKS = {"panoptic": TaskType.SEGMENTATION, "stuff": TaskType.SEGMENTATION, "labels": TaskType.CLASSIFICATION}
+
+
+class _Row(NamedTuple):
+    """An annotation, in a tenth of the memory that its dictionary takes."""
+
+    id: Any
+    image: Any
+    category: Any
+    box: Any
+    segmentation: Any
+    crowd: Any
+
+
+def find(folder: Path, kind: Kind | None) -> list[Part]:
+    files = files_in(subfolder(folder, "annotations"), {".json"}) or files_in(folder, {".json"})
+    if folder.name.lower() == "annotations":
+        return []
+    pattern = r'"(categories|images)"\s*:\s*\[\s*\{|"category_id"'
+    for purpose in _PREFERRED.get(kind, _FOR_OBJECTS):
+        named = [file for file in files if _purpose(file) == purpose]
+        if found := named if purpose in ("instances", "panoptic") and named else matching(named, pattern):
+            return [part(folder, file) for file in found]
+    return []
+
+
+def part(folder: Path, file: Path) -> Part:
+    task = _TASKS.get(_purpose(file), TaskType.DETECTION)
+    return Part(file, subset_in(file.stem), partial(_read, folder, file), task)
+
+
+def _purpose(file: Path) -> str:
+    match = re.match(f"({_PURPOSES})_", file.name.lower())
+    return match[1] if match else ""
+
+
+def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
+    kind = TASK_KINDS[task] if task else None
+    document = read_json(file, partial(_compacted, kind is not Kind.BOXES))
+    categories = sorted(document["categories"], key=lambda category: _order(_key(category["id"])))
+    names = {_key(category["id"]): label_name(category["name"]) for category in categories}
+    if len({(_key(category["id"]), category["name"]) for category in categories}) > len(names):
+        raise ValueError("two categories have the same id")
+    rows = defaultdict(list)
+    for row in document.pop("annotations", None) or ():
+        rows[_key(row.image if isinstance(row, _Row) else row["image_id"])].append(row)
+    used = {_key(row.category) for listed in rows.values() for row in listed if isinstance(row, _Row)}
+    # Roboflow lists the project as a category, the parent of the real ones.
+    parents = {category.get("supercategory") for category in categories}
+    projects = {_key(c["id"]) for c in categories if c.get("supercategory") == "none" and c["name"] in parents}
+    labels = [name for key, name in names.items() if key in used or key not in projects]
+    return Contents(_samples(folder, file, document["images"], rows, names, kind, findings), labels)
+
+
+def _samples(
+    folder: Path, file: Path, images: Any, rows: dict[Any, Any], names: Any, kind: Kind | None, findings: Findings
+) -> Iterator[Sample]:
+    own = re.sub(f"^({_PURPOSES})_", "", file.stem)
+    subset = None if subset_named(folder.name) else subset_in(file.stem)
+    homes = subfolder(subfolder(folder, *IMAGE_FOLDERS), own), subfolder(folder, own)
+    finder, seen = ImageFinder(folder, subset, findings, *homes), set()
+    for position, image in enumerate(images, 1):
+        with findings.parsing(file, f"Image {position}"):
+            key = _key(image["id"])
+            if key in seen:
+                raise ValueError(f"its id {key} is used twice")
+            seen.add(key)
+            listed = rows.pop(key, ())
+            if path := finder.find(image["file_name"], file):
+                sample = Sample(path, file, stated_size(image.get("height"), image.get("width")))
+                for row in listed:
+                    _add(sample, row, names, kind, findings)
+                yield sample
+    for key, listed in rows.items():
+        message = f"{len(listed)} annotations name the image id {key}, which the file does not list; dropped."
+        findings.warn(file, "annotation without an image", message)
+    finder.report_unlisted(file)
+
+
+def _add(sample: Sample, row: Any, names: dict[Any, str], kind: Kind | None, findings: Findings) -> None:
+    try:
+        if not isinstance(row, _Row):
+            _add_panoptic(sample, row, names, kind)
+        elif (name := names.get(_key(row.category))) is None:
+            raise ValueError(f"its category_id {row.category} is not among the categories")
+        elif row.box or row.segmentation:
+            sample.shapes.append(_shape(name, row))
+        elif kind is Kind.LABELS:
+            sample.tags.append(name)
+        else:
+            message = f"In {sample.image.name}, annotation {row.id} has neither a box nor a mask; dropped."
+            findings.warn(sample.origin, "empty box", message)
+    except MALFORMED:  # entering the context for each of a million good rows would be slow
+        with findings.parsing(sample.origin, f"Annotation {getattr(row, 'id', '')} of {sample.image.name}"):
+            raise
+
+
+def _shape(name: str, row: _Row) -> Shape:
+    box = None
+    if row.box:
+        if len(row.box) != 4:
+            raise ValueError(f"its bbox {list(row.box)} is not x, y, width, height")
+        x, y, width, height = map(float, row.box)
+        box = x, y, x + width, y + height
+    crowd = row.crowd not in (0, None, "0", "", "false")
+    if isinstance(row.segmentation, dict):
+        return Shape(name, box, mask=checked_rle(row.segmentation["counts"], *row.segmentation["size"]), crowd=crowd)
+    return Shape(name, box, _polygons(row.segmentation) if row.segmentation else (), crowd=crowd)
+
+
+def _polygons(segmentation: Any) -> list[Any]:
+    parts = [segmentation] if np.isscalar(segmentation[0]) else segmentation
+    polygons = [np.asarray(part, np.float32) for part in parts if len(part)]
+    if any(polygon.size % 2 for polygon in polygons):
+        raise ValueError("a polygon has an odd number of coordinates")
+    return polygons
+
+
+def checked_rle(counts: Any, height: Any, width: Any) -> Rle:
+    """Compressed or uncompressed RLE. The C library trusts its input, so the runs are proved to fill the image."""
+    height, width = int(height), int(width)
+    runs = masks.runs({"counts": counts}) if isinstance(counts, str) else np.array(counts, np.int64)
+    if runs.ndim != 1 or runs.min() < 0 or runs.sum() != height * width or min(height, width) <= 0:
+        raise ValueError(f"its RLE does not cover {width} x {height} pixels")
+    return masks.from_runs(runs.tolist(), height, width)
+
+
+def _add_panoptic(sample: Sample, row: dict[str, Any], names: dict[Any, str], kind: Kind | None) -> None:
+    file = sample.origin.with_suffix("") / Path(row["file_name"]).name
+    # A segment's id is red + 256 green + 65536 blue.
+    segments = {int.from_bytes(int(s["id"]).to_bytes(3, "little")): s for s in row["segments_info"]}
+    classes = {colour: names[_key(segment["category_id"])] for colour, segment in segments.items()}
+    if kind is Kind.PIXELS:
+        sample.mask, sample.legend = file, Legend(colours={0: IGNORED_NAME} | classes)
+        return
+    values = stored_values(file)
+    for colour, segment in segments.items():
+        crowd = bool(segment.get("iscrowd"))
+        sample.shapes.append(Shape(classes[colour], mask=masks.encode(values == colour), crowd=crowd))
+
+
+def _compacted(keep_outlines: bool, entry: dict[str, Any]) -> Any:
+    if "image_id" not in entry or "segments_info" in entry or "file_name" in entry:
+        return entry
+    box, segmentation = entry.get("bbox"), entry.get("segmentation")
+    if segmentation and isinstance(segmentation, list):
+        try:  # beside a box, one point is enough to show that there was an outline
+            segmentation = _polygons(segmentation) if keep_outlines or not box else _SOME_OUTLINE * any(segmentation)
+        except MALFORMED:
+            segmentation = tuple(segmentation)  # reported with its image later
+    box = tuple(box) if isinstance(box, list) else box
+    return _Row(
+        entry.get("id"), entry["image_id"], entry.get("category_id"), box, segmentation or None, entry.get("iscrowd")
+    )
+
+
+_SOME_OUTLINE = (np.zeros(2, np.float32),)
+
+
+def _key(identifier: Any) -> Any:
+    """7, 7.0 and "7" are one id."""
+    return int(identifier) if isinstance(identifier, str) and identifier.isdecimal() else identifier
+
+
+def _order(key: Any) -> tuple[bool, Any]:
+    return isinstance(key, str), key
+
+
+FORMAT = Format("coco", SHAPE_KINDS | {Kind.LABELS}, find)

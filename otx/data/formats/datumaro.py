@@ -1,0 +1,78 @@
+"""Datumaro's own JSON, the one format here that declares label groups and hierarchies."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from otx.api.entities.task_type import TaskType
+from otx.data.documents import label_name, matching, read_json, stated_size
+from otx.data.files import ImageFinder, files_in, subfolder, subset_in
+from otx.data.formats.coco import checked_rle
+from otx.data.objects import box_outline, ellipse_outline, turned
+from otx.data.problems import Findings
+from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+
+
+def find(folder: Path, kind: Kind | None) -> list[Part]:
+    files = files_in(subfolder(folder, "annotations"), {".json"})
+    found = matching(files, r'"dm_format_version"|"categories"\s*:\s*\{|"label_id"')
+    return [Part(file, subset_in(file.stem), partial(_read, folder, file)) for file in found]
+
+
+def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
+    document = read_json(file)
+    categories = document["categories"]["label"]
+    names = [label_name(label["name"]) for label in categories["labels"]]
+    parents = {label_name(c["name"]): label_name(c["parent"]) for c in categories["labels"] if c.get("parent")}
+    groups: dict[str, list[str]] = {}
+    for group in categories.get("label_groups") or ():
+        members = [label_name(name) for name in group["labels"]]
+        if str(group.get("group_type", "exclusive")).lower() == "exclusive" and len(members) > 1:
+            groups[group["name"] if group["name"] not in groups else f"{group['name']} {len(groups)}"] = members
+        else:
+            groups |= {f"{group['name']}___{name}": [name] for name in members}
+    return Contents(_samples(folder, file, document["items"], names, findings), names, groups, parents)
+
+
+def _samples(folder: Path, file: Path, items: Any, names: list[str], findings: Findings) -> Iterator[Sample]:
+    finder = ImageFinder(folder, subset_in(file.stem), findings, subfolder(subfolder(folder, "images"), file.stem))
+    for position, item in enumerate(items, 1):
+        with findings.parsing(file, f"Item {position}"):
+            image = item.get("image") or item.get("media") or {}
+            if path := finder.find(image.get("path") or str(item["id"]), file):
+                sample = Sample(path, file, stated_size(*image.get("size") or (0, 0)))
+                for annotation in item.get("annotations") or ():
+                    _add(sample, annotation, names, findings)
+                yield sample
+    finder.report_unlisted(file)
+
+
+def _add(sample: Sample, annotation: dict[str, Any], names: list[str], findings: Findings) -> None:
+    form, number = annotation["type"], annotation.get("label_id")
+    if number is None or form not in ("label", "bbox", "rotated_bbox", "polygon", "ellipse", "mask"):
+        what = f"a {form} annotation" + " without a label" * (number is None)
+        findings.warn(sample.origin, "unusable annotation", f"In {sample.image.name}, {what} is left out.")
+        return
+    if not 0 <= int(number) < len(names):
+        raise ValueError(f"its label_id {number} is not among the {len(names)} labels")
+    name, attributes = names[int(number)], annotation.get("attributes") or {}
+    shape = Shape(name, crowd=bool(attributes.get("is_crowd")))
+    if form == "label":
+        sample.tags.append(name)
+    elif form == "mask":
+        sample.shapes.append(shape._replace(mask=checked_rle(annotation["rle"]["counts"], *annotation["rle"]["size"])))
+    elif form == "bbox":
+        x, y, width, height = map(float, annotation["bbox"])
+        box, angle = (x, y, x + width, y + height), float(attributes.get("rotation") or 0)
+        outline = [turned(box_outline(box), angle)] if angle else []
+        sample.shapes.append(shape._replace(box=None if angle else box, polygons=outline, rotated=bool(angle)))
+    else:
+        points = np.array(annotation["points"], np.float64).reshape(-1, 2)
+        outline = [ellipse_outline(points.ravel().tolist()) if form == "ellipse" else points]
+        sample.shapes.append(shape._replace(polygons=outline, rotated=form == "rotated_bbox"))
+
+
+FORMAT = Format("datumaro", SHAPE_KINDS | {Kind.LABELS}, find)

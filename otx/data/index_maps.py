@@ -1,0 +1,223 @@
+"""Per-pixel truth: what the values of mask files mean, and the lazy maps that items carry."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from otx.api.utils.image_files import read_mask
+from otx.data.records import Legend
+from otx.runtime import masks
+from otx.runtime.items import IGNORED, Annotations, Array, Rle
+
+logger = logging.getLogger(__name__)
+
+BACKGROUND_NAME, IGNORED_NAME = "background", "ignored"
+_BACKGROUND_NAMES = {"background", "_background_", "__background__", "bg", "void", "unlabeled", "unlabelled"}
+_WHITE = 0xFFFFFF
+
+
+def role_of(name: str) -> str:
+    """The name itself for a class, or one spelling for background and for ignored pixels."""
+    lower = name.lower()
+    if lower in ("ignored", "ignore", "__ignore__"):
+        return IGNORED_NAME
+    return BACKGROUND_NAME if lower in _BACKGROUND_NAMES else name
+
+
+def class_names(names: Any) -> list[str]:
+    return [name for name in dict.fromkeys(map(role_of, names)) if name not in (BACKGROUND_NAME, IGNORED_NAME)]
+
+
+def packed(colours: Any) -> Array:
+    """0xRRGGBB for colours on the last axis."""
+    colours = np.asarray(colours)
+    return colours[..., 0].astype(np.int32) << 16 | colours[..., 1].astype(np.int32) << 8 | colours[..., 2]
+
+
+def stored_values(path: Path) -> Array:
+    values, _ = read_mask(path)
+    return packed(values) if values.ndim == 3 else values
+
+
+@dataclass(frozen=True, slots=True)
+class MaskFile:
+    path: Path
+    meanings: Mapping[int, int]  # stored value to index
+
+    def __call__(self) -> Array:
+        values = stored_values(self.path)
+        known = np.array(sorted(self.meanings))
+        indices = np.array([self.meanings[value] for value in known], np.int16)
+        if values.dtype == np.uint8:
+            table = np.full(256, IGNORED, np.int16)
+            table[known] = indices
+            return table[values]
+        return indices[np.searchsorted(known, values).clip(max=len(known) - 1)]
+
+
+@dataclass(frozen=True, slots=True)
+class PaintedMap:
+    """Objects painted in order, later ones over earlier ones. Label -1 paints ignored pixels."""
+
+    regions: Sequence[Rle]
+    indices: Sequence[int]
+    size: tuple[int, int]
+
+    def __call__(self) -> Array:
+        index_map = np.zeros(self.size, np.int16)
+        for region, index in zip(self.regions, self.indices, strict=True):
+            x1, y1, x2, y2 = masks.box(region).astype(int).tolist()
+            index_map[y1:y2, x1:x2][masks.decode_window(region, x1, y1, x2, y2)] = index
+        return index_map
+
+
+@dataclass(frozen=True, slots=True)
+class RenumberedMap:
+    original: Callable[[], Array]
+    table: Array  # the new value of each index, and last that of IGNORED
+
+    def __call__(self) -> Array:
+        return self.table[self.original()]
+
+
+def regions(selected: Array) -> Iterator[tuple[Array, int, int]]:
+    """Each connected region of a boolean map, as its window with the window's left and top."""
+    count, numbers, stats, _ = cv2.connectedComponentsWithStats(np.ascontiguousarray(selected).view(np.uint8))
+    for number, (left, top, width, height, _) in enumerate(stats[1:count].tolist(), 1):
+        yield numbers[top : top + height, left : left + width] == number, left, top
+
+
+def objects_of(index_map: Array) -> Annotations:
+    """One object for each connected region of a class."""
+    found = [
+        (index - 1, masks.encode_window(*region, *index_map.shape))
+        for index in np.unique(index_map[index_map > 0]).tolist()
+        for region in regions(index_map == index)
+    ]
+    return Annotations(
+        labels=np.array([label for label, _ in found], np.int64),
+        boxes=np.array([masks.box(mask) for _, mask in found], np.float32).reshape(-1, 4),
+        masks=[mask for _, mask in found],
+    )
+
+
+class Value(NamedTuple):
+    """A value in a mask file, with its two possible readings."""
+
+    stored: int
+    number: int | None
+    colour: int | None
+    solid: bool  # fills 2 x 2 pixels somewhere, as the values of a soft edge do not
+
+
+class Scan(NamedTuple):
+    size: tuple[int, int]
+    values: list[Value]
+    lossy: bool
+
+
+def scan_mask(path: Path, declared: bool) -> Scan:
+    stored, palette = read_mask(path)
+    coloured = stored.ndim == 3
+    stored = packed(stored) if coloured else stored
+    present = solid = _distinct(stored)
+    if not declared:
+        corner = stored[1:, 1:]
+        solid = _distinct(
+            corner[(corner == stored[:-1, 1:]) & (corner == stored[1:, :-1]) & (corner == stored[:-1, :-1])]
+        )
+    solid_values = set(solid)
+
+    def readings(value: int) -> tuple[int | None, int | None]:
+        if coloured:
+            return value & 255 if value == (value & 255) * 0x010101 else None, value
+        return value, int(packed(palette[value])) if palette is not None and value < len(palette) else None
+
+    values = [Value(value, *readings(value), value in solid_values) for value in present]
+    return Scan((stored.shape[0], stored.shape[1]), values, path.suffix.lower() in (".jpg", ".jpeg"))
+
+
+def _distinct(values: Array) -> list[int]:
+    flat = values.ravel()
+    return np.unique(flat[np.append(True, flat[1:] != flat[:-1])] if flat.size else flat).tolist()
+
+
+class MaskReading:
+    """Decides what mask values mean. It looks at all masks together, since one file cannot show what 255 is."""
+
+    def __init__(self, scans: Sequence[Scan], model_labels: Sequence[str] | None) -> None:
+        values = {value for scan in scans for value in scan.values}
+        pairs = {(value.number, value.colour) for value in values if value.colour is not None}
+        # Palettes that number one colour differently from file to file leave only the colours to go by.
+        numbered = len({number for number, _ in pairs}) == len({colour for _, colour in pairs}) == len(pairs)
+        by_number = all(value.number is not None for value in values) and numbered
+        self.numbers = {value.number for value in values}
+        self.guessed = self._guess(values, by_number, any(scan.lossy for scan in scans), model_labels)
+        self.logged: set[str] = set()
+
+    def names(self, scan: Scan, legend: Legend | None) -> dict[int, str | None]:
+        """The class of each stored value; None for an undeclared one."""
+        legend = legend or self.guessed
+        colours = [_grey_or_colour(value) for value in scan.values]
+        by_colour = [legend.colours.get(colour) for colour in colours]
+        by_number = [self._numbered(value.number, legend) for value in scan.values]
+        for position, colour in enumerate(colours):
+            if by_colour[position] is None and colour in (0, _WHITE) and legend.colours:
+                by_colour[position] = self._numbered(colour & 255, Legend(dict(enumerate(legend.colours.values(), 1))))
+        readings = [by_number, by_colour] if scan.values[0].colour is None else [by_colour, by_number]
+        if not any(colour in legend.colours for colour in colours) and legend.indices:
+            readings = [by_number]
+        best = min(readings, key=lambda names: names.count(None))
+        return {value.stored: name and role_of(name) for value, name in zip(scan.values, best, strict=True)}
+
+    def _numbered(self, number: int | None, legend: Legend) -> str | None:
+        if number is None:
+            return None
+        if 0 < legend.instances_per_class <= number:
+            number //= legend.instances_per_class
+        if number in legend.indices:
+            return legend.indices[number]
+        if number != 255:
+            return None if number else BACKGROUND_NAME
+        classes = class_names(legend.indices.values())
+        name = classes[0] if len(classes) == 1 and self.numbers <= {0, 255} else IGNORED_NAME
+        if name not in self.logged:
+            self.logged.add(name)
+            logger.info("The mask value 255 is read as '%s'.", name)
+        return name
+
+    @staticmethod
+    def _guess(values: set[Value], by_number: bool, lossy: bool, model_labels: Sequence[str] | None) -> Legend:
+        """Names for masks that declare none. Values that look like soft edges get no name."""
+        keyed = [(value.number or 0 if by_number else _grey_or_colour(value), value.solid) for value in values]
+        keys = {key for key, _ in keyed} - {0, 255 if by_number else -1}
+        if lossy:
+            keys = set()
+        elif not (by_number and len(keys) == max(keys, default=0) < 200):
+            keys &= {key for key, solid in keyed if solid}
+        names = {key: f"class_{key}" if by_number else f"colour_{key:06x}" for key in sorted(keys)}
+        if len(names) <= 1 and (model_labels is None or len(model_labels) == 1):
+            single = model_labels[0] if model_labels else "object"
+            names = dict.fromkeys(names or [255 if by_number else _WHITE], single)
+        return Legend(indices=names) if by_number else Legend(colours=names)
+
+
+def _grey_or_colour(value: Value) -> int:
+    if value.colour is not None:
+        return value.colour
+    return int(value.stored) * 0x010101 if 0 <= value.stored < 256 else -1
+
+
+def describe_values(scan: Scan, stored: Sequence[int]) -> str:
+    chosen = set(stored)
+    texts = [
+        f"#{value.colour:06x}" if value.number is None else str(value.number)
+        for value in scan.values
+        if value.stored in chosen
+    ]
+    return ", ".join(texts[:12]) + (f" and {len(texts) - 12} more" if len(texts) > 12 else "")

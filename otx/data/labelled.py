@@ -1,0 +1,78 @@
+"""A dataset after loading: its items, labels and faults."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.task_type import TaskType
+from otx.api.errors import InputError
+from otx.data.labels import label_names
+from otx.data.problems import Problem
+from otx.runtime.items import Item
+
+logger = logging.getLogger(__name__)
+
+_WARNINGS_SHOWN = 3
+_ERRORS_SHOWN = 200
+
+
+@dataclass
+class LabelledData:
+    task: TaskType
+    format: str
+    schema: LabelSchemaEntity
+    subsets: dict[str, list[Item]]  # by "train", "val" and "test"; labels index `schema.get_labels(False)`
+    problems: list[Problem] = field(default_factory=list)
+    skipped: dict[str, int] = field(default_factory=dict)  # unreadable images in each subset
+
+    def counts(self, subset: str) -> dict[str, int]:
+        """Objects of each class, or images for whole-image labels and semantic masks. Crowds do not count."""
+        names = label_names(self.schema)
+        truths = (item.truth for item in self.subsets[subset])
+        labels = [truth.labels if truth.crowd is None else truth.labels[~truth.crowd] for truth in truths]
+        counts = np.bincount(np.concatenate([np.zeros(0, np.int64), *labels]), minlength=len(names))
+        return dict(zip(names, counts.tolist(), strict=True))
+
+    def report(self) -> dict[str, Any]:
+        """The content of check.json."""
+        return {
+            "format_version": 1,
+            "task": self.task.name,
+            "format": self.format,
+            "labels": label_names(self.schema),
+            "subsets": {
+                name: {"images": len(items), "labels": self.counts(name)} for name, items in self.subsets.items()
+            },
+            "problems": [
+                {"severity": problem.severity, "file": problem.file, "message": problem.message, "kind": problem.kind}
+                for problem in self.problems
+            ],
+        }
+
+    def raise_or_warn(self) -> None:
+        """Raise one InputError for all errors; with none, log one warning for each kind of problem."""
+        if errors := self._by_kind("error"):
+            listed = "\n".join(_summary(kind, problems, _ERRORS_SHOWN) for kind, problems in errors.items())
+            raise InputError(f"The data cannot be used.\n{listed}")
+        for kind, problems in self._by_kind("warning").items():
+            logger.warning("%s", _summary(kind, problems, _WARNINGS_SHOWN))
+
+    def _by_kind(self, severity: str) -> dict[str, list[Problem]]:
+        grouped = defaultdict(list)
+        for problem in self.problems:
+            if problem.severity == severity:
+                grouped[problem.kind].append(problem)
+        return grouped
+
+
+def _summary(kind: str, problems: Sequence[Problem], shown: int) -> str:
+    lines = [f"{kind[0].upper()}{kind[1:]} ({len(problems)}):"]
+    lines += [f"{problem.file}: {problem.message}" for problem in problems[:shown]]
+    if len(problems) > shown:
+        lines.append(f"and {len(problems) - shown} more, which `otx check` lists in check.json.")
+    return "\n  ".join(lines)

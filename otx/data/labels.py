@@ -1,0 +1,96 @@
+"""Label schemas for datasets, and moving items from one list of labels to another."""
+
+import colorsys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from otx.api.entities.color import Color
+from otx.api.entities.id import ID
+from otx.api.entities.label import LabelEntity
+from otx.api.entities.label_schema import LabelGroup, LabelGroupType, LabelSchemaEntity
+from otx.api.entities.task_type import TaskType
+from otx.data.index_maps import RenumberedMap
+from otx.data.records import ANOMALOUS
+from otx.runtime.items import IGNORED, Item
+
+
+def label_names(schema: LabelSchemaEntity) -> list[str]:
+    return [label.name for label in schema.get_labels(include_empty=False)]
+
+
+def build_schema(
+    task: TaskType, names: Sequence[str], groups: Mapping[str, Sequence[str]], parents: Mapping[str, str]
+) -> LabelSchemaEntity:
+    """Labels numbered in the given order. With `groups`, a label outside them all is present or absent on its own."""
+    labels = {
+        name: LabelEntity(name, task.domain, _colour(n), id=ID(n), is_anomalous=task.is_anomaly and name == ANOMALOUS)
+        for n, name in enumerate(names)
+    }
+    ungrouped = dict(labels)
+    members: dict[str, list[LabelEntity]] = {}
+    for group, group_names in (groups or {"labels": names}).items():
+        chosen = [name for name in dict.fromkeys(group_names) if name in ungrouped]
+        if len(chosen) > 1 or not groups:
+            members[group] = [ungrouped.pop(name) for name in chosen]
+    members |= {f"labels___{name}": [label] for name, label in ungrouped.items()}
+    schema = LabelSchemaEntity()
+    for number, (group, group_labels) in enumerate(members.items()):
+        schema.add_group(LabelGroup(group, group_labels, id=ID(f"{number:024x}")))
+    if len(members) > 1:
+        empty = LabelEntity("Empty label", task.domain, Color(42, 43, 46), is_empty=True, id=ID(len(labels)))
+        name = "empty_label" if "empty" in members else "empty"
+        schema.add_group(LabelGroup(name, [empty], LabelGroupType.EMPTY_LABEL, id=ID(f"{len(members):024x}")))
+    for name, parent in parents.items():
+        if name in labels and parent in labels:
+            schema.add_child(labels[parent], labels[name])
+    return schema
+
+
+def _colour(number: int) -> Color:
+    hue = (0.33 + number * 0.618034) % 1  # steps of the golden ratio keep any number of hues far apart
+    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.75, 0.95))
+    return Color(red, green, blue)
+
+
+class Hierarchy:
+    """The rules of a schema for whole-image labels, by position."""
+
+    def __init__(self, schema: LabelSchemaEntity) -> None:
+        labels = schema.get_labels(include_empty=False)
+        position = {label: number for number, label in enumerate(labels)}
+        self.lineages = [{n, *(position[a] for a in schema.get_ancestors(label))} for n, label in enumerate(labels)]
+        self.groups = [{position[label] for label in g.labels if label in position} for g in schema.get_groups()]
+        self.exclusive = [group for group in self.groups if len(group) > 1]
+        self.needs_label = len(self.groups) == 1 and bool(self.exclusive)
+
+    def completed(self, labels: Iterable[int]) -> set[int]:
+        """The labels with their ancestors."""
+        return set().union(*(self.lineages[label] for label in labels))
+
+    def undecidable(self, labels: set[int]) -> set[int]:
+        """The labels of every group that has two of the given ones, and all their descendants."""
+        clashing = set().union(*(group for group in self.exclusive if len(group & labels) > 1))
+        return {label for label, lineage in enumerate(self.lineages) if lineage & clashing} if clashing else clashing
+
+
+def relabelled(items: Iterable[Item], old_names: Sequence[str], new_names: Sequence[str]) -> list[Item]:
+    """Items whose labels index `new_names`. Rows of a label that it lacks are dropped, and such pixels ignored."""
+    if list(old_names) == list(new_names):
+        return list(items)
+    position = {name: number for number, name in enumerate(new_names)}
+    table = np.array([position.get(name, -1) for name in old_names], np.int64)
+    index_table = np.array([0, *np.where(table < 0, IGNORED, table + 1), IGNORED], np.int16)
+
+    def moved(item: Item) -> Item:
+        labels = table[item.truth.labels]
+        truth = replace(item.truth, labels=labels)
+        return replace(
+            item,
+            truth=truth if labels.min(initial=0) >= 0 else truth[labels >= 0],
+            index_map=item.index_map and RenumberedMap(item.index_map, index_table),
+            ignored_labels=tuple(int(table[label]) for label in item.ignored_labels if table[label] >= 0),
+        )
+
+    return [moved(item) for item in items]

@@ -1,0 +1,50 @@
+"""Faults in a dataset, collected so that one pass reports them all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+# What parsing raises when a file has the wrong structure.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, SyntaxError, OSError)
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    severity: Literal["warning", "error"]
+    file: str
+    message: str
+    kind: str  # groups problems that have one cause
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Adds the problems of one data root to a shared list."""
+
+    root: Path
+    problems: list[Problem]
+    prefix: str = ""  # tells the files of several roots apart
+
+    def relative(self, file: Path) -> str:
+        text, root = str(file), f"{self.root}{os.sep}"
+        return (text[len(root) :] if text.startswith(root) else os.path.relpath(file, self.root)).replace(os.sep, "/")
+
+    def name(self, file: Path) -> str:
+        return str(file) if file == self.root else self.prefix + self.relative(file)
+
+    def warn(self, file: Path, kind: str, message: str) -> None:
+        self.problems.append(Problem("warning", self.name(file), message, kind))
+
+    def error(self, file: Path, kind: str, message: str) -> None:
+        self.problems.append(Problem("error", self.name(file), message, kind))
+
+    @contextmanager
+    def parsing(self, file: Path, entry: str = "The file") -> Iterator[None]:
+        """Record a parsing failure inside the block as an error, and go on after it."""
+        try:
+            yield
+        except MALFORMED as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
+            self.error(file, "malformed annotation", f"{entry} cannot be read: {cause}. Correct or export it again.")

@@ -1,0 +1,106 @@
+"""What a format reader hands to the shared checks: the annotations as the files state them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from otx.api.entities.task_type import TaskType
+from otx.api.errors import InputError
+from otx.data.problems import Findings
+from otx.runtime.items import Rle
+
+NORMAL, ANOMALOUS = "Normal", "Anomalous"
+
+
+class Kind(Enum):
+    """The annotations that a task learns from."""
+
+    LABELS = auto()
+    BOXES = auto()
+    ROTATED = auto()
+    INSTANCES = auto()
+    PIXELS = auto()
+    ANOMALY = auto()
+
+
+TASK_KINDS = {
+    TaskType.CLASSIFICATION: Kind.LABELS,
+    TaskType.DETECTION: Kind.BOXES,
+    TaskType.ROTATED_DETECTION: Kind.ROTATED,
+    TaskType.INSTANCE_SEGMENTATION: Kind.INSTANCES,
+    TaskType.VISUAL_PROMPTING: Kind.INSTANCES,
+    TaskType.SEGMENTATION: Kind.PIXELS,
+    TaskType.ANOMALY_CLASSIFICATION: Kind.ANOMALY,
+    TaskType.ANOMALY_DETECTION: Kind.ANOMALY,
+    TaskType.ANOMALY_SEGMENTATION: Kind.ANOMALY,
+}
+WHOLE_IMAGE_KINDS = frozenset({Kind.LABELS, Kind.ANOMALY})
+OBJECT_KINDS = frozenset({Kind.BOXES, Kind.ROTATED, Kind.INSTANCES})
+SHAPE_KINDS = OBJECT_KINDS | {Kind.PIXELS}
+
+
+def kind_of(task: TaskType) -> Kind:
+    if task not in TASK_KINDS:
+        raise InputError(f"There is no dataset reader for {task}. Choose from {', '.join(map(str, TASK_KINDS))}.")
+    return TASK_KINDS[task]
+
+
+class Shape(NamedTuple):
+    """One object, by whichever of its box, outlines and mask the file gives."""
+
+    label: str
+    box: Sequence[float] | None = None  # x1, y1, x2, y2
+    polygons: Sequence[Any] = ()  # the parts, each N x 2 or flat
+    mask: Rle | None = None
+    crowd: bool = False
+    rotated: bool = False  # the polygon is a rotated box
+
+
+@dataclass(frozen=True, eq=False)
+class Legend:
+    """The class names of a mask's values."""
+
+    indices: Mapping[int, str] = field(default_factory=dict)
+    colours: Mapping[int, str] = field(default_factory=dict)  # by 0xRRGGBB
+    instances_per_class: int = 0  # if set, a value at or above it is index * this + instance
+
+
+@dataclass(slots=True)
+class Sample:
+    """One image and its annotations."""
+
+    image: Path
+    origin: Path  # the file to name when the annotations are wrong
+    size: tuple[int, int] | None = None  # height and width, if the annotations state them
+    tags: list[str] = field(default_factory=list)  # whole-image labels
+    shapes: list[Shape] = field(default_factory=list)
+    fractional: bool = False  # coordinates run from 0 to 1
+    mask: Path | None = None
+    legend: Legend | None = None
+
+
+@dataclass
+class Contents:
+    samples: Iterable[Sample]
+    labels: Sequence[str] = ()  # as declared; names that are only used follow in sorted order
+    groups: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the labels of a group exclude one another
+    parents: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One subset of a dataset, found but not yet read."""
+
+    path: Path
+    subset: str | None  # "train", "val" or "test"; None if the dataset does not say
+    read: Callable[[Findings, TaskType | None], Contents]
+    task: TaskType | None = None  # what it is for by default; None if only its contents can tell
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    kinds: frozenset[Kind]
+    find: Callable[[Path, Kind | None], list[Part]]  # looks at one folder, cheaply; empty if it is not of this format

@@ -1,0 +1,63 @@
+"""The seeded validation split for data that brings none."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from otx.api.entities.task_type import TaskType
+from otx.data.cache import CachedSource
+from otx.runtime.images import ArraySource, FileSource
+from otx.runtime.items import Item, Source
+
+VALIDATION_SHARE = 0.2
+
+
+def file_digest(path: Path | str) -> bytes:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def split_items(
+    items: Sequence[Item], task: TaskType, seed: int = 0, contents: Sequence[Hashable] | None = None
+) -> tuple[list[Item], list[Item]]:
+    """Train and validation, about 80 to 20 within each class, both in the given order.
+
+    Identical images (equal `contents`, computed if absent) stay on one side, and every class stays in train, so a tiny
+    set can get no validation. Anomaly models learn from good images alone, so all others go to validation.
+    """
+    twins: dict[Hashable, list[int]] = defaultdict(list)
+    for position, content in enumerate(contents or [_content(item.source) for item in items]):
+        twins[content].append(position)
+    groups = list(twins.values())
+    labels = [{label for position in group for label in items[position].truth.labels.tolist()} for group in groups]
+    in_train = Counter(label for present in labels for label in present)
+    strata = defaultdict(list)
+    for number in np.random.default_rng(seed % 2**64).permutation(len(groups)).tolist():
+        strata[min(labels[number], key=lambda label: (in_train[label], label), default=-1)].append(number)
+    normal = min(strata, key=lambda label: (label < 0, label), default=0)
+    held_out: set[int] = set()
+    for label, members in sorted(strata.items()):
+        if task.is_anomaly and label > normal:
+            held_out.update(position for number in members for position in groups[number])
+            continue
+        wanted = max(round(VALIDATION_SHARE * len(members)), len(members) > 1)
+        for number in members:
+            if wanted and all(in_train[present] > 1 for present in labels[number]):
+                in_train.subtract(labels[number])
+                held_out.update(groups[number])
+                wanted -= 1
+    return (
+        [item for position, item in enumerate(items) if position not in held_out],
+        [item for position, item in enumerate(items) if position in held_out],
+    )
+
+
+def _content(source: Source) -> Hashable:
+    if isinstance(source, CachedSource):
+        return _content(source.source)
+    if isinstance(source, FileSource):
+        return file_digest(source.path)
+    return hashlib.sha256(source.pixels.tobytes()).digest() if isinstance(source, ArraySource) else source
