@@ -1,0 +1,220 @@
+"""Upright boxes. Rotated boxes and instance masks extend this pipeline."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.metrics import Performance
+from otx.api.entities.resultset import ResultSetEntity
+from otx.api.errors import InputError, nearest_hint
+from otx.api.usecases.evaluation.metrics_helper import MetricsHelper
+from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
+from otx.runtime.objects import metrics
+from otx.runtime.objects.overlap import Overlap, box_areas, box_overlap, boxes_of, clipped, survivors
+from otx.runtime.objects.planning import COCO_OBJECT_LIMIT, counted, plan_for_objects
+from otx.runtime.objects.stitching import stitched
+from otx.runtime.objects.thresholds import parse_class_thresholds
+from otx.runtime.objects.views import PAD_VALUE, SaliencyCanvas, View
+from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
+from otx.runtime.threads import chunks
+from otx.runtime.tiling import tile_windows
+
+logger = logging.getLogger(__name__)
+
+_LEAST_SCORE = 1e-3
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectionPipeline(Pipeline):
+    """The graph gives its N best candidates, in any order, before non-maximum suppression.
+
+    `boxes` is batch x N x 5 (x1, y1, x2, y2 in input pixels, then the score) and `labels` is batch x N.
+    """
+
+    object_sides: Sequence[float] = (32.0, 256.0)  # of small and of large training objects, in input pixels
+    planned_limit: int = COCO_OBJECT_LIMIT  # objects in an image, or in a tile
+    stated_limit: int = 0
+    nms_threshold: float = 0.5
+    fixed_threshold: bool = False
+    tile_size: int = 0  # 0 without tiling
+    tile_overlap: float = 0.0
+    views_at_once: int = 4
+
+    # What predictions are scored by, under the prefix of the metrics' names. The first is the task's own.
+    overlaps: ClassVar[dict[str, Overlap]] = {"": box_overlap}
+
+    @classmethod
+    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+        planned = plan_for_objects(settings, [replace(item, truth=cls.truth_of(item)) for item in items])
+        return planned | {"threshold": settings.postprocessing.confidence_threshold}
+
+    @classmethod
+    def truth_of(cls, item: Item) -> Annotations:
+        """The item's objects, with the geometry that this task learns and scores."""
+        if len(item.truth) and item.truth.boxes is None:
+            raise InputError(f"{item.name}: has labels for the whole image, but no objects. Give data with shapes.")
+        return replace(item.truth, boxes=boxes_of(item.truth))
+
+    @property
+    def object_limit(self) -> int:
+        return self.stated_limit or self.planned_limit
+
+    def configured(self, settings: Any) -> Self:
+        chosen = settings.postprocessing
+        by_class = parse_class_thresholds(chosen.class_thresholds)
+        for name in by_class.keys() - self.labels:
+            hint = nearest_hint(name, self.labels)
+            raise InputError(f"postprocessing.class_thresholds: the model has no label '{name}'. {hint}")
+        return replace(
+            self,
+            threshold=self.threshold if chosen.result_based_confidence_threshold else chosen.confidence_threshold,
+            fixed_threshold=not chosen.result_based_confidence_threshold,
+            class_thresholds=by_class,
+            nms_threshold=chosen.nms_iou_threshold,
+            stated_limit=chosen.max_num_detections,
+            views_at_once=settings.learning_parameters.inference_batch_size,
+        )
+
+    def windows(self, item: Item) -> Array:
+        """The parts of an image that the network sees one at a time."""
+        return tile_windows(item.height, item.width, self.tile_size or max(item.height, item.width), self.tile_overlap)
+
+    def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
+        tiles: list[list[Annotations]] = [[] for _ in items]
+        vectors: list[list[Array]] = [[] for _ in items]
+        canvases = [SaliencyCanvas(item.height, item.width) for item in items]
+        for batch in chunks(self._inputs(items), self.views_at_once):
+            outputs = graphs[MAIN_GRAPH]({"image": np.stack([image for *_, image in batch]).transpose(0, 3, 1, 2)})
+            for row, (position, view, _) in enumerate(batch):
+                own = {name: value[row] for name, value in outputs.items()}
+                tiles[position].append(self._objects(own, view, items[position]))
+                if "feature_vector" in own:
+                    vectors[position].append(own["feature_vector"])
+                if "saliency_map" in own:
+                    canvases[position].add(view, own["saliency_map"])
+        return [
+            Prediction(
+                stitched(found, self.windows(item)),
+                feature_vector=np.mean(vector, axis=0) if vector else None,
+                saliency=canvas.maps,
+            )
+            for item, found, vector, canvas in zip(items, tiles, vectors, canvases, strict=True)
+        ]
+
+    def candidates(self, outputs: Arrays, view: View) -> Annotations:
+        """One view's outputs in pixels of the image, as far as non-maximum suppression needs them."""
+        boxes = clipped(view.to_image(outputs["boxes"][:, :4]), view.window.astype(np.float32))
+        return Annotations(outputs["labels"].astype(np.int64), outputs["boxes"][:, 4], boxes)
+
+    def completed(self, kept: Annotations, rows: Array, outputs: Arrays, view: View, item: Item) -> Annotations:
+        """Add what is too costly to compute for every candidate. `rows` are the places of `kept` in `outputs`."""
+        return kept
+
+    def condensed(self, item: Item, found: Prediction) -> Prediction:
+        truth, ranked = self.truth_of(item), found.annotations
+        ranked = ranked[~np.isin(ranked.labels, item.ignored_labels)]
+        judged = {prefix: metrics.verdicts(ranked, truth, overlap) for prefix, overlap in self.overlaps.items()}
+        return Prediction(Annotations(ranked.labels, ranked.scores), tallies=judged)
+
+    def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
+        scores = {}
+        for prefix in self.overlaps:
+            by_label = self._ranking(truth, found, prefix).average_precisions()
+            if not by_label:
+                raise InputError("None of the images has an object, so there is nothing to score. Give labelled data.")
+            by_level = np.mean(list(by_label.values()), axis=0)
+            scores |= {f"{prefix}mAP": by_level.mean(), f"{prefix}AP50": by_level[0], f"{prefix}AP75": by_level[5]}
+            if not prefix:
+                per_class = {f"AP/{self.labels[label]}": levels.mean() for label, levels in by_label.items()}
+        scores["F1"] = self._ranking(truth, found).f1(self.thresholds())
+        return {name: float(value) for name, value in (scores | per_class).items()}
+
+    def tuned(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Self:
+        best = None if self.fixed_threshold else self._ranking(truth, found).best_threshold()
+        return self if best is None else replace(self, threshold=best)
+
+    def performance(self, results: ResultSetEntity) -> Performance:
+        return MetricsHelper.compute_f_measure(results).get_performance()
+
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+        info = {
+            "model_type": "ssd",
+            "task_type": "detection",
+            "labels": list(self.labels),
+            "label_ids": [str(label.id_) for label in schema.get_labels(include_empty=False)],
+            "resize_type": "fit_to_window",
+            "pad_value": PAD_VALUE,
+            "confidence_threshold": float(self.thresholds().min()),  # Model API has one threshold for all labels
+            "nms_execute": True,
+            "iou_threshold": self.nms_threshold,
+            "nms_max_predictions": self.object_limit,
+        }
+        tiling = {
+            "tile_size": self.tile_size,
+            "tiles_overlap": self.tile_overlap,
+            "tile_with_full_img": False,
+            "max_pred_number": 100 * self.object_limit,  # for the whole image, whose size is not known here
+        }
+        return info | tiling if self.tile_size else info
+
+    def mismatch(self, graph: str, expected: Arrays, actual: Arrays) -> float:
+        """Candidates with nearly equal scores may change places, or fall off the end, so they are paired by shape."""
+        dense = {name: expected[name] for name in ("feature_vector", "saliency_map") if name in expected}
+        gaps = [super().mismatch(graph, dense, actual)] if dense else []
+        for row in range(len(expected["boxes"])):
+            runs = [{name: value[row] for name, value in run.items()} for run in (expected, actual)]
+            gaps += [self._worst_unmatched(*runs), self._worst_unmatched(*runs[::-1])]
+        return float(np.max(gaps))
+
+    def signatures(self, outputs: Arrays) -> Array:
+        """For each candidate, numbers of about 0 to 1 that two runs of a graph must agree on."""
+        return outputs["boxes"][:, :4] / max(self.input_size)
+
+    def _worst_unmatched(self, own: Arrays, other: Arrays) -> float:
+        scores, other_scores = own["boxes"][:, 4], other["boxes"][:, 4]
+        shapes, other_shapes = self.signatures(own), self.signatures(other)
+        gaps = []
+        for label, score, shape in zip(own["labels"], scores, shapes, strict=True):
+            # An unsure candidate's shape matters less, and one as weak as the other run's last may have been cut off.
+            apart = (score - other_scores).clip(0) + score * np.abs(other_shapes - shape).max(axis=1)
+            gaps.append(apart[other["labels"] == label].min(initial=np.maximum(score - other_scores.min(), 0)))
+        return float(np.max(gaps))
+
+    def _inputs(self, items: Sequence[Item]) -> Iterator[tuple[int, View, Array]]:
+        for position, item in enumerate(items):
+            pixels = self.pixels(item)
+            for window in self.windows(item):
+                view = View(window, self.input_size)
+                yield position, view, view.input(pixels)
+
+    def _objects(self, outputs: Arrays, view: View, item: Item) -> Annotations:
+        found, scores = self.candidates(outputs, view), outputs["boxes"][:, 4]
+        rows = np.argsort(-scores, kind="stable")
+        rows = rows[(scores[rows] >= _LEAST_SCORE) & (box_areas(boxes_of(found))[rows] > 0)]
+        # Masks are made for survivors only, so their boxes stand in for them here.
+        overlap = box_overlap if found.corners is None else self.overlaps[""]
+        rows = rows[survivors(found[rows], overlap, self.nms_threshold)]
+        sure = scores >= self.thresholds()[found.labels]
+        if (sure.all() or sure[rows].sum() >= self.object_limit) and "limit" not in self._warned:
+            self._warned.add("limit")
+            logger.warning(
+                "%s: reached the limit of %d objects, so some may be missing, in other images too. "
+                "Raise postprocessing.max_num_detections, and export again if this is an exported model.",
+                *(item.name, min(self.object_limit, len(rows))),
+            )
+        rows = rows[: self.object_limit]
+        return self.completed(found[rows], rows, outputs, view, item)
+
+    @cached_property
+    def _warned(self) -> set[str]:
+        return set()
+
+    def _ranking(self, truth: Sequence[Item], found: Sequence[Prediction], prefix: str = "") -> metrics.Ranking:
+        wanted = [label for item in truth for label in counted(item.truth).labels if label not in item.ignored_labels]
+        objects = np.bincount(np.array(wanted, np.int64), minlength=len(self.labels))
+        return metrics.Ranking.of([one.annotations for one in found], [one.tallies[prefix] for one in found], objects)
