@@ -41,11 +41,23 @@ class Warp:
         jitter = np.column_stack([linear, half + shift - linear @ half])
         return type(self)(jitter @ np.vstack([self.matrix, [0, 0, 1]]), self.size)
 
+    def shifted(self, offset: Array) -> Self:
+        """This map, followed by a move along x and y."""
+        return type(self)(np.column_stack([self.matrix[:, :2], self.matrix[:, 2] + offset]), self.size)
+
+    def cropped(self, left: int, top: int) -> Self:
+        """The same map for the part of the image that starts at (left, top)."""
+        return self.shifted(self.matrix[:, :2] @ (left, top))
+
     def points(self, points: Array) -> Array:
         return points @ self.matrix[:, :2].T + self.matrix[:, 2]
 
     def image(self, pixels: Array) -> Array:
         return self._apply(pixels, cv2.INTER_LINEAR, FILL)
+
+    def coverage(self, mask: Array) -> Array:
+        """How much of each pixel a boolean mask covers, from 0 to 255."""
+        return self._apply(mask.astype(np.uint8) * 255, cv2.INTER_LINEAR, (0,))
 
     def index_map(self, indices: Array, outside: int = IGNORED) -> Array:
         return self._apply(indices, cv2.INTER_NEAREST, (outside,))
