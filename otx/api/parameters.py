@@ -91,7 +91,7 @@ def group(parameters: Callable[[], Settings], description: str, *, header: str |
 
 def declared(settings: Any) -> dict[str, Declaration]:
     """Every parameter by its dotted name, in the order of declaration."""
-    found = {}
+    found: dict[str, Declaration] = {}
     for name, member in _members(settings):
         if is_dataclass(member.value):
             found |= {f"{name}.{inner}": leaf for inner, leaf in declared(member.value).items()}
@@ -107,7 +107,7 @@ def values_of(settings: Any) -> dict[str, Any]:
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
     """The values of nested mappings by dotted name."""
-    return dict(_dotted(nested))
+    return {key: value for key, value in _dotted(nested) if not isinstance(value, Mapping)}
 
 
 def with_values(settings: Settings, values: Mapping[str, Any], source: str) -> Settings:
@@ -122,7 +122,7 @@ def with_values(settings: Settings, values: Mapping[str, Any], source: str) -> S
                 changes[key] = known[key].converted(value)
             except ValueError as error:
                 raise InputError(f"In {source}, {key} {error}") from error
-        elif value is not None or not any(name.startswith(f"{key}.") for name in known):  # a group may be left empty
+        elif value not in (None, {}) or not any(name.startswith(f"{key}.") for name in known):  # a group may be empty
             raise InputError(f"In {source}, {_unknown(key, known)}")
     idle = [
         key for key, new in changes.items() if known[key].unused and new not in (known[key].default, known[key].value)
@@ -177,7 +177,7 @@ def _class_members(cls: type) -> dict[str, Declaration]:
 
 def _dotted(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in nested.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and value:
             yield from _dotted(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -228,7 +228,7 @@ def _leaf_layout(name: str, leaf: Declaration) -> dict[str, Any]:
         "auto_hpo_state": "possible" if leaf.hpo else "not_possible",
     }
     if leaf.options:
-        options = {re.sub(r"\W+", "_", text).upper(): text for text in leaf.options}
+        options = {re.sub(r"\W+", "_", text).strip("_").upper(): text for text in leaf.options}
         if len(options) < len(leaf.options):
             options = {text: text for text in leaf.options}
         layout |= {"enum_name": name.title().replace("_", ""), "options": options}

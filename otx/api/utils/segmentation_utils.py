@@ -35,5 +35,20 @@ def mask_from_annotation(
         if value is not None:
             points = ShapeFactory.shape_as_polygon(annotation.shape).points
             outline = np.array([(int(point.x * width), int(point.y * height)) for point in points], np.int32)
-            cv2.drawContours(mask, [outline], 0, (value,), cv2.FILLED)
+            cv2.polylines(mask, [outline, *_spans(outline)], True, (value,))
     return mask[..., None]
+
+
+def _spans(outline: NDArray[Any]) -> NDArray[Any]:
+    """The horizontal lines that fill a polygon, as pairs of points.
+
+    Their ends are rounded as in OTX 1.6. Newer OpenCV rounds them inwards when it fills, which changes Dice scores.
+    """
+    edges = np.stack([outline, np.roll(outline, 1, axis=0)]).astype(np.int64)
+    top, bottom = np.where((edges[0, :, 1] <= edges[1, :, 1])[:, None], edges, edges[::-1])
+    run, rise = (bottom - top).T
+    edge = np.repeat(np.arange(len(rise)), rise)  # one entry for each row that an edge crosses
+    step = np.arange(len(edge)) - (rise.cumsum() - rise)[edge]
+    slope = np.trunc(run[edge] / rise[edge] * 2**16) / 2**16  # OpenCV's fixed point, which decides the halves
+    x, y = np.floor(top[edge, 0] + step * slope + 0.5), top[edge, 1] + step
+    return np.column_stack([x, y])[np.lexsort((x, y))].reshape(-1, 2, 2).astype(np.int32)
