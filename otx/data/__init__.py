@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from otx.data.cache import ImageCache as ImageCache
+    from otx.data.entities import attach as attach
+    from otx.data.entities import items_from_entities as items_from_entities
+    from otx.data.entities import load_dataset as load_dataset
     from otx.data.labelled import LabelledData as LabelledData
     from otx.data.labels import relabelled as relabelled
     from otx.data.loading import check_data as check_data
@@ -19,6 +22,9 @@ _MODULES = {
     "ImageCache": "cache",
     "LabelledData": "labelled",
     "Problem": "problems",
+    "attach": "entities",
+    "items_from_entities": "entities",
+    "load_dataset": "entities",
     "check_data": "loading",
     "detect_task": "loading",
     "load_test_data": "loading",

@@ -1,7 +1,7 @@
 """Per-pixel truth: what the values of mask files mean, and the lazy maps that items carry."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ class MaskFile:
 
 @dataclass(frozen=True, slots=True)
 class PaintedMap:
-    """Objects painted in order, later ones over earlier ones. Label -1 paints ignored pixels."""
+    """Objects painted in order, later ones over earlier ones."""
 
     regions: Sequence[Rle]
     indices: Sequence[int]
@@ -83,6 +83,11 @@ class RenumberedMap:
 
     def __call__(self) -> Array:
         return self.table[self.original()]
+
+
+def classes_present(indices: Iterable[int]) -> Annotations:
+    """The classes of an index map as whole-image labels, for counting and splitting without reading it."""
+    return Annotations(np.array(sorted({index - 1 for index in indices if index > 0}), np.int64))
 
 
 def regions(selected: Array) -> Iterator[tuple[Array, int, int]]:

@@ -28,7 +28,8 @@ def detect_task(roots: Roots) -> TaskType:
     part = min(dataset.parts, key=lambda part: ("train", None, "val", "test").index(part.subset))
     if part.task:
         return part.task
-    findings, samples = Findings(dataset.root, []), []
+    findings = Findings(dataset.root, [])
+    samples: list[Sample] = []
     with findings.parsing(part.path):  # loading reports the faults
         samples += islice(part.read(findings, None).samples, _SAMPLES_TO_GUESS_FROM)
     return _suggested_task(samples, dataset.format.kinds)

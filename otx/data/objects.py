@@ -58,6 +58,7 @@ def checked_objects(
         crowd, identity = shape.crowd, box
         if kind is Kind.ROTATED:
             detail = rotated_box(_points(shape))
+            box = np.clip([detail.min(axis=0), detail.max(axis=0)], 0, size[::-1]).ravel()
             identity = detail.tobytes()
             if cv2.contourArea(detail.astype(np.float32)) <= 0:
                 warn("empty box", f"{_describe(shape, extent)} has no area; dropped.")

@@ -115,7 +115,9 @@ class Reader:
                 entry.findings.error(path, "undeclared mask values", message)
             index_map = MaskFile(path, {value: self._index(name or IGNORED_NAME) for value, name in names.items()})
             if self.kind is Kind.PIXELS:
-                entry.item = replace(entry.item, truth=_present(index_map.meanings.values()), index_map=index_map)
+                entry.item = replace(
+                    entry.item, truth=index_maps.classes_present(index_map.meanings.values()), index_map=index_map
+                )
             else:
                 entry.item = replace(entry.item, truth=index_maps.objects_of(index_map()))
 
@@ -183,12 +185,9 @@ class Reader:
         indices = (
             painted.labels if painted.crowd is None else np.where(painted.crowd, IGNORED, painted.labels)
         ).tolist()
-        return replace(item, truth=_present(indices), index_map=PaintedMap(painted.masks or [], indices, size))
-
-
-def _present(indices: Iterable[int]) -> Annotations:
-    """The classes of an index map as whole-image labels, for counting and splitting without reading it."""
-    return Annotations(np.array(sorted({index - 1 for index in indices if index > 0}), np.int64))
+        return replace(
+            item, truth=index_maps.classes_present(indices), index_map=PaintedMap(painted.masks or [], indices, size)
+        )
 
 
 def _defect_meanings(scan: Scan, defect: int) -> dict[int, int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data.cache import CachedSource
-from otx.runtime.images import ArraySource, FileSource
+from otx.runtime.images import FileSource
 from otx.runtime.items import Item, Source
 
 VALIDATION_SHARE = 0.2
@@ -60,4 +60,4 @@ def _content(source: Source) -> Hashable:
         return _content(source.source)
     if isinstance(source, FileSource):
         return file_digest(source.path)
-    return hashlib.sha256(source.pixels.tobytes()).digest() if isinstance(source, ArraySource) else source
+    return hashlib.sha256(source.read().tobytes()).digest()

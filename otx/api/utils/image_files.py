@@ -2,8 +2,9 @@
 
 import os
 import struct
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -23,6 +24,9 @@ _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVI
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _ORIENTATION_TAG = 0x0112
 _STRIP_PIXELS = 1 << 22
+_HUGE_PIXELS = 1 << 25
+
+_one_huge = threading.Lock()  # many threads verify files, and each huge image takes hundreds of megabytes
 
 
 class UnreadableImage(InputError):
@@ -70,18 +74,23 @@ def read_mask(path: PathLike) -> tuple[Array, Array | None]:
 
 def image_size(path: PathLike) -> tuple[int, int]:
     """The upright height and width, from the header alone."""
+    return read_header(path).upright_size
+
+
+def read_header(path: PathLike) -> Header:
     with _opened(path) as (_, header):
-        return header.upright_size
+        return header
 
 
 def verify_image(path: PathLike) -> Header:
     """Decode the whole file as cheaply as its format allows, to prove that `read_image` will work."""
-    with _opened(path) as (image, header):
+    with _opened(path) as (image, header), _one_huge if header.height * header.width > _HUGE_PIXELS else nullcontext():
         if image is None:
             _decode_deep(path)
         else:
             image.draft("L", (1, 1))
             image.load()
+            image.close()
         return header
 
 
@@ -225,7 +234,8 @@ def _rgb_pixels(image: Image.Image) -> Array:
     pixels = np.empty((image.height, image.width, 3), np.uint8)
     rows = max(1, _STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
-        pixels[top : top + rows] = image.crop((0, top, image.width, min(top + rows, image.height))).convert("RGB")
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        pixels[top : top + rows] = np.asarray(strip.convert("RGB"))
     return pixels
 
 

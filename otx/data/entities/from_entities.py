@@ -1,0 +1,162 @@
+"""Dataset entities to items."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from otx.api.entities.annotation import Annotation
+from otx.api.entities.dataset_item import DatasetItemEntity
+from otx.api.entities.label import LabelEntity
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.shapes.ellipse import Ellipse
+from otx.api.entities.shapes.polygon import Polygon
+from otx.api.entities.shapes.shape import Shape as ShapeEntity
+from otx.api.entities.task_type import TaskType
+from otx.api.errors import InputError, nearest_hint
+from otx.data.entities.mask_polygons import IgnoredRegion, MaskPolygon
+from otx.data.entities.media import CroppedSource, source_of
+from otx.data.index_maps import PaintedMap, classes_present
+from otx.data.labels import Hierarchy
+from otx.data.objects import box_outline, checked_objects, ellipse_outline
+from otx.data.records import OBJECT_KINDS, Kind, Shape, kind_of
+from otx.runtime import masks
+from otx.runtime.items import IGNORED, Annotations, Array, Item, Rle
+
+logger = logging.getLogger(__name__)
+
+
+def items_from_entities(
+    dataset_items: Iterable[DatasetItemEntity], schema: LabelSchemaEntity, task: TaskType
+) -> list[Item]:
+    """One item for each entity, in order: its ROI, with the truth that the task needs. Nothing is decoded."""
+    converter = _Converter(schema, kind_of(task))
+    items = [converter.item(entity, position) for position, entity in enumerate(dataset_items)]
+    for kind, messages in converter.warnings.items():
+        logger.warning("%s (%d): %s", kind.capitalize(), len(messages), " ".join(messages[:3]))
+    return items
+
+
+class _View:
+    """The ROI of an entity, in pixels of its image."""
+
+    def __init__(self, entity: DatasetItemEntity, height: int, width: int) -> None:
+        self.image_size = height, width
+        self.bounds = self.left, self.top, right, bottom = entity.roi.shape.pixel_bounds(width, height)
+        self.size = bottom - self.top, right - self.left
+
+    def outline(self, shape: ShapeEntity) -> Array:
+        if isinstance(shape, Polygon):
+            points = np.array([(point.x, point.y) for point in shape.points])
+        else:
+            points = (ellipse_outline if isinstance(shape, Ellipse) else box_outline)(shape.bounds)
+        return points * self.image_size[::-1] - (self.left, self.top)
+
+    def mask(self, shape: ShapeEntity) -> Rle:
+        """Exact where the shape carries its mask; otherwise painted as the Dice metric paints it, outline included."""
+        if isinstance(shape, MaskPolygon):
+            window, left, top = shape.pixels(*self.image_size)
+            return masks.encode_window(window, left - self.left, top - self.top, *self.size)
+        points = np.floor(self.outline(shape)).astype(np.int32)
+        low = points.min(axis=0).clip(0, self.size[::-1])
+        columns, rows = (points.max(axis=0).clip(0, self.size[::-1]) - low + 1).tolist()
+        window = cv2.drawContours(np.zeros((rows, columns), np.uint8), [(points - low).astype(np.int32)], 0, (1,), -1)
+        return masks.encode_window(window, int(low[0]), int(low[1]), *self.size)
+
+
+class _Converter:
+    def __init__(self, schema: LabelSchemaEntity, kind: Kind) -> None:
+        self.kind, self.labels, self.hierarchy = kind, schema.get_labels(include_empty=False), Hierarchy(schema)
+        self.by_both = {(label.id_, label.name): number for number, label in enumerate(self.labels)}
+        self.by_name = {label.name: number for number, label in enumerate(self.labels)}
+        # Every dataset has a label 0, so only a generated id can identify a renamed label.
+        self.by_id = {label.id_: n for n, label in enumerate(self.labels) if not label.id_.isdecimal() and label.id_}
+        self.domains = {label.domain for label in self.labels}
+        self.warnings: dict[str, list[str]] = {}
+
+    def item(self, entity: DatasetItemEntity, position: int) -> Item:
+        source, height, width = source_of(entity.media)
+        view = _View(entity, height, width)
+        name = Path(entity.media.path).name if entity.media.path else f"item {position}"
+        if not min(view.size):
+            raise InputError(f"The ROI of {name} covers no pixel. Enlarge it or remove the item.")
+        if view.size != (height, width):
+            source = CroppedSource(source, view.bounds)
+        ignored = tuple(sorted({n for n in map(self._find, entity.ignored_labels) if n is not None}))
+        item = Item(source, name, view.size[1], view.size[0], ignored_labels=ignored)
+        if self.kind in OBJECT_KINDS:
+            return self._with_objects(item, entity, view)
+        if self.kind is Kind.PIXELS:
+            return self._with_pixels(item, entity, view)
+        whole = [a for a in (entity.roi, *entity.annotation_scene.annotations) if a.shape == entity.roi.shape]
+        labels = {label for annotation in whole for label in self._numbers(annotation, item)}
+        if self.kind is Kind.ANOMALY:
+            return self._with_defects(item, entity, view, labels)
+        labels = self.hierarchy.completed(labels - set(ignored))
+        if undecidable := self.hierarchy.undecidable(labels):
+            self._warn(item, "conflicting labels", "labels that exclude one another are left out.")
+        truth = Annotations(np.array(sorted(labels - undecidable), np.int64))
+        return replace(item, truth=truth, ignored_labels=tuple(sorted({*ignored, *undecidable})))
+
+    def _with_objects(self, item: Item, entity: DatasetItemEntity, view: _View) -> Item:
+        shapes, labels = [], []
+        for label, shape, ignored in self._shapes(entity, item):
+            if label is None or not (view.size == view.image_size or entity.roi.shape.contains_center(shape)):
+                continue
+            mask = view.mask(shape) if isinstance(shape, MaskPolygon) else None
+            shapes.append(Shape(self.labels[label].name, None, [] if mask else [view.outline(shape)], mask, ignored))
+            labels.append(label)
+        truth = checked_objects(shapes, labels, self.kind, view.size, lambda *told: self._warn(item, *told), Counter())
+        return replace(item, truth=truth)
+
+    def _with_pixels(self, item: Item, entity: DatasetItemEntity, view: _View) -> Item:
+        painted = [
+            (view.mask(shape), IGNORED if ignored or label is None else label + 1)
+            for label, shape, ignored in self._shapes(entity, item)
+        ]
+        indices = [index for _, index in painted]
+        index_map = PaintedMap([mask for mask, _ in painted], indices, view.size)
+        return replace(item, truth=classes_present(indices), index_map=index_map)
+
+    def _with_defects(self, item: Item, entity: DatasetItemEntity, view: _View, labels: set[int]) -> Item:
+        defects = [
+            (label, mask)
+            for label, shape, _ in self._shapes(entity, item)
+            if label is not None and self.labels[label].is_anomalous and shape != entity.roi.shape
+            if masks.area(mask := view.mask(shape))
+        ]
+        verdict = sorted({*labels, *(label for label, _ in defects)}, key=lambda n: not self.labels[n].is_anomalous)
+        index_map = PaintedMap([mask for _, mask in defects], [label + 1 for label, _ in defects], view.size)
+        return replace(
+            item, truth=Annotations(np.array(verdict[:1], np.int64)), index_map=index_map if defects else None
+        )
+
+    def _shapes(self, entity: DatasetItemEntity, item: Item) -> Iterator[tuple[int | None, ShapeEntity, bool]]:
+        """(label, shape, whether it is ignored) for each label on each shape."""
+        for annotation in entity.annotation_scene.annotations:
+            shape = annotation.shape
+            if isinstance(shape, IgnoredRegion):
+                yield self._find(shape.crowd_of) if shape.crowd_of else None, shape, True
+            for label in self._numbers(annotation, item):
+                yield label, shape, label in item.ignored_labels
+
+    def _numbers(self, annotation: Annotation, item: Item) -> Iterator[int]:
+        for scored in annotation.get_labels(include_empty=False):
+            number = self._find(scored.label)
+            if number is not None:
+                yield number
+            elif scored.domain in self.domains:
+                hint = nearest_hint(scored.name, self.by_name)
+                raise InputError(f"{item.name} has the label '{scored.name}', which is not in the label schema. {hint}")
+            else:  # such as the detection that an ROI came from
+                self._warn(item, "label of another task", f"'{scored.name}' ({scored.domain}) is not used.")
+
+    def _find(self, label: LabelEntity) -> int | None:
+        return self.by_both.get((label.id_, label.name), self.by_name.get(label.name, self.by_id.get(label.id_)))
+
+    def _warn(self, item: Item, kind: str, message: str) -> None:
+        self.warnings.setdefault(kind, []).append(f"In {item.name}, {message}")

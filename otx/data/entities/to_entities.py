@@ -1,0 +1,197 @@
+"""Items and predictions to dataset entities."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from otx.api.entities.annotation import Annotation, AnnotationSceneEntity, AnnotationSceneKind
+from otx.api.entities.dataset_item import DatasetItemEntity
+from otx.api.entities.datasets import DatasetEntity
+from otx.api.entities.label import Domain, LabelEntity
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.metadata import FloatMetadata, FloatType
+from otx.api.entities.result_media import ResultMediaEntity
+from otx.api.entities.scored_label import ScoredLabel
+from otx.api.entities.shapes.ellipse import Ellipse
+from otx.api.entities.shapes.polygon import Point, Polygon
+from otx.api.entities.shapes.rectangle import Rectangle
+from otx.api.entities.shapes.shape import Shape
+from otx.api.entities.subset import Subset
+from otx.api.entities.task_type import TaskType
+from otx.api.entities.tensor import TensorEntity
+from otx.api.errors import InputError
+from otx.data.cache import ImageCache
+from otx.data.discovery import Roots
+from otx.data.entities.mask_polygons import IgnoredRegion, MaskPolygon
+from otx.data.entities.media import SourceImage
+from otx.data.index_maps import regions
+from otx.data.loading import check_data, load_test_data, load_training_data
+from otx.data.objects import box_outline
+from otx.data.records import WHOLE_IMAGE_KINDS, kind_of
+from otx.data.sizes import parse_size
+from otx.runtime import masks
+from otx.runtime.items import IGNORED, Annotations, Array, Item, Prediction
+
+if TYPE_CHECKING:
+    from otx.api.entities.model import ModelEntity
+
+_SUBSETS = {"train": Subset.TRAINING, "val": Subset.VALIDATION, "test": Subset.TESTING}
+
+
+def load_dataset(
+    train_data_roots: Roots | None = None,
+    val_data_roots: Roots | None = None,
+    test_data_roots: Roots | None = None,
+    task: TaskType | str | None = None,
+    *,
+    seed: int = 0,
+    mem_cache_size: int | str = "100MB",
+    schema: LabelSchemaEntity | None = None,
+) -> tuple[DatasetEntity, LabelSchemaEntity]:
+    """Labelled folders as one DatasetEntity with lazy images, and its labels.
+
+    The format and, unless given, the task are detected. Pass a model's `schema` to match the labels to it by name.
+    """
+    if isinstance(task, str):
+        if task.upper() not in TaskType.__members__:
+            raise InputError(f"'{task}' is not a task. Choose from {', '.join(TaskType.__members__)}.")
+        task = TaskType[task.upper()]
+    loaded = []
+    if train_data_roots:
+        loaded.append(load_training_data(train_data_roots, val_data_roots, task, seed=seed, schema=schema))
+        task, schema = loaded[0].task, loaded[0].schema
+    elif val_data_roots or not test_data_roots:
+        raise InputError("Give train_data_roots, or test_data_roots alone.")
+    if test_data_roots:
+        if task is None or schema is None:
+            whole = check_data(test_data_roots, task)
+            task, schema = whole.task, schema or whole.schema
+        loaded.append(load_test_data(test_data_roots, task, schema))
+    for data in loaded:
+        data.raise_or_warn()
+    cache = ImageCache(parse_size(mem_cache_size))
+    entities = [
+        entity
+        for data in loaded
+        for name, items in data.subsets.items()
+        for entity in entities_from_items(cache.wrap(items), data.schema, data.task, _SUBSETS[name])
+    ]
+    return DatasetEntity(entities), loaded[0].schema
+
+
+def entities_from_items(
+    items: Iterable[Item], schema: LabelSchemaEntity, task: TaskType, subset: Subset = Subset.NONE
+) -> list[DatasetItemEntity]:
+    """Entities from which `items_from_entities` gets the same truth back."""
+    labels, entities = schema.get_labels(include_empty=False), []
+    empty = [label for label in schema.get_labels(include_empty=True) if label.is_empty][:1]
+    for item in items:
+        annotations = list(_objects(item.truth, labels, item.height, item.width))
+        if kind_of(task) in WHOLE_IMAGE_KINDS:
+            present = [labels[label] for label in item.truth.labels] or empty
+            annotations.append(
+                Annotation(Rectangle.generate_full_box(), [ScoredLabel(label, 1.0) for label in present])
+            )
+        if item.index_map and task.is_local:
+            annotations += _regions(item.index_map(), None, labels)
+        scene = AnnotationSceneEntity(annotations, AnnotationSceneKind.ANNOTATION)
+        ignored = [labels[label] for label in item.ignored_labels]
+        entities.append(DatasetItemEntity(SourceImage(item), scene, subset=subset, ignored_labels=ignored))
+    return entities
+
+
+def attach(
+    dataset_item: DatasetItemEntity,
+    prediction: Prediction,
+    schema: LabelSchemaEntity,
+    model: "ModelEntity | None" = None,
+    *,
+    use_ellipses: bool = False,
+) -> None:
+    """Add a thresholded prediction, in pixels of the item's ROI, to the item. Saliency is left to the caller."""
+    labels, found = schema.get_labels(include_empty=False), prediction.annotations
+    dataset_item.append_labels(_whole_image_labels(prediction, schema))
+    annotations = list(_objects(found, labels, dataset_item.height, dataset_item.width, use_ellipses))
+    domains = {label.domain for label in labels}
+    if prediction.index_map is not None and not annotations and domains != {Domain.ANOMALY_CLASSIFICATION}:
+        confidence = prediction.anomaly_map if prediction.confidence_map is None else prediction.confidence_map
+        annotations = list(_regions(prediction.index_map, confidence, labels))
+        if domains == {Domain.ANOMALY_DETECTION}:
+            annotations = [Annotation(Rectangle(*each.shape.bounds), each.get_labels()) for each in annotations]
+    dataset_item.append_annotations(annotations)
+    for name, tensor in (
+        ("probabilities", prediction.probabilities),
+        ("representation_vector", prediction.feature_vector),
+    ):
+        if tensor is not None:
+            dataset_item.append_metadata_item(TensorEntity(name, tensor.reshape(-1)), model)
+    if prediction.probabilities is not None:
+        *_, second, best = np.sort(np.append(prediction.probabilities, 0)).tolist()
+        dataset_item.append_metadata_item(FloatMetadata("active_score", best - second, FloatType.ACTIVE_SCORE), model)
+    if prediction.anomaly_map is not None:
+        picture = np.rint(prediction.anomaly_map.clip(0, 1) * 255).astype(np.uint8)
+        media = ResultMediaEntity(
+            "Anomaly Map", "anomaly_map", dataset_item.annotation_scene, picture, dataset_item.roi
+        )
+        dataset_item.append_metadata_item(media, model)
+
+
+def _whole_image_labels(prediction: Prediction, schema: LabelSchemaEntity) -> list[ScoredLabel]:
+    labels, found = schema.get_labels(include_empty=False), prediction.annotations
+    has_shapes = any(column is not None for column in (found.boxes, found.corners, found.masks))
+    if len(found) and not has_shapes:
+        return [ScoredLabel(labels[label], score) for label, score in zip(found.labels, _scores(found), strict=True)]
+    if prediction.anomaly_score is not None:
+        score = min(max(float(prediction.anomaly_score), 0.0), 1.0)
+        anomalous = score >= 0.5
+        return [ScoredLabel(x, score if anomalous else 1 - score) for x in labels if x.is_anomalous == anomalous][:1]
+    if prediction.probabilities is not None:
+        return [ScoredLabel(label, 1.0) for label in schema.get_labels(include_empty=True) if label.is_empty][:1]
+    return []
+
+
+def _scores(found: Annotations) -> list[float]:
+    return [1.0] * len(found) if found.scores is None else found.scores.tolist()
+
+
+def _objects(
+    found: Annotations, labels: Sequence[LabelEntity], height: int, width: int, use_ellipses: bool = False
+) -> Iterator[Annotation]:
+    for row, score in enumerate(_scores(found)):
+        label = labels[found.labels[row]]
+        if found.crowd is not None and found.crowd[row] and found.boxes is not None:
+            mask = (
+                found.masks[row] if found.masks else masks.from_polygons([box_outline(found.boxes[row])], height, width)
+            )
+            if crowd := IgnoredRegion.of(mask):
+                crowd.crowd_of = label
+                yield Annotation(crowd, [])
+        elif shape := _shape(found, row, height, width, use_ellipses):
+            yield Annotation(shape, [ScoredLabel(label, score)])
+
+
+def _shape(found: Annotations, row: int, height: int, width: int, use_ellipses: bool) -> Shape | None:
+    if found.corners is not None and not use_ellipses:
+        polygon = Polygon([Point(0, 0)])  # corners may rightly lie outside the image, of which the constructor warns
+        polygon.points = [Point(x / width, y / height) for x, y in found.corners[row].tolist()]
+        return polygon
+    if found.masks is not None and not (use_ellipses and found.boxes is not None):
+        return MaskPolygon.of(found.masks[row])
+    if found.boxes is None:
+        return None
+    x1, y1, x2, y2 = (found.boxes[row] / (width, height, width, height)).clip(0, 1).tolist()
+    return (Ellipse if use_ellipses else Rectangle)(x1, y1, x2, y2) if x2 > x1 and y2 > y1 else None
+
+
+def _regions(index_map: Array, confidence: Array | None, labels: Sequence[LabelEntity]) -> Iterator[Annotation]:
+    """A polygon for each connected region, scored by its mean confidence."""
+    scored = confidence if confidence is not None and confidence.shape == index_map.shape else None
+    for index in np.unique(index_map[index_map > 0]).tolist():
+        for window, left, top in regions(index_map == index):
+            rows, columns = window.shape
+            score = 1.0 if scored is None else float(scored[top : top + rows, left : left + columns][window].mean())
+            polygon = MaskPolygon(window, left, top, *index_map.shape)
+            yield Annotation(polygon, [ScoredLabel(labels[index - 1], min(max(score, 0.0), 1.0))])
+    if ignored := IgnoredRegion.of(masks.encode(index_map == IGNORED)):
+        yield Annotation(ignored, [])
