@@ -75,10 +75,10 @@ def _locate(root: Path, kind: Kind | None, with_test: bool) -> Dataset:
         return found[0]
     if found:
         listed = ", ".join(f"{dataset.root} ({dataset.format.name})" for dataset in found[:10])
-        raise InputError(f"{root} holds {len(found)} datasets. Give one of them as the data root: {listed}.")
+        raise InputError(f"{root} holds {len(found)} datasets. Give one, or several separated by commas: {listed}.")
     if kind and (others := _at_or_below(root, None, with_test, _DEEPEST)):
         other = others[0]
-        tasks = ", ".join(task.name for task, needed in TASK_KINDS.items() if needed in other.format.kinds)
+        tasks = ", ".join(task.name for task, needed in TASK_KINDS.items() if needed in other.format.kinds - {kind})
         raise InputError(
             f"{other.root} is a dataset in the {other.format.name} format, which lacks the annotations for this task. "
             f"It suits {tasks}. Choose another task or other data."
@@ -100,20 +100,25 @@ def _advice(root: Path) -> str:
 
 def _at_or_below(folder: Path, kind: Kind | None, with_test: bool, depth: int) -> list[Dataset]:
     here = _at(folder, kind, with_test)
-    # Almost any tree passes for class folders, so real datasets further down win.
-    if not depth or (here and (here.format.name != "imagenet" or here.subsets != {None})):
+    if not depth or (here and _is_certain(here)):
         return [here] if here else []
     inner = [sub for sub in folders_in(folder) if with_test or subset_named(sub.name) != "test"]
-    below = [dataset for sub in inner for dataset in _at_or_below(sub, kind, with_test, 0 if here else depth - 1)]
     if here is None:
-        return below
-    if kind and not below:
-        below = [dataset for sub in inner for dataset in _at_or_below(sub, None, with_test, 0)]
-    certain = [dataset for dataset in below if dataset.format.name != "imagenet" or dataset.subsets != {None}]
-    only = below if len([sub for sub in inner if has_images(sub)]) == 1 and not files_in(folder) else []
-    return [dataset for dataset in certain or only if kind is None or kind in dataset.format.kinds] or (
-        [] if certain else [here]
-    )
+        return [dataset for sub in inner for dataset in _at_or_below(sub, kind, with_test, depth - 1)]
+    if kind and any(map(files_in, inner)):
+        return [here]
+    below = [dataset for sub in inner if (dataset := _at(sub, None, with_test))]
+    wrapped = sum(map(has_images, inner)) == 1 and not files_in(folder)
+    if not wrapped:
+        below = list(filter(_is_certain, below))
+    elif below and not _is_certain(below[0]):
+        below = _at_or_below(below[0].root, kind, with_test, depth - 1)
+    return [dataset for dataset in below if kind is None or kind in dataset.format.kinds] if below else [here]
+
+
+def _is_certain(dataset: Dataset) -> bool:
+    """Almost any tree passes for class folders, so without subsets they give way to a dataset further down."""
+    return dataset.format.name != "imagenet" or dataset.subsets != {None}
 
 
 def _above(root: Path, kind: Kind | None, with_test: bool) -> list[Dataset]:

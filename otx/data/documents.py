@@ -1,21 +1,24 @@
 """Annotation files as text, JSON or XML, however an editor saved them."""
 
 import codecs
+import csv
 import json
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from otx.data.files import subset_in
+from otx.data.files import subset_in, subset_named
 
 logger = logging.getLogger(__name__)
 
 _PEEKED_BYTES = 1 << 15
+_PEEKED_FILES = 20
 
 
 def read_text(file: Path) -> str:
@@ -33,6 +36,19 @@ def read_lines(file: Path) -> list[tuple[int, str]]:
     """The numbered lines that hold something other than a comment."""
     lines = (line.strip(" \t\x1a\ufeff\xa0") for line in read_text(file).splitlines())
     return [(number, line) for number, line in enumerate(lines, 1) if line and not line.startswith("#")]
+
+
+def read_table(file: Path, column: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The header of a CSV file, which is the first line that names `column`, and the numbered rows below it."""
+    lines = read_lines(file)
+    start = next((position for position, (_, line) in enumerate(lines) if column in line.lower()), None)
+    if start is None:
+        raise KeyError(column)
+    delimiter = max(",;\t|", key=lines[start][1].count)
+    cells = csv.reader((line for _, line in lines[start:]), delimiter=delimiter, skipinitialspace=True)
+    header, *rows = ([cell.strip() for cell in row] for row in cells)
+    numbered = zip((number for number, _ in lines[start + 1 :]), rows, strict=False)
+    return header, [(number, row) for number, row in numbered if any(row) and row != header]
 
 
 def read_json(file: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
@@ -79,6 +95,15 @@ def mentions(file: Path, pattern: str) -> bool:
     except OSError:
         return False
     return re.search(pattern, data.decode(_encoding(data), "ignore"), re.IGNORECASE) is not None
+
+
+def first_mentions(files: Iterable[Path], pattern: str) -> bool:
+    """Whether any of the first files that are not empty matches, leaving out those of a test subset if possible."""
+    filled = (file for file in files if file.is_file() and file.stat().st_size)
+    first = list(islice(filled, _PEEKED_FILES))
+    if first and subset_named(first[0].parent.name) == "test":
+        first = list(islice((f for f in chain(first, filled) if f.parent != first[0].parent), _PEEKED_FILES)) or first
+    return any(mentions(file, pattern) for file in first)
 
 
 def matching(files: Sequence[Path], pattern: str) -> list[Path]:

@@ -4,11 +4,12 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from otx.data.problems import Findings
+from otx.data.records import Sample
 from otx.runtime.inputs import IMAGE_SUFFIXES, is_litter, walk_files
 
 SUBSETS = ("train", "val", "test")
@@ -52,7 +53,9 @@ def files_in(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) ->
 
 
 def files_under(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) -> Iterator[Path]:
-    return (file for file in (walk_files(folder) if folder else ()) if file.suffix.lower() in suffixes)
+    return (
+        file for file in (walk_files(folder) if folder and folder.is_dir() else ()) if file.suffix.lower() in suffixes
+    )
 
 
 def has_images(folder: Path) -> bool:
@@ -82,12 +85,11 @@ def subset_pairs(images: Path, annotations: Path) -> list[tuple[str | None, Path
     if not divided:
         return [(None, images, annotations)]
     by_subset = {subset_named(folder.name): folder for folder in folders_in(annotations)}
-    pairs = [
+    return [
         (subset, folder, subfolder(annotations, folder.name) or (by_subset.get(subset) if subset else None))
         for folder in folders_in(images)
         for subset in [subset_named(folder.name)]
     ]
-    return list(pairs)
 
 
 def paired(
@@ -105,7 +107,8 @@ def paired(
     exact = {_stem(file, top): file for file in annotations if top}
     loose = {re.sub(f"(?:{ending})$", "", folded(stem)): file for stem, file in exact.items()}
     used: set[Path] = set()
-    for image in files_under(images):
+    taken = set(annotations)  # masks can lie among the images
+    for image in (image for image in files_under(images) if image not in taken):
         stem = _stem(image, images)
         file = exact.get(stem + image.suffix) or exact.get(stem) or loose.get(folded(stem))
         if file in used:
@@ -123,8 +126,18 @@ def _stem(file: Path, top: Path) -> str:
     return str(file)[len(str(top)) + 1 : -len(file.suffix)]
 
 
-def unannotated(image: Path, findings: Findings) -> None:
-    findings.warn(image, "image without an annotation file", "It has no annotation file and counts as background.")
+def described_samples(
+    pairs: Iterable[tuple[Path, Path | None]], describe: Callable[[Sample, Findings], None], findings: Findings
+) -> Iterator[Sample]:
+    """Samples of a format with one annotation file for each image, which `describe` reads from `Sample.origin`."""
+    for image, file in pairs:
+        sample = Sample(image, file or image)
+        if file is None:
+            findings.warn(image, "image without annotations", "It has no annotation file and counts as background.")
+        else:
+            with findings.parsing(file):
+                describe(sample, findings)
+        yield sample
 
 
 class ImageFinder:

@@ -132,7 +132,9 @@ class _Plan:
         self.findings[dataset.root].warn(dataset.root, kind, message)
 
     def add(self, subset: str, dataset: Dataset, parts: Sequence[Part]) -> None:
-        self.parts[subset] += [(part, self.findings[dataset.root]) for part in parts]
+        # Where "train.json" and "train - Copy.json" list one image, the original must come first.
+        ordered = sorted(parts, key=lambda part: len(part.path.name))
+        self.parts[subset] += [(part, self.findings[dataset.root]) for part in ordered]
 
     def training_parts(self, dataset: Dataset) -> list[Part]:
         named, unnamed = dataset.subset("train"), dataset.subset(None)

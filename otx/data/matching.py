@@ -112,11 +112,13 @@ def check_repeats(reader: Reader) -> None:
 def check_coverage(data: LabelledData, reader: Reader, subset: str, findings: Findings, new_model: bool) -> None:
     """Whether a subset has what it takes to learn or to measure each class."""
     counts, root, training = data.counts(subset), findings.root, subset == "train"
+    if any(problem.severity == "error" for problem in data.problems):
+        return  # whatever is missing now may only follow from that error
     if not data.subsets[subset]:
-        if not any(problem.severity == "error" for problem in data.problems):
-            causes = ", ".join(dict.fromkeys(problem.kind for problem in data.problems)) or "none found"
-            message = f"The {subset} data has no usable image ({causes}). Check the data root and the task."
-            findings.error(root, "no images", message)
+        causes = ", ".join(dict.fromkeys(problem.kind for problem in data.problems)) or "none found"
+        message = f"The {subset} data has no usable image ({causes}). Check the data root and the task."
+        record = findings.warn if subset == "test" and new_model else findings.error  # training needs no test set
+        record(root, "no images", message)
     elif reader.kind is Kind.ANOMALY:
         normal = [label.name for label in data.schema.get_labels(include_empty=False) if not label.is_anomalous]
         if training and not any(counts[name] for name in normal):

@@ -15,6 +15,7 @@ from otx.runtime.items import Annotations, Array, Rle
 Warn = Callable[[str, str], None]  # kind, message
 
 _ROUNDING = 0.05  # pixels; what printing fractions to a few digits can add
+_ENOUGH_TO_JUDGE = 10  # a few boxes can all be cut by the border without any fault
 
 
 def box_outline(box: Sequence[float]) -> Array:
@@ -37,7 +38,7 @@ def turned(outline: Array, degrees: float) -> Array:
 
 def rotated_box(points: Array) -> Array:
     """The smallest rectangle around points: clockwise on the screen, from the corner with the least x + y."""
-    points = np.unique(points.astype(np.float32), axis=0)  # sorted, so that ties do not depend on the given order
+    points = points[np.lexsort(points.T)].astype(np.float32)  # sorted, so that ties do not depend on the given order
     corners = cv2.boxPoints(cv2.minAreaRect(points)).astype(np.float64).round(3)
     x, y = (corners - corners.mean(axis=0)).T
     corners = corners[np.argsort(np.arctan2(y, x))]
@@ -86,6 +87,26 @@ def checked_objects(
     )
 
 
+def wrong_units(tally: Counter[str]) -> str | None:
+    """What shows that a subset's coordinates are in other units than its format says, if anything does."""
+    total = tally["objects"]
+    outside = tally["outside"] + tally["cut"] * (total >= _ENOUGH_TO_JUDGE)
+    for count, fault in (outside, "lie outside their image"), (tally["tiny"], "are smaller than a pixel"):
+        if count > total / 2:
+            return f"{count} of {total} boxes {fault}."
+    return None
+
+
+def joined(shapes: Sequence[tuple[Any, Shape]]) -> list[Shape]:
+    """Shapes by group id, with the polygons of one group and label made the parts of one object."""
+    objects: dict[Any, Shape] = {}
+    for position, (group, shape) in enumerate(shapes):
+        is_part = group is not None and len(shape.polygons) and not shape.rotated
+        key = (str(group), shape.label) if is_part else position
+        objects[key] = shape._replace(polygons=[*objects[key].polygons, *shape.polygons]) if key in objects else shape
+    return list(objects.values())
+
+
 def in_pixels(shape: Shape, height: int, width: int) -> Shape:
     """A shape whose coordinates were fractions of the image."""
     box = shape.box and [value * side for value, side in zip(shape.box, (width, height) * 2, strict=True)]
@@ -101,14 +122,14 @@ def _visible_box(
     if not (x1 < x2 and y1 < y2 and math.isfinite(x1 + y1 + x2 + y2)):
         warn("empty box", f"{_describe(shape, extent)} has no area; dropped.")
         return None
-    tally["under a pixel"] += x2 - x1 < 1 and y2 - y1 < 1
+    tally["tiny"] += x2 - x1 < 1 and y2 - y1 < 1
     box = left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2, size[1]), min(y2, size[0])
     if right <= left or bottom <= top:
         tally["outside"] += 1
         warn("box outside the image", f"{_describe(shape, extent)} lies outside {size[1]} x {size[0]}; dropped.")
         return None
     if max(left - x1, top - y1, x2 - right, y2 - bottom) > _ROUNDING:
-        tally["outside"] += 2 * (right - left) * (bottom - top) < (x2 - x1) * (y2 - y1)
+        tally["cut"] += (right - left) * (bottom - top) < 0.75 * (x2 - x1) * (y2 - y1)
         if kind is not Kind.ROTATED:  # clipping would bend a rotated box, so its corners stay
             warn("box partly outside", f"{_describe(shape, extent)} sticks out of {size[1]} x {size[0]}; clipped.")
     return box

@@ -1,5 +1,6 @@
 """Faults in a dataset, collected so that one pass reports them all."""
 
+import csv
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,17 @@ from pathlib import Path
 from typing import Literal
 
 # What parsing raises when a file has the wrong structure.
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, SyntaxError, OSError)
+MALFORMED = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    SyntaxError,
+    OSError,
+    csv.Error,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +50,11 @@ class Findings:
 
     def error(self, file: Path, kind: str, message: str) -> None:
         self.problems.append(Problem("error", self.name(file), message, kind))
+
+    def unusable(self, file: Path, image: Path, what: str) -> None:
+        self.warn(
+            file, "unusable annotation", f"In {image.name}, an annotation ({what}) does not suit the task; left out."
+        )
 
     @contextmanager
     def parsing(self, file: Path, entry: str = "The file") -> Iterator[None]:

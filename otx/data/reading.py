@@ -15,9 +15,9 @@ from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import Header, UnreadableImage, verify_image
 from otx.data import index_maps
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskFile, MaskReading, PaintedMap, Scan
-from otx.data.objects import checked_objects, in_pixels
+from otx.data.objects import checked_objects, in_pixels, wrong_units
 from otx.data.problems import Findings
-from otx.data.records import WHOLE_IMAGE_KINDS, Kind, Legend, Part, Sample, kind_of
+from otx.data.records import WHOLE_IMAGE_KINDS, Kind, Legend, Part, Sample, Shape, kind_of
 from otx.data.splits import file_digest
 from otx.runtime.images import FileSource
 from otx.runtime.items import IGNORED, Annotations, Item
@@ -59,6 +59,7 @@ class Reader:
         self.declared: dict[str, None] = {}  # these three describe the first subset that is read
         self.groups: dict[str, Sequence[str]] = {}
         self.parents: dict[str, str] = {}
+        self.listed: set[tuple[str, Path]] = set()
         self.tally: Counter[str] = Counter()
 
     @property
@@ -76,7 +77,7 @@ class Reader:
                 self.declared |= dict.fromkeys(names)
                 self.groups |= contents.groups
                 self.parents |= contents.parents
-            for inspection in _inspected(contents.samples):
+            for inspection in _inspected(self._once(subset, contents.samples, findings)):
                 sample = inspection.sample
                 if inspection.header is None:
                     self.skipped[subset] += 1
@@ -85,12 +86,8 @@ class Reader:
                     continue
                 with findings.parsing(sample.origin, f"The entry for {sample.image.name}"):
                     entries.append(self._entry(inspection, inspection.header, findings, tally))
-        for fault in ("outside", "under a pixel"):
-            if tally[fault] > tally["objects"] / 2:
-                count = (
-                    f"{tally[fault]} of {tally['objects']} boxes are {fault.replace('outside', 'outside their image')}"
-                )
-                findings.error(part.path, "wrong units", f"{count}. Check the units and the order of the coordinates.")
+        if fault := wrong_units(tally):
+            findings.error(part.path, "wrong units", f"{fault} Check the units and the order of the coordinates.")
         self.tally += tally
 
     def resolve_masks(self, model_labels: Sequence[str] | None) -> None:
@@ -121,6 +118,15 @@ class Reader:
             else:
                 entry.item = replace(entry.item, truth=index_maps.objects_of(index_map()))
 
+    def _once(self, subset: str, samples: Iterable[Sample], findings: Findings) -> Iterator[Sample]:
+        for sample in samples:
+            if (subset, sample.image) in self.listed:
+                message = f"{sample.image.name} is already in the {subset} data; this second entry is left out."
+                findings.warn(sample.origin, "image listed twice", message)
+            else:
+                self.listed.add((subset, sample.image))
+                yield sample
+
     def _number(self, name: str) -> int:
         return self.numbers.setdefault(name, len(self.numbers))
 
@@ -143,6 +149,9 @@ class Reader:
         entry = Entry(item, sample.image, findings, inspection.digest)
         if size and sample.mask and inspection.scan:
             entry.mask = sample.mask, inspection.scan, sample.legend
+        for foreign in sample.shapes if self.kind in WHOLE_IMAGE_KINDS else sample.tags:
+            what = f"the object '{foreign.label}'" if isinstance(foreign, Shape) else f"the image label '{foreign}'"
+            findings.unusable(sample.origin, sample.image, what)
         if self.kind in WHOLE_IMAGE_KINDS:
             labels = np.array([self._number(name) for name in dict.fromkeys(sample.tags)], np.int64)
             entry.item = replace(item, truth=Annotations(labels))

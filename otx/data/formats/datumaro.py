@@ -53,8 +53,7 @@ def _samples(folder: Path, file: Path, items: Any, names: list[str], findings: F
 def _add(sample: Sample, annotation: dict[str, Any], names: list[str], findings: Findings) -> None:
     form, number = annotation["type"], annotation.get("label_id")
     if number is None or form not in ("label", "bbox", "rotated_bbox", "polygon", "ellipse", "mask"):
-        what = f"a {form} annotation" + " without a label" * (number is None)
-        findings.warn(sample.origin, "unusable annotation", f"In {sample.image.name}, {what} is left out.")
+        findings.unusable(sample.origin, sample.image, form + " without a label" * (number is None))
         return
     if not 0 <= int(number) < len(names):
         raise ValueError(f"its label_id {number} is not among the {len(names)} labels")

@@ -1,13 +1,12 @@
 """DOTA: a text file for each image, with four corners, a class name and a difficulty on each line."""
 
 import re
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
 from otx.data.documents import label_name, mentions, read_lines
-from otx.data.files import IMAGE_FOLDERS, files_under, paired, subfolder, subset_pairs, unannotated
+from otx.data.files import IMAGE_FOLDERS, described_samples, files_under, paired, subfolder, subset_pairs
 from otx.data.problems import Findings
 from otx.data.records import OBJECT_KINDS, Contents, Format, Kind, Part, Sample, Shape
 
@@ -26,30 +25,21 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 
 
 def _read(images: Path, labels: Path | None, findings: Findings, task: TaskType | None) -> Contents:
-    def samples() -> Iterator[Sample]:
-        files = list(files_under(labels, {".txt"}))
-        for image, file in paired(images, files, labels, findings, partial(mentions, pattern=_ROW)):
-            sample = Sample(image, file or image)
-            if file is None:
-                unannotated(image, findings)
-            else:
-                with findings.parsing(file):
-                    sample.shapes += _shapes(file, findings)
-            yield sample
-
-    return Contents(samples())
+    pairs = paired(images, list(files_under(labels, {".txt"})), labels, findings, partial(mentions, pattern=_ROW))
+    return Contents(described_samples(pairs, _describe, findings))
 
 
-def _shapes(file: Path, findings: Findings) -> Iterator[Shape]:
-    for number, line in read_lines(file):
+def _describe(sample: Sample, findings: Findings) -> None:
+    for number, line in read_lines(sample.origin):
         if re.match(r"(imagesource|gsd|acquisition dates?)\s*:", line, re.IGNORECASE):
             continue
-        with findings.parsing(file, f"Line {number}"):
+        with findings.parsing(sample.origin, f"Line {number}"):
             fields = line.split()
             if len(fields) < 9:
                 raise ValueError(f"it has {len(fields)} values, not eight coordinates and a class name")
             name = fields[8:-1] if len(fields) > 9 and fields[-1] in ("0", "1", "2") else fields[8:]
-            yield Shape(label_name(" ".join(name)), polygons=[[float(value) for value in fields[:8]]], rotated=True)
+            corners = [float(value) for value in fields[:8]]
+            sample.shapes.append(Shape(label_name(" ".join(name)), polygons=[corners], rotated=True))
 
 
 FORMAT = Format("dota", OBJECT_KINDS, find)

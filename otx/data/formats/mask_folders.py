@@ -1,7 +1,7 @@
 """Images beside masks of the same names, with the classes in dataset_meta.json."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -30,19 +30,21 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 
 def _read(folder: Path, images: Path, masks: Path | None, findings: Findings, task: TaskType | None) -> Contents:
     legend = find_legend(folder, findings)
-
-    def samples() -> Iterator[Sample]:
-        for image, mask in paired(images, list(files_under(masks)), masks, findings, ending=_ENDINGS):
-            if mask:
-                yield Sample(image, mask, mask=mask, legend=legend)
-            else:
-                missing_mask(image, findings)
-
-    return Contents(samples(), legend_labels(legend))
+    pairs = paired(images, list(files_under(masks)), masks, findings, ending=_ENDINGS)
+    return Contents(mask_samples(pairs, legend, findings), legend_labels(legend))
 
 
-def missing_mask(image: Path, findings: Findings) -> None:
-    findings.error(image, "missing mask", f"It has no mask. Add {image.stem}.png to the masks, or remove the image.")
+def mask_samples(
+    pairs: Iterable[tuple[Path, Path | None]], legend: Legend | None, findings: Findings
+) -> Iterator[Sample]:
+    listed = list(pairs)
+    # Public test sets come without any masks.
+    record = findings.error if any(mask for _, mask in listed) else findings.warn
+    for image, mask in listed:
+        if mask:
+            yield Sample(image, mask, mask=mask, legend=legend)
+        else:
+            record(image, "missing mask", f"It has no mask. Add {image.stem}.png to the masks, or remove the image.")
 
 
 def legend_labels(legend: Legend | None) -> list[str]:

@@ -1,0 +1,74 @@
+"""Cityscapes: leftImg8bit beside gtFine, each divided by subset and city."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from otx.api.entities.task_type import TaskType
+from otx.data.files import files_under, folded, subfolder, subset_pairs
+from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
+from otx.data.index_maps import IGNORED_NAME, stored_values
+from otx.data.problems import Findings
+from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
+from otx.runtime import masks
+
+_CLASSES = (
+    "unlabeled,ego vehicle,rectification border,out of roi,static,dynamic,ground,road,sidewalk,parking,rail track,"
+    "building,wall,fence,guard rail,bridge,tunnel,pole,polegroup,traffic light,traffic sign,vegetation,terrain,sky,"
+    "person,rider,car,truck,bus,caravan,trailer,train,motorcycle,bicycle"
+)
+_NAMES = dict(enumerate(_CLASSES.split(",")))
+_BENCHMARK_IDS = (7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33)
+_BENCHMARK_NAMES = dict(enumerate([*(_NAMES[index] for index in _BENCHMARK_IDS), IGNORED_NAME]))
+_FIRST_COUNTABLE = 24
+_PER_CLASS = 1000
+
+
+def find(folder: Path, kind: Kind | None) -> list[Part]:
+    images = subfolder(subfolder(folder, "imgsFine") or folder, "leftImg8bit")
+    truth = subfolder(folder, "gtFine", "gtCoarse")
+    if not images or not truth:
+        return []
+    return [
+        Part(own or source, subset, partial(_read, folder, source, own), TaskType.SEGMENTATION)
+        for subset, source, own in subset_pairs(images, truth)
+    ]
+
+
+def _read(folder: Path, images: Path, truth: Path | None, findings: Findings, task: TaskType | None) -> Contents:
+    by_content: dict[str, dict[str, Path]] = {}
+    for file in files_under(truth):
+        stem, _, content = folded(file.stem).rpartition("_")
+        by_content.setdefault(content, {})[stem.rpartition("_")[0]] = file
+    semantic = task in (None, TaskType.SEGMENTATION)
+    content = next((name for name in ("labeltrainids", "labelids") if semantic and name in by_content), "instanceids")
+    declared = find_legend(folder, findings)
+    names = declared.indices if declared else _BENCHMARK_NAMES if content == "labeltrainids" else _NAMES
+    legend, files = Legend(names, instances_per_class=_PER_CLASS), by_content.get(content, {})
+    pairs = [(image, files.pop(folded(image.stem).removesuffix("_leftimg8bit"), None)) for image in files_under(images)]
+    for file in files.values():
+        findings.error(file, "missing image", "Its image is not in leftImg8bit. Add the image or remove this file.")
+    samples = mask_samples(pairs, legend, findings)
+    if semantic:
+        return Contents(samples, legend_labels(legend))
+    countable = {index: name for index, name in names.items() if not declared and index >= _FIRST_COUNTABLE}
+    return Contents(_instances(samples, legend, countable, findings), list(countable.values()))
+
+
+def _instances(
+    samples: Iterator[Sample], legend: Legend, countable: dict[int, str], findings: Findings
+) -> Iterator[Sample]:
+    for sample in samples:
+        with findings.parsing(sample.origin):
+            values, shapes = stored_values(sample.origin), []
+            for value in np.unique(values).tolist():
+                crowd = value < _PER_CLASS  # a group whose members were not told apart, or stuff such as road
+                if not crowd or value in countable:
+                    name = legend.indices[value if crowd else value // _PER_CLASS]
+                    shapes.append(Shape(name, mask=masks.encode(values == value), crowd=crowd))
+            yield Sample(sample.image, sample.origin, (values.shape[0], values.shape[1]), shapes=shapes)
+
+
+FORMAT = Format("cityscapes", SHAPE_KINDS, find)

@@ -1,0 +1,100 @@
+"""LabelMe: the desktop tool's JSON and the web tool's XML, one file for each image."""
+
+import base64
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from otx.api.entities.task_type import TaskType
+from otx.data import files
+from otx.data.documents import first_mentions, label_name, mentions, read_json, read_xml, stated_size, text_of
+from otx.data.files import IMAGE_FOLDERS, files_in, files_under, subfolder
+from otx.data.index_maps import stored_values
+from otx.data.objects import ellipse_outline, joined
+from otx.data.problems import Findings
+from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+from otx.runtime import masks
+
+_SUFFIXES = {".json", ".xml"}
+_MARK = r'"shapes"\s*:|<imagesize>|<pt>|<segm>'
+
+
+def find(folder: Path, kind: Kind | None) -> list[Part]:
+    images = subfolder(folder, *IMAGE_FOLDERS)
+    labels = images and (subfolder(folder, "Annotations", "labels", "json") or images)
+    if not first_mentions(files_under(labels, _SUFFIXES) if labels else files_in(folder, _SUFFIXES), _MARK):
+        return []
+    if not images and not files_in(folder):
+        return []
+    pairs = files.subset_pairs(images or folder, labels or folder)
+    return [Part(own or source, subset, partial(_read, folder, source, own)) for subset, source, own in pairs]
+
+
+def _read(folder: Path, images: Path, labels: Path | None, findings: Findings, task: TaskType | None) -> Contents:
+    annotations, mask_folder = subfolder(folder, "Annotations"), subfolder(folder, "Masks") or folder
+
+    def describe(sample: Sample, findings: Findings) -> None:
+        if sample.origin.suffix.lower() == ".json":
+            _describe_json(sample, findings)
+        else:
+            _describe_xml(sample, mask_folder / sample.origin.parent.relative_to(annotations or folder), findings)
+
+    pairs = files.paired(
+        images, list(files_under(labels, _SUFFIXES)), labels, findings, partial(mentions, pattern=_MARK)
+    )
+    return Contents(files.described_samples(pairs, describe, findings))
+
+
+def _describe_json(sample: Sample, findings: Findings) -> None:
+    document = read_json(sample.origin)
+    sample.size = stated_size(document.get("imageHeight"), document.get("imageWidth"))
+    sample.tags = [label_name(name) for name, is_set in (document.get("flags") or {}).items() if is_set is True]
+    grouped = []
+    for position, entry in enumerate(document["shapes"], 1):
+        with findings.parsing(sample.origin, f"Shape {position}"):
+            if shape := _json_shape(entry, sample.size):
+                grouped.append((entry.get("group_id"), shape))
+            else:
+                findings.unusable(sample.origin, sample.image, entry["shape_type"])
+    sample.shapes = joined(grouped)
+
+
+def _json_shape(entry: dict[str, Any], size: tuple[int, int] | None) -> Shape | None:
+    name, form = label_name(entry["label"]), entry.get("shape_type") or "polygon"
+    points = np.array(entry["points"], np.float64).reshape(-1, 2)
+    if form in ("polygon", "rotation", "oriented_rectangle"):
+        return Shape(name, polygons=[points], rotated=form != "polygon")
+    if form == "rectangle":  # drawn from any corner
+        return Shape(name, [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()])
+    if form == "circle":
+        radius = math.dist(points[0], points[1])
+        return Shape(name, polygons=[ellipse_outline([*points[0] - radius, *points[0] + radius])])
+    if form == "mask" and size:
+        window = cv2.imdecode(np.frombuffer(base64.b64decode(entry["mask"]) or b"0", np.uint8), cv2.IMREAD_GRAYSCALE)
+        if window is None:
+            raise ValueError("its mask is not an image")
+        return Shape(name, mask=masks.encode_window(window, int(points[0, 0]), int(points[0, 1]), *size))
+    return None
+
+
+def _describe_xml(sample: Sample, mask_folder: Path, findings: Findings) -> None:
+    root = read_xml(sample.origin)
+    sample.size = stated_size(*(root.findtext(f"imagesize/{side}", "").strip() for side in ("nrows", "ncols")))
+    for position, element in enumerate(root.findall("object"), 1):
+        if element.findtext("deleted", "").strip() == "1":
+            continue
+        with findings.parsing(sample.origin, f"Object {position}"):
+            name = label_name(element.findtext("name"))
+            if element.find("segm") is not None:
+                mask = stored_values(mask_folder / Path(text_of(element, "segm/mask")).name)
+                sample.shapes.append(Shape(name, mask=masks.encode(mask)))
+            else:
+                points = [[float(text_of(point, axis)) for axis in "xy"] for point in element.findall("polygon/pt")]
+                sample.shapes.append(Shape(name, polygons=[points] if points else []))
+
+
+FORMAT = Format("label_me", SHAPE_KINDS | {Kind.LABELS}, find)

@@ -1,0 +1,174 @@
+"""Pascal VOC: an XML file for each image, in Annotations or beside it, and optionally masks and subset lists."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import degrees
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from otx.api.entities.task_type import TaskType
+from otx.data import files
+from otx.data.documents import first_mentions, label_name, mentions, read_lines, read_xml, stated_size, text_of
+from otx.data.files import IMAGE_FOLDERS, files_in, files_under, folded, subfolder, subset_named
+from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
+from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskReading, scan_mask, stored_values
+from otx.data.objects import box_outline, turned
+from otx.data.problems import Findings
+from otx.data.records import SHAPE_KINDS, TASK_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
+from otx.runtime import masks
+from otx.runtime.inputs import IMAGE_SUFFIXES
+
+logger = logging.getLogger(__name__)
+
+_MARK = r"<annotation[\s>]"
+_CLASSES = (
+    "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person "
+    "pottedplant sheep sofa train tvmonitor"
+)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    root: Path
+    images: Path
+    annotations: Path | None
+    listing: Path | None = None
+    other_listings: tuple[Path, ...] | None = None  # set on the one subset that reports unlisted images
+
+
+def find(folder: Path, kind: Kind | None) -> list[Part]:
+    images = subfolder(folder, *IMAGE_FOLDERS)
+    annotations = subfolder(folder, "Annotations", "xmls", "labels") if images else folder
+    described = first_mentions(files_under(annotations, {".xml"}) if images else files_in(folder, {".xml"}), _MARK)
+    segmented = bool(images and subfolder(folder, "SegmentationClass"))
+    if not (described or segmented) or not (images or files_in(folder)):
+        return []
+    task = TaskType.DETECTION if described else TaskType.SEGMENTATION
+    masked = segmented and (kind not in (None, Kind.BOXES) or not described)
+    sets = subfolder(folder, "ImageSets")
+    preferred = subfolder(sets, *(("Segmentation", "Main") if masked else ("Main", "Segmentation"))) or sets
+    lists = {file: subset_named(file.stem) for file in files_in(preferred, {".txt"}) if subset_named(file.stem)}
+    if list(lists.values()).count("train") > 1:
+        lists = {file: subset for file, subset in lists.items() if file.stem.lower() != "trainval"}
+    if images and lists:
+        last = max(lists, key=lambda file: lists[file] == "test")
+        layouts = [
+            (subset, _Layout(folder, images, annotations, file, tuple(lists) if file == last and not masked else None))
+            for file, subset in lists.items()
+        ]
+    else:
+        pairs = files.subset_pairs(images or folder, annotations or folder)
+        layouts = [(subset, _Layout(folder, own_images, own)) for subset, own_images, own in pairs]
+    return [Part(each.listing or each.images, subset, partial(_read, each), task) for subset, each in layouts]
+
+
+def _read(layout: _Layout, findings: Findings, task: TaskType | None) -> Contents:
+    kind = TASK_KINDS[task] if task else None
+    classes, objects = subfolder(layout.root, "SegmentationClass"), subfolder(layout.root, "SegmentationObject")
+    legend = find_legend(layout.root, findings)
+    described = any(files_under(layout.annotations, {".xml"}))
+    if classes is None or (described and (kind in (None, Kind.BOXES) or (kind is not Kind.PIXELS and not objects))):
+        if objects and layout.other_listings:
+            logger.info("The dataset has masks too, so --task INSTANCE_SEGMENTATION or SEGMENTATION is possible.")
+        pairs = _pairs(layout, layout.annotations, {".xml"}, findings)
+        return Contents(files.described_samples(pairs, _describe, findings), legend_labels(legend))
+    if legend is None:
+        findings.warn(classes, "no label names", "There is no labelmap.txt, so the 20 classes of VOC are assumed.")
+        legend = _standard_legend()
+    samples = mask_samples(_pairs(layout, classes, IMAGE_SUFFIXES, findings), legend, findings)
+    if objects and kind is not Kind.PIXELS:
+        samples = _with_instances(samples, classes, objects, findings)
+    return Contents(samples, legend_labels(legend))
+
+
+def _pairs(
+    layout: _Layout, top: Path | None, suffixes: frozenset[str] | set[str], findings: Findings
+) -> Iterator[tuple[Path, Path | None]]:
+    annotations = list(files_under(top, suffixes))
+    if layout.listing is None:
+        yield from files.paired(layout.images, annotations, top, findings, partial(_is_annotation, suffixes))
+        return
+    by_stem = {
+        folded(image.relative_to(layout.images).with_suffix("").as_posix()): (image, file)
+        for image, file in files.paired(layout.images, annotations, top, findings, lambda file: False)
+    }
+    for stem, line in _listed(layout.listing).items():
+        if pair := by_stem.get(stem) or by_stem.get(stem.rpartition("/")[2]):
+            yield pair
+        else:
+            findings.error(
+                layout.listing, "missing image", f"The image '{line}' is missing. Add it or remove its line."
+            )
+    if layout.other_listings:
+        listed = {stem.rpartition("/")[2] for listing in layout.other_listings for stem in _listed(listing)}
+        for stem, (image, _) in by_stem.items():
+            if stem.rpartition("/")[2] not in listed:
+                findings.warn(image, "image not in the annotations", "No file in ImageSets lists it; left out.")
+
+
+def _is_annotation(suffixes: frozenset[str] | set[str], file: Path) -> bool:
+    return ".xml" not in suffixes or mentions(file, _MARK)
+
+
+def _listed(listing: Path) -> dict[str, str]:
+    paths = {line: Path(folded(line.strip('"')).replace("\\", "/")) for _, line in read_lines(listing)}
+    return {(p.with_suffix("") if p.suffix in IMAGE_SUFFIXES else p).as_posix(): line for line, p in paths.items()}
+
+
+def _describe(sample: Sample, findings: Findings) -> None:
+    root = read_xml(sample.origin)
+    if root.tag != "annotation":
+        raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
+    sample.size = stated_size(root.findtext("size/height", "").strip(), root.findtext("size/width", "").strip())
+    for position, element in enumerate(root.findall("object"), 1):
+        with findings.parsing(sample.origin, f"Object {position}"):
+            sample.shapes.append(_shape(element))
+
+
+def _shape(element: Element) -> Shape:
+    def numbers(parent: str, *names: str) -> list[float]:
+        return [float(text_of(element, f"{parent}/{name}")) for name in names]
+
+    name = label_name(element.findtext("name"))
+    if element.find("robndbox") is not None:
+        x, y, width, height, angle = numbers("robndbox", "cx", "cy", "w", "h", "angle")
+        outline = box_outline((x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+        return Shape(name, polygons=[turned(outline, degrees(angle))], rotated=True)
+    corners = len(element.findall("polygon/*")) // 2 if element.find("polygon/x1") is not None else 0
+    polygon = [numbers("polygon", f"x{corner}", f"y{corner}") for corner in range(1, corners + 1)]
+    return Shape(name, numbers("bndbox", "xmin", "ymin", "xmax", "ymax"), [polygon] if polygon else [])
+
+
+def _with_instances(samples: Iterator[Sample], classes: Path, objects: Path, findings: Findings) -> Iterator[Sample]:
+    """Replace each class mask by the objects that the mask of the same name in SegmentationObject tells apart."""
+    for sample in samples:
+        with findings.parsing(file := objects / sample.origin.relative_to(classes)):
+            scan = scan_mask(sample.origin, declared=True)
+            names = MaskReading([scan], None).names(scan, sample.legend)
+            if None in names.values():
+                yield sample  # the shared check lists the undeclared values
+                continue
+            class_values, instances = stored_values(sample.origin), stored_values(file)
+            labelled = np.isin(class_values, [v for v in names if names[v] not in (BACKGROUND_NAME, IGNORED_NAME)])
+            shapes = []
+            for instance in np.unique(instances[labelled & (instances != 0)]):
+                values, counts = np.unique(
+                    class_values[region := labelled & (instances == instance)], return_counts=True
+                )
+                shapes.append(Shape(str(names[int(values[counts.argmax()])]), mask=masks.encode(region)))
+            yield Sample(sample.image, file, scan.size, shapes=shapes)
+
+
+def _standard_legend() -> Legend:
+    def colour(index: int) -> int:  # the bits of the index are dealt in turn to red, green and blue, from the top
+        return sum((index >> bit & 1) << (23 - 8 * (bit % 3) - bit // 3) for bit in range(8))
+
+    names = dict(enumerate(_CLASSES.split())) | {255: IGNORED_NAME}
+    return Legend(names, {colour(index): name for index, name in names.items()})
+
+
+FORMAT = Format("voc", SHAPE_KINDS, find)

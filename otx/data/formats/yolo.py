@@ -1,0 +1,147 @@
+"""YOLO, as Darknet, Ultralytics and Roboflow lay it out: a text file for each image, in fractions of its size."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from otx.api.entities.task_type import TaskType
+from otx.data import files
+from otx.data.documents import first_mentions, label_name, matching, mentions, read_lines, read_text
+from otx.data.files import IMAGE_FOLDERS, ImageFinder, child, files_in, files_under, subfolder, subset_named
+from otx.data.problems import MALFORMED, Findings
+from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+
+_ROW = r"(?m)^\s*\d+(?:\.0*)?(?:[ \t,;]+[-+\d.,e]+){4}"
+_NAME_FILES = ("obj.names", "classes.names", "classes.txt", "_darknet.labels")
+
+
+def find(folder: Path, kind: Kind | None) -> list[Part]:
+    if subset_named(folder.name) and _declared_subsets(folder.parent):
+        return []  # the dataset above says which images belong where
+    if declared := _declared_subsets(folder):
+        return [Part(source, subset, partial(_read, folder, source, None)) for subset, source in declared]
+    images = subfolder(folder, *IMAGE_FOLDERS)
+    labels = images and (subfolder(folder, "labels", "Annotations") or images)
+    if not first_mentions(files_under(labels, {".txt"}) if labels else files_in(folder, {".txt"}), _ROW):
+        return []
+    if not images and not files_in(folder):
+        return []
+    pairs = files.subset_pairs(images or folder, labels or folder)
+    return [Part(own or source, subset, partial(_read, folder, source, own)) for subset, source, own in pairs]
+
+
+def _settings_file(folder: Path) -> Path | None:
+    candidates = sorted(files_in(folder, {".yaml", ".yml"}), key=lambda file: file.stem.lower() != "data")
+    return next((file for file in candidates if mentions(file, r"\bnames['\"]?\s*:")), None)
+
+
+def _settings(file: Path) -> Any:
+    try:
+        return yaml.load(read_text(file), yaml.BaseLoader)  # all text: a class named "no" must not become False
+    except yaml.YAMLError as error:
+        raise ValueError(" ".join(str(error).split())) from error
+
+
+def _declared_subsets(folder: Path) -> list[tuple[str | None, Path]]:
+    """The lists or folders of images for each subset, unless the folder names already say the same."""
+    file = _settings_file(folder)
+    if not file and not child(folder, *_NAME_FILES, "obj.data"):
+        return []
+    named = [listing for listing in files_in(folder, {".txt"}) if subset_named(listing.stem)]
+    lists = [
+        (subset_named(listing.stem), listing) for listing in matching(named, r"(?m)\.(jpe?g|png|bmp|tiff?|webp)\s*$")
+    ]
+    try:
+        settings = _settings(file) if file else {}
+        entries = [
+            (subset_named(key), _inside(folder, entry))
+            for key, value in settings.items()
+            for entry in (value if isinstance(value, list) else [value])
+            if subset_named(key) and entry
+        ]
+    except MALFORMED:  # reported when the names are read
+        return lists
+    found = [(subset, path) for subset, path in entries if path]
+    conventional = all(subset in map(subset_named, path.relative_to(folder).parts) for subset, path in found)
+    if conventional and all(path.is_dir() for _, path in found):
+        return [] if found else lists
+    return found + [(subset, listing) for subset, listing in lists if subset not in dict(found)]
+
+
+def _inside(folder: Path, entry: str) -> Path | None:
+    """The longest end of a path, perhaps from another computer, that exists in the folder."""
+    parts = [part for part in re.split(r"[\\/]", entry) if part not in ("", ".", "..") and ":" not in part]
+    tails = (folder.joinpath(*parts[start:]) for start in range(len(parts)))
+    return next((tail for tail in tails if tail.exists()), None)
+
+
+def _read(folder: Path, source: Path, labels: Path | None, findings: Findings, task: TaskType | None) -> Contents:
+    names, has_keypoints = _names(folder, labels, findings)
+    if source.is_dir():
+        labels = labels or _label_folder(folder, source)
+        texts = [file for file in files_under(labels, {".txt"}) if file.name.lower() not in _NAME_FILES]
+        pairs = files.paired(source, texts, labels, findings, partial(mentions, pattern=_ROW))
+    else:
+        pairs = _listed_pairs(folder, source, findings)
+    describe = partial(_describe, names, has_keypoints)
+    return Contents(files.described_samples(pairs, describe, findings), list(names.values()))
+
+
+def _label_folder(root: Path, images: Path) -> Path:
+    for top in islice((images, *images.parents), len(images.parts) - len(root.parts)):
+        if top.name.lower() in map(str.lower, IMAGE_FOLDERS) and (labels := subfolder(top.parent, "labels")):
+            return labels / images.relative_to(top)
+    return images
+
+
+def _listed_pairs(folder: Path, listing: Path, findings: Findings) -> Iterator[tuple[Path, Path | None]]:
+    finder = ImageFinder(folder, None, findings)
+    texts: dict[Path, dict[str, Path]] = {}
+    for line in dict.fromkeys(line for _, line in read_lines(listing)):
+        if image := finder.find(line, listing):
+            if image.parent not in texts:
+                homes = image.parent, _label_folder(folder, image.parent)
+                texts[image.parent] = {files.folded(f.stem): f for home in homes for f in files_in(home, {".txt"})}
+            yield image, texts[image.parent].get(files.folded(image.stem))
+
+
+def _names(folder: Path, labels: Path | None, findings: Findings) -> tuple[dict[int, str], bool]:
+    for home in (folder, labels, folder.parent if subset_named(folder.name) else None):
+        if file := home and _settings_file(home):
+            with findings.parsing(file):
+                settings = _settings(file)
+                listed = settings["names"]
+                pairs = list(listed.items() if isinstance(listed, dict) else enumerate(listed))
+                if isinstance(listed, str) or not all(isinstance(name, str) for _, name in pairs):
+                    raise ValueError("its names are neither a list of names nor a mapping from numbers to names")
+                return dict(sorted((int(key), label_name(name)) for key, name in pairs)), "kpt_shape" in settings
+        elif file := child(home, *_NAME_FILES) or next(iter(files_in(home, {".names"})), None):
+            with findings.parsing(file):
+                return dict(enumerate(label_name(line) for line in read_text(file).splitlines() if line.strip())), False
+    findings.warn(folder, "no label names", "There is no data.yaml or obj.names, so classes are named by number.")
+    return {}, False
+
+
+def _describe(names: dict[int, str], has_keypoints: bool, sample: Sample, findings: Findings) -> None:
+    sample.fractional = True
+    for number, line in read_lines(sample.origin):
+        with findings.parsing(sample.origin, f"Line {number}"):
+            index, *values = map(float, line.split())
+            if not index.is_integer() or index < 0 or (names and index not in names):
+                raise ValueError(f"the class {index:g} is not among the {len(names)} that are named")
+            name = names.get(int(index), f"class_{index:.0f}")
+            if len(values) in (4, 5) or has_keypoints:  # a fifth value is a confidence
+                x, y, width, height = values[:4]
+                sample.shapes.append(Shape(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2)))
+            elif len(values) >= 6 and len(values) % 2 == 0:
+                sample.shapes.append(Shape(name, polygons=[values], rotated=len(values) == 8))
+            else:
+                raise ValueError(f"it has {len(values)} numbers after the class, which is neither a box nor a polygon")
+
+
+FORMAT = Format("yolo", SHAPE_KINDS, find)
