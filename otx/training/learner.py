@@ -1,7 +1,7 @@
 """The torch half of a task family: all that the training loop knows about a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +73,10 @@ class Learner(nn.Module, ABC):
         """The backbone's outputs, from the cache while it is frozen."""
         assert self.backbone is not None
         return batch["features"] if "features" in batch else self.backbone(batch["image"])
+
+    def slow_weights(self) -> Iterable[Tensor]:
+        """The weights that `backbone_rate_factor` applies to."""
+        return () if self.backbone is None else self.backbone.parameters()
 
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
         """Start from the weights of a model with other labels. Override this to keep the rows of shared labels."""

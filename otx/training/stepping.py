@@ -148,7 +148,7 @@ class Stepper:
 
 def _weight_groups(learner: Learner, settings: LoopParameters) -> list[dict[str, Any]]:
     """Pretrained weights move more slowly than new ones; biases and norms do not decay."""
-    in_backbone = {id(weight) for weight in learner.backbone.parameters()} if learner.backbone else set()
+    in_backbone = {id(weight) for weight in learner.slow_weights()}
     groups: dict[tuple[bool, bool], list[Tensor]] = {}
     for weight in learner.parameters():
         if weight.requires_grad:
