@@ -46,7 +46,8 @@ def union(masks: Any) -> Rle:
 
 def decode(mask: Rle) -> Array:
     """H x W booleans."""
-    return decode_window(mask, 0, 0, mask["size"][1], mask["size"][0])
+    lengths = runs(mask)
+    return np.ascontiguousarray(np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(mask["size"][::-1]).T)
 
 
 def decode_window(mask: Rle, x1: int, y1: int, x2: int, y2: int) -> Array:

@@ -108,10 +108,14 @@ def attach(
     model: "ModelEntity | None" = None,
     *,
     use_ellipses: bool = False,
+    labels: Sequence[LabelEntity] = (),
 ) -> None:
-    """Add a thresholded prediction, in pixels of the item's ROI, to the item. Saliency is left to the caller."""
-    labels, found = schema.get_labels(include_empty=False), prediction.annotations
-    dataset_item.append_labels(_whole_image_labels(prediction, schema))
+    """Add a thresholded prediction, in pixels of the item's ROI, to the item. Saliency is left to the caller.
+
+    `labels` are what the prediction's indices mean, where that is not the schema's order.
+    """
+    labels, found = labels or schema.get_labels(include_empty=False), prediction.annotations
+    dataset_item.append_labels(_whole_image_labels(prediction, schema, labels))
     annotations = list(_objects(found, labels, dataset_item.height, dataset_item.width, use_ellipses))
     domains = {label.domain for label in labels}
     if prediction.index_map is not None and not annotations and domains != {Domain.ANOMALY_CLASSIFICATION}:
@@ -137,8 +141,8 @@ def attach(
         dataset_item.append_metadata_item(media, model)
 
 
-def _whole_image_labels(prediction: Prediction, schema: LabelSchemaEntity) -> list[ScoredLabel]:
-    labels, found = schema.get_labels(include_empty=False), prediction.annotations
+def _whole_image_labels(prediction: Prediction, schema: LabelSchemaEntity, labels: Sequence[LabelEntity]) -> list[ScoredLabel]:
+    found = prediction.annotations
     has_shapes = any(column is not None for column in (found.boxes, found.corners, found.masks))
     if len(found) and not has_shapes:
         return [ScoredLabel(labels[label], score) for label, score in zip(found.labels, _scores(found), strict=True)]
