@@ -1,0 +1,25 @@
+format_version: 1
+model_template_id: segmentation-resnet18
+name: FPN-ResNet-18
+aliases:
+  - Lite-HRNet-18-mod2
+  - Lite-HRNet-s-mod2
+  - Lite-HRNet-18
+  - Custom_Semantic_Segmentation_Lite-HRNet-18-mod2_OCR
+  - Custom_Semantic_Segmentation_Lite-HRNet-s-mod2_OCR
+  - Custom_Semantic_Segmentation_Lite-HRNet-18_OCR
+task_type: SEGMENTATION
+model_category: SPEED
+is_default_for_task: true
+default_on: [CPU]
+weights_licence: Apache-2.0
+summary: A light feature pyramid on ResNet-18. Quick to train and to run on any CPU.
+capabilities: [compute_representations]
+entrypoints:
+  base: otx.algorithms.segmentation.task.SegmentationTask
+  pipeline: otx.runtime.segmentation.SegmentationPipeline
+  parameters: otx.algorithms.segmentation.parameters.SegmentationParameters
+hyper_parameters:
+  model: {backbone: resnet18.a1_in1k, trainable_fraction: 0.5}
+  learning_parameters:
+    {num_iters: 10, learning_rate: 0.001, backbone_rate_factor: 0.5, head_views: 2, head_steps: 200, head_learning_rate: 0.004}
