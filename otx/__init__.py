@@ -2,6 +2,23 @@
 
 import logging
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from otx.experiments.building import build as build
+    from otx.experiments.checking import check as check
+    from otx.experiments.evaluating import evaluate as evaluate
+    from otx.experiments.explaining import explain as explain
+    from otx.experiments.exporting import export as export
+    from otx.experiments.finding import find as find
+    from otx.experiments.models import load as load
+    from otx.experiments.optimizing import optimize as optimize
+    from otx.experiments.predicting import predict as predict
+    from otx.experiments.quickstart import quickstart as quickstart
+    from otx.experiments.training import train as train
+
+    eval = evaluate
 
 __version__ = "0.1.0"
 
@@ -10,3 +27,30 @@ for _switch in ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY", "HF_HUB_DI
     os.environ.setdefault(_switch, "1")
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+# Each function is imported on first use, so that only those that need torch pay for it.
+_MODULES = {
+    "build": "building",
+    "check": "checking",
+    "evaluate": "evaluating",
+    "explain": "explaining",
+    "export": "exporting",
+    "find": "finding",
+    "load": "models",
+    "optimize": "optimizing",
+    "predict": "predicting",
+    "quickstart": "quickstart",
+    "train": "training",
+}
+__all__ = list(_MODULES)  # without `eval`, which would hide the built-in
+
+
+def __getattr__(name: str) -> object:
+    function = "evaluate" if name == "eval" else name
+    if function not in _MODULES:
+        raise AttributeError(f"module 'otx' has no attribute '{name}'")
+    return getattr(import_module(f"otx.experiments.{_MODULES[function]}"), function)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_MODULES, "eval"])

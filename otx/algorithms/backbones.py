@@ -4,7 +4,7 @@ import importlib
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import timm
 import torch
@@ -34,14 +34,20 @@ class Backbone(nn.Module):
     """Takes RGB from 0 to 255 and gives feature maps, channels first, from fine to coarse.
 
     `levels` picks the maps by position: the stages of a convolutional network, or the blocks of a plain
-    transformer, whose maps all have one stride. Layers behind the last of them are removed.
+    transformer, whose maps all have one stride; `blocks` picks them for the latter alone. Layers behind the last
+    of them are removed.
     """
 
     mean: Tensor
     deviation: Tensor
 
     def __init__(
-        self, settings: ModelParameters, input_size: Sequence[int], pretrained: bool, levels: Sequence[int] = (-1,)
+        self,
+        settings: ModelParameters,
+        input_size: Sequence[int],
+        pretrained: bool,
+        levels: Sequence[int] = (-1,),
+        blocks: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.network: Any = _create(settings, input_size, pretrained)
@@ -50,7 +56,9 @@ class Backbone(nn.Module):
         self.register_buffer("deviation", 255 * torch.tensor(config["std"]).view(1, 3, 1, 1))
         accepted = inspect.signature(self.network.forward_intermediates).parameters
         self.has_class_token = "return_prefix_tokens" in accepted and getattr(self.network, "num_prefix_tokens", 0) > 0
-        self.levels = self._prune(levels)
+        self.keeps_statistics = settings.pretrained
+        has_one_stride = len({level["reduction"] for level in self.network.feature_info}) == 1
+        self.levels = self._prune(blocks if blocks and has_one_stride else levels)
         self._freeze_early_layers(settings.trainable_fraction)
         with torch.no_grad():
             maps = self.eval()(torch.zeros(1, 3, *input_size))
@@ -59,6 +67,14 @@ class Backbone(nn.Module):
 
     def forward(self, image: Tensor) -> list[Tensor]:
         return self.maps_and_tokens(image)[0]
+
+    def train(self, mode: bool = True) -> Self:
+        """Pretrained BatchNorm statistics stay fixed: small batches would spoil them, and the head fitted on them."""
+        super().train(mode)
+        for module in self.modules():
+            if self.keeps_statistics and isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()
+        return self
 
     def maps_and_tokens(self, image: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The feature maps, and the class token of each where the network has one."""

@@ -13,7 +13,7 @@ class ModelParameters:
     backbone: str = setting(
         "resnet18.a1_in1k", "A timm model, or facebook/dinov2-small, -base or -large.", affects="ARCHITECTURE"
     )
-    pretrained: bool = setting(True, "Start from the backbone's pretrained weights, not from random ones.")
+    pretrained: bool = setting(True, "Start from pretrained weights. Without them, all layers train from the start.")
     pretrained_weights: str = setting("", "A file with the pretrained weights, in place of the download.")
     trainable_fraction: float = setting(
         1.0, "The share of the backbone's layers, counted from its output, that fine-tuning changes.", low=0, high=1

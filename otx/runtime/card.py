@@ -1,6 +1,7 @@
 """The description that every model file carries, so that it can be loaded alone."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -8,23 +9,14 @@ import otx
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
-from otx.api.parameters import with_values
+from otx.api.parameters import values_of, with_values
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.templates import installed_template
 from otx.api.utils.importing import get_impl_class
+from otx.api.utils.versions import check_version
 from otx.runtime.pipeline import Pipeline
 
 FORMAT_VERSION = 1
-
-
-def check_version(stated: Any, known: int, source: object) -> None:
-    """Refuse a stored file whose format this release does not know."""
-    if not isinstance(stated, int) or stated < 1:
-        raise InputError(f"{source}: has no valid format version, so it is damaged or was not written by otx.")
-    if stated > known:
-        raise InputError(
-            f"{source}: has format version {stated}, but otx {otx.__version__} reads up to {known}. Upgrade otx."
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,13 +73,14 @@ class OpenedCard:
     schema: LabelSchemaEntity
     pipeline: Pipeline
 
-    def with_parameters(self, values: dict[str, Any], source: str) -> Self:
+    def with_parameters(self, values: Mapping[str, Any], source: str) -> Self:
         """Apply the values that can change after training, such as thresholds."""
         if not values:
             return self
         settings = with_values(self.settings, values, source)
         pipeline = self.pipeline.configured(settings)
-        return replace(self, card=self.card.with_pipeline(pipeline), settings=settings, pipeline=pipeline)
+        card = replace(self.card.with_pipeline(pipeline), parameters=values_of(settings))
+        return replace(self, card=card, settings=settings, pipeline=pipeline)
 
 
 def pipeline_class(template: ModelTemplate) -> type[Pipeline]:

@@ -94,7 +94,9 @@ class ClassificationPipeline(Pipeline):
         if threshold is not None:
             return super().decided(found, threshold)
         assert found.probabilities is not None
-        return replace(found, annotations=found.annotations[self._chosen(found.probabilities)[found.annotations.labels]])
+        return replace(
+            found, annotations=found.annotations[self._chosen(found.probabilities)[found.annotations.labels]]
+        )
 
     def condensed(self, item: Item, found: Prediction) -> Prediction:
         return Prediction(probabilities=found.probabilities)
@@ -130,7 +132,8 @@ class ClassificationPipeline(Pipeline):
         present = np.array([self.present(item) for item in truth])
         return -float(np.square(np.array([prediction.probabilities for prediction in found]) - present).mean())
 
-    def performance(self, results: ResultSetEntity) -> Performance:
+    @staticmethod
+    def performance(results: ResultSetEntity) -> Performance:
         return MetricsHelper.compute_accuracy(results).get_performance()
 
     def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:

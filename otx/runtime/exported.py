@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from otx.runtime.graphs import (
     read_openvino,
 )
 from otx.runtime.model import Model
+from otx.runtime.saliency import CLASS_WISE
 
 CHECKSUM_KEY = "otx_weights_sha256"
 ReadFile = Callable[[str], bytes]  # a file of the export, by name
@@ -31,14 +32,20 @@ class ExportedModel(Model):
     def graphs(self, *, with_features: bool = False, throughput: bool = False) -> dict[str, ExportedGraph]:
         """An export has feature outputs, or lacks them, for good."""
 
+    def explaining_graphs(self, method: str) -> dict[str, ExportedGraph]:
+        if method != CLASS_WISE:
+            raise InputError(f"{method} needs the model's weights.pth. An export gives only {CLASS_WISE}.")
+        return self.graphs(throughput=True)
+
     def batch_and_threads(self) -> tuple[int, int]:
         # One thread more than the runtime serves, so that decoding the next image overlaps with compute.
         return 1, 1 + max(graph.streams for graph in self.graphs(throughput=True).values())
 
 
 class OpenVINOModel(ExportedModel):
-    def __init__(self, description: OpenedCard, networks: dict[str, Any]) -> None:
+    def __init__(self, description: OpenedCard, networks: dict[str, Any], size_bytes: int = 0) -> None:
         super().__init__(description)
+        self.size_bytes = size_bytes
         self.networks = networks
         self._compiled: dict[bool, dict[str, ExportedGraph]] = {}
         self._compiling = threading.Lock()
@@ -46,12 +53,14 @@ class OpenVINOModel(ExportedModel):
     @classmethod
     def read(cls, first: str, read: ReadFile, source: object, template: ModelTemplate | None = None) -> Self:
         """`first` names the .xml of any one graph; its card names the others."""
-        network = _checked_network(read(first), read(Path(first).stem + ".bin"), source)
+        pair = read(first), read(Path(first).stem + ".bin")
+        network = _checked_network(*pair, source)
         card = ModelCard.from_json(network.get_rt_info([CARD_KEY]).astype(str), source)
         if len(card.graphs) == 1:
-            return cls(card.open(source, template), {card.graphs[0]: network})
-        networks = {name: _checked_network(*map(read, openvino_names(name)), source=source) for name in card.graphs}
-        return cls(card.open(source, template), networks)
+            return cls(card.open(source, template), {card.graphs[0]: network}, sum(map(len, pair)))
+        pairs = {name: [read(file) for file in openvino_names(name)] for name in card.graphs}
+        networks = {name: _checked_network(xml, weights, source) for name, (xml, weights) in pairs.items()}
+        return cls(card.open(source, template), networks, sum(len(xml) + len(bin_) for xml, bin_ in pairs.values()))
 
     def graphs(self, *, with_features: bool = False, throughput: bool = False) -> dict[str, ExportedGraph]:
         with self._compiling:
@@ -75,7 +84,9 @@ class OnnxModel(ExportedModel):
         card = ModelCard.from_json(graph.metadata[CARD_KEY], source)
         if len(card.graphs) == 1:
             return cls(card.open(source, template), {card.graphs[0]: graph})
-        return cls(card.open(source, template), {name: OnnxGraph(read(onnx_name(name)), source) for name in card.graphs})
+        return cls(
+            card.open(source, template), {name: OnnxGraph(read(onnx_name(name)), source) for name in card.graphs}
+        )
 
     def graphs(self, *, with_features: bool = False, throughput: bool = False) -> dict[str, ExportedGraph]:
         return self._graphs
@@ -93,6 +104,20 @@ def load_exported(path: Path, template: ModelTemplate | None = None) -> Exported
     if path.suffix.lower() == ".onnx":
         return OnnxModel.read(path.name, read, path, template)
     return OpenVINOModel.read(path.with_suffix(".xml").name, read, path, template)
+
+
+def open_files(files: Mapping[str, bytes], source: object, template: ModelTemplate | None = None) -> ExportedModel:
+    """Open an export that is held in memory, by file name."""
+
+    def read(name: str) -> bytes:
+        if name not in files:
+            raise InputError(f"{source}: has no '{name}'. Keep all the data that the export set.")
+        return files[name]
+
+    for suffix, kind in ((".xml", OpenVINOModel), (".onnx", OnnxModel)):
+        if first := next((name for name in files if name.endswith(suffix)), None):
+            return kind.read(first, read, source, template)
+    raise InputError(f"{source}: holds neither 'openvino.xml' nor 'model.onnx'. Give a model that `export` filled.")
 
 
 def _checked_network(xml: bytes, weights: bytes, source: object) -> Any:

@@ -77,8 +77,8 @@ class OpenVINOGraph(ExportedGraph):
         }
         self._compiled = openvino.Core().compile_model(model, "CPU", options)
         self.streams = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
-        self._types = {port.any_name: port.element_type.to_dtype() for port in self._compiled.inputs}
-        self._outputs = [port.any_name for port in self._compiled.outputs]
+        self._types = {port.any_name: port.element_type.to_dtype() for port in model.inputs}
+        self._outputs = [port.any_name for port in model.outputs]  # compiling may add names
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
         precision = self._compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         logger.debug("OpenVINO computes floating-point layers in %s, on %d streams.", precision, self.streams)

@@ -1,8 +1,8 @@
 """A loaded model: a pipeline with its graphs, whichever runtime holds them."""
 
-import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from otx.api.errors import InputError
@@ -12,9 +12,8 @@ from otx.runtime.inputs import image_item
 from otx.runtime.items import Item, Prediction
 from otx.runtime.pipeline import Graphs, Pipeline
 from otx.runtime.records import prediction_record
+from otx.runtime.saliency import CLASS_WISE
 from otx.runtime.threads import chunks, map_ahead
-
-logger = logging.getLogger(__name__)
 
 Answer = tuple[Item, Prediction]
 Skip = Callable[[Item, UnreadableImage], None]
@@ -44,7 +43,11 @@ class Model(ABC):
     """What `otx.load` returns."""
 
     def __init__(self, description: OpenedCard) -> None:
-        self.description = description
+        self.description = self._as_stored = description
+
+    def configure(self, params: Mapping[str, Any], source: str = "params") -> None:
+        """Use the stored parameters with these in their place. Only those of inference, such as thresholds, matter."""
+        self.description = self._as_stored.with_parameters(params, source)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -57,6 +60,10 @@ class Model(ABC):
     @abstractmethod
     def graphs(self, *, with_features: bool = False, throughput: bool = False) -> Graphs:
         """The runnable graphs. `with_features` asks for saliency and feature vectors, where the model has them."""
+
+    @abstractmethod
+    def explaining_graphs(self, method: str) -> Graphs:
+        """Graphs whose `saliency_map` comes from one of `saliency.METHODS`."""
 
     @abstractmethod
     def batch_and_threads(self) -> tuple[int, int]:
@@ -75,13 +82,26 @@ class Model(ABC):
         graphs = self.graphs(with_features=with_features, throughput=True)
         return predictions(self.pipeline, graphs, items, *self.batch_and_threads(), skip)
 
-    def score(self, items: Sequence[Item], advance: Callable[[], None] | None = None) -> dict[str, float]:
+    def explanations(
+        self, items: Iterable[Item], method: str, skip: Skip | None = None
+    ) -> Generator[Answer, None, None]:
+        """Each item with its decided prediction, which holds saliency."""
+        graphs = self.explaining_graphs(method)
+        for item, found in predictions(self.pipeline, graphs, items, *self.batch_and_threads(), skip):
+            if found.saliency is None:
+                raise InputError(
+                    "This model gives no saliency maps. Explain its weights.pth, or export it with --dump-features."
+                )
+            saliency = found.saliency if method == CLASS_WISE else found.saliency[:1]
+            yield item, replace(self.pipeline.decided(found), saliency=saliency)
+
+    def score(self, items: Sequence[Item], advance: Callable[[int], None] | None = None) -> dict[str, float]:
         """The task's metrics on labelled items, the main one first."""
         found = []
         for item, prediction in self.candidates(items):
             found.append(self.pipeline.condensed(item, prediction))
             if advance:
-                advance()
+                advance(len(found))
         return self.pipeline.score(items, found)
 
 

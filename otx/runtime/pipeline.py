@@ -57,8 +57,9 @@ class Pipeline(ABC):
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
         """Metrics from 0 to 1, the main one first, of predictions that went through `condensed`."""
 
+    @staticmethod
     @abstractmethod
-    def performance(self, results: ResultSetEntity) -> Performance:
+    def performance(results: ResultSetEntity) -> Performance:
         """The metric that the entity API reports for this task."""
 
     @abstractmethod
@@ -95,6 +96,10 @@ class Pipeline(ABC):
     def reported_labels(self) -> list[str]:
         """The `labels` of predictions.json."""
         return list(self.labels)
+
+    def extra_files(self, settings: Any) -> dict[str, bytes]:
+        """Further data that hosts of OTX 1.6 expect beside an export in a ModelEntity. otx never reads it."""
+        return {}
 
     def pixels(self, item: Item) -> Array:
         """The item as uint8 RGB."""

@@ -22,6 +22,12 @@ class EpochResult:
     validation: dict[str, float]
     is_best: bool
 
+    def __str__(self) -> str:
+        scores = ", ".join(f"{name} {value:.4f}" for name, value in list(self.validation.items())[:3])
+        best = ", best so far" if self.is_best else ""
+        loss = f"loss {sum(self.losses.values()):.4f}, " if self.losses else ""
+        return f"Epoch {self.epoch} ({self.stage}, {self.seconds:.0f} s): {loss}{scores}{best}"
+
     def curves(self) -> dict[str, float]:
         losses = {f"train/{name}": value for name, value in self.losses.items()}
         scores = {f"val/{name}": value for name, value in self.validation.items()}

@@ -18,7 +18,7 @@ from otx.training.job import Job
 from otx.training.loading import collate, epoch_draws, rank_batch_size, shuffled
 from otx.training.ranks import Cancelled, Ranks
 from otx.training.seeding import deterministic_kernels, generator, seeded_torch
-from otx.training.state import RunState, rate_factor
+from otx.training.state import CANCELLED, RunState, rate_factor
 from otx.training.stepping import Stepper
 from otx.training.storage import StoredModel, load_checkpoint, save_checkpoint
 from otx.training.validation import validate
@@ -26,7 +26,6 @@ from otx.training.validation import validate
 logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 300  # within a long epoch
-CANCELLED = "cancelled"
 _FEATURES_SHARE, _HEAD_SHARE = 0.6, 0.95  # of the time budget, the most that may be spent when each ends
 
 
@@ -122,7 +121,9 @@ class Loop:
             return self._budget_used() < share and not self.ranks.cancel_requested()
 
         assert self.learner.backbone is not None
-        fill_store(store, self.learner.backbone, self.main, pairs, self.ranks.device, self.job.seed, self._threads, go_on)
+        fill_store(
+            store, self.learner.backbone, self.main, pairs, self.ranks.device, self.job.seed, self._threads, go_on
+        )
         self.ranks.stop_if_cancelled()
         if len(store) < len(pairs) and pairs[len(store)][0] == 0:
             logger.warning("The time budget lets the head see only %d%% of the images.", 100 * len(store) / len(pairs))

@@ -45,7 +45,11 @@ class LoopParameters:
     early_stop_start: int = setting(3, "The first epoch that can use up patience.", low=0, high=1000)
     early_stop_patience: int = setting(3, "Epochs without a gain to sit through.", low=0, high=50)
     time_budget: float = setting(
-        0.0, "Seconds that training may take, or text such as 10m; 0 for no limit.", low=0, high=1e8, parse=parse_duration
+        0.0,
+        "Seconds that training may take, or text such as 10m; 0 for no limit.",
+        low=0,
+        high=1e8,
+        parse=parse_duration,
     )
     mixed_precision: bool = setting(True, "On a GPU, compute in 16 bits where that is safe.")
     auto_adapt_batch_size: str = setting(

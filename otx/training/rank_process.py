@@ -44,7 +44,9 @@ def train_as_rank(folder: Path) -> None:
         torch.cuda.set_device(device)
     timeout = timedelta(seconds=float(os.environ.get("TORCH_DIST_TIMEOUT", DEFAULT_TIMEOUT_SECONDS)))
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
-    ranks = Ranks(device, distributed.get_rank(), distributed.get_world_size(), cancel_requested=(folder / CANCEL).exists)
+    ranks = Ranks(
+        device, distributed.get_rank(), distributed.get_world_size(), cancel_requested=(folder / CANCEL).exists
+    )
     outbox = Outbox(folder / EVENTS)
     if ranks.is_first:
         ranks.listener = outbox.send

@@ -7,6 +7,7 @@ from typing import Any
 from otx.training.events import EpochResult
 from otx.training.parameters import LoopParameters
 
+CANCELLED = "cancelled"
 _FINAL_RATE = 0.02
 
 

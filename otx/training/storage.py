@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from otx.api.errors import InputError
-from otx.runtime.card import ModelCard, check_version
+from otx.api.utils.versions import check_version
+from otx.runtime.card import ModelCard
 from otx.runtime.files import replacing
 
 FORMAT_VERSION = 1

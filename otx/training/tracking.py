@@ -29,4 +29,6 @@ class TensorBoardCurves:
                 for event in events:
                     RecordWriter(file).write(event.SerializeToString())
         except OSError as error:
-            logger.warning("%s: the curves of epoch %d were not written (%s).", self._path, result.epoch, error.strerror)
+            logger.warning(
+                "%s: the curves of epoch %d were not written (%s).", self._path, result.epoch, error.strerror
+            )

@@ -141,7 +141,9 @@ def attach(
         dataset_item.append_metadata_item(media, model)
 
 
-def _whole_image_labels(prediction: Prediction, schema: LabelSchemaEntity, labels: Sequence[LabelEntity]) -> list[ScoredLabel]:
+def _whole_image_labels(
+    prediction: Prediction, schema: LabelSchemaEntity, labels: Sequence[LabelEntity]
+) -> list[ScoredLabel]:
     found = prediction.annotations
     has_shapes = any(column is not None for column in (found.boxes, found.corners, found.masks))
     if len(found) and not has_shapes:

@@ -1,0 +1,3 @@
+from otx.cli.main import main
+
+raise SystemExit(main())

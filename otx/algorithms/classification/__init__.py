@@ -1,0 +1,1 @@
+"""Multi-class, multi-label and hierarchical classification."""

@@ -1,0 +1,89 @@
+"""Training a classifier."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from otx.algorithms.augment import Warp, image_tensor, recoloured
+from otx.algorithms.classification.network import ClassifierGraph, Head, PooledBackbone
+from otx.algorithms.classification.parameters import ClassificationParameters
+from otx.runtime.classification import ClassificationPipeline
+from otx.runtime.images import resized
+from otx.runtime.items import Item
+from otx.runtime.pipeline import MAIN_GRAPH
+from otx.training.learner import Batch, Blueprint, Example, Learner, Stream
+from otx.training.ranks import Ranks
+
+_REFERENCE_WIDTH = 256
+_SMALLEST_DEVIATION = 0.1  # of the mean one: a channel that is silent on the training set must not be amplified
+
+
+class ClassificationLearner(Learner):
+    backbone: PooledBackbone
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.settings: ClassificationParameters = blueprint.settings
+        self.pipeline: ClassificationPipeline = blueprint.pipeline
+        self.backbone = PooledBackbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)
+        self.head = Head(self.backbone.width, len(self.pipeline.labels))
+
+    def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
+        pipeline, augmentation = self.pipeline, self.settings.augmentation
+
+        def example(index: int, random: np.random.Generator | None) -> Example:
+            item = items[index]
+            pixels = pipeline.pixels(item)
+            if random is None:
+                view = resized(pixels, pipeline.input_size)
+            else:
+                warp = Warp.stretch(pixels.shape, pipeline.input_size).jittered(augmentation, random)
+                view = recoloured(warp.image(pixels), augmentation, random)
+            known = torch.ones(len(pipeline.labels))
+            known[list(item.ignored_labels)] = 0
+            return {"image": image_tensor(view), "present": torch.from_numpy(pipeline.present(item)), "known": known}
+
+        return {"labeled": Stream(len(items), example)}
+
+    def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
+        batch = batches["labeled"]
+        logits = self.head(self.features(batch)[0])["logits"].float()
+        present, known = torch.stack(batch["present"]).float(), torch.stack(batch["known"])
+        smoothing = self.settings.learning_parameters.label_smoothing
+        losses = []
+        for group in map(list, self.pipeline.exclusive):
+            # An image teaches a group only if one of its labels applies: a vehicle says nothing about cat or dog.
+            applies = present[:, group].amax(1)
+            each = functional.cross_entropy(
+                logits[:, group], present[:, group], reduction="none", label_smoothing=smoothing
+            )
+            losses.append((each * applies).mean())
+        if labels := list(self.pipeline.independent):
+            each = functional.binary_cross_entropy_with_logits(logits[:, labels], present[:, labels], reduction="none")
+            losses.append((each * known[:, labels]).mean())
+        return {"loss": torch.stack(losses).sum()}
+
+    def graphs(self, with_features: bool) -> dict[str, nn.Module]:
+        return {
+            MAIN_GRAPH: ClassifierGraph(self.backbone, self.head, self.pipeline.logit_labels.tolist(), with_features)
+        }
+
+    def before_head_fit(self, features: Sequence[list[Tensor]], ranks: Ranks) -> None:
+        sums = torch.zeros(3, self.backbone.width, dtype=torch.float64)
+        for (vector,) in features:
+            sums += vector.double() ** torch.arange(3)[:, None]
+        count, total, squares = ranks.total(sums)
+        deviation = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
+        deviation = deviation.clamp(min=max(1e-6, _SMALLEST_DEVIATION * float(deviation.mean())))
+        self.head.centre.copy_(total / count)
+        self.head.scale.copy_((_REFERENCE_WIDTH / self.backbone.width) ** 0.5 / deviation)
+
+    def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
+        rows = {name: value.clone() for name, value in self.state_dict().items() if name.startswith("head.linear.")}
+        for new, label in enumerate(self.pipeline.labels):
+            for name in rows if label in labels else ():
+                rows[name][new] = weights[name][labels.index(label)]
+        super().adopt({**weights, **rows}, labels)

@@ -1,0 +1,68 @@
+"""The one task for exported models, of every family. Imports no torch."""
+
+from otx.algorithms.model_task import ModelTask, stored_files
+from otx.api.entities.datasets import DatasetEntity
+from otx.api.entities.metrics import Performance, ScoreMetric
+from otx.api.entities.model import ModelEntity, ModelFormat, ModelOptimizationType, ModelPrecision, OptimizationMethod
+from otx.api.entities.optimization_parameters import OptimizationParameters
+from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.errors import InputError
+from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
+from otx.data.labels import relabelled
+from otx.exporting.quantize import RECIPES, check_quantizable, quantize
+from otx.runtime.exported import open_files
+from otx.runtime.model import Model
+
+_SOURCE = "task_environment.model"
+
+
+class ExportedModelTask(ModelTask, IOptimizationTask):
+    """Infers with, evaluates, explains and quantizes the OpenVINO or ONNX model in `task_environment.model`."""
+
+    def __init__(self, task_environment: TaskEnvironment) -> None:
+        super().__init__(task_environment)
+        self._model = self._load()
+
+    def optimize(
+        self,
+        optimization_type: OptimizationType,
+        dataset: DatasetEntity,
+        output_model: ModelEntity,
+        optimization_parameters: OptimizationParameters | None = None,
+    ) -> None:
+        if optimization_type is not OptimizationType.POT:
+            raise InputError("An exported model is quantized after training. Pass OptimizationType.POT.")
+        update_progress = (optimization_parameters or OptimizationParameters()).update_progress
+        model = check_quantizable(self._current_model(), _SOURCE)
+        own_names = [label.name for label in self.task_environment.get_labels(include_empty=False)]
+        model_names = [label.name for label in self._own_labels(model)]
+        train, val = (
+            relabelled(items, own_names, model_names) for items in self._subsets(dataset, model.description.card.seed)
+        )
+        if not val:
+            raise InputError("There are no images to calibrate on. Give dataset items whose subset is TRAINING.")
+        activities = [""]
+
+        def report(activity: str, done: int, total: int) -> None:
+            if activity != activities[-1]:
+                activities.append(activity)
+            update_progress(int(100 * (len(activities) - 2 + done / total) / (2 * len(RECIPES) + 2)))
+
+        max_drop = model.description.settings.nncf_optimization.maximal_accuracy_degradation / 100
+        result = quantize(model, train or val, val, max_drop, report)
+        for key, content in result.files.items():
+            output_model.set_data(key, content)
+        before, after = result.report["before"], result.report["after"]
+        output_model.model_format = ModelFormat.OPENVINO
+        output_model.optimization_type = ModelOptimizationType.POT
+        output_model.optimization_methods = [OptimizationMethod.QUANTIZATION]
+        output_model.precision = [ModelPrecision.INT8]
+        output_model.has_xai = model.description.card.has_features
+        output_model.performance = Performance(ScoreMetric(*next(iter(after["metrics"].items()))))
+        output_model.latency = round(after["latency_ms"])
+        output_model.model_size_reduction = 1 - after["size_bytes"] / before["size_bytes"]
+        self._model = result.model
+        update_progress(100)
+
+    def _load(self) -> Model:
+        return open_files(stored_files(self.task_environment.model), _SOURCE, self.template)

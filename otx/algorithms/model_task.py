@@ -1,0 +1,151 @@
+"""The part of the entity API that needs only a loaded model, whichever runtime holds it. Imports no torch."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from otx.api.entities.dataset_item import DatasetItemEntity
+from otx.api.entities.datasets import DatasetEntity
+from otx.api.entities.explain_parameters import ExplainParameters
+from otx.api.entities.inference_parameters import InferenceParameters
+from otx.api.entities.label import LabelEntity
+from otx.api.entities.model import ModelEntity
+from otx.api.entities.result_media import ResultMediaEntity
+from otx.api.entities.resultset import ResultSetEntity
+from otx.api.entities.subset import Subset
+from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.errors import InputError
+from otx.api.parameters import declared, from_configurable, values_of
+from otx.api.usecases.adapters.model_adapter import ModelAdapter
+from otx.api.usecases.tasks.interfaces.evaluate_interface import IEvaluationTask
+from otx.api.usecases.tasks.interfaces.explain_interface import IExplainTask
+from otx.api.usecases.tasks.interfaces.inference_interface import IInferenceTask
+from otx.api.usecases.tasks.interfaces.unload_interface import IUnload
+from otx.data.entities import attach, items_from_entities
+from otx.data.splits import split_items
+from otx.runtime.card import pipeline_class
+from otx.runtime.items import Item, Prediction
+from otx.runtime.model import Answer, Model
+from otx.runtime.saliency import chosen_maps, coloured, parse_method
+
+
+class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
+    def __init__(self, task_environment: TaskEnvironment) -> None:
+        self.task_environment = task_environment
+        self.template = task_environment.model_template
+        self._model: Model | None = None
+
+    @property
+    def settings(self) -> Any:
+        """The environment's parameters as they are now, as the family's dataclass."""
+        return from_configurable(self.template.default_settings(), self.task_environment.get_hyper_parameters())
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return values_of(self.settings)
+
+    def infer(self, dataset: DatasetEntity, inference_parameters: InferenceParameters | None = None) -> DatasetEntity:
+        options = inference_parameters or InferenceParameters()
+        model = self._current_model()
+        labels, schema = self._own_labels(model), self.task_environment.label_schema
+        ellipses = getattr(getattr(self.settings, "postprocessing", None), "use_ellipse_shapes", False)
+        answers = model.candidates(
+            self._items(dataset.with_empty_annotations()), with_features=not options.is_evaluation
+        )
+        for entity, found in _paired(dataset, answers, options.update_progress):
+            found = model.pipeline.decided(found)
+            attach(entity, found, schema, self.task_environment.model, use_ellipses=ellipses, labels=labels)
+            if found.saliency is not None and not options.is_evaluation:
+                self._attach_saliency(entity, found, labels, options)
+        return dataset
+
+    def explain(self, dataset: DatasetEntity, explain_parameters: ExplainParameters | None = None) -> DatasetEntity:
+        options = explain_parameters or ExplainParameters()
+        model = self._current_model()
+        labels = self._own_labels(model)
+        answers = model.explanations(self._items(dataset.with_empty_annotations()), parse_method(options.explainer))
+        for entity, found in _paired(dataset, answers, options.update_progress):
+            self._attach_saliency(entity, found, labels, options)
+        return dataset
+
+    def evaluate(self, output_resultset: ResultSetEntity, evaluation_metric: str | None = None) -> None:
+        output_resultset.performance = pipeline_class(self.template).performance(output_resultset)
+
+    def unload(self) -> None:
+        self._model = None
+
+    @abstractmethod
+    def _load(self) -> Model:
+        """The model of the environment."""
+
+    def _current_model(self) -> Model:
+        """The loaded model. Parameters that the host moved from their defaults, such as a threshold, apply to it."""
+        if self._model is None:
+            self._model = self._load()
+        defaults = declared(self.template.default_settings())
+        moved = {
+            name: leaf.value
+            for name, leaf in declared(self.settings).items()
+            if leaf.value != defaults[name].value and leaf.affects != "ARCHITECTURE" and not leaf.unused
+        }
+        self._model.configure(moved, "the hyper-parameters")
+        return self._model
+
+    def _own_labels(self, model: Model) -> list[LabelEntity]:
+        """The environment's label objects, in the model's order. A label that was renamed is known by its id."""
+        own = self.task_environment.get_labels(include_empty=False)
+        stored = model.description.schema.get_labels(include_empty=False)
+        names = {label.name for label in stored}
+        by_both = {(label.id_, label.name): label for label in own}
+        by_name = {label.name: label for label in own}
+        renamed = {label.id_: label for label in own if label.name not in names and not label.id_.isdecimal()}
+        labels = []
+        for label in stored:
+            match = by_both.get((label.id_, label.name)) or by_name.get(label.name) or renamed.get(label.id_)
+            if match is None:
+                raise InputError(
+                    f"The model predicts '{label.name}', which the environment's label schema lacks. "
+                    "Use the schema that was saved with the model, or train on the new one first."
+                )
+            labels.append(match)
+        return labels
+
+    def _items(self, entities: Iterable[DatasetItemEntity]) -> list[Item]:
+        return items_from_entities(entities, self.task_environment.label_schema, self.template.task_type)
+
+    def _subsets(self, dataset: DatasetEntity, seed: int) -> tuple[list[Item], list[Item]]:
+        """The training and validation items. Without validation items, some are held out."""
+        train, val = (self._items(dataset.get_subset(subset)) for subset in (Subset.TRAINING, Subset.VALIDATION))
+        if train and not val:
+            train, val = split_items(train, self.template.task_type, seed)
+        return train, val or train
+
+    def _attach_saliency(
+        self,
+        entity: DatasetItemEntity,
+        found: Prediction,
+        labels: list[LabelEntity],
+        options: InferenceParameters | ExplainParameters,
+    ) -> None:
+        for index, saliency in chosen_maps(found, len(labels), options.explain_predicted_classes):
+            label = None if index is None else labels[index]
+            picture = coloured(saliency, entity.height, entity.width) if options.process_saliency_maps else saliency
+            name = label.name if label else "Saliency Map"
+            media = ResultMediaEntity(name, "saliency_map", entity.annotation_scene, picture, entity.roi, label)
+            entity.append_metadata_item(media, self.task_environment.model)
+
+
+def stored_files(model: ModelEntity | None) -> dict[str, bytes]:
+    """A model's data by key, without the flags and empty placeholders that callers of OTX 1.6 put there."""
+    adapters = model.model_adapters.items() if model else ()
+    return {key: data for key, adapter in adapters if isinstance(adapter, ModelAdapter) and (data := adapter.data)}
+
+
+def _paired(
+    dataset: DatasetEntity, answers: Generator[Answer, None, None], update_progress: Callable[[int], object]
+) -> Iterator[tuple[DatasetItemEntity, Prediction]]:
+    with closing(answers):
+        for done, (entity, (_, found)) in enumerate(zip(dataset, answers, strict=True), 1):
+            yield entity, found
+            update_progress(100 * done // len(dataset))

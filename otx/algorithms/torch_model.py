@@ -1,0 +1,100 @@
+"""A trained model that runs in torch."""
+
+from typing import Self
+
+import numpy as np
+import torch
+
+from otx.algorithms.backbones import Backbone
+from otx.api.entities.model_template import ModelTemplate
+from otx.api.errors import InputError
+from otx.api.utils.importing import get_impl_class
+from otx.exporting.options import ExportOptions
+from otx.exporting.packing import Files
+from otx.runtime.card import OpenedCard
+from otx.runtime.items import Arrays
+from otx.runtime.model import Model
+from otx.runtime.pipeline import MAIN_GRAPH, Graphs
+from otx.runtime.saliency import CLASS_WISE, EIGEN_CAM
+from otx.training.devices import Devices
+from otx.training.graphs import as_input, torch_graphs
+from otx.training.learner import Blueprint, Learner
+from otx.training.seeding import seeded_torch
+from otx.training.storage import StoredModel
+from otx.training.validation import BATCH
+
+
+def build_learner(description: OpenedCard, pretrained: bool) -> Learner:
+    """The one place where a template's task class makes a learner."""
+    blueprint = Blueprint(description.settings, description.pipeline, pretrained, description.card.architecture)
+    task_class = get_impl_class(description.template.entrypoints.base)
+    with seeded_torch(torch.device("cpu"), description.card.seed):
+        return task_class.build_learner(blueprint)
+
+
+def restore_learner(stored: StoredModel, source: object, template: ModelTemplate | None) -> Learner:
+    learner = build_learner(stored.card.open(source, template), pretrained=False)
+    try:
+        learner.load_state_dict(stored.weights)
+    except RuntimeError as error:
+        raise InputError(
+            f"{source}: its weights do not fit the model that it describes. Use an intact copy."
+        ) from error
+    return learner
+
+
+class TorchModel(Model):
+    def __init__(self, description: OpenedCard, learner: Learner, device: torch.device) -> None:
+        super().__init__(description)
+        self.learner = learner.to(device).eval()
+        self.device = device
+
+    @classmethod
+    def restored(
+        cls, stored: StoredModel, source: object, template: ModelTemplate | None = None, devices: Devices | None = None
+    ) -> Self:
+        device = (devices or Devices.chosen()).of_rank()
+        return cls(stored.card.open(source, template), restore_learner(stored, source, template), device)
+
+    def stored(self) -> StoredModel:
+        return StoredModel(
+            self.description.card, {name: value.cpu() for name, value in self.learner.state_dict().items()}
+        )
+
+    def graphs(self, *, with_features: bool = False, throughput: bool = False) -> Graphs:
+        return torch_graphs(self.learner, self.device, with_features)
+
+    def batch_and_threads(self) -> tuple[int, int]:
+        return BATCH, 0  # torch's own threads already use every core
+
+    def explaining_graphs(self, method: str) -> Graphs:
+        graphs = self.graphs(with_features=True)
+        if method == CLASS_WISE:
+            return graphs
+        backbone = next((module for module in self.learner.modules() if isinstance(module, Backbone)), None)
+        if backbone is None:
+            raise InputError(f"This model has no timm backbone for {method} to read. Use {CLASS_WISE}.")
+
+        def run(inputs: Arrays) -> Arrays:
+            with torch.no_grad():
+                features = backbone(as_input(inputs["image"], self.device))[-1]
+            maps = (_first_component(features) if method == EIGEN_CAM else features.mean(1)).cpu().numpy()
+            return graphs[MAIN_GRAPH](inputs) | {"saliency_map": np.repeat(maps[:, None], len(self.pipeline.labels), 1)}
+
+        return {**graphs, MAIN_GRAPH: run}
+
+    def export(self, options: ExportOptions) -> Files:
+        from otx.exporting.export import export_model  # onnx is slow to import, and predicting does not need it
+
+        on_cpu = self.device.type == "cpu"
+        learner = self.learner if on_cpu else restore_learner(self.stored(), "The model", self.description.template)
+        return export_model(learner, self.description, options)
+
+
+def _first_component(features: torch.Tensor) -> torch.Tensor:
+    """Each position's projection on the direction in which the features vary most."""
+    positions = features.flatten(2).transpose(1, 2)
+    centred = positions - positions.mean(1, keepdim=True)
+    projection = torch.linalg.svd(centred, full_matrices=False).U[..., 0]
+    # The direction's sign is arbitrary: let the rarer side, usually the object, be the bright one.
+    return (projection * projection.pow(3).sum(1, keepdim=True).sign()).view(len(features), *features.shape[2:])

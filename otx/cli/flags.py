@@ -1,0 +1,30 @@
+"""The flags that several commands share, each declared once."""
+
+from typing import Any
+
+_ROOTS = "one subset's folder or a whole dataset; several with commas between them"
+
+FLAGS: dict[str, dict[str, Any]] = {
+    "template": {"nargs": "?", "metavar": "TEMPLATE", "help": "A template's id, name or path."},
+    "--task": {"help": "A task type, such as classification or detection. Default: detected from the data."},
+    "--train-type": {"metavar": "TYPE", "help": "How labels are used. Default: Incremental."},
+    "--train-data-roots": {"metavar": "DIR", "help": f"Training data: {_ROOTS}."},
+    "--val-data-roots": {"metavar": "DIR", "help": "Validation data. Default: the dataset's own, else a seeded split."},
+    "--test-data-roots": {"metavar": "DIR", "help": f"Test data: {_ROOTS}."},
+    "--train-ann-files": {"metavar": "FILE", "help": "COCO annotations to use for training."},
+    "--val-ann-files": {"metavar": "FILE", "help": "COCO annotations to use for validation."},
+    "--test-ann-files": {"metavar": "FILE", "help": "COCO annotations to use for testing."},
+    "--data": {"metavar": "FILE", "help": "A data.yaml that names the data roots."},
+    "--load-weights": {"metavar": "PATH", "help": "A .pth, .xml or .onnx file, or an earlier command's output folder."},
+    "--input": {"also": ["-i"], "required": True, "metavar": "PATH", "help": "An image, a folder or a video."},
+    "--output": {"also": ["-o"], "metavar": "DIR", "help": "Where to write. Default: a dated folder under outputs/."},
+    "--workspace": {"metavar": "DIR", "help": "The workspace. Default: the current folder, if it is one."},
+    "--force": {"action": "store_true", "help": "Replace results that exist already."},
+    "--seed": {"type": int, "help": "Seeds the split, the new weights and the augmentation. Default: 0."},
+    "--deterministic": {"action": "store_true", "help": "Use only GPU kernels that repeat exactly."},
+    "--time-budget": {"metavar": "TIME", "help": "The most time to train for, such as 90s, 10m or 1h30m."},
+}
+
+MODEL = ("template", "--load-weights")
+TRAINING_DATA = ("--train-data-roots", "--val-data-roots", "--train-ann-files", "--val-ann-files")
+RESULTS = ("--output", "--workspace", "--force", "params")

@@ -1,0 +1,79 @@
+"""The `otx` program. It alone turns exceptions into exit statuses."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+
+import otx
+from otx.api.errors import InputError, OTXError, nearest_hint
+
+STARTED = time.time()
+
+# Written out here, so that the top-level help imports no command.
+COMMANDS = {
+    "quickstart": "Run the whole job, from images to an INT8 model, on your folder or on a sample.",
+    "find": "List the templates or the backbones.",
+    "check": "Report every fault of a dataset, and its class counts.",
+    "build": "Make a workspace, in which the other commands need no flags.",
+    "train": "Train a model.",
+    "eval": "Score a model on labelled images.",
+    "predict": "Run a model on an image, a folder or a video.",
+    "export": "Export a model to OpenVINO or ONNX, and check it against torch.",
+    "optimize": "Quantize a model to INT8, within an allowed loss of accuracy.",
+    "explain": "Write saliency maps.",
+}
+BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    debug = "--debug" in words
+    try:
+        return _run([word for word in words if word != "--debug"], debug, STARTED if argv is None else time.time())
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Exception, KeyboardInterrupt) as error:
+        if debug:
+            import traceback
+
+            traceback.print_exc()
+        message, status = _verdict(error)
+        print(f"otx: {message}", file=sys.stderr)
+        return status
+
+
+def _run(words: list[str], debug: bool, started: float) -> int:
+    if not words or words[0] in ("-h", "--help"):
+        lines = "".join(f"  {name:<12}{summary}\n" for name, summary in COMMANDS.items())
+        usage = "usage: otx COMMAND [TEMPLATE] [flags] [params --group.name VALUE ...]"
+        print(f"{usage}\n\n{otx.__doc__}\n\n{lines}\n`otx COMMAND --help` lists a command's flags.")
+        return 0 if words else BAD_INPUT
+    if words[0] == "--version":
+        print(f"otx {otx.__version__}")
+        return 0
+    if words[0] not in COMMANDS:
+        raise InputError(
+            f"There is no command '{words[0]}'. {nearest_hint(words[0], [*COMMANDS, '--help', '--version'])}"
+        )
+    from otx.cli.parsing import Parser
+    from otx.cli.terminal import Terminal
+
+    command = import_module(f"otx.cli.{words[0]}")
+    parser = Parser(f"otx {words[0]}", COMMANDS[words[0]])
+    command.add_arguments(parser)
+    arguments = parser.arguments(words[1:])
+    with Terminal(debug, started) as terminal:
+        return command.run(arguments, terminal) or 0
+
+
+def _verdict(error: BaseException) -> tuple[str, int]:
+    if isinstance(error, KeyboardInterrupt):
+        return " ".join(["interrupted.", *getattr(error, "__notes__", ())]), INTERRUPTED
+    if isinstance(error, OTXError):
+        return f"error: {error}", BAD_INPUT if isinstance(error, InputError) else FAILED
+    if isinstance(error, OSError) and error.strerror:
+        return f"error: {error.filename or 'The system'}: {error.strerror}.", FAILED
+    return f"error: {type(error).__name__}: {error}\nRun it again with --debug for the traceback.", FAILED

@@ -1,0 +1,25 @@
+"""`otx quickstart`."""
+
+from typing import Any
+
+import otx
+from otx.cli.parsing import Parser
+from otx.cli.terminal import Terminal
+from otx.runtime.machine import keep_freed_memory
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("data", nargs="?", metavar="DATA", help="A dataset's folder. Default: generated shapes.")
+    parser.add_argument("--template", help="A template's id, name or path. Default: chosen from the data.")
+    parser.add_argument("-o", "--output", metavar="DIR", help="Default: otx-quickstart.")
+    parser.add_argument("--time-budget", metavar="TIME", help="The most time to train for. Default: 2m.")
+    parser.add("--force", "params")
+
+
+def run(arguments: dict[str, Any], terminal: Terminal) -> None:
+    keep_freed_memory()
+    result = otx.quickstart(**arguments, progress=terminal.progress)
+    terminal.table(
+        ["Metric", "torch", "INT8"], [[name, value, result["int8"][name]] for name, value in result["torch"].items()]
+    )
+    terminal.say(f"The INT8 model is {result['weights']}, and its answers are in {result['predictions']}")

@@ -1,0 +1,112 @@
+"""What a command shows: results on standard output; progress and the log on standard error."""
+
+import logging
+import re
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from otx.training.events import Event
+
+_SECONDS_BETWEEN_LINES = 15  # of progress, where there is no terminal to redraw
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """Names from users' files stay text: they cannot send the terminal a command."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+class Terminal(logging.Handler):
+    def __init__(self, debug: bool, started: float) -> None:
+        super().__init__()
+        self.debug, self.started = debug, started
+        self._bars: Any = None
+        self._activity, self._began, self._done_at_first, self._said = "", 0.0, 0, time.monotonic()
+        self._filters = warnings.catch_warnings()
+
+    def __enter__(self) -> Self:
+        logger = logging.getLogger("otx")
+        self._level_before = logger.level
+        logger.addHandler(self)
+        logger.setLevel(logging.DEBUG if self.debug else logging.INFO)
+        self._filters.__enter__()
+        if not (self.debug or sys.warnoptions):
+            warnings.simplefilter("ignore")  # those of other libraries, on which a user cannot act
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end_bars()
+        self._filters.__exit__(None, None, None)
+        logging.getLogger("otx").removeHandler(self)
+        logging.getLogger("otx").setLevel(self._level_before)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(("warning: " if record.levelno >= logging.WARNING else "") + plain(self.format(record)), file=sys.stderr)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        self._end_bars()
+        cells = [[f"{cell:.4f}" if isinstance(cell, float) else plain(cell) for cell in row] for row in (header, *rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        for row in cells:
+            print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+    def say(self, text: str) -> None:
+        self._end_bars()
+        print(plain(text))
+
+    def progress(self, event: "Event") -> None:
+        from otx.training.events import Progress
+
+        if not isinstance(event, Progress):
+            return
+        now = time.monotonic()
+        if event.activity != self._activity:
+            self._activity, self._began, self._done_at_first = event.activity, now, event.done
+        pace = (now - self._began) / max(1, event.done - self._done_at_first)
+        left = f"{_clock(pace * (event.total - event.done))} left" if event.total and now - self._began > 1 else ""
+        count = f"{event.done}/{event.total}" if event.total else str(event.done)
+        # Early stopping can only shorten the run, so its estimate is an upper bound.
+        spent = time.time() - self.started
+        whole = f"at most {_clock(spent / event.overall - spent)} left" if event.overall > 0.01 else ""
+        if sys.stderr.isatty():
+            self._draw(event, f"{count}  {left}", whole)
+        elif now - self._said > _SECONDS_BETWEEN_LINES:
+            self._said = now
+            print(
+                ", ".join(filter(None, [f"{event.activity} {count}", left, whole and f"run: {whole}"])), file=sys.stderr
+            )
+
+    def _draw(self, event: "Any", note: str, whole: str) -> None:
+        if self._bars is None:
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn
+
+            columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[note]}")
+            self._bars = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)
+            self._step, self._run = (self._bars.add_task("", total=None, note="", visible=False) for _ in range(2))
+            self._bars.start()
+        self._bars.update(
+            self._step,
+            description=event.activity,
+            completed=event.done,
+            total=event.total or None,
+            note=note,
+            visible=True,
+        )
+        self._bars.update(
+            self._run, description="Run", completed=event.overall, total=1, note=whole, visible=bool(whole)
+        )
+
+    def _end_bars(self) -> None:
+        if self._bars is not None:
+            self._bars.stop()
+            self._bars = None
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(max(0, seconds)), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}" if minutes >= 60 else f"{minutes}:{rest:02d}"

@@ -1,0 +1,31 @@
+"""`otx check`: every fault of a dataset, in one pass."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from otx.api.templates import parse_task_type
+from otx.data import check_data
+from otx.experiments.outputs import PathLike, Paths, check_writable, output_folder
+from otx.experiments.settings import absolute_paths
+from otx.experiments.workspace import Workspace
+from otx.runtime.files import write_json
+
+logger = logging.getLogger(__name__)
+
+CHECK_FILE = "check.json"
+
+
+def check(
+    data: Paths, *, task: str | None = None, output: PathLike | None = None, force: bool = False
+) -> dict[str, Any]:
+    """Write and return the content of check.json. Faults are listed there, not raised."""
+    space = Workspace.find(None)
+    folder = output_folder(output, space.folder if space else None, "check")
+    check_writable(folder, [CHECK_FILE], force)
+    report = check_data(
+        absolute_paths(data, Path(), "The data"), None if task is None else parse_task_type(str(task))
+    ).report()
+    write_json(folder / CHECK_FILE, report)
+    logger.info("Wrote %s.", folder / CHECK_FILE)
+    return report

@@ -1,0 +1,46 @@
+"""`otx find`: the installed templates and backbones."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatch
+from typing import Any
+
+from otx.api.templates import installed_templates, parse_task_type
+
+_LIBRARIES = ("otx", "timm", "mmcls", "mmdet", "mmseg", "torchvision", "pytorchcv")  # what OTX 1.6 took here
+
+
+def find(*, task: str | None = None, backbone: Sequence[str] | str | None = None) -> list[dict[str, Any]]:
+    """The templates, of one task if given. With `backbone`, the backbones whose names contain one of those texts."""
+    wanted = None if task is None else parse_task_type(str(task))
+    if backbone is not None:
+        return _backbones([backbone] if isinstance(backbone, str) else backbone)
+    return [
+        {
+            "id": template.model_template_id,
+            "name": template.name,
+            "task_type": template.task_type.name,
+            "category": template.model_category.name,
+            "path": template.model_template_path,
+            "weights_licence": template.weights_licence,
+            "default": template.is_default_for_task,
+            "summary": template.summary,
+        }
+        for template in installed_templates()
+        if wanted in (None, template.task_type)
+    ]
+
+
+def _backbones(texts: Sequence[str]) -> list[dict[str, Any]]:
+    import timm
+
+    from otx.algorithms.backbones import DINOV2
+
+    licences = dict.fromkeys(DINOV2, "apache-2.0")
+    for name in timm.list_pretrained():
+        licences[name] = getattr(timm.get_pretrained_cfg(name), "license", None) or "see its model card"
+    patterns = [f"*{text.lower()}*" for text in texts if text.lower() not in _LIBRARIES] or ["*"]
+    return [
+        {"name": name, "weights_licence": licence}
+        for name, licence in licences.items()
+        if any(fnmatch(name, pattern) for pattern in patterns)
+    ]

@@ -1,0 +1,82 @@
+"""Where a command writes, and the promise that it overwrites nothing unasked."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from otx.api.errors import InputError
+from otx.runtime.files import write_bytes
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+
+OUTPUTS = "outputs"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `train`, `export` and `optimize` return. It can stand wherever a model's path is wanted."""
+
+    output: Path
+    weights: Path
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+    def __fspath__(self) -> str:
+        return str(self.weights)
+
+
+def output_folder(output: PathLike | None, workspace: Path | None, command: str, inside: str = "") -> Path:
+    """The folder that the user named, or else a new dated one. It is not made until there is something to write."""
+    if output is not None:
+        return Path(output).expanduser()
+    stem = f"{datetime.now():%Y%m%d_%H%M%S}_{command}"
+    names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+    return next(folder for name in names if not (folder := (workspace or Path()) / OUTPUTS / name).exists()) / inside
+
+
+def check_writable(folder: Path, names: Iterable[PathLike], force: bool, advice: str = "") -> None:
+    """Fail now, not after the long work, if these files cannot or may not be written."""
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"{nearest}: is not a folder, so nothing can be written there. Choose another output.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"{nearest}: is read-only. Choose another output folder.")
+    if not force and (taken := next((folder / name for name in names if os.path.lexists(folder / name)), None)):
+        raise InputError(
+            f"{taken}: exists already. Choose another output folder, or add --force to replace it.{advice}"
+        )
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    # The largest first: if the disk fills, it most likely does so before any file has been replaced.
+    for name in sorted(files, key=lambda name: -len(files[name])):
+        write_bytes(folder / name, files[name])
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Keep with a run whatever this thread logs, at the level that the host has chosen."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handler = _QuietFileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    thread = threading.get_ident()
+    handler.addFilter(lambda _: threading.get_ident() == thread)
+    logging.getLogger("otx").addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger("otx").removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
+
+
+class _QuietFileHandler(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the write that matters."""

@@ -1,0 +1,124 @@
+"""The files of a training run."""
+
+import logging
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+import otx
+from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE
+from otx.api.entities.model_template import ModelTemplate
+from otx.api.errors import InputError
+from otx.api.serialization.label_mapper import label_schema_to_bytes
+from otx.data import LabelledData
+from otx.experiments.outputs import Run, logging_to, write_files
+from otx.experiments.train_config import CONFIG_FILES, config_files
+from otx.experiments.train_plan import TrainPlan
+from otx.runtime.files import write_bytes, write_json
+from otx.training.events import EpochResult, Event, Listener
+from otx.training.job import Job
+from otx.training.launch import launch
+from otx.training.state import RunState
+from otx.training.tracking import TensorBoardCurves
+
+logger = logging.getLogger(__name__)
+
+SCHEMA_FILE, METRICS_FILE, REPORT_FILE, CHECK_FILE = (
+    "models/label_schema.json",
+    "metrics.json",
+    "cli_report.log",
+    "logs/check.json",
+)
+RUN_FILES = (WEIGHTS_FILE, CHECKPOINT_FILE, SCHEMA_FILE, METRICS_FILE, REPORT_FILE, CHECK_FILE, *CONFIG_FILES)
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    lock = filelock.FileLock(folder / CHECKPOINT_FILE.with_name(".lock"))
+    try:
+        (folder / CHECKPOINT_FILE).parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"{folder}: another run is training here. Wait for it, or choose another output.") from None
+    try:
+        for leftover in (folder / CHECKPOINT_FILE).parent.glob(".ranks-*"):  # of a run that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
+        yield
+    finally:
+        lock.release()
+
+
+def clear_run(folder: Path) -> None:
+    """Remove an earlier run, so that none of its files can be taken for this one's."""
+    for path in (*(folder / name for name in RUN_FILES), *folder.glob("logs/events.out.tfevents.*.otx")):
+        path.unlink(missing_ok=True)
+
+
+def run_in(job: Job, plan: TrainPlan, labelled: LabelledData, folder: Path, progress: Listener) -> Run:
+    write_files(folder, config_files(job.notes["config"]) | {SCHEMA_FILE: label_schema_to_bytes(labelled.schema)})
+    write_json(folder / CHECK_FILE, labelled.report())
+    tensorboard = TensorBoardCurves(folder / "logs")
+
+    def listen(event: Event) -> None:
+        if isinstance(event, EpochResult):
+            tensorboard.add(event)
+            logger.info("%s", event)
+        progress(event)
+
+    with logging_to(folder / "logs" / "otx.log"):
+        size = "x".join(map(str, job.pipeline.input_size))
+        logger.info(
+            "Training on %d images and validating on %d, at %s, in %s.", len(job.train), len(job.val), size, folder
+        )
+        try:
+            state = launch(job, plan.devices, listen, lambda: False)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"To go on: otx train --resume-from {shlex.quote(str(folder))}")
+            raise
+        logger.info("Stopped after epoch %d: %s.", state.epoch, state.stop_reason)
+    metrics = _metrics(state, plan.template, labelled)
+    write_json(folder / METRICS_FILE, metrics)
+    write_bytes(folder / REPORT_FILE, _report(metrics, plan, folder).encode(errors="backslashreplace"))
+    return Run(folder, folder / WEIGHTS_FILE, metrics)
+
+
+def _metrics(state: RunState, template: ModelTemplate, labelled: LabelledData) -> dict[str, Any]:
+    best = [result for result in state.results() if result.is_best][-1]
+    return {
+        "format_version": 1,
+        "template": template.model_template_id,
+        "main_metric": next(iter(best.validation)),
+        "validation": best.validation,
+        "best_epoch": best.epoch,
+        "stop_reason": state.stop_reason,
+        "seconds": state.seconds,
+        "images": {name: len(items) for name, items in labelled.subsets.items()},
+        "skipped_images": labelled.skipped,
+        "epochs": [asdict(result) for result in state.results()],
+    }
+
+
+def _report(metrics: dict[str, Any], plan: TrainPlan, folder: Path) -> str:
+    facts = {
+        "otx": otx.__version__,
+        "Python": sys.version.split()[0],
+        "Template": metrics["template"],
+        "Training data": ", ".join(plan.config.train_data_roots or ()),
+        "Validation data": ", ".join(plan.config.val_data_roots or ["the dataset's own, or a seeded split"]),
+        "Images": ", ".join(f"{count} {name}" for name, count in metrics["images"].items()),
+        "Ranks": f"{plan.devices.processes} on {plan.devices.kind}",
+        "Seed": plan.config.seed,
+        "Epochs": f"{len(metrics['epochs'])} in {metrics['seconds']:.0f} s; stopped by: {metrics['stop_reason']}",
+        "Best epoch": metrics["best_epoch"],
+        **{f"Validation {name}": f"{value:.4f}" for name, value in metrics["validation"].items()},
+        "Weights": (folder / WEIGHTS_FILE).absolute(),
+        "Settings": (folder / CONFIG_FILES[0]).absolute(),
+    }
+    return "".join(f"{name}: {value}\n" for name, value in facts.items())

@@ -1,0 +1,42 @@
+"""Reading the files in which a user or an earlier run has written settings."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from otx.api.errors import InputError
+from otx.api.utils.settings_files import read_settings
+from otx.api.utils.versions import check_version
+
+FORMAT_VERSION = 1
+_GROUP_FACTS = ("type", "header", "description", "visible_in_ui", "id")
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """A file's entries. One that a person wrote needs no format version."""
+    entries = read_settings(path)
+    stated = str(entries.pop("format_version", FORMAT_VERSION))
+    check_version(int(stated) if stated.isdecimal() else None, FORMAT_VERSION, path)
+    return entries
+
+
+def parameter_values(entries: dict[str, Any]) -> dict[str, Any]:
+    """Plain values, from those or from the layout of OTX 1.6, in which each parameter is a mapping of its own."""
+    described = entries.get("type") in ("CONFIGURABLE_PARAMETERS", "PARAMETER_GROUP")
+    values = {}
+    for key, entry in entries.items():
+        if isinstance(entry, dict) and ("value" in entry or "default_value" in entry):
+            values[key] = entry.get("value", entry.get("default_value"))
+        elif not (described and key in _GROUP_FACTS):
+            values[key] = parameter_values(entry) if isinstance(entry, dict) else entry
+    return values
+
+
+def absolute_paths(value: Any, base: Path, what: str) -> list[str]:
+    """One path, several with commas between them, or a list. A path that exists is never split at its commas."""
+    if isinstance(value, str) and not (base / Path(value).expanduser()).exists():
+        value = [part.strip() for part in value.split(",") if part.strip()]
+    parts = value if isinstance(value, list | tuple) else [value]
+    if not parts or not all(isinstance(part, str | os.PathLike) and os.fspath(part) for part in parts):
+        raise InputError(f"{what} must be a path or a list of paths, not {value!r}.")
+    return [str((base / Path(part).expanduser()).absolute()) for part in parts]

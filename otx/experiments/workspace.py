@@ -1,0 +1,193 @@
+"""A folder that remembers a template, parameters and data, so that commands run in it need no flags."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from otx.api.entities.model_template import ModelTemplate, parse_model_template
+from otx.api.errors import InputError, nearest_hint
+from otx.api.parameters import declared
+from otx.api.templates import TEMPLATE_FILE
+from otx.api.utils.settings_files import read_settings
+from otx.experiments.outputs import OUTPUTS, PathLike, check_writable, write_files
+from otx.experiments.settings import FORMAT_VERSION, absolute_paths, read_versioned
+from otx.experiments.train_config import TrainConfig
+
+logger = logging.getLogger(__name__)
+
+CONFIGURATION_FILE, DATA_FILE = "configuration.yaml", "data.yaml"
+FILES = (TEMPLATE_FILE, CONFIGURATION_FILE, DATA_FILE)
+LATEST = "latest_trained_model"
+_DATA_KEYS = {
+    **dict.fromkeys(("train", "val", "test"), ("data-roots", "ann-files")),
+    "unlabeled": ("data-roots", "file-list"),
+}
+
+DataPaths = dict[str, list[str]]  # by argument name, such as train_data_roots
+
+
+@dataclass(frozen=True)
+class Workspace:
+    folder: Path
+
+    @classmethod
+    def find(cls, folder: PathLike | None) -> Self | None:
+        """The workspace that was named, which must exist; else the current folder, if it is one."""
+        path = Path(folder or ".").expanduser()
+        if is_workspace(path):
+            return cls(path)
+        if folder is not None:
+            raise InputError(
+                f"{path}: is not a workspace, as it has no {TEMPLATE_FILE} and {DATA_FILE}. Run `otx build`."
+            )
+        return None
+
+    @classmethod
+    def create(
+        cls, folder: Path, template: ModelTemplate, settings: Any, data: DataPaths, run: Mapping[str, Any] | None = None
+    ) -> Self:
+        """`run` holds settings such as the seed, which configuration.yaml keeps beside the parameters."""
+        subsets = {
+            subset: {key: _one_or_many(data.get(_argument(subset, key))) for key in keys}
+            for subset, keys in _DATA_KEYS.items()
+        }
+        entries = read_settings(template.model_template_path)
+        if template.hyper_parameters.base_path:
+            base = Path(template.model_template_path).parent / template.hyper_parameters.base_path
+            entries["hyper_parameters"]["base_path"] = str(base)
+        texts = {
+            TEMPLATE_FILE: f"# The values in {CONFIGURATION_FILE} override those here.\n{_yaml(entries)}",
+            CONFIGURATION_FILE: _yaml({"format_version": FORMAT_VERSION, **(run or {})}) + _commented_values(settings),
+            DATA_FILE: _yaml({"format_version": FORMAT_VERSION, "data": subsets}),
+        }
+        write_files(folder, {name: text.encode() for name, text in texts.items()})
+        return cls(folder)
+
+    @cached_property
+    def template(self) -> ModelTemplate:
+        return parse_model_template(self.folder / TEMPLATE_FILE)
+
+    @cached_property
+    def data(self) -> DataPaths:
+        return read_data_file(self.folder / DATA_FILE)
+
+    def configuration(self) -> TrainConfig:
+        path = self.folder / CONFIGURATION_FILE
+        return TrainConfig.read(path) if path.is_file() else TrainConfig()
+
+    def latest_model(self) -> Path:
+        link = self.folder / OUTPUTS / LATEST
+        if not link.exists():
+            raise InputError(
+                f"{self.folder.absolute()}: has no trained model yet. Run `otx train`, or give --load-weights."
+            )
+        return link
+
+    def mark_latest(self, run: Path) -> None:
+        link = self.folder / OUTPUTS / LATEST
+        link.parent.mkdir(exist_ok=True)
+        fresh = link.with_name(f".{LATEST}.{os.getpid()}")
+        try:
+            fresh.symlink_to(os.path.relpath(run.resolve(), link.parent.resolve()), target_is_directory=True)
+            fresh.replace(link)
+        except OSError as error:
+            logger.warning("%s could not be linked (%s). Name the model with --load-weights.", link, error.strerror)
+
+
+def is_workspace(folder: Path) -> bool:
+    return (folder / TEMPLATE_FILE).is_file() and (folder / DATA_FILE).is_file()
+
+
+def workspace_for_run(
+    named: PathLike | None, template: ModelTemplate, settings: Any, data: DataPaths, force: bool
+) -> Workspace:
+    """A workspace for a run that has none. An earlier one is used again if it has the same template and data."""
+    stem = default_folder(template)
+    folders = [Path(named).expanduser()] if named else (Path(f"{stem}-{n}") if n > 1 else stem for n in count(1))
+    for folder in folders:
+        if named or not folder.exists():
+            check_writable(folder, FILES, force)
+            break
+        earlier = Workspace(folder)
+        if is_workspace(folder) and (earlier.data, earlier.template.model_template_id) == (
+            data,
+            template.model_template_id,
+        ):
+            return earlier
+    return Workspace.create(folder, template, settings, data)
+
+
+def default_folder(template: ModelTemplate) -> Path:
+    return Path(f"otx-workspace-{template.task_type}")
+
+
+def read_data_file(path: PathLike) -> DataPaths:
+    """The paths in a data.yaml. Relative ones start at its folder."""
+    path = Path(path)
+    paths = {}
+    subsets = _checked(
+        _checked(read_versioned(path), ("data",), path, "the file").get("data"), _DATA_KEYS, path, "data"
+    )
+    for subset, entries in subsets.items():
+        spelt = (
+            {key.replace("_", "-"): value for key, value in entries.items()} if isinstance(entries, dict) else entries
+        )
+        for key, value in _checked(spelt, _DATA_KEYS[subset], path, f"data.{subset}").items():
+            if value:
+                paths[_argument(subset, key)] = absolute_paths(value, path.parent, f"In {path}, data.{subset}.{key}")
+    return paths
+
+
+def data_paths(given: Mapping[str, Any], data: PathLike | None, workspace: Workspace | None) -> DataPaths:
+    """Each subset's paths from the arguments, else from the `data` file, else from the workspace."""
+    stated = {name: absolute_paths(value, Path(), name) for name, value in given.items() if value is not None}
+    stored = read_data_file(data) if data else workspace.data if workspace else {}
+    # Annotation files belong to the root that they were stored with.
+    replaced = {name.removesuffix("data_roots") + "ann_files" for name in stated if name.endswith("data_roots")}
+    return {name: paths for name, paths in stored.items() if name not in replaced} | stated
+
+
+def _checked(entries: Any, valid: Any, path: Path, where: str) -> dict[str, Any]:
+    if not isinstance(entries or {}, dict):
+        raise InputError(f"In {path}, {where} must be a mapping with the keys {', '.join(valid)}.")
+    for key in entries or {}:
+        if key not in valid:
+            raise InputError(f"In {path}, {where} has the unknown key '{key}'. {nearest_hint(key, valid)}")
+    return entries or {}
+
+
+def _argument(subset: str, key: str) -> str:
+    return f"{subset}_{key.replace('-', '_')}"
+
+
+def _one_or_many(paths: list[str] | None) -> str | list[str] | None:
+    return paths[0] if paths and len(paths) == 1 else paths
+
+
+def _yaml(content: Any) -> str:
+    return yaml.safe_dump(json.loads(json.dumps(content)), sort_keys=False, allow_unicode=True)
+
+
+def _commented_values(settings: Any) -> str:
+    lines, open_groups = [], list[str]()
+    for name, leaf in declared(settings).items():
+        *groups, key = name.split(".")
+        if leaf.unused:
+            continue
+        for depth, group in enumerate(groups):
+            if open_groups[: depth + 1] != groups[: depth + 1]:
+                lines.append(f"{'  ' * depth}{group}:")
+        open_groups, indent = groups, "  " * len(groups)
+        lines += [
+            f"{indent}# {leaf.description}",
+            indent + _yaml({key: leaf.value}).strip().replace("\n", f"\n{indent}"),
+        ]
+    return "\n".join(lines) + "\n"

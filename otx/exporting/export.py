@@ -1,0 +1,86 @@
+"""The one export path: trace to ONNX, convert if OpenVINO is wanted, then run the result against torch."""
+
+import io
+import logging
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from otx.api.errors import OTXError
+from otx.exporting.options import ExportOptions
+from otx.exporting.packing import Files, pack_onnx, pack_openvino
+from otx.exporting.recording import recorded_inputs
+from otx.exporting.tracing import store_weights_as_half, trace
+from otx.runtime.card import OpenedCard
+from otx.runtime.exported import ExportedModel, OpenVINOModel, open_files
+from otx.runtime.graphs import OpenVINOGraph
+from otx.runtime.items import Arrays
+from otx.runtime.pipeline import Pipeline
+from otx.training.graphs import TorchGraph, as_input, torch_graphs
+from otx.training.learner import Learner
+
+logger = logging.getLogger(__name__)
+
+TOLERANCES = {"FP32": 2e-3, "FP16": 5e-2}
+_NOTABLE_FP16_MISMATCH = 1e-2
+_CPU = torch.device("cpu")
+
+
+def export_model(learner: Learner, description: OpenedCard, options: ExportOptions) -> Files:
+    """The files of a checked export. The learner must be on the CPU, and is left as it was."""
+    pipeline = description.pipeline
+    graphs = torch_graphs(learner, _CPU, options.dump_features)
+    examples = recorded_inputs(pipeline, graphs, pipeline.probes(), most=3)
+    models = {}
+    for name, graph in graphs.items():
+        # Traced on two rows and checked on one and three, so that a batch size baked into the graph shows.
+        example = _joined((examples[name] * 2)[: 2 if pipeline.dynamic_batch else 1])
+        tensors = {key: as_input(value, _CPU) for key, value in example.items()}
+        models[name] = trace(graph.module, tensors, graph(example), pipeline.dynamic_batch, options.opset)
+    precision = "FP16" if options.half_precision else "FP32"
+    card = replace(description.card, graphs=list(graphs), precision=precision, has_features=options.dump_features)
+    description = replace(description, card=card)
+    if options.export_type == "onnx":
+        for model in models.values() if options.half_precision else ():
+            store_weights_as_half(model)
+        files = pack_onnx(models, description)
+    else:
+        import openvino
+
+        networks = {
+            name: openvino.convert_model(io.BytesIO(model.SerializeToString())) for name, model in models.items()
+        }
+        files = pack_openvino(networks, description)
+    check_export(open_files(files, "The export", description.template), graphs, examples, pipeline)
+    return files
+
+
+def check_export(
+    exported: ExportedModel, originals: dict[str, TorchGraph], examples: dict[str, list[Arrays]], pipeline: Pipeline
+) -> None:
+    precision = exported.description.card.precision
+    mismatches = []
+    for name, graph in exported.graphs().items():
+        batch = _joined((examples[name] * 3)[:3])
+        expected = originals[name](batch)
+        answers = [graph(batch)]
+        if pipeline.dynamic_batch:
+            whole = OpenVINOGraph(exported.networks[name]) if isinstance(exported, OpenVINOModel) else graph
+            answers.append(whole.run(batch))
+        for actual in answers:
+            fits = all(key in actual and actual[key].shape == value.shape for key, value in expected.items())
+            mismatches.append(pipeline.mismatch(name, expected, actual) if fits else np.inf)
+    worst = float(np.max(mismatches))
+    if not worst <= TOLERANCES[precision]:
+        remedy = "Export without --half-precision." if precision == "FP16" else "Try another --opset or backbone."
+        raise OTXError(
+            f"The {precision} export differs from torch by {worst:.2g} of the outputs' size, where "
+            f"{TOLERANCES[precision]} is allowed, so nothing was written. {remedy}"
+        )
+    level = logging.WARNING if worst > _NOTABLE_FP16_MISMATCH else logging.INFO
+    logger.log(level, "With %s weights, computed in FP32, the export differs from torch by %.1e.", precision, worst)
+
+
+def _joined(rows: list[Arrays]) -> Arrays:
+    return {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}

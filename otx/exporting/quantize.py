@@ -1,0 +1,154 @@
+"""Post-training INT8: the most thorough quantization that keeps the main metric within the allowed drop."""
+
+import logging
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from otx.api.errors import InputError, OTXError
+from otx.exporting.packing import Files, pack_openvino
+from otx.exporting.quiet_nncf import quiet_nncf
+from otx.exporting.recording import recorded_inputs
+from otx.exporting.sensitivity import layers_by_sensitivity
+from otx.runtime.exported import ExportedModel, OpenVINOModel, open_files
+from otx.runtime.items import Arrays, Item
+
+logger = logging.getLogger(__name__)
+
+Report = Callable[[str, int, int], None]  # activity, done, total
+
+_TIMED_CALLS, _TIMING_SECONDS = 30, 2.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    float_share: float = 0.0  # of the layers, the most sensitive ones that stay in floating point
+    weights_only: bool = False
+
+
+RECIPES = (
+    Recipe("all layers"),
+    Recipe("all but the most sensitive 15% of layers", 0.15),
+    Recipe("all but the most sensitive 40% of layers", 0.4),
+    Recipe("weights only", weights_only=True),
+)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    files: Files
+    model: ExportedModel
+    report: dict[str, Any]
+
+
+def check_quantizable(model: object, source: object) -> OpenVINOModel:
+    if not isinstance(model, OpenVINOModel):
+        raise InputError(f"{source}: INT8 is made from an OpenVINO model. Export with --export-type openvino.")
+    if model.description.card.precision == "INT8":
+        raise InputError(f"{source}: is INT8 already. Give the FP32 or FP16 export that it was made from.")
+    return model
+
+
+def quantize(
+    model: OpenVINOModel, train: Sequence[Item], val: Sequence[Item], max_drop: float, report: Report
+) -> Quantized:
+    """Calibrates on the training items. The validation items decide whether a recipe is good enough."""
+    description = model.description
+    settings = description.settings.pot_parameters
+    sample = (train[index] for index in np.random.default_rng(description.card.seed).permutation(len(train)))
+    inputs = recorded_inputs(model.pipeline, model.graphs(), sample, settings.stat_subset_size)
+    before = _scored(model, val, "Scoring the original", report)
+    metric = next(iter(before))
+    attempts = []
+    for recipe in RECIPES:
+        report(f"Quantizing {recipe.name}", 0, 1)
+        networks = {name: _quantized(model.networks[name], rows, recipe, settings) for name, rows in inputs.items()}
+        after = _scored(OpenVINOModel(description, networks), val, "Scoring the INT8 model", report)
+        drop = before[metric] - after[metric]
+        attempts.append({"recipe": recipe.name, metric: after[metric]})
+        logger.info("INT8 for %s: %s %.4f, from %.4f.", recipe.name, metric, after[metric], before[metric])
+        if drop <= max_drop + 1e-9:
+            break
+    else:
+        least = before[metric] - max(attempt[metric] for attempt in attempts)
+        raise OTXError(
+            f"No INT8 model stays within --max-drop {max_drop:g}: the best lowers {metric} by {least:.4f}. "
+            "Allow that much, or use the FP16 export."
+        )
+    card = replace(description.card, precision="INT8", validation=after)
+    files = pack_openvino(networks, replace(description, card=card))
+    quantized = open_files(files, "The INT8 model", description.template)
+    assert isinstance(quantized, OpenVINOModel)
+    old_ms, new_ms = _latencies_ms([model, quantized], inputs)
+    if new_ms >= old_ms:
+        logger.warning("On this CPU the INT8 model is no faster: %.1f ms, against %.1f ms.", new_ms, old_ms)
+    summary = {
+        "format_version": 1,
+        "main_metric": metric,
+        "max_drop": max_drop,
+        "drop": drop,
+        "recipe": recipe.name,
+        "attempts": attempts,
+        "before": {"metrics": before, "size_bytes": model.size_bytes, "latency_ms": old_ms},
+        "after": {"metrics": after, "size_bytes": quantized.size_bytes, "latency_ms": new_ms},
+    }
+    return Quantized(files, quantized, summary)
+
+
+def _quantized(network: Any, inputs: list[Arrays], recipe: Recipe, settings: Any) -> Any:
+    layers = network.get_ordered_ops()
+    in_float = [layer.friendly_name for layer in layers if "/decode/" in layer.friendly_name]
+    if recipe.float_share:
+        ranked = layers_by_sensitivity(network, inputs)
+        in_float += ranked[: max(1, round(len(ranked) * recipe.float_share))]
+    types = {port.any_name: port.element_type.to_dtype() for port in network.inputs}
+    with quiet_nncf() as nncf:
+        ignored = nncf.IgnoredScope(names=in_float, validate=False)
+        if recipe.weights_only:
+            return nncf.compress_weights(network.clone(), ignored_scope=ignored)
+        attention = _has_attention(layers)
+        return nncf.quantize(
+            network.clone(),
+            nncf.Dataset(inputs, lambda row: {name: np.ascontiguousarray(row[name], types[name]) for name in types}),
+            preset=nncf.QuantizationPreset("mixed" if attention else settings.preset.lower()),
+            subset_size=len(inputs),
+            model_type=nncf.ModelType.TRANSFORMER if attention else None,
+            ignored_scope=ignored,
+            # Weights of 7 bits: with 8, sums overflow on CPUs that lack VNNI, as many edge devices do.
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE),
+        )
+
+
+def _has_attention(layers: Sequence[Any]) -> bool:
+    return any(
+        layer.get_type_name() == "ScaledDotProductAttention"
+        or (layer.get_type_name() == "Softmax" and "/decode/" not in layer.friendly_name and _feeds_product(layer))
+        for layer in layers
+    )
+
+
+def _feeds_product(layer: Any) -> bool:
+    return any(port.get_node().get_type_name() == "MatMul" for port in layer.output(0).get_target_inputs())
+
+
+def _scored(model: OpenVINOModel, items: Sequence[Item], activity: str, report: Report) -> dict[str, float]:
+    return model.score(items, lambda done: report(activity, done, len(items)))
+
+
+def _latencies_ms(models: Sequence[ExportedModel], inputs: dict[str, list[Arrays]]) -> list[float]:
+    """The median time of one call of each graph. The models take turns, so that a busy machine slows all alike."""
+    times: list[list[float]] = [[] for _ in models]
+    graphs = [model.graphs() for model in models]
+    end = time.perf_counter() + _TIMING_SECONDS
+    while len(times[0]) < 4 or (len(times[0]) < _TIMED_CALLS and time.perf_counter() < end):
+        for own_graphs, own_times in zip(graphs, times, strict=True):
+            began = time.perf_counter()
+            for name, graph in own_graphs.items():
+                graph(inputs[name][0])
+            own_times.append(time.perf_counter() - began)
+    return [1000 * statistics.median(own_times[1:]) for own_times in times]

@@ -1,0 +1,37 @@
+"""Which layers INT8 would hurt most, judged from a few inputs and without labels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from otx.runtime.graphs import OpenVINOGraph, for_one_row
+from otx.runtime.items import Array, Arrays
+
+_WEIGHTED = ("Convolution", "GroupConvolution", "MatMul")
+_INPUTS = 4
+
+
+def layers_by_sensitivity(network: Any, inputs: Sequence[Arrays]) -> list[str]:
+    """The names of the convolutions and matrix products, those whose input rounds worst to 8 bits first."""
+    probe = for_one_row(network)
+    watched = {}
+    for layer in probe.get_ordered_ops():
+        if layer.get_type_name() in _WEIGHTED:
+            port = layer.input_value(0)
+            if not port.names:
+                port.tensor.set_names({f"{layer.friendly_name}:input"})
+            watched[layer.friendly_name] = probe.add_outputs(port)[0]
+    graph = OpenVINOGraph(probe)
+    noise = dict.fromkeys(watched, 0.0)
+    for example in inputs[:_INPUTS]:
+        values = graph.run(example)
+        for name, port in watched.items():
+            noise[name] += _rounding_noise(values[port.any_name])
+    return sorted(noise, key=noise.__getitem__, reverse=True)
+
+
+def _rounding_noise(values: Array) -> float:
+    """One step of 8 bits, against a typical value: a few outliers make the steps too coarse for all the rest."""
+    sizes = np.abs(values[values != 0])
+    return float(np.ptp(values) / 255 / np.median(sizes)) if sizes.size else 0.0

@@ -1,0 +1,17 @@
+format_version: 1
+model_template_id: classification-dinov2-small
+name: DINOv2-small
+task_type: CLASSIFICATION
+model_category: BALANCE
+is_default_for_task: true
+default_on: [CPU, GPU]
+weights_licence: Apache-2.0
+summary: Accurate from few images, at a size that a CPU can train.
+capabilities: [compute_representations, compute_uncertainty_score]
+entrypoints:
+  base: otx.algorithms.classification.task.ClassificationTask
+  pipeline: otx.runtime.classification.ClassificationPipeline
+  parameters: otx.algorithms.classification.parameters.ClassificationParameters
+hyper_parameters:
+  model: {backbone: facebook/dinov2-small, input_scale: 160, trainable_fraction: 0.35}
+  learning_parameters: {learning_rate: 0.0002, early_stop_patience: 2}

@@ -1,0 +1,14 @@
+format_version: 1
+model_template_id: classification-resnet18
+name: ResNet-18
+task_type: CLASSIFICATION
+model_category: SPEED
+weights_licence: Apache-2.0
+summary: Quick to train and to run on any CPU.
+capabilities: [compute_representations, compute_uncertainty_score]
+entrypoints:
+  base: otx.algorithms.classification.task.ClassificationTask
+  pipeline: otx.runtime.classification.ClassificationPipeline
+  parameters: otx.algorithms.classification.parameters.ClassificationParameters
+hyper_parameters:
+  model: {backbone: resnet18.a1_in1k}
