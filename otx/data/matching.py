@@ -26,6 +26,10 @@ def schema_of(reader: Reader, findings: Findings) -> LabelSchemaEntity:
     known, first = reader.names, next(iter(reader.entries.values()), [])
     used = {known[label] for entry in first for label in entry.item.truth.labels.tolist()}
     names = [*reader.declared, *sorted(used - set(reader.declared))]
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            findings.warn(findings.root, "similar classes", f"'{other}' and '{name}' are taken as two classes.")
     if reader.kind is not Kind.LABELS:
         return build_schema(reader.task, names, {}, {})
     groups, parents = dict(reader.groups), _without_circles(reader.parents, names, findings)

@@ -17,7 +17,7 @@ from otx.data import index_maps
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskFile, MaskReading, PaintedMap, Scan
 from otx.data.objects import checked_objects, in_pixels, wrong_units
 from otx.data.problems import Findings
-from otx.data.records import WHOLE_IMAGE_KINDS, Kind, Legend, Part, Sample, Shape, kind_of
+from otx.data.records import OBJECT_KINDS, WHOLE_IMAGE_KINDS, Kind, Legend, Part, Sample, Shape, kind_of
 from otx.data.splits import file_digest
 from otx.runtime.images import FileSource
 from otx.runtime.items import IGNORED, Annotations, Item
@@ -98,6 +98,9 @@ class Reader:
             guessed = [*reading.guessed.indices.values(), *reading.guessed.colours.values()]
             logger.info("The masks have no dataset_meta.json, so their classes are named %s.", ", ".join(guessed))
             self.declared |= dict.fromkeys(guessed)
+        if masked and self.kind in OBJECT_KINDS:
+            message = "The masks give only classes, so objects of one class that touch count as one."
+            masked[0][0].findings.warn(masked[0][1].parent, "objects from class masks", message)
         for entry, path, scan, legend in masked:
             if self.kind is Kind.ANOMALY:
                 meanings = _defect_meanings(scan, int(entry.item.truth.labels[0]) + 1)

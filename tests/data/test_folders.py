@@ -208,6 +208,16 @@ def test_a_circle_of_parents_is_an_error(tmp_path):
     assert kinds(data, "error") == {"circular labels": 1}
 
 
+def test_a_group_of_undeclared_labels_is_an_error(tmp_path):
+    data = check_data(datumaro(tmp_path, ["a", "b"], [["a"], ["b"]], [["a", "B"]]))
+    assert kinds(data) == {"malformed annotation": 1}
+
+
+def test_names_that_differ_only_by_case_stay_apart_with_a_warning(tmp_path):
+    data = check_data(datumaro(tmp_path, ["cat", "Cat"], [["cat"], ["Cat"]]))
+    assert (data.counts("train"), kinds(data)) == ({"cat": 1, "Cat": 1}, {"similar classes": 1})
+
+
 def test_good_images_alone_make_an_anomaly_dataset(tmp_path):
     class_folders(tmp_path, good=5)
     assert detect_task(tmp_path) is TaskType.ANOMALY_CLASSIFICATION

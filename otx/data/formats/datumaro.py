@@ -30,6 +30,8 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
     groups: dict[str, list[str]] = {}
     for group in categories.get("label_groups") or ():
         members = [label_name(name) for name in group["labels"]]
+        if undeclared := [name for name in members if name not in names]:
+            raise ValueError(f"the group '{group['name']}' holds '{undeclared[0]}', which is not among the labels")
         if str(group.get("group_type", "exclusive")).lower() == "exclusive" and len(members) > 1:
             groups[group["name"] if group["name"] not in groups else f"{group['name']} {len(groups)}"] = members
         else:

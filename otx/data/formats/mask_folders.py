@@ -65,7 +65,9 @@ def _json_legend(file: Path) -> Legend:
         listed = {index: name for name, index in listed.items()}
     names = dict(sorted((int(index), label_name(name)) for index, name in listed.items()))
     colours = [int(packed([int(part) for part in colour])) for colour in meta.get("segmentation_colors") or ()]
-    return _legend(names, dict(zip(colours, names.values(), strict=False)))
+    if len(colours) != len(names):  # then the list can only go by index
+        return _legend(names, {colour: names[index] for index, colour in enumerate(colours) if index in names})
+    return _legend(names, dict(zip(colours, names.values(), strict=True)))
 
 
 def _text_legend(file: Path) -> Legend:

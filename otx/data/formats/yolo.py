@@ -122,8 +122,9 @@ def _names(folder: Path, labels: Path | None, findings: Findings) -> tuple[dict[
                 return dict(sorted((int(key), label_name(name)) for key, name in pairs)), "kpt_shape" in settings
         elif file := child(home, *_NAME_FILES) or next(iter(files_in(home, {".names"})), None):
             with findings.parsing(file):
-                return dict(enumerate(label_name(line) for line in read_text(file).splitlines() if line.strip())), False
-    findings.warn(folder, "no label names", "There is no data.yaml or obj.names, so classes are named by number.")
+                if lines := read_text(file).strip().splitlines():
+                    return dict(enumerate(label_name(line) for line in lines if line.strip())), False
+    findings.warn(folder, "no label names", "No data.yaml or obj.names has names, so classes are named by number.")
     return {}, False
 
 
