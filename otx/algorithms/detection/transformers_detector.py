@@ -1,0 +1,153 @@
+"""Any object detector of transformers, trained by its own loss."""
+
+import logging
+import math
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision.ops import box_convert
+
+from otx.algorithms.detection import transformers_checkpoints as checkpoints
+from otx.algorithms.detection.borrowed import (
+    IMPOSSIBLE,
+    BorrowedDetector,
+    Candidates,
+    Normalize,
+    freeze_early_weights,
+    overridden,
+    padded,
+)
+from otx.algorithms.task import OTXTask
+from otx.api.errors import InputError
+from otx.runtime.items import Item
+from otx.runtime.pipeline import MAIN_GRAPH
+from otx.training.learner import Batch, Blueprint, Learner, Stream
+
+logger = logging.getLogger(__name__)
+
+
+class TransformersTask(OTXTask):
+    @classmethod
+    def build_learner(cls, blueprint: Blueprint) -> Learner:
+        return TransformersDetector(blueprint)
+
+
+class TransformersDetector(BorrowedDetector):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        model = self.settings.model
+        source = model.pretrained_weights or model.backbone
+        original = checkpoints.checkpoint_config(source) if blueprint.pretrained else {}
+        config = overridden(original, model.config_overrides) if original else blueprint.architecture.get("config", {})
+        self.architecture = {"config": config}
+        self.network = checkpoints.build_network(self._fitted(config))
+        self.normalize = Normalize([0] * 3, [255] * 3)
+        if blueprint.pretrained and model.pretrained:
+            self._load(
+                source, [name for _, name in sorted((int(row), name) for row, name in original["id2label"].items())]
+            )
+        for backbone in self._backbones():
+            freeze_early_weights(backbone, model.trainable_fraction)
+
+    def has_class_rows(self, name: str, weight: Tensor) -> bool:
+        return bool(re.search("class|score_head", name)) and len(weight) - len(self.pipeline.labels) in (0, 1)
+
+    def slow_weights(self) -> Iterable[Tensor]:
+        return (weight for backbone in self._backbones() for weight in backbone.parameters())
+
+    def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
+        queries = getattr(self.network.config, "num_queries", None) or self.network.config.num_detection_tokens
+        if not self.pipeline.tile_size and (crowded := [item.name for item in items if len(item.truth) > queries]):
+            logger.warning(
+                "%d images, such as %s, have more objects than the %d that this detector can find. "
+                "Set tiling_parameters.enable_tiling, or choose another template.",
+                *(len(crowded), crowded[0], queries),
+            )
+        return super().streams(items)
+
+    def losses(self, batch: Batch, unchecked: Tensor) -> dict[str, Tensor]:
+        pixels = padded(self.normalize(batch["image"]), self.pipeline.input_size)
+        sides = pixels.new_tensor(self.padded_size[::-1] * 2)
+        targets = [
+            {"class_labels": labels, "boxes": box_convert(boxes / sides, "xyxy", "cxcywh")}
+            for labels, boxes in zip(batch["labels"], batch["boxes"], strict=True)
+        ]
+
+        def silenced(layer: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
+            mask = functional.pad(unchecked, (0, logits.shape[-1] - unchecked.shape[1]))
+            return logits.masked_fill(mask[:, None], IMPOSSIBLE)
+
+        with ExitStack() as hooks:
+            for layer in self._classifiers() if unchecked.any() else ():
+                hooks.enter_context(layer.register_forward_hook(silenced))
+            try:
+                return {"detection": self.network(pixel_values=pixels, labels=targets).loss}
+            except ValueError:  # matching refuses what is not a number, and the loop knows what to do about that
+                found = self.network(pixel_values=pixels)
+                if (found.logits.sum() + found.pred_boxes.sum()).isfinite():
+                    raise
+                return {"detection": math.nan * found.logits.sum()}
+
+    def graphs(self, with_features: bool) -> dict[str, nn.Module]:
+        return {MAIN_GRAPH: TransformersGraph(self, with_features)}
+
+    def _fitted(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The configuration for this model's labels and input size."""
+        labels = self.pipeline.labels
+        fitted = config | {"id2label": {str(row): name for row, name in enumerate(labels)}, "label2id": None}
+        fitted |= {key: None for key in ("anchor_image_size", "eval_size") if key in config}
+        if "feat_strides" in config and not config.get("learn_initial_query"):  # queries are picked among the cells
+            cells = sum(math.prod(self.padded_size) // stride**2 for stride in config["feat_strides"])
+            fitted["num_queries"] = min(config["num_queries"], cells)
+        if "freeze_backbone_batch_norms" in config and not self.settings.model.pretrained:
+            fitted["freeze_backbone_batch_norms"] = False
+        return fitted
+
+    def _load(self, source: str, labels: list[str]) -> None:
+        self.normalize = Normalize(*checkpoints.checkpoint_normalization(source))
+        stored = {f"network.{name}": value for name, value in checkpoints.checkpoint_weights(source).items()}
+        try:
+            self.load_state_dict(self.with_own_classes(stored, labels), strict=False)
+        except RuntimeError as error:
+            raise InputError(
+                f"model.config_overrides: change the shapes of layers, so the weights of {source} do not fit. "
+                "Leave them out, or give `--model.pretrained false`."
+            ) from error
+
+    def _backbones(self) -> list[nn.Module]:
+        return [module for name, module in self.network.base_model.named_children() if name == "backbone"]
+
+    def _classifiers(self) -> list[nn.Module]:
+        return [
+            layer
+            for name, layer in self.network.named_modules()
+            if isinstance(layer, nn.Linear) and self.has_class_rows(name, layer.weight)
+        ]
+
+
+class QueryCandidates(Candidates):
+    def __init__(self, detector: TransformersDetector, with_features: bool) -> None:
+        super().__init__(detector.pipeline, 3 * detector.pipeline.object_limit, with_features)
+        self.sides = detector.padded_size[::-1]
+
+    def scores_and_boxes(self, *outputs: Any) -> tuple[Tensor, Tensor]:
+        logits, boxes = outputs
+        scores = logits.softmax(2)[..., :-1] if logits.shape[2] > self.classes else logits.sigmoid()
+        centres, halves = boxes[..., :2], boxes[..., 2:] / 2
+        return scores, torch.cat([centres - halves, centres + halves], dim=2) * boxes.new_tensor(self.sides * 2)
+
+
+class TransformersGraph(nn.Module):
+    def __init__(self, detector: TransformersDetector, with_features: bool) -> None:
+        super().__init__()
+        self.normalize, self.network, self.size = detector.normalize, detector.network, detector.pipeline.input_size
+        self.decode = QueryCandidates(detector, with_features)
+
+    def forward(self, image: Tensor) -> dict[str, Tensor]:
+        found = self.network(pixel_values=padded(self.normalize(image), self.size))
+        return self.decode(found.last_hidden_state.transpose(1, 2), found.logits, found.pred_boxes)
