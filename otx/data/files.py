@@ -169,7 +169,8 @@ class ImageFinder:
     def report_unlisted(self, origin: Path) -> None:
         """Warn of images that lie in this subset's own folder but that the annotations never named."""
         homes = self.own if self.subset else {image.parent for image in self.found}
-        for image in sorted(image for home in homes for image in files_in(home) if image not in self.found):
+        found = set(map(str, self.found))
+        for image in sorted(image for home in homes for image in files_in(home) if str(image) not in found):
             self.findings.warn(image, "image not in the annotations", f"{origin.name} does not list it; left out.")
 
     def _nearest(self, parts: list[str]) -> list[Path]:

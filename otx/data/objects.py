@@ -118,7 +118,10 @@ def _visible_box(
 ) -> Any:
     x1, y1, x2, y2 = extent
     tally["objects"] += 1
-    tally["outlined"] += _is_outlined(shape)
+    if _is_outlined(shape):
+        tally["outlined"] += 1
+    if 0 <= x1 <= x2 - 1 and 0 <= y1 <= y2 - 1 and x2 <= size[1] and y2 <= size[0]:
+        return x1, y1, x2, y2
     if not (x1 < x2 and y1 < y2 and math.isfinite(x1 + y1 + x2 + y2)):
         warn("empty box", f"{_describe(shape, extent)} has no area; dropped.")
         return None

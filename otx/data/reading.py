@@ -1,7 +1,6 @@
 """One pass over a dataset's samples, with the checks that every format shares."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,11 +20,12 @@ from otx.data.records import OBJECT_KINDS, WHOLE_IMAGE_KINDS, Kind, Legend, Part
 from otx.data.splits import file_digest
 from otx.runtime.images import FileSource
 from otx.runtime.items import IGNORED, Annotations, Item
+from otx.runtime.machine import usable_cpus
 
 logger = logging.getLogger(__name__)
 
 _BATCH = 256
-_THREADS = min(8, os.cpu_count() or 1)
+_MOST_THREADS = 8
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ class Reader:
         self.declared: dict[str, None] = {}  # these three describe the first subset that is read
         self.groups: dict[str, Sequence[str]] = {}
         self.parents: dict[str, str] = {}
-        self.listed: set[tuple[str, Path]] = set()
+        self.listed: set[tuple[str, str]] = set()
         self.tally: Counter[str] = Counter()
 
     @property
@@ -123,11 +123,11 @@ class Reader:
 
     def _once(self, subset: str, samples: Iterable[Sample], findings: Findings) -> Iterator[Sample]:
         for sample in samples:
-            if (subset, sample.image) in self.listed:
+            if (key := (subset, str(sample.image))) in self.listed:
                 message = f"{sample.image.name} is already in the {subset} data; this second entry is left out."
                 findings.warn(sample.origin, "image listed twice", message)
             else:
-                self.listed.add((subset, sample.image))
+                self.listed.add(key)
                 yield sample
 
     def _number(self, name: str) -> int:
@@ -213,7 +213,7 @@ def _defect_meanings(scan: Scan, defect: int) -> dict[int, int]:
 def _inspected(samples: Iterable[Sample]) -> Iterator[_Inspection]:
     """Decode in threads, a batch at a time, so that memory does not grow with the set."""
     remaining = iter(samples)
-    with ThreadPoolExecutor(_THREADS, "otx-check") as pool:
+    with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS), "otx-check") as pool:
         while batch := list(islice(remaining, _BATCH)):
             shares = [batch[start : start + 16] for start in range(0, len(batch), 16)]
             for share in pool.map(lambda share: [_inspect(sample) for sample in share], shares):

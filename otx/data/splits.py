@@ -16,8 +16,11 @@ VALIDATION_SHARE = 0.2
 
 
 def file_digest(path: Path | str) -> bytes:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    digest = hashlib.sha256()  # hashlib.file_digest spends longer on its buffer than on a small file
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        while block := file.read(1 << 16):
+            digest.update(block)
+    return digest.digest()
 
 
 def split_items(

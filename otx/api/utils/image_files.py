@@ -5,7 +5,6 @@ import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import cv2
@@ -140,7 +139,7 @@ def oriented(pixels: Array, orientation: int) -> Array:
 def _opened(path: PathLike) -> Iterator[tuple[Image.Image | None, Header]]:
     """The undecoded image, or None for a TIFF that only OpenCV can decode. Any failure inside is UnreadableImage."""
     try:
-        with Path(path).open("rb") as file:
+        with open(path, "rb") as file:  # noqa: PTH123 - making a Path costs as much as reading a header
             image, header = _identify(file)
             if header.height * header.width > MAX_PIXELS:
                 limit = f"the limit is {MAX_PIXELS // 10**6} megapixels, so cut it into parts or scale it down"
