@@ -1,7 +1,7 @@
 """A loaded model: a pipeline with its graphs, whichever runtime holds them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from otx.runtime.pipeline import Graphs, Pipeline
 from otx.runtime.records import prediction_record
 from otx.runtime.saliency import CLASS_WISE
 from otx.runtime.threads import chunks, map_ahead
+
+_BATCH_PIXELS = 1 << 26
 
 Answer = tuple[Item, Prediction]
 Skip = Callable[[Item, UnreadableImage], None]
@@ -35,8 +37,14 @@ def predictions(
             skip(chunk[0], error)
             return []
 
-    for answers in map_ahead(answer, chunks(items, batch), threads):
+    for answers in map_ahead(answer, _batches(items, batch), threads):
         yield from answers
+
+
+def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Huge images go alone, since a per-pixel answer is as large as its image."""
+    for chunk in chunks(items, size):
+        yield from chunks(chunk, max(1, _BATCH_PIXELS // max(1, *(item.width * item.height for item in chunk))))
 
 
 class Model(ABC):
