@@ -16,13 +16,21 @@ from otx.runtime.objects.detection import DetectionPipeline
 from otx.runtime.objects.instances import InstancePipeline
 from otx.runtime.objects.overlap import box_areas, boxes_of, clipped
 from otx.runtime.objects.planning import objects_in_windows
-from otx.runtime.objects.rectangles import bounds, box_corners, corners_of, enclosing_rectangle
+from otx.runtime.objects.rectangles import (
+    bounds,
+    box_corners,
+    corners_of,
+    enclosing_rectangle,
+    part_within,
+    polygon_areas,
+)
 from otx.runtime.objects.rotated import RotatedPipeline
 from otx.runtime.objects.views import View
 from otx.training.learner import Example, Stream
 
 MASK_TARGET_SIDE = 56
 _LEAST_VISIBLE = 0.25  # a smaller remnant of an object is neither learned nor taken for background
+_NEARLY_WHOLE = 0.8
 _LEAST_SIDE = 0.5
 _SHIFT = 0.05  # of the input's sides
 _OUTLINE_POINTS = 64  # along each side of a mask: enough to box it closely
@@ -118,11 +126,10 @@ def _moved_rectangles(truth: Annotations, warp: Warp) -> tuple[Array, Array]:
     """Each rectangle, refitted to what is left of it if much is out of view, and the share that is left."""
     assert truth.corners is not None
     rectangles, visible = np.zeros((len(truth), 5), np.float32), np.zeros(len(truth))
-    frame = box_corners(_frame(warp))
-    for row, corners in enumerate(warp.points(truth.corners).astype(np.float32)):
-        area, remnant = cv2.intersectConvexConvex(corners, frame)
-        visible[row] = area / max(cv2.contourArea(corners), 1e-9)
-        rectangles[row] = enclosing_rectangle(remnant[:, 0] if 0 < visible[row] < 0.8 else corners)
+    for row, corners in enumerate(warp.points(truth.corners)):
+        remnant = part_within(corners, _frame(warp))
+        visible[row] = abs(polygon_areas(remnant)) / max(abs(polygon_areas(corners)), 1e-9)
+        rectangles[row] = enclosing_rectangle(remnant if 0 < visible[row] < _NEARLY_WHOLE else corners)
     return rectangles, visible
 
 

@@ -44,7 +44,7 @@ class Postprocessing:
     max_num_detections: int = setting(
         0, "The most objects in an image or tile; 0 to follow the data.", low=0, high=10000, affects="INFERENCE"
     )
-    use_ellipse_shapes: bool = setting(False, "Objects keep the shape that their task gives them.", unused=True)
+    use_ellipse_shapes: bool = setting(False, "The entity API gives each object as an ellipse.", affects="INFERENCE")
 
 
 @dataclass(frozen=True)

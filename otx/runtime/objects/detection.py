@@ -8,10 +8,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from otx.api.configuration.helper import config_to_bytes
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.metrics import Performance
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.errors import InputError, nearest_hint
+from otx.api.parameters import to_configurable
 from otx.api.usecases.evaluation.metrics_helper import MetricsHelper
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
 from otx.runtime.objects import metrics
@@ -138,8 +140,15 @@ class DetectionPipeline(Pipeline):
         best = None if self.fixed_threshold else self._ranking(truth, found).best_threshold()
         return self if best is None else replace(self, threshold=best)
 
-    def performance(self, results: ResultSetEntity) -> Performance:
+    @staticmethod
+    def performance(results: ResultSetEntity) -> Performance:
         return MetricsHelper.compute_f_measure(results).get_performance()
+
+    def extra_files(self, settings: Any) -> dict[str, bytes]:
+        return {
+            "config.json": config_to_bytes(to_configurable(settings, "Parameters")),
+            "confidence_threshold": np.float32(self.threshold).tobytes(),
+        }
 
     def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
         info = {

@@ -44,6 +44,12 @@ def bounds(points: Array) -> Array:
     return np.concatenate([points.min(axis=-2), points.max(axis=-2)], axis=-1)
 
 
+def part_within(corners: Array, box: Array) -> Array:
+    """The corners of what is left of a convex polygon within an upright box; none if it lies outside."""
+    area, part = cv2.intersectConvexConvex(corners.astype(np.float32), box_corners(box).astype(np.float32))
+    return part[:, 0] if area > 0 else corners[:0]
+
+
 def polygon_areas(corners: Array) -> Array:
     """Positive for corners that run clockwise on the screen."""
     local = corners.astype(np.float64) - corners[..., :1, :]

@@ -9,8 +9,8 @@ import numpy as np
 
 from otx.runtime import masks
 from otx.runtime.items import Annotations, Array
-from otx.runtime.objects.overlap import box_overlap, boxes_of, clipped, touching
-from otx.runtime.objects.rectangles import bounds, corners_of, enclosing_rectangle
+from otx.runtime.objects.overlap import box_areas, boxes_of, clipped, touching
+from otx.runtime.objects.rectangles import bounds, corners_of, enclosing_rectangle, part_within
 
 _EDGE_MARGIN = 0.01  # of a tile's side: a box that ends this near to the edge was cut by it
 _SAME_OBJECT = 0.5
@@ -25,39 +25,16 @@ def stitched(tiles: Sequence[Annotations], windows: Array) -> Annotations:
     """
     if len(tiles) == 1:
         return tiles[0]
-    margin = max(1.0, _EDGE_MARGIN * float((windows[0, 2:] - windows[0, :2]).max()))
-    inner_edges = windows != bounds(windows.reshape(-1, 2))
-    objects = concatenated(tiles)
-    assert objects.scores is not None
-    home = np.repeat(np.arange(len(tiles)), [len(tile) for tile in tiles])
-    cut = inner_edges[home] & ((windows[home] - boxes_of(objects)) * _OUTWARD < margin)
-    # Cut sides reach a little into the next tile, so that pieces meet even where tiles do not overlap.
-    reach = windows + margin * _OUTWARD
-    reaching = Annotations(objects.labels, boxes=np.where(cut, reach[home], boxes_of(objects)))
-
-    rows_of = np.split(np.arange(len(objects)), np.cumsum([len(tile) for tile in tiles])[:-1])
-    useful = np.ones(len(objects), bool)
-    neighbours = list(_neighbours(reach))
-    for own, other in chain(neighbours, (pair[::-1] for pair in neighbours)):
-        rows = rows_of[own]
-        # A piece that lies well inside another tile adds nothing: that tile sees all of it, and what was cut off.
-        room = (windows[other] - boxes_of(objects)[rows]) * _OUTWARD
-        useful[rows] &= ~(cut[rows].any(axis=1) & ((room > 2 * margin) | ~inner_edges[other]).all(axis=1))
-    links = [
-        link
-        for own, other in neighbours
-        for link in _links(reaching, *(rows_of[t][useful[rows_of[t]]] for t in (own, other)), reach[[own, other]])
-    ]
-
-    whole, merged = ~cut.any(axis=1), []
-    for group in _groups(np.flatnonzero(useful), links, home, objects.scores):
-        best = group[objects.scores[group].argmax()]
-        witnesses = group[whole[group] & (objects.scores[group] >= objects.scores[best] / 2)]
-        if len(witnesses):
-            merged.append(objects[witnesses[[objects.scores[witnesses].argmax()]]])
-        else:
-            merged.append(_joined(objects[group]))
-    found = concatenated([objects[:0], *merged])
+    objects, seams = concatenated(tiles), _Seams(tiles, windows)
+    scores = objects.scores
+    assert scores is not None
+    links = [link for own, other in seams.neighbours for link in seams.links(own, other)]
+    merged = [objects[:0]]
+    for group in _groups(np.flatnonzero(seams.useful), links, seams.home, scores):
+        witnesses = group[~seams.cut[group].any(axis=1) & (scores[group] >= scores[group].max() / 2)]
+        pieces = witnesses[[scores[witnesses].argmax()]] if len(witnesses) else group
+        merged.append(_joined(objects[pieces], windows[seams.home[pieces]]))
+    found = concatenated(merged)
     assert found.scores is not None
     return found[np.argsort(-found.scores, kind="stable")]
 
@@ -71,17 +48,43 @@ def concatenated(parts: Sequence[Annotations]) -> Annotations:
     return Annotations(**columns)
 
 
-def _neighbours(windows: Array) -> Iterator[tuple[int, int]]:
-    tiles = Annotations(np.zeros(len(windows), np.int64), boxes=windows)
-    return ((own, other) for own, other in zip(*touching(tiles, tiles), strict=True) if own < other)
+class _Seams:
+    """Which objects the tiles' edges cut, and which continue in a neighbour. Rows run through all tiles in turn."""
 
+    def __init__(self, tiles: Sequence[Annotations], windows: Array) -> None:
+        counts, boxes = [len(tile) for tile in tiles], np.concatenate([boxes_of(tile) for tile in tiles])
+        self.home = np.repeat(np.arange(len(tiles)), counts)
+        self.rows = np.split(np.arange(len(boxes)), np.cumsum(counts)[:-1])
+        margin = max(1.0, _EDGE_MARGIN * float((windows[0, 2:] - windows[0, :2]).max()))
+        inner_edges = windows != bounds(windows.reshape(-1, 2))
+        self.cut = inner_edges[self.home] & ((windows[self.home] - boxes) * _OUTWARD < margin)
+        # Cut sides reach a little into the next tile, so that pieces meet even where tiles do not overlap.
+        self.reach = windows + margin * _OUTWARD
+        self.labels = np.concatenate([tile.labels for tile in tiles])
+        self.boxes = np.where(self.cut, self.reach[self.home], boxes)
 
-def _links(objects: Annotations, own: Array, other: Array, windows: Array) -> Iterator[tuple[int, int]]:
-    strip = clipped(windows[0], windows[1])
-    first, second = (replace(objects[rows], boxes=clipped(boxes_of(objects)[rows], strip)) for rows in (own, other))
-    left, right = touching(first, second)
-    agree = box_overlap(first[left], second[right]) > _SAME_OBJECT
-    return zip(own[left[agree]].tolist(), other[right[agree]].tolist(), strict=True)
+        grid = Annotations(np.zeros(len(windows), np.int64), boxes=self.reach)
+        pairs = np.column_stack(touching(grid, grid))
+        self.neighbours = pairs[pairs[:, 0] < pairs[:, 1]]
+        # A piece that lies well inside another tile adds nothing: that tile sees all of it, and what was cut off.
+        self.useful = np.ones(len(boxes), bool)
+        for own, other in pairs[pairs[:, 0] != pairs[:, 1]]:
+            rows = self.rows[own]
+            inside = (((windows[other] - boxes[rows]) * _OUTWARD > 2 * margin) | ~inner_edges[other]).all(axis=1)
+            self.useful[rows] &= ~(inside & self.cut[rows].any(axis=1))
+
+    def links(self, own: int, other: int) -> Iterator[tuple[int, int]]:
+        strip = clipped(self.reach[own], self.reach[other])
+        rows = [self.rows[tile][self.useful[self.rows[tile]]] for tile in (own, other)]
+        seen = [Annotations(self.labels[part], boxes=clipped(self.boxes[part], strip)) for part in rows]
+        left, right = (part[pairs] for part, pairs in zip(rows, touching(*seen), strict=True))
+        first, second = clipped(self.boxes[left], strip), clipped(self.boxes[right], strip)
+        shared, areas = box_areas(clipped(first, second)), np.stack([box_areas(first), box_areas(second)])
+        # Two pieces that run into each other may each widen away from the seam, so the narrower one is the measure.
+        onward = (self.reach[other] - self.reach[own]) * _OUTWARD
+        facing = (self.cut[left] & (onward > 0)).any(axis=1) & (self.cut[right] & (onward < 0)).any(axis=1)
+        agree = shared > _SAME_OBJECT * np.where(facing, areas.min(axis=0), areas.sum(axis=0) - shared)
+        return zip(left[agree].tolist(), right[agree].tolist(), strict=True)
 
 
 def _groups(rows: Array, links: list[tuple[int, int]], home: Array, scores: Array) -> list[Array]:
@@ -94,13 +97,15 @@ def _groups(rows: Array, links: list[tuple[int, int]], home: Array, scores: Arra
     return [np.array(group) for row, group in group_of.items() if row == group[0]]
 
 
-def _joined(pieces: Annotations) -> Annotations:
+def _joined(pieces: Annotations, windows: Array) -> Annotations:
     assert pieces.scores is not None
-    best = pieces[pieces.scores.argmax(keepdims=True)]
     if len(pieces) == 1:
-        return best
-    union = replace(best, boxes=bounds(boxes_of(pieces).reshape(1, -1, 2)))
+        return pieces
+    union = replace(pieces[pieces.scores.argmax(keepdims=True)], boxes=bounds(boxes_of(pieces).reshape(1, -1, 2)))
     if pieces.corners is not None:
-        corners = corners_of(enclosing_rectangle(pieces.corners.reshape(-1, 2)))
-        return replace(union, corners=corners[None].astype(np.float32))
+        seen = [part_within(*pair) for pair in zip(pieces.corners, windows, strict=True)]
+        points = np.concatenate(
+            [part if len(part) else whole for part, whole in zip(seen, pieces.corners, strict=True)]
+        )
+        return replace(union, corners=corners_of(enclosing_rectangle(points))[None].astype(np.float32))
     return union if pieces.masks is None else replace(union, masks=[masks.union(pieces.masks)])

@@ -1,0 +1,54 @@
+"""Instance segmentation: the detector, and a mask for each box."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from otx.algorithms.detection.detector import Detector, DetectorGraph, Step
+from otx.algorithms.detection.geometry import box_grid
+from otx.algorithms.detection.mask_head import MASK_SIDE, MaskHead
+from otx.runtime.pipeline import MAIN_GRAPH
+from otx.training.learner import Blueprint
+
+_MASKS_PER_IMAGE = 24  # that a step learns from; examples list their objects in random order
+_USABLE_OVERLAP = 0.5
+
+
+class Segmenter(Detector):
+    needs_finest_map = True
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        self.mask_head = MaskHead(self.pipeline.input_size, self.backbone.channels[0], self.settings.model.head_width)
+
+    def losses(self, step: Step) -> dict[str, Tensor]:
+        return super().losses(step) | {"mask": self._mask_loss(step)}
+
+    def graphs(self, with_features: bool) -> dict[str, nn.Module]:
+        return {MAIN_GRAPH: DetectorGraph(self, with_features, self.mask_head)}
+
+    def _mask_loss(self, step: Step) -> Tensor:
+        objects, counts = step.objects, [len(labels) for labels in step.batch["labels"]]
+        cells = step.assignment.cells.gather(1, step.assignment.quality.argmax(dim=1, keepdim=True))[:, 0]
+        # Masks are learned in predicted boxes once those fit, since that is where they will be drawn.
+        predicted = step.shapes[objects.images, cells].detach()
+        fits = self.geometry.overlap(predicted, objects.boxes) > _USABLE_OVERLAP
+        boxes = torch.where(fits[:, None], predicted, objects.boxes)
+        points = self.geometry.local(box_grid(boxes, MASK_SIDE), objects.boxes[:, None, None])
+        stored = torch.cat(step.batch["masks"])[:, None] / 255
+        wanted = functional.grid_sample(stored, points, align_corners=False)[:, 0]
+
+        def by_image(values: Tensor) -> Tensor:
+            # One blank row more for each image, so that the head takes part in a batch without objects.
+            blank = values.new_zeros(1, *values.shape[1:])
+            rows = [torch.cat([own, blank])[:_MASKS_PER_IMAGE] for own in values.split(counts)]
+            return pad_sequence(rows, batch_first=True)
+
+        logits = self.mask_head(step.maps[0], step.dense, by_image(boxes), by_image(cells)).float()
+        real = by_image(torch.ones_like(fits))
+        logits, wanted = logits[real].flatten(1), by_image(wanted)[real].flatten(1)
+        entropy = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(dim=1)
+        drawn = logits.sigmoid()
+        dice = 1 - (2 * (drawn * wanted).sum(dim=1) + 1) / (drawn.sum(dim=1) + wanted.sum(dim=1) + 1)
+        return (entropy + dice).sum() / max(1, len(logits))

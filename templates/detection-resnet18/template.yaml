@@ -1,0 +1,25 @@
+format_version: 1
+model_template_id: detection-resnet18
+name: Detector-ResNet-18
+task_type: DETECTION
+model_category: SPEED
+is_default_for_task: true
+default_on: [CPU]
+weights_licence: Apache-2.0
+summary: Finds boxes, and trains in minutes on a CPU.
+capabilities: [compute_representations]
+entrypoints:
+  base: otx.algorithms.detection.task.DetectionTask
+  pipeline: otx.runtime.objects.detection.DetectionPipeline
+  parameters: otx.algorithms.detection.parameters.DetectorParameters
+hyper_parameters:
+  model: {input_scale: 320, trainable_fraction: 0.6}
+  learning_parameters:
+    num_iters: 6
+    batch_size: 4
+    learning_rate: 0.002
+    backbone_rate_factor: 0.25
+    head_steps: 300
+    head_batch_size: 4
+    head_learning_rate: 0.008
+  tiling_parameters: {object_tile_ratio: 0.06}

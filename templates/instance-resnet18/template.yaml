@@ -1,0 +1,25 @@
+format_version: 1
+model_template_id: instance-resnet18
+name: Instance-ResNet-18
+task_type: INSTANCE_SEGMENTATION
+model_category: SPEED
+is_default_for_task: true
+default_on: [CPU]
+weights_licence: Apache-2.0
+summary: Finds a mask for each object, and trains in minutes on a CPU.
+capabilities: [compute_representations]
+entrypoints:
+  base: otx.algorithms.detection.task.InstanceSegmentationTask
+  pipeline: otx.runtime.objects.instances.InstancePipeline
+  parameters: otx.algorithms.detection.parameters.DetectorParameters
+hyper_parameters:
+  model: {input_scale: 320, trainable_fraction: 0.6}
+  learning_parameters:
+    num_iters: 7
+    batch_size: 4
+    learning_rate: 0.002
+    backbone_rate_factor: 0.25
+    head_steps: 200
+    head_batch_size: 4
+    head_learning_rate: 0.008
+  tiling_parameters: {object_tile_ratio: 0.06}

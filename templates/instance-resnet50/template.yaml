@@ -1,0 +1,30 @@
+format_version: 1
+model_template_id: instance-resnet50
+name: Instance-ResNet-50
+task_type: INSTANCE_SEGMENTATION
+model_category: ACCURACY
+default_on: [GPU]
+weights_licence: Apache-2.0
+summary: Finds a mask for each object with a larger network and input; training it needs a GPU.
+capabilities: [compute_representations]
+entrypoints:
+  base: otx.algorithms.detection.task.InstanceSegmentationTask
+  pipeline: otx.runtime.objects.instances.InstancePipeline
+  parameters: otx.algorithms.detection.parameters.DetectorParameters
+hyper_parameters:
+  model:
+    backbone: resnet50.a1_in1k
+    input_scale: 640
+    trainable_fraction: 0.8
+    head_width: 192
+    head_depth: 3
+    adaptive_depth: false
+  learning_parameters:
+    num_iters: 60
+    batch_size: 8
+    learning_rate: 0.001
+    head_batch_size: 8
+    head_learning_rate: 0.004
+    early_stop_start: 30
+    early_stop_patience: 10
+  augmentation: {min_zoom: 0.6, max_zoom: 1.6, colour_jitter: 0.3}

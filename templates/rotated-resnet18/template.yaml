@@ -1,0 +1,26 @@
+format_version: 1
+model_template_id: rotated-resnet18
+name: Rotated-ResNet-18
+task_type: ROTATED_DETECTION
+model_category: SPEED
+is_default_for_task: true
+default_on: [CPU]
+weights_licence: Apache-2.0
+summary: Finds rotated boxes, and trains in minutes on a CPU.
+capabilities: [compute_representations]
+entrypoints:
+  base: otx.algorithms.detection.task.RotatedDetectionTask
+  pipeline: otx.runtime.objects.rotated.RotatedPipeline
+  parameters: otx.algorithms.detection.parameters.DetectorParameters
+hyper_parameters:
+  model: {input_scale: 320, trainable_fraction: 0.6}
+  learning_parameters:
+    num_iters: 12
+    batch_size: 4
+    learning_rate: 0.002
+    backbone_rate_factor: 0.25
+    head_steps: 300
+    head_batch_size: 4
+    head_learning_rate: 0.008
+  tiling_parameters: {object_tile_ratio: 0.06}
+  augmentation: {vertical_flip: true, max_rotation: 30}

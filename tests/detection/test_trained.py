@@ -1,0 +1,97 @@
+"""Tiny models that have learned two scenes by heart, in torch and exported."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from model_api.models import Model
+from model_api.tilers import DetectionTiler, InstanceSegmentationTiler
+
+from otx.algorithms.torch_model import TorchModel, build_learner
+from otx.api.parameters import values_of
+from otx.api.serialization.label_mapper import LabelSchemaMapper
+from otx.exporting.options import ExportOptions
+from otx.runtime import masks
+from otx.runtime.card import ModelCard, pipeline_fields
+from otx.runtime.exported import open_files
+from otx.training.loading import collate
+from tests.detection.scenes import TINY, planned, scene, schema_of, scores_on
+
+CPU = torch.device("cpu")
+STEPS = 100
+
+
+@pytest.fixture(scope="module", params=["detection", "rotated", "instance"])
+def trained(request):
+    first = [(40, 40, 50, 34, 0.5), (110, 80, 56, 36, -1)]
+    # For the rotated model, two neighbours that suppression by upright boxes would take for one.
+    second = [(70, 66, 100, 12, 0.8), (83, 53, 100, 12, 0.8)] if request.param == "rotated" else [(90, 50, 60, 60, 0)]
+    holes = request.param == "instance"
+    items = [scene(128, 160, first, holes=holes), scene(128, 160, second, [0] * len(second), holes)]
+    template = f"{request.param}-resnet18"
+    values = {"learning_parameters.input_size": "96x128", "model.trainable_fraction": 1}
+    settings, pipeline = planned(template, items, TINY | values | {"postprocessing.max_num_detections": 8})
+    card = ModelCard(
+        template_id=template,
+        parameters=values_of(settings),
+        label_schema=LabelSchemaMapper.forward(schema_of()),
+        pipeline=pipeline_fields(pipeline),
+    )
+    description = card.open("the test")
+    learner = build_learner(description, pretrained=False).train()
+    stream = learner.streams(items)["labeled"]
+    batch = collate([stream.example(index, None) for index in range(stream.size)], CPU)
+    optimizer = torch.optim.Adam(learner.parameters(), 0.01, fused=True)
+    for step in range(STEPS):
+        optimizer.param_groups[0]["lr"] = 0.01 * (1 - step / STEPS)
+        optimizer.zero_grad()
+        sum(learner({"labeled": batch}).values()).backward()
+        optimizer.step()
+    return TorchModel(description, learner, CPU), items
+
+
+def exported(model, folder, options):
+    files = model.export(options)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return files, Model.create_model(str(folder / ("model.onnx" if options.export_type == "onnx" else "openvino.xml")))
+
+
+def test_the_objects_are_learned(trained):
+    model, items = trained
+    scores = scores_on(items, model.pipeline, model.graphs())
+    assert scores["AP75"] == scores["F1"] == 1
+
+
+@pytest.mark.parametrize(
+    "options", [ExportOptions("openvino", dump_features=True), ExportOptions("onnx")], ids=["ir", "onnx"]
+)
+def test_model_api_finds_the_same_objects(trained, options, tmp_path):
+    model, items = trained
+    _, client = exported(model, tmp_path, options)
+    for item, found in zip(items, model.pipeline.predict(items, model.graphs()), strict=True):
+        ours, theirs = model.pipeline.decided(found).annotations, client(item.source.read())
+        assert len(theirs.scores) == len(ours) == len(item.truth)
+        order = np.abs(ours.boxes[:, None] - theirs.bboxes).sum(axis=2).argmin(axis=1)
+        assert [theirs.label_names[row] for row in order] == [("red_one", "grün")[label] for label in ours.labels]
+        np.testing.assert_allclose(theirs.bboxes[order], ours.boxes, atol=1)
+        np.testing.assert_allclose(theirs.scores[order], ours.scores, atol=0.02)
+        outlines = [] if ours.corners is None else [masks.from_polygons([one], 128, 160) for one in ours.corners]
+        for row, mask in zip(order, ours.masks or outlines, strict=False):
+            own, other = masks.decode(mask), theirs.masks[row] > 0
+            assert (own & other).sum() / (own | other).sum() > 0.8
+
+
+def test_an_export_tiles_as_torch_does(trained, tmp_path):
+    model, items = trained
+    pipeline = replace(model.pipeline, tile_size=160, tile_overlap=0.25)
+    tiled = TorchModel(model.description.card.with_pipeline(pipeline).open("the test"), model.learner, CPU)
+    files, client = exported(tiled, tmp_path, ExportOptions())
+    image = np.hstack([item.source.read() for item in items * 2])
+    expected, actual = tiled.predict(image)["annotations"], open_files(files, "the test").predict(image)["annotations"]
+    assert len(expected) >= 3
+    np.testing.assert_allclose(*(sorted(one["bbox"] for one in found) for found in (actual, expected)), atol=0.1)
+    tiler = (InstanceSegmentationTiler if "masks" in client.outputs else DetectionTiler)(client)
+    assert (tiler.tile_size, tiler.tiles_overlap) == (160, 0.25)
+    assert len(tiler(image).scores) >= 3
