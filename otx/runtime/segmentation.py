@@ -33,6 +33,7 @@ _LARGEST_TILE = 4096
 class SegmentationPipeline(Pipeline):
     """The graph gives `probabilities` at the input's size: background first, then each label."""
 
+    trained_side: int = 0  # of a training image or tile, in its own pixels
     tile_size: int = 0  # 0 without tiling
     tile_overlap: float = 0.0
 
@@ -41,18 +42,25 @@ class SegmentationPipeline(Pipeline):
         if not any((true_indices(item) > 0).any() for item in items):
             raise InputError("The training masks hold only background. Give masks or shapes that mark a class.")
         tiling, scale = settings.tiling_parameters, settings.model.input_scale
-        tiles = {}
+        size = int(statistics.median(max(item.width, item.height) for item in items))
         if tiling.enable_tiling:
             size = tiling.tile_size
             if tiling.enable_adaptive_params:
                 size = int(min(max(_finest_region_side(items) / tiling.object_tile_ratio, scale), _LARGEST_TILE))
-            tiles = {"tile_size": size, "tile_overlap": tiling.tile_overlap}
             items = [replace(item, width=min(item.width, size), height=min(item.height, size)) for item in items]
         own_side = statistics.median(math.sqrt(item.width * item.height) for item in items)
-        return {"input_size": choose_input_size(settings, items, min(scale, own_side)), **tiles}
+        return {"input_size": choose_input_size(settings, items, min(scale, own_side)), "trained_side": size}
 
     def configured(self, settings: Any) -> Self:
-        return replace(self, threshold=settings.postprocessing.soft_threshold)
+        """Tiling may be turned on later: a model that learned from patches can map a whole scene."""
+        tiling = settings.tiling_parameters
+        size = self.trained_side if tiling.enable_adaptive_params else tiling.tile_size
+        return replace(
+            self,
+            threshold=settings.postprocessing.soft_threshold,
+            tile_size=size if tiling.enable_tiling else 0,
+            tile_overlap=tiling.tile_overlap,
+        )
 
     def windows(self, item: Item) -> Array:
         """The parts of an image that the network sees one at a time."""
@@ -110,10 +118,11 @@ class SegmentationPipeline(Pipeline):
             "Pixel accuracy": shared.sum() / confusion.sum(),
             "mIoU with background": iou[total > 0].mean(),
         }
-        scores |= {f"IoU/{self.labels[index - 1]}": iou[index] for index in occurring}
+        scores |= {f"IoU/{self.labels[index - 1]}": iou[index] for index in occurring.tolist()}
         return {name: float(value) for name, value in scores.items()}
 
-    def performance(self, results: ResultSetEntity) -> Performance:
+    @staticmethod
+    def performance(results: ResultSetEntity) -> Performance:
         return MetricsHelper.compute_dice_averaged_over_pixels(results).get_performance()
 
     def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from otx.api.errors import InputError
 from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import quantize
 from otx.runtime.exported import open_files
+from otx.testing.contract import TaskContract
+from tests.support import tiny_backbone
 
 needs_mmdet = pytest.mark.skipif(not find_spec("mmdet"), reason="needs the environment of .ci/create-mmdet-env.sh")
 
@@ -155,3 +157,13 @@ def test_configs_are_data(tiny, tmp_path):
 def test_what_cannot_work_is_explained(tiny, fields, message):
     with pytest.raises(InputError, match=message):
         tiny(ATSS, **fields)
+
+
+@needs_mmdet
+class TestAtss(TaskContract):
+    template = ATSS
+    params = tiny_backbone() | {"model.config_overrides": json.dumps(NARROW)}
+
+
+class TestYolox(TestAtss):
+    template = YOLOX

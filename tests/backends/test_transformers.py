@@ -11,6 +11,7 @@ from otx.algorithms.torch_model import TorchModel
 from otx.api.errors import InputError
 from otx.exporting.options import ExportOptions
 from otx.runtime.exported import open_files
+from otx.testing.contract import TaskContract, TrainsAndExports
 
 transformers = pytest.importorskip("transformers", reason="needs the transformers extra")
 
@@ -106,21 +107,12 @@ def test_boxes_are_those_of_transformers_own_postprocessing(tiny, scene):
     assert torch.allclose(found["boxes"][0, 0], torch.cat([wanted["boxes"][best], wanted["scores"][best, None]]))
 
 
-@every_type
-def test_a_stored_model_loads_and_exports(tiny, scene, loss_of, kind):
-    model = tiny(kind)
-    optimizer = torch.optim.Adam(model.learner.parameters(), 0.002)
-    for step in range(8):  # untrained queries tie, and each runtime would pick others
-        optimizer.zero_grad()
-        loss_of(model.learner, [scene(step), scene(step + 50)]).backward()
-        optimizer.step()
+def test_saliency_survives_export(tiny, scene):
+    model = tiny("yolos")
     files = TorchModel.restored(model.stored(), "the test").export(ExportOptions("onnx", dump_features=True))
-
     runs = (model, open_files(files, "the test"))
-    (_, wanted), (_, found) = (next(one.candidates([scene(99)], with_features=True)) for one in runs)
-
-    assert found.annotations.scores[0] == pytest.approx(wanted.annotations.scores[0], abs=1e-4)
-    assert found.saliency.shape[0] == 2
+    (_, wanted), (_, found) = (next(one.candidates([scene(0)], with_features=True)) for one in runs)
+    assert found.saliency.shape == (2, 4, 6)
     assert np.allclose(found.saliency, wanted.saliency, atol=1e-3)
 
 
@@ -151,3 +143,18 @@ def test_bad_checkpoints_are_explained(tiny, new_model, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match=r'pip install "\.\[transformers\]"'):
         new_model(TEMPLATE, backbone=folder)
+
+
+def tiny_parameters(kind):
+    model = {"backbone": kind, "pretrained": False, "input_scale": 64, "config_overrides": json.dumps(TINY[kind])}
+    return {f"model.{name}": value for name, value in model.items()} | {"learning_parameters.num_iters": 2}
+
+
+class TestDetr(TaskContract):
+    template = TEMPLATE
+    params = tiny_parameters("detr")
+
+
+class TestDFine(TrainsAndExports):
+    template = "detection-dfine-small"
+    params = tiny_parameters("d_fine")

@@ -144,3 +144,9 @@ def test_sizes_follow_the_data(painted, blocks, schema_of):
     assert (
         planned(blocks(0, 900, 900), enable_tiling=True, enable_adaptive_params=False, tile_size=128).tile_size == 128
     )
+
+
+def test_a_model_of_patches_can_be_tiled_over_a_scene(painted, blocks, schema_of):
+    model = SegmentationPipeline.planned(SegmentationParameters(), schema_of("r"), [painted(blocks(0, 700, 700))])
+    tiled = model.configured(with_values(SegmentationParameters(), {"tiling_parameters.enable_tiling": True}, "test"))
+    assert (model.tile_size, tiled.tile_size) == (0, 700)

@@ -41,6 +41,8 @@ def library() -> Any:
             "their own: run `.ci/create-mmdet-env.sh FOLDER` in the folder with the source of otx, or, where mmcv "
             'is installed, `pip install ".[mmdet]"`.'
         ) from error
+    warnings.filterwarnings("ignore", module=r"mmdet\.")  # it warns about its own use of deprecated names
+    warnings.filterwarnings("ignore", message=r"torch\.meshgrid")
     return mmdet
 
 

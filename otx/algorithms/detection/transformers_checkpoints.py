@@ -80,7 +80,7 @@ def build_network(config: dict[str, Any]) -> Any:
 
 
 def _parsed(config: dict[str, Any]) -> Any:
-    return library().CONFIG_MAPPING[config["model_type"]].from_dict(_harmless(config))
+    return library().CONFIG_MAPPING[config["model_type"]].from_dict(_harmless(config) | {"dtype": "float32"})
 
 
 def _harmless(section: Any) -> Any:
@@ -130,11 +130,13 @@ def _json(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    bars = library().utils.logging
-    shown = bars.is_progress_bar_enabled()
-    bars.disable_progress_bar()
+    output = library().utils.logging
+    shown, verbosity = output.is_progress_bar_enabled(), output.get_verbosity()
+    output.disable_progress_bar()
+    output.set_verbosity_error()
     try:
         yield
     finally:
+        output.set_verbosity(verbosity)
         if shown:
-            bars.enable_progress_bar()
+            output.enable_progress_bar()

@@ -38,10 +38,20 @@ class SegmentationPostprocessing:
 
 @dataclass(frozen=True)
 class SegmentationTiling:
-    enable_tiling: bool = setting(False, "Learn and predict on overlapping tiles, for fine detail in large images.")
-    enable_adaptive_params: bool = setting(True, "Choose the tile size from the regions in the training masks.")
-    tile_size: int = setting(400, "The side of a tile, in pixels, unless it is chosen.", low=100, high=4096)
-    tile_overlap: float = setting(0.2, "The share of a side that neighbouring tiles have in common.", low=0, high=0.9)
+    enable_tiling: bool = setting(
+        False, "Learn and predict on overlapping tiles, for fine detail in large images.", affects="INFERENCE"
+    )
+    enable_adaptive_params: bool = setting(
+        True,
+        "Size tiles by the regions of the training masks, or like the images that were learned whole.",
+        affects="INFERENCE",
+    )
+    tile_size: int = setting(
+        400, "The side of a tile, in pixels, unless it is chosen.", low=100, high=4096, affects="INFERENCE"
+    )
+    tile_overlap: float = setting(
+        0.2, "The share of a side that neighbouring tiles have in common.", low=0, high=0.9, affects="INFERENCE"
+    )
     tile_sampling_ratio: float = setting(1.0, "The share of the tiles that an epoch draws.", low=1e-6, high=1)
     object_tile_ratio: float = setting(
         0.03, "The width of the finest class's regions, as a share of a chosen tile's side.", low=0.001, high=1
