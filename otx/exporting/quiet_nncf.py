@@ -1,6 +1,7 @@
-"""NNCF, without its habit of printing and of changing the host's logging."""
+"""NNCF, kept from printing, from changing the logging of its host and from importing torch."""
 
 import logging
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,9 +11,26 @@ from typing import Any
 _IN_USE = threading.Lock()
 
 
+class _WithoutTorch:
+    """NNCF imports torch wherever it is installed, only to ask whether a model is torch's. That takes seconds."""
+
+    def __enter__(self) -> None:
+        self._thread = threading.get_ident()
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *_: object) -> None:
+        sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        # NNCF also looks torch up without importing it, and that must not fail.
+        importing = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
+        if name in ("torch", "nncf.torch") and importing and threading.get_ident() == self._thread:
+            raise ModuleNotFoundError(f"{name} is not needed to quantize an OpenVINO model", name=name)
+
+
 @contextmanager
 def quiet_nncf() -> Iterator[Any]:
-    with _IN_USE:
+    with _IN_USE, _WithoutTorch():
         logger_class = logging.getLoggerClass()
         import nncf
         from nncf.common.logging import track_progress

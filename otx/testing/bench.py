@@ -1,0 +1,88 @@
+"""One template with its data, parameters and trained model: what the contract's tests share."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from otx.api.configuration.helper import create
+from otx.api.entities.model import ModelEntity
+from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.templates import find_template
+from otx.cli.main import main
+from otx.data.entities import load_dataset
+from otx.runtime.inputs import IMAGE_SUFFIXES, walk_files
+from otx.testing.datasets import WRITERS
+
+
+class Bench:
+    def __init__(self, template: str, params: Mapping[str, Any], folder: Path, data: Path | None = None) -> None:
+        self.template = find_template(template)
+        self.params = {"learning_parameters.num_iters": 3} | dict(params)
+        self.folder = folder
+        self.data = data or folder / "data"
+        if data is None:
+            WRITERS[self.template.task_type](self.data)
+
+    def otx(self, command: str, name: str, *words: object, params: Mapping[str, Any] | None = None) -> Path:
+        """Run a command once, and return its output folder."""
+        output = self.folder / name
+        if not output.exists():
+            tail = [word for key, value in (params or {}).items() for word in (f"--{key}", str(value))]
+            line = [command, *map(str, words), "--output", str(output), "--debug", *(["params", *tail] if tail else [])]
+            status = main(line)
+            if status:
+                shutil.rmtree(output, ignore_errors=True)
+            assert status == 0, f"otx {' '.join(line)} exited with {status}"
+        return output
+
+    def train(self, name: str, *words: object, **params: Any) -> Path:
+        line = (self.template.model_template_path, "--train-data-roots", self.data, "--deterministic", *words)
+        return self.otx("train", name, *line, params=self.params | params)
+
+    def export(self, *words: str) -> Path:
+        return self.otx("export", "_".join(["export", *words]), "--load-weights", self.run, *words)
+
+    def score(self, model: Path) -> dict[str, float]:
+        output = self.otx("eval", f"eval_{model.name}", "--load-weights", model, "--test-data-roots", self.data)
+        return read_json(output / "performance.json")
+
+    def predict(self, model: Path) -> Path:
+        return self.otx(
+            "predict", f"predict_{model.name}", "--load-weights", model, "-i", self.images, "--threshold", 0
+        )
+
+    @property
+    def run(self) -> Path:
+        return self.train("run")
+
+    @cached_property
+    def images(self) -> Path:
+        """A folder with the first few test images, and no masks."""
+        folder = self.folder / "images"
+        folder.mkdir()
+        files = [file for file in walk_files(self.data) if file.suffix.lower() in IMAGE_SUFFIXES]
+        parts = {file: file.relative_to(self.data).parts for file in files}
+        for number, file in enumerate(
+            [file for file in files if "test" in parts[file] and "masks" not in parts[file]][:3]
+        ):
+            shutil.copy(file, folder / f"{number}{file.suffix}")
+        return folder
+
+    def environment(self, model: ModelEntity | None = None) -> tuple[TaskEnvironment, Any]:
+        """What a host would build, and the dataset."""
+        dataset, schema = load_dataset(self.data, None, self.data, self.template.task_type)
+        hyper_parameters = create(self.template.hyper_parameters.data)
+        for name, value in self.params.items():
+            *groups, leaf = name.split(".")
+            holder = hyper_parameters
+            for group in groups:
+                holder = getattr(holder, group)
+            setattr(holder, leaf, value)
+        return TaskEnvironment(self.template, model, hyper_parameters, schema), dataset
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))

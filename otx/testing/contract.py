@@ -1,0 +1,170 @@
+"""The tests that every template must pass. Subclass `TaskContract` in a test file and name the template:
+
+class TestMyModel(TaskContract):
+    template = "path/to/template.yaml"
+    params = {"learning_parameters.input_size": "64x64"}  # whatever makes it quick
+"""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+import otx
+from otx.api.entities.model import ModelEntity, ModelFormat, ModelPrecision
+from otx.api.entities.resultset import ResultSetEntity
+from otx.api.entities.subset import Subset
+from otx.api.entities.train_parameters import TrainParameters
+from otx.api.usecases.adapters.model_adapter import ModelAdapter
+from otx.api.usecases.tasks.interfaces.export_interface import ExportType
+from otx.api.utils.image_files import read_image
+from otx.api.utils.importing import get_impl_class
+from otx.data import load_training_data
+from otx.testing.bench import Bench, read_json
+from otx.training.events import EpochResult, Event
+from otx.training.storage import load_checkpoint
+
+
+class TrainsAndExports:
+    """The first part of the contract: enough for a template whose classes another template has proved."""
+
+    template: ClassVar[str]
+    params: ClassVar[Mapping[str, Any]] = {}
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def bench(cls, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Bench]:
+        """Override this to bring your own data."""
+        folder = tmp_path_factory.mktemp("contract")
+        yield Bench(cls.template, cls.params, folder)
+        shutil.rmtree(folder)
+
+    def test_training_writes_a_whole_run(self, bench: Bench) -> None:
+        names = ("models/weights.pth", "models/label_schema.json", "config.yaml", "config.json", "cli_report.log")
+        assert [name for name in names if not (bench.run / name).is_file()] == []
+        metrics = read_json(bench.run / "metrics.json")
+        assert 1 <= metrics["best_epoch"] <= len(metrics["epochs"]) <= bench.params["learning_parameters.num_iters"]
+        assert all(0 <= value <= 1 for value in metrics["validation"].values())
+        assert bench.template.weights_licence
+
+    def test_openvino_gives_the_answers_of_torch(self, bench: Bench) -> None:
+        assert_same_answers(bench.predict(bench.run), bench.predict(bench.export("--dump-features")), tolerance=2e-3)
+
+
+class TaskContract(TrainsAndExports):
+    def test_check_counts_what_training_used(self, bench: Bench) -> None:
+        report = read_json(bench.otx("check", "check", bench.data, "--task", bench.template.task_type) / "check.json")
+        used = read_json(bench.run / "metrics.json")["images"]
+        assert {name: report["subsets"][name]["images"] for name in used} == used
+
+    def test_scores_agree_between_torch_and_openvino(self, bench: Bench) -> None:
+        scores = bench.score(bench.run)
+        assert next(iter(scores)) == read_json(bench.run / "metrics.json")["main_metric"]
+        assert bench.score(bench.export("--dump-features")) == pytest.approx(scores, abs=0.005)
+
+    def test_predictions_follow_the_interface(self, bench: Bench) -> None:
+        content = read_json(bench.predict(bench.run) / "predictions.json")
+        assert [item["image"] for item in content["items"]] == sorted(file.name for file in bench.images.iterdir())
+        for item in content["items"]:
+            assert read_image(bench.images / item["image"]).shape[:2] == (item["height"], item["width"])
+            scores = [annotation["score"] for annotation in item["annotations"]]
+            assert scores == sorted(scores, reverse=True)
+            assert {annotation["label"] for annotation in item["annotations"]} <= set(content["labels"])
+            assert scores or "mask" in item
+
+    @pytest.mark.parametrize(
+        ("flags", "tolerance"), [("--export-type onnx", 2e-3), ("--half-precision", 5e-2)], ids=["onnx", "fp16"]
+    )
+    def test_other_exports_give_the_answers_of_torch(self, bench: Bench, flags: str, tolerance: float) -> None:
+        assert_same_answers(bench.predict(bench.run), bench.predict(bench.export(*flags.split())), tolerance)
+
+    def test_int8_keeps_within_the_allowed_drop(self, bench: Bench) -> None:
+        words = ("--load-weights", bench.export("--dump-features"), "--train-data-roots", bench.data, "--max-drop", 0.2)
+        output = bench.otx("optimize", "int8", *words)
+        report = read_json(output / "metrics.json")
+        before, after = (report[side]["metrics"][report["main_metric"]] for side in ("before", "after"))
+        assert before == pytest.approx(
+            read_json(bench.run / "metrics.json")["validation"][report["main_metric"]], abs=0.005
+        )
+        assert after >= before - 0.2
+        assert b'element_type="i8"' in (xml := (output / "openvino.xml").read_bytes()) or b'element_type="u8"' in xml
+        assert bench.score(output).keys() == bench.score(bench.run).keys()
+
+    @pytest.mark.parametrize("flags", ["--dump-features", "--export-type onnx"])
+    def test_model_api_opens_the_export_without_arguments(self, bench: Bench, flags: str) -> None:
+        models = pytest.importorskip("model_api.models", reason="openvino-model-api is not installed")
+        path = next(file for file in bench.export(*flags.split()).iterdir() if file.suffix in (".xml", ".onnx"))
+        wrapper = models.Model.create_model(str(path))
+        assert {name.replace(" ", "_") for name in otx.load(path).pipeline.labels} <= set(wrapper.params.labels)
+        assert wrapper(read_image(next(bench.images.iterdir()))) is not None
+
+    def test_explain_writes_a_map_for_each_class(self, bench: Bench) -> None:
+        output = bench.otx(
+            "explain", "explain", "--load-weights", bench.run, "-i", bench.images, "--explain-all-classes"
+        )
+        labels = read_json(bench.run / "logs" / "check.json")["labels"]
+        assert {file.name for file in output.glob("0_*")} == {f"0_{label}_saliency_map.tiff" for label in labels}
+
+    def test_two_ranks_validate_as_one_process_does(self, bench: Bench) -> None:
+        run = bench.train("two_ranks", "--processes", 2)
+        model = otx.load(run)
+        val = load_training_data(bench.data, task=bench.template.task_type).subsets["val"]
+        assert model.score(val) == pytest.approx(read_json(run / "metrics.json")["validation"], abs=1e-4)
+
+    def test_an_interrupted_run_resumes_to_the_same_weights(self, bench: Bench) -> None:
+        def interrupt(event: Event) -> None:
+            if isinstance(event, EpochResult) and event.epoch == bench.params["learning_parameters.num_iters"] - 1:
+                raise KeyboardInterrupt
+
+        folder = bench.folder / "resumed"
+        with pytest.raises(KeyboardInterrupt):
+            otx.train(config=bench.run / "config.yaml", output=folder, progress=interrupt)
+        otx.train(resume_from=folder)
+        resumed, unbroken = (load_checkpoint(run / "checkpoints" / "last.pth")[1] for run in (folder, bench.run))
+        torch.testing.assert_close(resumed["weights"], unbroken["weights"], rtol=0, atol=0)
+
+    def test_a_host_trains_stores_exports_and_scores_through_entities(self, bench: Bench) -> None:
+        environment, dataset = bench.environment()
+        entrypoints, percents = bench.template.entrypoints, []
+        trained, exported = (ModelEntity(dataset, environment.get_model_configuration()) for _ in range(2))
+        task = get_impl_class(entrypoints.base)(task_environment=environment)
+        task.train(
+            dataset, trained, TrainParameters(update_progress=lambda percent, score=None: percents.append(percent))
+        )
+        task.unload()
+        assert percents == sorted(percents)
+        assert percents[-1] == 100
+
+        adapters = {key: ModelAdapter(trained.get_data(key)) for key in ("weights.pth", "label_schema.json")}
+        environment.model = ModelEntity(None, environment.get_model_configuration(), model_adapters=adapters)
+        task = get_impl_class(entrypoints.base)(task_environment=environment)
+        task.export(ExportType.OPENVINO, exported)
+        assert (exported.model_format, exported.precision) == (ModelFormat.OPENVINO, [ModelPrecision.FP32])
+        environment.model = exported
+        scores = []
+        for each in (task, get_impl_class(entrypoints.openvino or "")(task_environment=environment)):
+            truth = dataset.get_subset(Subset.TESTING)
+            results = ResultSetEntity(exported, truth, each.infer(truth.with_empty_annotations()))
+            each.evaluate(results)
+            assert results.has_score_metric()
+            scores.append(results.performance.score.value)
+        assert scores[1] == pytest.approx(scores[0], abs=0.01)
+
+
+def assert_same_answers(expected: Path, actual: Path, tolerance: float) -> None:
+    """Two output folders of `predict` have the same best score and nearly the same mask, for each image."""
+    first, second = (read_json(folder / "predictions.json") for folder in (expected, actual))
+    assert first["labels"] == second["labels"]
+    for one, other in zip(first["items"], second["items"], strict=True):
+        best = [[annotation["score"] for annotation in item["annotations"][:1]] for item in (one, other)]
+        assert best[1] == pytest.approx(best[0], abs=tolerance)
+        if "mask" in one:
+            masks = [
+                cv2.imread(str(path), cv2.IMREAD_UNCHANGED) for path in (expected / one["mask"], actual / other["mask"])
+            ]
+            assert np.mean(masks[0] != masks[1]) <= tolerance

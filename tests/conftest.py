@@ -1,0 +1,62 @@
+from dataclasses import dataclass
+
+import pytest
+
+import otx
+from otx.cli.main import main
+from tests.support import quick
+
+pytest.register_assert_rewrite("otx.testing")
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """Class folders that even a random backbone separates."""
+    import numpy as np
+
+    from otx.experiments.inputs import write_picture
+
+    root, random = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
+    for subset, count in {"train": 7, "val": 3, "test": 2}.items():
+        for channel, name in enumerate(["red one", "grün", "青"]):
+            for number in range(count):
+                pixels = random.integers(0, 90, (40, 56, 3), np.uint8)
+                pixels[..., channel] += 140
+                write_picture(root / subset / name / f"{number}.png", pixels)
+    return root
+
+
+@pytest.fixture(scope="session")
+def colour_run(colours, tmp_path_factory):
+    return otx.train("ResNet-18", train_data_roots=colours, output=tmp_path_factory.mktemp("run"), params=quick())
+
+
+@pytest.fixture(scope="session")
+def colour_export(colour_run, tmp_path_factory):
+    return otx.export(load_weights=colour_run, output=tmp_path_factory.mktemp("export"), dump_features=True)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def assert_refused(self, *phrases):
+        assert self.status == 2, self.err
+        assert "Traceback" not in self.err
+        assert self.err.count("otx: error:") == 1
+        for phrase in phrases:
+            assert str(phrase) in self.err
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run the command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        status = main([str(word) for word in words])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
