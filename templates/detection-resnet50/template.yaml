@@ -23,6 +23,8 @@ hyper_parameters:
     num_iters: 60
     batch_size: 8
     learning_rate: 0.001
+    # The a1 weights are ten times the usual size, and so is their step. With another backbone, use about 0.1.
+    backbone_rate_factor: 1.0
     head_batch_size: 8
     head_learning_rate: 0.004
     early_stop_start: 30

@@ -15,10 +15,11 @@ entrypoints:
 hyper_parameters:
   model: {input_scale: 320, trainable_fraction: 0.6}
   learning_parameters:
-    num_iters: 7
+    num_iters: 6
     batch_size: 4
     learning_rate: 0.002
-    backbone_rate_factor: 0.25
+    # The a1 weights are ten times the usual size, and so is their step. With another backbone, use about 0.1.
+    backbone_rate_factor: 1.5
     head_steps: 200
     head_batch_size: 4
     head_learning_rate: 0.008

@@ -57,7 +57,7 @@ def test_other_backbones_and_odd_sizes_train_and_predict(values):
 
 def test_a_label_that_was_not_checked_for_is_not_learned_as_background():
     learner = built("detection-resnet18")
-    losses_on(learner, [replace(scene(64, 96, []), ignored_labels=(1,))] * 2)["class"].backward()
+    losses_on(learner, [replace(scene(64, 96, []), ignored_labels=(1,))] * 2)["score"].backward()
     assert (learner.head.classifier.bias.grad != 0).tolist() == [True, False]
 
 

@@ -18,7 +18,7 @@ from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Learner, Stream
 
-_BOX_WEIGHT = 2.0
+_BOX_WEIGHT, _CLASS_WEIGHT = 2.0, 0.5
 _CANDIDATES_PER_OBJECT = 2
 
 
@@ -87,8 +87,11 @@ class Detector(Learner):
         # Every object weighs the same, however few cells it covers.
         weights = quality / step.assignment.quality.sum(dim=1)[rows] / max(1, len(step.objects.labels))
         misfit = self.geometry.loss(step.codes[positives], step.shapes[positives], step.objects.shapes[rows])
+        # The focal term fades while look-alike classes are still confused; this one keeps setting them apart.
+        confusion = functional.cross_entropy(step.logits[positives], step.objects.labels[rows], reduction="none")
         return {
-            "class": focal.sum() / quality.sum().clamp(min=len(step.logits)),
+            "score": focal.sum() / quality.sum().clamp(min=len(step.logits)),
+            "class": _CLASS_WEIGHT * (confusion * weights).sum(),
             "box": _BOX_WEIGHT * (misfit * weights).sum(),
         }
 
