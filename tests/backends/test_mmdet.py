@@ -1,6 +1,5 @@
 import json
 import sys
-from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -137,10 +136,9 @@ def test_configs_are_data(tiny, tmp_path):
     with pytest.raises(InputError, match="is a program"):
         tiny(ATSS, config=str(tmp_path / "own.py"))
     for name in ("this", "collections.Counter", "KnowledgeDistillationSingleStageDetector"):
-        config = stored.card.architecture["config"]
-        card = replace(stored.card, architecture={"config": config | {"neck": config["neck"] | {"type": name}}})
+        stored.card.architecture["config"]["neck"]["type"] = name
         with pytest.raises(InputError, match="not one of mmdet's layers"):
-            TorchModel.restored(replace(stored, card=card), "the file")
+            TorchModel.restored(stored, "the file")
 
 
 @needs_mmdet

@@ -120,7 +120,7 @@ def test_a_stored_configuration_names_no_code(tiny):
     stored = tiny("detr").stored()
 
     def restored(**changes):
-        architecture = {"config": stored.card.architecture["config"] | changes}
+        architecture = stored.card.architecture | {"config": stored.card.architecture["config"] | changes}
         return TorchModel.restored(replace(stored, card=replace(stored.card, architecture=architecture)), "the file")
 
     config = restored(auto_map={"AutoConfig": "a.B"}, attn_implementation="someone/kernel").learner.network.config
@@ -128,6 +128,13 @@ def test_a_stored_configuration_names_no_code(tiny):
     assert not hasattr(config, "auto_map")
     with pytest.raises(InputError, match="registered timm model"):
         restored(backbone_config={"model_type": "timm_backbone", "backbone": "local-dir:somewhere"})
+
+
+def test_a_trained_detector_refuses_another_configuration(tiny):
+    stored = tiny("detr").stored()
+    stored.card.parameters["model"]["config_overrides"] = '{"dropout": 0.3}'
+    with pytest.raises(InputError, match="keeps its"):
+        TorchModel.restored(stored, "the file")
 
 
 def test_bad_checkpoints_are_explained(tiny, new_model, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,18 @@ class BorrowedDetector(Learner):
     @abstractmethod
     def has_class_rows(self, name: str, weight: Tensor) -> bool:
         """Whether a tensor of this model has a row for each label."""
+
+    def configuration(self, blueprint: Blueprint, name: str, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """The one called `name` for a new model, else the stored one: loading reads no other file."""
+        origin = [name, self.settings.model.config_overrides]
+        self.architecture = dict(blueprint.architecture)
+        if blueprint.pretrained:
+            self.architecture = {"origin": origin, "config": _overridden(read(), origin[1])}
+        if not self.architecture.get("config"):
+            raise InputError("The model file holds no configuration of its network. Use an intact copy.")
+        if self.architecture.get("origin") != origin:
+            raise InputError("A trained detector keeps its model.config and model.config_overrides. Leave them out.")
+        return self.architecture["config"]
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         return {"labeled": object_stream(items, self.pipeline, self.settings)}
@@ -84,7 +96,7 @@ def _moved_rows(old: Tensor, own: Tensor, kept: dict[int, int], old_count: int, 
     return old if old.shape == own.shape else own
 
 
-def overridden(config: dict[str, Any], overrides: str) -> dict[str, Any]:
+def _overridden(config: dict[str, Any], overrides: str) -> dict[str, Any]:
     """A copy of a configuration as plain JSON, with the values of `model.config_overrides`."""
     config = json.loads(json.dumps(config))
     for key, value in json.loads(overrides or "{}").items():

@@ -15,7 +15,6 @@ from otx.algorithms.detection.borrowed import (
     Candidates,
     Normalize,
     freeze_early_weights,
-    overridden,
     padded,
 )
 from otx.algorithms.detection.borrowed_parameters import OWN_BACKBONE
@@ -27,6 +26,7 @@ from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Learner
 
 _CANDIDATES_PER_OBJECT = 10  # a dense head finds each object in several cells
+_SUPPORTED = "Name a config of ATSS, YOLOX, RTMDet, RetinaNet or FCOS."
 _MOSTLY_INSIDE = 0.5  # an anchor with this much of its area in an ignored box is not taken for background
 
 
@@ -42,16 +42,13 @@ class MMDetDetector(BorrowedDetector):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         model, is_new = self.settings.model, blueprint.pretrained
-        config = blueprint.architecture.get("config")
-        if is_new:
-            config = overridden(read_config(model.config), model.config_overrides)
-        if not config:
-            raise InputError("The model file holds no mmdet config, so it is damaged. Use an intact copy.")
-        self.architecture = {"config": config}
+        config = self.configuration(blueprint, model.config, lambda: read_config(model.config))
         first, *other_necks = config["neck"] if isinstance(config["neck"], list) else [config["neck"]]
         if model.backbone == OWN_BACKBONE:
             self.backbone = OwnBackbone(config, self.pipeline.input_size, is_new)
             freeze_early_weights(self.backbone, model.trainable_fraction)
+        elif not isinstance(first.get("in_channels"), list):
+            raise InputError(f"model.config: its neck takes no pyramid of feature maps. {_SUPPORTED}")
         else:
             levels = len(first["in_channels"]) - first.get("start_level", 0)
             self.backbone = PaddedBackbone(model, self.pipeline.input_size, self.padded_size, is_new, levels)
@@ -81,9 +78,7 @@ class MMDetDetector(BorrowedDetector):
         with torch.autocast(unchecked.device.type, enabled=False):
             losses = self.bbox_head.loss_by_feat(logits, *others, objects, shapes, ignored)
         return {
-            name.removeprefix("loss_"): torch.stack(
-                [part.mean() for part in (loss if isinstance(loss, list) else [loss])]
-            ).sum()
+            name.removeprefix("loss_"): (torch.stack(loss) if isinstance(loss, list) else loss).sum()
             for name, loss in losses.items()
             if "loss" in name
         }
@@ -101,8 +96,7 @@ class MMDetDetector(BorrowedDetector):
         )
         if not (usual or _is_yolox(self.bbox_head)) or not self.bbox_head.use_sigmoid_cls:
             raise InputError(
-                f"model.config: {head.__name__} decodes its boxes in a way that cannot be exported. "
-                "Name a config of ATSS, YOLOX, RTMDet, RetinaNet or FCOS."
+                f"model.config: {head.__name__} decodes its boxes in a way that cannot be exported. {_SUPPORTED}"
             )
 
     def _load(self, file: str) -> None:

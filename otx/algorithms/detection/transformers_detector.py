@@ -19,7 +19,6 @@ from otx.algorithms.detection.borrowed import (
     Candidates,
     Normalize,
     freeze_early_weights,
-    overridden,
     padded,
 )
 from otx.algorithms.task import OTXTask
@@ -42,15 +41,11 @@ class TransformersDetector(BorrowedDetector):
         super().__init__(blueprint)
         model = self.settings.model
         source = model.pretrained_weights or model.backbone
-        original = checkpoints.checkpoint_config(source) if blueprint.pretrained else {}
-        config = overridden(original, model.config_overrides) if original else blueprint.architecture.get("config", {})
-        self.architecture = {"config": config}
+        config = self.configuration(blueprint, model.backbone, lambda: checkpoints.checkpoint_config(source))
         self.network = checkpoints.build_network(self._fitted(config))
         self.normalize = Normalize([0] * 3, [255] * 3)
         if blueprint.pretrained and model.pretrained:
-            self._load(
-                source, [name for _, name in sorted((int(row), name) for row, name in original["id2label"].items())]
-            )
+            self._load(source, [config["id2label"][row] for row in sorted(config["id2label"], key=int)])
         for backbone in self._backbones():
             freeze_early_weights(backbone, model.trainable_fraction)
 
