@@ -1,6 +1,7 @@
 """A trained model that runs in torch."""
 
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -55,6 +56,10 @@ class TorchModel(Model):
     ) -> Self:
         device = (devices or Devices.chosen()).of_rank()
         return cls(stored.card.open(source, template), restore_learner(stored, source, template), device)
+
+    def configure(self, params: Mapping[str, Any], source: str = "params") -> None:
+        super().configure(params, source)
+        self.learner.pipeline = self.pipeline
 
     def stored(self) -> StoredModel:
         return StoredModel(

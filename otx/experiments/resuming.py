@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from otx.algorithms.preparing import CHECKPOINT_FILE
+from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import declared
 from otx.experiments.outputs import PathLike
 from otx.experiments.train_config import CONFIG_FILES, TrainConfig
+from otx.runtime.card import ModelCard
 from otx.runtime.items import Item
 from otx.training.storage import load_checkpoint
 
@@ -22,7 +24,8 @@ class EarlierRun:
     folder: Path | None  # None for a checkpoint that was copied out of its run
     config: TrainConfig
     checkpoint: Path | None  # None if the run ended before its first one
-    data_fingerprint: str | None
+    data_fingerprint: str | None = None
+    template_id: str | None = None
 
     @classmethod
     def at(cls, reference: PathLike) -> Self:
@@ -39,19 +42,24 @@ class EarlierRun:
             raise InputError(f"{path}: is not a training run, as it has no {CONFIG_FILES[0]}. Give a run's folder.")
         checkpoint = folder / CHECKPOINT_FILE if is_run and (path.is_dir() or path.parent.name == "models") else path
         if not checkpoint.is_file():
-            return cls(folder, TrainConfig.read(folder / CONFIG_FILES[0]), None, None)
-        notes = load_checkpoint(checkpoint)[1]["notes"]
+            return cls(folder, TrainConfig.read(folder / CONFIG_FILES[0]), None)
+        run = load_checkpoint(checkpoint)[1]
+        notes, template_id = run["notes"], ModelCard.from_json(run["card"], checkpoint).template_id
         if is_run:
-            return cls(folder, TrainConfig.read(folder / CONFIG_FILES[0]), checkpoint, notes.get("data"))
+            return cls(folder, TrainConfig.read(folder / CONFIG_FILES[0]), checkpoint, notes.get("data"), template_id)
         if "config" not in notes:
             raise InputError(f"{path}: was written by an embedded task. Resume it with TrainParameters(resume=True).")
         entries = {key: value for key, value in notes["config"].items() if key != "format_version"}
-        return cls(None, TrainConfig.from_entries(entries, path), checkpoint, notes["data"])
+        return cls(None, TrainConfig.from_entries(entries, path), checkpoint, notes["data"], template_id)
 
-    def check_same_run(self, config: TrainConfig, defaults: Any, settings: Any) -> None:
+    def check_same_run(self, config: TrainConfig, template: ModelTemplate, settings: Any) -> None:
         if self.checkpoint is None:
             return
-        before = declared(self.config.settings(defaults))
+        if template.model_template_id != self.template_id:
+            raise InputError(
+                f"{self.checkpoint}: a resumed run cannot change template. It goes on with {self.template_id}."
+            )
+        before = declared(self.config.settings(template.default_settings()))
         changed = [name for name in ("seed", "load_weights") if getattr(config, name) != getattr(self.config, name)]
         changed += [
             name

@@ -38,7 +38,7 @@ class TrainPlan:
             config, task=self.template.task_type.name, seed=config.seed or 0, deterministic=bool(config.deterministic)
         )
         if earlier:
-            earlier.check_same_run(self.config, self.template.default_settings(), self.settings)
+            earlier.check_same_run(self.config, self.template, self.settings)
         self.data_paths = {name: paths for name in DATA_FIELDS if (paths := getattr(config, name))}
 
     def job(self, folder: Path, started: float) -> tuple[Job, LabelledData]:

@@ -11,7 +11,7 @@ from otx.experiments.resuming import EarlierRun
 from otx.experiments.run_folder import RUN_FILES, clear_run, exclusive, run_in
 from otx.experiments.train_config import DATA_FIELDS, TrainConfig
 from otx.experiments.train_plan import TrainPlan
-from otx.experiments.workspace import Workspace, data_paths, is_workspace, workspace_for_run
+from otx.experiments.workspace import FILES, Workspace, data_paths, folder_for_run, is_workspace
 from otx.training.events import Listener, ignore
 
 
@@ -73,12 +73,16 @@ def train(
     plan = TrainPlan(stated, earlier, space)
     if output is None and earlier and earlier.folder:
         output = earlier.folder
-    if is_new_workspace or (space is None and output is None):
-        space = workspace_for_run(workspace, plan.template, plan.settings, plan.data_paths, force)
+    if space is None and (workspace or output is None):
+        space = Workspace(Path(workspace).expanduser() if workspace else folder_for_run(plan.template, plan.data_paths))
+    if space and not is_workspace(space.folder):
+        check_writable(space.folder, FILES, force)
     folder = output_folder(output, space.folder if space else None, "train")
     in_place = bool(earlier and earlier.folder == folder.resolve())
     check_writable(folder, RUN_FILES, force or in_place, f" To go on with that run, use --resume-from {folder}.")
     job, labelled = plan.job(folder, started)
+    if space and not is_workspace(space.folder):
+        Workspace.create(space.folder, plan.template, plan.settings, plan.data_paths)
     with exclusive(folder):
         if not in_place:
             clear_run(folder)

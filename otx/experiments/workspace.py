@@ -17,7 +17,7 @@ from otx.api.errors import InputError, nearest_hint
 from otx.api.parameters import declared
 from otx.api.templates import TEMPLATE_FILE
 from otx.api.utils.settings_files import read_settings
-from otx.experiments.outputs import OUTPUTS, PathLike, check_writable, write_files
+from otx.experiments.outputs import OUTPUTS, PathLike, write_files
 from otx.experiments.settings import FORMAT_VERSION, absolute_paths, read_versioned
 from otx.experiments.train_config import TrainConfig
 
@@ -106,23 +106,17 @@ def is_workspace(folder: Path) -> bool:
     return (folder / TEMPLATE_FILE).is_file() and (folder / DATA_FILE).is_file()
 
 
-def workspace_for_run(
-    named: PathLike | None, template: ModelTemplate, settings: Any, data: DataPaths, force: bool
-) -> Workspace:
-    """A workspace for a run that has none. An earlier one is used again if it has the same template and data."""
+def folder_for_run(template: ModelTemplate, data: DataPaths) -> Path:
+    """A workspace's place, for a run that has none: an earlier one if it has the same template and data."""
     stem = default_folder(template)
-    folders = [Path(named).expanduser()] if named else (Path(f"{stem}-{n}") if n > 1 else stem for n in count(1))
-    for folder in folders:
-        if named or not folder.exists():
-            check_writable(folder, FILES, force)
-            break
+
+    def suits(folder: Path) -> bool:
+        if not is_workspace(folder):
+            return not folder.exists()
         earlier = Workspace(folder)
-        if is_workspace(folder) and (earlier.data, earlier.template.model_template_id) == (
-            data,
-            template.model_template_id,
-        ):
-            return earlier
-    return Workspace.create(folder, template, settings, data)
+        return (earlier.data, earlier.template.model_template_id) == (data, template.model_template_id)
+
+    return next(filter(suits, (Path(f"{stem}-{number}") if number > 1 else stem for number in count(1))))
 
 
 def default_folder(template: ModelTemplate) -> Path:
@@ -141,6 +135,10 @@ def read_data_file(path: PathLike) -> DataPaths:
             {key.replace("_", "-"): value for key, value in entries.items()} if isinstance(entries, dict) else entries
         )
         for key, value in _checked(spelt, _DATA_KEYS[subset], path, f"data.{subset}").items():
+            if value and subset == "unlabeled":
+                raise InputError(
+                    f"In {path}, data.{subset}.{key} is set, but training cannot use unlabelled images. Set it to null."
+                )
             if value:
                 paths[_argument(subset, key)] = absolute_paths(value, path.parent, f"In {path}, data.{subset}.{key}")
     return paths

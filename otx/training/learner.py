@@ -47,6 +47,7 @@ class Learner(nn.Module, ABC):
     """
 
     backbone: nn.Module | None  # images from 0 to 255 in, a list of batch-first tensors out
+    pipeline: Any  # replaced when a loaded model is given other parameters, so that `graphs` can follow them
 
     def __init__(self) -> None:
         super().__init__()

@@ -16,7 +16,8 @@ logger = logging.getLogger(__name__)
 
 def readable_only(items: Sequence[Item], cancelled: Callable[[], bool]) -> list[Item]:
     """The items whose files decode, with one warning for the others. If cancelled, those found so far."""
-    kept, faults = [], []
+    kept: list[Item] = []
+    faults = []
     with closing(map_ahead(_fault, items, usable_cpus())) as verdicts:
         for item, fault in zip(items, verdicts, strict=True):
             if cancelled():

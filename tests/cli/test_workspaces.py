@@ -1,0 +1,73 @@
+import codecs
+from pathlib import Path
+
+import pytest
+
+import otx
+from tests.support import as_words, quick, read_json
+
+
+def test_inside_a_workspace_commands_need_no_flags(cli, colours, monkeypatch):
+    roots = ["--train-data-roots", colours, "--test-data-roots", colours / "test"]
+    assert cli("build", "--model", "resnet-18", *roots, "--seed", 3, *as_words(quick())).status == 0
+    cli("build", "ResNet-18").assert_refused("--force")
+    monkeypatch.chdir("otx-workspace-CLASSIFICATION")
+    cli("eval").assert_refused("no trained model yet")
+    configuration = Path("configuration.yaml")
+    configuration.write_text(configuration.read_text().replace("num_iters: 2", "num_iters: 1"))
+    for command in ("train", "train", "eval", "export", "optimize"):
+        outcome = cli(command)
+        assert outcome.status == 0, outcome.err
+    runs = sorted(Path("outputs").glob("*_train*"))
+    assert (len(runs), Path("outputs/latest_trained_model").resolve()) == (2, runs[1].resolve())
+    assert len(read_json(runs[1] / "metrics.json")["epochs"]) == 1
+    assert read_json(runs[1] / "config.json")["seed"] == 3
+    assert "Validation Accuracy: 1.0000" in (runs[1] / "cli_report.log").read_text()
+    assert read_json(next(Path("outputs").glob("*_eval")) / "performance.json")["Accuracy"] == 1
+
+
+def test_training_without_an_output_makes_a_workspace_for_its_data(cli, colours):
+    for data in (colours, colours, colours / "train"):
+        assert cli("train", "ResNet-18", "--train-data-roots", data, *as_words(quick(num_iters=1))).status == 0
+    runs = {folder.name: len(list(folder.glob("outputs/*_train*/"))) for folder in Path().iterdir()}
+    assert runs == {"otx-workspace-CLASSIFICATION": 3, "otx-workspace-CLASSIFICATION-2": 2}  # each has its link too
+    assert otx.load("otx-workspace-CLASSIFICATION").labels == ["grün", "red one", "青"]
+
+
+def test_settings_are_layered_and_files_may_be_saved_any_way(cli, colours, colour_run):
+    windows = (
+        "seed: '4'\r\ndeterministic: no\r\nlearning_parameters:\r\n  learning_rate: 1e-3\r\n  weight_decay: '0.5'\r\n"
+    )
+    Path("mine.YAML").write_bytes(codecs.BOM_UTF8 + windows.encode())
+    Path("data.yaml").write_text(f"data:\n  train: {{data-roots: {colours}/train, ann-files: null}}\n  val:\n")
+    files = ["--config", colour_run.output / "config.yaml", "--config", "mine.YAML", "--data", "data.yaml"]
+    assert cli("train", *files, "-o", "run", "params", "--learning_parameters.weight_decay=0.25").status == 0
+    used = read_json("run/config.json")
+    assert (used["seed"], used["deterministic"], used["train_data_roots"]) == (4, False, [f"{colours}/train"])
+    assert [used["learning_parameters"][key] for key in ("num_iters", "learning_rate", "weight_decay")] == [
+        2,
+        0.001,
+        0.25,
+    ]
+    assert sum(read_json("run/metrics.json")["images"].values()) == 21
+
+
+@pytest.mark.parametrize(
+    ("flag", "text", "phrase"),
+    [
+        ("--config", "sed: 1", "Did you mean 'seed'?"),
+        ("--config", "seed: one", "seed"),
+        ("--config", "learning_parameters: {batchsize: 2}", "learning_parameters.batch_size"),
+        ("--config", "seed: 1\nseed: 2", "twice"),
+        ("--config", "format_version: 2", "Upgrade otx"),
+        ("--config", "a: " + "[" * 500, "nested"),
+        ("--config", "#" * 2**21, "1 MiB"),
+        ("--data", "data: {trian: {}}", "Did you mean 'train'?"),
+        ("--data", "data: {train: {data-root: x}}", "Did you mean 'data-roots'?"),
+        ("--data", "data: {unlabeled: {data-roots: x}}", "unlabelled"),
+    ],
+    ids=range(10),
+)
+def test_a_faulty_settings_file_is_named(cli, colours, flag, text, phrase):
+    Path("faulty.yaml").write_text(text)
+    cli("train", "--train-data-roots", colours, flag, "faulty.yaml").assert_refused("faulty.yaml", phrase)

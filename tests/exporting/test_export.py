@@ -1,0 +1,106 @@
+import numpy as np
+import onnx
+import onnxruntime
+import openvino
+import pytest
+import torch
+
+import otx
+from otx.api.errors import OTXError
+from otx.data import load_training_data
+from otx.exporting import quantize, tracing
+from otx.exporting.options import ExportOptions
+from otx.exporting.sensitivity import layers_by_sensitivity
+from otx.runtime.exported import open_files
+
+
+def test_exports_in_any_order_are_the_same_and_leave_the_model_unchanged(colour_run):
+    model = otx.load(colour_run)
+    before = {name: value.clone() for name, value in model.learner.state_dict().items()}
+    first = model.export(ExportOptions("onnx"))
+    half = model.export(ExportOptions("onnx", half_precision=True, dump_features=True))
+    model.export(ExportOptions(half_precision=True))
+    assert model.export(ExportOptions("onnx")) == first
+    assert len(half["model.onnx"]) < 0.6 * len(first["model.onnx"])
+    onnx.checker.check_model(half["model.onnx"], full_check=True)
+    torch.testing.assert_close(model.learner.state_dict(), before, rtol=0, atol=0)
+    assert not any(module.training for module in model.learner.modules())
+
+
+def test_a_users_own_code_learns_how_to_feed_the_file_and_may_batch(colour_run, colour_export, tmp_path):
+    path = otx.export(load_weights=colour_run, export_type="onnx", opset=14, output=tmp_path).weights
+    session = onnxruntime.InferenceSession(path)
+    info = {
+        key.removeprefix("model_info "): value for key, value in session.get_modelmeta().custom_metadata_map.items()
+    }
+    stated = [info[key] for key in ("channel_order", "value_range", "input_size", "labels", "confidence_threshold")]
+    assert stated == ["RGB", "0 255", "64 64", "grün red_one 青", "0.5"]
+    assert onnx.load(path).opset_import[0].version == 14
+    batch = np.random.default_rng(0).uniform(0, 255, (4, 3, 64, 64)).astype(np.float32)
+    singly = np.concatenate([session.run(None, {"image": row[None]})[0] for row in batch])
+    np.testing.assert_allclose(session.run(None, {"image": batch})[0], singly, atol=1e-4)
+    compiled = openvino.compile_model(colour_export.weights, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    np.testing.assert_allclose(compiled(batch)["logits"], singly, atol=1e-3)
+
+
+@pytest.mark.parametrize("export_type", ["openvino", "onnx"])
+def test_a_graph_that_traces_wrongly_fails_the_export(colour_run, export_type):
+    model = otx.load(colour_run)
+    # A Python number read from a tensor is frozen into the trace, as in many real models.
+    model.learner.head.linear.register_forward_hook(
+        lambda module, inputs, logits: logits * float(inputs[0][-1].abs().sum())
+    )
+    with pytest.raises(OTXError, match="differs from torch"):
+        model.export(ExportOptions(export_type))
+
+
+def test_dynamo_exports_what_torchscript_cannot(colour_run, colours, monkeypatch):
+    monkeypatch.setattr(tracing, "_by_torchscript", lambda *_: 1 / 0)
+    files = otx.load(colour_run).export(ExportOptions("onnx", opset=18))
+    assert open_files(files, "").predict(colours / "test/青/0.png")["annotations"][0]["label"] == "青"
+    assert any("/decode/" in node.name for node in onnx.load_from_string(files["model.onnx"]).graph.node)
+    assert b"site-packages" not in files["model.onnx"]
+
+
+@pytest.fixture(scope="module")
+def outlier_model(colour_run):
+    """One huge channel that the next layer ignores: harmless in floating point, ruinous in 8 bits."""
+    model = otx.load(colour_run)
+    network = model.learner.backbone.body.network
+    with torch.no_grad():
+        network.bn1.bias[0] = 1e4
+        for layer in (network.layer1[0].conv1, *(network.layer1[0].downsample or ())):
+            if isinstance(layer, torch.nn.Conv2d):
+                layer.weight[:, 0] = 0
+        if network.layer1[0].downsample is None:  # the block adds its input back
+            network.layer1[0].bn2.bias[0] = -1e4
+    return open_files(model.export(ExportOptions()), "")
+
+
+@pytest.fixture(scope="module")
+def subsets(colours):
+    data = load_training_data(colours).subsets
+    return data["train"], data["val"]
+
+
+def test_int8_finds_the_layers_that_must_stay_in_floating_point(outlier_model, subsets):
+    report = quantize.quantize(outlier_model, *subsets, 0.01, lambda *_: None).report
+    assert report["attempts"][0]["Accuracy"] < report["before"]["metrics"]["Accuracy"] - 0.3
+    assert report["drop"] <= 0.01
+    assert report["after"]["size_bytes"] < report["before"]["size_bytes"]
+    image = np.random.default_rng(0).integers(0, 256, (1, 3, 64, 64))
+    assert "layer1.0/conv1" in layers_by_sensitivity(outlier_model.networks["model"], [{"image": image}])[0]
+
+
+def test_int8_fails_beyond_the_allowed_drop(outlier_model, subsets, monkeypatch):
+    monkeypatch.setattr(quantize, "RECIPES", quantize.RECIPES[:1])
+    with pytest.raises(OTXError, match=r"No INT8 model stays within --max-drop 0\.01"):
+        quantize.quantize(outlier_model, *subsets, 0.01, lambda *_: None)
+
+
+@pytest.mark.parametrize("recipe", quantize.RECIPES[1:], ids=lambda recipe: recipe.name)
+def test_each_fallback_gives_a_smaller_model_that_loads(colour_export, subsets, monkeypatch, recipe):
+    monkeypatch.setattr(quantize, "RECIPES", [recipe])
+    report = quantize.quantize(otx.load(colour_export), *subsets, 0, lambda *_: None).report
+    assert report["after"]["metrics"]["Accuracy"] == 1
+    assert report["after"]["size_bytes"] < report["before"]["size_bytes"]

@@ -1,0 +1,88 @@
+"""Classifiers that misbehave in the ways that real models do, as a plugin would declare them."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from otx.algorithms.classification.learner import ClassificationLearner
+from otx.algorithms.task import OTXTask
+from otx.api.templates import installed_template
+
+
+def template_for(task, folder):
+    text = Path(installed_template("classification-resnet18").model_template_path).read_text()
+    text = text.replace("classification-resnet18", f"odd-{task.__name__}")
+    path = folder / "template.yaml"
+    path.write_text(
+        text.replace("otx.algorithms.classification.task.ClassificationTask", f"{__name__}.{task.__name__}")
+    )
+    return path
+
+
+class Meddled(ClassificationLearner):
+    """`meddle` sees each fine-tuning step."""
+
+    def __init__(self, blueprint, meddle):
+        super().__init__(blueprint)
+        self.meddle, self.calls = meddle, 0
+
+    def forward(self, batches):
+        loss = super().forward(batches)["loss"]
+        if "image" not in batches["labeled"]:
+            return {"loss": loss}
+        self.calls += 1
+        return {"loss": self.meddle(loss, self.calls, len(batches["labeled"]["image"]))}
+
+
+class OddTask(OTXTask):
+    @classmethod
+    def build_learner(cls, blueprint):
+        return Meddled(blueprint, cls.meddle)
+
+
+class SometimesNan(OddTask):
+    @staticmethod
+    def meddle(loss, call, size):
+        return loss * float("nan") if call % 3 == 0 else loss
+
+
+class AlwaysNan(OddTask):
+    @staticmethod
+    def meddle(loss, call, size):
+        return loss * float("nan")
+
+
+class Greedy(OddTask):
+    @staticmethod
+    def meddle(loss, call, size):
+        if size > 2:
+            torch.empty(2**60, dtype=torch.uint8)  # the allocator's own error
+        return loss
+
+
+class SecondRankFails(OddTask):
+    @staticmethod
+    def meddle(loss, call, size):
+        if os.environ["RANK"] == "1" and call == 3:
+            raise ValueError("the first cause")
+        return loss
+
+
+class Counting(ClassificationLearner):
+    """Nothing requires a gradient, as in a memory bank."""
+
+    def __init__(self, blueprint):
+        super().__init__(blueprint)
+        self.requires_grad_(False)
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, batches):
+        self.seen += len(batches["labeled"]["image"])
+        return {}
+
+
+class WithoutGradients(OTXTask):
+    @classmethod
+    def build_learner(cls, blueprint):
+        return Counting(blueprint)

@@ -1,0 +1,171 @@
+import time
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import otx
+from otx.api.errors import OTXError
+from otx.training import stepping
+from otx.training.features import FeatureStore, planned_views
+from otx.training.learner import Stream
+from otx.training.loading import epoch_draws, rank_batch_size
+from otx.training.parameters import LoopParameters, parse_duration
+from otx.training.ranks import Ranks
+from otx.training.state import RunState
+from otx.training.storage import load_checkpoint, load_model
+from tests.support import quick
+from tests.training import odd_tasks
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def train(colours, tmp_path):
+    def run(template="ResNet-18", name="run", flags=None, **learning):
+        template = odd_tasks.template_for(template, tmp_path) if isinstance(template, type) else template
+        return otx.train(
+            template, train_data_roots=colours, output=tmp_path / name, params=quick(**learning), **flags or {}
+        )
+
+    return run
+
+
+def last_weights(run):
+    return load_checkpoint(run.output / "checkpoints" / "last.pth")[1]["weights"]
+
+
+def test_the_head_is_fitted_on_a_frozen_backbone_and_then_everything_is_tuned(train, colour_run):
+    head_only = train(num_iters=1)
+    pretrained = torch.load(quick()["model.pretrained_weights"])
+    assert head_only.metrics["validation"]["Accuracy"] == 1
+    assert torch.equal(last_weights(head_only)["backbone.body.network.conv1.weight"], pretrained["conv1.weight"])
+    assert [epoch["stage"] for epoch in colour_run.metrics["epochs"]] == ["head", "fine-tune"]
+    tuned = last_weights(colour_run)
+    assert not torch.equal(tuned["backbone.body.network.conv1.weight"], pretrained["conv1.weight"])
+    assert torch.equal(tuned["backbone.body.network.bn1.running_mean"], pretrained["bn1.running_mean"])
+
+
+def test_the_best_model_is_kept_when_fine_tuning_ruins_it(train, colours):
+    run = train(learning_rate=1, backbone_rate_factor=10, num_iters=30, early_stop_patience=2)
+    assert (run.metrics["best_epoch"], run.metrics["stop_reason"]) == (1, "no gain on validation")
+    assert len(run.metrics["epochs"]) < 10
+    assert otx.evaluate(load_weights=run, test_data_roots=colours, output=run.output)["Accuracy"] == 1
+
+
+def test_curves_reach_tensorboard(colour_run):
+    events = EventAccumulator(str(colour_run.output / "logs")).Reload()
+    expected = [(epoch["epoch"], pytest.approx(epoch["losses"]["loss"])) for epoch in colour_run.metrics["epochs"]]
+    assert [(point.step, point.value) for point in events.Scalars("train/loss")] == expected
+
+
+def test_a_run_depends_on_its_seed_but_not_on_threads_or_cache(train, colour_run):
+    frugal = train(flags={"mem_cache_size": "1KiB"}, num_workers=0)
+    torch.testing.assert_close(last_weights(frugal), last_weights(colour_run), rtol=0, atol=0)
+    other = train(name="other", flags={"seed": 1})
+    assert not torch.equal(last_weights(other)["head.linear.weight"], last_weights(colour_run)["head.linear.weight"])
+
+
+def test_a_spent_time_budget_still_gives_a_validated_model(train):
+    run = train(num_iters=1000, flags={"time_budget": "1m", "started": time.time() - 61})
+    assert (run.metrics["stop_reason"], len(run.metrics["epochs"])) == ("time budget", 1)
+    assert load_model(run.weights, "").card.validation == run.metrics["validation"]
+
+
+def test_the_time_budget_ends_fine_tuning_with_a_low_step_size(train):
+    run = train(num_iters=1000, enable_early_stopping=False, flags={"time_budget": 4})
+    rates = [epoch["learning_rate"] for epoch in run.metrics["epochs"][1:]]
+    assert run.metrics["stop_reason"] == "time budget"
+    assert len(rates) < 999
+    assert len(rates) < 6 or rates[-1] < max(rates)
+
+
+@pytest.mark.parametrize("batch_size", [1, 10, 2048])
+def test_any_batch_size_trains_from_scratch(colours, tmp_path, batch_size):
+    params = quick(batch_size=batch_size, num_iters=1) | {"model.pretrained": False}
+    (epoch,) = otx.train("ResNet-18", train_data_roots=colours, output=tmp_path, params=params).metrics["epochs"]
+    assert epoch["stage"] == "fine-tune"
+    assert epoch["losses"]["loss"] > 0
+
+
+def test_steps_whose_loss_is_nan_are_skipped_with_one_warning(train, caplog):
+    run = train(odd_tasks.SometimesNan, num_iters=3)
+    assert all(weight.isfinite().all() for weight in last_weights(run).values())
+    assert caplog.text.count("not a number") == 1
+
+
+def test_lasting_nan_falls_back_to_fp32_then_fails_with_a_good_checkpoint(train, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(stepping, "half_precision_type", lambda device: torch.bfloat16)
+    with pytest.raises(OTXError, match="last good checkpoint"):
+        train(odd_tasks.AlwaysNan, num_iters=10, enable_early_stopping=False)
+    best, run = load_checkpoint(tmp_path / "run" / "checkpoints" / "last.pth")
+    assert "goes on in FP32" in caplog.text
+    assert best.card.validation["Accuracy"] == 1
+    assert all(weight.isfinite().all() for weight in run["weights"].values())
+
+
+def test_a_batch_that_does_not_fit_is_split_and_learns_the_same(train, caplog):
+    split, whole = train(odd_tasks.Greedy, batch_size=8), train(name="whole", batch_size=8)
+    assert "now runs in 4 parts" in caplog.text
+    assert split.metrics["epochs"][1]["losses"] == pytest.approx(whole.metrics["epochs"][1]["losses"], rel=1e-3)
+    with pytest.raises(OTXError, match=r"Out of memory.*batch_size"):
+        train(odd_tasks.Greedy, name="fixed", auto_adapt_batch_size="None")
+
+
+def test_a_learner_without_gradients_sees_each_example_once(train):
+    run = train(odd_tasks.WithoutGradients, num_iters=5)
+    assert [epoch["stage"] for epoch in run.metrics["epochs"]] == ["collect"]
+    assert last_weights(run)["seen"] == 21
+
+
+def test_a_small_validation_set_is_warned_of(train, caplog):
+    train(num_iters=1)
+    assert "9 validation images are too few" in caplog.text
+
+
+def test_warm_up_does_not_use_up_patience():
+    state, patient = RunState(), LoopParameters(num_iters=50, early_stop_start=0, early_stop_patience=2)
+    state.judge([0.9, 0], patient, warming_up=False)
+    for _ in range(5):
+        assert not state.judge([0.1, 0], patient, warming_up=True)
+    state.judge([0.1, 0], patient, warming_up=False)
+    assert state.reason_to_stop(patient) == ""
+    state.judge([0.1, 0], patient, warming_up=False)
+    assert state.reason_to_stop(patient) == "no gain on validation"
+
+
+def test_features_beyond_the_limit_spill_to_a_file_without_a_name(tmp_path):
+    store = FeatureStore(100, tmp_path)
+    for number in range(5):
+        store.add({"image": torch.zeros(9), "target": torch.tensor(number)}, [torch.full((20,), number).half()])
+    assert [(int(store[n]["target"]), int(store[n]["features"][0][0])) for n in (4, 0, 2)] == [(4, 4), (0, 0), (2, 2)]
+    assert sum(isinstance(entry, dict) for entry in store._entries) == 2
+    assert list(tmp_path.iterdir()) == []
+    store.close()
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(examples=st.integers(1, 40), wanted=st.integers(1, 20), size=st.integers(1, 4))
+def test_ranks_draw_full_batches_that_cover_the_data(examples, wanted, size):
+    stream = {"main": Stream(examples, lambda index, random: {"index": index})}
+    batch = rank_batch_size(wanted, examples, Ranks(CPU, 0, size))
+    steps = range(-(-examples // (batch * size)))
+    draws = [
+        draw["main"]
+        for rank in range(size)
+        for draw in epoch_draws(stream, batch, steps, Ranks(CPU, rank, size), (0,), 0)
+    ]
+    counts = np.bincount([example["index"] for draw in draws for example in draw], minlength=examples)
+    assert {len(draw) for draw in draws} == {batch}
+    assert counts.min() >= max(1, counts.max() - 1)
+    shards = [planned_views(examples, 2, 1000, Ranks(CPU, rank, size), 0) for rank in range(size)]
+    assert all(shards)
+    assert {pair for shard in shards for pair in shard} == {(view, n) for view in range(2) for n in range(examples)}
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("45s", 45), ("10m", 600), ("1h 30M", 5400), ("1.5min", 90)])
+def test_durations(text, seconds):
+    assert parse_duration(text) == seconds
