@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from otx.api.errors import InputError
+from otx.api.parameters import with_values
 from otx.runtime.objects.detection import DetectionPipeline
 from otx.runtime.objects.instances import InstancePipeline
 from otx.runtime.objects.rectangles import enclosing_rectangle
@@ -38,6 +39,13 @@ def test_tiles_are_advised_for_tiny_objects_and_sized_from_them(caplog):
     assert tiled.object_sides[0] >= 16 and tiled.tile_size * tiled.tile_overlap >= 24
     stated = {"enable_tiling": True, "enable_adaptive_params": False, "tile_size": 777}
     assert planned("detection-resnet18", items, {"tiling_parameters": stated})[1].tile_size == 777
+
+
+def test_tiling_that_is_turned_on_after_training_keeps_the_scale():
+    settings, pipeline = planned("detection-resnet18", lattice(600, 600, 60, 200))
+    tiled = pipeline.configured(with_values(settings, {"tiling_parameters.enable_tiling": True}, "the test"))
+    assert (pipeline.tile_size, tiled.tile_size) == (0, 600)
+    assert tiled.configured(settings) == pipeline
 
 
 def test_reaching_the_limit_is_warned_of_once(caplog):

@@ -1,7 +1,5 @@
 """Tiny models that have learned two scenes by heart, in torch and exported."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -85,8 +83,9 @@ def test_model_api_finds_the_same_objects(trained, options, tmp_path):
 
 def test_an_export_tiles_as_torch_does(trained, tmp_path):
     model, items = trained
-    pipeline = replace(model.pipeline, tile_size=160, tile_overlap=0.25)
-    tiled = TorchModel(model.description.card.with_pipeline(pipeline).open("the test"), model.learner, CPU)
+    tiled = TorchModel(model.description, model.learner, CPU)
+    tiles = {"enable_tiling": True, "enable_adaptive_params": False, "tile_size": 160, "tile_overlap": 0.25}
+    tiled.configure({"tiling_parameters": tiles})
     files, client = exported(tiled, tmp_path, ExportOptions())
     image = np.hstack([item.source.read() for item in items * 2])
     expected, actual = tiled.predict(image)["annotations"], open_files(files, "the test").predict(image)["annotations"]
@@ -95,3 +94,11 @@ def test_an_export_tiles_as_torch_does(trained, tmp_path):
     tiler = (InstanceSegmentationTiler if "masks" in client.outputs else DetectionTiler)(client)
     assert (tiler.tile_size, tiler.tiles_overlap) == (160, 0.25)
     assert len(tiler(image).scores) >= 3
+
+
+def test_a_higher_object_limit_reaches_the_graph_of_a_loaded_model(trained):
+    model, inputs = TorchModel(trained[0].description, trained[0].learner, CPU), {"image": np.zeros((1, 3, 96, 128))}
+    model.configure({"postprocessing.max_num_detections": 150})
+    assert model.graphs()["model"](inputs)["labels"].shape == (1, 300)
+    model.configure({})
+    assert model.graphs()["model"](inputs)["labels"].shape == (1, 16)

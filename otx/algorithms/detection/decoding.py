@@ -13,6 +13,7 @@ _RANK_FADE = 1e-3  # scores
 _OVERLAP_FADE = 0.02
 
 _DRAWING_SIDE = 28
+_RIVALS_AT_ONCE = 256  # bounds the memory that thousands of candidates take
 
 
 class Peaks(nn.Module):
@@ -32,7 +33,7 @@ class Peaks(nn.Module):
             for level in logits
         ]
         classes = logits[0].shape[1]
-        scores, places = by_cell(peaks).flatten(1).topk(min(self.count, len(self.grid.centres) * classes), dim=1)
+        scores, places = by_cell(peaks).flatten(1).topk(self.count, dim=1)
         cells = places // classes
         shapes = self.geometry.shapes(
             at_cells(by_cell(codes), cells), self.grid.centres[cells], self.grid.strides[cells]
@@ -59,11 +60,10 @@ class RotatedOutputs(nn.Module):
 
     def forward(self, logits: list[Tensor], codes: list[Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         rectangles, scores, labels, cells = self.peaks(logits, codes)
-        overlap = self.geometry.overlap(rectangles[:, :, None], rectangles[:, None])
-        rival = ((overlap - self.nms_threshold) / _OVERLAP_FADE).clamp(0, 1) * (labels[:, :, None] == labels[:, None])
-        beaten = ((scores[:, None] - scores[:, :, None]) / _RANK_FADE).clamp(0, 1)
+        blocks = [slice(start, start + _RIVALS_AT_ONCE) for start in range(0, self.peaks.count, _RIVALS_AT_ONCE)]
+        duplicate = torch.cat([self._duplicate(rectangles, scores, labels, rows) for rows in blocks], dim=1)
         # A duplicate sinks to the last score, not to 0, so that the lowest score still tells where the list was cut.
-        scores = scores - (scores - scores[:, -1:]) * (rival * beaten).amax(dim=2)
+        scores = scores - (scores - scores[:, -1:]) * duplicate
 
         boxes = self.geometry.bounds(rectangles)
         local = self.geometry.local(box_grid(boxes, _DRAWING_SIDE), rectangles[:, :, None, None])
@@ -73,6 +73,14 @@ class RotatedOutputs(nn.Module):
             "masks": (1.5 - local.abs().amax(dim=-1)).clamp(0, 1),  # 0.5 on the edge
             "rectangles": rectangles[:, :, None, None],
         }, cells
+
+    def _duplicate(self, rectangles: Tensor, scores: Tensor, labels: Tensor, rows: slice) -> Tensor:
+        """1 for each of the rows that a better candidate of its label overlaps, else 0."""
+        ahead = slice(rows.stop)
+        overlap = self.geometry.overlap(rectangles[:, rows, None], rectangles[:, None, ahead])
+        rival = ((overlap - self.nms_threshold) / _OVERLAP_FADE).clamp(0, 1)
+        beaten = ((scores[:, None, ahead] - scores[:, rows, None]) / _RANK_FADE).clamp(0, 1)
+        return (rival * beaten * (labels[:, rows, None] == labels[:, None, ahead])).amax(dim=2)
 
 
 def at_cells(values: Tensor, cells: Tensor) -> Tensor:

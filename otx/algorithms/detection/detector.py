@@ -102,7 +102,8 @@ class Detector(Learner):
         return UprightOutputs(self.peaks())
 
     def peaks(self) -> Peaks:
-        return Peaks(self.grid, self.geometry, _CANDIDATES_PER_OBJECT * self.pipeline.object_limit)
+        count = _CANDIDATES_PER_OBJECT * self.pipeline.object_limit
+        return Peaks(self.grid, self.geometry, min(count, len(self.grid.centres) * len(self.pipeline.labels)))
 
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
         kept = dict(weights)

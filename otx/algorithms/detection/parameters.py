@@ -49,10 +49,18 @@ class Postprocessing:
 
 @dataclass(frozen=True)
 class TilingParameters:
-    enable_tiling: bool = setting(False, "Cut images into tiles. For large images with small objects.")
-    enable_adaptive_params: bool = setting(True, "Choose tile_size and tile_overlap from the sizes of the objects.")
-    tile_size: int = setting(400, "A tile's side in pixels of the image, unless it is adaptive.", low=100, high=4096)
-    tile_overlap: float = setting(0.2, "The share of a side that neighbours have in common.", low=0, high=0.9)
+    enable_tiling: bool = setting(
+        False, "Cut images into tiles. For large images with small objects.", affects="INFERENCE"
+    )
+    enable_adaptive_params: bool = setting(
+        True, "Choose tile_size and tile_overlap from the sizes of the objects.", affects="INFERENCE"
+    )
+    tile_size: int = setting(
+        400, "A tile's side in pixels of the image, unless it is adaptive.", low=100, high=4096, affects="INFERENCE"
+    )
+    tile_overlap: float = setting(
+        0.2, "The share of a side that neighbours have in common.", low=0, high=0.9, affects="INFERENCE"
+    )
     tile_max_number: int = setting(1500, "The highest object limit to choose for a tile.", low=1, high=5000)
     tile_sampling_ratio: float = setting(1.0, "The share of the tiles that an epoch trains on.", low=1e-6, high=1)
     object_tile_ratio: float = setting(

@@ -43,6 +43,8 @@ class DetectionPipeline(Pipeline):
     stated_limit: int = 0
     nms_threshold: float = 0.5
     fixed_threshold: bool = False
+    planned_tile_size: int = 400
+    planned_tile_overlap: float = 0.2
     tile_size: int = 0  # 0 without tiling
     tile_overlap: float = 0.0
     views_at_once: int = 4
@@ -67,7 +69,8 @@ class DetectionPipeline(Pipeline):
         return self.stated_limit or self.planned_limit
 
     def configured(self, settings: Any) -> Self:
-        chosen = settings.postprocessing
+        chosen, tiling = settings.postprocessing, settings.tiling_parameters
+        size = self.planned_tile_size if tiling.enable_adaptive_params else tiling.tile_size
         by_class = parse_class_thresholds(chosen.class_thresholds)
         for name in by_class.keys() - self.labels:
             hint = nearest_hint(name, self.labels)
@@ -79,6 +82,8 @@ class DetectionPipeline(Pipeline):
             class_thresholds=by_class,
             nms_threshold=chosen.nms_iou_threshold,
             stated_limit=chosen.max_num_detections,
+            tile_size=size if tiling.enable_tiling else 0,
+            tile_overlap=self.planned_tile_overlap if tiling.enable_adaptive_params else tiling.tile_overlap,
             views_at_once=settings.learning_parameters.inference_batch_size,
         )
 
@@ -151,13 +156,14 @@ class DetectionPipeline(Pipeline):
         }
 
     def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+        low, high = self.intensity or (0, 255)
         info = {
             "model_type": "ssd",
             "task_type": "detection",
             "labels": list(self.labels),
             "label_ids": [str(label.id_) for label in schema.get_labels(include_empty=False)],
             "resize_type": "fit_to_window",
-            "pad_value": PAD_VALUE,
+            "pad_value": int(np.clip(round(low + PAD_VALUE / 255 * (high - low)), 0, 65535)),  # before the window
             "confidence_threshold": float(self.thresholds().min()),  # Model API has one threshold for all labels
             "nms_execute": True,
             "iou_threshold": self.nms_threshold,

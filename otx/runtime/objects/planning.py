@@ -38,10 +38,12 @@ def plan_for_objects(settings: Any, items: Sequence[Item]) -> dict[str, Any]:
     sides, extents = np.sqrt(box_areas(boxes)), (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
     counts = [len(rows) for rows in objects]
 
-    tiling, tile_size, overlap = settings.tiling_parameters, 0, 0.0
+    tiling, tile_size = settings.tiling_parameters, 0
     seen = list(items)  # with the size of what the network sees at once
     if tiling.enable_tiling:
-        tile_size, overlap = _tiles(tiling, _small(sides, labels), extents)
+        adaptive = tiling.enable_adaptive_params
+        tile_size = _tile_size(tiling, _small(sides, labels), extents) if adaptive else tiling.tile_size
+        overlap = _tile_overlap(tile_size, extents) if adaptive else tiling.tile_overlap
         seen = [replace(item, width=min(item.width, tile_size), height=min(item.height, tile_size)) for item in items]
         most = max(_most_in_a_tile(item, tile_size, overlap) for item in items)
     else:
@@ -59,12 +61,14 @@ def plan_for_objects(settings: Any, items: Sequence[Item]) -> dict[str, Any]:
             *(*input_size, small, advice),
         )
     limit = max(COCO_OBJECT_LIMIT, math.ceil(1.5 * most / 50) * 50)
+    # Should tiling be turned on after training, tiles of this size show objects as large as the model learned them.
+    fitting_size = tile_size or max(_SMALLEST_TILE, round(min(input_size) / float(np.median(zooms))))
     return {
         "input_size": input_size,
         "object_sides": [round(small, 1), round(float(np.percentile(extents * zooms, 99)), 1)],
         "planned_limit": min(limit, tiling.tile_max_number) if tile_size else limit,
-        "tile_size": tile_size,
-        "tile_overlap": overlap,
+        "planned_tile_size": fitting_size,
+        "planned_tile_overlap": _tile_overlap(fitting_size, extents),
     }
 
 
@@ -82,13 +86,14 @@ def _input_scale(settings: Any, sides: Array, labels: Array, shapes: Array) -> f
     return min(max(wanted, least), most, _MOST_MAGNIFICATION * float(np.median(image_sides)))
 
 
-def _tiles(tiling: Any, small: float, extents: Array) -> tuple[int, float]:
-    if not tiling.enable_adaptive_params:
-        return tiling.tile_size, tiling.tile_overlap
-    usual, large = np.percentile(extents, [75, 95])
-    size = int(np.clip(max(small / tiling.object_tile_ratio, 1.5 * large), _SMALLEST_TILE, _LARGEST_TILE))
-    # Most objects then lie whole in some tile. The others are joined from their pieces.
-    return size, round(float(np.clip(usual / size, 0.1, 0.5)), 2)
+def _tile_size(tiling: Any, small: float, extents: Array) -> int:
+    wanted = max(small / tiling.object_tile_ratio, 1.5 * float(np.percentile(extents, 95)))
+    return int(np.clip(wanted, _SMALLEST_TILE, _LARGEST_TILE))
+
+
+def _tile_overlap(size: int, extents: Array) -> float:
+    """Most objects then lie whole in some tile. The others are joined from their pieces."""
+    return round(float(np.clip(np.percentile(extents, 75) / size, 0.1, 0.5)), 2)
 
 
 def _most_in_a_tile(item: Item, size: int, overlap: float) -> int:
