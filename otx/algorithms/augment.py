@@ -32,7 +32,8 @@ class Warp:
     def jittered(self, settings: AugmentationParameters, random: np.random.Generator) -> Self:
         """This map, followed by a random flip, turn, zoom and shift about the input's centre."""
         half = np.array(self.size[::-1]) / 2
-        zoom = math.exp(random.uniform(*sorted([math.log(settings.min_zoom), math.log(settings.max_zoom)])))
+        least, most = sorted([math.log(settings.min_zoom), math.log(settings.max_zoom)])
+        zoom = math.exp(random.uniform(least, most))
         angle = math.radians(random.uniform(-settings.max_rotation, settings.max_rotation))
         flips = [-1 if on and random.random() < 0.5 else 1 for on in (settings.horizontal_flip, settings.vertical_flip)]
         turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])

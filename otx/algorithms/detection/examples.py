@@ -128,7 +128,7 @@ def _moved_rectangles(truth: Annotations, warp: Warp) -> tuple[Array, Array]:
     rectangles, visible = np.zeros((len(truth), 5), np.float32), np.zeros(len(truth))
     for row, corners in enumerate(warp.points(truth.corners)):
         remnant = part_within(corners, _frame(warp))
-        visible[row] = abs(polygon_areas(remnant)) / max(abs(polygon_areas(corners)), 1e-9)
+        visible[row] = abs(polygon_areas(remnant)) / np.abs(polygon_areas(corners)).clip(1e-9)
         rectangles[row] = enclosing_rectangle(remnant if 0 < visible[row] < _NEARLY_WHOLE else corners)
     return rectangles, visible
 

@@ -129,7 +129,7 @@ class DetectionPipeline(Pipeline):
         return Prediction(Annotations(ranked.labels, ranked.scores), tallies=judged)
 
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
-        scores = {}
+        scores: dict[str, float] = {}
         for prefix in self.overlaps:
             by_label = self._ranking(truth, found, prefix).average_precisions()
             if not by_label:
@@ -179,7 +179,7 @@ class DetectionPipeline(Pipeline):
 
     def mismatch(self, graph: str, expected: Arrays, actual: Arrays) -> float:
         """Candidates with nearly equal scores may change places, or fall off the end, so they are paired by shape."""
-        dense = {name: expected[name] for name in ("feature_vector", "saliency_map") if name in expected}
+        dense: Arrays = {name: expected[name] for name in ("feature_vector", "saliency_map") if name in expected}
         gaps = [super().mismatch(graph, dense, actual)] if dense else []
         for row in range(len(expected["boxes"])):
             runs = [{name: value[row] for name, value in run.items()} for run in (expected, actual)]

@@ -28,7 +28,7 @@ class InstancePipeline(DetectionPipeline):
             return truth
         if len(truth) and truth.corners is None:
             raise InputError(f"{item.name}: has boxes but no masks. Give polygons or masks, or use --task detection.")
-        outlines = [] if truth.corners is None else truth.corners
+        outlines = [] if truth.corners is None else list(truth.corners)
         return replace(truth, masks=[masks.from_polygons([outline], item.height, item.width) for outline in outlines])
 
     def completed(self, kept: Annotations, rows: Array, outputs: Arrays, view: View, item: Item) -> Annotations:

@@ -41,7 +41,7 @@ def mask_overlap(first: Annotations, second: Annotations) -> Array:
     assert first.masks is not None and second.masks is not None
     crowd = np.zeros(len(second), bool) if second.crowd is None else second.crowd
     pairs = zip(first.masks, second.masks, crowd.tolist(), strict=True)
-    return np.array([coco.iou([own], [other], [many])[0, 0] for own, other, many in pairs])  # type: ignore[list-item]
+    return np.array([coco.iou([own], [other], [many])[0, 0] for own, other, many in pairs])
 
 
 def touching(first: Annotations, second: Annotations) -> tuple[Array, Array]:

@@ -101,7 +101,7 @@ def _joined(pieces: Annotations, windows: Array) -> Annotations:
     assert pieces.scores is not None
     if len(pieces) == 1:
         return pieces
-    union = replace(pieces[pieces.scores.argmax(keepdims=True)], boxes=bounds(boxes_of(pieces).reshape(1, -1, 2)))
+    union = replace(pieces[pieces.scores.argsort()[-1:]], boxes=bounds(boxes_of(pieces).reshape(1, -1, 2)))
     if pieces.corners is not None:
         seen = [part_within(*pair) for pair in zip(pieces.corners, windows, strict=True)]
         points = np.concatenate(
