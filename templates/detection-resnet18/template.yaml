@@ -1,6 +1,9 @@
 format_version: 1
 model_template_id: detection-resnet18
 name: Detector-ResNet-18
+aliases:
+  - SSD
+  - Custom_Object_Detection_Gen3_SSD
 task_type: DETECTION
 model_category: SPEED
 is_default_for_task: true

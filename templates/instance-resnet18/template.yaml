@@ -1,6 +1,9 @@
 format_version: 1
 model_template_id: instance-resnet18
 name: Instance-ResNet-18
+aliases:
+  - MaskRCNN-EfficientNetB2B
+  - Custom_Counting_Instance_Segmentation_MaskRCNN_EfficientNetB2B
 task_type: INSTANCE_SEGMENTATION
 model_category: SPEED
 is_default_for_task: true

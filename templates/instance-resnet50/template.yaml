@@ -1,6 +1,11 @@
 format_version: 1
 model_template_id: instance-resnet50
 name: Instance-ResNet-50
+aliases:
+  - MaskRCNN-ResNet50
+  - Custom_Counting_Instance_Segmentation_MaskRCNN_ResNet50
+  - MaskRCNN-SwinT-FP16
+  - Custom_Counting_Instance_Segmentation_MaskRCNN_SwinT_FP16
 task_type: INSTANCE_SEGMENTATION
 model_category: ACCURACY
 default_on: [GPU]
