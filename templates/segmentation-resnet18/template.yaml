@@ -22,4 +22,9 @@ entrypoints:
 hyper_parameters:
   model: {backbone: resnet18.a1_in1k, trainable_fraction: 0.5}
   learning_parameters:
-    {num_iters: 10, learning_rate: 0.001, backbone_rate_factor: 0.5, head_views: 2, head_steps: 200, head_learning_rate: 0.004}
+    head_views: 3
+    head_steps: 500
+    head_learning_rate: 0.004
+    num_iters: 8
+    learning_rate: 0.0007
+    backbone_rate_factor: 0.5
