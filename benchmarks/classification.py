@@ -48,7 +48,9 @@ def ranks(folder: Path, targets: Targets) -> None:
 
 def multilabel(folder: Path, targets: Targets) -> None:
     run = otx("train", folder / "multilabel", "--train-data-roots", DATA / "dubai_multilabel")
-    targets.note("dubai_multilabel: test mAP", score(run.output, DATA / "dubai_multilabel", folder / "eval-multi")["mAP"])
+    targets.note(
+        "dubai_multilabel: test mAP", score(run.output, DATA / "dubai_multilabel", folder / "eval-multi")["mAP"]
+    )
     targets.note("dubai_multilabel: seconds of train", run.seconds)
     targets.at_most("dubai_multilabel: peak GB", run.peak_gb, 3)
 

@@ -1,15 +1,25 @@
 """Finding pretrained weights, on disk first, so that a machine without a network never waits for one."""
 
+import logging
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import tqdm
 from safetensors.torch import load_file
 from torch import Tensor
 
 from otx.api.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 WEIGHTS_FILE = "model.safetensors"
+
+
+class _HiddenBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def pretrained_file(repository: str, filename: str = WEIGHTS_FILE) -> Path:
@@ -17,8 +27,10 @@ def pretrained_file(repository: str, filename: str = WEIGHTS_FILE) -> Path:
     if (local := Path(repository) / filename).is_file():
         return local
     try:
-        cached = try_to_load_from_cache(repository, filename)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, filename))
+        if isinstance(cached := try_to_load_from_cache(repository, filename), str):
+            return Path(cached)
+        logger.info("Downloading %s of %s from the Hugging Face Hub.", filename, repository)
+        return Path(hf_hub_download(repository, filename, tqdm_class=_HiddenBar))
     except Exception as error:  # the hub client raises the errors of whichever HTTP library it uses
         raise InputError(
             f"The pretrained weights '{repository}' are not on this machine and could not be downloaded "

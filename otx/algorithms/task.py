@@ -156,6 +156,8 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
             resume_from=self._checkpoint_to_resume(options, bool(has_model)),
         )
         job = prepare(request)
+        if request.resume_from is None:
+            job.checkpoint_path.unlink(missing_ok=True)  # an earlier run's must not be resumed as this one's
         state = launch(job, self.devices, self._listener(options, job.weights_path), self._cancel.is_set)
         self._model, self._newest = None, job.weights_path
         if state.stop_reason == CANCELLED:

@@ -24,7 +24,9 @@ def installed_template(template_id: str) -> ModelTemplate:
     """The installed template with exactly this id. Model files name theirs, so it is never taken for a path."""
     by_id = {template.model_template_id: template for template in installed_templates()}
     if template_id not in by_id:
-        raise InputError(f"The template '{template_id}' is not installed. Install the package that provides it.")
+        raise InputError(
+            f"The template '{template_id}' is not installed. Give its template.yaml, or install its package."
+        )
     return by_id[template_id]
 
 

@@ -20,6 +20,7 @@ def run(arguments: dict[str, Any], terminal: Terminal) -> None:
     keep_freed_memory()
     result = otx.quickstart(**arguments, progress=terminal.progress)
     terminal.table(
-        ["Metric", "torch", "INT8"], [[name, value, result["int8"][name]] for name, value in result["torch"].items()]
+        [f"On {result['subset']}", "torch", "INT8"],
+        [[name, value, result["int8"][name]] for name, value in result["torch"].items()],
     )
     terminal.say(f"The INT8 model is {result['weights']}, and its answers are in {result['predictions']}")

@@ -97,6 +97,10 @@ def load_test_data(
     return plan.load(schema)
 
 
+def has_test_subset(roots: Roots) -> bool:
+    return any("test" in dataset.subsets for dataset in locate_all(roots, None, with_test=True))
+
+
 def _first_dataset(roots: Roots) -> Dataset:
     try:
         return locate_all(roots, None, with_test=False)[0]

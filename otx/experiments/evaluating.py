@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from otx.api.errors import InputError
-from otx.data import load_test_data
+from otx.data import LabelledData, load_test_data, load_training_data
+from otx.data.loading import has_test_subset
 from otx.experiments.models import command_model
 from otx.experiments.outputs import PathLike, Paths, check_writable, output_folder
-from otx.experiments.workspace import Workspace, data_paths
+from otx.experiments.workspace import DataPaths, Workspace, data_paths
+from otx.runtime.card import OpenedCard
 from otx.runtime.files import write_json
 from otx.training.events import Listener, Progress, ignore
 
@@ -34,24 +36,41 @@ def evaluate(
     """Write and return the content of performance.json: metrics from 0 to 1, the main one first."""
     space = Workspace.find(workspace)
     paths = data_paths({"test_data_roots": test_data_roots, "test_ann_files": test_ann_files}, data, space)
-    roots = paths.get("test_data_roots") or paths.get("val_data_roots") or paths.get("train_data_roots")
-    if not roots:
+    if not paths.keys() & {"test_data_roots", "train_data_roots"}:
         raise InputError("There is no data to score. Give --test-data-roots, or run the command in a workspace.")
-    if "test_data_roots" not in paths:
-        logger.warning("No test data is named, so %s is used. Give --test-data-roots for a fair figure.", roots[0])
     folder = output_folder(output, space.folder if space else None, "eval")
     check_writable(folder, [PERFORMANCE_FILE], force)
     model, _ = command_model(load_weights, template, space, params)
-    description = model.description
-    labelled = load_test_data(
-        roots, description.template.task_type, description.schema, ann_files=paths.get("test_ann_files")
-    )
+    labelled, subset = _held_out(paths, model.description)
     labelled.raise_or_warn()
-    items, began = labelled.subsets["test"], time.perf_counter()
+    items, began = labelled.subsets[subset], time.perf_counter()
     metrics = model.score(items, lambda done: progress(Progress("Scoring", done, len(items))))
     logger.info("Scored %d images, at %.1f a second.", len(items), len(items) / (time.perf_counter() - began))
-    if skipped := labelled.skipped.get("test"):
+    if skipped := labelled.skipped.get(subset):
         metrics["skipped_images"] = skipped
     write_json(folder / PERFORMANCE_FILE, metrics)
     logger.info("Wrote %s.", folder / PERFORMANCE_FILE)
     return metrics
+
+
+def _held_out(paths: DataPaths, model: OpenedCard) -> tuple[LabelledData, str]:
+    """The test data that was named, else the training dataset's own, else what training validated on."""
+    roots = paths.get("test_data_roots") or paths["train_data_roots"]
+    if "test_data_roots" in paths or has_test_subset(roots):
+        task, ann_files = model.template.task_type, paths.get("test_ann_files")
+        return load_test_data(roots, task, model.schema, ann_files=ann_files), "test"
+    logger.warning("There is no test data, so the validation images are scored, on which the model was chosen.")
+    return training_data_of(model, paths), "val"
+
+
+def training_data_of(model: OpenedCard, paths: DataPaths) -> LabelledData:
+    """With the model's labels, and with the split that its training made, if it made one."""
+    return load_training_data(
+        paths["train_data_roots"],
+        paths.get("val_data_roots"),
+        model.template.task_type,
+        seed=model.card.seed,
+        train_ann_files=paths.get("train_ann_files"),
+        val_ann_files=paths.get("val_ann_files"),
+        schema=model.schema,
+    )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from otx.api.errors import InputError
-from otx.data import load_training_data
+from otx.experiments.evaluating import training_data_of
 from otx.experiments.exporting import write_export
 from otx.experiments.models import command_model, is_torch_file
 from otx.experiments.outputs import PathLike, Paths, Run, check_writable, output_folder
@@ -59,15 +59,7 @@ def optimize(
     if not is_torch_file(path):
         check_quantizable(model, path)
     description = model.description
-    labelled = load_training_data(
-        paths["train_data_roots"],
-        paths.get("val_data_roots"),
-        description.template.task_type,
-        seed=description.card.seed,  # the split that training made, if it made one
-        train_ann_files=paths.get("train_ann_files"),
-        val_ann_files=paths.get("val_ann_files"),
-        schema=description.schema,
-    )
+    labelled = training_data_of(description, paths)
     labelled.raise_or_warn()
     if max_drop is None:
         max_drop = description.settings.nncf_optimization.maximal_accuracy_degradation / 100

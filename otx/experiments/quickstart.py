@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import otx
+from otx.data.loading import has_test_subset
 from otx.experiments.outputs import PathLike, check_writable
 from otx.experiments.samples import write_class_folders
+from otx.runtime.inputs import IMAGE_SUFFIXES, walk_files
 from otx.training.events import Listener, ignore
 
 logger = logging.getLogger(__name__)
@@ -24,7 +26,7 @@ def quickstart(
     params: dict[str, Any] | None = None,
     progress: Listener = ignore,
 ) -> dict[str, Any]:
-    """Train, score, export, quantize, score again and predict. Returns the scores and the INT8 model's path."""
+    """Train, export, quantize, score and predict. Returns the scores and the INT8 model's path."""
     folder = Path(output).expanduser()
     check_writable(folder, [*_STEPS, *(["data"] if data is None else [])], force)
     if data is None:
@@ -35,10 +37,19 @@ def quickstart(
     run = otx.train(
         template, train_data_roots=data, output=folder / "train", time_budget=time_budget, params=params, **common
     )
-    before = otx.eval(load_weights=run, test_data_roots=data, output=folder / "eval-torch", **common)
     exported = otx.export(load_weights=run, output=folder / "export", force=force)
     int8 = otx.optimize(load_weights=exported, train_data_roots=data, output=folder / "int8", **common)
-    after = otx.eval(load_weights=int8, test_data_roots=data, output=folder / "eval-int8", **common)
-    images = Path(data) / "test" if (Path(data) / "test").is_dir() else data
-    predictions = otx.predict(load_weights=int8, input=images, output=folder / "predict", **common)
-    return {"torch": before, "int8": after, "weights": int8.weights, "predictions": predictions}
+    subset, scores = "validation", {"torch": run.metrics["validation"], "int8": int8.metrics["after"]["metrics"]}
+    if has_test_subset(data):
+        subset = "test"
+        for name, model in {"torch": run, "int8": int8}.items():
+            scores[name] = otx.eval(load_weights=model, test_data_roots=data, output=folder / f"eval-{name}", **common)
+    predictions = otx.predict(load_weights=int8, input=_some_images(Path(data)), output=folder / "predict", **common)
+    return scores | {"subset": subset, "weights": int8.weights, "predictions": predictions}
+
+
+def _some_images(root: Path) -> Path:
+    """The folder of test images where there is one, else the last folder with any."""
+    places = (root / name for name in ("test/images", "images/test", "test"))
+    folders = [file.parent for file in walk_files(root) if file.suffix.lower() in IMAGE_SUFFIXES]
+    return next((place for place in places if place.is_dir()), folders[-1])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from otx.experiments.models import model_file
-from otx.experiments.outputs import PathLike, Paths, Run, check_writable, output_folder
+from otx.experiments.outputs import OUTPUTS, PathLike, Paths, Run, check_writable, output_folder
 from otx.experiments.resuming import EarlierRun
 from otx.experiments.run_folder import RUN_FILES, clear_run, exclusive, run_in
 from otx.experiments.train_config import DATA_FIELDS, TrainConfig
@@ -73,6 +73,8 @@ def train(
     plan = TrainPlan(stated, earlier, space)
     if output is None and earlier and earlier.folder:
         output = earlier.folder
+        if space is None and output.parent.name == OUTPUTS and is_workspace(output.parent.parent):
+            space = Workspace(output.parent.parent)
     if space is None and (workspace or output is None):
         space = Workspace(Path(workspace).expanduser() if workspace else folder_for_run(plan.template, plan.data_paths))
     if space and not is_workspace(space.folder):

@@ -25,10 +25,10 @@ class _Positional(nn.Module):
 
     def __init__(self, graph: nn.Module, inputs: list[str], outputs: list[str]) -> None:
         super().__init__()
-        self.graph, self.inputs, self.outputs = graph, inputs, outputs
+        self.network, self.inputs, self.outputs = graph, inputs, outputs
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        found = self.graph(**dict(zip(self.inputs, tensors, strict=True)))
+        found = self.network(**dict(zip(self.inputs, tensors, strict=True)))
         return tuple(found[name] for name in self.outputs)
 
 

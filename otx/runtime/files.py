@@ -21,7 +21,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a failed write as a RuntimeError
+    except (OSError, RuntimeError) as error:  # torch.save reports a failed or interrupted write as a RuntimeError
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
         cause = error if isinstance(error, OSError) else error.__context__
         reason = cause.strerror if isinstance(cause, OSError) else str(error)
         raise OTXError(

@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 
 from otx.api.utils.image_files import UnreadableImage, read_image, to_uint8
-from otx.runtime.items import Array, Item
+from otx.runtime.items import Array, Item, Source
 
-__all__ = ["ArraySource", "FileSource", "UnreadableImage", "estimate_intensity", "resized", "to_uint8"]
+__all__ = ["ArraySource", "FileSource", "UnreadableImage", "estimate_intensity", "file_of", "resized", "to_uint8"]
 
 _SAMPLED_IMAGES = 32
 _SAMPLED_PIXELS = 1 << 16
@@ -37,6 +37,13 @@ class ArraySource:
 
     def read(self) -> Array:
         return self.pixels
+
+
+def file_of(source: Source) -> FileSource | None:
+    """The file behind a source, through any caches and crops."""
+    while hasattr(source, "source"):
+        source = source.source
+    return source if isinstance(source, FileSource) else None
 
 
 def estimate_intensity(items: Sequence[Item]) -> list[float] | None:

@@ -21,7 +21,7 @@ from typing import IO, Any
 import numpy as np
 
 from otx.api.errors import OTXError
-from otx.runtime.images import FileSource
+from otx.runtime.images import file_of
 from otx.runtime.items import Array, Item
 from otx.runtime.machine import usable_cpus
 from otx.training.devices import Devices
@@ -70,7 +70,7 @@ def _portable(items: Sequence[Item], folder: Path) -> list[Item]:
     folder.mkdir()
     portable = []
     for number, item in enumerate(items):
-        if not isinstance(item.source, FileSource):
+        if file_of(item.source) is None:
             np.save(folder / f"{number}.npy", item.source.read())
             item = replace(item, source=SavedArray(folder / f"{number}.npy"))
         portable.append(item)

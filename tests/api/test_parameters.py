@@ -42,7 +42,7 @@ class Learning:
 
 @dataclass(frozen=True)
 class Parameters:
-    learning: Learning = group(Learning, "How to learn.")  # noqa: RUF009
+    learning: Learning = group(Learning, "How to learn.")
 
 
 def value_after(name, value):

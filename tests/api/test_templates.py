@@ -23,7 +23,7 @@ class Learning:
 
 @dataclass(frozen=True)
 class Parameters:
-    learning_parameters: Learning = group(Learning, "Learning.")  # noqa: RUF009
+    learning_parameters: Learning = group(Learning, "Learning.")
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ def test_inside_a_workspace_commands_need_no_flags(cli, colours, monkeypatch):
     for command in ("train", "train", "eval", "export", "optimize"):
         outcome = cli(command)
         assert outcome.status == 0, outcome.err
-    runs = sorted(Path("outputs").glob("*_train*"))
+    runs = sorted(Path("outputs").glob("2*_train*"))
     assert (len(runs), Path("outputs/latest_trained_model").resolve()) == (2, runs[1].resolve())
     assert len(read_json(runs[1] / "metrics.json")["epochs"]) == 1
     assert read_json(runs[1] / "config.json")["seed"] == 3
@@ -29,8 +29,8 @@ def test_inside_a_workspace_commands_need_no_flags(cli, colours, monkeypatch):
 def test_training_without_an_output_makes_a_workspace_for_its_data(cli, colours):
     for data in (colours, colours, colours / "train"):
         assert cli("train", "ResNet-18", "--train-data-roots", data, *as_words(quick(num_iters=1))).status == 0
-    runs = {folder.name: len(list(folder.glob("outputs/*_train*/"))) for folder in Path().iterdir()}
-    assert runs == {"otx-workspace-CLASSIFICATION": 3, "otx-workspace-CLASSIFICATION-2": 2}  # each has its link too
+    runs = {folder.name: len(list(folder.glob("outputs/2*_train*"))) for folder in Path().iterdir()}
+    assert runs == {"otx-workspace-CLASSIFICATION": 2, "otx-workspace-CLASSIFICATION-2": 1}
     assert otx.load("otx-workspace-CLASSIFICATION").labels == ["grün", "red one", "青"]
 
 
@@ -71,3 +71,11 @@ def test_settings_are_layered_and_files_may_be_saved_any_way(cli, colours, colou
 def test_a_faulty_settings_file_is_named(cli, colours, flag, text, phrase):
     Path("faulty.yaml").write_text(text)
     cli("train", "--train-data-roots", colours, flag, "faulty.yaml").assert_refused("faulty.yaml", phrase)
+
+
+def test_without_test_data_eval_scores_the_held_out_images_and_not_the_training_ones(cli, colours):
+    assert cli("train", "ResNet-18", "--train-data-roots", colours / "train", *as_words(quick(num_iters=1))).status == 0
+    held_out = read_json("otx-workspace-CLASSIFICATION/outputs/latest_trained_model/metrics.json")["images"]["val"]
+    said = cli("eval", "--workspace", "otx-workspace-CLASSIFICATION").err
+    assert "There is no test data" in said
+    assert f"Scored {held_out} images" in said

@@ -42,15 +42,15 @@ def test_the_head_is_fitted_on_a_frozen_backbone_and_then_everything_is_tuned(tr
     head_only = train(num_iters=1)
     pretrained = torch.load(quick()["model.pretrained_weights"])
     assert head_only.metrics["validation"]["Accuracy"] == 1
-    assert torch.equal(last_weights(head_only)["backbone.body.network.conv1.weight"], pretrained["conv1.weight"])
+    assert torch.equal(last_weights(head_only)["backbone.body.network.conv1.0.weight"], pretrained["conv1.0.weight"])
     assert [epoch["stage"] for epoch in colour_run.metrics["epochs"]] == ["head", "fine-tune"]
     tuned = last_weights(colour_run)
-    assert not torch.equal(tuned["backbone.body.network.conv1.weight"], pretrained["conv1.weight"])
+    assert not torch.equal(tuned["backbone.body.network.conv1.0.weight"], pretrained["conv1.0.weight"])
     assert torch.equal(tuned["backbone.body.network.bn1.running_mean"], pretrained["bn1.running_mean"])
 
 
 def test_the_best_model_is_kept_when_fine_tuning_ruins_it(train, colours):
-    run = train(learning_rate=1, backbone_rate_factor=10, num_iters=30, early_stop_patience=2)
+    run = train(learning_rate=0.1, backbone_rate_factor=1, num_iters=30, early_stop_patience=2)
     assert (run.metrics["best_epoch"], run.metrics["stop_reason"]) == (1, "no gain on validation")
     assert len(run.metrics["epochs"]) < 10
     assert otx.evaluate(load_weights=run, test_data_roots=colours, output=run.output)["Accuracy"] == 1

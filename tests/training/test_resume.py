@@ -2,7 +2,6 @@ import resource
 import shutil
 import signal
 import subprocess
-import time
 
 import pytest
 import torch
@@ -60,7 +59,6 @@ def test_a_stopped_process_resumes_with_no_other_flag(colours, unbroken, tmp_pat
 
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as process:
         next(text for text in process.stderr if text.startswith("Epoch 2 ("))
-        time.sleep(0.05)
         process.send_signal(request_)
         rest = process.stderr.read()
     assert process.returncode == status

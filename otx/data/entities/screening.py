@@ -6,7 +6,7 @@ from contextlib import closing
 
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage, verify_image
-from otx.runtime.images import FileSource
+from otx.runtime.images import file_of
 from otx.runtime.items import Item
 from otx.runtime.machine import usable_cpus
 from otx.runtime.threads import map_ahead
@@ -35,8 +35,8 @@ def readable_only(items: Sequence[Item], cancelled: Callable[[], bool]) -> list[
 
 def _fault(item: Item) -> str:
     try:
-        if isinstance(item.source, FileSource):
-            verify_image(item.source.path)
+        if file := file_of(item.source):
+            verify_image(file.path)
     except UnreadableImage as error:
         return str(error)
     return ""
