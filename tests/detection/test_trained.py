@@ -17,7 +17,7 @@ from otx.training.loading import collate
 from tests.detection.scenes import TINY, planned, scene, schema_of, scores_on
 
 CPU = torch.device("cpu")
-STEPS = 100
+STEPS = 80
 
 
 @pytest.fixture(scope="module", params=["detection", "rotated", "instance"])
@@ -62,12 +62,7 @@ def test_the_objects_are_learned(trained):
     assert scores["AP75"] == scores["F1"] == 1
 
 
-@pytest.mark.parametrize(
-    "options", [ExportOptions("openvino", dump_features=True), ExportOptions("onnx")], ids=["ir", "onnx"]
-)
-def test_model_api_finds_the_same_objects(trained, options, tmp_path):
-    model, items = trained
-    _, client = exported(model, tmp_path, options)
+def assert_same_objects(model, client, items):
     for item, found in zip(items, model.pipeline.predict(items, model.graphs()), strict=True):
         ours, theirs = model.pipeline.decided(found).annotations, client(item.source.read())
         assert len(theirs.scores) == len(ours) == len(item.truth)
@@ -81,12 +76,19 @@ def test_model_api_finds_the_same_objects(trained, options, tmp_path):
             assert (own & other).sum() / (own | other).sum() > 0.8
 
 
+def test_model_api_finds_the_same_objects(trained, tmp_path):
+    model, items = trained
+    _, client = exported(model, tmp_path, ExportOptions(dump_features=True))
+    assert_same_objects(model, client, items)
+
+
 def test_an_export_tiles_as_torch_does(trained, tmp_path):
     model, items = trained
     tiled = TorchModel(model.description, model.learner, CPU)
     tiles = {"enable_tiling": True, "enable_adaptive_params": False, "tile_size": 160, "tile_overlap": 0.25}
     tiled.configure({"tiling_parameters": tiles})
-    files, client = exported(tiled, tmp_path, ExportOptions())
+    files, client = exported(tiled, tmp_path, ExportOptions("onnx"))
+    assert_same_objects(model, client, items)
     image = np.hstack([item.source.read() for item in items * 2])
     expected, actual = tiled.predict(image)["annotations"], open_files(files, "the test").predict(image)["annotations"]
     assert len(expected) >= 3
