@@ -75,7 +75,7 @@ class QuantizationParameters:
     preset: str = setting(
         "Performance", "Mixed allows asymmetric activations.", options=("Performance", "Mixed"), affects="NONE"
     )
-    stat_subset_size: int = setting(300, "The most images that calibrate INT8.", low=1, high=1000, affects="NONE")
+    stat_subset_size: int = setting(100, "The most images that calibrate INT8.", low=1, high=1000, affects="NONE")
     stat_requests_number: int = setting(0, "OpenVINO chooses this.", low=0, high=200, unused=True)
 
 

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from otx.algorithms.preparing import Request, prepare
 from otx.api.entities.model_template import ModelTemplate
@@ -93,7 +94,7 @@ class TrainPlan:
 
 
 def _workspace_config(space: Workspace, stated: TrainConfig) -> TrainConfig:
-    paths = {name: value for name, value in space.data.items() if name in DATA_FIELDS}
+    paths: dict[str, Any] = {name: value for name, value in space.data.items() if name in DATA_FIELDS}
     own = space.template
     if (
         stated.template

@@ -1,5 +1,6 @@
 """`otx train`: from flags and files to a run's folder."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -47,7 +48,7 @@ def train(
     space = None if is_new_workspace else Workspace.find(workspace)
     earlier = None if resume_from is None else EarlierRun.at(resume_from)
     roots = dict(zip(DATA_FIELDS, (train_data_roots, val_data_roots, train_ann_files, val_ann_files), strict=True))
-    shorthands = {
+    shorthands: dict[str, dict[str, Any]] = {
         "--train-type": {"algo_backend.train_type": train_type},
         "--time-budget": {"learning_parameters.time_budget": time_budget},
         "--mem-cache-size": {"algo_backend.mem_cache_size": mem_cache_size},
@@ -68,7 +69,7 @@ def train(
             ("params", params or {}),
         ],
     )
-    for path in reversed([config] if isinstance(config, str | Path) else config):
+    for path in reversed([config] if isinstance(config, str | os.PathLike) else config):
         stated = stated.over(TrainConfig.read(Path(path).expanduser()))
     plan = TrainPlan(stated, earlier, space)
     if output is None and earlier and earlier.folder:

@@ -21,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 Report = Callable[[str, int, int], None]  # activity, done, total
 
+# The drop on validation is an estimate: a recipe that only just passes there fails on new images half of the time.
+_SAFE_SHARE = 0.5
+_ROUNDING = 1e-9
 _TIMED_CALLS, _TIMING_SECONDS = 30, 2.0
 
 
@@ -64,7 +67,8 @@ def quantize(
     inputs = recorded_inputs(model.pipeline, model.graphs(), sample, settings.stat_subset_size)
     before = _scored(model, val, "Scoring the original", report)
     metric = next(iter(before))
-    attempts = []
+    attempts: list[dict[str, Any]] = []
+    chosen = None
     for recipe in RECIPES:
         report(f"Quantizing {recipe.name}", 0, 1)
         networks = {name: _quantized(model.networks[name], rows, recipe, settings) for name, rows in inputs.items()}
@@ -72,14 +76,18 @@ def quantize(
         drop = before[metric] - after[metric]
         attempts.append({"recipe": recipe.name, metric: after[metric]})
         logger.info("INT8 for %s: %s %.4f, from %.4f.", recipe.name, metric, after[metric], before[metric])
-        if drop <= max_drop + 1e-9:
+        has_margin = drop <= _SAFE_SHARE * max_drop + _ROUNDING
+        if has_margin or (chosen is None and drop <= max_drop + _ROUNDING):
+            chosen = recipe, networks, after, drop
+        if has_margin:
             break
-    else:
+    if chosen is None:
         least = before[metric] - max(attempt[metric] for attempt in attempts)
         raise OTXError(
             f"No INT8 model stays within --max-drop {max_drop:g}: the best lowers {metric} by {least:.4f}. "
             "Allow that much, or use the FP16 export."
         )
+    recipe, networks, after, drop = chosen
     card = replace(description.card, precision="INT8", validation=after)
     files = pack_openvino(networks, replace(description, card=card))
     quantized = open_files(files, "The INT8 model", description.template)

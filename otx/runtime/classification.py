@@ -39,7 +39,7 @@ class ClassificationPipeline(Pipeline):
                 f"Classification needs at least two classes, but all images are {[label.name for label in labels]}. "
                 "Add a folder of images for another class."
             )
-        position = {label: index for index, label in enumerate(labels)}
+        position: dict[Any, int] = {label: index for index, label in enumerate(labels)}
         groups = [[position[label] for label in group.labels if label in position] for group in schema.get_groups()]
         groups = [group for group in groups if group]
         if len(groups) > 1 and any(len(group) > 1 for group in groups):  # OTX 1.6 orders a hierarchy by name

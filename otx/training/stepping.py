@@ -43,7 +43,7 @@ class Stepper:
         self.parts = 1  # into how many pieces a batch is cut to fit in memory
         self.bad_in_a_row = 0
         self.skipped = 0
-        self._wrapped: nn.Module | None = None
+        self._wrapped: DistributedDataParallel | None = None
 
     def step(self, draw: Draw, learning_rate: float, keys: tuple[int, ...]) -> dict[str, float] | None:
         """The step's losses, or None if it was skipped."""
@@ -118,15 +118,17 @@ class Stepper:
         for part in range(parts):
             batches = {name: collate(examples[part::parts], device) for name, examples in draw.items()}
             share = len(range(part, size, parts)) / size
-            with module.no_sync() if module is self._wrapped and part < parts - 1 else nullcontext():
+            waits = isinstance(module, DistributedDataParallel) and part < parts - 1
+            with module.no_sync() if waits else nullcontext():
                 with (
                     seeded_torch(device, *keys, self.ranks.rank, part),
                     torch.autocast(device.type, self.half_type, enabled=self.half_type is not None),
                 ):
                     losses = module(batches)
-                self.scaler.scale(share * sum(losses.values())).backward()
+                total: Tensor = share * sum(losses.values())
+                self.scaler.scale(total).backward()
             totals = {name: totals.get(name, 0) + share * loss.detach() for name, loss in losses.items()}
-        return {name: float(total) for name, total in totals.items()}
+        return {name: float(loss) for name, loss in totals.items()}
 
     def _restore(self, buffers: list[Tensor]) -> None:
         for buffer, before in zip(self.learner.buffers(), buffers, strict=True):

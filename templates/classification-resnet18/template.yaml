@@ -12,3 +12,4 @@ entrypoints:
   parameters: otx.algorithms.classification.parameters.ClassificationParameters
 hyper_parameters:
   model: {backbone: resnet18.a1_in1k}
+  learning_parameters: {backbone_rate_factor: 1.0}  # these weights are ten times the usual size

@@ -104,3 +104,14 @@ def test_each_fallback_gives_a_smaller_model_that_loads(colour_export, subsets, 
     report = quantize.quantize(otx.load(colour_export), *subsets, 0, lambda *_: None).report
     assert report["after"]["metrics"]["Accuracy"] == 1
     assert report["after"]["size_bytes"] < report["before"]["size_bytes"]
+
+
+@pytest.mark.parametrize(("scores", "taken"), [([0.91, 0.97], 1), ([0.8, 0.91, 0.93], 1), ([0.96, 1.0], 0)])
+def test_a_recipe_with_a_margin_beats_an_earlier_one_that_only_just_passes(
+    colour_export, subsets, monkeypatch, scores, taken
+):
+    recipes, answers = [quantize.Recipe(str(n), weights_only=True) for n in range(len(scores))], iter([1.0, *scores])
+    monkeypatch.setattr(quantize, "RECIPES", recipes)
+    monkeypatch.setattr(quantize, "_scored", lambda *_: {"Accuracy": next(answers)})
+    report = quantize.quantize(otx.load(colour_export), *subsets, 0.1, lambda *_: None).report
+    assert (report["recipe"], report["drop"]) == (str(taken), pytest.approx(1 - scores[taken]))
