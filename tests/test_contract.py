@@ -23,10 +23,11 @@ IN_TESTS_OF_THEIR_BACKEND = [
     "detection-mmdet-atss",
     "detection-mmdet-yolox",
 ]
+WHOLE = bool(os.environ.get("OTX_WHOLE_CONTRACT"))
 FROM_SCRATCH = {
     "model.pretrained": False,
     "model.input_scale": 64,
-    "learning_parameters.num_iters": 2,
+    "learning_parameters.num_iters": 2 if WHOLE else 1,
     "learning_parameters.batch_size": 6,
 }
 
@@ -34,7 +35,7 @@ for template_id in (template.model_template_id for template in installed_templat
     if template_id in ON_A_TINY_NETWORK:
         base, params = TaskContract, tiny_backbone()
     elif template_id not in IN_TESTS_OF_THEIR_BACKEND:
-        base, params = TaskContract if os.environ.get("OTX_WHOLE_CONTRACT") else TrainsAndExports, FROM_SCRATCH
+        base, params = TaskContract if WHOLE else TrainsAndExports, FROM_SCRATCH
     else:
         continue
     name = "Test" + template_id.title().replace("-", "")

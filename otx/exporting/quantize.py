@@ -13,7 +13,7 @@ from otx.api.errors import InputError, OTXError
 from otx.exporting.packing import Files, pack_openvino
 from otx.exporting.quiet_nncf import quiet_nncf
 from otx.exporting.recording import recorded_inputs
-from otx.exporting.sensitivity import layers_by_sensitivity
+from otx.exporting.sensitivity import layers_by_sensitivity, with_fellow_readers
 from otx.runtime.exported import ExportedModel, OpenVINOModel, open_files
 from otx.runtime.items import Arrays, Item
 
@@ -31,14 +31,14 @@ _TIMED_CALLS, _TIMING_SECONDS = 30, 2.0
 class Recipe:
     name: str
     float_share: float = 0.0  # of the layers, the most sensitive ones that stay in floating point
-    weights_only: bool = False
 
 
+# No recipe compresses weights alone: on several streams, OpenVINO 2026.5 at times corrupts such convolutions.
 RECIPES = (
     Recipe("all layers"),
     Recipe("all but the most sensitive 15% of layers", 0.15),
     Recipe("all but the most sensitive 40% of layers", 0.4),
-    Recipe("weights only", weights_only=True),
+    Recipe("all but the most sensitive 75% of layers", 0.75),
 )
 
 
@@ -113,12 +113,10 @@ def _quantized(network: Any, inputs: list[Arrays], recipe: Recipe, settings: Any
     in_float = [layer.friendly_name for layer in layers if "/decode/" in layer.friendly_name]
     if recipe.float_share:
         ranked = layers_by_sensitivity(network, inputs)
-        in_float += ranked[: max(1, round(len(ranked) * recipe.float_share))]
+        in_float += with_fellow_readers(layers, ranked[: max(1, round(len(ranked) * recipe.float_share))])
     types = {port.any_name: port.element_type.to_dtype() for port in network.inputs}
     with quiet_nncf() as nncf:
         ignored = nncf.IgnoredScope(names=in_float, validate=False)
-        if recipe.weights_only:
-            return nncf.compress_weights(network.clone(), ignored_scope=ignored)
         attention = _has_attention(layers)
         return nncf.quantize(
             network.clone(),

@@ -31,6 +31,12 @@ def layers_by_sensitivity(network: Any, inputs: Sequence[Arrays]) -> list[str]:
     return sorted(noise, key=noise.__getitem__, reverse=True)
 
 
+def with_fellow_readers(layers: Sequence[Any], names: Sequence[str]) -> list[str]:
+    """The named layers and all that read the same input, such as a residual sum: it rounds as badly for them."""
+    inputs = [layer.input_value(0) for layer in layers if layer.friendly_name in names]
+    return sorted({reader.get_node().friendly_name for port in inputs for reader in port.get_target_inputs()})
+
+
 def _rounding_noise(values: Array) -> float:
     """One step of 8 bits, against a typical value: a few outliers make the steps too coarse for all the rest."""
     sizes = np.abs(values[values != 0])

@@ -12,6 +12,7 @@ from otx.exporting import quantize, tracing
 from otx.exporting.options import ExportOptions
 from otx.exporting.sensitivity import layers_by_sensitivity
 from otx.runtime.exported import open_files
+from otx.runtime.graphs import OpenVINOGraph, for_one_row
 
 
 def test_exports_in_any_order_are_the_same_and_leave_the_model_unchanged(colour_run):
@@ -87,6 +88,7 @@ def test_int8_finds_the_layers_that_must_stay_in_floating_point(outlier_model, s
     report = quantize.quantize(outlier_model, *subsets, 0.01, lambda *_: None).report
     assert report["attempts"][0]["Accuracy"] < report["before"]["metrics"]["Accuracy"] - 0.3
     assert report["drop"] <= 0.01
+    assert "most sensitive" in report["recipe"]
     assert report["after"]["size_bytes"] < report["before"]["size_bytes"]
     image = np.random.default_rng(0).integers(0, 256, (1, 3, 64, 64))
     assert "layer1.0/conv1" in layers_by_sensitivity(outlier_model.networks["model"], [{"image": image}])[0]
@@ -98,19 +100,25 @@ def test_int8_fails_beyond_the_allowed_drop(outlier_model, subsets, monkeypatch)
         quantize.quantize(outlier_model, *subsets, 0.01, lambda *_: None)
 
 
-@pytest.mark.parametrize("recipe", quantize.RECIPES[1:], ids=lambda recipe: recipe.name)
-def test_each_fallback_gives_a_smaller_model_that_loads(colour_export, subsets, monkeypatch, recipe):
+@pytest.mark.parametrize("recipe", quantize.RECIPES, ids=lambda recipe: recipe.name)
+def test_each_recipe_gives_a_smaller_model_that_answers_alike_on_any_streams(
+    colour_export, subsets, monkeypatch, recipe
+):
     monkeypatch.setattr(quantize, "RECIPES", [recipe])
-    report = quantize.quantize(otx.load(colour_export), *subsets, 0, lambda *_: None).report
-    assert report["after"]["metrics"]["Accuracy"] == 1
-    assert report["after"]["size_bytes"] < report["before"]["size_bytes"]
+    result = quantize.quantize(otx.load(colour_export), *subsets, 0, lambda *_: None)
+    assert result.report["after"]["metrics"]["Accuracy"] == 1
+    assert result.report["after"]["size_bytes"] < result.report["before"]["size_bytes"]
+    inputs = {"image": np.random.default_rng(0).integers(0, 256, (1, 3, 64, 64))}
+    expected, network = result.model.graphs()["model"](inputs)["logits"], for_one_row(result.model.networks["model"])
+    for _ in range(15):  # a fault in sharing weights between streams shows in only some compilations
+        np.testing.assert_allclose(OpenVINOGraph(network, throughput=True)(inputs)["logits"], expected, atol=0.01)
 
 
 @pytest.mark.parametrize(("scores", "taken"), [([0.91, 0.97], 1), ([0.8, 0.91, 0.93], 1), ([0.96, 1.0], 0)])
 def test_a_recipe_with_a_margin_beats_an_earlier_one_that_only_just_passes(
     colour_export, subsets, monkeypatch, scores, taken
 ):
-    recipes, answers = [quantize.Recipe(str(n), weights_only=True) for n in range(len(scores))], iter([1.0, *scores])
+    recipes, answers = [quantize.Recipe(str(n)) for n in range(len(scores))], iter([1.0, *scores])
     monkeypatch.setattr(quantize, "RECIPES", recipes)
     monkeypatch.setattr(quantize, "_scored", lambda *_: {"Accuracy": next(answers)})
     report = quantize.quantize(otx.load(colour_export), *subsets, 0.1, lambda *_: None).report
