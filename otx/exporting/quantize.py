@@ -1,6 +1,7 @@
 """Post-training INT8: the most thorough quantization that keeps the main metric within the allowed drop."""
 
 import logging
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,16 +14,15 @@ from otx.api.errors import InputError, OTXError
 from otx.exporting.packing import Files, pack_openvino
 from otx.exporting.quiet_nncf import quiet_nncf
 from otx.exporting.recording import recorded_inputs
+from otx.exporting.risk import plausible_drop
 from otx.exporting.sensitivity import layers_by_sensitivity, with_fellow_readers
 from otx.runtime.exported import ExportedModel, OpenVINOModel, open_files
-from otx.runtime.items import Arrays, Item
+from otx.runtime.items import Arrays, Item, Prediction
 
 logger = logging.getLogger(__name__)
 
 Report = Callable[[str, int, int], None]  # activity, done, total
 
-# The drop on validation is an estimate: a recipe that only just passes there fails on new images half of the time.
-_SAFE_SHARE = 0.5
 _ROUNDING = 1e-9
 _TIMED_CALLS, _TIMING_SECONDS = 30, 2.0
 
@@ -31,11 +31,12 @@ _TIMED_CALLS, _TIMING_SECONDS = 30, 2.0
 class Recipe:
     name: str
     float_share: float = 0.0  # of the layers, the most sensitive ones that stay in floating point
+    weights_only: bool = False  # for transformers, whose activations have outliers in every block
 
 
-# No recipe compresses weights alone: on several streams, OpenVINO 2026.5 at times corrupts such convolutions.
 RECIPES = (
     Recipe("all layers"),
+    Recipe("the weights of matrix products", weights_only=True),
     Recipe("all but the most sensitive 15% of layers", 0.15),
     Recipe("all but the most sensitive 40% of layers", 0.4),
     Recipe("all but the most sensitive 75% of layers", 0.75),
@@ -65,21 +66,25 @@ def quantize(
     settings = description.settings.pot_parameters
     sample = (train[index] for index in np.random.default_rng(description.card.seed).permutation(len(train)))
     inputs = recorded_inputs(model.pipeline, model.graphs(), sample, settings.stat_subset_size)
-    before = _scored(model, val, "Scoring the original", report)
+    original = _predicted(model, val, "Scoring the original", report)
+    before = model.pipeline.score(val, original)
     metric = next(iter(before))
+    has_attention = any(_has_attention(network.get_ordered_ops()) for network in model.networks.values())
     attempts: list[dict[str, Any]] = []
-    chosen = None
-    for recipe in RECIPES:
+    chosen, least_risk = None, math.inf
+    for recipe in (recipe for recipe in RECIPES if has_attention or not recipe.weights_only):
         report(f"Quantizing {recipe.name}", 0, 1)
         networks = {name: _quantized(model.networks[name], rows, recipe, settings) for name, rows in inputs.items()}
-        after = _scored(OpenVINOModel(description, networks), val, "Scoring the INT8 model", report)
+        found = _predicted(OpenVINOModel(description, networks), val, "Scoring the INT8 model", report)
+        after = model.pipeline.score(val, found)
         drop = before[metric] - after[metric]
-        attempts.append({"recipe": recipe.name, metric: after[metric]})
-        logger.info("INT8 for %s: %s %.4f, from %.4f.", recipe.name, metric, after[metric], before[metric])
-        has_margin = drop <= _SAFE_SHARE * max_drop + _ROUNDING
-        if has_margin or (chosen is None and drop <= max_drop + _ROUNDING):
-            chosen = recipe, networks, after, drop
-        if has_margin:
+        risk = max(drop, plausible_drop(model.pipeline, val, original, found))
+        attempts.append({"recipe": recipe.name, metric: after[metric], "plausible_drop": risk})
+        message = "INT8 for %s: %s %.4f, from %.4f; on new images it may fall by %.4f."
+        logger.info(message, recipe.name, metric, after[metric], before[metric], risk)
+        if drop <= max_drop + _ROUNDING and risk < least_risk:
+            chosen, least_risk = (recipe, networks, after, drop), risk
+        if risk <= max_drop + _ROUNDING:
             break
     if chosen is None:
         least = before[metric] - max(attempt[metric] for attempt in attempts)
@@ -88,6 +93,8 @@ def quantize(
             "Allow that much, or use the FP16 export."
         )
     recipe, networks, after, drop = chosen
+    if least_risk > max_drop + _ROUNDING:
+        logger.warning("INT8 keeps within the allowed drop on validation, but may lose %.4f elsewhere.", least_risk)
     card = replace(description.card, precision="INT8", validation=after)
     files = pack_openvino(networks, replace(description, card=card))
     quantized = open_files(files, "The INT8 model", description.template)
@@ -116,7 +123,12 @@ def _quantized(network: Any, inputs: list[Arrays], recipe: Recipe, settings: Any
         in_float += with_fellow_readers(layers, ranked[: max(1, round(len(ranked) * recipe.float_share))])
     types = {port.any_name: port.element_type.to_dtype() for port in network.inputs}
     with quiet_nncf() as nncf:
+        if recipe.weights_only:
+            # On several streams, OpenVINO 2026.5 at times corrupts a convolution whose weights alone are compressed.
+            in_float += [layer.friendly_name for layer in layers if layer.get_type_name() != "MatMul"]
         ignored = nncf.IgnoredScope(names=in_float, validate=False)
+        if recipe.weights_only:
+            return nncf.compress_weights(network.clone(), ignored_scope=ignored)
         attention = _has_attention(layers)
         return nncf.quantize(
             network.clone(),
@@ -142,8 +154,8 @@ def _feeds_product(layer: Any) -> bool:
     return any(port.get_node().get_type_name() == "MatMul" for port in layer.output(0).get_target_inputs())
 
 
-def _scored(model: OpenVINOModel, items: Sequence[Item], activity: str, report: Report) -> dict[str, float]:
-    return model.score(items, lambda done: report(activity, done, len(items)))
+def _predicted(model: OpenVINOModel, items: Sequence[Item], activity: str, report: Report) -> list[Prediction]:
+    return model.scorable(items, lambda done: report(activity, done, len(items)))
 
 
 def _latencies_ms(models: Sequence[ExportedModel], inputs: dict[str, list[Arrays]]) -> list[float]:

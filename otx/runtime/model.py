@@ -105,12 +105,16 @@ class Model(ABC):
 
     def score(self, items: Sequence[Item], advance: Callable[[int], None] | None = None) -> dict[str, float]:
         """The task's metrics on labelled items, the main one first."""
+        return self.pipeline.score(items, self.scorable(items, advance))
+
+    def scorable(self, items: Sequence[Item], advance: Callable[[int], None] | None = None) -> list[Prediction]:
+        """Predictions, condensed to what the metrics need."""
         found = []
         for item, prediction in self.candidates(items):
             found.append(self.pipeline.condensed(item, prediction))
             if advance:
                 advance(len(found))
-        return self.pipeline.score(items, found)
+        return found
 
 
 def check_threshold(threshold: float | None) -> None:

@@ -10,9 +10,12 @@ from otx.api.errors import OTXError
 from otx.data import load_training_data
 from otx.exporting import quantize, tracing
 from otx.exporting.options import ExportOptions
+from otx.exporting.risk import plausible_drop
 from otx.exporting.sensitivity import layers_by_sensitivity
+from otx.runtime.classification import ClassificationPipeline
 from otx.runtime.exported import open_files
 from otx.runtime.graphs import OpenVINOGraph, for_one_row
+from otx.runtime.items import Annotations, Item, Prediction
 
 
 def test_exports_in_any_order_are_the_same_and_leave_the_model_unchanged(colour_run):
@@ -100,7 +103,9 @@ def test_int8_fails_beyond_the_allowed_drop(outlier_model, subsets, monkeypatch)
         quantize.quantize(outlier_model, *subsets, 0.01, lambda *_: None)
 
 
-@pytest.mark.parametrize("recipe", quantize.RECIPES, ids=lambda recipe: recipe.name)
+@pytest.mark.parametrize(
+    "recipe", [each for each in quantize.RECIPES if not each.weights_only], ids=lambda recipe: recipe.name
+)
 def test_each_recipe_gives_a_smaller_model_that_answers_alike_on_any_streams(
     colour_export, subsets, monkeypatch, recipe
 ):
@@ -108,18 +113,37 @@ def test_each_recipe_gives_a_smaller_model_that_answers_alike_on_any_streams(
     result = quantize.quantize(otx.load(colour_export), *subsets, 0, lambda *_: None)
     assert result.report["after"]["metrics"]["Accuracy"] == 1
     assert result.report["after"]["size_bytes"] < result.report["before"]["size_bytes"]
+    assert_alike_on_any_streams(result.model)
+
+
+def test_mistakes_and_hits_that_cancel_still_count_as_a_risk():
+    pipeline = ClassificationPipeline(
+        labels="ab", input_size=(8, 8), exclusive=[[0, 1]], independent=[], parents=[-1, -1]
+    )
+    items = [Item(None, "", 8, 8, Annotations(np.array([0])))] * 200
+    right, wrong = (Prediction(probabilities=np.array(row)) for row in ([0.9, 0.1], [0.1, 0.9]))
+    before = [wrong] * 6 + [right] * 194
+    assert plausible_drop(pipeline, items, before, before) == 0
+    assert 0.01 < plausible_drop(pipeline, items, before, before[::-1]) < 0.04
+
+
+def test_a_transformer_falls_back_to_int8_weights(colours, subsets, tmp_path, monkeypatch):
+    params = {
+        "model.backbone": "test_vit",
+        "model.pretrained": False,
+        "learning_parameters.num_iters": 1,
+        "model.input_scale": 64,
+    }
+    run = otx.train("ResNet-18", train_data_roots=colours, output=tmp_path, params=params)
+    model = open_files(otx.load(run).export(ExportOptions()), "")
+    monkeypatch.setattr(quantize, "RECIPES", quantize.RECIPES[1:2])
+    result = quantize.quantize(model, *subsets, 1, lambda *_: None)
+    assert result.report["after"]["size_bytes"] < 0.7 * result.report["before"]["size_bytes"]
+    assert_alike_on_any_streams(result.model)
+
+
+def assert_alike_on_any_streams(model):
     inputs = {"image": np.random.default_rng(0).integers(0, 256, (1, 3, 64, 64))}
-    expected, network = result.model.graphs()["model"](inputs)["logits"], for_one_row(result.model.networks["model"])
+    expected, network = model.graphs()["model"](inputs)["logits"], for_one_row(model.networks["model"])
     for _ in range(15):  # a fault in sharing weights between streams shows in only some compilations
         np.testing.assert_allclose(OpenVINOGraph(network, throughput=True)(inputs)["logits"], expected, atol=0.01)
-
-
-@pytest.mark.parametrize(("scores", "taken"), [([0.91, 0.97], 1), ([0.8, 0.91, 0.93], 1), ([0.96, 1.0], 0)])
-def test_a_recipe_with_a_margin_beats_an_earlier_one_that_only_just_passes(
-    colour_export, subsets, monkeypatch, scores, taken
-):
-    recipes, answers = [quantize.Recipe(str(n)) for n in range(len(scores))], iter([1.0, *scores])
-    monkeypatch.setattr(quantize, "RECIPES", recipes)
-    monkeypatch.setattr(quantize, "_scored", lambda *_: {"Accuracy": next(answers)})
-    report = quantize.quantize(otx.load(colour_export), *subsets, 0.1, lambda *_: None).report
-    assert (report["recipe"], report["drop"]) == (str(taken), pytest.approx(1 - scores[taken]))
