@@ -125,7 +125,7 @@ def _quantized(network: Any, inputs: list[Arrays], recipe: Recipe, settings: Any
     with quiet_nncf() as nncf:
         if recipe.weights_only:
             # On several streams, OpenVINO 2026.5 at times corrupts a convolution whose weights alone are compressed.
-            in_float += [layer.friendly_name for layer in layers if layer.get_type_name() != "MatMul"]
+            in_float += [layer.friendly_name for layer in layers if "Convolution" in layer.get_type_name()]
         ignored = nncf.IgnoredScope(names=in_float, validate=False)
         if recipe.weights_only:
             return nncf.compress_weights(network.clone(), ignored_scope=ignored)

@@ -165,3 +165,5 @@ class TestAtss(TaskContract):
 
 class TestYolox(TestAtss):
     template = YOLOX
+    # Its scores start at 0.0001, so it has to learn something before it has any candidate.
+    params = TestAtss.params | {"learning_parameters.head_steps": 100, "learning_parameters.head_learning_rate": 0.01}
