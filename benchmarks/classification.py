@@ -47,7 +47,7 @@ def ranks(folder: Path, targets: Targets) -> None:
 
 
 def multilabel(folder: Path, targets: Targets) -> None:
-    run = otx("train", folder / "multilabel", "--train-data-roots", DATA / "dubai_multilabel")
+    run = otx("train", folder / "multilabel", "--train-data-roots", DATA / "dubai_multilabel", "--time-budget", "3m")
     targets.note(
         "dubai_multilabel: test mAP", score(run.output, DATA / "dubai_multilabel", folder / "eval-multi")["mAP"]
     )

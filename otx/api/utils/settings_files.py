@@ -47,7 +47,8 @@ def parse_settings(content: bytes, source: str, is_json: bool = False) -> dict[s
     except UnicodeError as error:
         raise InputError(f"Cannot read {source}: it is neither UTF-8 nor UTF-16 text. Save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
-        raise InputError(f"Cannot read {source}: {_line(error.problem_mark)}: {error.problem}.") from error
+        advice = "Look for tabs, non-breaking spaces or pasted ``` lines, and quote text that holds ':'."
+        raise InputError(f"Cannot read {source}: {_line(error.problem_mark)}: {error.problem}. {advice}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"Cannot read {source}: {str(error).splitlines()[0]}.") from error
     if settings is not None and not isinstance(settings, dict):
