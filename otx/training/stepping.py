@@ -125,8 +125,8 @@ class Stepper:
                     torch.autocast(device.type, self.half_type, enabled=self.half_type is not None),
                 ):
                     losses = module(batches)
-                total: Tensor = share * sum(losses.values())
-                self.scaler.scale(total).backward()
+                total: Tensor = sum(losses.values(), torch.zeros((), device=device))
+                self.scaler.scale(share * total).backward()
             totals = {name: totals.get(name, 0) + share * loss.detach() for name, loss in losses.items()}
         return {name: float(loss) for name, loss in totals.items()}
 
