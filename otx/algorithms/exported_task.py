@@ -8,7 +8,7 @@ from otx.api.entities.optimization_parameters import OptimizationParameters
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
-from otx.data.labels import relabelled
+from otx.data.labels import label_names, relabelled
 from otx.exporting.quantize import RECIPES, check_quantizable, quantize
 from otx.runtime.exported import open_files
 from otx.runtime.model import Model
@@ -34,7 +34,7 @@ class ExportedModelTask(ModelTask, IOptimizationTask):
             raise InputError("An exported model is quantized after training. Pass OptimizationType.POT.")
         update_progress = (optimization_parameters or OptimizationParameters()).update_progress
         model = check_quantizable(self._current_model(), _SOURCE)
-        own_names = [label.name for label in self.task_environment.get_labels(include_empty=False)]
+        own_names = label_names(self.task_environment.label_schema)
         model_names = [label.name for label in self._own_labels(model)]
         train, val = (
             relabelled(items, own_names, model_names) for items in self._subsets(dataset, model.description.card.seed)

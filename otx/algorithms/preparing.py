@@ -13,6 +13,7 @@ from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import declared, values_of, with_values
 from otx.api.serialization.label_mapper import LabelSchemaMapper
+from otx.data.labels import label_names
 from otx.runtime.card import ModelCard, OpenedCard, pipeline_class, pipeline_fields
 from otx.runtime.input_sizes import AUTOMATIC
 from otx.runtime.items import Item
@@ -111,7 +112,7 @@ def _resumed(request: Request) -> tuple[OpenedCard, Learner, bool]:
     _, run = load_checkpoint(request.resume_from)
     card = ModelCard.from_json(run["card"], request.resume_from)
     stored = card.open(request.resume_from, request.template)
-    if list(stored.pipeline.labels) != [label.name for label in request.schema.get_labels(include_empty=False)]:
+    if list(stored.pipeline.labels) != label_names(request.schema):
         raise InputError(f"{request.resume_from}: was trained on other labels. Start a new run from its weights.")
     card = replace(card, parameters=values_of(_effective(_continuing(request, stored))))
     learner = restore_learner(StoredModel(card, run["weights"]), request.resume_from, request.template)

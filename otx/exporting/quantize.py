@@ -121,14 +121,14 @@ def _quantized(network: Any, inputs: list[Arrays], recipe: Recipe, settings: Any
     if recipe.float_share:
         ranked = layers_by_sensitivity(network, inputs)
         in_float += with_fellow_readers(layers, ranked[: max(1, round(len(ranked) * recipe.float_share))])
-    types = {port.any_name: port.element_type.to_dtype() for port in network.inputs}
+    if recipe.weights_only:
+        # On several streams, OpenVINO 2026.5 at times corrupts a convolution whose weights alone are compressed.
+        in_float += [layer.friendly_name for layer in layers if "Convolution" in layer.get_type_name()]
     with quiet_nncf() as nncf:
-        if recipe.weights_only:
-            # On several streams, OpenVINO 2026.5 at times corrupts a convolution whose weights alone are compressed.
-            in_float += [layer.friendly_name for layer in layers if "Convolution" in layer.get_type_name()]
         ignored = nncf.IgnoredScope(names=in_float, validate=False)
         if recipe.weights_only:
             return nncf.compress_weights(network.clone(), ignored_scope=ignored)
+        types = {port.any_name: port.element_type.to_dtype() for port in network.inputs}
         attention = _has_attention(layers)
         return nncf.quantize(
             network.clone(),

@@ -39,7 +39,6 @@ class Loop:
         self.job, self.ranks, self.settings = job, ranks, job.settings
         with seeded_torch(torch.device("cpu"), job.seed):
             self.learner = job.build().to(ranks.device)
-        self.card = replace(job.card, architecture=self.learner.architecture)
         self.cache_share = job.cache_bytes // ranks.size // 2  # one half for images, the other for features
         images = ImageCache(self.cache_share)
         self.streams = self.learner.streams(images.wrap(job.train))
@@ -214,7 +213,7 @@ class Loop:
             if is_best and self.ranks.is_first:
                 self.best = self._snapshot()
                 if result:
-                    card = replace(self.card.with_pipeline(result.pipeline), validation=result.metrics)
+                    card = replace(self.job.card.with_pipeline(result.pipeline), validation=result.metrics)
                     self.best = replace(self.best, card=card)
                 self.best.save(self.job.weights_path)
         names = state.losses[0] if state.losses else ()
@@ -254,7 +253,7 @@ class Loop:
 
     def _snapshot(self) -> StoredModel:
         weights = {name: value.detach().to("cpu", copy=True) for name, value in self.learner.state_dict().items()}
-        return StoredModel(self.card, weights)
+        return StoredModel(self.job.card, weights)
 
     def _save_checkpoint(self) -> None:
         self.saved_at = self.state.seconds = self.seconds
@@ -265,7 +264,7 @@ class Loop:
             "average": self.average.values if self.average else [],
         }
         run = {
-            "card": self.card.to_json(),
+            "card": self.job.card.to_json(),
             "weights": self.learner.state_dict(),
             "state": asdict(self.state),
             "tuning": tuning,
