@@ -12,6 +12,8 @@ _PEAK_FADE = 0.05  # logits
 _RANK_FADE = 1e-3  # scores
 _OVERLAP_FADE = 0.02
 
+_VOTERS, _VOTING_OVERLAP = 1024, 0.6
+
 _DRAWING_SIDE = 28
 _RIVALS_AT_ONCE = 256  # bounds the memory that thousands of candidates take
 
@@ -48,7 +50,20 @@ class UprightOutputs(nn.Module):
 
     def forward(self, logits: list[Tensor], codes: list[Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         boxes, scores, labels, cells = self.peaks(logits, codes)
+        boxes = self._voted(boxes, scores, labels, by_cell(logits), by_cell(codes))
         return {"boxes": torch.cat([boxes, scores[..., None]], dim=2), "labels": labels}, cells
+
+    def _voted(self, boxes: Tensor, scores: Tensor, labels: Tensor, logits: Tensor, codes: Tensor) -> Tensor:
+        """Each box averaged with those that other cells predict for the same object, since their errors differ."""
+        grid, geometry, classes = self.peaks.grid, self.peaks.geometry, int(logits.shape[2])
+        strengths, places = logits.flatten(1).sigmoid().topk(min(_VOTERS, len(grid.centres) * classes), dim=1)
+        cells = places // classes
+        votes = geometry.shapes(at_cells(codes, cells), grid.centres[cells], grid.strides[cells])
+        agreement = (geometry.overlap(boxes[:, :, None], votes[:, None]) - _VOTING_OVERLAP).clamp(min=0)
+        same_label = labels[:, :, None] == (places - cells * classes)[:, None]
+        weights = agreement * same_label * (strengths - strengths[:, -1:]).square()[:, None]
+        own = 0.01 * scores[..., None].square() + 1e-8  # keeps a box that is too weak to be among the voters
+        return (weights @ votes + own * boxes) / (weights.sum(dim=2, keepdim=True) + own)
 
 
 class RotatedOutputs(nn.Module):
