@@ -19,9 +19,10 @@ hyper_parameters:
   learning_parameters:
     num_iters: 9
     batch_size: 4
-    learning_rate: 0.002
+    learning_rate: 0.0015
     # The a1 weights are ten times the usual size, and so is their step. With another backbone, use about 0.1.
-    backbone_rate_factor: 1.5
+    backbone_rate_factor: 1.0
+    early_stop_patience: 5  # fine-tuning first falls behind the fitted head, and gains as its step shrinks
     head_steps: 300
     head_batch_size: 4
     head_learning_rate: 0.008

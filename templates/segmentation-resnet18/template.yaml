@@ -22,9 +22,9 @@ entrypoints:
 hyper_parameters:
   model: {backbone: resnet18.a1_in1k, trainable_fraction: 0.5}
   learning_parameters:
-    head_views: 3
-    head_steps: 500
+    head_views: 2
+    head_steps: 400
     head_learning_rate: 0.004
-    num_iters: 8
-    learning_rate: 0.0007
-    backbone_rate_factor: 0.5
+    num_iters: 11
+    learning_rate: 0.001
+    backbone_rate_factor: 1.5
