@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,3 +75,11 @@ class Targets:
         for name, value, target, met in self.rows:
             print(f"{name:<60}{value:>10.4g}  {target:<10}{'' if met else 'MISSED'}")
         raise SystemExit(0 if all(met for *_, met in self.rows) else 1)
+
+
+def run_parts(*parts: Callable[[Path, Targets], None]) -> None:
+    """Run the parts that the command line names after the output folder, or else all."""
+    targets, by_name = Targets(), {part.__name__: part for part in parts}
+    for name in sys.argv[2:] or by_name:
+        by_name[name](Path(sys.argv[1]) / name, targets)
+    targets.finish()

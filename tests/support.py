@@ -36,6 +36,38 @@ def tiny_backbone():
     }
 
 
+@cache
+def tiny_sam():
+    """Parameters for a real SAM 2 of a few thousand weights, as a checkpoint folder."""
+    import torch
+    from transformers import Sam2Config, Sam2Model
+
+    hiera = {
+        "model_type": "sam2_hiera_det_model",
+        "hidden_size": 8,
+        "embed_dim_per_stage": [8, 16, 32, 64],
+        "blocks_per_stage": [1, 1, 1, 1],
+        "window_size_per_stage": [4, 4, 4, 2],
+        "global_attention_blocks": [],
+        "initializer_range": 0.2,
+    }
+    config = Sam2Config(
+        vision_config={"backbone_config": hiera, "backbone_channel_list": [64, 32, 16, 8], "fpn_hidden_size": 32},
+        prompt_encoder_config={"hidden_size": 32},
+        mask_decoder_config={"hidden_size": 32, "mlp_dim": 32, "num_attention_heads": 2, "iou_head_hidden_dim": 16},
+        initializer_range=0.2,
+    )
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        Sam2Model(config).save_pretrained(f"{_FOLDER.name}/sam")
+    return {
+        "model.pretrained_weights": f"{_FOLDER.name}/sam",
+        "model.input_scale": 96,
+        "learning_parameters.head_steps": 20,
+        "learning_parameters.head_learning_rate": 0.003,
+    }
+
+
 def quick(**learning):
     """The parameters of a quick run, with these learning parameters."""
     return tiny_backbone() | {

@@ -1,14 +1,14 @@
 """Every template against the contract.
 
-Each task class takes all of it on a tiny network. Templates that add only a backbone and defaults train and export
-their own architecture from random weights; with OTX_WHOLE_CONTRACT=1 they take all of it too.
+Each task class and pipeline takes all of it on a tiny network. Templates that add only a backbone, defaults or another
+pairing of the two train and export from random weights; with OTX_WHOLE_CONTRACT=1 they take all of it too.
 """
 
 import os
 
 from otx.api.templates import installed_templates
 from otx.testing.contract import TaskContract, TrainsAndExports
-from tests.support import tiny_backbone
+from tests.support import tiny_backbone, tiny_sam
 
 ON_A_TINY_NETWORK = [
     "classification-resnet18",
@@ -16,6 +16,13 @@ ON_A_TINY_NETWORK = [
     "rotated-resnet18",
     "instance-resnet18",
     "segmentation-resnet18",
+    "anomaly-classification-stfpm",
+    "anomaly-detection-padim",
+    "anomaly-segmentation-patchcore",
+    "action-classification-resnet18",
+    "action-detection-resnet18",
+    "prompting-sam2-tiny",
+    "prompting-sam2-zero-shot",
 ]
 IN_TESTS_OF_THEIR_BACKEND = [
     "detection-detr-resnet50",
@@ -31,12 +38,17 @@ FROM_SCRATCH = {
     "learning_parameters.batch_size": 6,
 }
 
+
+def quick_parameters(template_id):
+    if template_id.startswith("prompting"):
+        return tiny_sam()
+    short_clips = {"model.clip_length": 4} if template_id.startswith("action") else {}
+    is_tiny = template_id in ON_A_TINY_NETWORK or template_id.startswith("anomaly")
+    return (tiny_backbone() if is_tiny else FROM_SCRATCH) | short_clips
+
+
 for template_id in (template.model_template_id for template in installed_templates()):
-    if template_id in ON_A_TINY_NETWORK:
-        base, params = TaskContract, tiny_backbone()
-    elif template_id not in IN_TESTS_OF_THEIR_BACKEND:
-        base, params = TaskContract if WHOLE else TrainsAndExports, FROM_SCRATCH
-    else:
-        continue
-    name = "Test" + template_id.title().replace("-", "")
-    globals()[name] = type(name, (base,), {"template": template_id, "params": params})
+    if template_id not in IN_TESTS_OF_THEIR_BACKEND:
+        base = TaskContract if WHOLE or template_id in ON_A_TINY_NETWORK else TrainsAndExports
+        name = "Test" + template_id.title().replace("-", "")
+        globals()[name] = type(name, (base,), {"template": template_id, "params": quick_parameters(template_id)})

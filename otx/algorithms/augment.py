@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from otx.algorithms.parameters import AugmentationParameters
-from otx.runtime.items import IGNORED, Array
+from otx.runtime.images import resized
+from otx.runtime.items import IGNORED, Array, Item
+from otx.runtime.pipeline import Pipeline
 
-FILL = (114, 114, 114)
+FILL = 114
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
@@ -53,8 +55,11 @@ class Warp:
     def points(self, points: Array) -> Array:
         return points @ self.matrix[:, :2].T + self.matrix[:, 2]
 
-    def image(self, pixels: Array) -> Array:
-        return self._apply(pixels, cv2.INTER_LINEAR, FILL)
+    def image(self, pixels: Array, fill: int = FILL) -> Array:
+        """Of an image, or of each frame of a clip."""
+        if pixels.ndim == 4:
+            return np.stack([self.image(frame, fill) for frame in pixels])
+        return self._apply(pixels, cv2.INTER_LINEAR, (fill,) * 3)
 
     def coverage(self, mask: Array) -> Array:
         """How much of each pixel a boolean mask covers, from 0 to 255."""
@@ -73,10 +78,22 @@ def recoloured(pixels: Array, settings: AugmentationParameters, random: np.rando
     """Vary brightness, contrast and saturation. Hue stays, since classes often differ by colour."""
     brightness, contrast, saturation = 1 + random.uniform(-1, 1, 3) * settings.colour_jitter
     mix = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
-    offset = brightness * (1 - contrast) * float(_LUMA @ cv2.mean(pixels)[:3])
-    return cv2.transform(pixels, np.column_stack([mix, np.full(3, offset)]))
+    rows = pixels.reshape(-1, *pixels.shape[-2:])  # a clip's frames change alike
+    offset = brightness * (1 - contrast) * float(_LUMA @ cv2.mean(rows)[:3])
+    return cv2.transform(rows, np.column_stack([mix, np.full(3, offset)])).reshape(pixels.shape)
+
+
+def whole_view(
+    pipeline: Pipeline, item: Item, settings: AugmentationParameters, random: np.random.Generator | None
+) -> Array:
+    """An item stretched to the input's size, and varied unless `random` is None."""
+    pixels = pipeline.view(item, random)
+    if random is None:
+        return resized(pixels, pipeline.input_size)
+    warp = Warp.stretch(pixels.shape[-3:], pipeline.input_size).jittered(settings, random)
+    return recoloured(warp.image(pixels), settings, random)
 
 
 def image_tensor(pixels: Array) -> Tensor:
-    """H x W x 3 pixels as an example's "image"."""
-    return torch.tensor(np.ascontiguousarray(pixels)).permute(2, 0, 1)
+    """An image or a clip as an example's "image", channels first."""
+    return torch.tensor(np.ascontiguousarray(pixels)).movedim(-1, 0)

@@ -1,8 +1,10 @@
 """The part of the entity API that needs only a loaded model, whichever runtime holds it. Imports no torch."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from otx.api.entities.dataset_item import DatasetItemEntity
@@ -22,7 +24,8 @@ from otx.api.usecases.tasks.interfaces.evaluate_interface import IEvaluationTask
 from otx.api.usecases.tasks.interfaces.explain_interface import IExplainTask
 from otx.api.usecases.tasks.interfaces.inference_interface import IInferenceTask
 from otx.api.usecases.tasks.interfaces.unload_interface import IUnload
-from otx.data.entities import attach, items_from_entities
+from otx.data.entities import attach, item_of_each, items_from_entities
+from otx.data.labels import defect_labels, label_names, relabelled
 from otx.data.splits import split_items
 from otx.runtime.card import pipeline_class
 from otx.runtime.items import Item, Prediction
@@ -50,10 +53,13 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         model = self._current_model()
         labels, schema = self._own_labels(model), self.task_environment.label_schema
         ellipses = getattr(getattr(self.settings, "postprocessing", None), "use_ellipse_shapes", False)
-        answers = model.candidates(
-            self._items(dataset.with_empty_annotations()), with_features=not options.is_evaluation
-        )
-        for entity, found in _paired(dataset, answers, options.update_progress):
+        if model.pipeline.needs_prompts:  # the given shapes are the prompts, so the answers go to new items
+            items = self._prompting_items(dataset, labels)
+            dataset = dataset.with_empty_annotations()
+        else:
+            items = self._item_of_each(dataset.with_empty_annotations())
+        answers = partial(model.candidates, with_features=not options.is_evaluation)
+        for entity, found in _paired(dataset, items, answers, options.update_progress):
             found = model.pipeline.decided(found)
             attach(entity, found, schema, self.task_environment.model, use_ellipses=ellipses, labels=labels)
             if found.saliency is not None and not options.is_evaluation:
@@ -64,8 +70,9 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         options = explain_parameters or ExplainParameters()
         model = self._current_model()
         labels = self._own_labels(model)
-        answers = model.explanations(self._items(dataset.with_empty_annotations()), parse_method(options.explainer))
-        for entity, found in _paired(dataset, answers, options.update_progress):
+        items = self._item_of_each(dataset.with_empty_annotations())
+        answers = partial(model.explanations, method=parse_method(options.explainer))
+        for entity, found in _paired(dataset, items, answers, options.update_progress):
             self._attach_saliency(entity, found, labels, options)
         return dataset
 
@@ -114,11 +121,21 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
     def _items(self, entities: Iterable[DatasetItemEntity]) -> list[Item]:
         return items_from_entities(entities, self.task_environment.label_schema, self.template.task_type)
 
+    def _item_of_each(self, dataset: DatasetEntity) -> Sequence[Item | None]:
+        return item_of_each(list(dataset), self.task_environment.label_schema, self.template.task_type)
+
+    def _prompting_items(self, dataset: DatasetEntity, labels: list[LabelEntity]) -> Sequence[Item | None]:
+        items = self._items(dataset)
+        if items and not any(len(item.truth) for item in items):
+            raise InputError("There are no prompts. Give the items labelled shapes around the objects to outline.")
+        return relabelled(items, label_names(self.task_environment.label_schema), [label.name for label in labels])
+
     def _subsets(self, dataset: DatasetEntity, seed: int) -> tuple[list[Item], list[Item]]:
         """The training and validation items. Without validation items, some are held out."""
         train, val = (self._items(dataset.get_subset(subset)) for subset in (Subset.TRAINING, Subset.VALIDATION))
         if train and not val:
-            train, val = split_items(train, self.template.task_type, seed)
+            defects = defect_labels(self.task_environment.label_schema)
+            train, val = split_items(train, self.template.task_type, seed, defect_labels=defects)
         return train, val or train
 
     def _attach_saliency(
@@ -143,9 +160,19 @@ def stored_files(model: ModelEntity | None) -> dict[str, bytes]:
 
 
 def _paired(
-    dataset: DatasetEntity, answers: Generator[Answer, None, None], update_progress: Callable[[int], object]
+    dataset: DatasetEntity,
+    items: Sequence[Item | None],
+    answer: Callable[[list[Item]], Generator[Answer, None, None]],
+    update_progress: Callable[[int], object],
 ) -> Iterator[tuple[DatasetItemEntity, Prediction]]:
-    with closing(answers):
-        for done, (entity, (_, found)) in enumerate(zip(dataset, answers, strict=True), 1):
-            yield entity, found
+    """An item that several entities share, as the frames of a clip do, is predicted once."""
+    waiting = Counter(filter(None, items))
+    held: dict[Item, Prediction] = {}
+    with closing(answer(list(waiting))) as answers:
+        for done, (entity, item) in enumerate(zip(dataset, items, strict=True), 1):
+            if item is not None:
+                if item not in held:
+                    held[item] = next(answers)[1]
+                waiting[item] -= 1
+                yield entity, held[item] if waiting[item] else held.pop(item)
             update_progress(100 * done // len(dataset))

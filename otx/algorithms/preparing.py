@@ -59,9 +59,10 @@ def prepare(request: Request) -> Job:
         raise InputError("There are no training images. Give the dataset items whose subset is TRAINING.")
     if not 0 <= request.seed < 2**63:
         raise InputError(f"The seed must be a whole number from 0 to 2**63 - 1, not {request.seed}.")
-    if len(request.val) < FEWEST_VALIDATION_ITEMS:
-        logger.warning("%d validation images are too few to choose a model reliably.", len(request.val))
     description, learner, new_head = _resumed(request) if request.resume_from else _started(request)
+    train, val = description.pipeline.arranged(request.train, request.val, request.seed)
+    if len(val) < FEWEST_VALIDATION_ITEMS:
+        logger.warning("%d validation images are too few to choose a model reliably.", len(val))
     card = replace(description.card, architecture=learner.architecture)
     for_ranks = partial(restore_learner, StoredModel(card, learner.state_dict()), "The job", request.template)
     return Job(
@@ -69,8 +70,8 @@ def prepare(request: Request) -> Job:
         settings=description.settings.learning_parameters,
         pipeline=description.pipeline,
         card=card,
-        train=request.train,
-        val=request.val,
+        train=train,
+        val=val,
         checkpoint_path=(request.folder / CHECKPOINT_FILE).absolute(),
         weights_path=(request.folder / WEIGHTS_FILE).absolute(),
         cache_bytes=description.settings.algo_backend.mem_cache_size,

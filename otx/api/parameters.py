@@ -36,6 +36,7 @@ class Declaration:
     hpo: bool = False
     unused: bool = False
     parse: Callable[[str], Any] | None = None
+    stands_for: str | None = None
 
     def converted(self, value: object) -> Any:
         """The value as this parameter's type and within its limits, or ValueError."""
@@ -84,6 +85,12 @@ def setting(
     return field(default=default, metadata=facts)
 
 
+def old_name(today: str, unset: Any) -> Any:
+    """Declare the name that OTX 1.6 has for another parameter. A value other than `unset` is handed on to that one."""
+    facts = {"description": f"The name of OTX 1.6 for {today}.", "header": None, "stands_for": today}
+    return field(default=unset, metadata=facts)
+
+
 def group(parameters: Callable[[], Settings], description: str, *, header: str | None = None) -> Settings:
     """Declare a field that holds another dataclass of parameters."""
     return field(default_factory=parameters, metadata={"description": description, "header": header})
@@ -124,6 +131,12 @@ def with_values(settings: Settings, values: Mapping[str, Any], source: str) -> S
                 raise InputError(f"In {source}, {key} {error}") from error
         elif value not in (None, {}) or not any(name.startswith(f"{key}.") for name in known):  # a group may be empty
             raise InputError(f"In {source}, {_unknown(key, known)}")
+    for key in [key for key in changes if known[key].stands_for and changes[key] != known[key].default]:
+        today = known[key].stands_for or key
+        try:
+            changes[today] = known[today].converted(changes.pop(key))
+        except ValueError as error:
+            raise InputError(f"In {source}, {key} {error}") from error
     idle = [
         key for key, new in changes.items() if known[key].unused and new not in (known[key].default, known[key].value)
     ]
@@ -223,7 +236,7 @@ def _leaf_layout(name: str, leaf: Declaration) -> dict[str, Any]:
         "value": leaf.value,
         "warning": None,
         "editable": True,
-        "visible_in_ui": not leaf.unused,
+        "visible_in_ui": not (leaf.unused or leaf.stands_for),
         "affects_outcome_of": "NONE" if leaf.unused else leaf.affects,
         "auto_hpo_state": "possible" if leaf.hpo else "not_possible",
     }

@@ -11,6 +11,7 @@ from otx.cli.terminal import Terminal
 def add_arguments(parser: Parser) -> None:
     parser.add(*flags.MODEL, "--input")
     parser.add_argument("--threshold", type=float, help="Keep what scores at least this; 0 keeps every candidate.")
+    parser.add_argument("--prompts", metavar="FILE", help="JSON with boxes or points, for a visual prompting model.")
     parser.add(*flags.RESULTS)
 
 

@@ -23,4 +23,5 @@ def run(arguments: dict[str, Any], terminal: Terminal) -> None:
         [f"On {result['subset']}", "torch", "INT8"],
         [[name, value, result["int8"][name]] for name, value in result["torch"].items()],
     )
-    terminal.say(f"The INT8 model is {result['weights']}, and its answers are in {result['predictions']}")
+    answers = f", and its answers are in {result['predictions']}" if result["predictions"] else ""
+    terminal.say(f"The INT8 model is {result['weights']}{answers}")

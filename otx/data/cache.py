@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from otx.runtime.clips import Clip
 from otx.runtime.images import ArraySource
 from otx.runtime.items import Array, Item, Source
 
@@ -32,7 +33,7 @@ class ImageCache:
     def cached(self, source: Source) -> Source:
         if isinstance(source, CachedSource):
             source = source.source
-        return source if isinstance(source, ArraySource) or not self.limit_bytes else CachedSource(source, self)
+        return source if isinstance(source, ArraySource | Clip) or not self.limit_bytes else CachedSource(source, self)
 
     def read(self, source: Source) -> Array:
         pixels = self._pixels.get(source)

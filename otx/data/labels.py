@@ -20,6 +20,10 @@ def label_names(schema: LabelSchemaEntity) -> list[str]:
     return [label.name for label in schema.get_labels(include_empty=False)]
 
 
+def defect_labels(schema: LabelSchemaEntity) -> list[int]:
+    return [number for number, label in enumerate(schema.get_labels(include_empty=False)) if label.is_anomalous]
+
+
 def build_schema(
     task: TaskType, names: Sequence[str], groups: Mapping[str, Sequence[str]], parents: Mapping[str, str]
 ) -> LabelSchemaEntity:

@@ -11,7 +11,7 @@ from otx.data import matching
 from otx.data.discovery import Dataset, Roots, locate_all
 from otx.data.files import SUBSETS, subset_named
 from otx.data.labelled import LabelledData
-from otx.data.labels import label_names
+from otx.data.labels import defect_labels, label_names
 from otx.data.problems import Findings, Problem
 from otx.data.reading import Reader
 from otx.data.records import Kind, Part, Sample, kind_of
@@ -169,7 +169,7 @@ class _Plan:
         return data
 
     def _split(self, data: LabelledData, digests: Sequence[bytes], seed: int) -> None:
-        train, val = split_items(data.subsets["train"], self.task, seed, digests)
+        train, val = split_items(data.subsets["train"], self.task, seed, digests, defect_labels(data.schema))
         if val:
             logger.info("There is no validation subset, so %d of %d images are held out.", len(val), len(digests))
         elif train:

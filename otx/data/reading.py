@@ -16,8 +16,9 @@ from otx.data import index_maps
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskFile, MaskReading, PaintedMap, Scan
 from otx.data.objects import checked_objects, in_pixels, wrong_units
 from otx.data.problems import Findings
-from otx.data.records import OBJECT_KINDS, WHOLE_IMAGE_KINDS, Kind, Legend, Part, Sample, Shape, kind_of
+from otx.data.records import OBJECT_KINDS, WHOLE_IMAGE_KINDS, Kind, Legend, Part, Sample, Shape, annotation_kind
 from otx.data.splits import file_digest
+from otx.runtime.clips import Clip
 from otx.runtime.images import FileSource
 from otx.runtime.items import IGNORED, Annotations, Item
 from otx.runtime.machine import usable_cpus
@@ -52,7 +53,7 @@ class Reader:
     """Reads parts into entries, numbering label names as they come."""
 
     def __init__(self, task: TaskType) -> None:
-        self.task, self.kind = task, kind_of(task)
+        self.task, self.kind = task, annotation_kind(task)
         self.numbers: dict[str, int] = {}
         self.entries: dict[str, list[Entry]] = {}
         self.skipped: dict[str, int] = {}
@@ -82,7 +83,8 @@ class Reader:
                 if inspection.header is None:
                     self.skipped[subset] += 1
                     cause = inspection.failure and inspection.failure.cause
-                    findings.warn(sample.image, "unreadable image", f"It cannot be read ({cause}); left out.")
+                    kind = "unreadable video" if sample.clip else "unreadable image"
+                    findings.warn(sample.image, kind, f"It cannot be read ({cause}); left out.")
                     continue
                 with findings.parsing(sample.origin, f"The entry for {sample.image.name}"):
                     entries.append(self._entry(inspection, inspection.header, findings, tally))
@@ -123,7 +125,7 @@ class Reader:
 
     def _once(self, subset: str, samples: Iterable[Sample], findings: Findings) -> Iterator[Sample]:
         for sample in samples:
-            if (key := (subset, str(sample.image))) in self.listed:
+            if (key := (subset, f"{sample.image} {_span(sample.clip)}")) in self.listed:
                 message = f"{sample.image.name} is already in the {subset} data; this second entry is left out."
                 findings.warn(sample.origin, "image listed twice", message)
             else:
@@ -149,6 +151,8 @@ class Reader:
         height, width = size or header.upright_size
         source = FileSource(sample.image, upright=(height, width) == header.upright_size)
         item = Item(source, findings.relative(sample.image), width, height)
+        if isinstance(sample.clip, Clip):
+            item = sample.clip.item(item.name)
         entry = Entry(item, sample.image, findings, inspection.digest)
         if size and sample.mask and inspection.scan:
             entry.mask = sample.mask, inspection.scan, sample.legend
@@ -220,7 +224,16 @@ def _inspected(samples: Iterable[Sample]) -> Iterator[_Inspection]:
                 yield from share
 
 
+def _span(clip: object) -> str:
+    return f"{clip.start} {clip.stop} {clip.key}" if isinstance(clip, Clip) else ""
+
+
 def _inspect(sample: Sample) -> _Inspection:
+    if isinstance(sample.clip, Clip):  # its format has opened and checked the footage
+        footage = sample.clip.footage
+        return _Inspection(sample, Header(footage.height, footage.width), footage.digest + _span(sample.clip).encode())
+    if sample.clip:
+        return _Inspection(sample, failure=sample.clip)
     inspection = _Inspection(sample)
     try:
         inspection.header = verify_image(sample.image)

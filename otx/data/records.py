@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
+from otx.api.utils.image_files import UnreadableImage
 from otx.data.problems import Findings
+from otx.runtime.clips import Clip
 from otx.runtime.items import Rle
 
 NORMAL, ANOMALOUS = "Normal", "Anomalous"
@@ -23,6 +25,8 @@ class Kind(Enum):
     INSTANCES = auto()
     PIXELS = auto()
     ANOMALY = auto()
+    CLIP_LABELS = auto()
+    CLIP_BOXES = auto()
 
 
 TASK_KINDS = {
@@ -35,7 +39,10 @@ TASK_KINDS = {
     TaskType.ANOMALY_CLASSIFICATION: Kind.ANOMALY,
     TaskType.ANOMALY_DETECTION: Kind.ANOMALY,
     TaskType.ANOMALY_SEGMENTATION: Kind.ANOMALY,
+    TaskType.ACTION_CLASSIFICATION: Kind.CLIP_LABELS,
+    TaskType.ACTION_DETECTION: Kind.CLIP_BOXES,
 }
+CLIP_KINDS = {Kind.CLIP_LABELS: Kind.LABELS, Kind.CLIP_BOXES: Kind.BOXES}
 WHOLE_IMAGE_KINDS = frozenset({Kind.LABELS, Kind.ANOMALY})
 OBJECT_KINDS = frozenset({Kind.BOXES, Kind.ROTATED, Kind.INSTANCES})
 SHAPE_KINDS = OBJECT_KINDS | {Kind.PIXELS}
@@ -45,6 +52,11 @@ def kind_of(task: TaskType) -> Kind:
     if task not in TASK_KINDS:
         raise InputError(f"There is no dataset reader for {task}. Choose from {', '.join(map(str, TASK_KINDS))}.")
     return TASK_KINDS[task]
+
+
+def annotation_kind(task: TaskType) -> Kind:
+    """The kind, whether the annotations lie on images or on clips."""
+    return CLIP_KINDS.get(kind_of(task), kind_of(task))
 
 
 class Shape(NamedTuple):
@@ -79,6 +91,7 @@ class Sample:
     fractional: bool = False  # coordinates run from 0 to 1
     mask: Path | None = None
     legend: Legend | None = None
+    clip: Clip | UnreadableImage | None = None  # `image` is then its video file or folder of frames
 
 
 @dataclass

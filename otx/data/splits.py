@@ -2,13 +2,14 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data.cache import CachedSource
+from otx.runtime.clips import Clip
 from otx.runtime.images import FileSource
 from otx.runtime.items import Item, Source
 
@@ -24,26 +25,31 @@ def file_digest(path: Path | str) -> bytes:
 
 
 def split_items(
-    items: Sequence[Item], task: TaskType, seed: int = 0, contents: Sequence[Hashable] | None = None
+    items: Sequence[Item],
+    task: TaskType,
+    seed: int = 0,
+    contents: Sequence[Hashable] | None = None,
+    defect_labels: Collection[int] = (1,),
 ) -> tuple[list[Item], list[Item]]:
     """Train and validation, about 80 to 20 within each class, both in the given order.
 
-    Identical images (equal `contents`, computed if absent) stay on one side, and every class stays in train, so a tiny
-    set can get no validation. Anomaly models learn from good images alone, so all others go to validation.
+    Identical images (equal `contents`, computed if absent) and the clips of one video stay on one side, and every class
+    stays in train, so a tiny set can get no validation. Anomaly models learn from good images alone, so those with
+    `defect_labels` go to validation.
     """
     twins: dict[Hashable, list[int]] = defaultdict(list)
     for position, content in enumerate(contents or [_content(item.source) for item in items]):
-        twins[content].append(position)
+        source = items[position].source
+        twins[source.footage.digest or source.footage if isinstance(source, Clip) else content].append(position)
     groups = list(twins.values())
     labels = [{label for position in group for label in items[position].truth.labels.tolist()} for group in groups]
     in_train = Counter(label for present in labels for label in present)
     strata = defaultdict(list)
     for number in np.random.default_rng(seed % 2**64).permutation(len(groups)).tolist():
         strata[min(labels[number], key=lambda label: (in_train[label], label), default=-1)].append(number)
-    normal = min(strata, key=lambda label: (label < 0, label), default=0)
     held_out: set[int] = set()
     for label, members in sorted(strata.items()):
-        if task.is_anomaly and label > normal:
+        if task.is_anomaly and label in defect_labels:
             held_out.update(position for number in members for position in groups[number])
             continue
         wanted = max(round(VALIDATION_SHARE * len(members)), len(members) > 1)
@@ -61,6 +67,8 @@ def split_items(
 def _content(source: Source) -> Hashable:
     if isinstance(source, CachedSource):
         return _content(source.source)
+    if isinstance(source, Clip):
+        return source
     if isinstance(source, FileSource):
         return file_digest(source.path)
     return hashlib.sha256(source.read().tobytes()).digest()

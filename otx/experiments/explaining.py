@@ -41,7 +41,8 @@ def explain(
     folder = output_folder(output, space.folder if space else None, "explain", "saliency_dump")
     check_writable(folder, [path.relative_to(folder) for path in folder.glob("**/*_saliency_map*")], force)
     model, _ = command_model(load_weights, template, space, params)
-    pipeline, names, visit = model.pipeline, PictureNames(), InputPass(source, "Explaining", progress)
+    pipeline, names = model.pipeline, PictureNames()
+    visit = InputPass(source, "Explaining", progress, pipeline.input_count(source))
     written = []
     for item, found in visit.through(model.explanations(pipeline.inputs(source), method, visit.skip)):
         pixels = pipeline.pixels(item) if process_saliency_maps else None

@@ -10,7 +10,6 @@ import cv2
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
 from otx.runtime.files import write_bytes
-from otx.runtime.inputs import IMAGE_SUFFIXES, walk_files
 from otx.runtime.items import Array, Item
 from otx.runtime.model import Answer
 from otx.training.events import Listener, Progress
@@ -23,26 +22,23 @@ _LONGEST_PART = 60  # characters, which may take four bytes each
 class InputPass:
     """Reports progress over an input's answers, and keeps count of the images that cannot be read."""
 
-    def __init__(self, path: Path, activity: str, progress: Listener) -> None:
-        self.path, self.activity, self.progress = path, activity, progress
+    def __init__(self, path: Path, activity: str, progress: Listener, total: int) -> None:
+        self.path, self.activity, self.progress, self.total = path, activity, progress, total
         self.skipped: dict[str, str] = {}
 
     def skip(self, item: Item, error: UnreadableImage) -> None:
         self.skipped[item.name] = str(error)
 
     def through(self, answers: Iterator[Answer]) -> Iterator[Answer]:
-        total = (
-            sum(file.suffix.lower() in IMAGE_SUFFIXES for file in walk_files(self.path)) if self.path.is_dir() else 0
-        )
         done = 0
         for done, answer in enumerate(answers, 1):
             yield answer
-            self.progress(Progress(self.activity, done + len(self.skipped), total))
+            self.progress(Progress(self.activity, done + len(self.skipped), self.total))
         examples = " ".join(self.skipped[name] for name in sorted(self.skipped)[:3])
         if not done:
-            raise InputError(f"{self.path}: holds no image that can be read. {examples}")
+            raise InputError(f"{self.path}: holds nothing that can be read. {examples}")
         if self.skipped:
-            logger.warning("Skipped %d unreadable images. %s", len(self.skipped), examples)
+            logger.warning("Skipped %d unreadable files. %s", len(self.skipped), examples)
 
 
 class PictureNames:

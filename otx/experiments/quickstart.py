@@ -8,7 +8,7 @@ import otx
 from otx.data.loading import has_test_subset
 from otx.experiments.outputs import PathLike, check_writable
 from otx.experiments.samples import write_class_folders
-from otx.runtime.inputs import IMAGE_SUFFIXES, walk_files
+from otx.runtime.inputs import IMAGE_SUFFIXES, VIDEO_SUFFIXES, walk_files
 from otx.training.events import Listener, ignore
 
 logger = logging.getLogger(__name__)
@@ -44,12 +44,15 @@ def quickstart(
         subset = "test"
         for name, model in {"torch": run, "int8": int8}.items():
             scores[name] = otx.eval(load_weights=model, test_data_roots=data, output=folder / f"eval-{name}", **common)
-    predictions = otx.predict(load_weights=int8, input=_some_images(Path(data)), output=folder / "predict", **common)
+    predictions = None
+    if not otx.load(int8).pipeline.needs_prompts:
+        predictions = otx.predict(load_weights=int8, input=_some_input(Path(data)), output=folder / "predict", **common)
     return scores | {"subset": subset, "weights": int8.weights, "predictions": predictions}
 
 
-def _some_images(root: Path) -> Path:
-    """The folder of test images where there is one, else the last folder with any."""
-    places = (root / name for name in ("test/images", "images/test", "test"))
-    folders = [file.parent for file in walk_files(root) if file.suffix.lower() in IMAGE_SUFFIXES]
-    return next((place for place in places if place.is_dir()), folders[-1])
+def _some_input(root: Path) -> Path:
+    """The folder of test images where there is one, else the last folder with images or videos."""
+    for name in ("test/images", "images/test", "test"):
+        if (root / name).is_dir():
+            return root / name
+    return [file.parent for file in walk_files(root) if file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES][-1]

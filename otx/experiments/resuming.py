@@ -87,6 +87,7 @@ def data_fingerprint(*subsets: Iterable[Item]) -> str:
     for number, items in enumerate(subsets):
         for item in items:
             digest.update(f"{number} {Path(item.name).name} {item.width} {item.height}".encode(errors="replace"))
+            digest.update(b"" if item.frame is None else b"%d" % item.frame)
             for column in (item.truth.labels, item.truth.boxes):
                 digest.update(b"" if column is None else column.tobytes())
     return digest.hexdigest()

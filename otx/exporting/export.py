@@ -37,7 +37,11 @@ def export_model(learner: Learner, description: OpenedCard, options: ExportOptio
         # Traced on two rows and checked on one and three, so that a batch size baked into the graph shows.
         example = _joined((examples[name] * 2)[: 2 if pipeline.dynamic_batch else 1])
         tensors = {key: as_input(value, _CPU) for key, value in example.items()}
-        models[name] = trace(graph.module, tensors, graph(example), pipeline.dynamic_batch, options.opset)
+        outputs = graph(example)
+        free = {port: {0: "batch"} for port in (*tensors, *outputs) if pipeline.dynamic_batch}
+        for port, axes in pipeline.free_axes(name).items():
+            free[port] = free.get(port, {}) | {axis: f"{port}_{axis}" for axis in axes}
+        models[name] = trace(graph.module, tensors, outputs, free, options.opset)
     precision = "FP16" if options.half_precision else "FP32"
     card = replace(description.card, graphs=list(graphs), precision=precision, has_features=options.dump_features)
     description = replace(description, card=card)

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from otx.api.errors import InputError, OTXError
 from otx.exporting.packing import Files, pack_openvino
 from otx.exporting.quiet_nncf import quiet_nncf
 from otx.exporting.recording import recorded_inputs
-from otx.exporting.risk import plausible_drop
-from otx.exporting.sensitivity import layers_by_sensitivity, with_fellow_readers
+from otx.exporting.risk import plausible_drop, resampled_scores
+from otx.exporting.sensitivity import WEIGHTED, decoding_layers, layers_by_sensitivity, with_fellow_readers
 from otx.runtime.exported import ExportedModel, OpenVINOModel, open_files
 from otx.runtime.items import Arrays, Item, Prediction
 
@@ -64,26 +65,33 @@ def quantize(
     """Calibrates on the training items. The validation items decide whether a recipe is good enough."""
     description = model.description
     settings = description.settings.pot_parameters
+    train, val = model.pipeline.arranged(train, val, description.card.seed)
     sample = (train[index] for index in np.random.default_rng(description.card.seed).permutation(len(train)))
     inputs = recorded_inputs(model.pipeline, model.graphs(), sample, settings.stat_subset_size)
     original = _predicted(model, val, "Scoring the original", report)
     before = model.pipeline.score(val, original)
     metric = next(iter(before))
     has_attention = any(_has_attention(network.get_ordered_ops()) for network in model.networks.values())
+    resampled = resampled_scores(model.pipeline, val, original, metric)
+    ranked = {name: cache(partial(layers_by_sensitivity, model.networks[name], inputs[name])) for name in inputs}
     attempts: list[dict[str, Any]] = []
     chosen, least_risk = None, math.inf
     for recipe in (recipe for recipe in RECIPES if has_attention or not recipe.weights_only):
         report(f"Quantizing {recipe.name}", 0, 1)
-        networks = {name: _quantized(model.networks[name], rows, recipe, settings) for name, rows in inputs.items()}
+        networks = {
+            name: _quantized(model.networks[name], rows, recipe, settings, ranked[name])
+            for name, rows in inputs.items()
+        }
         found = _predicted(OpenVINOModel(description, networks), val, "Scoring the INT8 model", report)
-        after = model.pipeline.score(val, found)
+        pipeline = model.pipeline.tuned(val, found)  # rounding shifts scores, and so the best thresholds
+        after = pipeline.score(val, found)
         drop = before[metric] - after[metric]
-        risk = max(drop, plausible_drop(model.pipeline, val, original, found))
+        risk = max(drop, plausible_drop(resampled, resampled_scores(pipeline, val, found, metric)))
         attempts.append({"recipe": recipe.name, metric: after[metric], "plausible_drop": risk})
         message = "INT8 for %s: %s %.4f, from %.4f; on new images it may fall by %.4f."
         logger.info(message, recipe.name, metric, after[metric], before[metric], risk)
         if drop <= max_drop + _ROUNDING and risk < least_risk:
-            chosen, least_risk = (recipe, networks, after, drop), risk
+            chosen, least_risk = (recipe, networks, pipeline, after, drop), risk
         if risk <= max_drop + _ROUNDING:
             break
     if chosen is None:
@@ -92,11 +100,11 @@ def quantize(
             f"No INT8 model stays within --max-drop {max_drop:g}: the best lowers {metric} by {least:.4f}. "
             "Allow that much, or use the FP16 export."
         )
-    recipe, networks, after, drop = chosen
+    recipe, networks, pipeline, after, drop = chosen
     if least_risk > max_drop + _ROUNDING:
         logger.warning("INT8 keeps within the allowed drop on validation, but may lose %.4f elsewhere.", least_risk)
-    card = replace(description.card, precision="INT8", validation=after)
-    files = pack_openvino(networks, replace(description, card=card))
+    card = replace(description.card.with_pipeline(pipeline), precision="INT8", validation=after)
+    files = pack_openvino(networks, replace(description, card=card, pipeline=pipeline))
     quantized = open_files(files, "The INT8 model", description.template)
     assert isinstance(quantized, OpenVINOModel)
     old_ms, new_ms = _latencies_ms([model, quantized], inputs)
@@ -115,11 +123,15 @@ def quantize(
     return Quantized(files, quantized, summary)
 
 
-def _quantized(network: Any, inputs: list[Arrays], recipe: Recipe, settings: Any) -> Any:
+def _quantized(
+    network: Any, inputs: list[Arrays], recipe: Recipe, settings: Any, by_sensitivity: Callable[[], list[str]]
+) -> Any:
     layers = network.get_ordered_ops()
-    in_float = [layer.friendly_name for layer in layers if "/decode/" in layer.friendly_name]
+    in_float = decoding_layers(layers)
+    if {layer.friendly_name for layer in layers if layer.get_type_name() in WEIGHTED} <= set(in_float):
+        return network.clone()
     if recipe.float_share:
-        ranked = layers_by_sensitivity(network, inputs)
+        ranked = by_sensitivity()
         in_float += with_fellow_readers(layers, ranked[: max(1, round(len(ranked) * recipe.float_share))])
     if recipe.weights_only:
         # On several streams, OpenVINO 2026.5 at times corrupts a convolution whose weights alone are compressed.

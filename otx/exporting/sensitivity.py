@@ -8,7 +8,7 @@ import numpy as np
 from otx.runtime.graphs import OpenVINOGraph, for_one_row
 from otx.runtime.items import Array, Arrays
 
-_WEIGHTED = ("Convolution", "GroupConvolution", "MatMul")
+WEIGHTED = ("Convolution", "GroupConvolution", "MatMul")
 _INPUTS = 4
 
 
@@ -17,7 +17,7 @@ def layers_by_sensitivity(network: Any, inputs: Sequence[Arrays]) -> list[str]:
     probe = for_one_row(network)
     watched = {}
     for layer in probe.get_ordered_ops():
-        if layer.get_type_name() in _WEIGHTED:
+        if layer.get_type_name() in WEIGHTED and "/decode/" not in layer.friendly_name:
             port = layer.input_value(0)
             if not port.names:
                 port.tensor.set_names({f"{layer.friendly_name}:input"})
@@ -29,6 +29,16 @@ def layers_by_sensitivity(network: Any, inputs: Sequence[Arrays]) -> list[str]:
         for name, port in watched.items():
             noise[name] += _rounding_noise(values[port.any_name])
     return sorted(noise, key=noise.__getitem__, reverse=True)
+
+
+def decoding_layers(layers: Sequence[Any]) -> list[str]:
+    """Those under a module named `decode`, and the weightless ones after them: a last layer is named by its output."""
+    names: set[str] = set()
+    for layer in layers:
+        follows = any(port.get_node().friendly_name in names for port in layer.input_values())
+        if "/decode/" in layer.friendly_name or (follows and layer.get_type_name() not in WEIGHTED):
+            names.add(layer.friendly_name)
+    return sorted(names)
 
 
 def with_fellow_readers(layers: Sequence[Any], names: Sequence[str]) -> list[str]:

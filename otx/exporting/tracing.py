@@ -16,6 +16,8 @@ from otx.runtime.items import Arrays
 
 logger = logging.getLogger(__name__)
 
+FreeAxes = dict[str, dict[int, str]]  # by input or output, the axes whose length may vary, with their names
+
 _EXPORTER = threading.Lock()  # torch's exporters keep their state in globals
 _FEWEST_HALVED_VALUES = 1024  # smaller tensors are norms, anchors and scales, which need their precision
 
@@ -32,30 +34,29 @@ class _Positional(nn.Module):
         return tuple(found[name] for name in self.outputs)
 
 
-def trace(
-    graph: nn.Module, example: dict[str, Tensor], outputs: Arrays, dynamic_batch: bool, opset: int
-) -> onnx.ModelProto:
+def trace(graph: nn.Module, example: dict[str, Tensor], outputs: Arrays, free: FreeAxes, opset: int) -> onnx.ModelProto:
     """Trace with TorchScript, which is ten times faster than dynamo and writes older opsets; else with dynamo."""
     module = _Positional(graph, list(example), list(outputs)).eval()
     tensors = tuple(tensor.contiguous() for tensor in example.values())
     with _EXPORTER, warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # they guess at what the check against torch then measures
         try:
-            model = _by_torchscript(module, tensors, dynamic_batch, opset)
+            model = _by_torchscript(module, tensors, free, opset)
         except Exception as first:
             logger.debug("TorchScript could not trace the model.", exc_info=True)
             try:
-                model = _by_dynamo(module, tensors, dynamic_batch, opset)
+                model = _by_dynamo(module, tensors, free, opset)
             except Exception as error:
                 reason = str(first).strip().partition("\n")[0]
                 raise OTXError(f"The model cannot be exported with opset {opset}: {reason}") from error
     for port in model.graph.output:  # the exporter leaves sizes unknown that are in fact fixed
-        for dimension, size in zip(port.type.tensor_type.shape.dim[1:], outputs[port.name].shape[1:], strict=False):
-            dimension.dim_value = size
+        for axis, dimension in enumerate(port.type.tensor_type.shape.dim):
+            if axis not in free.get(port.name, ()):
+                dimension.dim_value = outputs[port.name].shape[axis]
     return model
 
 
-def _by_torchscript(module: _Positional, tensors: tuple[Tensor, ...], dynamic: bool, opset: int) -> onnx.ModelProto:
+def _by_torchscript(module: _Positional, tensors: tuple[Tensor, ...], free: FreeAxes, opset: int) -> onnx.ModelProto:
     buffer = io.BytesIO()
     torch.onnx.export(
         module,
@@ -63,20 +64,20 @@ def _by_torchscript(module: _Positional, tensors: tuple[Tensor, ...], dynamic: b
         buffer,  # type: ignore[arg-type]
         input_names=module.inputs,
         output_names=module.outputs,
-        dynamic_axes={name: {0: "batch"} for name in module.inputs + module.outputs} if dynamic else None,
+        dynamic_axes=free or None,
         opset_version=opset,
         dynamo=False,
     )
     return onnx.load_from_string(buffer.getvalue())
 
 
-def _by_dynamo(module: _Positional, tensors: tuple[Tensor, ...], dynamic: bool, opset: int) -> onnx.ModelProto:
+def _by_dynamo(module: _Positional, tensors: tuple[Tensor, ...], free: FreeAxes, opset: int) -> onnx.ModelProto:
     program = torch.onnx.export(
         module,
         tensors,
         input_names=module.inputs,
         output_names=module.outputs,
-        dynamic_shapes=(tuple({0: "batch"} for _ in tensors),) if dynamic else None,
+        dynamic_shapes=(tuple(free.get(name) for name in module.inputs),) if free else None,
         opset_version=opset,
         dynamo=True,
         verbose=False,

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -69,12 +69,11 @@ class ClassificationPipeline(Pipeline):
     def is_multi_class(self) -> bool:
         return len(self.exclusive) == 1 and not self.independent
 
-    def configured(self, settings: Any) -> "ClassificationPipeline":
+    def configured(self, settings: Any) -> Self:
         return replace(self, threshold=settings.postprocessing.confidence_threshold)
 
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
-        images = np.stack([resized(self.pixels(item), self.input_size) for item in items])
-        outputs = graphs[MAIN_GRAPH]({"image": images.transpose(0, 3, 1, 2)})
+        outputs = graphs[MAIN_GRAPH](self.stacked([resized(self.view(item), self.input_size) for item in items]))
         by_label = np.argsort(self.logit_labels)
         found = []
         for row, probabilities in enumerate(self._probabilities(outputs["logits"])[:, by_label]):

@@ -67,6 +67,8 @@ def estimate_intensity(items: Sequence[Item]) -> list[float] | None:
 def resized(pixels: Array, size: Sequence[int]) -> Array:
     """Stretch to (height, width) exactly as openvino-model-api does: bilinear, without antialiasing."""
     height, width = size
+    if pixels.ndim == 4:  # a clip
+        return np.stack([resized(frame, size) for frame in pixels])
     if pixels.shape[:2] == (height, width):
         return pixels
     return cv2.resize(pixels, (int(width), int(height)), interpolation=cv2.INTER_LINEAR)

@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size
 from otx.runtime.images import ArraySource, FileSource
 from otx.runtime.items import Array, Item
+from otx.runtime.video import Video
 
 logger = logging.getLogger(__name__)
 
@@ -93,20 +93,18 @@ def _listed_item(file: Path, name: str) -> Item:
     return Item(FileSource(file), name, width, height)
 
 
-def _frame_items(video: Path) -> Iterator[Item]:
-    import av
+def _frame_items(path: Path) -> Iterator[Item]:
+    video = open_input_video(path)
+    for number, pixels in enumerate(video.frames(range(video.length))):
+        yield Item(ArraySource(pixels), path.name, video.width, video.height, frame=number)
 
-    count = 0
-    try:
-        with video.open("rb") as file, av.open(file, "r") as container:
-            for frame in container.decode(video=0) if container.streams.video else ():
-                # Phones store video sideways, with the angle to show it at.
-                pixels = np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
-                yield Item(ArraySource(pixels), video.name, pixels.shape[1], pixels.shape[0], frame=count)
-                count += 1
-    except (av.FFmpegError, OSError) as error:
-        if not count:
-            raise InputError(f"Cannot decode the video {video}: {error.strerror}. Copy or encode it again.") from error
-        logger.warning("The video %s is damaged; only its first %d frames are used.", video, count)
-    if not count:
-        raise InputError(f"The video {video} has no frames. Copy or encode it again.")
+
+def open_input_video(path: Path) -> Video:
+    video = Video.open(path)
+    if video.damage:
+        logger.warning("%s: %s", path, video.damage)
+    return video
+
+
+def count_images(path: Path) -> int:
+    return sum(file.suffix.lower() in IMAGE_SUFFIXES for file in walk_files(path)) if path.is_dir() else 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ class Source(Protocol):
     """Where pixels come from. Hashable, so that it can key a cache, and picklable unless it wraps a host's object."""
 
     def read(self) -> Array:
-        """Upright RGB, H x W x 3 (T x H x W x 3 for a clip): uint8, or uint16 or float32 for deep images."""
+        """Upright RGB, H x W x 3: uint8, or uint16 or float32 for deep images."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,6 +54,20 @@ class Annotations:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Prompt:
+    """Says which object of an image is meant."""
+
+    label: str
+    points: Array  # N x 2: x and y
+    roles: Array  # N: one of the four below
+
+    OFF_OBJECT: ClassVar[int] = 0
+    ON_OBJECT: ClassVar[int] = 1
+    TOP_LEFT: ClassVar[int] = 2
+    BOTTOM_RIGHT: ClassVar[int] = 3
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Item:
     """An image, video frame or clip, with its ground truth where there is one."""
 
@@ -66,6 +80,7 @@ class Item:
     index_map: Callable[[], Array] | None = None
     ignored_labels: tuple[int, ...] = ()  # labels that this image was never checked for
     frame: int | None = None  # position in the video that `name` names
+    prompts: tuple[Prompt, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

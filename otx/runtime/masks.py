@@ -91,6 +91,18 @@ def area(mask: Any) -> int:
     return int(coco.area(mask))
 
 
+def shared_area(first: Any, second: Any) -> int:
+    return area(coco.merge([first, second], intersect=True))
+
+
+def innermost_point(mask: Rle) -> Array:
+    """x and y of the pixel that lies furthest from the mask's edge."""
+    x1, y1, x2, y2 = box(mask).astype(int).tolist()
+    depth = cv2.distanceTransform(decode_window(mask, x1 - 1, y1 - 1, x2 + 1, y2 + 1).view(np.uint8), cv2.DIST_L2, 3)
+    row, column = np.unravel_index(depth.argmax(), depth.shape)
+    return np.array([x1 + column, y1 + row]) - 0.5
+
+
 def box(mask: Any) -> Array:
     """x1, y1, x2, y2 around the mask's pixels; zeros for an empty mask."""
     x, y, width, height = coco.toBbox(mask)

@@ -8,10 +8,9 @@ from typing import Any
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
 from otx.runtime.card import OpenedCard
-from otx.runtime.inputs import image_item
 from otx.runtime.items import Item, Prediction
 from otx.runtime.pipeline import Graphs, Pipeline
-from otx.runtime.records import prediction_record
+from otx.runtime.prompts import parsed_prompts
 from otx.runtime.saliency import CLASS_WISE
 from otx.runtime.threads import chunks, map_ahead
 
@@ -77,12 +76,18 @@ class Model(ABC):
     def batch_and_threads(self) -> tuple[int, int]:
         """How many items to give the pipeline at a time, and from how many threads."""
 
-    def predict(self, image: Any, threshold: float | None = None) -> dict[str, Any]:
-        """The answer for a path, a PIL image or an RGB array, laid out as an item of predictions.json."""
+    def predict(self, image: Any, threshold: float | None = None, prompts: Any = None) -> dict[str, Any]:
+        """The answer for a path, a PIL image or an RGB array, laid out as an item of predictions.json.
+
+        An action model takes a video or its frames. `prompts` are laid out as an item's annotations in a prompts file.
+        """
         check_threshold(threshold)
-        item = image_item(image)
+        self.pipeline.check_prompts(prompts is not None)
+        item = self.pipeline.item_of(image)
+        if prompts is not None:
+            item = replace(item, prompts=parsed_prompts(prompts, item, self.pipeline.labels, "prompts"))
         (found,) = self.pipeline.predict([item], self.graphs())
-        return prediction_record(item, self.pipeline.decided(found, threshold), self.pipeline.labels)
+        return self.pipeline.record(item, self.pipeline.decided(found, threshold))
 
     def candidates(
         self, items: Iterable[Item], *, with_features: bool = False, skip: Skip | None = None
@@ -94,6 +99,8 @@ class Model(ABC):
         self, items: Iterable[Item], method: str, skip: Skip | None = None
     ) -> Generator[Answer, None, None]:
         """Each item with its decided prediction, which holds saliency."""
+        if not self.pipeline.explainable:
+            raise InputError(f"A {self.description.template.task_type} model has no saliency maps. Use `predict`.")
         graphs = self.explaining_graphs(method)
         for item, found in predictions(self.pipeline, graphs, items, *self.batch_and_threads(), skip):
             if found.saliency is None:

@@ -11,10 +11,12 @@ import numpy as np
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.metrics import Performance
 from otx.api.entities.resultset import ResultSetEntity
+from otx.api.errors import InputError
 from otx.runtime.images import estimate_intensity, to_uint8
-from otx.runtime.inputs import input_items
+from otx.runtime.inputs import count_images, image_item, input_items
 from otx.runtime.items import Array, Arrays, Item, Prediction
 from otx.runtime.probes import probe_items
+from otx.runtime.records import prediction_record
 
 Graph = Callable[[Arrays], Arrays]  # named arrays in and out, batch first: torch, ONNX Runtime or OpenVINO
 Graphs = Mapping[str, Graph]
@@ -36,6 +38,7 @@ class Pipeline(ABC):
     class_thresholds: Mapping[str, float] = field(default_factory=dict)
 
     dynamic_batch: ClassVar[bool] = True  # whether exported graphs take any batch size, or only 1
+    explainable: ClassVar[bool] = True  # whether predictions can come with saliency
 
     @classmethod
     def planned(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> Self:
@@ -65,6 +68,10 @@ class Pipeline(ABC):
     @abstractmethod
     def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
         """What openvino-model-api needs to wrap a graph. A list is written with spaces between its members."""
+
+    def arranged(self, train: Sequence[Item], val: Sequence[Item], seed: int) -> tuple[Sequence[Item], Sequence[Item]]:
+        """The items to learn from and to validate on, where the task needs another division than the user's."""
+        return train, val
 
     def configured(self, settings: Any) -> Self:
         """Apply the parameters that may change after training, such as a threshold that the user fixes."""
@@ -97,6 +104,10 @@ class Pipeline(ABC):
         """The `labels` of predictions.json."""
         return list(self.labels)
 
+    def record(self, item: Item, found: Prediction) -> dict[str, Any]:
+        """A decided prediction as an item of predictions.json."""
+        return prediction_record(item, found, self.labels)
+
     def extra_files(self, settings: Any) -> dict[str, bytes]:
         """Further data that hosts of OTX 1.6 expect beside an export in a ModelEntity. otx never reads it."""
         return {}
@@ -105,13 +116,42 @@ class Pipeline(ABC):
         """The item as uint8 RGB."""
         return to_uint8(item.source.read(), self.intensity)
 
+    def view(self, item: Item, random: np.random.Generator | None = None) -> Array:
+        """What the network is shown of an item, before resizing. `random` may vary that for training."""
+        return self.pixels(item)
+
+    def stacked(self, views: Sequence[Array]) -> Arrays:
+        """The main graph's input, from views of the input's size."""
+        return {"image": np.stack(views).transpose(0, 3, 1, 2)}
+
     def inputs(self, path: Path) -> Iterator[Item]:
         """The items to predict on in a file, folder or video."""
         return input_items(path)
 
+    def input_count(self, path: Path) -> int:
+        """How many items `inputs` gives; 0 if that is not known beforehand."""
+        return count_images(path)
+
+    def item_of(self, image: Any) -> Item:
+        """The one item that a caller of `Model.predict` means."""
+        return image_item(image)
+
+    @property
+    def needs_prompts(self) -> bool:
+        """Whether an item gets an answer only for its prompts, or else for its true objects."""
+        return False
+
+    def check_prompts(self, given: bool) -> None:
+        if given:
+            raise InputError("Only a visual prompting model takes prompts. Leave them out.")
+
     def probes(self) -> list[Item]:
         """Generated items, on which an export is traced and checked."""
         return probe_items()
+
+    def free_axes(self, graph: str) -> dict[str, list[int]]:
+        """The axes of a graph's inputs and outputs, beside the batch, whose length may vary in an export."""
+        return {}
 
     def mismatch(self, graph: str, expected: Arrays, actual: Arrays) -> float:
         """How far apart two runs of a graph are, as a fraction of the size of its outputs."""

@@ -5,6 +5,18 @@ import numpy as np
 from otx.runtime.items import Array
 
 
+def auroc(positives: Array, negatives: Array) -> float:
+    """From how many positives and negatives have each score, in rising order of score. A tie counts half."""
+    below = np.cumsum(negatives) - negatives / 2
+    return float(positives @ below / positives.sum() / negatives.sum())
+
+
+def f1_by_cut(positives: Array, negatives: Array) -> Array:
+    """For each of those scores, the F1 of calling it and all higher ones positive."""
+    hits, false = (np.cumsum(counts[::-1])[::-1] for counts in (positives, negatives))
+    return 2 * hits / (hits + false + positives.sum()).clip(1)
+
+
 def average_precision(positive: Array, scores: Array) -> float:
     """The precision at each distinct score, weighted by the recall gained there."""
     order = np.argsort(-scores, kind="stable")

@@ -151,7 +151,7 @@ class SegmentationPipeline(Pipeline):
                 yield from (resized(pixels[y1:y2, x1:x2], self.input_size) for x1, y1, x2, y2 in mosaic.windows)
 
         for batch in chunks(views(), _VIEWS_AT_ONCE):
-            outputs = graphs[MAIN_GRAPH]({"image": np.stack(batch).transpose(0, 3, 1, 2)})
+            outputs = graphs[MAIN_GRAPH](self.stacked(batch))
             yield from ({name: value[row] for name, value in outputs.items()} for row in range(len(batch)))
 
 

@@ -7,13 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import otx
 from otx.api.configuration.helper import create
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.templates import find_template
 from otx.cli.main import main
 from otx.data.entities import load_dataset
-from otx.runtime.inputs import IMAGE_SUFFIXES, walk_files
+from otx.runtime.files import write_json
+from otx.runtime.inputs import IMAGE_SUFFIXES, VIDEO_SUFFIXES, walk_files
+from otx.runtime.pipeline import Pipeline
 from otx.testing.datasets import WRITERS
 
 
@@ -50,9 +53,17 @@ class Bench:
         return read_json(output / "performance.json")
 
     def predict(self, model: Path) -> Path:
-        return self.otx(
-            "predict", f"predict_{model.name}", "--load-weights", model, "-i", self.images, "--threshold", 0
-        )
+        words = ["--load-weights", model, "-i", self.images, "--threshold", 0]
+        if self.pipeline.needs_prompts:
+            prompts = [{"bbox": [8, 12, 36, 40]}, {"points": [[70, 30], [66, 34]], "background_points": [[2, 2]]}]
+            items = [{"image": file.name, "annotations": prompts} for file in self.images.iterdir()]
+            write_json(self.folder / "prompts.json", {"items": items})
+            words += ["--prompts", self.folder / "prompts.json"]
+        return self.otx("predict", f"predict_{model.name}", *words)
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return otx.load(self.run, self.template).pipeline
 
     @property
     def run(self) -> Path:
@@ -60,14 +71,12 @@ class Bench:
 
     @cached_property
     def images(self) -> Path:
-        """A folder with the first few test images, and no masks."""
+        """A folder with the first few test images or videos, and no masks."""
         folder = self.folder / "images"
         folder.mkdir()
-        files = [file for file in walk_files(self.data) if file.suffix.lower() in IMAGE_SUFFIXES]
-        parts = {file: file.relative_to(self.data).parts for file in files}
-        for number, file in enumerate(
-            [file for file in files if "test" in parts[file] and "masks" not in parts[file]][:3]
-        ):
+        files = [file for file in walk_files(self.data) if file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES]
+        names = {file: file.relative_to(self.data).as_posix() for file in files}
+        for number, file in enumerate([f for f in files if "test" in names[f] and "mask" not in names[f]][:3]):
             shutil.copy(file, folder / f"{number}{file.suffix}")
         return folder
 

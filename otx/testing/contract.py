@@ -5,8 +5,10 @@ class TestMyModel(TaskContract):
     params = {"learning_parameters.input_size": "64x64"}  # whatever makes it quick
 """
 
+import re
 import shutil
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,11 +22,13 @@ from otx.api.entities.model import ModelEntity, ModelFormat, ModelPrecision
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.subset import Subset
 from otx.api.entities.train_parameters import TrainParameters
+from otx.api.errors import InputError
 from otx.api.usecases.adapters.model_adapter import ModelAdapter
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
-from otx.api.utils.image_files import read_image
 from otx.api.utils.importing import get_impl_class
 from otx.data import load_training_data
+from otx.runtime.graphs import onnx_name, openvino_names
+from otx.runtime.saliency import CLASS_WISE
 from otx.testing.bench import Bench, read_json
 from otx.training.events import EpochResult, Event
 from otx.training.storage import load_checkpoint
@@ -69,9 +73,11 @@ class TaskContract(TrainsAndExports):
 
     def test_predictions_follow_the_interface(self, bench: Bench) -> None:
         content = read_json(bench.predict(bench.run) / "predictions.json")
-        assert [item["image"] for item in content["items"]] == sorted(file.name for file in bench.images.iterdir())
+        names = list(dict.fromkeys(item["image"] for item in content["items"]))
+        assert names == sorted(file.name for file in bench.images.iterdir())
         for item in content["items"]:
-            assert read_image(bench.images / item["image"]).shape[:2] == (item["height"], item["width"])
+            pixels = bench.pipeline.item_of(bench.images / item["image"]).source.read()
+            assert pixels.shape[:2] == (item["height"], item["width"])
             scores = [annotation["score"] for annotation in item["annotations"]]
             assert scores == sorted(scores, reverse=True)
             assert {annotation["label"] for annotation in item["annotations"]} <= set(content["labels"])
@@ -92,23 +98,39 @@ class TaskContract(TrainsAndExports):
             read_json(bench.run / "metrics.json")["validation"][report["main_metric"]], abs=0.005
         )
         assert after >= before - 0.2
-        assert b'element_type="i8"' in (xml := (output / "openvino.xml").read_bytes()) or b'element_type="u8"' in xml
+        assert any(re.search(rb'element_type="[iu]8"', file.read_bytes()) for file in output.glob("*.xml"))
         assert bench.score(output).keys() == bench.score(bench.run).keys()
 
     @pytest.mark.parametrize("flags", ["--dump-features", "--export-type onnx"])
     def test_model_api_opens_the_export_without_arguments(self, bench: Bench, flags: str) -> None:
         models = pytest.importorskip("model_api.models", reason="openvino-model-api is not installed")
-        path = next(file for file in bench.export(*flags.split()).iterdir() if file.suffix in (".xml", ".onnx"))
-        wrapper = models.Model.create_model(str(path))
-        assert {name.replace(" ", "_") for name in otx.load(path).pipeline.labels} <= set(wrapper.params.labels)
-        assert wrapper(read_image(next(bench.images.iterdir()))) is not None
+        folder, pipeline = bench.export(*flags.split()), bench.pipeline
+        description = otx.load(folder, bench.template).description
+        wrapped = [
+            name for name in description.card.graphs if "model_type" in pipeline.model_info(name, description.schema)
+        ]
+        if not wrapped:
+            pytest.skip("Model API has no wrapper for this task")
+        for name in wrapped:
+            wrapper = models.Model.create_model(
+                str(folder / (onnx_name(name) if "onnx" in flags else openvino_names(name)[0]))
+            )
+            assert wrapper.__model__.lower() == pipeline.model_info(name, description.schema)["model_type"].lower()
+        if len(wrapped) == 1:
+            assert {name.replace(" ", "_") for name in pipeline.labels} <= set(wrapper.params.labels)
+            assert wrapper(pipeline.view(pipeline.item_of(next(bench.images.iterdir())))) is not None
 
     def test_explain_writes_a_map_for_each_class(self, bench: Bench) -> None:
-        output = bench.otx(
-            "explain", "explain", "--load-weights", bench.run, "-i", bench.images, "--explain-all-classes"
-        )
-        labels = read_json(bench.run / "logs" / "check.json")["labels"]
-        assert {file.name for file in output.glob("0_*")} == {f"0_{label}_saliency_map.tiff" for label in labels}
+        """Or one map for the whole image; or the task says that it has none."""
+        output = bench.folder / "explain"
+        explain = partial(otx.explain, load_weights=bench.run, input=bench.images, output=output)
+        if not bench.pipeline.explainable:
+            with pytest.raises(InputError, match="no saliency maps"):
+                explain()
+            return
+        explain(explain_all_classes=True)
+        named = {re.sub(r"0_(\d{6}_)?|_saliency_map.tiff", "", file.name) for file in output.glob("0_*")}
+        assert named == ({CLASS_WISE} if bench.template.task_type.is_anomaly else set(bench.pipeline.labels))
 
     def test_two_ranks_validate_as_one_process_does(self, bench: Bench) -> None:
         run = bench.train("two_ranks", "--processes", 2)
@@ -117,8 +139,10 @@ class TaskContract(TrainsAndExports):
         assert model.score(val) == pytest.approx(read_json(run / "metrics.json")["validation"], abs=1e-4)
 
     def test_an_interrupted_run_resumes_to_the_same_weights(self, bench: Bench) -> None:
+        epochs = len(read_json(bench.run / "metrics.json")["epochs"])
+
         def interrupt(event: Event) -> None:
-            if isinstance(event, EpochResult) and event.epoch == bench.params["learning_parameters.num_iters"] - 1:
+            if isinstance(event, EpochResult) and event.epoch == max(1, epochs - 1):
                 raise KeyboardInterrupt
 
         folder = bench.folder / "resumed"
@@ -149,7 +173,8 @@ class TaskContract(TrainsAndExports):
         scores = []
         for each in (task, get_impl_class(entrypoints.openvino or "")(task_environment=environment)):
             truth = dataset.get_subset(Subset.TESTING)
-            results = ResultSetEntity(exported, truth, each.infer(truth.with_empty_annotations()))
+            given = truth if bench.pipeline.needs_prompts else truth.with_empty_annotations()
+            results = ResultSetEntity(exported, truth, each.infer(given))
             each.evaluate(results)
             assert results.has_score_metric()
             scores.append(results.performance.score.value)
@@ -163,6 +188,7 @@ def assert_same_answers(expected: Path, actual: Path, tolerance: float) -> None:
     for one, other in zip(first["items"], second["items"], strict=True):
         best = [[annotation["score"] for annotation in item["annotations"][:1]] for item in (one, other)]
         assert best[1] == pytest.approx(best[0], abs=tolerance)
+        assert other.get("anomaly_score", 0) == pytest.approx(one.get("anomaly_score", 0), rel=tolerance)
         if "mask" in one:
             masks = [
                 cv2.imread(str(path), cv2.IMREAD_UNCHANGED) for path in (expected / one["mask"], actual / other["mask"])

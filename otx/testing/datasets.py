@@ -1,16 +1,18 @@
 """Small generated datasets, one for each kind of annotation, in the layouts that users bring."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import av
 import cv2
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.experiments.inputs import write_picture
 from otx.experiments.samples import background, write_class_folders
-from otx.runtime.files import write_json
+from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Array
 
 LABELS = ("red bar", "grün")  # a space and a letter outside ASCII, which must come back as they are
@@ -65,10 +67,72 @@ def write_mask_folders(root: Path) -> None:
         write_json(root / subset / "dataset_meta.json", {"label_map": dict(enumerate(("background", *LABELS)))})
 
 
+def write_mvtec(root: Path) -> None:
+    """Stripes, on which a defect is a red or green blot."""
+    random = np.random.default_rng(0)
+    for subset, count in COUNTS.items():
+        for kind, number in product(("good",) if subset == "train" else ("good", "blot"), range(count)):
+            stripes = 120 + 50 * np.sin(np.arange(80) / 2 + random.uniform(0, 6))[:, None]
+            pixels = np.clip(stripes + random.normal(0, 5, (64, 80, 3)), 0, 255).astype(np.uint8)
+            if kind != "good":
+                mask = cv2.circle(np.zeros((64, 80), np.uint8), random.integers(14, 50, 2).tolist(), 9, (255,), -1)
+                pixels[mask > 0] = _COLOURS[number % 2]
+                write_picture(root / "ground_truth" / kind / f"{subset}_{number}_mask.png", mask)
+            write_picture(root / subset / kind / f"{subset}_{number}.png", pixels)
+
+
+def write_video(path: Path, frames: Iterable[Array], rate: int = 8, codec: str = "libx264", **options: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(path, "w") as container:
+        stream: Any = container.add_stream(codec, rate=rate, options=options)
+        for number, pixels in enumerate(frames):
+            if not number:
+                stream.height, stream.width = pixels.shape[:2]
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        container.mux(stream.encode())
+
+
+def _moving_square(label: int, random: np.random.Generator) -> tuple[list[Array], Array]:
+    """Sixteen frames of a square that goes right or left, and its box in the ninth."""
+    scenery, square = background(64, 96, random), random.integers(120, 256, (5, 5, 3)).repeat(4, 0).repeat(4, 1)
+    x, y = int(random.integers(26, 50)), int(random.integers(4, 40))
+    frames = [scenery.copy() for _ in range(16)]
+    for number, frame in enumerate(frames):
+        left = x + (number - 8) * (3 - 6 * label)
+        frame[y : y + 20, left : left + 20] = square
+    return frames, np.array([x, y, x + 20, y + 20])
+
+
+def write_video_folders(root: Path) -> None:
+    random = np.random.default_rng(0)
+    for subset, count in COUNTS.items():
+        for number in range(count):
+            write_video(root / subset / LABELS[number % 2] / f"{number}.mp4", _moving_square(number % 2, random)[0])
+
+
+def write_ava(root: Path) -> None:
+    random = np.random.default_rng(0)
+    for subset, count in COUNTS.items():
+        rows = []
+        for number in range(count):
+            frames, box = _moving_square(number % 2, random)
+            write_video(root / "videos" / f"{subset}_{number}.mp4", frames)
+            rows.append([f"{subset}_{number}", 1, *(box / (96, 64, 96, 64)).round(3), 1 + number % 2, 0])
+        write_bytes(root / f"ava_{subset}.csv", "".join(",".join(map(str, row)) + "\n" for row in rows).encode())
+    actions = (f'label {{\n  name: "{name}"\n  label_id: {number}\n}}\n' for number, name in enumerate(LABELS, 1))
+    write_bytes(root / "ava_action_list.pbtxt", "".join(actions).encode())
+
+
 WRITERS: dict[TaskType, Callable[[Path], None]] = {
     TaskType.CLASSIFICATION: write_classes,
     TaskType.DETECTION: write_coco,
     TaskType.ROTATED_DETECTION: write_coco,
     TaskType.INSTANCE_SEGMENTATION: write_coco,
     TaskType.SEGMENTATION: write_mask_folders,
+    TaskType.ANOMALY_CLASSIFICATION: write_mvtec,
+    TaskType.ANOMALY_DETECTION: write_mvtec,
+    TaskType.ANOMALY_SEGMENTATION: write_mvtec,
+    TaskType.ACTION_CLASSIFICATION: write_video_folders,
+    TaskType.ACTION_DETECTION: write_ava,
+    TaskType.VISUAL_PROMPTING: write_coco,
 }

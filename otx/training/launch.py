@@ -15,14 +15,17 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from otx.api.errors import OTXError
+from otx.runtime.clips import Clip, Footage, FrameSequence
 from otx.runtime.images import file_of
-from otx.runtime.items import Array, Item
+from otx.runtime.items import Array, Item, Source
 from otx.runtime.machine import usable_cpus
 from otx.training.devices import Devices
 from otx.training.events import Listener
@@ -68,13 +71,23 @@ class SavedArray:
 def _portable(items: Sequence[Item], folder: Path) -> list[Item]:
     """Pixels that only the host process can produce are written out for the ranks."""
     folder.mkdir()
-    portable = []
-    for number, item in enumerate(items):
-        if file_of(item.source) is None:
-            np.save(folder / f"{number}.npy", item.source.read())
-            item = replace(item, source=SavedArray(folder / f"{number}.npy"))
-        portable.append(item)
-    return portable
+    paths = (folder / f"{number}.npy" for number in count())
+
+    @cache
+    def frames(footage: Footage) -> Footage:
+        if not isinstance(footage, FrameSequence):
+            return footage
+        return replace(footage, sources={position: portable(each) for position, each in footage.sources.items()})
+
+    def portable(source: Source) -> Source:
+        if isinstance(source, Clip):
+            return replace(source, footage=frames(source.footage))
+        if file_of(source):
+            return source
+        np.save(path := next(paths), source.read())
+        return SavedArray(path)
+
+    return [replace(item, source=portable(item.source)) for item in items]
 
 
 def _start_torchrun(folder: Path, devices: Devices, output: IO[bytes]) -> subprocess.Popen[bytes]:

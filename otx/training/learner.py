@@ -93,3 +93,17 @@ class Learner(nn.Module, ABC):
 
     def after_epoch(self, ranks: "Ranks") -> None:
         """Called on every rank, before validation. Long work should call `ranks.report` as it goes."""
+
+
+def with_rows_by_label(
+    weights: Mapping[str, Tensor], labels: Sequence[str], own: Mapping[str, Tensor], own_labels: Sequence[str]
+) -> dict[str, Tensor]:
+    """Stored weights, with `own` tensors, which have a row for each label, in which shared labels keep their rows."""
+    rows = {label: row for row, label in enumerate(labels)}
+    kept = {row: rows[label] for row, label in enumerate(own_labels) if label in rows}
+    merged = dict(weights)
+    for name, value in own.items():
+        merged[name] = value.clone()
+        if name in weights and weights[name].shape[1:] == value.shape[1:]:
+            merged[name][list(kept)] = weights[name][list(kept.values())].to(value)
+    return merged

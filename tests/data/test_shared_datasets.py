@@ -20,6 +20,9 @@ nuclei INSTANCE_SEGMENTATION! coco 144:2797 48:1125 48:957
 nuclei_obb ROTATED_DETECTION dota 90:1770 30:715 30:578
 dubai_aerial SEGMENTATION common_semantic_segmentation 210:812 84:306 84:274
 ball_screw ANOMALY_SEGMENTATION! mvtec 200:200 100:100 100:100
+home_actions ACTION_CLASSIFICATION kinetics 30:30 11:11 17:17
+home_actions/val ACTION_CLASSIFICATION video_folders 11:11 - -
+formats/ava ACTION_DETECTION ava 4:10 - -
 formats/cityscapes/instance_ids SEGMENTATION cityscapes 1:2 1:2 2:5
 formats/cityscapes/train_ids SEGMENTATION cityscapes 1:1 1:0 2:3
 formats/cityscapes/train_ids INSTANCE_SEGMENTATION! cityscapes 1:1 1:0 2:3

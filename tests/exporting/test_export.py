@@ -10,7 +10,7 @@ from otx.api.errors import OTXError
 from otx.data import load_training_data
 from otx.exporting import quantize, tracing
 from otx.exporting.options import ExportOptions
-from otx.exporting.risk import plausible_drop
+from otx.exporting.risk import plausible_drop, resampled_scores
 from otx.exporting.sensitivity import layers_by_sensitivity
 from otx.runtime.classification import ClassificationPipeline
 from otx.runtime.exported import open_files
@@ -123,8 +123,9 @@ def test_mistakes_and_hits_that_cancel_still_count_as_a_risk():
     items = [Item(None, "", 8, 8, Annotations(np.array([0])))] * 200
     right, wrong = (Prediction(probabilities=np.array(row)) for row in ([0.9, 0.1], [0.1, 0.9]))
     before = [wrong] * 6 + [right] * 194
-    assert plausible_drop(pipeline, items, before, before) == 0
-    assert 0.01 < plausible_drop(pipeline, items, before, before[::-1]) < 0.04
+    old, new = (resampled_scores(pipeline, items, found, "Accuracy") for found in (before, before[::-1]))
+    assert plausible_drop(old, old) == 0
+    assert 0.01 < plausible_drop(old, new) < 0.04
 
 
 def test_a_transformer_falls_back_to_int8_weights(colours, subsets, tmp_path, monkeypatch):

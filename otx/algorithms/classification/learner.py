@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.augment import Warp, image_tensor, recoloured
+from otx.algorithms.augment import image_tensor, whole_view
 from otx.algorithms.classification.network import ClassifierGraph, Head, PooledBackbone
 from otx.algorithms.classification.parameters import ClassificationParameters
 from otx.runtime.classification import ClassificationPipeline
-from otx.runtime.images import resized
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
-from otx.training.learner import Batch, Blueprint, Example, Learner, Stream
+from otx.training.learner import Batch, Blueprint, Example, Learner, Stream, with_rows_by_label
 from otx.training.ranks import Ranks
 
 _REFERENCE_WIDTH = 256
@@ -22,26 +21,28 @@ _SMALLEST_DEVIATION = 0.1  # of the mean one: a channel that is silent on the tr
 
 
 class ClassificationLearner(Learner):
-    backbone: PooledBackbone
+    backbone: nn.Module
+    head: Head
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         self.settings: ClassificationParameters = blueprint.settings
         self.pipeline: ClassificationPipeline = blueprint.pipeline
-        self.backbone = PooledBackbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)
-        self.head = Head(self.backbone.width, len(self.pipeline.labels))
+        self.build(blueprint)
+
+    def build(self, blueprint: Blueprint) -> None:
+        self.backbone = backbone = PooledBackbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)
+        self.head = Head(backbone.width, len(self.pipeline.labels))
+
+    def logits(self, features: list[Tensor]) -> Tensor:
+        return self.head(features[0])["logits"]
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         pipeline, augmentation = self.pipeline, self.settings.augmentation
 
         def example(index: int, random: np.random.Generator | None) -> Example:
             item = items[index]
-            pixels = pipeline.pixels(item)
-            if random is None:
-                view = resized(pixels, pipeline.input_size)
-            else:
-                warp = Warp.stretch(pixels.shape, pipeline.input_size).jittered(augmentation, random)
-                view = recoloured(warp.image(pixels), augmentation, random)
+            view = whole_view(pipeline, item, augmentation, random)
             known = torch.ones(len(pipeline.labels))
             known[list(item.ignored_labels)] = 0
             return {"image": image_tensor(view), "present": torch.from_numpy(pipeline.present(item)), "known": known}
@@ -50,7 +51,7 @@ class ClassificationLearner(Learner):
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         batch = batches["labeled"]
-        logits = self.head(self.features(batch)[0])["logits"].float()
+        logits = self.logits(self.features(batch)).float()
         present, known = torch.stack(batch["present"]).float(), torch.stack(batch["known"])
         smoothing = self.settings.learning_parameters.label_smoothing
         losses = []
@@ -67,23 +68,22 @@ class ClassificationLearner(Learner):
         return {"loss": torch.stack(losses).sum()}
 
     def graphs(self, with_features: bool) -> dict[str, nn.Module]:
+        assert isinstance(self.backbone, PooledBackbone)
         return {
             MAIN_GRAPH: ClassifierGraph(self.backbone, self.head, self.pipeline.logit_labels.tolist(), with_features)
         }
 
     def before_head_fit(self, features: Sequence[list[Tensor]], ranks: Ranks) -> None:
-        sums = torch.zeros(3, self.backbone.width, dtype=torch.float64)
-        for (vector,) in features:
+        width = len(self.head.centre)
+        sums = torch.zeros(3, width, dtype=torch.float64)
+        for vector, *_ in features:
             sums += vector.double() ** torch.arange(3)[:, None]
         count, total, squares = ranks.total(sums)
         deviation = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
         deviation = deviation.clamp(min=max(1e-6, _SMALLEST_DEVIATION * float(deviation.mean())))
         self.head.centre.copy_(total / count)
-        self.head.scale.copy_((_REFERENCE_WIDTH / self.backbone.width) ** 0.5 / deviation)
+        self.head.scale.copy_((_REFERENCE_WIDTH / width) ** 0.5 / deviation)
 
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
-        rows = {name: value.clone() for name, value in self.state_dict().items() if name.startswith("head.linear.")}
-        for new, label in enumerate(self.pipeline.labels):
-            for name in rows if label in labels else ():
-                rows[name][new] = weights[name][labels.index(label)]
-        super().adopt({**weights, **rows}, labels)
+        own = {name: value for name, value in self.state_dict().items() if "head.linear." in name}
+        super().adopt(with_rows_by_label(weights, labels, own, self.pipeline.labels), labels)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from otx.algorithms.clip_parameters import ClipModelParameters, Windows
 from otx.algorithms.parameters import LearningParameters, TaskParameters
 from otx.api.parameters import group, setting
 
@@ -28,3 +29,14 @@ class Postprocessing:
 class ClassificationParameters(TaskParameters):
     learning_parameters: ClassificationLearning = group(ClassificationLearning, "How the model is trained.")
     postprocessing: Postprocessing = group(Postprocessing, "From scores to labels.")
+
+
+@dataclass(frozen=True)
+class ActionPostprocessing(Windows, Postprocessing):
+    pass
+
+
+@dataclass(frozen=True)
+class ActionClassificationParameters(ClassificationParameters):
+    model: ClipModelParameters = group(ClipModelParameters, "The network.")
+    postprocessing: ActionPostprocessing = group(ActionPostprocessing, "From scores to labels.")

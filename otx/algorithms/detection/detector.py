@@ -16,7 +16,7 @@ from otx.algorithms.detection.network import STRIDES, Dense, Grid, Head, by_cell
 from otx.api.errors import InputError
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
-from otx.training.learner import Batch, Blueprint, Learner, Stream
+from otx.training.learner import Batch, Blueprint, Learner, Stream, with_rows_by_label
 
 _BOX_WEIGHT, _CLASS_WEIGHT = 2.0, 0.5
 _CANDIDATES_PER_OBJECT = 2
@@ -37,7 +37,7 @@ class Step:
 
 
 class Detector(Learner):
-    backbone: Backbone
+    backbone: nn.Module
     geometry: Geometry = Upright()
     needs_finest_map = False
 
@@ -50,14 +50,19 @@ class Detector(Learner):
         )
         self.architecture = {"strides": strides}
         stages = {*strides, STRIDES[0]} if self.needs_finest_map else strides
-        self.backbone = Backbone(model, size, blueprint.pretrained, [STRIDES.index(s) - len(STRIDES) for s in stages])
-        if len(self.backbone.channels) < len(strides):
+        self.channels = self.build_backbone(blueprint, sorted(STRIDES.index(s) - len(STRIDES) for s in stages))
+        if len(self.channels) < len(strides):
             raise InputError(f"model.backbone: '{model.backbone}' has too few stages for a pyramid. Choose another.")
-        channels = dict(zip(strides, self.backbone.channels[-len(strides) :], strict=True))
+        channels = dict(zip(strides, self.channels[-len(strides) :], strict=True))
         self.grid = Grid(size, strides)
         self.head = Head(
             channels, model.head_width, model.head_depth, len(self.pipeline.labels), self.geometry.code_size
         )
+
+    def build_backbone(self, blueprint: Blueprint, stages: Sequence[int]) -> list[int]:
+        """Set `backbone`, and return the channels of the maps that the head gets."""
+        self.backbone = backbone = Backbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained, stages)
+        return backbone.channels
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         return {"labeled": object_stream(items, self.pipeline, self.settings)}
@@ -106,14 +111,8 @@ class Detector(Learner):
         return Peaks(self.grid, self.geometry, min(count, len(self.grid.centres) * len(self.pipeline.labels)))
 
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
-        kept = dict(weights)
-        for name, own in self.head.classifier.state_dict(prefix="head.classifier.").items():
-            stored, kept[name] = weights.get(name), own.clone()
-            if stored is not None and stored.shape[1:] == own.shape[1:]:
-                for row, label in enumerate(self.pipeline.labels):
-                    if label in labels:
-                        kept[name][row] = stored[labels.index(label)]
-        super().adopt(kept, labels)
+        own = self.head.classifier.state_dict(prefix="head.classifier.")
+        super().adopt(with_rows_by_label(weights, labels, own, self.pipeline.labels), labels)
 
     def _checked(self, step: Step) -> Tensor:
         """Where the absence of an object is known."""

@@ -55,11 +55,11 @@ def object_stream(items: Sequence[Item], pipeline: DetectionPipeline, settings: 
         view = View(window, pipeline.input_size)
         warp = Warp(np.column_stack([np.diag(view.zoom), -window[:2] * view.zoom]), pipeline.input_size)
         if random is None:
-            pixels = view.input(pipeline.pixels(item))
+            pixels = view.input(pipeline.view(item))
         else:
             warp = warp.jittered(settings.augmentation, random)
             warp = warp.shifted(random.uniform(-_SHIFT, _SHIFT, 2) * pipeline.input_size[::-1])
-            pixels = recoloured(_warped_image(pipeline.pixels(item), warp), settings.augmentation, random)
+            pixels = recoloured(_warped_image(pipeline.view(item, random), warp), settings.augmentation, random)
             item = replace(item, truth=item.truth[random.permutation(len(item.truth))])  # a loss may take the first few
         targets = _targets(item, warp, pipeline)
         return {"image": image_tensor(pixels)} | {name: torch.from_numpy(value) for name, value in targets.items()}
@@ -86,13 +86,13 @@ def _tile_choices(items: Sequence[Item], pipeline: DetectionPipeline, ratio: flo
 def _warped_image(pixels: Array, warp: Warp) -> Array:
     """Reads only the part that is in view, since OpenCV refuses images of more than 32,767 pixels a side."""
     in_view = Warp(cv2.invertAffineTransform(warp.matrix), warp.size).points(box_corners(_frame(warp)))
-    height, width = pixels.shape[:2]
+    height, width = pixels.shape[-3:-1]
     x1, y1, x2, y2 = (
         (bounds(in_view) + np.array([-2, -2, 2, 2]))
         .clip((0, 0, 1, 1), (width - 1, height - 1, width, height))
         .astype(int)
     )
-    return warp.cropped(x1, y1).image(pixels[y1:y2, x1:x2])
+    return warp.cropped(x1, y1).image(pixels[..., y1:y2, x1:x2, :])
 
 
 def _targets(item: Item, warp: Warp, pipeline: DetectionPipeline) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from otx.algorithms.clip_parameters import ClipModelParameters, Windows
 from otx.algorithms.parameters import AugmentationParameters, LearningParameters, ModelParameters, TaskParameters
 from otx.api.parameters import group, setting
 from otx.runtime.objects.thresholds import checked_class_thresholds
@@ -92,3 +93,19 @@ class DetectorModelParameters(ModelParameters):
 @dataclass(frozen=True)
 class DetectorParameters(ObjectParameters):
     model: DetectorModelParameters = group(DetectorModelParameters, "The network.")
+
+
+@dataclass(frozen=True)
+class ActionModelParameters(ClipModelParameters, DetectorModelParameters):
+    pass
+
+
+@dataclass(frozen=True)
+class ActionPostprocessing(Windows, Postprocessing):
+    pass
+
+
+@dataclass(frozen=True)
+class ActionDetectionParameters(ObjectParameters):
+    model: ActionModelParameters = group(ActionModelParameters, "The network.")
+    postprocessing: ActionPostprocessing = group(ActionPostprocessing, "Which candidates are reported.")

@@ -20,7 +20,7 @@ class Segmenter(Detector):
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
-        self.mask_head = MaskHead(self.pipeline.input_size, self.backbone.channels[0], self.settings.model.head_width)
+        self.mask_head = MaskHead(self.pipeline.input_size, self.channels[0], self.settings.model.head_width)
 
     def losses(self, step: Step) -> dict[str, Tensor]:
         return super().losses(step) | {"mask": self._mask_loss(step)}

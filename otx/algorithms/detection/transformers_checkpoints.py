@@ -1,33 +1,15 @@
 """Reading transformers checkpoints, and building networks from configurations that may come from anyone."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import timm
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
 from otx.algorithms.pretrained import WEIGHTS_FILE, pretrained_file
+from otx.algorithms.transformers_library import harmless, library, quiet, read_json
 from otx.api.errors import InputError
-
-# With these, transformers would import code or ask the Hub for something.
-_UNSAFE_WORDS = ("auto_map", "implementation", "kernel_config", "pretrained", "quantization", "custom_pipelines")
-_LEGACY_KEYS = ("backbone", "backbone_kwargs", "use_timm_backbone")
-
-
-def library() -> Any:
-    try:
-        import scipy  # noqa: F401 - the losses match with it
-        import transformers
-    except ImportError as error:
-        raise InputError(
-            f"This template needs {error.name}, which is not installed. "
-            'Run `pip install ".[transformers]"` in the folder with the source of otx.'
-        ) from error
-    return transformers
 
 
 def detector_types() -> list[str]:
@@ -39,7 +21,7 @@ def detector_types() -> list[str]:
 
 def checkpoint_config(name: str) -> dict[str, Any]:
     """The configuration of a checkpoint or the default one of a type, in today's layout."""
-    stated = {"model_type": name} if name in detector_types() else _json(_checkpoint_file(name, "config.json"))
+    stated = {"model_type": name} if name in detector_types() else read_json(_checkpoint_file(name, "config.json"))
     _check_type(stated, name)
     return json.loads(library().CONFIG_MAPPING[stated["model_type"]].from_dict(stated).to_json_string(use_diff=False))
 
@@ -48,7 +30,7 @@ def checkpoint_weights(name: str) -> dict[str, Tensor]:
     """Read by transformers, which knows how each layer was named in earlier releases."""
     folder = _checkpoint_file(name, WEIGHTS_FILE).parent
     try:
-        with _quiet():
+        with quiet():
             network, notes = library().AutoModelForObjectDetection.from_pretrained(
                 folder, config=_parsed(checkpoint_config(name)), trust_remote_code=False, output_loading_info=True
             )
@@ -63,7 +45,7 @@ def checkpoint_weights(name: str) -> dict[str, Tensor]:
 
 def checkpoint_normalization(name: str) -> tuple[list[float], list[float]]:
     """The mean and deviation on the scale from 0 to 255."""
-    stated = _json(_checkpoint_file(name, "preprocessor_config.json"))
+    stated = read_json(_checkpoint_file(name, "preprocessor_config.json"))
     if not stated.get("do_normalize", "image_mean" in stated):
         return [0.0] * 3, [255.0] * 3
     mean, deviation = stated.get("image_mean", IMAGENET_DEFAULT_MEAN), stated.get("image_std", IMAGENET_DEFAULT_STD)
@@ -80,25 +62,7 @@ def build_network(config: dict[str, Any]) -> Any:
 
 
 def _parsed(config: dict[str, Any]) -> Any:
-    return library().CONFIG_MAPPING[config["model_type"]].from_dict(_harmless(config) | {"dtype": "float32"})
-
-
-def _harmless(section: Any) -> Any:
-    if not isinstance(section, dict):
-        return section
-    is_timm = section.get("model_type") == "timm_backbone"
-    if section.get("model_type") == "timm_wrapper" or (is_timm and not _is_timm_name(section.get("backbone"))):
-        raise InputError("its backbone is neither part of transformers nor a registered timm model.")
-    return {
-        key: _harmless(value)
-        for key, value in section.items()
-        if not (key.startswith("_") or any(word in key for word in _UNSAFE_WORDS))
-        and (key not in _LEGACY_KEYS or (is_timm and key == "backbone"))
-    }
-
-
-def _is_timm_name(name: object) -> bool:
-    return isinstance(name, str) and ":" not in name and timm.is_model(name)
+    return library().CONFIG_MAPPING[config["model_type"]].from_dict(harmless(config) | {"dtype": "float32"})
 
 
 def _check_type(config: dict[str, Any], source: str) -> None:
@@ -119,24 +83,3 @@ def _checkpoint_file(name: str, filename: str) -> Path:
             "`params --model.pretrained_weights FOLDER`. To start from random weights, give a type instead: "
             "`params --model.backbone d_fine --model.pretrained false`."
         ) from error
-
-
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path}: is not a JSON object. Use an intact copy.") from error
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    output = library().utils.logging
-    shown, verbosity = output.is_progress_bar_enabled(), output.get_verbosity()
-    output.disable_progress_bar()
-    output.set_verbosity_error()
-    try:
-        yield
-    finally:
-        output.set_verbosity(verbosity)
-        if shown:
-            output.enable_progress_bar()

@@ -9,7 +9,7 @@ from otx.algorithms.segmentation.examples import PixelExamples
 from otx.algorithms.segmentation.network import Decoder, Encoder, SegmentationGraph, enlarged
 from otx.runtime.items import IGNORED, Item
 from otx.runtime.pipeline import MAIN_GRAPH
-from otx.training.learner import Batch, Blueprint, Learner, Stream
+from otx.training.learner import Batch, Blueprint, Learner, Stream, with_rows_by_label
 
 _IMPOSSIBLE = -1e4  # a logit that gets no probability and no gradient
 
@@ -38,14 +38,8 @@ class SegmentationLearner(Learner):
         return {MAIN_GRAPH: SegmentationGraph(self.backbone, self.decoder, self.pipeline.input_size, with_features)}
 
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
-        old_rows = {name: row for row, name in enumerate(labels, 1)}
-        kept = {0: 0} | {row: old_rows[name] for row, name in enumerate(self.pipeline.labels, 1) if name in old_rows}
-        adapted = dict(weights)
-        for name, own in self.decoder.classifier.state_dict(prefix="decoder.classifier.").items():
-            adapted[name] = own.clone()
-            if name in weights and weights[name].shape[1:] == own.shape[1:]:
-                adapted[name][list(kept)] = weights[name][list(kept.values())].to(own)
-        super().adopt(adapted, labels)
+        own = self.decoder.classifier.state_dict(prefix="decoder.classifier.")
+        super().adopt(with_rows_by_label(weights, ["", *labels], own, ["", *self.pipeline.labels]), labels)
 
 
 def pixel_losses(logits: Tensor, indices: Tensor) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from otx.api.entities.dataset_item import DatasetItemEntity
     from otx.api.entities.model import ModelEntity
 
 
@@ -48,3 +49,7 @@ class MetadataItemEntity:
 
     data: Any
     model: "ModelEntity | None" = None
+
+
+def video_metadata(item: "DatasetItemEntity") -> VideoMetadata | None:
+    return next((each.data for each in item.get_metadata() if isinstance(each.data, VideoMetadata)), None)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,12 +18,13 @@ from otx.api.entities.shapes.polygon import Polygon
 from otx.api.entities.shapes.shape import Shape as ShapeEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, nearest_hint
+from otx.data.entities.frames import clip_items
 from otx.data.entities.mask_polygons import IgnoredRegion, MaskPolygon
 from otx.data.entities.media import CroppedSource, source_of
 from otx.data.index_maps import PaintedMap, classes_present
 from otx.data.labels import Hierarchy
 from otx.data.objects import box_outline, checked_objects, ellipse_outline
-from otx.data.records import OBJECT_KINDS, Kind, Shape, kind_of
+from otx.data.records import CLIP_KINDS, OBJECT_KINDS, Kind, Shape, annotation_kind, kind_of
 from otx.runtime import masks
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Rle
 
@@ -33,9 +34,17 @@ logger = logging.getLogger(__name__)
 def items_from_entities(
     dataset_items: Iterable[DatasetItemEntity], schema: LabelSchemaEntity, task: TaskType
 ) -> list[Item]:
-    """One item for each entity, in order: its ROI, with the truth that the task needs. Nothing is decoded."""
-    converter = _Converter(schema, kind_of(task))
-    items = [converter.item(entity, position) for position, entity in enumerate(dataset_items)]
+    """One item for each entity, or for each clip, in order: its ROI, with the task's truth. Nothing is decoded."""
+    return list(dict.fromkeys(filter(None, item_of_each(list(dataset_items), schema, task))))
+
+
+def item_of_each(entities: Sequence[DatasetItemEntity], schema: LabelSchemaEntity, task: TaskType) -> list[Item | None]:
+    """The frames of a clip share its item, and a frame that is marked as empty has none."""
+    converter = _Converter(schema, annotation_kind(task))
+    if kind_of(task) in CLIP_KINDS:
+        items = clip_items(entities, converter.item, whole_clips=converter.kind is Kind.LABELS)
+    else:
+        items = [converter.item(entity, position) for position, entity in enumerate(entities)]
     for kind, messages in converter.warnings.items():
         logger.warning("%s (%d): %s", kind.capitalize(), len(messages), " ".join(messages[:3]))
     return items

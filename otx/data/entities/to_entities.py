@@ -10,7 +10,7 @@ from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label import Domain, LabelEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
-from otx.api.entities.metadata import FloatMetadata, FloatType
+from otx.api.entities.metadata import FloatMetadata, FloatType, VideoMetadata
 from otx.api.entities.result_media import ResultMediaEntity
 from otx.api.entities.scored_label import ScoredLabel
 from otx.api.entities.shapes.ellipse import Ellipse
@@ -28,9 +28,10 @@ from otx.data.entities.media import SourceImage
 from otx.data.index_maps import regions
 from otx.data.loading import check_data, load_test_data, load_training_data
 from otx.data.objects import box_outline
-from otx.data.records import WHOLE_IMAGE_KINDS, kind_of
+from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
 from otx.data.sizes import parse_size
 from otx.runtime import masks
+from otx.runtime.clips import Clip
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Prediction
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def entities_from_items(
     empty = [label for label in schema.get_labels(include_empty=True) if label.is_empty][:1]
     for item in items:
         annotations = list(_objects(item.truth, labels, item.height, item.width))
-        if kind_of(task) in WHOLE_IMAGE_KINDS:
+        if annotation_kind(task) in WHOLE_IMAGE_KINDS:
             present = [labels[label] for label in item.truth.labels] or empty
             annotations.append(
                 Annotation(Rectangle.generate_full_box(), [ScoredLabel(label, 1.0) for label in present])
@@ -98,6 +99,8 @@ def entities_from_items(
         scene = AnnotationSceneEntity(annotations, AnnotationSceneKind.ANNOTATION)
         ignored = [labels[label] for label in item.ignored_labels]
         entities.append(DatasetItemEntity(SourceImage(item), scene, subset=subset, ignored_labels=ignored))
+        if isinstance(item.source, Clip):
+            entities[-1].append_metadata_item(VideoMetadata(item.name, item.source.key, is_empty_frame=False))
     return entities
 
 

@@ -1,16 +1,20 @@
 """One reader for each dataset format. To add one, write a module with a `Format` and list it here."""
 
 from otx.data.formats import (
+    ava,
     cityscapes,
     class_folders,
     coco,
     cvat,
+    cvat_frames,
     datumaro,
     dota,
+    kinetics,
     labelme,
     mask_folders,
     mvtec,
     roboflow,
+    video_folders,
     voc,
     yolo,
 )
@@ -20,6 +24,9 @@ FORMATS = (
     datumaro.FORMAT,
     coco.FORMAT,
     cvat.FORMAT,
+    cvat_frames.FORMAT,
+    ava.FORMAT,
+    kinetics.FORMAT,
     cityscapes.FORMAT,
     dota.FORMAT,
     labelme.FORMAT,
@@ -29,4 +36,5 @@ FORMATS = (
     mask_folders.FORMAT,
     mvtec.FORMAT,
     class_folders.FORMAT,
+    video_folders.FORMAT,
 )

@@ -25,11 +25,11 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
     for file in matching(candidates if len(candidates) < 50 else [], r"<annotations[\s>]"):  # more are VOC's
         named = [] if subset_in(file.stem) else re.findall(rb"""\ssubset=["']([^"']*)""", file.read_bytes())
         for subset in dict.fromkeys(subset_in(name.decode(errors="ignore")) for name in named or [file.stem.encode()]):
-            parts.append(Part(file, subset, partial(_read, folder, file, subset)))
+            parts.append(Part(file, subset, partial(read, folder, file, subset)))
     return parts
 
 
-def _read(folder: Path, file: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
+def read(folder: Path, file: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
     root = read_xml(file)
     names = [label_name(name.text) for name in root.findall("meta/*/labels/label/name")]
     finder = ImageFinder(folder, subset, findings)

@@ -96,7 +96,7 @@ class DetectionPipeline(Pipeline):
         vectors: list[list[Array]] = [[] for _ in items]
         canvases = [SaliencyCanvas(item.height, item.width) for item in items]
         for batch in chunks(self._inputs(items), self.views_at_once):
-            outputs = graphs[MAIN_GRAPH]({"image": np.stack([image for *_, image in batch]).transpose(0, 3, 1, 2)})
+            outputs = graphs[MAIN_GRAPH](self.stacked([image for *_, image in batch]))
             for row, (position, view, _) in enumerate(batch):
                 own = {name: value[row] for name, value in outputs.items()}
                 tiles[position].append(self._objects(own, view, items[position]))
@@ -202,7 +202,7 @@ class DetectionPipeline(Pipeline):
 
     def _inputs(self, items: Sequence[Item]) -> Iterator[tuple[int, View, Array]]:
         for position, item in enumerate(items):
-            pixels = self.pixels(item)
+            pixels = self.view(item)
             for window in self.windows(item):
                 view = View(window, self.input_size)
                 yield position, view, view.input(pixels)

@@ -16,6 +16,7 @@ _LONGEST_SALIENCY_SIDE = 512
 class View:
     window: Array  # x1, y1, x2, y2
     input_size: Sequence[int]
+    padding: int = PAD_VALUE
 
     @property
     def filled(self) -> Array:
@@ -29,9 +30,10 @@ class View:
         return self.filled / (self.window[2:] - self.window[:2])
 
     def input(self, pixels: Array) -> Array:
+        """Of an image, or of each frame of a clip."""
         (x1, y1, x2, y2), (width, height) = self.window, self.filled
-        padded = np.full((*self.input_size, 3), PAD_VALUE, np.uint8)
-        padded[:height, :width] = resized(pixels[y1:y2, x1:x2], (height, width))
+        padded = np.full((*pixels.shape[:-3], *self.input_size, 3), self.padding, np.uint8)
+        padded[..., :height, :width, :] = resized(pixels[..., y1:y2, x1:x2, :], (height, width))
         return padded
 
     def to_image(self, points: Array) -> Array:

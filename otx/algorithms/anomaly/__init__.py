@@ -1,0 +1,1 @@
+"""Anomaly classification, detection and segmentation, learned from good images alone."""

@@ -1,0 +1,87 @@
+"""What the anomaly methods share: examples of good images, and the way from distances to a smooth map."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from otx.algorithms.augment import image_tensor, whole_view
+from otx.algorithms.backbones import Backbone
+from otx.runtime.items import Item
+from otx.runtime.pipeline import MAIN_GRAPH
+from otx.training.learner import Blueprint, Example, Learner, Stream
+
+# The last layers are specialised to their pretraining's classes, and see too coarsely for small defects.
+STAGES, BLOCKS = (-3, -2), (-7, -4)
+_BLUR_STRIDE, _BLUR_REACH = 4, 3  # a Gaussian of 4 input pixels
+
+
+class AnomalyLearner(Learner):
+    """`extractor` gives feature maps, and `scorer` turns them into a map of distances from the normal."""
+
+    extractor: nn.Module
+    scorer: nn.Module
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.settings, self.pipeline = blueprint.settings, blueprint.pipeline
+
+    def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
+        def example(index: int, random: np.random.Generator | None) -> Example:
+            return {"image": image_tensor(whole_view(self.pipeline, items[index], self.settings.augmentation, random))}
+
+        return {"good": Stream(len(items), example)}
+
+    def graphs(self, with_features: bool) -> dict[str, nn.Module]:
+        """Model API allows no further output, and the map is its own saliency."""
+        return {MAIN_GRAPH: AnomalyGraph(self.extractor, self.scorer, self.pipeline.input_size)}
+
+
+class AnomalyGraph(nn.Module):
+    def __init__(self, extractor: nn.Module, scorer: nn.Module, size: Sequence[int]) -> None:
+        super().__init__()
+        self.extractor = extractor
+        self.decode = SmoothMap(scorer, size)  # by this name, distances stay in floating point
+
+    def forward(self, image: Tensor) -> dict[str, Tensor]:
+        return {"anomaly_map": self.decode(self.extractor(image))}
+
+
+class SmoothMap(nn.Module):
+    def __init__(self, scorer: nn.Module, size: Sequence[int]) -> None:
+        super().__init__()
+        self.scorer, self.size = scorer, [int(side) for side in size]
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        distances = resampled(self.scorer(maps), [side // _BLUR_STRIDE for side in self.size])
+        bell = torch.exp(-torch.arange(-_BLUR_REACH, _BLUR_REACH + 1.0, device=distances.device).square() / 2)
+        kernel = (bell[:, None] * bell / bell.sum().square())[None, None]
+        return resampled(
+            functional.conv2d(functional.pad(distances, [_BLUR_REACH] * 4, "replicate"), kernel), self.size
+        )
+
+
+def frozen_backbone(blueprint: Blueprint, stages: Sequence[int] = STAGES) -> Backbone:
+    backbone = Backbone(blueprint.settings.model, blueprint.pipeline.input_size, blueprint.pretrained, stages, BLOCKS)
+    backbone.keeps_statistics = True
+    return backbone.requires_grad_(False)
+
+
+def patch_vectors(maps: Sequence[Tensor]) -> Tensor:
+    """Batch x channels x h x w: each patch with its neighbours, from all maps, at a length of 1.
+
+    Only the direction counts, since the length mostly follows the local contrast and so the lighting.
+    """
+    size = [int(side) for side in maps[0].shape[2:]]
+    pooled = [resampled(functional.avg_pool2d(level, 3, 1, 1, count_include_pad=False), size) for level in maps]
+    return torch.cat([unit(level) for level in pooled], dim=1) / len(maps) ** 0.5
+
+
+def unit(vectors: Tensor) -> Tensor:
+    return vectors * (vectors.square().sum(dim=1, keepdim=True) + 1e-6).rsqrt()
+
+
+def resampled(maps: Tensor, size: Sequence[int]) -> Tensor:
+    return functional.interpolate(maps, list(size), mode="bilinear")

@@ -1,0 +1,89 @@
+"""The parameters of the anomaly tasks. Nothing here imports torch."""
+
+from dataclasses import dataclass
+
+from otx.algorithms.parameters import AugmentationParameters, LearningParameters, ModelParameters, TaskParameters
+from otx.api.parameters import group, old_name, setting
+
+
+@dataclass(frozen=True)
+class AnomalyModel(ModelParameters):
+    input_scale: int = 256
+
+
+@dataclass(frozen=True)
+class PatchCoreModel(AnomalyModel):
+    memory_size: int = setting(
+        5000, "How many patches of the good images are kept.", low=16, high=200_000, affects="ARCHITECTURE"
+    )
+
+
+@dataclass(frozen=True)
+class PadimModel(AnomalyModel):
+    feature_channels: int = setting(
+        100, "How many channels each position's Gaussian has.", low=2, high=1024, affects="ARCHITECTURE"
+    )
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    metric: str = setting("image_F1Score", "The main metric decides.", unused=True)
+    patience: int = old_name("learning_parameters.early_stop_patience", 0)
+
+
+@dataclass(frozen=True)
+class AnomalyLearning(LearningParameters):
+    batch_size: int = 8
+    train_batch_size: int = old_name("learning_parameters.batch_size", 0)
+    backbone: str = old_name("model.backbone", "")
+    lr: float = old_name("learning_parameters.learning_rate", 0.0)
+    max_epochs: int = old_name("learning_parameters.num_iters", 0)
+    momentum: float = setting(0.9, "The optimizer is AdamW.", low=0, high=1, unused=True)
+    early_stopping: EarlyStopping = group(EarlyStopping, "The names of OTX 1.6.")
+
+
+@dataclass(frozen=True)
+class AnomalyAugmentation(AugmentationParameters):
+    """A mirrored or magnified part may well be a defective one."""
+
+    horizontal_flip: bool = False
+    min_zoom: float = 1.0
+    max_zoom: float = 1.05
+
+
+@dataclass(frozen=True)
+class Loading:
+    num_workers: int = old_name("learning_parameters.num_workers", -1)
+
+
+@dataclass(frozen=True)
+class AnomalyPostprocessing:
+    false_alarm_rate: float = setting(
+        0.01,
+        "The share of good images that may be called anomalous. It applies when validation has no defects.",
+        low=1e-6,
+        high=0.5,
+        affects="INFERENCE",
+    )
+    result_based_confidence_threshold: bool = setting(
+        True, "Where validation has defects, use the threshold with the best F1 on it.", affects="INFERENCE"
+    )
+
+
+@dataclass(frozen=True)
+class AnomalyParameters(TaskParameters):
+    model: AnomalyModel = group(AnomalyModel, "The network.")
+    learning_parameters: AnomalyLearning = group(AnomalyLearning, "How the model is trained.")
+    augmentation: AnomalyAugmentation = group(AnomalyAugmentation, "How STFPM's training images are varied.")
+    postprocessing: AnomalyPostprocessing = group(AnomalyPostprocessing, "From scores to verdicts.")
+    dataset: Loading = group(Loading, "The names of OTX 1.6.")
+
+
+@dataclass(frozen=True)
+class PatchCoreParameters(AnomalyParameters):
+    model: PatchCoreModel = group(PatchCoreModel, "The network.")
+
+
+@dataclass(frozen=True)
+class PadimParameters(AnomalyParameters):
+    model: PadimModel = group(PadimModel, "The network.")

@@ -1,0 +1,1 @@
+"""Visual prompting with SAM 2."""

@@ -1,0 +1,49 @@
+"""Opening and checking a dataset's videos, as files or as folders of frames."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from otx.api.utils.image_files import UnreadableImage, verify_image
+from otx.data.files import files_in
+from otx.data.problems import Findings
+from otx.data.splits import file_digest
+from otx.runtime.clips import Footage, FrameSequence, in_frame_order
+from otx.runtime.images import FileSource
+from otx.runtime.machine import usable_cpus
+from otx.runtime.threads import map_ahead
+from otx.runtime.video import Video
+
+EMPTY_FRAME = "EmptyFrame"  # OTX 1.6's label for a frame that only serves as context
+
+
+def frame_files(folder: Path) -> list[Path]:
+    return in_frame_order(files_in(folder))
+
+
+def opened(paths: Iterable[Path], findings: Findings) -> Iterator[Footage | UnreadableImage]:
+    """For each video file or folder of frames, its footage or the reason why there is none."""
+    for footage in map_ahead(_open, paths, usable_cpus()):
+        if isinstance(footage, Video) and footage.damage:
+            findings.warn(footage.path, "damaged video", footage.damage)
+        yield footage
+
+
+def _open(path: Path) -> Footage | UnreadableImage:
+    try:
+        return _sequence(path) if path.is_dir() else Video.open(path)
+    except UnreadableImage as failure:
+        cause = failure.cause if failure.path == path else f"{Path(failure.path).name}: {failure.cause}"
+        return UnreadableImage(path, cause)
+
+
+def _sequence(folder: Path) -> FrameSequence:
+    files = frame_files(folder)
+    if not files:
+        raise UnreadableImage(folder, "it holds no frames")
+    sizes = [verify_image(file).upright_size for file in files]
+    for file, size in zip(files, sizes, strict=True):
+        if size != sizes[0]:
+            raise UnreadableImage(file, f"it is {size[1]} x {size[0]}, unlike the first frame")
+    digest = hashlib.sha256(b"".join(map(file_digest, files))).digest()
+    return FrameSequence.of([FileSource(file) for file in files], *sizes[0], digest)

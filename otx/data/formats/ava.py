@@ -1,0 +1,101 @@
+"""AVA: CSV rows of a video, a time, a box and an action, with the videos as files or as folders of frames."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from otx.api.entities.task_type import TaskType
+from otx.api.utils.image_files import UnreadableImage
+from otx.data.documents import label_name, mentions, read_lines, read_text
+from otx.data.files import files_in, files_under, folded, folders_in, subfolder, subset_in
+from otx.data.footage import frame_files, opened
+from otx.data.problems import Findings
+from otx.data.records import Contents, Format, Kind, Part, Sample, Shape
+from otx.runtime.clips import Clip, Footage
+from otx.runtime.inputs import VIDEO_SUFFIXES
+from otx.runtime.video import Video
+
+logger = logging.getLogger(__name__)
+
+_ROW = r"""(?m)^[^,;\t\n]+([,;\t] *"?-?[\d.]+"?){5}[,;\t] *"?\d+"?([,;\t] *"?[\d.]*"?)?\s*$"""
+_FRAME_FOLDERS = ("frames", "rawframes")
+# AVA labels minutes 15 to 30 of each film. Its usual tools cut that part out, and write 30 frames a second.
+_CUT_START, _CUT_RATE = 900, 30
+
+Rows = dict[float, list[Shape]]  # by time
+
+
+def find(folder: Path, kind: Kind | None) -> list[Part]:
+    if kind is None and not (subfolder(folder, *_FRAME_FOLDERS, "videos") or files_in(folder, VIDEO_SUFFIXES)):
+        return []
+    files = [file for top in (folder, subfolder(folder, "annotations")) for file in files_in(top, {".csv"})]
+    task = TaskType.ACTION_DETECTION
+    return [Part(f, subset_in(f.stem), partial(_read, folder, f), task) for f in files if mentions(f, _ROW)]
+
+
+def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
+    lists = [*files_in(file.parent, {".pbtxt"}), *files_in(folder, {".pbtxt"})]
+    names = _action_names(min(lists, key=lambda found: len(found.name))) if lists else {}
+    videos: dict[str, Rows] = defaultdict(lambda: defaultdict(list))
+    for position, (number, line) in enumerate(read_lines(file)):
+        video, *cells = (cell.strip(' "') for cell in re.split(r"[,;\t]", line))
+        if not (video or any(cells)) or (not position and re.match("[a-z]", "".join(cells[:1]), re.IGNORECASE)):
+            continue  # an empty row, or a header
+        with findings.parsing(file, f"Line {number}"):
+            shapes = videos[video][float(cells[0])]
+            if any(cells[1:]):  # a time alone is a frame in which nobody acts
+                if names and int(cells[5]) not in names:
+                    raise ValueError(f"the action list has no id {cells[5]}")
+                shapes.append(Shape(names.get(int(cells[5]), cells[5]), [float(cell) for cell in cells[1:5]]))
+    return Contents(_samples(folder, file, videos, findings), list(names.values()))
+
+
+def _action_names(file: Path) -> dict[int, str]:
+    names = {}
+    for block in re.findall(r"\{([^{}]*)\}", read_text(file)):
+        name, number = re.search(r"""name\s*:\s*(["'])(.*?)\1""", block), re.search(r"(?:\b|_)id\s*:\s*(\d+)", block)
+        names[int(number[1]) if number else 0] = label_name(name and name[2])
+    return dict(sorted(names.items()))
+
+
+def _samples(folder: Path, file: Path, videos: dict[str, Rows], findings: Findings) -> Iterator[Sample]:
+    places = {folded(video.stem): video for video in files_under(folder, VIDEO_SUFFIXES)}
+    places |= {folded(sub.name): sub for sub in folders_in(subfolder(folder, *_FRAME_FOLDERS))}
+    for name in [name for name in videos if folded(name) not in places]:
+        findings.error(file, "missing video", f"There is neither a video '{name}' nor frames/{name}. Add one of them.")
+    found = {places[folded(name)]: rows for name, rows in videos.items() if folded(name) in places}
+    corners = [value for rows in found.values() for shapes in rows.values() for s in shapes for value in s.box or ()]
+    fractional = max(corners, default=0) <= 1.5
+    for (place, rows), footage in zip(found.items(), opened(found, findings), strict=True):
+        if isinstance(footage, UnreadableImage):
+            yield Sample(place, file, clip=footage)
+            continue
+        for time, key in _key_frames(place, footage, sorted(rows)).items():
+            if key is None:
+                findings.warn(file, "time outside the video", f"{place.name} has no frame at {time:g}; left out.")
+            else:
+                clip = Clip(footage, 0, footage.length, key)
+                yield Sample(place, file, shapes=rows[time], fractional=fractional, clip=clip)
+
+
+def _key_frames(place: Path, footage: Footage, times: list[float]) -> dict[float, int | None]:
+    """A video file's times are seconds. Those of a folder are its frames' numbers, unless it is AVA's usual cut."""
+    if isinstance(footage, Video):
+        rate, is_cut = footage.rate, times[0] >= _CUT_START and times[-1] > footage.length / footage.rate
+    else:
+        digits = [re.findall(r"\d+", file.stem) for file in frame_files(place)]
+        numbers = {float(found[-1]): position for position, found in enumerate(digits) if found}
+        rate = _CUT_RATE
+        is_cut = times[0] >= _CUT_START and footage.length > max(_CUT_START * rate / 2, (times[-1] - _CUT_START) * rate)
+        if not is_cut:
+            return {time: numbers.get(time) for time in times}
+    if is_cut:
+        logger.debug("%s is read as starting at second %d.", place, _CUT_START)
+    keys = {time: round((time - _CUT_START * is_cut) * rate) for time in times}
+    return {time: key if 0 <= key < footage.length else None for time, key in keys.items()}
+
+
+FORMAT = Format("ava", frozenset({Kind.CLIP_BOXES}), find)

@@ -1,0 +1,76 @@
+"""The action layout of OTX 1.6: a CVAT export, with its frames as images, for each video."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+from otx.api.entities.task_type import TaskType
+from otx.api.utils.image_files import UnreadableImage
+from otx.data.documents import mentions
+from otx.data.files import IMAGE_FOLDERS, child, folders_in, subfolder, subset_named
+from otx.data.footage import EMPTY_FRAME, frame_files, opened
+from otx.data.formats import cvat
+from otx.data.problems import Findings
+from otx.data.records import CLIP_KINDS, Contents, Format, Kind, Part, Sample
+from otx.runtime.clips import Clip, Footage
+
+_FILE = "annotations.xml"
+
+
+def find(folder: Path, kind: Kind | None) -> list[Part]:
+    files = [file for sub in folders_in(folder) if not subset_named(sub.name) and (file := child(sub, _FILE))]
+    if kind is None:  # one export, or several of still images, are CVAT datasets in their own right
+        files = files if len(files) > 1 and mentions(files[0], r"<track\s|<mode>interpolation") else []
+    elif not files and (own := child(folder, _FILE)):
+        files = [own]
+    has_boxes = any(mentions(file, r"<box\s") for file in files[:5])
+    task = TaskType.ACTION_DETECTION if has_boxes else TaskType.ACTION_CLASSIFICATION
+    return [Part(folder, None, partial(_read, files), task)] * bool(files)
+
+
+def _read(files: list[Path], findings: Findings, task: TaskType | None) -> Contents:
+    return Contents(_samples(files, findings, task))
+
+
+def _samples(files: list[Path], findings: Findings, task: TaskType | None) -> Iterator[Sample]:
+    folders = [subfolder(file.parent, *IMAGE_FOLDERS) or file.parent for file in files]
+    for file, folder, footage in zip(files, folders, opened(folders, findings), strict=True):
+        if isinstance(footage, UnreadableImage):
+            yield Sample(file.parent, file, clip=footage)
+            continue
+        positions = {frame: position for position, frame in enumerate(frame_files(folder))}
+        with findings.parsing(file):
+            listed = cvat.read(file.parent, file, None, findings, task).samples
+            frames = {positions[sample.image]: replace(sample, image=file.parent) for sample in listed}
+            in_order = dict(sorted(frames.items()))
+            yield from (_key_frames if task is TaskType.ACTION_DETECTION else _runs)(in_order, footage, findings)
+
+
+def _key_frames(frames: dict[int, Sample], footage: Footage, findings: Findings) -> Iterator[Sample]:
+    for position, sample in frames.items():
+        shapes = [shape for shape in sample.shapes if shape.label != EMPTY_FRAME]
+        if shapes or EMPTY_FRAME not in _labels(sample):
+            yield replace(sample, shapes=shapes, clip=Clip(footage, 0, footage.length, position))
+
+
+def _runs(frames: dict[int, Sample], footage: Footage, findings: Findings) -> Iterator[Sample]:
+    """Consecutive frames with the same labels are one clip. A single tag in a video labels all of it."""
+    labelled = [position for position, sample in frames.items() if _labels(sample)]
+    for labels, members in groupby(labelled if len(labelled) == 1 else frames, lambda at: _labels(frames[at])):
+        run = list(members)
+        sample = frames[run[0]]
+        if not labels:
+            message = f"Frames {run[0]} to {run[-1]} have no label; left out."
+            findings.warn(sample.origin, "frames without a label", message)
+        elif tags := [label for label in labels if label != EMPTY_FRAME]:
+            span = (0, footage.length) if len(labelled) == 1 else (run[0], run[-1] + 1)
+            yield replace(sample, tags=tags, shapes=[], clip=Clip.spanning(footage, *span))
+
+
+def _labels(sample: Sample) -> list[str]:
+    return sorted(set(sample.tags or [shape.label for shape in sample.shapes]))
+
+
+FORMAT = Format("cvat_frames", frozenset(CLIP_KINDS), find)

@@ -1,0 +1,116 @@
+"""Kinetics: a CSV or JSON file for each subset, which gives a stretch of each video a label."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from otx.api.entities.task_type import TaskType
+from otx.api.utils.image_files import UnreadableImage
+from otx.data.documents import label_name, mentions, read_json, read_table
+from otx.data.files import files_in, files_under, folded, subfolder, subset_in, subset_named
+from otx.data.footage import opened
+from otx.data.problems import Findings
+from otx.data.records import Contents, Format, Kind, Part, Sample
+from otx.runtime.clips import Clip
+from otx.runtime.inputs import VIDEO_SUFFIXES
+from otx.runtime.video import Video
+
+_SLACK_SECONDS = 0.5  # by which a video that was cut to its stretch may be longer
+_CUT_SUFFIX = r"_\d{6}_\d{6}$"  # the usual downloaders append the stretch's seconds to the id
+
+
+class _Row(NamedTuple):
+    video: str
+    label: str
+    start: float
+    end: float
+
+
+def find(folder: Path, kind: Kind | None) -> list[Part]:
+    files = [file for top in (folder, subfolder(folder, "annotations")) for file in files_in(top, {".csv", ".json"})]
+    tables = [file for file in files if file.suffix.lower() == ".csv" and mentions(file, "youtube_id")]
+    stems = {file.stem for file in tables}  # Kinetics ships each subset in both forms
+    others = [file for file in files if file.suffix.lower() == ".json" and file.stem not in stems]
+    tables += [file for file in others if mentions(file, r'"segment"\s*:\s*\[')]
+    task = TaskType.ACTION_CLASSIFICATION
+    return [Part(file, _subset(file), partial(_read, folder, file), task) for file in tables]
+
+
+def _subset(file: Path) -> str | None:
+    return subset_in(file.stem.lower().replace("validate", "val"))
+
+
+def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
+    return Contents(_samples(folder, file, findings))
+
+
+def _samples(folder: Path, file: Path, findings: Findings) -> Iterator[Sample]:
+    by_id = defaultdict(list)
+    for video in files_under(folder, VIDEO_SUFFIXES):
+        by_id[folded(re.sub(_CUT_SUFFIX, "", video.stem))].append(video)
+    rows = defaultdict(list)
+    for row in _rows(file, findings):
+        name = Path(row.video).stem if Path(row.video).suffix.lower() in VIDEO_SUFFIXES else row.video
+        if matches := _best(by_id[folded(re.sub(_CUT_SUFFIX, "", name))], name, row, _subset(file), folder):
+            if len(matches) > 1:
+                findings.error(file, "ambiguous video", f"{len(matches)} files are named '{row.video}'. Keep one.")
+            rows[matches[0]].append(row)
+        else:  # no error, since every download of Kinetics lacks some
+            findings.warn(file, "missing video", f"There is no video '{row.video}'; its row is left out.")
+    for (video, own), footage in zip(rows.items(), opened(rows, findings), strict=True):
+        for row in own:
+            if isinstance(footage, UnreadableImage):
+                yield Sample(video, file, clip=footage)
+            elif isinstance(footage, Video) and (clip := _clip(footage, row, is_cut=len(own) == 1)):
+                yield Sample(video, file, tags=[row.label], clip=clip)
+            else:
+                message = f"{video.name} ends before second {row.start:g}, where '{row.label}' begins; left out."
+                findings.warn(file, "stretch outside the video", message)
+
+
+def _best(videos: list[Path], name: str, row: _Row, subset: str | None, root: Path) -> list[Path]:
+    """Of files with one id: that cut to this stretch, spelt exactly so, in this subset, in this label's folder."""
+    cut = f"_{int(row.start):06d}_{int(row.end):06d}"
+
+    def fit(video: Path) -> tuple[bool, ...]:
+        folders = video.relative_to(root).parts[:-1]
+        in_subset = subset in map(subset_named, folders)
+        return video.stem.endswith(cut), video.stem.startswith(name), in_subset, row.label in folders
+
+    usable = [v for v in videos if v.stem == name or v.stem.endswith(cut) or not re.search(_CUT_SUFFIX, v.stem)]
+    return [video for video in usable if fit(video) == max(map(fit, usable))]
+
+
+def _clip(video: Video, row: _Row, is_cut: bool) -> Clip | None:
+    """A video that only one row names, and that is no longer than its stretch, has been cut to it already."""
+    if is_cut and video.length / video.rate <= row.end - row.start + _SLACK_SECONDS:
+        return Clip.spanning(video)
+    start = round(row.start * video.rate)
+    stop = min(video.length, max(start + 1, round(row.end * video.rate)))
+    return Clip.spanning(video, start, stop) if start < video.length else None
+
+
+def _rows(file: Path, findings: Findings) -> Iterator[_Row]:
+    if file.suffix.lower() == ".json":
+        for video, entry in read_json(file).items():
+            with findings.parsing(file, f"The entry '{video}'"):
+                yield _row(video, entry["annotations"]["label"], *entry["annotations"]["segment"])
+        return
+    header, lines = read_table(file, "youtube_id")
+    for number, cells in lines:
+        with findings.parsing(file, f"Line {number}"):
+            row = dict(zip(map(str.lower, header), cells, strict=False))
+            yield _row(row["youtube_id"], row["label"], row["time_start"], row["time_end"])
+
+
+def _row(video: str, label: str, start: object, end: object) -> _Row:
+    first, last = (float(str(seconds).replace(",", ".")) for seconds in (start, end))
+    if not 0 <= first < last < float("inf"):
+        raise ValueError(f"it runs from second {start} to {end}")
+    return _Row(video, label_name(label), first, last)
+
+
+FORMAT = Format("kinetics", frozenset({Kind.CLIP_LABELS}), find)

@@ -1,0 +1,41 @@
+"""Where an anomaly score stops being normal."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from otx.runtime.items import Array
+from otx.runtime.ranking import f1_by_cut
+
+_EULER = 0.5772
+_LEAST_SPREAD = 0.05  # of the mean: a few alike images must not make every other one a defect
+_MOST_KEPT = 2000
+
+
+def best_f1_threshold(scores: Array, positives: Array, negatives: Array) -> float:
+    """Halfway between the lowest score that the best cut takes and the highest that it leaves."""
+    cut = int(f1_by_cut(positives, negatives).argmax())
+    return float(scores[max(0, cut - 1) : cut + 1].mean()) if cut else float(scores[0]) * 0.999
+
+
+def summary(scores: Array) -> list[float]:
+    """Sorted, and few enough to keep in a model file."""
+    ordered = np.sort(scores)
+    return ordered[np.linspace(0, len(ordered) - 1, min(len(ordered), _MOST_KEPT)).round().astype(int)].tolist()
+
+
+def false_alarm_threshold(good_scores: Sequence[float], rate: float) -> float:
+    """The score that a new good image exceeds with probability `rate`.
+
+    With enough images, that is one of their own scores, whatever their distribution. With fewer, it lies beyond the
+    highest, and is read from a Gumbel distribution, which suits a score that is the maximum over many patches.
+    """
+    count = len(good_scores)
+    rank = math.ceil((count + 1) * (1 - rate) - 1e-9)
+    if rank <= count:
+        return good_scores[rank - 1] * 1.001  # clear of that image itself, in every runtime
+    mean = float(np.mean(good_scores))
+    deviation = float(np.std(good_scores, ddof=1)) if count > 1 else 0.0
+    spread = max(deviation, _LEAST_SPREAD * mean) * math.sqrt(6 * (1 + 1 / count)) / math.pi
+    return max(good_scores[-1] * 1.001, mean - spread * (_EULER + math.log(-math.log(1 - rate))))

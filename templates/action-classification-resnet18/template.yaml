@@ -1,0 +1,18 @@
+format_version: 1
+model_template_id: action-classification-resnet18
+name: Motion-ResNet-18
+aliases: [MoViNet, Custom_Action_Classification_MoViNet]
+task_type: ACTION_CLASSIFICATION
+model_category: SPEED
+is_default_for_task: true
+default_on: [CPU]
+weights_licence: Apache-2.0
+summary: An image backbone on each frame, with a temporal head. Trains on a CPU.
+entrypoints:
+  base: otx.algorithms.classification.task.ActionClassificationTask
+  pipeline: otx.runtime.actions.ActionClassificationPipeline
+  parameters: otx.algorithms.classification.parameters.ActionClassificationParameters
+hyper_parameters:
+  model: {input_scale: 160, trainable_fraction: 0.3}
+  learning_parameters: {num_iters: 3, batch_size: 4, head_views: 2, head_batch_size: 16, head_learning_rate: 0.003}
+  augmentation: {horizontal_flip: false, max_zoom: 1.2}  # left and right may be what tells actions apart

@@ -1,0 +1,12 @@
+format_version: 1
+model_template_id: anomaly-classification-padim
+name: PADIM
+aliases: [ote_anomaly_classification_padim]
+task_type: ANOMALY_CLASSIFICATION
+model_category: SPEED
+weights_licence: Apache-2.0
+summary: Fits a Gaussian to each position in one pass. For parts that always lie alike.
+entrypoints:
+  base: otx.algorithms.anomaly.task.PadimTask
+  pipeline: otx.runtime.anomaly.AnomalyPipeline
+  parameters: otx.algorithms.anomaly.parameters.PadimParameters

@@ -1,0 +1,15 @@
+format_version: 1
+model_template_id: anomaly-detection-stfpm
+name: STFPM
+aliases: [ote_anomaly_detection_stfpm]
+task_type: ANOMALY_DETECTION
+model_category: BALANCE
+weights_licence: Apache-2.0
+summary: Trains a student network to imitate a pretrained one on good images.
+entrypoints:
+  base: otx.algorithms.anomaly.task.StfpmTask
+  pipeline: otx.runtime.anomaly.AnomalyDetectionPipeline
+  parameters: otx.algorithms.anomaly.parameters.AnomalyParameters
+hyper_parameters:
+  # Validation may hold good images alone, on which the main metric cannot show a gain.
+  learning_parameters: {num_iters: 10, batch_size: 4, learning_rate: 0.002, enable_early_stopping: false}

@@ -1,0 +1,12 @@
+format_version: 1
+model_template_id: anomaly-segmentation-patchcore
+name: PatchCore
+task_type: ANOMALY_SEGMENTATION
+model_category: ACCURACY
+is_default_for_task: true
+weights_licence: Apache-2.0
+summary: Compares each patch with a memory of good ones, in one pass over the data.
+entrypoints:
+  base: otx.algorithms.anomaly.task.PatchCoreTask
+  pipeline: otx.runtime.anomaly.AnomalySegmentationPipeline
+  parameters: otx.algorithms.anomaly.parameters.PatchCoreParameters

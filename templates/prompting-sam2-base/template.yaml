@@ -1,0 +1,16 @@
+format_version: 1
+model_template_id: prompting-sam2-base
+name: SAM-2.1-Base-Plus
+aliases: [SAM_ViT_B, Visual_Prompting_SAM_ViT_B]
+task_type: VISUAL_PROMPTING
+model_category: ACCURACY
+default_on: [GPU]
+weights_licence: Apache-2.0
+summary: The same with a larger encoder, and further epochs with augmentation.
+entrypoints:
+  base: otx.algorithms.prompting.task.PromptingTask
+  pipeline: otx.runtime.prompting.PromptingPipeline
+  parameters: otx.algorithms.prompting.parameters.PromptingParameters
+hyper_parameters:
+  model: {backbone: facebook/sam2.1-hiera-base-plus}
+  learning_parameters: {num_iters: 10}

@@ -1,0 +1,14 @@
+format_version: 1
+model_template_id: prompting-sam2-tiny
+name: SAM-2.1-Tiny
+aliases: [SAM_Tiny_ViT, Visual_Prompting_SAM_Tiny_ViT]
+task_type: VISUAL_PROMPTING
+model_category: SPEED
+is_default_for_task: true
+default_on: [CPU]
+weights_licence: Apache-2.0
+summary: Turns boxes or points into masks. Its decoder is fine-tuned on cached embeddings.
+entrypoints:
+  base: otx.algorithms.prompting.task.PromptingTask
+  pipeline: otx.runtime.prompting.PromptingPipeline
+  parameters: otx.algorithms.prompting.parameters.PromptingParameters

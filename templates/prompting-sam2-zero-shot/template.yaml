@@ -1,0 +1,14 @@
+format_version: 1
+model_template_id: prompting-sam2-zero-shot
+name: Zero-Shot-SAM-2.1-Tiny
+aliases: [Zero_Shot_SAM_Tiny_ViT, Zero_Shot_SAM_ViT_B]
+task_type: VISUAL_PROMPTING
+model_category: SPEED
+weights_licence: Apache-2.0
+summary: Finds in new images what a reference mask marks, without prompts.
+entrypoints:
+  base: otx.algorithms.prompting.task.PromptingTask
+  pipeline: otx.runtime.prompting.PromptingPipeline
+  parameters: otx.algorithms.prompting.parameters.PromptingParameters
+hyper_parameters:
+  algo_backend: {train_type: Zeroshot}
