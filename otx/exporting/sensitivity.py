@@ -13,7 +13,10 @@ _INPUTS = 4
 
 
 def layers_by_sensitivity(network: Any, inputs: Sequence[Arrays]) -> list[str]:
-    """The names of the convolutions and matrix products, those whose input rounds worst to 8 bits first."""
+    """The names of the convolutions and matrix products, those whose input rounds worst to 8 bits first.
+
+    The one that reads the image leads whatever its input: in dark or faint images, the signal is a few grey levels.
+    """
     probe = for_one_row(network)
     watched = {}
     for layer in probe.get_ordered_ops():
@@ -28,7 +31,8 @@ def layers_by_sensitivity(network: Any, inputs: Sequence[Arrays]) -> list[str]:
         values = graph.run(example)
         for name, port in watched.items():
             noise[name] += _rounding_noise(values[port.any_name])
-    return sorted(noise, key=noise.__getitem__, reverse=True)
+    first, *others = noise
+    return [first, *sorted(others, key=noise.__getitem__, reverse=True)]
 
 
 def decoding_layers(layers: Sequence[Any]) -> list[str]:

@@ -37,5 +37,7 @@ def false_alarm_threshold(good_scores: Sequence[float], rate: float) -> float:
         return good_scores[rank - 1] * 1.001  # clear of that image itself, in every runtime
     mean = float(np.mean(good_scores))
     deviation = float(np.std(good_scores, ddof=1)) if count > 1 else 0.0
-    spread = max(deviation, _LEAST_SPREAD * mean) * math.sqrt(6 * (1 + 1 / count)) / math.pi
-    return max(good_scores[-1] * 1.001, mean - spread * (_EULER + math.log(-math.log(1 - rate))))
+    deviations = -(_EULER + math.log(-math.log(1 - rate))) * math.sqrt(6) / math.pi
+    # The mean and the deviation are themselves uncertain, so the margin widens as Student's t does.
+    deviations *= math.sqrt(1 + 1 / count) * (1 + (deviations**2 + 1) / (4 * max(1, count - 1)))
+    return max(good_scores[-1] * 1.001, mean + deviations * max(deviation, _LEAST_SPREAD * mean))

@@ -52,7 +52,7 @@ def test_the_false_alarm_rate_holds_for_new_good_images(count, rate):
     random = np.random.default_rng(0)
     limits = [false_alarm_threshold(summary(random.gumbel(5, 0.5, count)), rate) for _ in range(300)]
     alarms = np.mean(random.gumbel(5, 0.5, (300, 500)) > np.array(limits)[:, None])
-    assert 0.4 * rate < alarms < (1.25 if count * rate >= 1 else 3) * rate
+    assert 0.4 * rate < alarms < 1.25 * rate
 
 
 def test_the_rate_applies_only_without_defects_or_when_asked_for():

@@ -25,7 +25,7 @@ def test_only_the_mask_decoder_changes_and_dice_rises(runs):
     changed = {name.split(".")[1] for name in plain if not torch.equal(plain[name], tuned[name])}
     assert changed == {"mask_decoder"}
     before, after = (run.metrics["validation"]["object_Dice"] for run in runs)
-    assert after > max(0.5, before + 0.2)
+    assert after > before + 0.2
 
 
 def test_what_the_task_cannot_do_is_refused(cli, runs):

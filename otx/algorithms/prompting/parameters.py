@@ -82,7 +82,7 @@ class PromptingPostprocessing:
         affects="INFERENCE",
     )
     confidence_threshold: float = setting(
-        0.5, "Zero-shot: how like the reference a reported object must be.", low=0, high=1, affects="INFERENCE"
+        0.4, "Zero-shot: how like the reference a reported object must be.", low=0, high=1, affects="INFERENCE"
     )
     max_num_detections: int = setting(
         100, "Zero-shot: the most places of an image that are tried.", low=1, high=10000, affects="INFERENCE"

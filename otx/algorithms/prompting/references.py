@@ -6,7 +6,8 @@ from torch.nn import functional
 
 from otx.training.ranks import Ranks
 
-_SHRINKAGE = 1.0  # of the mean variance: one image says little about a covariance
+_SHRINKAGE = 20.0  # times the mean variance: one image says little about a covariance
+_WEIGHTS = (1.0, 0.4, 0.4)  # the coarse map knows what a thing is, and the finer ones where it ends
 
 
 class References(nn.Module):
@@ -61,7 +62,8 @@ class FinderGraph(nn.Module):
 
 
 def _vectors(embeddings: list[Tensor]) -> Tensor:
-    """All three maps, each at a length of 1, on the finest grid."""
+    """All three maps, whatever their lengths, on the finest grid."""
     size = [int(side) for side in embeddings[1].shape[2:]]
     units = [level * (level.square().sum(dim=1, keepdim=True) + 1e-12).rsqrt() for level in embeddings]
-    return torch.cat([functional.interpolate(level, size, mode="bilinear") for level in units], dim=1)
+    weighted = [weight * level for weight, level in zip(_WEIGHTS, units, strict=True)]
+    return torch.cat([functional.interpolate(level, size, mode="bilinear") for level in weighted], dim=1)
