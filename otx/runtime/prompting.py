@@ -199,7 +199,7 @@ class PromptingPipeline(Pipeline):
             logits, quality = self._decoded(embeddings, Prompt("", point, np.array([Prompt.ON_OBJECT])), view, graphs)
             inside = logits > 0
             areas = inside.sum(axis=(1, 2)).clip(1)
-            scores = (inside * likeness[label].clip(0, 1)).sum(axis=(1, 2)) / areas
+            scores = ((inside & ~taken) * likeness[label].clip(0, 1)).sum(axis=(1, 2)) / areas
             chosen = (scores * quality).argmax()
             if scores[chosen] >= _LEAST_LIKENESS and (inside[chosen] & taken).sum() < _MOST_SHARED * areas[chosen]:
                 taken |= inside[chosen]

@@ -1,4 +1,4 @@
-"""The real facebook/sam2.1-hiera-tiny, at a small input size."""
+"""The real facebook/sam2.1-hiera-tiny, mostly at a small input size."""
 
 import json
 
@@ -15,7 +15,6 @@ from otx.experiments.samples import background
 from otx.runtime import masks
 from tests.support import read_json
 
-SMALL = {"learning_parameters.input_size": "256x256"}
 DISCS = [(50, 60), (190, 130)]
 
 
@@ -34,15 +33,18 @@ def iou(entry, mask):
     return (found & mask).sum() / (found | mask).sum()
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """Zero-shot, from one image in which one of two discs is marked. Its decoder is SAM's own."""
-    root = tmp_path_factory.mktemp("reference")
+def zero_shot(root, **params):
+    """From one image in which one of two discs is marked. Its decoder is SAM's own."""
     pixels, drawn = scene([(60, 120), (170, 40)], [(170, 130)], 0)
     write_picture(root / "data" / "images" / "a.png", pixels)
     write_picture(root / "data" / "masks" / "a.png", drawn[0].astype(np.uint8) * 255)
-    words = {"task": "visual_prompting", "train_type": "Zeroshot", "params": SMALL}
+    words = {"task": "visual_prompting", "train_type": "Zeroshot", "params": params}
     return otx.train(train_data_roots=root / "data", output=root / "run", **words)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return zero_shot(tmp_path_factory.mktemp("small"), learning_parameters={"input_size": 256})
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,8 @@ def export(run, tmp_path_factory):
     return otx.export(load_weights=run, output=tmp_path_factory.mktemp("export"))
 
 
-def test_zero_shot_finds_the_discs_and_not_the_squares(model):
+def test_zero_shot_finds_the_discs_and_not_the_squares(tmp_path):
+    model = otx.load(zero_shot(tmp_path))
     pixels, drawn = scene(DISCS, [(170, 40), (70, 140)], 1)
     found = model.predict(pixels)["annotations"]
     assert len(found) == 2
