@@ -87,7 +87,16 @@ def many(output: Path, targets: Targets) -> None:
     peaks = []
     for count in (MANY // 5, MANY):
         data = write_surfaces(output / f"data-{count}", {"train/good": count, "val/good": 20})
-        run = otx("train", output / f"train-{count}", DEFAULT, "--train-data-roots", data, "params", "--model.input_scale", 128)
+        run = otx(
+            "train",
+            output / f"train-{count}",
+            DEFAULT,
+            "--train-data-roots",
+            data,
+            "params",
+            "--model.input_scale",
+            128,
+        )
         targets.note(f"{count} images: seconds", run.seconds)
         targets.note(f"{count} images: peak GB", run.peak_gb)
         peaks.append(run.peak_gb)

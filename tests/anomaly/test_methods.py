@@ -89,7 +89,7 @@ def test_the_coreset_covers_as_well_as_exact_greedy_selection():
     centres = torch.randn(300, 16, generator=random) * 10
     crowded = centres[(torch.rand(20_000, generator=random) ** 4 * 300).long()]
     vectors, done = crowded + torch.randn(20_000, 16, generator=random) * 0.1, []
-    assert torch.cdist(vectors, patchcore.coreset(vectors, 300, done.append)).amin(1).max() < 2
+    assert torch.cdist(vectors, vectors[patchcore.coreset(vectors, 300, done.append)]).amin(1).max() < 2
     assert len(done) > 1 and done[-1] == 300
 
 

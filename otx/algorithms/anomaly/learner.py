@@ -69,14 +69,15 @@ def frozen_backbone(blueprint: Blueprint, stages: Sequence[int] = STAGES) -> Bac
     return backbone.requires_grad_(False)
 
 
-def patch_vectors(maps: Sequence[Tensor]) -> Tensor:
-    """Batch x channels x h x w: each patch with its neighbours, from all maps, at a length of 1.
-
-    Only the direction counts, since the length mostly follows the local contrast and so the lighting.
-    """
+def patches(maps: Sequence[Tensor]) -> list[Tensor]:
+    """Each place with its neighbours, on the grid of the finest map."""
     size = [int(side) for side in maps[0].shape[2:]]
-    pooled = [resampled(functional.avg_pool2d(level, 3, 1, 1, count_include_pad=False), size) for level in maps]
-    return torch.cat([unit(level) for level in pooled], dim=1) / len(maps) ** 0.5
+    return [resampled(functional.avg_pool2d(level, 3, 1, 1, count_include_pad=False), size) for level in maps]
+
+
+def directions(levels: Sequence[Tensor]) -> Tensor:
+    """The levels joined at a length of 1, since the length mostly follows the local contrast and so the lighting."""
+    return torch.cat([unit(level) for level in levels], dim=1) / len(levels) ** 0.5
 
 
 def unit(vectors: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from otx.algorithms.anomaly.learner import AnomalyLearner, frozen_backbone, patch_vectors
+from otx.algorithms.anomaly.learner import AnomalyLearner, directions, frozen_backbone, patches
 from otx.training.learner import Batch, Blueprint
 from otx.training.ranks import Ranks
 
@@ -19,12 +19,14 @@ class Padim(AnomalyLearner):
         super().__init__(blueprint)
         self.extractor = backbone = frozen_backbone(blueprint)
         with torch.no_grad():
-            _, channels, height, width = patch_vectors(backbone(torch.zeros(1, 3, *self.pipeline.input_size))).shape
+            _, channels, height, width = directions(
+                patches(backbone(torch.zeros(1, 3, *self.pipeline.input_size)))
+            ).shape
         self.scorer = Mahalanobis(torch.randperm(channels)[: self.settings.model.feature_channels], height * width)
         self._moments: Tensor | None = None
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
-        vectors = self.scorer.by_position(patch_vectors(self.extractor(batches["good"]["image"]))).double()
+        vectors = self.scorer.by_position(directions(patches(self.extractor(batches["good"]["image"])))).double()
         # With a 1 appended, one product holds the count, the sums and the sums of products.
         vectors = nn.functional.pad(vectors, (0, 1), value=1.0)
         self._moments = self._sums().baddbmm_(vectors.mT, vectors)
@@ -66,6 +68,6 @@ class Mahalanobis(nn.Module):
         return vectors[:, self.channels].flatten(2).permute(2, 0, 1)
 
     def forward(self, maps: list[Tensor]) -> Tensor:
-        vectors = patch_vectors(maps)
+        vectors = directions(patches(maps))
         whitened = (self.by_position(vectors) - self.mean) @ self.whitening
         return whitened.square().mean(dim=2).sqrt().T.reshape(-1, 1, *map(int, vectors.shape[2:]))
