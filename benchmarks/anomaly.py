@@ -67,7 +67,15 @@ def ball_screw(output: Path, targets: Targets) -> None:
 
 def other_methods(output: Path, targets: Targets) -> None:
     for method in ("padim", "stfpm"):
-        run = otx("train", output / method, f"anomaly-segmentation-{method}", "--train-data-roots", BALL_SCREW)
+        run = otx(
+            "train",
+            output / method,
+            f"anomaly-segmentation-{method}",
+            "--train-data-roots",
+            BALL_SCREW,
+            "--time-budget",
+            "3m",
+        )
         test = score(run.output, BALL_SCREW, output / f"{method}-test")
         targets.note(f"{method}: training, seconds", run.seconds)
         for metric in ("image_AUROC", "pixel_AUROC"):

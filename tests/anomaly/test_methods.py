@@ -45,7 +45,7 @@ def test_each_method_takes_a_transformer(method, stripes, tmp_path):
 
 def test_a_plain_folder_of_good_images_gives_a_threshold_and_says_how(cli, stripes):
     words = ("--task", "anomaly_classification", "--train-data-roots", stripes / "train" / "good", "-o", "run")
-    outcome = cli("train", *words, *as_words(tiny_backbone()))
+    outcome = cli("train", *words, *as_words({"model.input_scale": 96}))
     assert outcome.status == 0, outcome.err
     assert "false-alarm rate of 0.01 on 2 held-out good images" in outcome.err
     scores = otx.eval(load_weights="run", test_data_roots=stripes, output="scores")
