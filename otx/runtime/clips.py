@@ -26,6 +26,8 @@ class Footage(Protocol):
     def frames(self, positions: Sequence[int]) -> Iterator[Array]:
         """The frames at rising positions."""
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(frozen=True, eq=False)
 class FrameSequence:

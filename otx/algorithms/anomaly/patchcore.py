@@ -90,7 +90,7 @@ def coreset(vectors: Tensor, size: int, advance: Callable[[int], None] = lambda 
     while len(chosen) < size:
         short_gaps, shortlist = gaps.topk(min(_SHORTLIST, len(gaps)))
         among = torch.cdist(sketch[shortlist], sketch[shortlist]).square().cpu().numpy()
-        left, picks = short_gaps.cpu().numpy(), []
+        left, picks = short_gaps.cpu().numpy(), list[int]()
         # A pick must be about as far as the furthest outside the shortlist, or a tight cluster would take them all.
         floor = left[-1] / 2
         while len(picks) < min(_PICKS, size - len(chosen)) and (not picks or left.max() >= floor):
