@@ -89,8 +89,8 @@ def _prompt(entry: Mapping[str, Any], item: Item, default_label: str) -> Prompt:
         raise ValueError("has neither a bbox nor points. Give one of them.")
     roles = [Prompt.TOP_LEFT, Prompt.BOTTOM_RIGHT][: len(corners)]
     roles += [Prompt.ON_OBJECT] * len(on) + [Prompt.OFF_OBJECT] * len(off)
-    label = default_label if entry.get("label") is None else str(entry["label"])
-    return Prompt(label, np.concatenate([corners, on, off]), np.array(roles))
+    label = "" if entry.get("label") is None else str(entry["label"]).strip()
+    return Prompt(label or default_label, np.concatenate([corners, on, off]), np.array(roles))
 
 
 def _numbers(entry: Mapping[str, Any], key: str, columns: int) -> Array:

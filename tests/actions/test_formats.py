@@ -116,3 +116,21 @@ def test_a_faulty_ava_row_is_an_error(tmp_path, row, kind):
     with (tmp_path / "ava_val.csv").open("a") as file:
         file.write(row)
     assert [(p.severity, p.kind, p.file) for p in check_data(tmp_path).problems] == [("error", kind, "ava_val.csv")]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace("\n", ",\r\n"),
+        lambda text: "sep=;\n" + text.replace(",", ";").replace(".", ","),
+        lambda text: text.replace("0.25", "2.5E-01").replace(",2,", ",2.0,"),
+    ],
+    ids=["cr", "trailing separator", "decimal comma", "other spellings of numbers"],
+)
+def test_ava_rows_are_the_same_however_a_spreadsheet_saved_them(tmp_path, saved):
+    write_video(tmp_path / "videos" / "a.mp4", noise(16))
+    (tmp_path / "train.csv").write_bytes(saved("a,1,0.25,0.5,0.5,1,2,0\n").encode())
+    data = check_data(tmp_path)
+    (item,) = data.subsets["train"]
+    assert (data.report()["labels"], item.frame, item.truth.boxes.tolist()) == (["2"], 8, [[12, 16, 24, 32]])

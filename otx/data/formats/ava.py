@@ -1,6 +1,8 @@
 """AVA: CSV rows of a video, a time, a box and an action, with the videos as files or as folders of frames."""
 
+import csv
 import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +22,7 @@ from otx.runtime.video import Video
 
 logger = logging.getLogger(__name__)
 
-_ROW = r"""(?m)^[^,;\t\n]+([,;\t] *"?-?[\d.]+"?){5}[,;\t] *"?\d+"?([,;\t] *"?[\d.]*"?)?\s*$"""
+_ROW = r'(^|[\r\n])[^,;\t\r\n]+(?P<gap>[,;\t])( *"?-?[\d.,]+(e[-+]?\d+)?"? *(?P=gap)){5} *"?\d'
 _FRAME_FOLDERS = ("frames", "rawframes")
 # AVA labels minutes 15 to 30 of each film. Its usual tools cut that part out, and write 30 frames a second.
 _CUT_START, _CUT_RATE = 900, 30
@@ -40,16 +42,21 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
     lists = [*files_in(file.parent, {".pbtxt"}), *files_in(folder, {".pbtxt"})]
     names = _action_names(min(lists, key=lambda found: len(found.name))) if lists else {}
     videos: dict[str, Rows] = defaultdict(lambda: defaultdict(list))
-    for position, (number, line) in enumerate(read_lines(file)):
-        video, *cells = (cell.strip(' "') for cell in re.split(r"[,;\t]", line))
+    lines = [(number, line) for number, line in read_lines(file) if not line.lower().startswith("sep=")]
+    delimiter = max(";\t,", key=lambda mark: any(line.count(mark) >= 6 for _, line in lines))
+    for position, (number, line) in enumerate(lines):
+        video, *cells = (cell.strip(' "').replace(",", ".") for cell in next(csv.reader([line], delimiter=delimiter)))
         if not (video or any(cells)) or (not position and re.match("[a-z]", "".join(cells[:1]), re.IGNORECASE)):
             continue  # an empty row, or a header
         with findings.parsing(file, f"Line {number}"):
-            shapes = videos[video][float(cells[0])]
-            if any(cells[1:]):  # a time alone is a frame in which nobody acts
-                if names and int(cells[5]) not in names:
+            time, *others = (float(cell) for cell in (cells[:6] if any(cells[1:]) else cells[:1]))
+            if not math.isfinite(time + sum(others)):
+                raise ValueError("it has a value that is not a number")
+            shapes = videos[video][time]
+            if others:  # a time alone is a frame in which nobody acts
+                if names and others[4] not in names:
                     raise ValueError(f"the action list has no id {cells[5]}")
-                shapes.append(Shape(names.get(int(cells[5]), cells[5]), [float(cell) for cell in cells[1:5]]))
+                shapes.append(Shape(names.get(int(others[4]), f"{others[4]:g}"), others[:4]))
     return Contents(_samples(folder, file, videos, findings), list(names.values()))
 
 

@@ -31,7 +31,7 @@ class _Row(NamedTuple):
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
     files = [file for top in (folder, subfolder(folder, "annotations")) for file in files_in(top, {".csv", ".json"})]
-    tables = [file for file in files if file.suffix.lower() == ".csv" and mentions(file, "youtube_id")]
+    tables = [file for file in files if file.suffix.lower() == ".csv" and mentions(file, "youtube[ _]id")]
     stems = {file.stem for file in tables}  # Kinetics ships each subset in both forms
     others = [file for file in files if file.suffix.lower() == ".json" and file.stem not in stems]
     tables += [file for file in others if mentions(file, r'"segment"\s*:\s*\[')]
@@ -99,10 +99,10 @@ def _rows(file: Path, findings: Findings) -> Iterator[_Row]:
             with findings.parsing(file, f"The entry '{video}'"):
                 yield _row(video, entry["annotations"]["label"], *entry["annotations"]["segment"])
         return
-    header, lines = read_table(file, "youtube_id")
+    header, lines = read_table(file, "youtube")
     for number, cells in lines:
         with findings.parsing(file, f"Line {number}"):
-            row = dict(zip(map(str.lower, header), cells, strict=False))
+            row = {name.lower().replace(" ", "_"): cell for name, cell in zip(header, cells, strict=False)}
             yield _row(row["youtube_id"], row["label"], row["time_start"], row["time_end"])
 
 

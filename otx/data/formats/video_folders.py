@@ -16,7 +16,8 @@ from otx.runtime.inputs import VIDEO_SUFFIXES
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    has_classes = any(files_in(sub, VIDEO_SUFFIXES) for sub in folders_in(folder) if not subset_named(sub.name))
+    classes = (sub for sub in folders_in(folder) if not subset_named(sub.name) and sub.name.lower() != "videos")
+    has_classes = any(files_in(sub, VIDEO_SUFFIXES) for sub in classes)
     return [Part(folder, None, partial(_read, folder), TaskType.ACTION_CLASSIFICATION)] * has_classes
 
 
