@@ -24,7 +24,8 @@ ON_A_TINY_NETWORK = [
     "prompting-sam2-tiny",
     "prompting-sam2-zero-shot",
 ]
-IN_TESTS_OF_THEIR_BACKEND = [
+IN_TESTS_OF_THEIR_OWN = [
+    "backbone-self-supervised",
     "detection-detr-resnet50",
     "detection-dfine-small",
     "detection-mmdet-atss",
@@ -48,7 +49,7 @@ def quick_parameters(template_id):
 
 
 for template_id in (template.model_template_id for template in installed_templates()):
-    if template_id not in IN_TESTS_OF_THEIR_BACKEND:
+    if template_id not in IN_TESTS_OF_THEIR_OWN:
         base = TaskContract if WHOLE or template_id in ON_A_TINY_NETWORK else TrainsAndExports
         name = "Test" + template_id.title().replace("-", "")
         globals()[name] = type(name, (base,), {"template": template_id, "params": quick_parameters(template_id)})

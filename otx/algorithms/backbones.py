@@ -50,7 +50,8 @@ class Backbone(nn.Module):
         blocks: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        self.network: Any = _create(settings, input_size, pretrained)
+        self.network: Any = _create(settings, input_size)
+        weights = _pretrained_weights(self.network, settings) if pretrained and settings.pretrained else None
         config = self.network.pretrained_cfg
         self.register_buffer("mean", 255 * torch.tensor(config["mean"]).view(1, 3, 1, 1))
         self.register_buffer("deviation", 255 * torch.tensor(config["std"]).view(1, 3, 1, 1))
@@ -59,6 +60,8 @@ class Backbone(nn.Module):
         self.keeps_statistics = settings.pretrained
         has_one_stride = len({level["reduction"] for level in self.network.feature_info}) == 1
         self.levels = self._prune(blocks if blocks and has_one_stride else levels)
+        if weights is not None:
+            _load(self.network, *weights, settings.backbone)
         self._freeze_early_layers(settings.trainable_fraction)
         with torch.no_grad():
             maps = self.eval()(torch.zeros(1, 3, *input_size))
@@ -78,13 +81,16 @@ class Backbone(nn.Module):
 
     def maps_and_tokens(self, image: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The feature maps, and the class token of each where the network has one."""
-        options = {"return_prefix_tokens": True} if self.has_class_token else {}
-        found = self.network.forward_intermediates(
-            (image - self.mean) / self.deviation, indices=self.levels, norm=True, intermediates_only=True, **options
-        )
+        found = self.network.forward_intermediates((image - self.mean) / self.deviation, **self.options)
         if not self.has_class_token:
             return list(found), []
         return [level for level, _ in found], [tokens[:, 0] for _, tokens in found]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What timm is asked for."""
+        tokens = {"return_prefix_tokens": True} if self.has_class_token else {}
+        return {"indices": self.levels, "norm": True, "intermediates_only": True, **tokens}
 
     def _prune(self, levels: Sequence[int]) -> list[int]:
         count = len(self.network.feature_info)
@@ -100,8 +106,12 @@ class Backbone(nn.Module):
                 weight.requires_grad_(False)
 
 
-def _create(settings: ModelParameters, input_size: Sequence[int], pretrained: bool) -> Any:
-    name = DINOV2.get(settings.backbone, settings.backbone.removeprefix("timm/"))
+def timm_name(backbone: str) -> str:
+    return DINOV2.get(backbone, backbone.removeprefix("timm/"))
+
+
+def _create(settings: ModelParameters, input_size: Sequence[int]) -> Any:
+    name = timm_name(settings.backbone)
     # A registered name only: timm's `hf-hub:` and `local-dir:` forms would let a model file choose what is fetched.
     if ":" in name or not timm.is_model(name):
         hint = nearest_hint(name, [*timm.list_models(), *DINOV2])
@@ -115,12 +125,10 @@ def _create(settings: ModelParameters, input_size: Sequence[int], pretrained: bo
         raise InputError(f"model.backbone: '{name}' cannot be built for {tuple(input_size)}: {error}") from error
     if not hasattr(network, "forward_intermediates"):
         raise InputError(f"model.backbone: timm gives no feature maps for '{name}'. Choose another backbone.")
-    if pretrained and settings.pretrained:
-        _load_pretrained(network, settings)
     return network
 
 
-def _load_pretrained(network: Any, settings: ModelParameters) -> None:
+def _pretrained_weights(network: Any, settings: ModelParameters) -> tuple[dict[str, Tensor], Path]:
     repository = settings.backbone if settings.backbone in DINOV2 else network.pretrained_cfg.get("hf_hub_id")
     if not (settings.pretrained_weights or repository):
         raise InputError(
@@ -134,11 +142,19 @@ def _load_pretrained(network: Any, settings: ModelParameters) -> None:
     # Each timm family has its own way to fit stored weights, such as resampling position embeddings.
     fit = getattr(importlib.import_module(type(network).__module__), "checkpoint_filter_fn", None)
     try:
-        missing = network.load_state_dict(fit(weights, network) if fit else weights, strict=False).missing_keys
+        return fit(weights, network) if fit else weights, path
     except (RuntimeError, KeyError) as error:
         raise InputError(f"{path}: these are not weights of '{settings.backbone}'. Name the matching file.") from error
+
+
+def _load(network: Any, weights: dict[str, Tensor], path: Path, backbone: str) -> None:
+    """After pruning, so that a file need not hold the layers that are not used."""
+    try:
+        missing = network.load_state_dict(weights, strict=False).missing_keys
+    except RuntimeError as error:
+        raise InputError(f"{path}: these are not weights of '{backbone}'. Name the matching file.") from error
     if missing:
-        raise InputError(f"{path}: has no '{missing[0]}', which '{settings.backbone}' needs. Name the matching file.")
+        raise InputError(f"{path}: has no '{missing[0]}', which '{backbone}' needs. Name the matching file.")
 
 
 def _from_transformers_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:

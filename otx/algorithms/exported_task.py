@@ -8,8 +8,7 @@ from otx.api.entities.optimization_parameters import OptimizationParameters
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
-from otx.data.labels import label_names, relabelled
-from otx.exporting.quantize import RECIPES, check_quantizable, quantize
+from otx.exporting.quantize import RECIPES, Quantized, check_quantizable, quantize
 from otx.runtime.exported import open_files
 from otx.runtime.model import Model
 
@@ -31,16 +30,12 @@ class ExportedModelTask(ModelTask, IOptimizationTask):
         optimization_parameters: OptimizationParameters | None = None,
     ) -> None:
         if optimization_type is not OptimizationType.POT:
-            raise InputError("An exported model is quantized after training. Pass OptimizationType.POT.")
+            raise InputError(
+                "An exported model is quantized after training. Pass OptimizationType.POT, or use entrypoints.nncf."
+            )
         update_progress = (optimization_parameters or OptimizationParameters()).update_progress
         model = check_quantizable(self._current_model(), _SOURCE)
-        own_names = label_names(self.task_environment.label_schema)
-        model_names = [label.name for label in self._own_labels(model)]
-        train, val = (
-            relabelled(items, own_names, model_names) for items in self._subsets(dataset, model.description.card.seed)
-        )
-        if not val:
-            raise InputError("There are no images to calibrate on. Give dataset items whose subset is TRAINING.")
+        train, val = self._subsets_for(model, dataset)
         activities = [""]
 
         def report(activity: str, done: int, total: int) -> None:
@@ -49,20 +44,24 @@ class ExportedModelTask(ModelTask, IOptimizationTask):
             update_progress(int(100 * (len(activities) - 2 + done / total) / (2 * len(RECIPES) + 2)))
 
         max_drop = model.description.settings.nncf_optimization.maximal_accuracy_degradation / 100
-        result = quantize(model, train or val, val, max_drop, report)
-        for key, content in result.files.items():
-            output_model.set_data(key, content)
-        before, after = result.report["before"], result.report["after"]
-        output_model.model_format = ModelFormat.OPENVINO
-        output_model.optimization_type = ModelOptimizationType.POT
-        output_model.optimization_methods = [OptimizationMethod.QUANTIZATION]
-        output_model.precision = [ModelPrecision.INT8]
-        output_model.has_xai = model.description.card.has_features
-        output_model.performance = Performance(ScoreMetric(*next(iter(after["metrics"].items()))))
-        output_model.latency = round(after["latency_ms"])
-        output_model.model_size_reduction = 1 - after["size_bytes"] / before["size_bytes"]
+        result = quantize(model, train, val, max_drop, report)
+        fill_optimized(output_model, result, ModelOptimizationType.POT)
         self._model = result.model
         update_progress(100)
 
     def _load(self) -> Model:
         return open_files(stored_files(self.task_environment.model), _SOURCE, self.template)
+
+
+def fill_optimized(output_model: ModelEntity, result: Quantized, kind: ModelOptimizationType) -> None:
+    for key, content in result.files.items():
+        output_model.set_data(key, content)
+    before, after = result.report["before"], result.report["after"]
+    output_model.model_format = ModelFormat.OPENVINO
+    output_model.optimization_type = kind
+    output_model.optimization_methods = [OptimizationMethod.QUANTIZATION]
+    output_model.precision = [ModelPrecision.INT8]
+    output_model.has_xai = result.model.description.card.has_features
+    output_model.performance = Performance(ScoreMetric(*next(iter(after["metrics"].items()))))
+    output_model.latency = round(after["latency_ms"])
+    output_model.model_size_reduction = 1 - after["size_bytes"] / before["size_bytes"]

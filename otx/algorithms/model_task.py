@@ -50,7 +50,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
 
     def infer(self, dataset: DatasetEntity, inference_parameters: InferenceParameters | None = None) -> DatasetEntity:
         options = inference_parameters or InferenceParameters()
-        model = self._current_model()
+        model = self._answering_model()
         labels, schema = self._own_labels(model), self.task_environment.label_schema
         ellipses = getattr(getattr(self.settings, "postprocessing", None), "use_ellipse_shapes", False)
         if model.pipeline.needs_prompts:  # the given shapes are the prompts, so the answers go to new items
@@ -87,17 +87,23 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         """The model of the environment."""
 
     def _current_model(self) -> Model:
-        """The loaded model. Parameters that the host moved from their defaults, such as a threshold, apply to it."""
         if self._model is None:
             self._model = self._load()
+        return self._configured(self._model)
+
+    def _answering_model(self) -> Model:
+        return self._current_model()
+
+    def _configured(self, model: Model) -> Model:
+        """Parameters that the host moved from their defaults, such as a threshold, apply to a loaded model."""
         defaults = declared(self.template.default_settings())
         moved = {
             name: leaf.value
             for name, leaf in declared(self.settings).items()
             if leaf.value != defaults[name].value and leaf.affects != "ARCHITECTURE" and not leaf.unused
         }
-        self._model.configure(moved, "the hyper-parameters")
-        return self._model
+        model.configure(moved, "the hyper-parameters")
+        return model
 
     def _own_labels(self, model: Model) -> list[LabelEntity]:
         """The environment's label objects, in the model's order. A label that was renamed is known by its id."""
@@ -137,6 +143,17 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
             defects = defect_labels(self.task_environment.label_schema)
             train, val = split_items(train, self.template.task_type, seed, defect_labels=defects)
         return train, val or train
+
+    def _subsets_for(self, model: Model, dataset: DatasetEntity) -> tuple[list[Item], list[Item]]:
+        """The items to calibrate and to judge an INT8 model on, with the model's own labels and split."""
+        own_names = label_names(self.task_environment.label_schema)
+        model_names = [label.name for label in self._own_labels(model)]
+        train, val = (
+            relabelled(items, own_names, model_names) for items in self._subsets(dataset, model.description.card.seed)
+        )
+        if not val:
+            raise InputError("There are no images to calibrate on. Give dataset items whose subset is TRAINING.")
+        return train or val, val
 
     def _attach_saliency(
         self,

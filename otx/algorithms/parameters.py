@@ -7,6 +7,8 @@ from otx.data.sizes import parse_size
 from otx.runtime.input_sizes import parse_input_size
 from otx.training.parameters import LoopParameters
 
+INCREMENTAL, SEMI_SUPERVISED, SELF_SUPERVISED = "Incremental", "Semisupervised", "Selfsupervised"
+
 
 @dataclass(frozen=True)
 class ModelParameters:
@@ -52,7 +54,7 @@ class AugmentationParameters:
 
 @dataclass(frozen=True)
 class BackendParameters:
-    train_type: str = setting("Incremental", "How labels are used.", options=("Incremental",))
+    train_type: str = setting(INCREMENTAL, "How labels are used.", options=(INCREMENTAL,))
     mem_cache_size: int = setting(
         1_000_000_000,
         "Bytes of decoded images and backbone features to keep in memory, over all ranks of a machine.",
@@ -71,6 +73,26 @@ class BackendParameters:
 
 
 @dataclass(frozen=True)
+class FewLabelsBackend(BackendParameters):
+    """For the families that have a labeller."""
+
+    train_type: str = setting(
+        INCREMENTAL,
+        "Semisupervised also learns from unlabelled images. Selfsupervised adapts the backbone to them alone.",
+        options=(INCREMENTAL, SEMI_SUPERVISED, SELF_SUPERVISED),
+    )
+    keep_old_classes: str = setting(
+        "Auto",
+        "Whether a starting model's classes stay if the data lacks them. Auto: if it has none of them.",
+        options=("Auto", "Always", "Never"),
+    )
+    unlabeled_per_round: int = setting(
+        2000, "The most unlabelled images that the model labels at a time.", low=1, high=20_000
+    )
+    enable_noisy_label_detection: bool = setting(False, "List the training labels that are most likely wrong.")
+
+
+@dataclass(frozen=True)
 class QuantizationParameters:
     preset: str = setting(
         "Performance", "Mixed allows asymmetric activations.", options=("Performance", "Mixed"), affects="NONE"
@@ -83,6 +105,12 @@ class QuantizationParameters:
 class OptimizationLimits:
     maximal_accuracy_degradation: float = setting(
         1.0, "How far INT8 may lower the main metric, in points out of 100.", low=0, high=100, affects="NONE"
+    )
+    max_epochs: int = setting(
+        5, "The most epochs of quantization-aware training; 0 for none.", low=0, high=1000, affects="NONE"
+    )
+    learning_rate_factor: float = setting(
+        0.5, "Its step size, as a multiple of fine-tuning's.", low=1e-4, high=100, affects="NONE"
     )
     enable_quantization: bool = setting(True, "Optimizing always quantizes.", unused=True)
     enable_pruning: bool = setting(False, "There is no pruning.", unused=True)

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from otx.algorithms import adapted_backbones
+from otx.algorithms.parameters import SEMI_SUPERVISED, FewLabelsBackend
 from otx.algorithms.torch_model import build_learner, restore_learner
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.model_template import ModelTemplate
@@ -43,6 +45,7 @@ class Request:
     schema: LabelSchemaEntity
     train: Sequence[Item]
     val: Sequence[Item]
+    unlabeled: Sequence[Item] = ()
     folder: Path
     devices: Devices
     seed: int
@@ -59,9 +62,31 @@ def prepare(request: Request) -> Job:
         raise InputError("There are no training images. Give the dataset items whose subset is TRAINING.")
     if not 0 <= request.seed < 2**63:
         raise InputError(f"The seed must be a whole number from 0 to 2**63 - 1, not {request.seed}.")
-    description, learner, new_head = _resumed(request) if request.resume_from else _started(request)
+    if request.settings.algo_backend.train_type == SEMI_SUPERVISED and not request.unlabeled:
+        raise InputError(
+            "Semi-supervised training needs unlabelled images. "
+            "Give --unlabeled-data-roots, or dataset items whose subset is UNLABELED."
+        )
+    description, learner, known = _resumed(request) if request.resume_from else _started(request)
+    job = job_for(request, description, learner)
+    shown = {label for item in job.train for label in item.truth.labels.tolist()}
+    names = description.pipeline.labels
+    remembered = [label for label, name in enumerate(names) if name in (known or ()) and label not in shown]
+    if remembered and not request.template.task_type.is_anomaly:
+        logger.info(
+            "These classes have no images and are kept, unless algo_backend.keep_old_classes is Never: %s.",
+            ", ".join(names[label] for label in remembered),
+        )
+        train = [replace(item, ignored_labels=tuple(sorted({*item.ignored_labels, *remembered}))) for item in job.train]
+        job = replace(job, train=train, remembered=remembered)
+    return replace(job, new_head=known is None)
+
+
+def job_for(request: Request, description: OpenedCard, learner: Learner) -> Job:
     train, val = description.pipeline.arranged(request.train, request.val, request.seed)
-    if len(val) < FEWEST_VALIDATION_ITEMS:
+    backend = description.settings.algo_backend
+    few_labels = backend if isinstance(backend, FewLabelsBackend) else FewLabelsBackend()
+    if 0 < len(val) < FEWEST_VALIDATION_ITEMS:
         logger.warning("%d validation images are too few to choose a model reliably.", len(val))
     card = replace(description.card, architecture=learner.architecture)
     for_ranks = partial(restore_learner, StoredModel(card, learner.state_dict()), "The job", request.template)
@@ -72,12 +97,14 @@ def prepare(request: Request) -> Job:
         card=card,
         train=train,
         val=val,
+        unlabeled=request.unlabeled,
+        unlabeled_per_round=few_labels.unlabeled_per_round,
+        doubts_labels=few_labels.enable_noisy_label_detection,
         checkpoint_path=(request.folder / CHECKPOINT_FILE).absolute(),
         weights_path=(request.folder / WEIGHTS_FILE).absolute(),
         cache_bytes=description.settings.algo_backend.mem_cache_size,
         seed=request.seed,
         deterministic=request.deterministic,
-        new_head=new_head,
         resume_from=request.resume_from,
         started=request.started,
         notes=request.notes,
@@ -88,8 +115,13 @@ def _effective(settings: Any) -> Any:
     return settings if settings.model.pretrained else with_values(settings, _FROM_SCRATCH, "the parameters")
 
 
-def _started(request: Request) -> tuple[OpenedCard, Learner, bool]:
-    earlier = request.start_from and request.start_from.card.open(request.start_source, request.template)
+def _started(request: Request) -> tuple[OpenedCard, Learner, Sequence[str] | None]:
+    """Also gives the labels that the starting model knows; None for a new head."""
+    start = request.start_from
+    is_backbone = (
+        start and start.card.template_id == adapted_backbones.TEMPLATE_ID != request.template.model_template_id
+    )
+    earlier = start.card.open(request.start_source, request.template) if start and not is_backbone else None
     settings = _effective(_continuing(request, earlier) if earlier else request.settings)
     pipeline = pipeline_class(request.template).planned(settings, request.schema, request.train)
     card = ModelCard(
@@ -101,14 +133,17 @@ def _started(request: Request) -> tuple[OpenedCard, Learner, bool]:
         seed=request.seed,
     )
     description = card.open("The parameters", request.template)
-    learner = build_learner(description, pretrained=earlier is None)
-    if earlier and request.start_from:
-        _check_backbone_fits(learner, request.start_from, request.start_source)
-        learner.adopt(request.start_from.weights, earlier.pipeline.labels)
-    return description, learner, earlier is None
+    if start is None:
+        return description, build_learner(description, pretrained=True), None
+    if earlier is None:
+        return description, adapted_backbones.build_on_adapted(description, start, request.start_source), None
+    learner = build_learner(description, pretrained=False)
+    _check_backbone_fits(learner, start, request.start_source)
+    learner.adopt(start.weights, earlier.pipeline.labels)
+    return description, learner, earlier.pipeline.labels
 
 
-def _resumed(request: Request) -> tuple[OpenedCard, Learner, bool]:
+def _resumed(request: Request) -> tuple[OpenedCard, Learner, Sequence[str] | None]:
     assert request.resume_from is not None
     _, run = load_checkpoint(request.resume_from)
     card = ModelCard.from_json(run["card"], request.resume_from)
@@ -117,7 +152,7 @@ def _resumed(request: Request) -> tuple[OpenedCard, Learner, bool]:
         raise InputError(f"{request.resume_from}: was trained on other labels. Start a new run from its weights.")
     card = replace(card, parameters=values_of(_effective(_continuing(request, stored))))
     learner = restore_learner(StoredModel(card, run["weights"]), request.resume_from, request.template)
-    return card.open(request.resume_from, request.template), learner, False
+    return card.open(request.resume_from, request.template), learner, ()
 
 
 def _continuing(request: Request, earlier: OpenedCard) -> Any:

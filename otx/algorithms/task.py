@@ -6,17 +6,23 @@ import threading
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 import torch
 
+from otx.algorithms.adapted_backbones import for_its_backbone, is_self_supervised
+from otx.algorithms.label_report import DOUBTS_FILE, write_doubts
 from otx.algorithms.model_task import ModelTask, stored_files
+from otx.algorithms.parameters import SEMI_SUPERVISED
 from otx.algorithms.preparing import CHECKPOINT_FILE, Request, prepare
 from otx.algorithms.torch_model import TorchModel
 from otx.api.entities.datasets import DatasetEntity
+from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.metrics import CurveMetric, LineChartInfo, LineMetricsGroup, Performance, ScoreMetric
 from otx.api.entities.model import ModelEntity, ModelFormat, ModelOptimizationType, ModelPrecision
+from otx.api.entities.subset import Subset
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.entities.train_parameters import TrainParameters
 from otx.api.errors import InputError
@@ -24,8 +30,10 @@ from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType, IExportTask
 from otx.api.usecases.tasks.interfaces.training_interface import ITrainingTask
 from otx.data.entities.screening import readable_only
+from otx.data.unlabeled import without_held_out
 from otx.exporting.options import ExportOptions
 from otx.exporting.packing import SCHEMA_FILE
+from otx.runtime.items import Annotations, Item
 from otx.training.devices import Devices
 from otx.training.events import EpochResult, Event, Listener
 from otx.training.launch import launch
@@ -136,16 +144,28 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
         deterministic: bool,
     ) -> None:
         started, folder = time.time(), self._folder()
-        train, val = (readable_only(items, self._cancel.is_set) for items in self._subsets(dataset, seed))
+        template, settings, schema = self.template, self.settings, self.task_environment.label_schema
+        if is_self_supervised(settings):
+            (template, settings), schema = for_its_backbone(template, settings), LabelSchemaEntity()
+            subsets: Sequence[list[Item]] = self._unlabeled(dataset, Subset.TRAINING, Subset.UNLABELED), [], []
+        else:
+            unlabeled = (
+                self._unlabeled(dataset, Subset.UNLABELED)
+                if settings.algo_backend.train_type == SEMI_SUPERVISED
+                else []
+            )
+            subsets = *self._subsets(dataset, seed), unlabeled
+        train, val, unlabeled = (readable_only(items, self._cancel.is_set) for items in subsets)
         if self._cancel.is_set():
             return
         has_model = self._model or self._newest or WEIGHTS_KEY in stored_files(self.task_environment.model)
         request = Request(
-            template=self.template,
-            settings=self.settings,
-            schema=self.task_environment.label_schema,
+            template=template,
+            settings=settings,
+            schema=schema,
             train=train,
             val=val,
+            unlabeled=unlabeled,
             folder=folder,
             devices=self.devices,
             seed=seed,
@@ -164,9 +184,18 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
             return
         self.save_model(output_model)
         validation = self._torch_model().description.card.validation
-        output_model.performance = Performance(ScoreMetric(*next(iter(validation.items()))), _curves(state.results()))
+        if validation:
+            score = ScoreMetric(*next(iter(validation.items())))
+            output_model.performance = Performance(score, _curves(state.results()))
+        write_doubts(folder / DOUBTS_FILE, state.doubts)
         output_model.training_duration = state.seconds
         options.update_progress(100)
+
+    def _unlabeled(self, dataset: DatasetEntity, *subsets: Subset) -> list[Item]:
+        entities = dataset.get_combined_subset(list(subsets)).with_empty_annotations()
+        items = [replace(item, truth=Annotations(), index_map=None) for item in self._items(entities)]
+        held_out = dataset.get_combined_subset([Subset.VALIDATION, Subset.TESTING]).with_empty_annotations()
+        return without_held_out(items, self._items(held_out))
 
     def _checkpoint_to_resume(self, options: TrainParameters, has_model: bool) -> Path | None:
         model = self.task_environment.model

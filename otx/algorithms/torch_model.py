@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from otx.algorithms.backbones import Backbone
+from otx.algorithms.quantized_backbones import restore_quantizers
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
 from otx.exporting.options import ExportOptions
 from otx.exporting.packing import Files
+from otx.exporting.quantizers import QUANTIZERS
 from otx.runtime.card import OpenedCard
 from otx.runtime.items import Arrays
 from otx.runtime.model import Model
@@ -30,7 +32,10 @@ def build_learner(description: OpenedCard, pretrained: bool) -> Learner:
     blueprint = Blueprint(description.settings, description.pipeline, pretrained, description.card.architecture)
     task_class = get_impl_class(description.template.entrypoints.base)
     with seeded_torch(torch.device("cpu"), description.card.seed):
-        return task_class.build_learner(blueprint)
+        learner = task_class.build_learner(blueprint)
+    if QUANTIZERS in blueprint.architecture:
+        restore_quantizers(learner, blueprint.architecture[QUANTIZERS])
+    return learner
 
 
 def restore_learner(stored: StoredModel, source: object, template: ModelTemplate | None) -> Learner:
@@ -91,6 +96,8 @@ class TorchModel(Model):
     def export(self, options: ExportOptions) -> Files:
         from otx.exporting.export import export_model  # onnx is slow to import, and predicting does not need it
 
+        if QUANTIZERS in self.learner.architecture:
+            raise InputError("This is an unfinished INT8 model. Let `otx optimize --resume` finish and export it.")
         on_cpu = self.device.type == "cpu"
         learner = self.learner if on_cpu else restore_learner(self.stored(), "The model", self.description.template)
         return export_model(learner, self.description, options)

@@ -7,13 +7,20 @@ _ROOTS = "one subset's folder or a whole dataset; several with commas between th
 FLAGS: dict[str, dict[str, Any]] = {
     "template": {"nargs": "?", "metavar": "TEMPLATE", "help": "A template's id, name or path."},
     "--task": {"help": "A task type, such as classification or detection. Default: detected from the data."},
-    "--train-type": {"metavar": "TYPE", "help": "How labels are used. Default: Incremental."},
+    "--train-type": {
+        "metavar": "TYPE",
+        "help": "Incremental (the default), Semisupervised, Selfsupervised or, for SAM, Zeroshot.",
+    },
     "--train-data-roots": {"metavar": "DIR", "help": f"Training data: {_ROOTS}."},
     "--val-data-roots": {"metavar": "DIR", "help": "Validation data. Default: the dataset's own, else a seeded split."},
     "--test-data-roots": {"metavar": "DIR", "help": f"Test data: {_ROOTS}."},
     "--train-ann-files": {"metavar": "FILE", "help": "COCO annotations to use for training."},
     "--val-ann-files": {"metavar": "FILE", "help": "COCO annotations to use for validation."},
     "--test-ann-files": {"metavar": "FILE", "help": "COCO annotations to use for testing."},
+    "--unlabeled-data-roots": {"metavar": "DIR", "help": "Folders of unlabelled images, to learn from as well."},
+    "--unlabeled-file-list": {"metavar": "FILE", "help": "Use only the unlabelled images that this names, one a line."},
+    "--gpus": {"metavar": "0,1", "help": "One rank on each of these GPUs. Default: the first, if any."},
+    "--processes": {"type": int, "metavar": "N", "help": "Train in N CPU ranks."},
     "--data": {"metavar": "FILE", "help": "A data.yaml that names the data roots."},
     "--load-weights": {"metavar": "PATH", "help": "A .pth, .xml or .onnx file, or an earlier command's output folder."},
     "--input": {"also": ["-i"], "required": True, "metavar": "PATH", "help": "An image, a folder or a video."},
@@ -27,4 +34,5 @@ FLAGS: dict[str, dict[str, Any]] = {
 
 MODEL = ("template", "--load-weights")
 TRAINING_DATA = ("--train-data-roots", "--val-data-roots", "--train-ann-files", "--val-ann-files")
+UNLABELED_DATA = ("--unlabeled-data-roots", "--unlabeled-file-list")
 RESULTS = ("--output", "--workspace", "--force", "params")

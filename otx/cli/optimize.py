@@ -11,7 +11,8 @@ from otx.cli.terminal import Terminal
 def add_arguments(parser: Parser) -> None:
     parser.add(*flags.MODEL, *flags.TRAINING_DATA, "--data")
     parser.add_argument("--max-drop", type=float, help="How far the main metric may fall, absolute. Default: 0.01.")
-    parser.add(*flags.RESULTS)
+    parser.add_argument("--resume", action="store_true", help="For a .pth: go on from the checkpoint in --output.")
+    parser.add("--gpus", "--processes", *flags.RESULTS)
 
 
 def run(arguments: dict[str, Any], terminal: Terminal) -> None:

@@ -12,6 +12,8 @@ def add_arguments(parser: Parser) -> None:
     parser.add(*flags.MODEL, "--input")
     parser.add_argument("--threshold", type=float, help="Keep what scores at least this; 0 keeps every candidate.")
     parser.add_argument("--prompts", metavar="FILE", help="JSON with boxes or points, for a visual prompting model.")
+    parser.add_argument("--rank", action="store_true", help="List the images by how much labelling them would help.")
+    parser.add_argument("--annotation-format", metavar="coco|yolo|cvat", help="Also write files for a labelling tool.")
     parser.add(*flags.RESULTS)
 
 

@@ -10,11 +10,11 @@ from otx.runtime.machine import keep_freed_memory
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add(*flags.MODEL, *flags.TRAINING_DATA, "--data", "--task", "--train-type")
+    parser.add(*flags.MODEL, *flags.TRAINING_DATA, *flags.UNLABELED_DATA, "--data", "--task", "--train-type")
     parser.add_argument("--resume-from", metavar="RUN", help="A run's folder or checkpoint. It needs no other flag.")
     parser.add_argument("--config", action="extend", nargs="+", metavar="FILE", help="Settings files; later ones win.")
-    parser.add_argument("--gpus", metavar="0,1", help="One rank on each of these GPUs. Default: the first, if any.")
-    parser.add_argument("--processes", type=int, metavar="N", help="Train in N CPU ranks.")
+    parser.add_argument("--check-labels", action="store_true", help="List the labels that are most likely wrong.")
+    parser.add("--gpus", "--processes")
     parser.add_argument("--mem-cache-size", metavar="SIZE", help="Memory for caches, such as 500MB or 2G.")
     parser.add("--time-budget", "--seed", "--deterministic", *flags.RESULTS)
 
@@ -22,5 +22,8 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: dict[str, Any], terminal: Terminal) -> None:
     keep_freed_memory()
     result = otx.train(**arguments, progress=terminal.progress, started=terminal.started)
-    terminal.table(["Metric", "Validation"], list(result.metrics["validation"].items()))
+    if scores := result.metrics["validation"]:
+        terminal.table(["Metric", "Validation"], list(scores.items()))
+    if old := result.metrics.get("old_classes"):
+        terminal.table(["Old class", "Before", "After"], [[name, *both.values()] for name, both in old.items()])
     terminal.say(f"The model of epoch {result.metrics['best_epoch']} is {result.weights}")

@@ -90,7 +90,8 @@ def _advice(root: Path) -> str:
     if images := files_in(root):
         return (
             f"It holds {len(images)} images without annotations. If they are one class, try {root.parent}; "
-            "if they show only good parts, add --task ANOMALY_CLASSIFICATION."
+            "if they show only good parts, add --task ANOMALY_CLASSIFICATION; "
+            "to adapt a backbone to them, add --train-type Selfsupervised."
         )
     names = sorted(path.name + "/" * path.is_dir() for path in root.iterdir())
     held = ", ".join(names[:8]) + ", ..." * (len(names) > 8) if names else "nothing"

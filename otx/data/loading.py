@@ -10,6 +10,7 @@ from otx.api.errors import InputError
 from otx.data import matching
 from otx.data.discovery import Dataset, Roots, locate_all
 from otx.data.files import SUBSETS, subset_named
+from otx.data.incremental import EarlierLabels, mark_unchecked
 from otx.data.labelled import LabelledData
 from otx.data.labels import defect_labels, label_names
 from otx.data.problems import Findings, Problem
@@ -57,6 +58,7 @@ def load_training_data(
     train_ann_files: Roots | None = None,
     val_ann_files: Roots | None = None,
     schema: LabelSchemaEntity | None = None,
+    earlier: EarlierLabels | None = None,
 ) -> LabelledData:
     """The "train" and "val" subsets. With a `schema`, labels are matched to it by name."""
     task = task or (TaskType.DETECTION if train_ann_files else detect_task(train_roots))
@@ -80,7 +82,7 @@ def load_training_data(
         if not parts:
             plan.warn(dataset, "no validation subset", "It has no validation subset; none is taken from it.")
         plan.add("val", dataset, parts)
-    return plan.load(schema, seed)
+    return plan.load(schema, seed, earlier)
 
 
 def load_test_data(
@@ -147,7 +149,12 @@ class _Plan:
             self.findings[dataset.root].warn(part.path, "subset not read", message)
         return named or unnamed
 
-    def load(self, schema: LabelSchemaEntity | None = None, split_seed: int | None = None) -> LabelledData:
+    def load(
+        self,
+        schema: LabelSchemaEntity | None = None,
+        split_seed: int | None = None,
+        earlier: EarlierLabels | None = None,
+    ) -> LabelledData:
         reader, main = Reader(self.task), self.findings[self.first.root]
         for subset, parts in self.parts.items():
             for part, findings in parts:
@@ -155,7 +162,11 @@ class _Plan:
         reader.resolve_masks(None if schema is None else label_names(schema))
         new_model = schema is None
         schema = matching.schema_of(reader, main) if schema is None else schema
+        own_names = label_names(schema)
+        schema = earlier.merged(schema, self.task) if earlier else schema
         matching.match_entries(reader, schema)
+        if earlier:
+            mark_unchecked(reader, schema)
         matching.check_repeats(reader)
         subsets = {subset: [entry.item for entry in entries] for subset, entries in reader.entries.items()}
         data = LabelledData(self.task, self.first.format.name, schema, subsets, self.problems, reader.skipped)
@@ -163,7 +174,7 @@ class _Plan:
             self._split(data, [entry.digest for entry in reader.entries["train"]], split_seed)
         for subset in subsets:
             findings = self.parts[subset][0][1] if self.parts[subset] else main
-            matching.check_coverage(data, reader, subset, findings, new_model)
+            matching.check_coverage(data, reader, subset, findings, new_model, own_names)
         if new_model and reader.kind is Kind.BOXES and reader.tally["outlined"]:
             logger.info("The objects have outlines too, so --task INSTANCE_SEGMENTATION is possible.")
         return data

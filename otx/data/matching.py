@@ -113,7 +113,9 @@ def check_repeats(reader: Reader) -> None:
                 entry.findings.warn(entry.image, "same image with other labels", f"It is the same image as {other}.")
 
 
-def check_coverage(data: LabelledData, reader: Reader, subset: str, findings: Findings, new_model: bool) -> None:
+def check_coverage(
+    data: LabelledData, reader: Reader, subset: str, findings: Findings, new_model: bool, own_names: Sequence[str]
+) -> None:
     """Whether a subset has what it takes to learn or to measure each class."""
     counts, root, training = data.counts(subset), findings.root, subset == "train"
     if any(problem.severity == "error" for problem in data.problems):
@@ -136,5 +138,5 @@ def check_coverage(data: LabelledData, reader: Reader, subset: str, findings: Fi
         findings.error(root, "too few classes", f"{message} Add a class, or try {root.parent} as the data root.")
     else:
         kind, effect = ("class not learned", "learned") if training else ("class not measured", "measured")
-        for name in [name for name, count in counts.items() if not count]:
+        for name in [name for name, count in counts.items() if not count and (name in own_names or not training)]:
             findings.warn(root, kind, f"The {subset} data has no example of '{name}', so it is not {effect}.")

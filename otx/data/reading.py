@@ -1,7 +1,7 @@
 """One pass over a dataset's samples, with the checks that every format shares."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -60,6 +60,7 @@ class Reader:
         self.declared: dict[str, None] = {}  # these three describe the first subset that is read
         self.groups: dict[str, Sequence[str]] = {}
         self.parents: dict[str, str] = {}
+        self.declared_by: dict[Path, set[str]] = defaultdict(set)  # by data root
         self.listed: set[tuple[str, str]] = set()
         self.tally: Counter[str] = Counter()
 
@@ -71,8 +72,10 @@ class Reader:
         entries = self.entries.setdefault(subset, [])
         self.skipped.setdefault(subset, 0)
         tally: Counter[str] = Counter()
+        declared = self.declared_by[findings.root]
         with findings.parsing(part.path):
             contents = part.read(findings, self.task)
+            declared.update(contents.labels)
             if subset == next(iter(self.entries)):
                 names = index_maps.class_names(contents.labels) if self.kind is Kind.PIXELS else contents.labels
                 self.declared |= dict.fromkeys(names)

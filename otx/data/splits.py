@@ -38,7 +38,7 @@ def split_items(
     `defect_labels` go to validation.
     """
     twins: dict[Hashable, list[int]] = defaultdict(list)
-    for position, content in enumerate(contents or [_content(item.source) for item in items]):
+    for position, content in enumerate(contents or [content_of(item.source) for item in items]):
         source = items[position].source
         twins[source.footage.digest or source.footage if isinstance(source, Clip) else content].append(position)
     groups = list(twins.values())
@@ -64,9 +64,9 @@ def split_items(
     )
 
 
-def _content(source: Source) -> Hashable:
+def content_of(source: Source) -> Hashable:
     if isinstance(source, CachedSource):
-        return _content(source.source)
+        return content_of(source.source)
     if isinstance(source, Clip):
         return source
     if isinstance(source, FileSource):

@@ -27,6 +27,8 @@ def build(
     train_ann_files: Paths | None = None,
     val_ann_files: Paths | None = None,
     test_ann_files: Paths | None = None,
+    unlabeled_data_roots: Paths | None = None,
+    unlabeled_file_list: PathLike | None = None,
     model: str | None = None,
     backbone: str | None = None,
     seed: int | None = None,
@@ -42,6 +44,8 @@ def build(
         "train_ann_files": train_ann_files,
         "val_ann_files": val_ann_files,
         "test_ann_files": test_ann_files,
+        "unlabeled_data_roots": unlabeled_data_roots,
+        "unlabeled_file_list": unlabeled_file_list,
     }
     data = data_paths(given, None, None)
     for name, paths in data.items():

@@ -12,6 +12,7 @@ from otx.experiments.models import command_model
 from otx.experiments.outputs import PathLike, Paths, check_writable, output_folder
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
 from otx.runtime.card import OpenedCard
+from otx.runtime.embedding import NO_LABELS
 from otx.runtime.files import write_json
 from otx.training.events import Listener, Progress, ignore
 
@@ -41,6 +42,7 @@ def evaluate(
     folder = output_folder(output, space.folder if space else None, "eval")
     check_writable(folder, [PERFORMANCE_FILE], force)
     model, _ = command_model(load_weights, template, space, params)
+    check_scorable(model.description)
     labelled, subset = _held_out(paths, model.description)
     labelled.raise_or_warn()
     items, began = labelled.subsets[subset], time.perf_counter()
@@ -51,6 +53,11 @@ def evaluate(
     write_json(folder / PERFORMANCE_FILE, metrics)
     logger.info("Wrote %s.", folder / PERFORMANCE_FILE)
     return metrics
+
+
+def check_scorable(model: OpenedCard) -> None:
+    if not model.pipeline.labels:
+        raise InputError(NO_LABELS)
 
 
 def _held_out(paths: DataPaths, model: OpenedCard) -> tuple[LabelledData, str]:

@@ -1,27 +1,26 @@
 """`otx optimize`: an INT8 OpenVINO model that keeps its accuracy."""
 
-import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from otx.api.errors import InputError
-from otx.experiments.evaluating import training_data_of
+from otx.experiments.evaluating import check_scorable, training_data_of
 from otx.experiments.exporting import write_export
 from otx.experiments.models import command_model, is_torch_file
 from otx.experiments.outputs import PathLike, Paths, Run, check_writable, output_folder
 from otx.experiments.workspace import Workspace, data_paths
-from otx.exporting.options import ExportOptions
-from otx.exporting.quantize import check_quantizable, quantize
-from otx.runtime.exported import open_files
+from otx.exporting.quantize import Quantized, check_quantizable, quantize
 from otx.runtime.files import write_json
 from otx.runtime.graphs import openvino_names
+from otx.runtime.items import Item
 from otx.runtime.model import Model
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.events import Listener, Progress, ignore
 
-logger = logging.getLogger(__name__)
-
 METRICS_FILE, PERFORMANCE_FILE = "metrics.json", "ptq_performance.json"
+TRAINED_PERFORMANCE_FILE, TRAINING_FOLDER = "nncf_performance.json", "quantization-aware-training"
 
 
 def optimize(
@@ -34,13 +33,16 @@ def optimize(
     val_ann_files: Paths | None = None,
     data: PathLike | None = None,
     max_drop: float | None = None,
+    gpus: str | Sequence[int] | None = None,
+    processes: int | None = None,
+    resume: bool = False,
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
     params: Mapping[str, Any] | None = None,
     progress: Listener = ignore,
 ) -> Run:
-    """Quantize an OpenVINO export, or a .pth after exporting it. The main metric falls by at most `max_drop`."""
+    """Quantize an OpenVINO export, or a .pth by training it. The main metric falls by at most `max_drop`."""
     if max_drop is not None and not 0 <= max_drop <= 1:
         raise InputError(f"--max-drop must be from 0 to 1, where 0.01 is one point; not {max_drop}.")
     space = Workspace.find(workspace)
@@ -56,30 +58,65 @@ def optimize(
     folder = output_folder(output, space.folder if space else None, "optimize", "ptq")
     check_writable(folder, [*openvino_names(MAIN_GRAPH), METRICS_FILE, PERFORMANCE_FILE], force)
     model, path = command_model(load_weights, template, space, params)
+    description = model.description
+    check_scorable(description)
     if not is_torch_file(path):
         check_quantizable(model, path)
-    description = model.description
+        if gpus is not None or processes is not None or resume:
+            raise InputError(
+                f"{path}: an export is quantized without training. Leave out --gpus, --processes and --resume."
+            )
     labelled = training_data_of(description, paths)
     labelled.raise_or_warn()
+    train, val = labelled.subsets["train"], labelled.subsets["val"]
     if max_drop is None:
         max_drop = description.settings.nncf_optimization.maximal_accuracy_degradation / 100
-    result = quantize(
-        check_quantizable(_exported(model) if is_torch_file(path) else model, path),
-        labelled.subsets["train"],
-        labelled.subsets["val"],
-        max_drop,
-        lambda activity, done, total: progress(Progress(activity, done, total)),
-    )
+    if is_torch_file(path):
+        result = _by_training(model, train, val, max_drop, folder / TRAINING_FOLDER, gpus, processes, resume, progress)
+    else:
+        result = quantize(check_quantizable(model, path), train, val, max_drop, lambda *step: progress(Progress(*step)))
     weights = write_export(folder, result.files, force)
     report = result.report | {"skipped_images": labelled.skipped}
     write_json(folder / METRICS_FILE, report)
-    write_json(folder / PERFORMANCE_FILE, report["after"]["metrics"])
+    for name in (PERFORMANCE_FILE, *[TRAINED_PERFORMANCE_FILE] * is_torch_file(path)):
+        write_json(folder / name, report["after"]["metrics"])
     return Run(folder, weights, report)
 
 
-def _exported(model: Model) -> Model:
+def _by_training(
+    model: Model,
+    train: Sequence[Item],
+    val: Sequence[Item],
+    max_drop: float,
+    folder: Path,
+    gpus: str | Sequence[int] | None,
+    processes: int | None,
+    resume: bool,
+    progress: Listener,
+) -> Quantized:
+    from otx.algorithms.aware_training import to_int8
+    from otx.algorithms.preparing import CHECKPOINT_FILE, Request
     from otx.algorithms.torch_model import TorchModel
+    from otx.training.devices import Devices
 
     assert isinstance(model, TorchModel)
-    logger.info("Exporting to OpenVINO first.")
-    return open_files(model.export(ExportOptions()), "The export", model.description.template)
+    if resume and not (folder / CHECKPOINT_FILE).is_file():
+        raise InputError(
+            f"{folder / CHECKPOINT_FILE}: does not exist, so there is nothing to resume. Leave out --resume."
+        )
+    request = Request(
+        template=model.description.template,
+        settings=model.description.settings,
+        schema=model.description.schema,
+        train=train,
+        val=val,
+        folder=folder,
+        devices=Devices.chosen(gpus, processes),
+        seed=model.description.card.seed,
+        deterministic=False,
+        started=time.time(),
+        resume_from=folder / CHECKPOINT_FILE if resume else None,
+    )
+    result = to_int8(model, request, max_drop, progress, lambda: False)
+    assert result is not None
+    return result

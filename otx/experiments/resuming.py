@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +16,12 @@ from otx.runtime.card import ModelCard
 from otx.runtime.items import Item
 from otx.training.storage import load_checkpoint
 
-_CHANGEABLE = ("learning_parameters.", "augmentation.", "algo_backend.mem_cache_size")
+_CHANGEABLE = (
+    "learning_parameters.",
+    "augmentation.",
+    "algo_backend.mem_cache_size",
+    "algo_backend.enable_noisy_label_detection",
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,8 @@ class EarlierRun:
     config: TrainConfig
     checkpoint: Path | None  # None if the run ended before its first one
     data_fingerprint: str | None = None
-    template_id: str | None = None
+    card: ModelCard | None = None
+    scores_before: dict[str, float] = field(default_factory=dict)  # of the model that the run started from
 
     @classmethod
     def at(cls, reference: PathLike) -> Self:
@@ -44,20 +50,21 @@ class EarlierRun:
         if not checkpoint.is_file():
             return cls(folder, TrainConfig.read(folder / CONFIG_FILES[0]), None)
         run = load_checkpoint(checkpoint)[1]
-        notes, template_id = run["notes"], ModelCard.from_json(run["card"], checkpoint).template_id
+        notes, card = run["notes"], ModelCard.from_json(run["card"], checkpoint)
+        before = notes.get("scores_before", {})
         if is_run:
-            return cls(folder, TrainConfig.read(folder / CONFIG_FILES[0]), checkpoint, notes.get("data"), template_id)
+            return cls(folder, TrainConfig.read(folder / CONFIG_FILES[0]), checkpoint, notes.get("data"), card, before)
         if "config" not in notes:
             raise InputError(f"{path}: was written by an embedded task. Resume it with TrainParameters(resume=True).")
         entries = {key: value for key, value in notes["config"].items() if key != "format_version"}
-        return cls(None, TrainConfig.from_entries(entries, path), checkpoint, notes["data"], template_id)
+        return cls(None, TrainConfig.from_entries(entries, path), checkpoint, notes["data"], card, before)
 
     def check_same_run(self, config: TrainConfig, template: ModelTemplate, settings: Any) -> None:
-        if self.checkpoint is None:
+        if self.card is None:
             return
-        if template.model_template_id != self.template_id:
+        if template.model_template_id != self.card.template_id:
             raise InputError(
-                f"{self.checkpoint}: a resumed run cannot change template. It goes on with {self.template_id}."
+                f"{self.checkpoint}: a resumed run cannot change template. It goes on with {self.card.template_id}."
             )
         before = declared(self.config.settings(template.default_settings()))
         changed = [name for name in ("seed", "load_weights") if getattr(config, name) != getattr(self.config, name)]

@@ -6,18 +6,20 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 import otx
+from otx.algorithms.label_report import DOUBTS_FILE, write_doubts
 from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.data import LabelledData
+from otx.experiments.old_classes import before_and_after, scores_before
 from otx.experiments.outputs import Run, logging_to, write_files
 from otx.experiments.train_config import CONFIG_FILES, config_files
 from otx.experiments.train_plan import TrainPlan
@@ -36,7 +38,16 @@ SCHEMA_FILE, METRICS_FILE, REPORT_FILE, CHECK_FILE = (
     "cli_report.log",
     "logs/check.json",
 )
-RUN_FILES = (WEIGHTS_FILE, CHECKPOINT_FILE, SCHEMA_FILE, METRICS_FILE, REPORT_FILE, CHECK_FILE, *CONFIG_FILES)
+RUN_FILES = (
+    WEIGHTS_FILE,
+    CHECKPOINT_FILE,
+    SCHEMA_FILE,
+    METRICS_FILE,
+    REPORT_FILE,
+    CHECK_FILE,
+    DOUBTS_FILE,
+    *CONFIG_FILES,
+)
 
 
 @contextmanager
@@ -78,12 +89,21 @@ def run_in(job: Job, plan: TrainPlan, labelled: LabelledData, folder: Path, prog
             "Training on %d images and validating on %d, at %s, in %s.", len(job.train), len(job.val), size, folder
         )
         try:
+            before = (
+                plan.earlier.scores_before
+                if plan.earlier and plan.earlier.card
+                else scores_before(plan, labelled, progress)
+            )
+            job = replace(job, notes=job.notes | {"scores_before": before})
             state = launch(job, plan.devices, listen, lambda: False)
         except KeyboardInterrupt as interrupt:
             interrupt.add_note(f"To go on: otx train --resume-from {shlex.quote(str(folder))}")
             raise
         logger.info("Stopped after epoch %d: %s.", state.epoch, state.stop_reason)
     metrics = _metrics(state, plan.template, labelled)
+    if old_classes := before_and_after(before, metrics["validation"]):
+        metrics["old_classes"] = old_classes
+    write_doubts(folder / DOUBTS_FILE, state.doubts)
     write_json(folder / METRICS_FILE, metrics)
     write_bytes(folder / REPORT_FILE, _report(metrics, plan, folder).encode(errors="backslashreplace"))
     return Run(folder, folder / WEIGHTS_FILE, metrics)
@@ -94,7 +114,7 @@ def _metrics(state: RunState, template: ModelTemplate, labelled: LabelledData) -
     return {
         "format_version": 1,
         "template": template.model_template_id,
-        "main_metric": next(iter(best.validation)),
+        "main_metric": next(iter(best.validation), None),
         "validation": best.validation,
         "best_epoch": best.epoch,
         "stop_reason": state.stop_reason,

@@ -16,7 +16,14 @@ from otx.api.utils.values import as_type
 from otx.experiments.settings import FORMAT_VERSION, absolute_paths, parameter_values, read_versioned
 
 CONFIG_FILES = ("config.yaml", "config.json")
-DATA_FIELDS = ("train_data_roots", "val_data_roots", "train_ann_files", "val_ann_files")
+DATA_FIELDS = (
+    "train_data_roots",
+    "val_data_roots",
+    "train_ann_files",
+    "val_ann_files",
+    "unlabeled_data_roots",
+    "unlabeled_file_list",
+)
 _SCALARS = {"template": str, "task": str, "seed": int, "deterministic": bool, "gpus": str, "processes": int}
 
 Layer = tuple[str, Mapping[str, Any]]  # where some parameter values came from, and the values
@@ -32,6 +39,8 @@ class TrainConfig:
     val_data_roots: list[str] | None = None
     train_ann_files: list[str] | None = None
     val_ann_files: list[str] | None = None
+    unlabeled_data_roots: list[str] | None = None
+    unlabeled_file_list: list[str] | None = None
     load_weights: str | None = None
     seed: int | None = None
     deterministic: bool | None = None

@@ -5,11 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from otx.algorithms import adapted_backbones
+from otx.algorithms.parameters import INCREMENTAL, SELF_SUPERVISED, SEMI_SUPERVISED
 from otx.algorithms.preparing import Request, prepare
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
-from otx.api.templates import default_template, find_template, installed_template, parse_task_type
+from otx.api.parameters import flatten, with_values
+from otx.api.serialization.label_mapper import LabelSchemaMapper
+from otx.api.templates import default_template, find_template, installed_template, installed_templates, parse_task_type
 from otx.data import LabelledData, detect_task, load_training_data
+from otx.data.incremental import EarlierLabels
+from otx.data.unlabeled import load_unlabeled
 from otx.experiments.models import is_torch_file, model_file
 from otx.experiments.resuming import EarlierRun, data_fingerprint
 from otx.experiments.train_config import DATA_FIELDS, TrainConfig
@@ -28,13 +34,24 @@ class TrainPlan:
         config = stated.over(
             earlier.config if earlier else _workspace_config(space, stated) if space else TrainConfig()
         )
-        if not config.train_data_roots:
+        self.has_unlabeled = bool(config.unlabeled_data_roots or config.unlabeled_file_list)
+        if not (config.train_data_roots or (self.has_unlabeled and _is_self_supervised(config))):
             raise InputError("There is no training data. Give --train-data-roots, or run the command in a workspace.")
         self.earlier = earlier
         self.devices = Devices.chosen(config.gpus, config.processes)
         self.start_from = None if earlier and earlier.checkpoint else _starting_model(config.load_weights)
         self.template = self._template(config)
         self.settings = config.settings(self.template.default_settings())
+        if adapted_backbones.is_self_supervised(self.settings):
+            self.template, self.settings = adapted_backbones.for_its_backbone(self.template, self.settings)
+        elif self.has_unlabeled:
+            if (
+                any(source == "--train-type" for source, _ in config.layers)
+                and self.settings.algo_backend.train_type == INCREMENTAL
+            ):
+                raise InputError(f"--train-type {INCREMENTAL} uses no unlabelled images. Leave out one or the other.")
+            source = f"a {self.template.task_type} run with unlabelled images"
+            self.settings = with_values(self.settings, {"algo_backend.train_type": SEMI_SUPERVISED}, source)
         self.config = replace(
             config, task=self.template.task_type.name, seed=config.seed or 0, deterministic=bool(config.deterministic)
         )
@@ -44,20 +61,12 @@ class TrainPlan:
 
     def job(self, folder: Path, started: float) -> tuple[Job, LabelledData]:
         config, seed = self.config, self.config.seed or 0
-        assert config.train_data_roots is not None
         if seed < 0:
             raise InputError(f"--seed must not be negative, but is {seed}.")
-        labelled = load_training_data(
-            config.train_data_roots,
-            config.val_data_roots,
-            self.template.task_type,
-            seed=seed,
-            train_ann_files=config.train_ann_files,
-            val_ann_files=config.val_ann_files,
-        )
+        labelled = self._data()
         labelled.raise_or_warn()
-        train_items, val_items = labelled.subsets["train"], labelled.subsets["val"]
-        fingerprint = data_fingerprint(train_items, val_items)
+        train_items, val_items, unlabeled = (labelled.subsets.get(name, []) for name in ("train", "val", "unlabeled"))
+        fingerprint = data_fingerprint(train_items, val_items, unlabeled)
         if self.earlier:
             self.earlier.check_same_data(fingerprint)
         request = Request(
@@ -66,6 +75,7 @@ class TrainPlan:
             schema=labelled.schema,
             train=train_items,
             val=val_items,
+            unlabeled=unlabeled,
             folder=folder,
             devices=self.devices,
             seed=seed,
@@ -79,18 +89,69 @@ class TrainPlan:
         entries = config.entries(self.template, self.settings) | job.card.parameters
         return replace(job, notes={"config": entries, "data": fingerprint}), labelled
 
+    def _data(self) -> LabelledData:
+        config, task = self.config, self.template.task_type
+        roots = [*(config.train_data_roots or ()), *(config.val_data_roots or ())]
+        if adapted_backbones.is_self_supervised(self.settings):
+            folders = [*(config.train_data_roots or ()), *(config.unlabeled_data_roots or ())]
+            data = load_unlabeled(folders, config.unlabeled_file_list, task)
+            return replace(data, subsets={"train": data.subsets["unlabeled"]})
+        assert config.train_data_roots is not None
+        data = load_training_data(
+            config.train_data_roots,
+            config.val_data_roots,
+            task,
+            seed=config.seed or 0,
+            train_ann_files=config.train_ann_files,
+            val_ann_files=config.val_ann_files,
+            earlier=self._earlier_labels(),
+        )
+        if self.has_unlabeled and not any(problem.severity == "error" for problem in data.problems):
+            more = load_unlabeled(config.unlabeled_data_roots, config.unlabeled_file_list, task, data, roots)
+            data.subsets |= more.subsets
+            data.skipped |= more.skipped
+            data.problems += more.problems
+        return data
+
+    def _earlier_labels(self) -> EarlierLabels | None:
+        keep = getattr(self.settings.algo_backend, "keep_old_classes", None)
+        if not (keep and self.config.load_weights):
+            return None
+        card = self.start_from.card if self.start_from else self.earlier and self.earlier.card
+        assert card is not None
+        schema = LabelSchemaMapper.backward(card.label_schema)
+        # A resumed run has the labels that it began with, whichever way they were chosen.
+        return EarlierLabels(schema, keep if self.start_from else "Always") if schema.get_groups() else None
+
     def _template(self, config: TrainConfig) -> ModelTemplate:
         if config.template is not None:
             return find_template(config.template, config.task)
-        if self.start_from is not None:
-            return find_template(installed_template(self.start_from.card.template_id).model_template_id, config.task)
-        assert config.train_data_roots is not None
-        task = parse_task_type(config.task) if config.task else detect_task(config.train_data_roots)
+        start = self.start_from.card if self.start_from else None
+        if start and (start.template_id != adapted_backbones.TEMPLATE_ID or _is_self_supervised(config)):
+            return find_template(installed_template(start.template_id).model_template_id, config.task)
+        if _is_self_supervised(config) and not config.task:
+            return installed_template(adapted_backbones.TEMPLATE_ID)
+        task = parse_task_type(config.task) if config.task else detect_task(config.train_data_roots or ())
         template = default_template(task, self.devices.kind)
+        if start:  # an adapted backbone: any template of the task that is built on it comes first
+            backbone = start.parameters["model"]["backbone"]
+            fitting = (
+                t
+                for t in [template, *installed_templates()]
+                if t.task_type == task and t.model_template_id != start.template_id
+            )
+            template = next((t for t in fitting if t.default_settings().model.backbone == backbone), template)
         logger.info(
             "Using the template %s, the default for %s on a %s.", template.model_template_id, task, self.devices.kind
         )
         return template
+
+
+def _is_self_supervised(config: TrainConfig) -> bool:
+    """Known before there is a template to read the parameters with."""
+    stated = [flatten(values).get("algo_backend.train_type") for _, values in config.layers]
+    named = str(next(filter(None, reversed(stated)), "")).casefold() == SELF_SUPERVISED.casefold()
+    return named or config.template == adapted_backbones.TEMPLATE_ID
 
 
 def _workspace_config(space: Workspace, stated: TrainConfig) -> TrainConfig:

@@ -23,9 +23,12 @@ def train(
     val_data_roots: Paths | None = None,
     train_ann_files: Paths | None = None,
     val_ann_files: Paths | None = None,
+    unlabeled_data_roots: Paths | None = None,
+    unlabeled_file_list: PathLike | None = None,
     data: PathLike | None = None,
     task: str | None = None,
     train_type: str | None = None,
+    check_labels: bool | None = None,
     load_weights: PathLike | None = None,
     resume_from: PathLike | None = None,
     output: PathLike | None = None,
@@ -47,9 +50,11 @@ def train(
     is_new_workspace = workspace is not None and not is_workspace(Path(workspace).expanduser())
     space = None if is_new_workspace else Workspace.find(workspace)
     earlier = None if resume_from is None else EarlierRun.at(resume_from)
-    roots = dict(zip(DATA_FIELDS, (train_data_roots, val_data_roots, train_ann_files, val_ann_files), strict=True))
+    given = train_data_roots, val_data_roots, train_ann_files, val_ann_files, unlabeled_data_roots, unlabeled_file_list
+    roots = dict(zip(DATA_FIELDS, given, strict=True))
     shorthands: dict[str, dict[str, Any]] = {
         "--train-type": {"algo_backend.train_type": train_type},
+        "--check-labels": {"algo_backend.enable_noisy_label_detection": check_labels},
         "--time-budget": {"learning_parameters.time_budget": time_budget},
         "--mem-cache-size": {"algo_backend.mem_cache_size": mem_cache_size},
     }

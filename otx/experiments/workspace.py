@@ -135,10 +135,6 @@ def read_data_file(path: PathLike) -> DataPaths:
             {key.replace("_", "-"): value for key, value in entries.items()} if isinstance(entries, dict) else entries
         )
         for key, value in _checked(spelt, _DATA_KEYS[subset], path, f"data.{subset}").items():
-            if value and subset == "unlabeled":
-                raise InputError(
-                    f"In {path}, data.{subset}.{key} is set, but training cannot use unlabelled images. Set it to null."
-                )
             if value:
                 paths[_argument(subset, key)] = absolute_paths(value, path.parent, f"In {path}, data.{subset}.{key}")
     return paths

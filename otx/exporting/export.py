@@ -3,12 +3,13 @@
 import io
 import logging
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from otx.api.errors import OTXError
-from otx.exporting.options import ExportOptions
+from otx.exporting.options import DEFAULT_OPSET, ExportOptions
 from otx.exporting.packing import Files, pack_onnx, pack_openvino
 from otx.exporting.recording import recorded_inputs
 from otx.exporting.tracing import store_weights_as_half, trace
@@ -32,6 +33,35 @@ def export_model(learner: Learner, description: OpenedCard, options: ExportOptio
     pipeline = description.pipeline
     graphs = torch_graphs(learner, _CPU, options.dump_features)
     examples = recorded_inputs(pipeline, graphs, pipeline.probes(), most=3)
+    models = _traced(graphs, examples, pipeline, options.opset)
+    precision = "FP16" if options.half_precision else "FP32"
+    card = replace(description.card, graphs=list(graphs), precision=precision, has_features=options.dump_features)
+    description = replace(description, card=card)
+    if options.export_type == "onnx":
+        for model in models.values() if options.half_precision else ():
+            store_weights_as_half(model)
+        files = pack_onnx(models, description)
+    else:
+        files = pack_openvino(_converted(models), description)
+    check_export(open_files(files, "The export", description.template), graphs, examples, pipeline)
+    return files
+
+
+def quantized_networks(learner: Learner, pipeline: Pipeline) -> dict[str, Any]:
+    """The OpenVINO graphs of a learner that holds quantizers. Scoring them is their check, as with any INT8 model."""
+    from openvino._offline_transformations import compress_quantize_weights_transformation
+
+    graphs = torch_graphs(learner, _CPU)
+    examples = recorded_inputs(pipeline, graphs, pipeline.probes(), most=2)
+    networks = _converted(_traced(graphs, examples, pipeline, DEFAULT_OPSET))
+    for network in networks.values():
+        compress_quantize_weights_transformation(network)
+    return networks
+
+
+def _traced(
+    graphs: dict[str, TorchGraph], examples: dict[str, list[Arrays]], pipeline: Pipeline, opset: int
+) -> dict[str, Any]:
     models = {}
     for name, graph in graphs.items():
         # Traced on two rows and checked on one and three, so that a batch size baked into the graph shows.
@@ -41,23 +71,14 @@ def export_model(learner: Learner, description: OpenedCard, options: ExportOptio
         free = {port: {0: "batch"} for port in (*tensors, *outputs) if pipeline.dynamic_batch}
         for port, axes in pipeline.free_axes(name).items():
             free[port] = free.get(port, {}) | {axis: f"{port}_{axis}" for axis in axes}
-        models[name] = trace(graph.module, tensors, outputs, free, options.opset)
-    precision = "FP16" if options.half_precision else "FP32"
-    card = replace(description.card, graphs=list(graphs), precision=precision, has_features=options.dump_features)
-    description = replace(description, card=card)
-    if options.export_type == "onnx":
-        for model in models.values() if options.half_precision else ():
-            store_weights_as_half(model)
-        files = pack_onnx(models, description)
-    else:
-        import openvino
+        models[name] = trace(graph.module, tensors, outputs, free, opset)
+    return models
 
-        networks = {
-            name: openvino.convert_model(io.BytesIO(model.SerializeToString())) for name, model in models.items()
-        }
-        files = pack_openvino(networks, description)
-    check_export(open_files(files, "The export", description.template), graphs, examples, pipeline)
-    return files
+
+def _converted(models: dict[str, Any]) -> dict[str, Any]:
+    import openvino
+
+    return {name: openvino.convert_model(io.BytesIO(model.SerializeToString())) for name, model in models.items()}
 
 
 def check_export(

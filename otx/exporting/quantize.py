@@ -35,6 +35,7 @@ class Recipe:
     weights_only: bool = False  # for transformers, whose activations have outliers in every block
 
 
+TRAINED = Recipe("the backbone, with quantization-aware training")
 RECIPES = (
     Recipe("all layers"),
     Recipe("the weights of matrix products", weights_only=True),
@@ -60,9 +61,17 @@ def check_quantizable(model: object, source: object) -> OpenVINOModel:
 
 
 def quantize(
-    model: OpenVINOModel, train: Sequence[Item], val: Sequence[Item], max_drop: float, report: Report
+    model: OpenVINOModel,
+    train: Sequence[Item],
+    val: Sequence[Item],
+    max_drop: float,
+    report: Report,
+    trained: dict[str, Any] | None = None,
 ) -> Quantized:
-    """Calibrates on the training items. The validation items decide whether a recipe is good enough."""
+    """Calibrates on the training items. The validation items decide whether a recipe is good enough.
+
+    `trained` are the graphs that quantization-aware training gave, which are tried first.
+    """
     description = model.description
     settings = description.settings.pot_parameters
     train, val = model.pipeline.arranged(train, val, description.card.seed)
@@ -76,12 +85,17 @@ def quantize(
     ranked = {name: cache(partial(layers_by_sensitivity, model.networks[name], inputs[name])) for name in inputs}
     attempts: list[dict[str, Any]] = []
     chosen, least_risk = None, math.inf
-    for recipe in (recipe for recipe in RECIPES if has_attention or not recipe.weights_only):
+    recipes = [recipe for recipe in RECIPES if has_attention or not recipe.weights_only]
+    for recipe in [TRAINED, *recipes] if trained else recipes:
         report(f"Quantizing {recipe.name}", 0, 1)
-        networks = {
-            name: _quantized(model.networks[name], rows, recipe, settings, ranked[name])
-            for name, rows in inputs.items()
-        }
+        networks = (
+            trained
+            if trained and recipe is TRAINED
+            else {
+                name: _quantized(model.networks[name], rows, recipe, settings, ranked[name])
+                for name, rows in inputs.items()
+            }
+        )
         found = _predicted(OpenVINOModel(description, networks), val, "Scoring the INT8 model", report)
         pipeline = model.pipeline.tuned(val, found)  # rounding shifts scores, and so the best thresholds
         after = pipeline.score(val, found)
@@ -92,8 +106,10 @@ def quantize(
         logger.info(message, recipe.name, metric, after[metric], before[metric], risk)
         if drop <= max_drop + _ROUNDING and risk < least_risk:
             chosen, least_risk = (recipe, networks, pipeline, after, drop), risk
-        if risk <= max_drop + _ROUNDING:
+        if (drop if recipe is TRAINED else risk) <= max_drop + _ROUNDING:
             break
+        if recipe is TRAINED:
+            logger.warning("Quantization-aware training could not keep within the allowed drop. Trying without it.")
     if chosen is None:
         least = before[metric] - max(attempt[metric] for attempt in attempts)
         raise OTXError(

@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,24 +29,33 @@ class _WithoutTorch:
 
 
 @contextmanager
-def quiet_nncf() -> Iterator[Any]:
-    with _IN_USE, _WithoutTorch():
+def quiet_nncf(with_torch: bool = False) -> Iterator[Any]:
+    with _IN_USE, nullcontext() if with_torch else _WithoutTorch():
         logger_class = logging.getLoggerClass()
-        import nncf
+        with _muted("torch.utils.cpp_extension"):  # it remarks on a missing CUDA when it is imported
+            import nncf
         from nncf.common.logging import track_progress
 
         logging.setLoggerClass(logger_class)  # the import replaces it for everyone
-        logger = logging.getLogger("nncf")
         bars = {name: getattr(track_progress, name) for name in ("Progress", "WeightedProgress")}
-        was_disabled, logger.disabled = logger.disabled, True
         for name, bar in bars.items():  # NNCF has no switch for its progress bars
             setattr(track_progress, name, partial(_hidden, bar))
         try:
-            yield nncf
+            with _muted("nncf"), _muted("torch.utils.cpp_extension"):
+                yield nncf
         finally:
-            logger.disabled = was_disabled
             for name, bar in bars.items():
                 setattr(track_progress, name, bar)
+
+
+@contextmanager
+def _muted(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _hidden(bar: Any, *columns: Any, **options: Any) -> Any:

@@ -23,6 +23,7 @@ from otx.runtime.clip_inputs import array_footage, footage_in, one_footage
 from otx.runtime.clips import Clip, Footage, FrameSequence
 from otx.runtime.images import ArraySource, to_uint8
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
+from otx.runtime.labelling.labeller import Labeller
 from otx.runtime.objects.detection import DetectionPipeline
 from otx.runtime.pipeline import Graphs, Pipeline
 from otx.runtime.probes import probe_items
@@ -69,6 +70,9 @@ class ClipPipeline(Pipeline):
             for name, footage in found
             for item in ([footage] if isinstance(footage, Item) else self._windows(name, footage))
         )
+
+    def labeller(self) -> Labeller:
+        return Pipeline.labeller(self)
 
     def input_count(self, path: Path) -> int:
         return 0

@@ -16,6 +16,8 @@ from otx.api.usecases.evaluation.metrics_helper import MetricsHelper
 from otx.runtime.images import resized
 from otx.runtime.input_sizes import choose_input_size
 from otx.runtime.items import Annotations, Array, Item, Prediction
+from otx.runtime.labelling.classes import ClassLabeller
+from otx.runtime.labelling.labeller import Labeller
 from otx.runtime.model_info import single_words
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 from otx.runtime.ranking import average_precision
@@ -100,6 +102,9 @@ class ClassificationPipeline(Pipeline):
     def condensed(self, item: Item, found: Prediction) -> Prediction:
         return Prediction(probabilities=found.probabilities)
 
+    def labeller(self) -> Labeller:
+        return ClassLabeller(self)
+
     def present(self, item: Item) -> Array:
         """Which labels are true of an item: its own, and their ancestors."""
         present = np.zeros(len(self.labels), bool)
@@ -119,11 +124,15 @@ class ClassificationPipeline(Pipeline):
         if not len(seen):
             raise InputError("None of the images has a label, so there is nothing to score. Give labelled data.")
         hits = (present & chosen).sum(0)[seen]
+        precisions = [average_precision(present[:, label], probabilities[:, label]) for label in seen]
         metrics = {
             "Accuracy": float(np.concatenate(verdicts).mean()),
-            "mAP": float(np.mean([average_precision(present[:, label], probabilities[:, label]) for label in seen])),
+            "mAP": float(np.mean(precisions)),
             "F1": float(np.mean(2 * hits / (present.sum(0) + chosen.sum(0))[seen])),
         }
+        for label, recall, precision in zip(seen, hits / present.sum(0)[seen], precisions, strict=True):
+            name, value = ("AP", precision) if label in self.independent else ("Recall", recall)
+            metrics[f"{name}/{self.labels[label]}"] = float(value)
         # Without exclusive groups, accuracy is mostly true negatives, and says little about rare labels.
         return metrics if self.exclusive else {"mAP": metrics["mAP"]} | metrics
 
@@ -180,7 +189,11 @@ class ClassificationPipeline(Pipeline):
         for group in self.exclusive:
             chosen[list(group)] = False
             chosen[group[int(probabilities[list(group)].argmax())]] = True
-        parents = np.array(self.parents)
+        return self.without_orphans(chosen)
+
+    def without_orphans(self, chosen: Array) -> Array:
+        """The chosen labels whose ancestors are all chosen too."""
+        parents, chosen = np.array(self.parents), chosen.copy()
         while (orphans := chosen & (parents != NO_PARENT) & ~chosen[parents]).any():
             chosen &= ~orphans
         return chosen

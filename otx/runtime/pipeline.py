@@ -15,6 +15,7 @@ from otx.api.errors import InputError
 from otx.runtime.images import estimate_intensity, to_uint8
 from otx.runtime.inputs import count_images, image_item, input_items
 from otx.runtime.items import Array, Arrays, Item, Prediction
+from otx.runtime.labelling.labeller import Labeller
 from otx.runtime.probes import probe_items
 from otx.runtime.records import prediction_record
 
@@ -107,6 +108,10 @@ class Pipeline(ABC):
     def record(self, item: Item, found: Prediction) -> dict[str, Any]:
         """A decided prediction as an item of predictions.json."""
         return prediction_record(item, found, self.labels)
+
+    def labeller(self) -> Labeller:
+        """What semi-supervised training and label help need."""
+        raise InputError("Label help serves classification, detection and both segmentations, but not this task.")
 
     def extra_files(self, settings: Any) -> dict[str, bytes]:
         """Further data that hosts of OTX 1.6 expect beside an export in a ModelEntity. otx never reads it."""

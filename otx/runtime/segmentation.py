@@ -18,6 +18,8 @@ from otx.runtime.blending import Mosaic
 from otx.runtime.images import resized
 from otx.runtime.input_sizes import choose_input_size
 from otx.runtime.items import IGNORED, Array, Arrays, Item, Prediction
+from otx.runtime.labelling.labeller import Labeller
+from otx.runtime.labelling.pixels import PixelLabeller
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 from otx.runtime.threads import chunks
 from otx.runtime.tiling import tile_windows
@@ -81,6 +83,9 @@ class SegmentationPipeline(Pipeline):
             return found
         assert found.index_map is not None and found.confidence_map is not None
         return replace(found, index_map=found.index_map * (found.confidence_map >= limit))
+
+    def labeller(self) -> Labeller:
+        return PixelLabeller(self.reported_labels())
 
     def reported_labels(self) -> list[str]:
         return [BACKGROUND, *self.labels]

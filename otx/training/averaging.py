@@ -10,15 +10,14 @@ _SHORTEST_HORIZON = 10
 
 
 class WeightAverage:
-    def __init__(self, module: nn.Module, horizon_steps: int) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self._live = [weight.data for weight in module.parameters() if weight.requires_grad]
         self._live += [buffer for buffer in module.buffers() if buffer.is_floating_point()]
         self.values = [tensor.clone() for tensor in self._live]
-        self._smallest_share = 1 / max(_SHORTEST_HORIZON, horizon_steps)
 
-    def update(self, step: int) -> None:
+    def update(self, step: int, horizon: int) -> None:
         # At first it follows closely, or it would remember mostly the starting point.
-        torch._foreach_lerp_(self.values, self._live, max(self._smallest_share, 9 / (10 + step)))
+        torch._foreach_lerp_(self.values, self._live, max(1 / max(_SHORTEST_HORIZON, horizon), 9 / (10 + step)))
 
     def load(self, values: list[Tensor]) -> None:
         torch._foreach_copy_(self.values, [value.to(self._live[0].device) for value in values])

@@ -84,10 +84,10 @@ class StoredFeatures(Sequence[list[Tensor]]):
         return self._store[index]["features"]
 
 
-def planned_views(examples: int, views: int, most: int, ranks: Ranks, seed: int) -> list[tuple[int, int]]:
+def planned_views(examples: int, views: range, most: int, ranks: Ranks, seed: int) -> list[tuple[int, int]]:
     """This rank's (view, index) pairs. Shuffled within a view, so that any first part is a fair sample."""
     order = generator(seed).permutation(examples)[:most].tolist()
-    pairs = [(view, index) for view in range(views) for index in order][:most]
+    pairs = [(view, index) for view in views for index in order][:most]
     return pairs[ranks.rank :: ranks.size] or [pairs[ranks.rank % len(pairs)]]
 
 

@@ -20,6 +20,11 @@ class Job:
     card: ModelCard
     train: Sequence[Item]
     val: Sequence[Item]
+    unlabeled: Sequence[Item] = ()
+    unlabeled_per_round: int = 0
+    remembered: Sequence[int] = ()  # labels that the starting model knows, and that the training items lack
+    doubts_labels: bool = False
+    goal: float | None = None  # a main metric that is good enough to stop at
     checkpoint_path: Path
     weights_path: Path  # holds the best model so far, from the first epoch on
     cache_bytes: int

@@ -85,6 +85,10 @@ class Learner(nn.Module, ABC):
         fitting = {name: value for name, value in weights.items() if name in own and own[name].shape == value.shape}
         self.load_state_dict(fitting, strict=False)
 
+    def remember(self, labels: Sequence[int]) -> bool:
+        """Prepare to keep adopted labels that have no examples, while the head is fitted. False if it cannot."""
+        return False
+
     def before_head_fit(self, features: Sequence[list[Tensor]], ranks: "Ranks") -> None:
         """Called on every rank with its cached features, one entry an example, before a new head is fitted."""
 

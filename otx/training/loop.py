@@ -2,22 +2,26 @@
 
 import logging
 import math
-import time
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from otx.data.cache import ImageCache
+from otx.runtime.items import Item
+from otx.runtime.pipeline import Pipeline
 from otx.runtime.threads import chunks, map_ahead
 from otx.training.averaging import WeightAverage
 from otx.training.events import EpochResult
-from otx.training.features import FeatureStore, StoredFeatures, fill_store, planned_views
+from otx.training.head_fit import HeadFit
 from otx.training.job import Job
-from otx.training.loading import collate, epoch_draws, rank_batch_size, shuffled
+from otx.training.loading import collate, epoch_draws, rank_batch_size
+from otx.training.pace import Pace
 from otx.training.ranks import Cancelled, Ranks
-from otx.training.seeding import deterministic_kernels, generator, seeded_torch
+from otx.training.seeding import deterministic_kernels, seeded_torch
+from otx.training.self_training import doubted_labels, with_pseudo_labels
 from otx.training.state import CANCELLED, RunState, rate_factor
 from otx.training.stepping import Stepper
 from otx.training.storage import StoredModel, load_checkpoint, save_checkpoint
@@ -26,7 +30,8 @@ from otx.training.validation import validate
 logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 300  # within a long epoch
-_FEATURES_SHARE, _HEAD_SHARE = 0.6, 0.95  # of the time budget, the most that may be spent when each ends
+# Of the time budget, the most that may be spent when each ends.
+_HEAD_SHARE, _TEACHER_SHARE, _LABELLING_SHARE = 0.95, 0.4, 0.65
 
 
 def run_job(job: Job, ranks: Ranks) -> RunState:
@@ -41,10 +46,11 @@ class Loop:
             self.learner = job.build().to(ranks.device)
         self.cache_share = job.cache_bytes // ranks.size // 2  # one half for images, the other for features
         images = ImageCache(self.cache_share)
-        self.streams = self.learner.streams(images.wrap(job.train))
-        self.val = images.wrap(job.val)
-        self.main_name, self.main = next(iter(self.streams.items()))
-        self.has_head_stage = self.learner.backbone is not None and self.settings.head_steps > 0
+        self.train, self.val, self.unlabeled = map(images.wrap, (job.train, job.val, job.unlabeled))
+        self._learn_from(self.train)
+        has_head_stage = self.learner.backbone is not None and self.settings.head_steps > 0
+        self.head_epochs = has_head_stage * (2 if self.unlabeled else 1)  # the second is on pseudo-labels too
+        self.teacher: StoredModel | None = None  # the model whose pseudo-labels are in use
         self.state = RunState()
         self.best: StoredModel | None = None
         self.stepper: Stepper | None = None
@@ -53,29 +59,31 @@ class Loop:
         if job.resume_from:
             self._restore()
         self.state.epoch_limit = self.settings.num_iters
-        self.earlier_seconds = self.state.seconds
-        self.saved_at = self.seconds
-
-    @property
-    def seconds(self) -> float:
-        return self.earlier_seconds + time.time() - self.job.started
+        self.pace = Pace(job, self.state, ranks)
+        self.saved_at = self.pace.seconds
 
     def run(self) -> RunState:
         try:
             if not any(weight.requires_grad for weight in self.learner.parameters()):
                 self.state.stop_reason = self._collect()
             else:
-                if self.has_head_stage and self.state.epoch == 0:
-                    self._fit_head()
+                self._fit_heads()
                 self.state.stop_reason = self._fine_tune()
+                self._doubt_labels()
+                if self.unlabeled and self.teacher is None and not self.job.resume_from:
+                    logger.warning("The run ended before it used the unlabelled images: %s.", self.state.stop_reason)
         except Cancelled:
             self.state.stop_reason = CANCELLED
             if self.stepper:
                 self._save_checkpoint()
         if self.ranks.is_first and (self.best is None or self.job.resume_from):
             (self.best or self._snapshot()).save(self.job.weights_path)
-        self.state.seconds = self.seconds
+        self.state.seconds = self.pace.seconds
         return self.state
+
+    def _learn_from(self, items: Sequence[Item]) -> None:
+        self.streams = self.learner.streams(items)
+        self.main_name, self.main = next(iter(self.streams.items()))
 
     def _collect(self) -> str:
         """One pass for a learner without gradients, in which each example is seen exactly once."""
@@ -86,87 +94,99 @@ class Loop:
             with torch.no_grad(), closing(loading):
                 for done, examples in enumerate(loading, 1):
                     self.learner.eval()({self.main_name: collate(examples, self.ranks.device)})
-                    self._report("Collecting features", done, len(groups), 0.7 * done / len(groups), epochs=1)
+                    self.pace.report("Collecting features", done, len(groups), 0.7 * done / len(groups), epochs=1)
                     if self.ranks.cancel_requested():
                         break
             self.ranks.stop_if_cancelled()
             self._finish_epoch("collect", 0.0)
         return "one pass"
 
-    def _fit_head(self) -> None:
-        assert self.learner.backbone is not None
-        frozen = [weight for weight in self.learner.backbone.parameters() if weight.requires_grad]
-        self.job.checkpoint_path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(FeatureStore(self.cache_share, self.job.checkpoint_path.parent)) as store:
-            self._cache_features(store)
-            if self.job.new_head:
-                self.learner.before_head_fit(StoredFeatures(store), self.ranks)
-            self.learner.backbone.requires_grad_(False)
-            self._step_head(store)
-            for weight in frozen:
-                weight.requires_grad_(True)
+    def _fit_heads(self) -> None:
+        state, views = self.state, self.settings.head_views
+        if self.job.remembered and state.epoch == 0:
+            state.is_remembering = bool(self.head_epochs) and self.learner.remember(self.job.remembered)
+            if not state.is_remembering:
+                logger.warning("This model cannot protect classes without images, and may forget them.")
+        if self.head_epochs and state.epoch == 0:
+            teaches = self.head_epochs == 2 and self.settings.num_iters > 1 and not state.is_remembering
+            self._fit_head(range(views), _TEACHER_SHARE if teaches else _HEAD_SHARE)
+        if self.head_epochs and state.epoch == 1:
+            self._doubt_labels()  # now, before fine-tuning learns the wrong ones by heart
+        if self.head_epochs == 2 and state.epoch == 1 and not state.reason_to_stop(self.settings):
+            self._pseudo_label(_LABELLING_SHARE)
+            self._fit_head(range(1, views + 1), _HEAD_SHARE)  # on the plain view it would learn only what it knows
+
+    def _fit_head(self, views: range, until: float) -> None:
+        HeadFit(self.learner, self.streams, self.pace).fit(views, until, self.cache_share)
         self._finish_epoch("head", self.settings.head_learning_rate)
-
-    def _cache_features(self, store: FeatureStore) -> None:
-        settings, began = self.settings, self.seconds
-        usable = settings.head_steps * settings.head_batch_size  # the head would never see more than these
-        pairs = planned_views(self.main.size, settings.head_views, usable, self.ranks, self.job.seed)
-
-        def go_on(done: int) -> bool:
-            self._report("Computing features", done, len(pairs), 0.6 * done / len(pairs))
-            self.state.validation_seconds = (self.seconds - began) / done * len(self.val) / self.ranks.size
-            # A first view of every image is worth more than anything else that the budget could buy.
-            share = _FEATURES_SHARE if pairs[min(done, len(pairs) - 1)][0] else _HEAD_SHARE - 0.05
-            return self._budget_used() < share and not self.ranks.cancel_requested()
-
-        assert self.learner.backbone is not None
-        fill_store(
-            store, self.learner.backbone, self.main, pairs, self.ranks.device, self.job.seed, self._threads, go_on
-        )
-        self.ranks.stop_if_cancelled()
-        if len(store) < len(pairs) and pairs[len(store)][0] == 0:
-            logger.warning("The time budget lets the head see only %d%% of the images.", 100 * len(store) / len(pairs))
-
-    def _step_head(self, store: FeatureStore) -> None:
-        steps, ranks = self.settings.head_steps, self.ranks
-        batch = rank_batch_size(self.settings.head_batch_size, self.main.size * self.settings.head_views, ranks)
-        order = shuffled(len(store), steps * batch, generator(self.job.seed, 0, ranks.rank)).reshape(steps, batch)
-        stepper = Stepper(self.learner, self.settings, ranks)
-        (began,) = ranks.largest(self._budget_used())
-        by_clock = 0.0
-        for step, indices in enumerate(order):
-            factor = rate_factor(step, steps // 20, max(step / steps, by_clock))
-            draw = {self.main_name: [store[index] for index in indices]}
-            self._note(stepper.step(draw, self.settings.head_learning_rate * factor, (self.job.seed, 0, step)))
-            self._report("Fitting the head", step + 1, steps, 0.6 + 0.25 * (step + 1) / steps)
-            cancelled, used = ranks.largest(ranks.cancel_requested(), self._budget_used())
-            if cancelled:
-                raise Cancelled
-            by_clock = (used - began) / max(_HEAD_SHARE - began, 0.05)
-            if by_clock >= 1:
-                break
 
     def _fine_tune(self) -> str:
         state, settings = self.state, self.settings
-        batch = rank_batch_size(settings.batch_size, self.main.size, self.ranks)
-        steps = math.ceil(self.main.size / (batch * self.ranks.size))
-        # A run that resumes with another batch size or rank count goes on from the same example.
-        state.step = min(steps, state.step * state.examples_per_step // (batch * self.ranks.size))
-        state.examples_per_step = batch * self.ranks.size
-        while not (reason := state.reason_to_stop(settings)):
+        while not (reason := state.reason_to_stop(settings, self.job.goal)):
             # An epoch that could train for less time than it validates is not worth starting.
-            if state.epoch and self.ranks.largest(self._budget_used(validations=2))[0] >= 1:
+            if state.epoch and self.ranks.largest(self.pace.budget_used(validations=2))[0] >= 1:
                 return "time budget"
+            self._pseudo_label(_HEAD_SHARE)
+            batch = rank_batch_size(settings.batch_size, self.main.size, self.ranks)
+            steps = math.ceil(self.main.size / (batch * self.ranks.size))
+            # A run that resumes with another batch size or rank count goes on from the same example.
+            state.step = min(steps, state.step * state.examples_per_step // (batch * self.ranks.size))
+            state.examples_per_step = batch * self.ranks.size
             if self.stepper is None:
-                self._begin_tuning(steps)
+                self._begin_tuning()
             self._tune_epoch(batch, steps)
         return reason
 
-    def _begin_tuning(self, steps: int) -> None:
+    def _pseudo_label(self, until: float) -> None:
+        """The best model so far is the teacher. So a resumed run has the same labels, without having stored them."""
+        if not self.unlabeled or self.best is self.teacher:
+            return
+        # A round that the time budget would cut short is worse than the labels that there are.
+        cost = (
+            self.state.validation_seconds
+            * min(len(self.unlabeled), self.job.unlabeled_per_round)
+            / max(1, len(self.val))
+        )
+        if self.teacher and self.settings.time_budget:
+            (finish,) = self.ranks.largest(self.pace.budget_used() + 3 * cost / self.settings.time_budget)
+            if finish > until:
+                return
+        keys = (self.job.seed, sum(result.is_best for result in self.state.results()))
+        with self._as_best() as pipeline:
+            items = with_pseudo_labels(
+                self.learner,
+                pipeline,
+                self.train,
+                self.unlabeled,
+                self.job.unlabeled_per_round,
+                keys,
+                self.ranks,
+                lambda: self.pace.budget_used() < until,
+            )
+        self.teacher = self.best
+        self._learn_from(items)
+
+    def _doubt_labels(self) -> None:
+        if self.job.doubts_labels and self.state.doubts is None:
+            with self._as_best() as pipeline:
+                self.state.doubts = doubted_labels(self.learner, pipeline, [*self.train, *self.val], self.ranks)
+
+    @contextmanager
+    def _as_best(self) -> Iterator[Pipeline]:
+        """The learner holds the best weights so far, and then its own again. Gives the pipeline that goes with them."""
+        assert self.best is not None
+        own = self._snapshot()
+        self.learner.load_state_dict(self.best.weights)
+        try:
+            yield replace(self.job.pipeline, **self.best.card.pipeline)
+        finally:
+            self.learner.load_state_dict(own.weights)
+
+    def _begin_tuning(self) -> None:
         self.stepper = Stepper(self.learner, self.settings, self.ranks)
-        self.average = WeightAverage(self.learner, steps) if self.settings.weight_averaging else None
+        self.average = WeightAverage(self.learner) if self.settings.weight_averaging else None
         if self.tuning_state is None:
-            self.state.tuning_began = self.ranks.largest(self.seconds)[0]
+            self.state.tuning_began = self.ranks.largest(self.pace.seconds)[0]
             return
         self.stepper.load_state_dict(self.tuning_state["stepper"])
         if self.average and self.tuning_state["average"]:
@@ -176,23 +196,23 @@ class Loop:
     def _tune_epoch(self, batch: int, steps: int) -> None:
         state, settings, ranks = self.state, self.settings, self.ranks
         assert self.stepper is not None
-        epochs = settings.num_iters - self.has_head_stage
+        epochs = settings.num_iters - self.head_epochs
         warmup = min(settings.learning_rate_warmup_iters, epochs * steps // 10)
         keys = (self.job.seed, state.epoch + 1)
-        rate, by_clock = 0.0, ranks.largest(self._tuning_time_used())[0]
+        rate, by_clock = 0.0, ranks.largest(self.pace.tuning_time_used())[0]
         with closing(epoch_draws(self.streams, batch, range(state.step, steps), ranks, keys, self._threads)) as draws:
             for draw in draws:
-                done = max((state.epoch - self.has_head_stage + state.step / steps) / epochs, by_clock)
+                done = max((state.epoch - self.head_epochs + state.step / steps) / epochs, by_clock)
                 shortened_warmup = 0 if by_clock > 0.1 else warmup
                 rate = settings.learning_rate * rate_factor(state.tuning_steps, shortened_warmup, done)
-                self._note(self.stepper.step(draw, rate, (*keys, state.step)))
+                self.state.note(self.stepper.step(draw, rate, (*keys, state.step)))
                 if self.average:
-                    self.average.update(state.tuning_steps)
+                    self.average.update(state.tuning_steps, horizon=steps)
                 state.step += 1
                 state.tuning_steps += 1
-                self._report(f"Epoch {state.epoch + 1}", state.step, steps, 0.9 * state.step / steps)
+                self.pace.report(f"Epoch {state.epoch + 1}", state.step, steps, 0.9 * state.step / steps)
                 cancelled, by_clock, unsaved = ranks.largest(
-                    ranks.cancel_requested(), self._tuning_time_used(), self.seconds - self.saved_at
+                    ranks.cancel_requested(), self.pace.tuning_time_used(), self.pace.seconds - self.saved_at
                 )
                 if cancelled:
                     raise Cancelled
@@ -203,60 +223,41 @@ class Loop:
         self._finish_epoch("fine-tune", rate, warming_up=state.tuning_steps <= warmup)
 
     def _finish_epoch(self, stage: str, learning_rate: float, warming_up: bool = False) -> None:
-        state, began = self.state, self.seconds
+        state, began = self.state, self.pace.seconds
         with torch.no_grad():
             self.learner.after_epoch(self.ranks)
         self.ranks.copy_from_first([*self.learner.buffers(), *(self.average.values if self.average else ())])
         with self.average.applied() if self.average else nullcontext():
             result = validate(self.learner, self.job.pipeline, self.val, self.ranks) if self.val else None
             is_best = state.judge(result.merit if result else None, self.settings, warming_up)
-            if is_best and self.ranks.is_first:
+            if is_best:
                 self.best = self._snapshot()
                 if result:
                     card = replace(self.job.card.with_pipeline(result.pipeline), validation=result.metrics)
                     self.best = replace(self.best, card=card)
-                self.best.save(self.job.weights_path)
+                if self.ranks.is_first:
+                    self.best.save(self.job.weights_path)
         names = state.losses[0] if state.losses else ()
         losses = {name: sum(entry[name] for entry in state.losses) / len(state.losses) for name in names}
         metrics = result.metrics if result else {}
-        epoch = EpochResult(state.epoch, stage, self.seconds, learning_rate, losses, metrics, is_best)
+        epoch = EpochResult(state.epoch, stage, self.pace.seconds, learning_rate, losses, metrics, is_best)
         state.losses = []
         state.history.append(asdict(epoch))
         self._save_checkpoint()
-        state.validation_seconds = self.seconds - began
+        state.validation_seconds = self.pace.seconds - began
         self.ranks.overall = max(self.ranks.overall, state.epoch / self.settings.num_iters)
         self.ranks.listener(epoch)
-
-    def _budget_used(self, validations: int = 1) -> float:
-        """The fraction of the time budget that will be gone once the validation still to come is done."""
-        budget = self.settings.time_budget
-        return (self.seconds + validations * self.state.validation_seconds) / budget if budget else 0.0
-
-    def _tuning_time_used(self) -> float:
-        if not self.settings.time_budget:
-            return 0.0
-        available = self.settings.time_budget - self.state.validation_seconds - self.state.tuning_began
-        return (self.seconds - self.state.tuning_began) / max(available, 1e-6)
 
     @property
     def _threads(self) -> int:
         return self.settings.num_workers
-
-    def _note(self, losses: dict[str, float] | None) -> None:
-        if losses is not None:
-            self.state.losses.append(losses)
-
-    def _report(self, activity: str, done: int, total: int, of_epoch: float, epochs: int | None = None) -> None:
-        by_epochs = (self.state.epoch + of_epoch) / (epochs or self.settings.num_iters)
-        self.ranks.overall = min(1.0, max(self.ranks.overall, by_epochs, self._budget_used(validations=0)))
-        self.ranks.report(activity, done, total)
 
     def _snapshot(self) -> StoredModel:
         weights = {name: value.detach().to("cpu", copy=True) for name, value in self.learner.state_dict().items()}
         return StoredModel(self.job.card, weights)
 
     def _save_checkpoint(self) -> None:
-        self.saved_at = self.state.seconds = self.seconds
+        self.saved_at = self.state.seconds = self.pace.seconds
         if not self.ranks.is_first:
             return
         tuning = self.stepper and {

@@ -33,10 +33,17 @@ class RunState:
     epoch_limit: int = 0
     losses: list[dict[str, float]] = field(default_factory=list)  # of the epoch under way
     history: list[dict[str, Any]] = field(default_factory=list)
+    is_remembering: bool = False  # old classes without images, whose features must stay as they are
+    doubts: list[dict[str, Any]] | None = None
     stop_reason: str = ""
 
     def results(self) -> list[EpochResult]:
         return [EpochResult(**entry) for entry in self.history]
+
+    def note(self, losses: dict[str, float] | None) -> None:
+        """A step's losses; None if it was skipped."""
+        if losses is not None:
+            self.losses.append(losses)
 
     def judge(self, merit: list[float] | None, settings: LoopParameters, warming_up: bool) -> bool:
         """Count an epoch, and say whether its model is the one to keep. Without a merit, the last one is."""
@@ -54,7 +61,11 @@ class RunState:
             self.best_merit = merit
         return is_best
 
-    def reason_to_stop(self, settings: LoopParameters) -> str:
+    def reason_to_stop(self, settings: LoopParameters, goal: float | None = None) -> str:
+        if goal is not None and self.best_merit and self.best_merit[0] >= goal:
+            return "goal reached"
+        if self.is_remembering and self.epoch:
+            return "fine-tuning would forget the classes without images"
         if self.epoch >= settings.num_iters:
             return "epoch limit"
         if settings.enable_early_stopping and self.stale_epochs >= max(1, settings.early_stop_patience):

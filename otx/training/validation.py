@@ -1,11 +1,11 @@
 """Scoring a learner on the validation items, shared out between the ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from otx.runtime.items import Item
-from otx.runtime.model import predictions
+from otx.runtime.items import Item, Prediction
+from otx.runtime.model import Answer, predictions
 from otx.runtime.pipeline import Pipeline
 from otx.training.graphs import torch_graphs
 from otx.training.learner import Learner
@@ -22,18 +22,32 @@ class Validation:
 
 
 def validate(learner: Learner, pipeline: Pipeline, items: Sequence[Item], ranks: Ranks) -> Validation:
-    """Each item is predicted on exactly one rank, and every rank scores them all."""
-    own = items[ranks.rank :: ranks.size]
-    found = []
-    for item, prediction in predictions(pipeline, torch_graphs(learner, ranks.device), own, BATCH, threads=0):
-        found.append(pipeline.condensed(item, prediction))
-        ranks.report("Validating", len(found), len(own))
-        if ranks.cancel_requested():
-            break
-    ranks.stop_if_cancelled()
-    shards = ranks.gather(found)
-    found = [shards[index % ranks.size][index // ranks.size] for index in range(len(items))]
+    found = [one for _, one in shared_answers(learner, pipeline, items, ranks, pipeline.condensed, "Validating")]
     tuned = pipeline.tuned(items, found)
     metrics = {name: float(value) for name, value in tuned.score(items, found).items()}
     merit = [next(iter(metrics.values())), float(tuned.tiebreak(items, found))]
     return Validation(metrics, tuned, [-math.inf] * 2 if any(map(math.isnan, merit)) else merit)
+
+
+def shared_answers(
+    learner: Learner,
+    pipeline: Pipeline,
+    items: Sequence[Item],
+    ranks: Ranks,
+    condensed: Callable[[Item, Prediction], Prediction],
+    activity: str,
+    with_features: bool = False,
+    go_on: Callable[[], bool] = lambda: True,
+) -> list[Answer]:
+    """Each item is predicted on exactly one rank, for as long as `go_on` allows, and every rank gets all answers."""
+    own, found = range(ranks.rank, len(items), ranks.size), {}
+    graphs = torch_graphs(learner, ranks.device, with_features)
+    answers = predictions(pipeline, graphs, (items[index] for index in own), BATCH, threads=0)
+    for index, (item, prediction) in zip(own, answers, strict=True):
+        found[index] = condensed(item, prediction)
+        ranks.report(activity, len(found), len(own))
+        if ranks.cancel_requested() or not go_on():
+            break
+    ranks.stop_if_cancelled()
+    merged = {index: one for shard in ranks.gather(found) for index, one in shard.items()}
+    return [(items[index], merged[index]) for index in sorted(merged)]

@@ -161,7 +161,7 @@ def test_ranks_draw_full_batches_that_cover_the_data(examples, wanted, size):
     counts = np.bincount([example["index"] for draw in draws for example in draw], minlength=examples)
     assert {len(draw) for draw in draws} == {batch}
     assert counts.min() >= max(1, counts.max() - 1)
-    shards = [planned_views(examples, 2, 1000, Ranks(CPU, rank, size), 0) for rank in range(size)]
+    shards = [planned_views(examples, range(2), 1000, Ranks(CPU, rank, size), 0) for rank in range(size)]
     assert all(shards)
     assert {pair for shard in shards for pair in shard} == {(view, n) for view in range(2) for n in range(examples)}
 

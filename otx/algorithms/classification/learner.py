@@ -1,6 +1,9 @@
 """Training a classifier."""
 
+import logging
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from otx.algorithms.augment import image_tensor, whole_view
+from otx.algorithms.classification.memory import FeatureMemory
 from otx.algorithms.classification.network import ClassifierGraph, Head, PooledBackbone
 from otx.algorithms.classification.parameters import ClassificationParameters
 from otx.runtime.classification import ClassificationPipeline
@@ -16,7 +20,9 @@ from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Example, Learner, Stream, with_rows_by_label
 from otx.training.ranks import Ranks
 
-_REFERENCE_WIDTH = 256
+logger = logging.getLogger(__name__)
+
+_MEMORY = "memory.packed"
 _SMALLEST_DEVIATION = 0.1  # of the mean one: a channel that is silent on the training set must not be amplified
 
 
@@ -29,6 +35,8 @@ class ClassificationLearner(Learner):
         self.settings: ClassificationParameters = blueprint.settings
         self.pipeline: ClassificationPipeline = blueprint.pipeline
         self.build(blueprint)
+        self.memory = FeatureMemory(len(self.pipeline.labels), len(self.head.centre))
+        self.remembered: list[int] = []
 
     def build(self, blueprint: Blueprint) -> None:
         self.backbone = backbone = PooledBackbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)
@@ -51,8 +59,14 @@ class ClassificationLearner(Learner):
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         batch = batches["labeled"]
-        logits = self.logits(self.features(batch)).float()
-        present, known = torch.stack(batch["present"]).float(), torch.stack(batch["known"])
+        features, present, known = self.features(batch), torch.stack(batch["present"]), torch.stack(batch["known"])
+        logits = self.logits(features).float()
+        self.memory.add(features[0], present)
+        if self.remembered:
+            logits, present, known = map(
+                torch.cat, zip((logits, present, known), self._replayed(len(logits)), strict=True)
+            )
+        present = present.float()
         smoothing = self.settings.learning_parameters.label_smoothing
         losses = []
         for group in map(list, self.pipeline.exclusive):
@@ -82,8 +96,34 @@ class ClassificationLearner(Learner):
         deviation = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
         deviation = deviation.clamp(min=max(1e-6, _SMALLEST_DEVIATION * float(deviation.mean())))
         self.head.centre.copy_(total / count)
-        self.head.scale.copy_((_REFERENCE_WIDTH / width) ** 0.5 / deviation)
+        self.head.scale.copy_(self.head.typical_size / deviation)
 
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
         own = {name: value for name, value in self.state_dict().items() if "head.linear." in name}
-        super().adopt(with_rows_by_label(weights, labels, own, self.pipeline.labels), labels)
+        stored = {**weights, _MEMORY: self.memory.resized(weights[_MEMORY])} if _MEMORY in weights else weights
+        own[_MEMORY] = self.memory.packed
+        super().adopt(with_rows_by_label(stored, labels, own, self.pipeline.labels), labels)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """The first release kept no feature vectors."""
+        return super().load_state_dict({_MEMORY: self.memory.packed, **state_dict}, strict, assign)
+
+    def remember(self, labels: Sequence[int]) -> bool:
+        """A label that excludes no other needs no examples: as it is unknown in every image, its weights stay."""
+        self.remembered = [label for label in labels if label not in self.pipeline.independent]
+        if lacking := [label for label in self.remembered if not self.memory.packed[label].any()]:
+            logger.warning(
+                "The starting model kept no features of %d old classes, which may lose much. "
+                "Train it for one epoch on its own data first, or add some of their images.",
+                len(lacking),
+            )
+            self.memory.invent(lacking, self.head)
+        return True
+
+    def _replayed(self, batch_size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits, truth and what is known, for as many stored vectors of each old class as a new class has images."""
+        count, device = len(self.pipeline.labels), self.head.centre.device
+        ratio = min(len(self.remembered) / max(1, count - len(self.remembered)), 8)
+        vectors, labels = self.memory.drawn(torch.tensor(self.remembered, device=device), math.ceil(batch_size * ratio))
+        present = functional.one_hot(labels, count).bool()
+        return self.head(vectors)["logits"].float(), present, torch.zeros(present.shape, device=device)

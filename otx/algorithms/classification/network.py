@@ -12,6 +12,7 @@ from otx.algorithms.parameters import ModelParameters
 # The last layer is specialised to its pretraining; earlier ones add the texture and shape that new classes may need.
 _BLOCKS = (-7, -5, -3, -1)
 _STAGES = (-2, -1)
+_REFERENCE_WIDTH = 256
 
 
 class PooledBackbone(nn.Module):
@@ -39,6 +40,7 @@ class Head(nn.Module):
         super().__init__()
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
+        self.typical_size = (_REFERENCE_WIDTH / width) ** 0.5  # of a standardised feature
         self.linear = nn.Linear(width, labels)
         nn.init.normal_(self.linear.weight, std=0.1 / width**0.5)
         nn.init.zeros_(self.linear.bias)

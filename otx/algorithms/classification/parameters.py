@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from otx.algorithms.clip_parameters import ClipModelParameters, Windows
-from otx.algorithms.parameters import LearningParameters, TaskParameters
+from otx.algorithms.parameters import FewLabelsBackend, LearningParameters, TaskParameters
 from otx.api.parameters import group, setting
 
 
@@ -13,7 +13,9 @@ class ClassificationLearning(LearningParameters):
     head_steps: int = 400
     head_batch_size: int = 128
     label_smoothing: float = setting(0.1, "How much of each target is spread over the other labels.", low=0, high=0.9)
-    unlabeled_batch_size: int = setting(32, "Training uses labelled images only.", low=1, high=2048, unused=True)
+    unlabeled_batch_size: int = setting(
+        32, "Labelled and unlabelled images share each batch.", low=1, high=2048, unused=True
+    )
     max_num_epochs: int = setting(200, "num_iters is the limit.", low=1, high=1000, unused=True)
     enable_supcon: bool = setting(False, "There is no contrastive loss.", unused=True)
 
@@ -28,6 +30,7 @@ class Postprocessing:
 @dataclass(frozen=True)
 class ClassificationParameters(TaskParameters):
     learning_parameters: ClassificationLearning = group(ClassificationLearning, "How the model is trained.")
+    algo_backend: FewLabelsBackend = group(FewLabelsBackend, "The kind of training, and its memory.")
     postprocessing: Postprocessing = group(Postprocessing, "From scores to labels.")
 
 
@@ -37,6 +40,7 @@ class ActionPostprocessing(Windows, Postprocessing):
 
 
 @dataclass(frozen=True)
-class ActionClassificationParameters(ClassificationParameters):
+class ActionClassificationParameters(TaskParameters):
     model: ClipModelParameters = group(ClipModelParameters, "The network.")
+    learning_parameters: ClassificationLearning = group(ClassificationLearning, "How the model is trained.")
     postprocessing: ActionPostprocessing = group(ActionPostprocessing, "From scores to labels.")

@@ -13,12 +13,14 @@ from otx.algorithms.detection.decoding import Peaks, RotatedOutputs, UprightOutp
 from otx.algorithms.detection.examples import object_stream
 from otx.algorithms.detection.geometry import Geometry, Rotated, Upright
 from otx.algorithms.detection.network import STRIDES, Dense, Grid, Head, by_cell, choose_strides
+from otx.algorithms.remembering import EarlierHead
 from otx.api.errors import InputError
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Learner, Stream, with_rows_by_label
 
 _BOX_WEIGHT, _CLASS_WEIGHT = 2.0, 0.5
+_MEMORY_WEIGHT = 4.0
 _CANDIDATES_PER_OBJECT = 2
 
 
@@ -40,6 +42,7 @@ class Detector(Learner):
     backbone: nn.Module
     geometry: Geometry = Upright()
     needs_finest_map = False
+    earlier: EarlierHead | None = None
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
@@ -70,13 +73,19 @@ class Detector(Learner):
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         batch = batches["labeled"]
         maps = self.features(batch)
+        if self.earlier:
+            self.earlier.hold_statistics()
         dense = self.head(maps[-len(self.grid.shapes) :], self.grid.shapes)
         logits, codes = by_cell(dense.logits), by_cell(dense.codes)
         shapes = self.geometry.shapes(codes, self.grid.centres, self.grid.strides)
         images = torch.cat([torch.full_like(labels, image) for image, labels in enumerate(batch["labels"])])
         objects = Objects(images, *(torch.cat(batch[key]) for key in ("labels", "boxes", self.geometry.target_key)))
         assignment = assign(logits, shapes, objects, self.grid, self.geometry)
-        return self.losses(Step(batch, maps, dense, logits, codes, shapes, objects, assignment))
+        step = Step(batch, maps, dense, logits, codes, shapes, objects, assignment)
+        if self.earlier is None:
+            return self.losses(step)
+        before = self.earlier(maps[-len(self.grid.shapes) :], self.grid.shapes)
+        return self.losses(step) | {"memory": self.memory_loss(step, before, self.earlier.labels)}
 
     def losses(self, step: Step) -> dict[str, Tensor]:
         rows, columns = step.assignment.quality.nonzero(as_tuple=True)
@@ -113,6 +122,19 @@ class Detector(Learner):
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
         own = self.head.classifier.state_dict(prefix="head.classifier.")
         super().adopt(with_rows_by_label(weights, labels, own, self.pipeline.labels), labels)
+
+    def remember(self, labels: Sequence[int]) -> bool:
+        self.earlier = EarlierHead(self.head, labels)
+        return True
+
+    def memory_loss(self, step: Step, before: Dense, labels: list[int]) -> Tensor:
+        """The old classes' scores stay everywhere, and their boxes wherever the earlier head saw one."""
+        wanted, logits = by_cell(before.logits)[..., labels], step.logits[..., labels]
+        seen = wanted.sigmoid().amax(dim=2)
+        drift = (logits - wanted).square().mean(dim=2)
+        moved = (step.codes - by_cell(before.codes)).abs().mean(dim=2)
+        where_seen = ((drift + moved) * seen.square()).sum() / seen.square().sum().clamp(min=1)
+        return _MEMORY_WEIGHT * (drift.mean() + where_seen)
 
     def _checked(self, step: Step) -> Tensor:
         """Where the absence of an object is known."""

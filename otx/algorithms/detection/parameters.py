@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 
 from otx.algorithms.clip_parameters import ClipModelParameters, Windows
-from otx.algorithms.parameters import AugmentationParameters, LearningParameters, ModelParameters, TaskParameters
+from otx.algorithms.parameters import (
+    AugmentationParameters,
+    BackendParameters,
+    FewLabelsBackend,
+    LearningParameters,
+    ModelParameters,
+    TaskParameters,
+)
 from otx.api.parameters import group, setting
 from otx.runtime.objects.thresholds import checked_class_thresholds
 
@@ -77,6 +84,7 @@ class ObjectParameters(TaskParameters):
 
     learning_parameters: ObjectLearningParameters = group(ObjectLearningParameters, "How the model is trained.")
     augmentation: ObjectAugmentation = group(ObjectAugmentation, "How training images are varied.")
+    algo_backend: BackendParameters = group(FewLabelsBackend, "The kind of training, and its memory.")
     postprocessing: Postprocessing = group(Postprocessing, "Which candidates are reported.")
     tiling_parameters: TilingParameters = group(TilingParameters, "How large images are cut up.")
 
@@ -108,4 +116,5 @@ class ActionPostprocessing(Windows, Postprocessing):
 @dataclass(frozen=True)
 class ActionDetectionParameters(ObjectParameters):
     model: ActionModelParameters = group(ActionModelParameters, "The network.")
+    algo_backend: BackendParameters = group(BackendParameters, "The kind of training, and its memory.")
     postprocessing: ActionPostprocessing = group(ActionPostprocessing, "Which candidates are reported.")

@@ -1,18 +1,24 @@
 """Instance segmentation: the detector, and a mask for each box."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from otx.algorithms.detection.decoding import at_cells
 from otx.algorithms.detection.detector import Detector, DetectorGraph, Step
 from otx.algorithms.detection.geometry import box_grid
 from otx.algorithms.detection.mask_head import MASK_SIDE, MaskHead
+from otx.algorithms.detection.network import Dense, by_cell
+from otx.algorithms.remembering import EarlierHead
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Blueprint
 
 _MASKS_PER_IMAGE = 24  # that a step learns from; examples list their objects in random order
 _USABLE_OVERLAP = 0.5
+_REMEMBERED_MASKS = 8
 
 
 class Segmenter(Detector):
@@ -23,10 +29,27 @@ class Segmenter(Detector):
         self.mask_head = MaskHead(self.pipeline.input_size, self.channels[0], self.settings.model.head_width)
 
     def losses(self, step: Step) -> dict[str, Tensor]:
+        if self.earlier:
+            self.earlier_masks.hold_statistics()
         return super().losses(step) | {"mask": self._mask_loss(step)}
 
     def graphs(self, with_features: bool) -> dict[str, nn.Module]:
         return {MAIN_GRAPH: DetectorGraph(self, with_features, self.mask_head)}
+
+    def remember(self, labels: Sequence[int]) -> bool:
+        self.earlier_masks = EarlierHead(self.mask_head, labels)
+        return super().remember(labels)
+
+    def memory_loss(self, step: Step, before: Dense, labels: list[int]) -> Tensor:
+        """The masks stay too, in the boxes that the earlier head was surest of."""
+        seen, cells = by_cell(before.logits)[..., labels].amax(dim=2).sigmoid().topk(_REMEMBERED_MASKS, dim=1)
+        boxes = self.geometry.shapes(
+            at_cells(by_cell(before.codes), cells), self.grid.centres[cells], self.grid.strides[cells]
+        )
+        wanted = self.earlier_masks(step.maps[0], before, boxes, cells).float().sigmoid()
+        logits = self.mask_head(step.maps[0], step.dense, boxes, cells).float()
+        entropy = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(dim=(2, 3))
+        return super().memory_loss(step, before, labels) + 2 * (entropy * seen).sum() / seen.sum().clamp(min=1)
 
     def _mask_loss(self, step: Step) -> Tensor:
         objects, counts = step.objects, [len(labels) for labels in step.batch["labels"]]

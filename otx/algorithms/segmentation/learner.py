@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from otx.algorithms.remembering import EarlierHead
 from otx.algorithms.segmentation.examples import PixelExamples
 from otx.algorithms.segmentation.network import Decoder, Encoder, SegmentationGraph, enlarged
 from otx.runtime.items import IGNORED, Item
@@ -16,6 +17,7 @@ _IMPOSSIBLE = -1e4  # a logit that gets no probability and no gradient
 
 class SegmentationLearner(Learner):
     backbone: Encoder
+    earlier: EarlierHead | None = None
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
@@ -30,6 +32,8 @@ class SegmentationLearner(Learner):
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         batch = batches["labeled"]
+        if self.earlier:
+            return self._remembering_losses(batch, self.earlier)
         logits = self.decoder(self.features(batch)).float().contiguous()
         logits = logits.masked_fill(torch.stack(batch["unchecked"])[..., None, None], _IMPOSSIBLE)
         return pixel_losses(enlarged(logits, self.pipeline.input_size), torch.stack(batch["indices"]).long())
@@ -40,6 +44,21 @@ class SegmentationLearner(Learner):
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
         own = self.decoder.classifier.state_dict(prefix="decoder.classifier.")
         super().adopt(with_rows_by_label(weights, ["", *labels], own, ["", *self.pipeline.labels]), labels)
+
+    def remember(self, labels: Sequence[int]) -> bool:
+        self.earlier = EarlierHead(self.decoder, labels)
+        return True
+
+    def _remembering_losses(self, batch: Batch, earlier: EarlierHead) -> dict[str, Tensor]:
+        """The earlier decoder labels what the new masks call background, and the old classes keep their odds."""
+        earlier.hold_statistics()
+        maps, indices = self.features(batch), torch.stack(batch["indices"]).long()
+        old = indices.new_tensor([0, *(label + 1 for label in earlier.labels)])
+        logits, before = self.decoder(maps).float().contiguous(), earlier(maps).float()[:, old]
+        guessed = old[enlarged(before, self.pipeline.input_size).argmax(1)]
+        drift = logits[:, old] - before
+        losses = pixel_losses(enlarged(logits, self.pipeline.input_size), torch.where(indices == 0, guessed, indices))
+        return losses | {"memory": (drift - drift.mean(1, keepdim=True)).square().mean()}
 
 
 def pixel_losses(logits: Tensor, indices: Tensor) -> dict[str, Tensor]:

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from otx.algorithms.parameters import AugmentationParameters, LearningParameters, ModelParameters, TaskParameters
+from otx.algorithms.parameters import (
+    AugmentationParameters,
+    FewLabelsBackend,
+    LearningParameters,
+    ModelParameters,
+    TaskParameters,
+)
 from otx.api.parameters import group, setting
 
 
@@ -66,5 +72,6 @@ class SegmentationParameters(TaskParameters):
         SegmentationLearningParameters, "How the model is trained."
     )
     augmentation: SegmentationAugmentation = group(SegmentationAugmentation, "How training images are varied.")
+    algo_backend: FewLabelsBackend = group(FewLabelsBackend, "The kind of training, and its memory.")
     postprocessing: SegmentationPostprocessing = group(SegmentationPostprocessing, "How probabilities become a mask.")
     tiling_parameters: SegmentationTiling = group(SegmentationTiling, "How large images are cut up.")

@@ -29,6 +29,7 @@ __all__ = [
 ]
 
 FORMAT_VERSION = 1
+OPTIMIZING_TASK = "otx.algorithms.optimizing_task.OptimizingTask"
 EXPORTED_MODEL_TASK = "otx.algorithms.exported_task.ExportedModelTask"
 
 
@@ -190,6 +191,7 @@ def parse_model_template(model_template_path: str | os.PathLike[str]) -> ModelTe
     template = ModelTemplate(model_template_path=path, **values)
     if is_native:
         template.entrypoints.openvino = template.entrypoints.openvino or EXPORTED_MODEL_TASK
+        template.entrypoints.nncf = template.entrypoints.nncf or OPTIMIZING_TASK
         template.hyper_parameters.values = parameters
     else:
         where = f"In {path}, which has no format_version and so is read as in OTX 1.6, hyper_parameters"

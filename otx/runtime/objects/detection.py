@@ -16,6 +16,8 @@ from otx.api.errors import InputError, nearest_hint
 from otx.api.parameters import to_configurable
 from otx.api.usecases.evaluation.metrics_helper import MetricsHelper
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
+from otx.runtime.labelling.labeller import Labeller
+from otx.runtime.labelling.objects import ObjectLabeller
 from otx.runtime.objects import metrics
 from otx.runtime.objects.overlap import Overlap, box_areas, box_overlap, boxes_of, clipped, survivors
 from otx.runtime.objects.planning import COCO_OBJECT_LIMIT, counted, plan_for_objects
@@ -148,6 +150,9 @@ class DetectionPipeline(Pipeline):
     @staticmethod
     def performance(results: ResultSetEntity) -> Performance:
         return MetricsHelper.compute_f_measure(results).get_performance()
+
+    def labeller(self) -> Labeller:
+        return ObjectLabeller(self)
 
     def extra_files(self, settings: Any) -> dict[str, bytes]:
         return {

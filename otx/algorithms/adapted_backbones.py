@@ -1,0 +1,64 @@
+"""From any template to self-supervised training of its backbone, and from that backbone back into a template."""
+
+import logging
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from otx.algorithms.backbones import timm_name
+from otx.algorithms.parameters import SELF_SUPERVISED
+from otx.algorithms.torch_model import build_learner
+from otx.api.entities.model_template import ModelTemplate
+from otx.api.errors import InputError
+from otx.api.parameters import declared, with_values
+from otx.api.templates import installed_template
+from otx.runtime.card import OpenedCard
+from otx.training.learner import Learner
+from otx.training.storage import StoredModel
+
+logger = logging.getLogger(__name__)
+
+TEMPLATE_ID = "backbone-self-supervised"
+_PREFIX = "adapted.network."
+_OF_THE_BACKBONE = ("backbone", "pretrained", "pretrained_weights", "trainable_fraction")
+
+
+def is_self_supervised(settings: Any) -> bool:
+    return settings.algo_backend.train_type == SELF_SUPERVISED
+
+
+def for_its_backbone(template: ModelTemplate, settings: Any) -> tuple[ModelTemplate, Any]:
+    """The self-supervised template, with this one's backbone and with the parameters that the user has changed."""
+    if template.model_template_id == TEMPLATE_ID:
+        return template, settings
+    own = installed_template(TEMPLATE_ID)
+    known, defaults = declared(own.default_settings()), declared(template.default_settings())
+    values = {name: leaf.value for name, leaf in declared(settings).items() if leaf.value != defaults[name].value}
+    if idle := [name for name in values if name not in known]:
+        logger.warning("Self-supervised training has no use for %s.", ", ".join(idle))
+    values = {f"model.{name}": getattr(settings.model, name) for name in _OF_THE_BACKBONE} | values
+    # The step that suits a backbone's weights is the template's to know.
+    learning = settings.learning_parameters
+    step = learning.learning_rate * learning.backbone_rate_factor / known["learning_parameters.learning_rate"].value
+    values.setdefault("learning_parameters.backbone_rate_factor", min(step, 10))
+    return own, with_values(own.default_settings(), {n: v for n, v in values.items() if n in known}, "the parameters")
+
+
+def build_on_adapted(description: OpenedCard, adapted: StoredModel, source: object) -> Learner:
+    """A new model, in which the adapted weights stand in for the pretrained ones."""
+    model, theirs = description.settings.model, adapted.card.parameters["model"]["backbone"]
+    if timm_name(model.backbone).partition(".")[0] != timm_name(theirs).partition(".")[0]:
+        raise InputError(
+            f"{source}: has the backbone {theirs}, not {model.backbone}. "
+            f"Choose a template with that backbone, or add `params --model.backbone {theirs}`."
+        )
+    weights = {name.removeprefix(_PREFIX): value for name, value in adapted.weights.items() if name.startswith(_PREFIX)}
+    with tempfile.TemporaryDirectory(prefix="otx-") as folder:
+        save_file(
+            {name: value.contiguous() for name, value in weights.items()}, path := Path(folder) / "backbone.safetensors"
+        )
+        settings = replace(description.settings, model=replace(model, pretrained=True, pretrained_weights=str(path)))
+        return build_learner(replace(description, settings=settings), pretrained=True)

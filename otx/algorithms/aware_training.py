@@ -1,0 +1,99 @@
+"""From a torch model to INT8: quantization-aware training on the shared loop, and else post-training recipes."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from otx.algorithms.parameters import INCREMENTAL
+from otx.algorithms.preparing import CHECKPOINT_FILE, Request, job_for
+from otx.algorithms.quantized_backbones import add_quantizers, can_train_quantized
+from otx.algorithms.torch_model import TorchModel, restore_learner
+from otx.api.errors import InputError
+from otx.exporting.export import quantized_networks
+from otx.exporting.options import ExportOptions
+from otx.exporting.quantize import Quantized, check_quantizable, quantize
+from otx.runtime.card import ModelCard
+from otx.runtime.exported import open_files
+from otx.training.events import EpochResult, Event, Listener, Progress
+from otx.training.launch import launch
+from otx.training.learner import Learner
+from otx.training.state import CANCELLED
+from otx.training.storage import StoredModel, load_checkpoint, load_model
+
+logger = logging.getLogger(__name__)
+
+
+def to_int8(
+    model: TorchModel, request: Request, max_drop: float, listener: Listener, cancelled: Callable[[], bool]
+) -> Quantized | None:
+    """None if cancelled. The request's folder holds the checkpoint, and is removed once it has served."""
+    exported = open_files(model.export(ExportOptions()), "The export", request.template)
+    trained = None
+    if obstacle := _obstacle(model, request):
+        logger.info("There is no quantization-aware training, since %s.", obstacle)
+    elif (learner := _trained(model, request, listener, cancelled)) is None:
+        return None
+    else:
+        trained = quantized_networks(learner, model.pipeline)
+    result = quantize(
+        check_quantizable(exported, "The export"),
+        request.train,
+        request.val,
+        max_drop,
+        lambda activity, done, total: listener(Progress(activity, done, total)),
+        trained,
+    )
+    shutil.rmtree(request.folder, ignore_errors=True)
+    return result
+
+
+def _obstacle(model: TorchModel, request: Request) -> str:
+    shown = {label for item in request.train for label in item.truth.labels.tolist()}
+    if not request.settings.nncf_optimization.max_epochs:
+        return "nncf_optimization.max_epochs is 0"
+    if not can_train_quantized(model.learner):
+        return "this model has no timm backbone or learns without gradients"
+    if len(shown) < len(model.pipeline.labels) and not request.template.task_type.is_anomaly:
+        return "it would forget the classes that have no training images"
+    return ""
+
+
+def _trained(model: TorchModel, request: Request, listener: Listener, cancelled: Callable[[], bool]) -> Learner | None:
+    settings = request.settings
+    values = {
+        "learning_parameters.head_steps": 0,
+        "learning_parameters.num_iters": settings.nncf_optimization.max_epochs,
+        "learning_parameters.learning_rate": min(
+            1.0, max(1e-7, settings.learning_parameters.learning_rate * settings.nncf_optimization.learning_rate_factor)
+        ),
+        "learning_parameters.enable_early_stopping": False,
+        "learning_parameters.time_budget": 0,
+        "algo_backend.train_type": INCREMENTAL,
+    }
+    origin = model.description.card.validation
+    if request.resume_from:
+        run = load_checkpoint(request.resume_from)[1]
+        card = ModelCard.from_json(run["card"], request.resume_from)
+        if card.validation != origin:
+            raise InputError(f"{request.resume_from}: was made from another model. Leave out --resume.")
+        learner = restore_learner(StoredModel(card, run["weights"]), request.resume_from, request.template)
+    else:
+        (request.folder / CHECKPOINT_FILE).unlink(missing_ok=True)
+        learner = restore_learner(model.stored(), "The model", request.template)
+        train, _ = model.pipeline.arranged(request.train, request.val, request.seed)
+        order = np.random.default_rng(request.seed).permutation(len(train))[: settings.pot_parameters.stat_subset_size]
+        add_quantizers(learner, model.pipeline, [train[index] for index in order])
+    job = job_for(request, model.description.with_parameters(values, "nncf_optimization"), learner)
+    job = replace(job, goal=next(iter(origin.values()), None), doubts_labels=False)
+
+    def listen(event: Event) -> None:
+        if isinstance(event, EpochResult):
+            logger.info("%s", event)
+        listener(event)
+
+    if launch(job, request.devices, listen, cancelled).stop_reason == CANCELLED:
+        return None
+    return restore_learner(load_model(job.weights_path, job.weights_path), job.weights_path, request.template)

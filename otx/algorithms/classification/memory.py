@@ -1,0 +1,49 @@
+"""Feature vectors of each class, kept with the weights, so that classes can be added without the old images."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from otx.algorithms.classification.network import Head
+
+_MOST_VECTORS, _FEWEST_EACH, _MOST_EACH = 4096, 4, 64
+
+
+class FeatureMemory(nn.Module):
+    """The latest vectors that training saw: 16-bit floats held as bytes, which weight averaging leaves alone."""
+
+    packed: Tensor
+
+    def __init__(self, labels: int, width: int) -> None:
+        super().__init__()
+        each = min(max(_MOST_VECTORS // labels, _FEWEST_EACH), _MOST_EACH)
+        self.register_buffer("packed", torch.zeros(labels, each, 2 * width, dtype=torch.uint8))
+
+    @property
+    def vectors(self) -> Tensor:
+        return self.packed.view(torch.float16)
+
+    def add(self, vectors: Tensor, present: Tensor) -> None:
+        each = self.packed.shape[1]
+        for label in present.any(0).nonzero()[:, 0].tolist():
+            new = vectors.detach()[present[:, label]].clamp(-6e4, 6e4).half()
+            earlier = self.vectors[label] if self.packed[label].any() else new.repeat(each, 1)
+            self.vectors[label] = torch.cat([new, earlier])[:each]
+
+    def drawn(self, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Random vectors of these labels, and the label of each."""
+        chosen = labels[torch.randint(len(labels), (count,), device=labels.device)]
+        return self.vectors[chosen, torch.randint(self.packed.shape[1], (count,), device=labels.device)].float(), chosen
+
+    def resized(self, packed: Tensor) -> Tensor:
+        """Another memory's content, with as many vectors for each label as this one has."""
+        return packed[:, torch.arange(self.packed.shape[1]) % packed.shape[1]]
+
+    def invent(self, labels: Sequence[int], head: Head) -> None:
+        """For a model that kept none: noise around the smallest vector that its head takes for each label."""
+        rows, bias = head.linear.weight.detach()[list(labels)], head.linear.bias.detach()[list(labels)]
+        centres = (4 * (torch.eye(len(labels)).to(rows) - 1 / len(labels)) - bias) @ torch.linalg.pinv(rows).T
+        noise = torch.randn(len(labels), *self.vectors.shape[1:], generator=torch.Generator().manual_seed(0)).to(rows)
+        standardised = centres[:, None] + noise * head.typical_size
+        self.vectors[list(labels)] = (standardised / head.scale + head.centre).half()

@@ -1,0 +1,108 @@
+"""The one task for quantization-aware training, which `entrypoints.nncf` names for every family."""
+
+import time
+
+from otx.algorithms.aware_training import to_int8
+from otx.algorithms.exported_task import fill_optimized
+from otx.algorithms.model_task import stored_files
+from otx.algorithms.preparing import CHECKPOINT_FILE, Request
+from otx.algorithms.task import WEIGHTS_KEY, OTXTask
+from otx.api.entities.datasets import DatasetEntity
+from otx.api.entities.model import ModelEntity, ModelFormat, ModelOptimizationType, ModelPrecision
+from otx.api.entities.optimization_parameters import OptimizationParameters
+from otx.api.errors import InputError
+from otx.api.usecases.tasks.interfaces.export_interface import ExportType
+from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
+from otx.exporting.packing import Files
+from otx.runtime.exported import open_files
+from otx.runtime.model import Model
+from otx.training.events import Event, Progress
+from otx.training.learner import Blueprint, Learner
+
+_TRAINING_PERCENT = 90
+
+
+class OptimizingTask(OTXTask, IOptimizationTask):
+    """An optimized model holds the INT8 OpenVINO files, which this task then infers with and exports.
+
+    It also holds the weights that it was made from, as hosts of OTX 1.6 expect.
+    """
+
+    _files: Files | None = None
+    _int8: Model | None = None
+
+    @classmethod
+    def build_learner(cls, blueprint: Blueprint) -> Learner:
+        raise InputError("This task only optimizes. Name the family's own as the template's entrypoints.base.")
+
+    def optimize(
+        self,
+        optimization_type: OptimizationType,
+        dataset: DatasetEntity,
+        output_model: ModelEntity,
+        optimization_parameters: OptimizationParameters | None = None,
+    ) -> None:
+        if optimization_type is not OptimizationType.NNCF:
+            raise InputError("This task takes OptimizationType.NNCF. For POT, use entrypoints.openvino on an export.")
+        options, model = optimization_parameters or OptimizationParameters(), self._torch_model()
+        train, val = self._subsets_for(model, dataset)
+        description, folder, percent = model.description, self._folder() / "nncf", 0.0
+        request = Request(
+            template=self.template,
+            settings=description.settings,
+            schema=description.schema,
+            train=train,
+            val=val,
+            folder=folder,
+            devices=self.devices,
+            seed=description.card.seed,
+            deterministic=False,
+            started=time.time(),
+            resume_from=folder / CHECKPOINT_FILE if options.resume and (folder / CHECKPOINT_FILE).exists() else None,
+        )
+
+        def listen(event: Event) -> None:
+            nonlocal percent
+            if isinstance(event, Progress):
+                options.update_progress(percent := max(percent, _TRAINING_PERCENT * event.overall))
+
+        max_drop = description.settings.nncf_optimization.maximal_accuracy_degradation / 100
+        try:
+            result = to_int8(model, request, max_drop, listen, self._cancel.is_set)
+        finally:
+            self._cancel.clear()
+        if result is not None:
+            output_model.set_data(WEIGHTS_KEY, model.stored().to_bytes())
+            fill_optimized(output_model, result, ModelOptimizationType.NNCF)
+            self._files = result.files
+            self._int8 = result.model
+            options.update_progress(100)
+
+    def export(
+        self,
+        export_type: ExportType,
+        output_model: ModelEntity,
+        precision: ModelPrecision = ModelPrecision.FP32,
+        dump_features: bool = True,
+    ) -> None:
+        files = self._int8_files()
+        if not files or export_type is not ExportType.OPENVINO:
+            raise InputError("This task exports an optimized model to OpenVINO. Otherwise, use entrypoints.base.")
+        for key, content in files.items():
+            output_model.set_data(key, content)
+        output_model.model_format, output_model.precision = ModelFormat.OPENVINO, [ModelPrecision.INT8]
+        output_model.optimization_type, output_model.has_xai = ModelOptimizationType.NNCF, False
+
+    def unload(self) -> None:
+        self._files = self._int8 = None
+        super().unload()
+
+    def _int8_files(self) -> Files:
+        stored = stored_files(self.task_environment.model)
+        is_optimized = any(key.endswith(".xml") for key in stored)
+        return self._files or {key: data for key, data in stored.items() if is_optimized and key != WEIGHTS_KEY}
+
+    def _answering_model(self) -> Model:
+        if self._int8 is None and (files := self._int8_files()):
+            self._int8 = open_files(files, "task_environment.model", self.template)
+        return self._configured(self._int8) if self._int8 else self._current_model()

@@ -1,0 +1,1 @@
+"""Adapting a backbone to unlabelled images."""

@@ -1,0 +1,123 @@
+"""Folders of unlabelled images, kept clear of those that a model is judged on."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.task_type import TaskType
+from otx.api.errors import InputError
+from otx.api.utils.image_files import UnreadableImage, verify_image
+from otx.data.discovery import Roots, locate_all, paths_of
+from otx.data.documents import read_lines
+from otx.data.files import files_under, folded, subset_named
+from otx.data.labelled import LabelledData
+from otx.data.problems import MALFORMED, Findings, Problem
+from otx.data.records import kind_of
+from otx.data.splits import content_of, file_digest
+from otx.runtime.images import FileSource
+from otx.runtime.items import Item
+from otx.runtime.machine import usable_cpus
+from otx.runtime.threads import map_ahead
+
+logger = logging.getLogger(__name__)
+
+_MASK_FOLDERS = ("masks", "ground_truth", "gtfine", "segmentationclass", "segmentationobject")
+
+
+def load_unlabeled(
+    roots: Roots | None,
+    file_lists: Roots | None,
+    task: TaskType,
+    labelled: LabelledData | None = None,
+    labelled_roots: Roots = (),
+) -> LabelledData:
+    """The subset "unlabeled": the images under the roots, or those that the lists name, each once.
+
+    Images that equal one of `labelled`, or a test image of the datasets at `labelled_roots`, are left out.
+    """
+    folders, lists, problems = paths_of(roots), paths_of(file_lists), list[Problem]()
+    files = {file: root for root in folders for file in files_under(root)}
+    for root in folders:
+        if root not in files.values():
+            raise InputError(f"{root}: holds no images. Give a folder of unlabelled images.")
+    if lists:
+        files = {file: root for listing in lists for file, root in _listed(listing, files, folders)}
+    subsets = labelled.subsets if labelled else {}
+    seen = {content_of(item.source) for item in subsets.get("train", ())}
+    held_out = {content_of(item.source) for item in subsets.get("val", ())} | set(_test_digests(labelled_roots, task))
+    items, skipped = [], 0
+    for (file, root), inspected in zip(files.items(), map_ahead(_inspected, files, usable_cpus()), strict=True):
+        findings = Findings(root, problems, f"{root.name}/")
+        inner = [name.lower() for name in file.relative_to(root).parts[:-1]] if file.is_relative_to(root) else []
+        if isinstance(inspected, UnreadableImage):
+            skipped += 1
+            findings.warn(file, "unreadable image", f"It cannot be read ({inspected.cause}); left out.")
+        elif inspected[0] in held_out or {"val", "test"} & set(map(subset_named, inner)):
+            message = "It is a validation or test image, which training must not see; left out."
+            findings.warn(file, "held-out image among the unlabelled", message)
+        elif set(inner) & set(_MASK_FOLDERS):
+            findings.warn(file, "mask among the unlabelled", "It is in a folder of masks; left out.")
+        elif inspected[0] not in seen:
+            seen.add(inspected[0])
+            items.append(Item(FileSource(file), findings.relative(file), *inspected[1][::-1]))
+    if not items:
+        where = ", ".join(map(str, lists or folders))
+        raise InputError(f"{where}: every image is unreadable, or is a labelled or held-out one. Give other images.")
+    return LabelledData(task, "images", LabelSchemaEntity(), {"unlabeled": items}, problems, {"unlabeled": skipped})
+
+
+def without_held_out(items: Sequence[Item], held_out: Sequence[Item]) -> list[Item]:
+    """The same check for a host's items."""
+    contents = {content_of(item.source) for item in held_out} if items else set()
+    kept = [item for item in items if not contents or content_of(item.source) not in contents]
+    if len(kept) < len(items):
+        logger.warning("%d unlabelled items are validation or test images too; left out.", len(items) - len(kept))
+    return kept
+
+
+def _inspected(file: Path) -> tuple[Hashable, tuple[int, int]] | UnreadableImage:
+    try:
+        size = verify_image(file).upright_size
+        return file_digest(file), size
+    except UnreadableImage as failure:
+        return UnreadableImage(file, failure.cause)
+
+
+def _listed(listing: Path, files: Collection[Path], roots: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
+    """A line is a path below a root, or the end of one. Without roots, it starts at the list's own folder."""
+    by_name = defaultdict(list)
+    for file in files:
+        by_name[folded(file.name)].append(file)
+    try:
+        lines = read_lines(listing)
+    except MALFORMED as error:
+        raise InputError(
+            f"{listing}: cannot be read as text. Give a file with an image's path on each line."
+        ) from error
+    faults = []
+    for number, line in lines:
+        path = Path(line.strip('"').replace("\\", "/"))
+        ending = [folded(part) for part in re.split("/+", str(path))]
+        matches = [top / path for top in roots or [listing.parent] if (top / path).is_file()][:1]
+        matches = matches or [f for f in by_name[ending[-1]] if list(map(folded, f.parts[-len(ending) :])) == ending]
+        if len(matches) == 1:
+            yield matches[0], next((root for root in roots if matches[0].is_relative_to(root)), listing.parent)
+        else:
+            faults.append(f"line {number}: {line} {'names several files' if matches else 'does not exist'}")
+    if faults or not lines:
+        shown = "; ".join(faults[:20]) or "it names no file"
+        raise InputError(f"{listing}: {shown}. Give each image's path, relative to --unlabeled-data-roots.")
+
+
+def _test_digests(roots: Roots, task: TaskType) -> Iterator[Hashable]:
+    """Only the files' bytes are read. A test subset that is faulty is `otx check`'s to report."""
+    for root in paths_of(roots):
+        whole = root.parent if subset_named(root.name) else root
+        with suppress(*MALFORMED):
+            for dataset in locate_all(whole, kind_of(task), with_test=True):
+                for part in dataset.subset("test"):
+                    yield from (file_digest(s.image) for s in part.read(Findings(whole, []), task).samples)

@@ -1,0 +1,86 @@
+"""The stage that fits a learner's head on the features of its frozen backbone."""
+
+import logging
+from contextlib import closing
+
+from otx.training.features import FeatureStore, StoredFeatures, fill_store, planned_views
+from otx.training.learner import Learner, Stream
+from otx.training.loading import rank_batch_size, shuffled
+from otx.training.pace import Pace
+from otx.training.ranks import Cancelled
+from otx.training.seeding import generator
+from otx.training.state import rate_factor
+from otx.training.stepping import Stepper
+
+logger = logging.getLogger(__name__)
+
+_FEATURES_SHARE, _FIRST_VIEW_SHARE = 0.6, 0.95  # of the time that this stage has
+
+
+class HeadFit:
+    def __init__(self, learner: Learner, streams: dict[str, Stream], pace: Pace) -> None:
+        self.learner, self.pace = learner, pace
+        self.main_name, self.main = next(iter(streams.items()))
+        self.job, self.settings, self.state, self.ranks = pace.job, pace.settings, pace.state, pace.ranks
+
+    def fit(self, views: range, until: float, memory_bytes: int) -> None:
+        """`until` is the share of the time budget by which it ends."""
+        assert self.learner.backbone is not None
+        frozen = [weight for weight in self.learner.backbone.parameters() if weight.requires_grad]
+        self.job.checkpoint_path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(FeatureStore(memory_bytes, self.job.checkpoint_path.parent)) as store:
+            self._cache_features(store, views, until)
+            if self.job.new_head and self.state.epoch == 0:
+                self.learner.before_head_fit(StoredFeatures(store), self.ranks)
+            self.learner.backbone.requires_grad_(False)
+            self._step_head(store, until)
+            for weight in frozen:
+                weight.requires_grad_(True)
+
+    def _cache_features(self, store: FeatureStore, views: range, until: float) -> None:
+        settings, began, used = self.settings, self.pace.seconds, self.pace.budget_used()
+        usable = settings.head_steps * settings.head_batch_size  # the head would never see more than these
+        pairs = planned_views(self.main.size, views, usable, self.ranks, self.job.seed)
+
+        def go_on(done: int) -> bool:
+            self.pace.report("Computing features", done, len(pairs), 0.6 * done / len(pairs))
+            if self.state.epoch == 0:
+                self.state.validation_seconds = (self.pace.seconds - began) / done * len(self.val) / self.ranks.size
+            # A first view of every image is worth more than anything else that the budget could buy.
+            share = _FEATURES_SHARE if pairs[min(done, len(pairs) - 1)][0] else _FIRST_VIEW_SHARE
+            on_time = not settings.time_budget or self.pace.budget_used() < used + share * (until - used)
+            return on_time and not self.ranks.cancel_requested()
+
+        assert self.learner.backbone is not None
+        fill_store(
+            store,
+            self.learner.backbone,
+            self.main,
+            pairs,
+            self.ranks.device,
+            self.job.seed,
+            settings.num_workers,
+            go_on,
+        )
+        self.ranks.stop_if_cancelled()
+        if len(store) < len(pairs) and pairs[len(store)][0] == 0:
+            logger.warning("The time budget lets the head see only %d%% of the images.", 100 * len(store) / len(pairs))
+
+    def _step_head(self, store: FeatureStore, until: float) -> None:
+        steps, ranks = self.settings.head_steps, self.ranks
+        batch = rank_batch_size(self.settings.head_batch_size, self.main.size * self.settings.head_views, ranks)
+        order = shuffled(len(store), steps * batch, generator(self.job.seed, 0, ranks.rank)).reshape(steps, batch)
+        stepper = Stepper(self.learner, self.settings, ranks)
+        (began,) = ranks.largest(self.pace.budget_used())
+        by_clock = 0.0
+        for step, indices in enumerate(order):
+            factor = rate_factor(step, steps // 20, max(step / steps, by_clock))
+            draw = {self.main_name: [store[index] for index in indices]}
+            self.state.note(stepper.step(draw, self.settings.head_learning_rate * factor, (self.job.seed, 0, step)))
+            self.pace.report("Fitting the head", step + 1, steps, 0.6 + 0.25 * (step + 1) / steps)
+            cancelled, used = ranks.largest(ranks.cancel_requested(), self.pace.budget_used())
+            if cancelled:
+                raise Cancelled
+            by_clock = (used - began) / max(until - began, 0.05)
+            if by_clock >= 1:
+                break
