@@ -21,7 +21,7 @@ class EarlierLabels:
         if set(new_names) <= set(old_names):
             return self.schema
         groups: dict[str, list[str]] = {}
-        parents = {}
+        parents: dict[str, str] = {}
         for schema in (self.schema, new):
             # New classes without groups of their own are of the kind that the model's are.
             if schema is self.schema or len(schema.get_groups()) > 1 or len(self.schema.get_groups()) == 1:

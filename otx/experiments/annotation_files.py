@@ -50,7 +50,7 @@ def _coco(records: Sequence[Record], labels: Sequence[str]) -> dict[str, bytes]:
             {"id": number, "file_name": record["image"], "width": record["width"], "height": record["height"]}
         )
         for entry in record["annotations"]:
-            row = {"id": len(annotations) + 1, "image_id": number, "category_id": ids[entry["label"]]}
+            row: Record = {"id": len(annotations) + 1, "image_id": number, "category_id": ids[entry["label"]]}
             row |= {key: entry[key] for key in ("score", "bbox", "segmentation") if key in entry}
             if "polygon" in entry:
                 row["segmentation"] = [np.ravel(entry["polygon"]).tolist()]

@@ -117,7 +117,7 @@ class TrainPlan:
         keep = getattr(self.settings.algo_backend, "keep_old_classes", None)
         if not (keep and self.config.load_weights):
             return None
-        card = self.start_from.card if self.start_from else self.earlier and self.earlier.card
+        card = self.start_from.card if self.start_from else self.earlier.card if self.earlier else None
         assert card is not None
         schema = LabelSchemaMapper.backward(card.label_schema)
         # A resumed run has the labels that it began with, whichever way they were chosen.

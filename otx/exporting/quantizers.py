@@ -59,4 +59,4 @@ def _use_plain_kernels() -> None:
     )
     for kernels in (extensions.QuantizedFunctionsCPU, extensions.QuantizedFunctionsCUDA):
         if vars(kernels).get("_loaded_namespace", plain) is None:
-            kernels._loaded_namespace = plain  # type: ignore[union-attr, assignment]
+            kernels._loaded_namespace = plain

@@ -130,7 +130,7 @@ class ClassificationPipeline(Pipeline):
             "mAP": float(np.mean(precisions)),
             "F1": float(np.mean(2 * hits / (present.sum(0) + chosen.sum(0))[seen])),
         }
-        for label, recall, precision in zip(seen, hits / present.sum(0)[seen], precisions, strict=True):
+        for label, recall, precision in zip(seen.tolist(), hits / present.sum(0)[seen], precisions, strict=True):
             name, value = ("AP", precision) if label in self.independent else ("Recall", recall)
             metrics[f"{name}/{self.labels[label]}"] = float(value)
         # Without exclusive groups, accuracy is mostly true negatives, and says little about rare labels.

@@ -45,7 +45,7 @@ class HeadFit:
         def go_on(done: int) -> bool:
             self.pace.report("Computing features", done, len(pairs), 0.6 * done / len(pairs))
             if self.state.epoch == 0:
-                self.state.validation_seconds = (self.pace.seconds - began) / done * len(self.val) / self.ranks.size
+                self.state.validation_seconds = (self.pace.seconds - began) / done * len(self.job.val) / self.ranks.size
             # A first view of every image is worth more than anything else that the budget could buy.
             share = _FEATURES_SHARE if pairs[min(done, len(pairs) - 1)][0] else _FIRST_VIEW_SHARE
             on_time = not settings.time_budget or self.pace.budget_used() < used + share * (until - used)
