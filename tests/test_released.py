@@ -30,7 +30,8 @@ def test_weights_exports_and_checkpoints_of_a_release_still_work(commit, colours
     archive = subprocess.run(["git", "archive", commit, "otx", "templates"], cwd=REPO, capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout lacks the history")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(tmp_path / "old", filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path / "old", filter="data")
     write_coco(tmp_path / "bars")
     data = {"classification-resnet18": colours, "detection-resnet18": tmp_path / "bars"}
     jobs = {name: (str(root), str(tmp_path / name), quick()) for name, root in data.items()}
