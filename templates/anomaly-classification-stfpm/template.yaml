@@ -12,4 +12,4 @@ entrypoints:
   parameters: otx.algorithms.anomaly.parameters.AnomalyParameters
 hyper_parameters:
   # Validation may hold good images alone, on which the main metric cannot show a gain.
-  learning_parameters: {num_iters: 10, batch_size: 4, learning_rate: 0.002, enable_early_stopping: false}
+  learning_parameters: {num_iters: 50, batch_size: 4, learning_rate: 0.002, enable_early_stopping: false}

@@ -39,6 +39,7 @@ def test_each_method_finds_the_blots_with_a_pretrained_backbone(method, stripes,
 @pytest.mark.parametrize("method", ["patchcore", "padim", "stfpm"])
 def test_each_method_takes_a_transformer(method, stripes, tmp_path):
     params = {"model.backbone": "test_vit", "model.pretrained": False, "model.input_scale": 64}
+    params["learning_parameters.max_epochs"] = 10
     run = otx.train(f"anomaly-detection-{method}", train_data_roots=stripes, output=tmp_path, params=params)
     assert run.metrics["validation"]["pixel_AUROC"] > 0.7
 
