@@ -30,7 +30,7 @@ class HeadFit:
         self.job.checkpoint_path.parent.mkdir(parents=True, exist_ok=True)
         with closing(FeatureStore(memory_bytes, self.job.checkpoint_path.parent)) as store:
             self._cache_features(store, views, until)
-            if self.job.new_head and self.state.epoch == 0:
+            if self.state.epoch == 0 and (self.job.new_head or self.state.is_remembering):
                 self.learner.before_head_fit(StoredFeatures(store), self.ranks)
             self.learner.backbone.requires_grad_(False)
             self._step_head(store, until)

@@ -90,7 +90,7 @@ class Learner(nn.Module, ABC):
         return False
 
     def before_head_fit(self, features: Sequence[list[Tensor]], ranks: "Ranks") -> None:
-        """Called on every rank with its cached features, one entry an example, before a new head is fitted."""
+        """Called on every rank with its cached features, one an example, before a new or remembering head's fit."""
 
     def after_step(self) -> None:
         """Called after each optimizer step."""

@@ -36,7 +36,7 @@ class ClassificationLearner(Learner):
         self.pipeline: ClassificationPipeline = blueprint.pipeline
         self.build(blueprint)
         self.memory = FeatureMemory(len(self.pipeline.labels), len(self.head.centre))
-        self.remembered: list[int] = []
+        self.remembered: list[int] | None = None
 
     def build(self, blueprint: Blueprint) -> None:
         self.backbone = backbone = PooledBackbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)
@@ -92,11 +92,14 @@ class ClassificationLearner(Learner):
         sums = torch.zeros(3, width, dtype=torch.float64)
         for vector, *_ in features:
             sums += vector.double() ** torch.arange(3)[:, None]
+        if self.remembered:  # by the old statistics alone, new classes would look extreme, and so win too often
+            stored = self.memory.vectors[self.remembered].flatten(0, 1).double().cpu()
+            share = self._replay_ratio * len(features) / len(stored)
+            sums += share * torch.stack([stored.pow(power).sum(0) for power in range(3)])
         count, total, squares = ranks.total(sums)
         deviation = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
         deviation = deviation.clamp(min=max(1e-6, _SMALLEST_DEVIATION * float(deviation.mean())))
-        self.head.centre.copy_(total / count)
-        self.head.scale.copy_(self.head.typical_size / deviation)
+        self.head.standardise(total / count, self.head.typical_size / deviation, self.remembered is not None)
 
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
         own = {name: value for name, value in self.state_dict().items() if "head.linear." in name}
@@ -120,10 +123,17 @@ class ClassificationLearner(Learner):
             self.memory.invent(lacking, self.head)
         return True
 
+    @property
+    def _replay_ratio(self) -> float:
+        """Stored vectors for each new image, so that old and new classes weigh alike."""
+        old = len(self.remembered or ())
+        return min(old / max(1, len(self.pipeline.labels) - old), 8)
+
     def _replayed(self, batch_size: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Logits, truth and what is known, for as many stored vectors of each old class as a new class has images."""
+        """Logits, truth and what is known, for stored vectors of the old classes."""
         count, device = len(self.pipeline.labels), self.head.centre.device
-        ratio = min(len(self.remembered) / max(1, count - len(self.remembered)), 8)
-        vectors, labels = self.memory.drawn(torch.tensor(self.remembered, device=device), math.ceil(batch_size * ratio))
+        vectors, labels = self.memory.drawn(
+            torch.tensor(self.remembered, device=device), math.ceil(batch_size * self._replay_ratio)
+        )
         present = functional.one_hot(labels, count).bool()
         return self.head(vectors)["logits"].float(), present, torch.zeros(present.shape, device=device)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from otx.algorithms.classification.network import Head
 
-_MOST_VECTORS, _FEWEST_EACH, _MOST_EACH = 4096, 4, 64
+_MOST_VECTORS, _FEWEST_EACH, _MOST_EACH = 4096, 4, 128
 
 
 class FeatureMemory(nn.Module):

@@ -49,6 +49,15 @@ class Head(nn.Module):
         logits = self.linear((vector - self.centre) * self.scale)
         return {"logits": logits, "saliency_map": self._shares(maps)} if maps else {"logits": logits}
 
+    @torch.no_grad()
+    def standardise(self, centre: Tensor, scale: Tensor, keep_logits: bool) -> None:
+        centre, scale = centre.to(self.centre), scale.to(self.scale)
+        if keep_logits:
+            self.linear.bias.copy_(self(centre)["logits"])
+            self.linear.weight.mul_(self.scale / scale)
+        self.centre.copy_(centre)
+        self.scale.copy_(scale)
+
     def _shares(self, maps: Sequence[Tensor]) -> Tensor:
         """Each position's part in each logit. The head is linear, so this is exact for the pooled maps."""
         weights, start, shares = self.linear.weight * self.scale, 0, []
