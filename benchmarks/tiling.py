@@ -14,7 +14,6 @@ from otx.runtime.items import Item
 
 ACROSS = 6  # images along each side of a mosaic
 MOSAICS = {"train": 3, "val": 1, "test": 2}
-SECONDS = 120  # for each of the two models
 HUGE = 10_000
 
 
@@ -42,7 +41,7 @@ def main(output: Path) -> None:
 
     found = {}
     for name, tiled in (("resized", False), ("tiled", True)):
-        words = ("--time-budget", SECONDS, "params", "--tiling_parameters.enable_tiling", tiled)
+        words = ("params", "--tiling_parameters.enable_tiling", tiled)
         run = otx("train", output / name, "detection-resnet18", "--train-data-roots", data, *words)
         found[name] = score(run.output, data, output / f"{name}-test")["AP50"]
         targets.note(f"test AP50, {name}", found[name])
