@@ -1,10 +1,13 @@
 """Every template against the contract.
 
 Each task class and pipeline takes all of it on a tiny network. Templates that add only a backbone, defaults or another
-pairing of the two train and export from random weights; with OTX_WHOLE_CONTRACT=1 they take all of it too.
+pairing of the two train and export from random weights; the largest of those, and the two-rank test where
+another covers the same learner, are left to `tox -e contract`, in which every template takes all of it.
 """
 
 import os
+
+import pytest
 
 from otx.api.templates import installed_templates
 from otx.testing.contract import TaskContract, TrainsAndExports
@@ -31,6 +34,20 @@ IN_TESTS_OF_THEIR_OWN = [
     "detection-mmdet-atss",
     "detection-mmdet-yolox",
 ]
+LARGEST = [
+    "classification-dinov2-base",
+    "classification-efficientnetv2-s",
+    "instance-resnet50",
+    "rotated-resnet50",
+    "action-detection-r2plus1d",
+]
+ON_TWO_RANKS_ELSEWHERE = [
+    "classification-resnet18",
+    "detection-resnet18",
+    "rotated-resnet18",
+    "segmentation-resnet18",
+    "action-classification-resnet18",
+]
 WHOLE = bool(os.environ.get("OTX_WHOLE_CONTRACT"))
 FROM_SCRATCH = {
     "model.pretrained": False,
@@ -52,4 +69,9 @@ for template_id in (template.model_template_id for template in installed_templat
     if template_id not in IN_TESTS_OF_THEIR_OWN:
         base = TaskContract if WHOLE or template_id in ON_A_TINY_NETWORK else TrainsAndExports
         name = "Test" + template_id.title().replace("-", "")
-        globals()[name] = type(name, (base,), {"template": template_id, "params": quick_parameters(template_id)})
+        members = {"template": template_id, "params": quick_parameters(template_id)}
+        if template_id in ON_TWO_RANKS_ELSEWHERE and not WHOLE:
+            members["test_two_ranks_validate_as_one_process_does"] = None
+        if template_id in LARGEST:
+            members["pytestmark"] = pytest.mark.skipif(not WHOLE, reason="left to `tox -e contract`")
+        globals()[name] = type(name, (base,), members)

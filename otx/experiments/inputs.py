@@ -38,7 +38,7 @@ class InputPass:
         if not done:
             raise InputError(f"{self.path}: holds nothing that can be read. {examples}")
         if self.skipped:
-            logger.warning("Skipped %d unreadable files. %s", len(self.skipped), examples)
+            logger.warning("Skipped %d unreadable images or videos. %s", len(self.skipped), examples)
 
 
 class PictureNames:

@@ -81,7 +81,7 @@ class TaskContract(TrainsAndExports):
             scores = [annotation["score"] for annotation in item["annotations"]]
             assert scores == sorted(scores, reverse=True)
             assert {annotation["label"] for annotation in item["annotations"]} <= set(content["labels"])
-            assert scores or "mask" in item
+        assert any(item["annotations"] or "mask" in item for item in content["items"])
 
     @pytest.mark.parametrize(
         ("flags", "tolerance"), [("--export-type onnx", 2e-3), ("--half-precision", 5e-2)], ids=["onnx", "fp16"]

@@ -49,7 +49,7 @@ def test_a_template_lists_only_what_differs(write):
     template = parse_model_template(path)
     assert (template.model_category, template.model_template_path) == (ModelCategory.SPEED, str(path))
     assert template.entrypoints.openvino.endswith(".ExportedModelTask")
-    assert template.entrypoints.nncf is None
+    assert template.entrypoints.nncf == "otx.algorithms.optimizing_task.OptimizingTask"
     assert template.default_settings() == Parameters(Learning(5))
     assert pickle.loads(pickle.dumps(template)) == copy.deepcopy(template) == template
 

@@ -70,6 +70,10 @@ def test_multi_label_metrics_agree_with_scikit_learn(seed):
         ("mAP", pytest.approx(metrics.average_precision_score(present, scores))),
         ("Accuracy", pytest.approx(metrics.accuracy_score(present.ravel(), scores.ravel() > 0.5))),
         ("F1", pytest.approx(metrics.f1_score(present, scores > 0.5, average="macro"))),
+        *(
+            (f"AP/{name}", pytest.approx(metrics.average_precision_score(present[:, label], scores[:, label])))
+            for label, name in enumerate("abcd")
+        ),
     ]
 
 

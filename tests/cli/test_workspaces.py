@@ -64,7 +64,7 @@ def test_settings_are_layered_and_files_may_be_saved_any_way(cli, colours, colou
         ("--config", "#" * 2**21, "1 MiB"),
         ("--data", "data: {trian: {}}", "Did you mean 'train'?"),
         ("--data", "data: {train: {data-root: x}}", "Did you mean 'data-roots'?"),
-        ("--data", "data: {unlabeled: {data-roots: x}}", "unlabelled"),
+        ("--data", "data: {unlabeled: {ann-files: x}}", "unknown key"),
     ],
     ids=range(10),
 )

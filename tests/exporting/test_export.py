@@ -94,7 +94,8 @@ def test_int8_finds_the_layers_that_must_stay_in_floating_point(outlier_model, s
     assert "most sensitive" in report["recipe"]
     assert report["after"]["size_bytes"] < report["before"]["size_bytes"]
     image = np.random.default_rng(0).integers(0, 256, (1, 3, 64, 64))
-    assert "layer1.0/conv1" in layers_by_sensitivity(outlier_model.networks["model"], [{"image": image}])[0]
+    first, worst, *_ = layers_by_sensitivity(outlier_model.networks["model"], [{"image": image}])
+    assert "network/conv1/" in first and "layer1.0/conv1" in worst
 
 
 def test_int8_fails_beyond_the_allowed_drop(outlier_model, subsets, monkeypatch):

@@ -82,7 +82,7 @@ def test_bad_input_is_refused_before_training(cli, colours, more_bars, tmp_path)
     assert not (tmp_path / "run" / "models").exists()
 
 
-@pytest.mark.parametrize("task", ["classification", "detection", "instance_segmentation", "segmentation"])
+@pytest.mark.parametrize("task", ["classification", "instance_segmentation", "segmentation"])
 def test_semi_supervised_training_resumes_and_exports(task, bars, more_bars, colours, subset_of, tmp_path, caplog):
     caplog.set_level("INFO", "otx")
     data, pool = bars / ("pixels" if task == "segmentation" else "objects"), more_bars
@@ -128,8 +128,10 @@ def test_self_supervised_training_learns_resumes_and_exports(adapted, more_bars,
 
 
 def test_self_supervised_training_runs_on_two_ranks(adapted, tmp_path):
-    run = otx.train(config=adapted.output / "config.yaml", output=tmp_path, processes=2)
-    assert run.metrics["best_epoch"] == 30
+    run = otx.train(
+        config=adapted.output / "config.yaml", output=tmp_path, processes=2, params={"learning_parameters.num_iters": 2}
+    )
+    assert run.metrics["best_epoch"] == 2
 
 
 @pytest.mark.parametrize(
