@@ -36,7 +36,7 @@ class InputPass:
             self.progress(Progress(self.activity, done + len(self.skipped), self.total))
         examples = " ".join(self.skipped[name] for name in sorted(self.skipped)[:3])
         if not done:
-            raise InputError(f"{self.path}: holds nothing that can be read. {examples}")
+            raise InputError(f"{self.path}: holds no image that can be read, and no such video. {examples}")
         if self.skipped:
             logger.warning("Skipped %d unreadable images or videos. %s", len(self.skipped), examples)
 

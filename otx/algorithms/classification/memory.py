@@ -27,10 +27,9 @@ class FeatureMemory(nn.Module):
     def add(self, vectors: Tensor, present: Tensor) -> None:
         each = self.packed.shape[1]
         for label in present.any(0).nonzero()[:, 0].tolist():
-            new = vectors.detach()[present[:, label]].clamp(-6e4, 6e4).half()
-            earlier = self.vectors[label] if self.packed[label].any() else new.repeat(each, 1)
-            self.vectors[label] = earlier[:each].roll(len(new), 0)  # `cat` fails on these under bfloat16 autocast
-            self.vectors[label, : len(new)] = new[:each]
+            new = vectors.detach()[present[:, label]].clamp(-6e4, 6e4).half().contiguous().view(torch.uint8)
+            earlier = self.packed[label] if self.packed[label].any() else new.repeat(each, 1)
+            self.packed[label] = torch.cat([new, earlier])[:each]
 
     def drawn(self, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Random vectors of these labels, and the label of each."""
