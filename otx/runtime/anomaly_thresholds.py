@@ -16,7 +16,7 @@ _MOST_KEPT = 2000
 def best_f1_threshold(scores: Array, positives: Array, negatives: Array) -> float:
     """Halfway between the lowest score that the best cut takes and the highest that it leaves."""
     cut = int(f1_by_cut(positives, negatives).argmax())
-    return float(scores[max(0, cut - 1) : cut + 1].mean()) if cut else float(scores[0]) * 0.999
+    return float(scores[cut - 1 : cut + 1].mean()) if cut else float(scores[0]) * 0.999
 
 
 def summary(scores: Array) -> list[float]:

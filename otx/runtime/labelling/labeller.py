@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from otx.runtime.items import Item, Prediction
 
@@ -21,9 +21,9 @@ class Doubt:
 class Labeller(ABC):
     uses_features = False  # whether it compares images with one another, labelled ones included
 
+    @abstractmethod
     def kept(self, item: Item, found: Prediction) -> Prediction:
         """Only what `pseudo_labelled` and `doubts` need, so that many predictions fit in memory."""
-        return replace(found, saliency=None)
 
     @abstractmethod
     def pseudo_labelled(self, known: Answers, unknown: Answers) -> list[Item]:
