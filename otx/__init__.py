@@ -6,8 +6,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from otx.api.plugins import add_code_directory as add_code_directory
     from otx.experiments.building import build as build
     from otx.experiments.checking import check as check
+    from otx.experiments.demo import demo as demo
+    from otx.experiments.deploying import deploy as deploy
     from otx.experiments.evaluating import evaluate as evaluate
     from otx.experiments.explaining import explain as explain
     from otx.experiments.exporting import export as export
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from otx.experiments.optimizing import optimize as optimize
     from otx.experiments.predicting import predict as predict
     from otx.experiments.quickstart import quickstart as quickstart
+    from otx.experiments.runs import runs as runs
     from otx.experiments.training import train as train
 
     eval = evaluate
@@ -30,8 +34,11 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 # Each function is imported on first use, so that only those that need torch pay for it.
 _MODULES = {
+    "add_code_directory": "plugins",
     "build": "building",
     "check": "checking",
+    "demo": "demo",
+    "deploy": "deploying",
     "evaluate": "evaluating",
     "explain": "explaining",
     "export": "exporting",
@@ -40,6 +47,7 @@ _MODULES = {
     "optimize": "optimizing",
     "predict": "predicting",
     "quickstart": "quickstart",
+    "runs": "runs",
     "train": "training",
 }
 __all__ = list(_MODULES)  # without `eval`, which would hide the built-in
@@ -49,7 +57,8 @@ def __getattr__(name: str) -> object:
     function = "evaluate" if name == "eval" else name
     if function not in _MODULES:
         raise AttributeError(f"module 'otx' has no attribute '{name}'")
-    return getattr(import_module(f"otx.experiments.{_MODULES[function]}"), function)
+    package = "api" if function == "add_code_directory" else "experiments"
+    return getattr(import_module(f"otx.{package}.{_MODULES[function]}"), function)
 
 
 def __dir__() -> list[str]:

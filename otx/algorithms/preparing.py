@@ -1,7 +1,7 @@
 """From a template, settings and data to a job for the loop. Whatever can fail on bad input fails here."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from otx.runtime.items import Item
 from otx.training.devices import Devices
 from otx.training.job import Job
 from otx.training.learner import Learner
+from otx.training.sampling import stratified_sample
 from otx.training.storage import StoredModel, load_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Request:
     schema: LabelSchemaEntity
     train: Sequence[Item]
     val: Sequence[Item]
+    other_val: Mapping[str, Sequence[Item]] = field(default_factory=dict)
     unlabeled: Sequence[Item] = ()
     folder: Path
     devices: Devices
@@ -69,6 +71,8 @@ def prepare(request: Request) -> Job:
         )
     description, learner, known = _resumed(request) if request.resume_from else _started(request)
     job = job_for(request, description, learner)
+    sample = partial(stratified_sample, fraction=job.settings.val_fraction, seed=job.seed)
+    job = replace(job, val=sample(job.val), other_val={name: sample(own) for name, own in request.other_val.items()})
     shown = {label for item in job.train for label in item.truth.labels.tolist()}
     names = description.pipeline.labels
     remembered = [label for label, name in enumerate(names) if name in (known or ()) and label not in shown]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from otx.api.entities.model_template import ModelTemplate, TaskType, parse_model_template
 from otx.api.errors import InputError, nearest_hint
+from otx.api.plugins import plugin_folders
 
 TEMPLATE_FILE = "template.yaml"
 
@@ -16,8 +17,27 @@ def shipped_folder() -> Path:
 
 
 def installed_templates() -> list[ModelTemplate]:
-    """Read afresh on each call, because a caller may edit what it gets."""
-    return [parse_model_template(path) for path in sorted(shipped_folder().glob(f"*/{TEMPLATE_FILE}"))]
+    """The shipped ones, then those of plugins. Read afresh on each call, because a caller may edit what it gets."""
+    paths = sorted(shipped_folder().glob(f"*/{TEMPLATE_FILE}"))
+    for folder in plugin_folders():
+        paths += _plugin_templates(folder)
+    by_id: dict[str, ModelTemplate] = {}
+    for template in map(parse_model_template, dict.fromkeys(paths)):
+        if (first := by_id.setdefault(template.model_template_id, template)) is not template:
+            raise InputError(
+                f"{template.model_template_path}: has the id of {first.model_template_path}. "
+                "Give it a model_template_id of its own."
+            )
+    return list(by_id.values())
+
+
+def _plugin_templates(folder: Path, depth: int = 2) -> list[Path]:
+    """A workspace's copy of a template is not another template."""
+    entries = sorted(entry for entry in folder.glob("*") if not entry.name.startswith("."))
+    if (folder / "data.yaml").exists() and (folder / "configuration.yaml").exists():
+        return []
+    own = [entry for entry in entries if entry.name.lower() in (TEMPLATE_FILE, "template.yml")]
+    return own + [path for entry in entries if depth and entry.is_dir() for path in _plugin_templates(entry, depth - 1)]
 
 
 def installed_template(template_id: str) -> ModelTemplate:
@@ -25,7 +45,8 @@ def installed_template(template_id: str) -> ModelTemplate:
     by_id = {template.model_template_id: template for template in installed_templates()}
     if template_id not in by_id:
         raise InputError(
-            f"The template '{template_id}' is not installed. Give its template.yaml, or install its package."
+            f"The template '{template_id}' is not installed. "
+            "Give its template.yaml or its --extra-code-directory, or install its package."
         )
     return by_id[template_id]
 

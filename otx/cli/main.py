@@ -8,6 +8,7 @@ from importlib import import_module
 
 import otx
 from otx.api.errors import InputError, OTXError, nearest_hint
+from otx.api.utils.secrets import redacted
 
 STARTED = time.time()
 
@@ -23,6 +24,10 @@ COMMANDS = {
     "export": "Export a model to OpenVINO or ONNX, and check it against torch.",
     "optimize": "Quantize a model to INT8, within an allowed loss of accuracy.",
     "explain": "Write saliency maps.",
+    "demo": "Draw a model's predictions on an image, a folder, a video or a camera.",
+    "deploy": "Pack an exported model with its runtime and a demo, as openvino.zip.",
+    "runs": "List and compare training runs.",
+    "jobs": "Follow, cancel and fetch the jobs that were submitted to a cluster.",
 }
 BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
 
@@ -39,9 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if debug:
             import traceback
 
-            traceback.print_exc()
+            print(redacted(traceback.format_exc()), end="", file=sys.stderr)
         message, status = _verdict(error)
-        print(f"otx: {message}", file=sys.stderr)
+        print(f"otx: {redacted(message)}", file=sys.stderr)
         return status
 
 
@@ -65,7 +70,9 @@ def _run(words: list[str], debug: bool, started: float) -> int:
     parser = Parser(f"otx {words[0]}", COMMANDS[words[0]])
     command.add_arguments(parser)
     arguments = parser.arguments(words[1:])
-    with Terminal(debug, started) as terminal:
+    if "extra_code_directory" in arguments and words[0] != "train":  # which also saves it with the run
+        otx.add_code_directory(arguments.pop("extra_code_directory"))
+    with Terminal(debug, started, ["otx", *words]) as terminal:
         return command.run(arguments, terminal) or 0
 
 

@@ -17,6 +17,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
         self.takes_params = False
         self.add_argument("--debug", action="store_true", help="Log more, and show the traceback of an error.")
+        self.add_argument("--extra-code-directory", metavar="DIR", help="A folder with your own templates and code.")
 
     def add(self, *names: str) -> None:
         """Add flags from the shared table. "params" allows parameters after that word."""

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from otx.api.utils.secrets import redacted
+
 if TYPE_CHECKING:
     from otx.training.events import Event
 
@@ -21,9 +23,9 @@ def plain(text: object) -> str:
 
 
 class Terminal(logging.Handler):
-    def __init__(self, debug: bool, started: float) -> None:
+    def __init__(self, debug: bool, started: float, words: Sequence[str] = ()) -> None:
         super().__init__()
-        self.debug, self.started = debug, started
+        self.debug, self.started, self.words = debug, started, words
         self._bars: Any = None
         self._activity, self._began, self._done_at_first, self._said = "", 0.0, 0, time.monotonic()
         self._filters = warnings.catch_warnings()
@@ -45,7 +47,8 @@ class Terminal(logging.Handler):
         logging.getLogger("otx").setLevel(self._level_before)
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(("warning: " if record.levelno >= logging.WARNING else "") + plain(self.format(record)), file=sys.stderr)
+        text = plain(redacted(self.format(record)))
+        print(("warning: " if record.levelno >= logging.WARNING else "") + text, file=sys.stderr)
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         self._end_bars()

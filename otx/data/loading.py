@@ -99,6 +99,17 @@ def load_test_data(
     return plan.load(schema)
 
 
+def load_validation_data(roots: Roots, task: TaskType, schema: LabelSchemaEntity) -> LabelledData:
+    """A further "val" subset, with labels matched to the schema by name."""
+    datasets = locate_all(roots, kind_of(task), False)
+    plan = _Plan(task, datasets)
+    for dataset in datasets:
+        if not (parts := dataset.subset("val") or dataset.subset(None) or dataset.subset("train")):
+            raise InputError(f"{dataset.root} has only a test subset, which training never reads. Give other data.")
+        plan.add("val", dataset, parts)
+    return plan.load(schema)
+
+
 def has_test_subset(roots: Roots) -> bool:
     return any("test" in dataset.subsets for dataset in locate_all(roots, None, with_test=True))
 
@@ -170,6 +181,7 @@ class _Plan:
         matching.check_repeats(reader)
         subsets = {subset: [entry.item for entry in entries] for subset, entries in reader.entries.items()}
         data = LabelledData(self.task, self.first.format.name, schema, subsets, self.problems, reader.skipped)
+        data.digests = {entry.item.source: entry.digest for entries in reader.entries.values() for entry in entries}
         if split_seed is not None and "val" not in subsets:
             self._split(data, [entry.digest for entry in reader.entries["train"]], split_seed)
         for subset in subsets:
@@ -187,4 +199,4 @@ class _Plan:
             message = "There are too few images to hold some out, so validation uses the training images."
             self.warn(self.first, "too few images to split", message)
         data.subsets |= {"train": train, "val": val or list(train)}
-        data.skipped["val"] = 0
+        data.skipped["val"], data.is_split = 0, bool(val)

@@ -14,6 +14,7 @@ from otx.runtime.images import FileSource
 from otx.runtime.items import Item, Source
 
 VALIDATION_SHARE = 0.2
+NO_LABEL = -1
 
 
 def file_digest(path: Path | str) -> bytes:
@@ -37,16 +38,33 @@ def split_items(
     stays in train, so a tiny set can get no validation. Anomaly models learn from good images alone, so those with
     `defect_labels` go to validation.
     """
+    return split_groups(items, twin_groups(items, contents), task, seed, defect_labels)
+
+
+def twin_groups(items: Sequence[Item], contents: Sequence[Hashable] | None = None) -> list[list[int]]:
+    """The positions of identical images, and of the clips of one video."""
     twins: dict[Hashable, list[int]] = defaultdict(list)
     for position, content in enumerate(contents or [content_of(item.source) for item in items]):
         source = items[position].source
         twins[source.footage.digest or source.footage if isinstance(source, Clip) else content].append(position)
-    groups = list(twins.values())
+    return list(twins.values())
+
+
+def rarest_labels(labels: Sequence[Collection[int]]) -> list[int]:
+    """The stratum of each example: of its labels, the one that the fewest examples have."""
+    counts = Counter(label for present in labels for label in present)
+    return [min(present, key=lambda label: (counts[label], label), default=NO_LABEL) for present in labels]
+
+
+def split_groups(
+    items: Sequence[Item], groups: Sequence[Sequence[int]], task: TaskType, seed: int, defect_labels: Collection[int]
+) -> tuple[list[Item], list[Item]]:
+    """As `split_items`, for the items at these groups of positions."""
     labels = [{label for position in group for label in items[position].truth.labels.tolist()} for group in groups]
     in_train = Counter(label for present in labels for label in present)
-    strata = defaultdict(list)
+    strata, rarest = defaultdict(list), rarest_labels(labels)
     for number in np.random.default_rng(seed % 2**64).permutation(len(groups)).tolist():
-        strata[min(labels[number], key=lambda label: (in_train[label], label), default=-1)].append(number)
+        strata[rarest[number]].append(number)
     held_out: set[int] = set()
     for label, members in sorted(strata.items()):
         if task.is_anomaly and label in defect_labels:
@@ -58,10 +76,8 @@ def split_items(
                 in_train.subtract(labels[number])
                 held_out.update(groups[number])
                 wanted -= 1
-    return (
-        [item for position, item in enumerate(items) if position not in held_out],
-        [item for position, item in enumerate(items) if position in held_out],
-    )
+    kept = {position for group in groups for position in group} - held_out
+    return [items[position] for position in sorted(kept)], [items[position] for position in sorted(held_out)]
 
 
 def content_of(source: Source) -> Hashable:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from otx.api.errors import InputError
+from otx.api.utils.secrets import redacted
 from otx.runtime.files import write_bytes
 
 PathLike = str | os.PathLike[str]
@@ -78,5 +79,8 @@ def logging_to(path: Path) -> Iterator[None]:
 
 
 class _QuietFileHandler(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return redacted(super().format(record))
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, by the write that matters."""

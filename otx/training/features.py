@@ -1,7 +1,9 @@
 """The frozen backbone's features, computed once for the head's fit."""
 
 import io
+import json
 import tempfile
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from otx.api.errors import OTXError
+from otx.runtime.files import replacing, write_json
 from otx.runtime.threads import chunks, map_ahead
 from otx.training.learner import Example, Stream
 from otx.training.loading import collate
@@ -26,7 +29,7 @@ class FeatureStore:
     """Examples whose "image" has become "features": in memory up to a limit, then in a file that has no name."""
 
     def __init__(self, limit_bytes: int, folder: Path) -> None:
-        self._room = limit_bytes
+        self._limit = self._room = limit_bytes
         self._folder = folder
         self._spill = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - closed by `close`
         self._entries: list[dict[str, Any] | tuple[int, int]] = []
@@ -39,7 +42,7 @@ class FeatureStore:
         if isinstance(entry, dict):
             return entry
         self._spill.seek(entry[0])
-        return torch.load(io.BytesIO(self._spill.read(entry[1])), weights_only=True)
+        return _unpacked(self._spill.read(entry[1]))
 
     def add(self, example: Example, features: list[Tensor]) -> None:
         targets = {key: value for key, value in example.items() if key != "image"}
@@ -49,10 +52,8 @@ class FeatureStore:
             self._room -= size
             self._entries.append(entry)
             return
-        packed = io.BytesIO()
-        torch.save(entry, packed)
         try:
-            self._entries.append((self._spill.seek(0, io.SEEK_END), self._spill.write(packed.getbuffer())))
+            self._entries.append((self._spill.seek(0, io.SEEK_END), self._spill.write(_packed(entry))))
             self._spill.flush()
         except OSError as error:
             raise OTXError(
@@ -60,9 +61,48 @@ class FeatureStore:
                 "Free some disk space or raise --mem-cache-size."
             ) from error
 
-    def close(self) -> None:
+    def lend(self, folder: Path, pairs: Sequence[tuple[int, int]]) -> None:
+        """Leave the features for other processes: a file of entries, and then its index."""
+        path, places = folder / f"{uuid.uuid4().hex}.features", []
+        with replacing(path) as file:
+            for position, pair in enumerate(pairs[: len(self)]):
+                places.append((*pair, file.tell(), file.write(_packed(self[position]))))
+        write_json(path.with_suffix(".json"), places)
+
+    def borrow(self, folder: Path, pairs: Sequence[tuple[int, int]]) -> bool:
+        """Fill the store from what was lent, on however many ranks. False if any pair is lacking."""
+        places = {
+            (view, index): (listing.with_suffix(".features"), start, length)
+            for listing in folder.glob("*.json")
+            for view, index, start, length in json.loads(listing.read_bytes())
+        }
+        if not places.keys() >= set(pairs):
+            return False
+        for path, start, length in map(places.__getitem__, pairs):
+            with path.open("rb") as file:
+                file.seek(start)
+                entry = _unpacked(file.read(length))
+            features = entry.pop("features")
+            self.add(entry, features)
+        return True
+
+    def clear(self) -> None:
         self._entries.clear()
+        self._room = self._limit
+
+    def close(self) -> None:
+        self.clear()
         self._spill.close()
+
+
+def _packed(entry: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(entry, buffer)
+    return buffer.getvalue()
+
+
+def _unpacked(content: bytes) -> dict[str, Any]:
+    return torch.load(io.BytesIO(content), weights_only=True)
 
 
 class StoredFeatures(Sequence[list[Tensor]]):

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from otx.training.features import FeatureStore, StoredFeatures, fill_store, planned_views
 from otx.training.learner import Learner, Stream
-from otx.training.loading import rank_batch_size, shuffled
+from otx.training.loading import Sampler, rank_batch_size
 from otx.training.pace import Pace
 from otx.training.ranks import Cancelled
 from otx.training.seeding import generator
@@ -18,8 +18,8 @@ _FEATURES_SHARE, _FIRST_VIEW_SHARE = 0.6, 0.95  # of the time that this stage ha
 
 
 class HeadFit:
-    def __init__(self, learner: Learner, streams: dict[str, Stream], pace: Pace) -> None:
-        self.learner, self.pace = learner, pace
+    def __init__(self, learner: Learner, streams: dict[str, Stream], sampler: Sampler, pace: Pace) -> None:
+        self.learner, self.sampler, self.pace = learner, sampler, pace
         self.main_name, self.main = next(iter(streams.items()))
         self.job, self.settings, self.state, self.ranks = pace.job, pace.settings, pace.state, pace.ranks
 
@@ -29,18 +29,33 @@ class HeadFit:
         frozen = [weight for weight in self.learner.backbone.parameters() if weight.requires_grad]
         self.job.checkpoint_path.parent.mkdir(parents=True, exist_ok=True)
         with closing(FeatureStore(memory_bytes, self.job.checkpoint_path.parent)) as store:
-            self._cache_features(store, views, until)
+            usable = self.settings.head_steps * self.settings.head_batch_size  # the head would never see more
+            pairs = planned_views(self.main.size, views, usable, self.ranks, self.job.seed)
+            if not self._borrow_features(store, pairs):
+                self._cache_features(store, pairs, until)
+                self._lend_features(store, pairs)
             if self.state.epoch == 0 and (self.job.new_head or self.state.is_remembering):
                 self.learner.before_head_fit(StoredFeatures(store), self.ranks)
             self.learner.backbone.requires_grad_(False)
-            self._step_head(store, until)
+            self._step_head(store, [index for _, index in pairs[: len(store)]], until)
             for weight in frozen:
                 weight.requires_grad_(True)
 
-    def _cache_features(self, store: FeatureStore, views: range, until: float) -> None:
+    def _borrow_features(self, store: FeatureStore, pairs: list[tuple[int, int]]) -> bool:
+        """Take what another trial computed, if it has all of them. Pseudo-labels differ from trial to trial."""
+        folder = self.job.shared_features
+        found = bool(folder and self.state.epoch == 0 and store.borrow(folder, pairs))
+        if self.ranks.largest(not found)[0]:
+            store.clear()
+            return False
+        return True
+
+    def _lend_features(self, store: FeatureStore, pairs: list[tuple[int, int]]) -> None:
+        if self.job.shared_features and self.state.epoch == 0:
+            store.lend(self.job.shared_features, pairs)
+
+    def _cache_features(self, store: FeatureStore, pairs: list[tuple[int, int]], until: float) -> None:
         settings, began, used = self.settings, self.pace.seconds, self.pace.budget_used()
-        usable = settings.head_steps * settings.head_batch_size  # the head would never see more than these
-        pairs = planned_views(self.main.size, views, usable, self.ranks, self.job.seed)
 
         def go_on(done: int) -> bool:
             self.pace.report("Computing features", done, len(pairs), 0.6 * done / len(pairs))
@@ -66,10 +81,12 @@ class HeadFit:
         if len(store) < len(pairs) and pairs[len(store)][0] == 0:
             logger.warning("The time budget lets the head see only %d%% of the images.", 100 * len(store) / len(pairs))
 
-    def _step_head(self, store: FeatureStore, until: float) -> None:
+    def _step_head(self, store: FeatureStore, examples: list[int], until: float) -> None:
         steps, ranks = self.settings.head_steps, self.ranks
         batch = rank_batch_size(self.settings.head_batch_size, self.main.size * self.settings.head_views, ranks)
-        order = shuffled(len(store), steps * batch, generator(self.job.seed, 0, ranks.rank)).reshape(steps, batch)
+        order = self.sampler.order(steps * batch, generator(self.job.seed, 0, ranks.rank), examples).reshape(
+            steps, batch
+        )
         stepper = Stepper(self.learner, self.settings, ranks)
         (began,) = ranks.largest(self.pace.budget_used())
         by_clock = 0.0

@@ -37,6 +37,7 @@ class Stream:
 
     size: int
     example: Callable[[int, np.random.Generator | None], Example]
+    item: Callable[[int], Item] | None = None  # an example's image, for sampling by class; needless if one to one
 
 
 class Learner(nn.Module, ABC):

@@ -8,19 +8,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from otx.runtime.items import Array
+from otx.api.errors import InputError
+from otx.runtime.items import Array, Item
 from otx.runtime.threads import map_ahead
 from otx.training.learner import Batch, Example, Stream
+from otx.training.parameters import UNIFORM
 from otx.training.ranks import Ranks
+from otx.training.sampling import drawn_order, shuffled, strata_of
 from otx.training.seeding import generator
 
 Draw = dict[str, list[Example]]  # one step's examples, by stream
 _ORDER, _AUGMENT = 0, 1
 
 
-def shuffled(size: int, length: int, random: np.random.Generator) -> Array:
-    """`length` indices that go through all of `size`, in a new order each time round."""
-    return np.concatenate([random.permutation(size) for _ in range(math.ceil(length / size))])[:length]
+class Sampler:
+    """Orders the examples of a learner's first stream."""
+
+    def __init__(self, stream: Stream, items: Sequence[Item], sampling: str) -> None:
+        self.sampling, self.strata = sampling, np.zeros(stream.size, np.int64)
+        if sampling != UNIFORM:
+            if stream.item is None and stream.size != len(items):
+                raise InputError(f"This model cannot tell its examples' classes. Set sampling to {UNIFORM}.")
+            self.strata = strata_of([stream.item(index) for index in range(stream.size)] if stream.item else items)
+
+    def order(self, length: int, random: np.random.Generator, among: Sequence[int] | None = None) -> Array:
+        """Indices of examples, or positions in `among`."""
+        return drawn_order(self.strata if among is None else self.strata[list(among)], length, self.sampling, random)
 
 
 def rank_batch_size(wanted: int, examples: int, ranks: Ranks) -> int:
@@ -29,7 +42,13 @@ def rank_batch_size(wanted: int, examples: int, ranks: Ranks) -> int:
 
 
 def epoch_draws(
-    streams: Mapping[str, Stream], batch: int, steps: range, ranks: Ranks, keys: Sequence[int], threads: int
+    streams: Mapping[str, Stream],
+    batch: int,
+    steps: range,
+    ranks: Ranks,
+    keys: Sequence[int],
+    threads: int,
+    sampler: Sampler | None = None,
 ) -> Generator[Draw, None, None]:
     """This rank's examples for some steps of an epoch. All batches are full: the last one wraps round."""
     width = batch * ranks.size
@@ -37,6 +56,8 @@ def epoch_draws(
         shuffled(stream.size, steps.stop * width, generator(*keys, _ORDER, number))
         for number, stream in enumerate(streams.values())
     ]
+    if sampler:
+        orders[0] = sampler.order(steps.stop * width, generator(*keys, _ORDER, 0))
 
     def draw(step: int) -> Draw:
         places = range(step * width + ranks.rank, (step + 1) * width, ranks.size)

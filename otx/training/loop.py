@@ -2,14 +2,17 @@
 
 import logging
 import math
+import pickle
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from otx.data.cache import ImageCache
+from otx.runtime.files import replacing
 from otx.runtime.items import Item
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.threads import chunks, map_ahead
@@ -17,15 +20,17 @@ from otx.training.averaging import WeightAverage
 from otx.training.events import EpochResult
 from otx.training.head_fit import HeadFit
 from otx.training.job import Job
-from otx.training.loading import collate, epoch_draws, rank_batch_size
+from otx.training.loading import Sampler, collate, epoch_draws, rank_batch_size
+from otx.training.memory import limited_gpu_memory
 from otx.training.pace import Pace
 from otx.training.ranks import Cancelled, Ranks
+from otx.training.sampling import stratified_sample
 from otx.training.seeding import deterministic_kernels, seeded_torch
 from otx.training.self_training import doubted_labels, with_pseudo_labels
 from otx.training.state import CANCELLED, RunState, rate_factor
 from otx.training.stepping import Stepper
 from otx.training.storage import StoredModel, load_checkpoint, save_checkpoint
-from otx.training.validation import validate
+from otx.training.validation import Validation, scores_of, validate
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +40,11 @@ _HEAD_SHARE, _TEACHER_SHARE, _LABELLING_SHARE = 0.95, 0.4, 0.65
 
 
 def run_job(job: Job, ranks: Ranks) -> RunState:
-    with deterministic_kernels(ranks.device, job.deterministic), torch.enable_grad():
+    with (
+        deterministic_kernels(ranks.device, job.deterministic),
+        limited_gpu_memory(ranks.device, job.settings.gpu_memory_fraction),
+        torch.enable_grad(),
+    ):
         return Loop(job, ranks).run()
 
 
@@ -47,12 +56,16 @@ class Loop:
         self.cache_share = job.cache_bytes // ranks.size // 2  # one half for images, the other for features
         images = ImageCache(self.cache_share)
         self.train, self.val, self.unlabeled = map(images.wrap, (job.train, job.val, job.unlabeled))
+        self.other_val = {name: images.wrap(items) for name, items in job.other_val.items()}
+        if self.settings.evaluate_on_train and job.pipeline.labels:
+            self.other_val["train"] = list(stratified_sample(self.train, self.settings.val_fraction, job.seed))
         self._learn_from(self.train)
         has_head_stage = self.learner.backbone is not None and self.settings.head_steps > 0
         self.head_epochs = has_head_stage * (2 if self.unlabeled else 1)  # the second is on pseudo-labels too
         self.teacher: StoredModel | None = None  # the model whose pseudo-labels are in use
         self.state = RunState()
         self.best: StoredModel | None = None
+        self.best_validation: Validation | None = None
         self.stepper: Stepper | None = None
         self.average: WeightAverage | None = None
         self.tuning_state: dict[str, Any] | None = None  # from a checkpoint, until fine-tuning goes on
@@ -78,12 +91,16 @@ class Loop:
                 self._save_checkpoint()
         if self.ranks.is_first and (self.best is None or self.job.resume_from):
             (self.best or self._snapshot()).save(self.job.weights_path)
+        if self.ranks.is_first and self.job.validation_path and self.best_validation:
+            with suppress(OSError):  # the report can do without
+                self.job.validation_path.write_bytes(pickle.dumps(self.best_validation))
         self.state.seconds = self.pace.seconds
         return self.state
 
     def _learn_from(self, items: Sequence[Item]) -> None:
         self.streams = self.learner.streams(items)
         self.main_name, self.main = next(iter(self.streams.items()))
+        self.sampler = Sampler(self.main, items, self.settings.sampling)
 
     def _collect(self) -> str:
         """One pass for a learner without gradients, in which each example is seen exactly once."""
@@ -115,9 +132,12 @@ class Loop:
         if self.head_epochs == 2 and state.epoch == 1 and not state.reason_to_stop(self.settings):
             self._pseudo_label(_LABELLING_SHARE)
             self._fit_head(range(1, views + 1), _HEAD_SHARE)  # on the plain view it would learn only what it knows
+        if self.job.shared_head and self.ranks.is_first and state.epoch and not state.tuning_steps:
+            with self.job.checkpoint_path.open("rb") as checkpoint, replacing(self.job.shared_head) as copy:
+                shutil.copyfileobj(checkpoint, copy)
 
     def _fit_head(self, views: range, until: float) -> None:
-        HeadFit(self.learner, self.streams, self.pace).fit(views, until, self.cache_share)
+        HeadFit(self.learner, self.streams, self.sampler, self.pace).fit(views, until, self.cache_share)
         self._finish_epoch("head", self.settings.head_learning_rate)
 
     def _fine_tune(self) -> str:
@@ -128,7 +148,7 @@ class Loop:
                 return "time budget"
             self._pseudo_label(_HEAD_SHARE)
             batch = rank_batch_size(settings.batch_size, self.main.size, self.ranks)
-            steps = math.ceil(self.main.size / (batch * self.ranks.size))
+            steps = math.ceil(self.main.size * settings.train_fraction / (batch * self.ranks.size))
             # A run that resumes with another batch size or rank count goes on from the same example.
             state.step = min(steps, state.step * state.examples_per_step // (batch * self.ranks.size))
             state.examples_per_step = batch * self.ranks.size
@@ -200,7 +220,8 @@ class Loop:
         warmup = min(settings.learning_rate_warmup_iters, epochs * steps // 10)
         keys = (self.job.seed, state.epoch + 1)
         rate, by_clock = 0.0, ranks.largest(self.pace.tuning_time_used())[0]
-        with closing(epoch_draws(self.streams, batch, range(state.step, steps), ranks, keys, self._threads)) as draws:
+        draws = epoch_draws(self.streams, batch, range(state.step, steps), ranks, keys, self._threads, self.sampler)
+        with closing(draws):
             for draw in draws:
                 done = max((state.epoch - self.head_epochs + state.step / steps) / epochs, by_clock)
                 shortened_warmup = 0 if by_clock > 0.1 else warmup
@@ -229,9 +250,11 @@ class Loop:
         self.ranks.copy_from_first([*self.learner.buffers(), *(self.average.values if self.average else ())])
         with self.average.applied() if self.average else nullcontext():
             result = validate(self.learner, self.job.pipeline, self.val, self.ranks) if self.val else None
+            tuned = result.pipeline if result else self.job.pipeline
+            others = {name: scores_of(self.learner, tuned, items, self.ranks) for name, items in self.other_val.items()}
             is_best = state.judge(result.merit if result else None, self.settings, warming_up)
             if is_best:
-                self.best = self._snapshot()
+                self.best, self.best_validation = self._snapshot(), result
                 if result:
                     card = replace(self.job.card.with_pipeline(result.pipeline), validation=result.metrics)
                     self.best = replace(self.best, card=card)
@@ -240,7 +263,7 @@ class Loop:
         names = state.losses[0] if state.losses else ()
         losses = {name: sum(entry[name] for entry in state.losses) / len(state.losses) for name in names}
         metrics = result.metrics if result else {}
-        epoch = EpochResult(state.epoch, stage, self.pace.seconds, learning_rate, losses, metrics, is_best)
+        epoch = EpochResult(state.epoch, stage, self.pace.seconds, learning_rate, losses, metrics, is_best, others)
         state.losses = []
         state.history.append(asdict(epoch))
         self._save_checkpoint()

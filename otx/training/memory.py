@@ -1,6 +1,7 @@
 """Going on with less when memory runs out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -11,6 +12,19 @@ R = TypeVar("R")
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def limited_gpu_memory(device: torch.device, fraction: float) -> Iterator[None]:
+    if device.type != "cuda" or fraction >= 1:
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    torch.cuda.set_per_process_memory_fraction(float(fraction), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 def in_parts(work: Callable[[Sequence[T]], list[R]], values: Sequence[T]) -> list[R]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from otx.api.parameters import setting
 
+UNIFORM, STRATIFIED, BALANCED = "Uniform", "Stratified", "Balanced"
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 
 
@@ -41,6 +42,18 @@ class LoopParameters:
     head_views: int = setting(
         1, "Cached views of each image: the plain one, then augmented ones.", low=1, high=100, header="Cached views"
     )
+    sampling: str = setting(
+        UNIFORM,
+        "Stratified gives each batch the classes' shares of the data. Balanced draws every class equally often.",
+        options=(UNIFORM, STRATIFIED, BALANCED),
+    )
+    train_fraction: float = setting(
+        1.0, "The share of the examples that a fine-tuning epoch draws, anew each time.", low=1e-4, high=1
+    )
+    val_fraction: float = setting(
+        1.0, "The share of each validation set that is scored, the same images in every epoch.", low=1e-4, high=1
+    )
+    evaluate_on_train: bool = setting(False, "Score the training images too, after each epoch.")
     enable_early_stopping: bool = setting(True, "Stop when validation no longer gains.")
     early_stop_start: int = setting(3, "The first epoch that can use up patience.", low=0, high=1000)
     early_stop_patience: int = setting(3, "Epochs without a gain to sit through.", low=0, high=50)
@@ -52,6 +65,9 @@ class LoopParameters:
         parse=parse_duration,
     )
     mixed_precision: bool = setting(True, "On a GPU, compute in 16 bits where that is safe.")
+    gpu_memory_fraction: float = setting(
+        1.0, "The share of each GPU's memory that training may take.", low=0.01, high=1, affects="NONE"
+    )
     auto_adapt_batch_size: str = setting(
         "Safe",
         "Unless None, a batch that does not fit in memory is split, and its gradients are summed.",

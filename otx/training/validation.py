@@ -19,6 +19,7 @@ class Validation:
     metrics: dict[str, float]
     pipeline: Pipeline  # with the thresholds that suit these weights
     merit: list[float]  # compared in order: the main metric, then the tiebreak
+    answers: list[Prediction]
 
 
 def validate(learner: Learner, pipeline: Pipeline, items: Sequence[Item], ranks: Ranks) -> Validation:
@@ -26,7 +27,13 @@ def validate(learner: Learner, pipeline: Pipeline, items: Sequence[Item], ranks:
     tuned = pipeline.tuned(items, found)
     metrics = {name: float(value) for name, value in tuned.score(items, found).items()}
     merit = [next(iter(metrics.values())), float(tuned.tiebreak(items, found))]
-    return Validation(metrics, tuned, [-math.inf] * 2 if any(map(math.isnan, merit)) else merit)
+    return Validation(metrics, tuned, [-math.inf] * 2 if any(map(math.isnan, merit)) else merit, found)
+
+
+def scores_of(learner: Learner, pipeline: Pipeline, items: Sequence[Item], ranks: Ranks) -> dict[str, float]:
+    """With the pipeline's thresholds as they are."""
+    found = [one for _, one in shared_answers(learner, pipeline, items, ranks, pipeline.condensed, "Scoring")]
+    return {name: float(value) for name, value in pipeline.score(items, found).items()}
 
 
 def shared_answers(

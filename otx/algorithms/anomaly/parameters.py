@@ -14,14 +14,14 @@ class AnomalyModel(ModelParameters):
 @dataclass(frozen=True)
 class PatchCoreModel(AnomalyModel):
     memory_size: int = setting(
-        5000, "How many patches of the good images are kept.", low=16, high=200_000, affects="ARCHITECTURE"
+        5000, "How many patches of the good images are kept.", low=16, high=200_000, affects="ARCHITECTURE", hpo=True
     )
 
 
 @dataclass(frozen=True)
 class PadimModel(AnomalyModel):
     feature_channels: int = setting(
-        100, "How many channels each position's Gaussian has.", low=2, high=1024, affects="ARCHITECTURE"
+        100, "How many channels each position's Gaussian has.", low=2, high=1024, affects="ARCHITECTURE", hpo=True
     )
 
 

@@ -64,7 +64,7 @@ def object_stream(items: Sequence[Item], pipeline: DetectionPipeline, settings: 
         targets = _targets(item, warp, pipeline)
         return {"image": image_tensor(pixels)} | {name: torch.from_numpy(value) for name, value in targets.items()}
 
-    return Stream(len(choices), example)
+    return Stream(len(choices), example, lambda index: choices[index][0][0])
 
 
 def _tile_choices(items: Sequence[Item], pipeline: DetectionPipeline, ratio: float) -> list[list[Tile]]:

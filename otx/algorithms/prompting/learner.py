@@ -47,7 +47,9 @@ class PromptingLearner(Learner):
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         marked = [item for item in items if len(true_objects(item))]
-        return {"labeled": Stream(len(marked), lambda index, random: self._example(marked[index], random))}
+        return {
+            "labeled": Stream(len(marked), lambda at, random: self._example(marked[at], random), marked.__getitem__)
+        }
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         batch = batches["labeled"]

@@ -25,6 +25,9 @@ class PixelExamples:
         self._packed: dict[tuple[Item, tuple[int, ...]], bytes] = {}
         self._lock = threading.Lock()
 
+    def item(self, index: int) -> Item:
+        return self.tiles[index * len(self.tiles) // self.size][0]
+
     def __call__(self, index: int, random: np.random.Generator | None) -> Example:
         # An index stands for a run of tiles, so an epoch that draws only some of them still covers every image.
         first, last = (position * len(self.tiles) // self.size for position in (index, index + 1))

@@ -28,7 +28,7 @@ class SegmentationLearner(Learner):
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         examples = PixelExamples(items, self.pipeline, self.settings)
-        return {"labeled": Stream(examples.size, examples)}
+        return {"labeled": Stream(examples.size, examples, examples.item)}
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         batch = batches["labeled"]

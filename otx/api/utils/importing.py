@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from otx.api.errors import InputError
+from otx.api.plugins import code_directories
 
 
 def get_impl_class(impl_path: str) -> Any:
@@ -11,4 +12,5 @@ def get_impl_class(impl_path: str) -> Any:
     module_name, _, class_name = impl_path.rpartition(".")
     if not module_name or module_name.startswith("."):
         raise InputError(f"'{impl_path}' does not name a class: write package.module.Class.")
+    code_directories()  # those that the environment names
     return getattr(importlib.import_module(module_name), class_name)
