@@ -10,6 +10,8 @@ from otx.data import LabelledData, load_test_data, load_training_data
 from otx.data.loading import has_test_subset
 from otx.experiments.models import command_model
 from otx.experiments.outputs import PathLike, Paths, check_writable, output_folder
+from otx.experiments.reports.results import Results
+from otx.experiments.reports.scoring import report_scores
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
 from otx.runtime.card import OpenedCard
 from otx.runtime.embedding import NO_LABELS
@@ -34,24 +36,27 @@ def evaluate(
     params: Mapping[str, Any] | None = None,
     progress: Listener = ignore,
 ) -> dict[str, float]:
-    """Write and return the content of performance.json: metrics from 0 to 1, the main one first."""
+    """Write a report and performance.json, and return the latter: metrics from 0 to 1, the main one first."""
     space = Workspace.find(workspace)
     paths = data_paths({"test_data_roots": test_data_roots, "test_ann_files": test_ann_files}, data, space)
     if not paths.keys() & {"test_data_roots", "train_data_roots"}:
         raise InputError("There is no data to score. Give --test-data-roots, or run the command in a workspace.")
     folder = output_folder(output, space.folder if space else None, "eval")
     check_writable(folder, [PERFORMANCE_FILE], force)
-    model, _ = command_model(load_weights, template, space, params)
+    model, weights = command_model(load_weights, template, space, params)
     check_scorable(model.description)
     labelled, subset = _held_out(paths, model.description)
     labelled.raise_or_warn()
     items, began = labelled.subsets[subset], time.perf_counter()
-    metrics = model.score(items, lambda done: progress(Progress("Scoring", done, len(items))))
+    answers = model.scorable(items, lambda done: progress(Progress("Scoring", done, len(items))))
+    metrics = model.pipeline.score(items, answers)
     logger.info("Scored %d images, at %.1f a second.", len(items), len(items) / (time.perf_counter() - began))
     if skipped := labelled.skipped.get(subset):
         metrics["skipped_images"] = skipped
     write_json(folder / PERFORMANCE_FILE, metrics)
     logger.info("Wrote %s.", folder / PERFORMANCE_FILE)
+    results = Results(model.pipeline, items, answers, metrics, lambda: model)
+    report_scores("eval", folder, results, weights, labelled, subset)
     return metrics
 
 

@@ -10,6 +10,8 @@ from otx.experiments.evaluating import check_scorable, training_data_of
 from otx.experiments.exporting import write_export
 from otx.experiments.models import command_model, is_torch_file
 from otx.experiments.outputs import PathLike, Paths, Run, check_writable, output_folder
+from otx.experiments.reports.results import Results
+from otx.experiments.reports.scoring import report_scores
 from otx.experiments.workspace import Workspace, data_paths
 from otx.exporting.quantize import Quantized, check_quantizable, quantize
 from otx.runtime.files import write_json
@@ -80,6 +82,10 @@ def optimize(
     write_json(folder / METRICS_FILE, report)
     for name in (PERFORMANCE_FILE, *[TRAINED_PERFORMANCE_FILE] * is_torch_file(path)):
         write_json(folder / name, report["after"]["metrics"])
+    results = Results(
+        result.model.pipeline, result.items, result.answers, report["after"]["metrics"], lambda: result.model
+    )
+    report_scores("optimize", folder, results, weights, labelled, "val")
     return Run(folder, weights, report)
 
 

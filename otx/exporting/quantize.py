@@ -50,6 +50,8 @@ class Quantized:
     files: Files
     model: ExportedModel
     report: dict[str, Any]
+    items: Sequence[Item] = ()  # that it was validated on
+    answers: Sequence[Prediction] = ()  # for those, condensed
 
 
 def check_quantizable(model: object, source: object) -> OpenVINOModel:
@@ -105,7 +107,7 @@ def quantize(
         message = "INT8 for %s: %s %.4f, from %.4f; on new images it may fall by %.4f."
         logger.info(message, recipe.name, metric, after[metric], before[metric], risk)
         if drop <= max_drop + _ROUNDING and risk < least_risk:
-            chosen, least_risk = (recipe, networks, pipeline, after, drop), risk
+            chosen, least_risk = (recipe, networks, pipeline, after, drop, found), risk
         if (drop if recipe is TRAINED else risk) <= max_drop + _ROUNDING:
             break
         if recipe is TRAINED:
@@ -116,7 +118,7 @@ def quantize(
             f"No INT8 model stays within --max-drop {max_drop:g}: the best lowers {metric} by {least:.4f}. "
             "Allow that much, or use the FP16 export."
         )
-    recipe, networks, pipeline, after, drop = chosen
+    recipe, networks, pipeline, after, drop, found = chosen
     if least_risk > max_drop + _ROUNDING:
         logger.warning("INT8 keeps within the allowed drop on validation, but may lose %.4f elsewhere.", least_risk)
     card = replace(description.card.with_pipeline(pipeline), precision="INT8", validation=after)
@@ -136,7 +138,7 @@ def quantize(
         "before": {"metrics": before, "size_bytes": model.size_bytes, "latency_ms": old_ms},
         "after": {"metrics": after, "size_bytes": quantized.size_bytes, "latency_ms": new_ms},
     }
-    return Quantized(files, quantized, summary)
+    return Quantized(files, quantized, summary, val, found)
 
 
 def _quantized(

@@ -20,6 +20,7 @@ from otx.runtime.input_sizes import choose_input_size
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 from otx.runtime.ranking import auroc, f1_by_cut
+from otx.runtime.reviewing.anomalies import AnomalyReviewer
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ class AnomalyPipeline(Pipeline):
         if defects.any() and good.any():
             scores["image_AUROC"] = auroc(defects, good)
             scores["image_F1"] = _f1(flagged, defects, good)
-        if (pixels := self._by_pixel(found))[1].any() and pixels[2].any():
+        if (pixels := self.by_pixel(found))[1].any() and pixels[2].any():
             scores["pixel_AUROC"] = auroc(*pixels[1:])
             scores["pixel_F1"] = _f1(pixels[0] >= self.pixel_threshold, *pixels[1:])
         verdicts = {}
@@ -150,7 +151,7 @@ class AnomalyPipeline(Pipeline):
         distances, defects, good = self._by_image(truth, found)
         if not good.any():
             return self
-        pixels = self._by_pixel(found)
+        pixels = self.by_pixel(found)
         tuned = replace(
             self,
             good_scores=summary(np.repeat(distances, good)),
@@ -164,6 +165,9 @@ class AnomalyPipeline(Pipeline):
             basis += ", extrapolated since they are few" * bool((good.sum() + 1) * self.false_alarm_rate < 1)
         logger.info("The anomaly threshold is %.4g, from %s.", tuned.image_threshold, basis)
         return tuned
+
+    def reviewer(self) -> AnomalyReviewer:
+        return AnomalyReviewer(self)
 
     def tiebreak(self, truth: Sequence[Item], found: Sequence[Prediction]) -> float:
         """How far defects stand out, or without any, how close good images come."""
@@ -199,7 +203,8 @@ class AnomalyPipeline(Pipeline):
         defects, good = (np.bincount(places[chosen], minlength=len(distances)) for chosen in (defective, ~defective))
         return distances, defects, good
 
-    def _by_pixel(self, found: Sequence[Prediction]) -> tuple[Array, Array, Array]:
+    def by_pixel(self, found: Sequence[Prediction]) -> tuple[Array, Array, Array]:
+        """The same as for images, of the pixels whose truth is known."""
         counts = np.zeros(2 * len(_LEVELS))
         for cells, pixels in (one.tallies["pixels"] for one in found if "pixels" in one.tallies):
             counts[cells] += pixels

@@ -21,6 +21,7 @@ from otx.runtime.labelling.labeller import Labeller
 from otx.runtime.model_info import single_words
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 from otx.runtime.ranking import average_precision
+from otx.runtime.reviewing.classes import ClassReviewer
 
 NO_PARENT = -1
 
@@ -95,15 +96,16 @@ class ClassificationPipeline(Pipeline):
         if threshold is not None:
             return super().decided(found, threshold)
         assert found.probabilities is not None
-        return replace(
-            found, annotations=found.annotations[self._chosen(found.probabilities)[found.annotations.labels]]
-        )
+        return replace(found, annotations=found.annotations[self.chosen(found.probabilities)[found.annotations.labels]])
 
     def condensed(self, item: Item, found: Prediction) -> Prediction:
         return Prediction(probabilities=found.probabilities)
 
     def labeller(self) -> Labeller:
         return ClassLabeller(self)
+
+    def reviewer(self) -> ClassReviewer:
+        return ClassReviewer(self)
 
     def present(self, item: Item) -> Array:
         """Which labels are true of an item: its own, and their ancestors."""
@@ -117,7 +119,7 @@ class ClassificationPipeline(Pipeline):
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
         present = np.array([self.present(item) for item in truth])
         probabilities = np.array([prediction.probabilities for prediction in found])
-        chosen = np.array([self._chosen(row) for row in probabilities])
+        chosen = np.array([self.chosen(row) for row in probabilities])
         verdicts = [(present & chosen)[:, group].any(1)[present[:, group].any(1)] for group in self.exclusive]
         verdicts += [present[:, label] == chosen[:, label] for label in self.independent]
         seen = np.flatnonzero(present.any(0))
@@ -184,7 +186,7 @@ class ClassificationPipeline(Pipeline):
             probabilities[:, part] = powers / powers.sum(1, keepdims=True)
         return probabilities
 
-    def _chosen(self, probabilities: Array) -> Array:
+    def chosen(self, probabilities: Array) -> Array:
         chosen = probabilities > self.thresholds()
         for group in self.exclusive:
             chosen[list(group)] = False

@@ -1,7 +1,7 @@
 """Writing files so that a crash or a full disk leaves the old one whole."""
 
+import codecs
 import csv
-import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -48,9 +48,8 @@ def write_json(path: Path, content: Any) -> None:
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
     """For a spreadsheet: with a BOM, and with an apostrophe before text that it would run as a formula."""
-    text = io.StringIO()
-    csv.writer(text).writerows(map(_cell, row) for row in rows)
-    write_bytes(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))
+    with replacing(path) as file:
+        csv.writer(codecs.getwriter("utf-8-sig")(file, "backslashreplace")).writerows(map(_cell, row) for row in rows)
 
 
 def _cell(value: object) -> object:

@@ -18,6 +18,7 @@ from otx.runtime.items import Array, Arrays, Item, Prediction
 from otx.runtime.labelling.labeller import Labeller
 from otx.runtime.probes import probe_items
 from otx.runtime.records import prediction_record
+from otx.runtime.reviewing.reviewer import Reviewer
 
 Graph = Callable[[Arrays], Arrays]  # named arrays in and out, batch first: torch, ONNX Runtime or OpenVINO
 Graphs = Mapping[str, Graph]
@@ -83,7 +84,7 @@ class Pipeline(ABC):
         return self
 
     def condensed(self, item: Item, found: Prediction) -> Prediction:
-        """Only what `score` and `tuned` need, so that a large set's predictions fit in memory."""
+        """Only what `score`, `tuned` and the reviewer need, so that a large set's predictions fit in memory."""
         return replace(found, feature_vector=None, saliency=None)
 
     def tiebreak(self, truth: Sequence[Item], found: Sequence[Prediction]) -> float:
@@ -112,6 +113,10 @@ class Pipeline(ABC):
     def labeller(self) -> Labeller:
         """What semi-supervised training and label help need."""
         raise InputError("Label help serves classification, detection and both segmentations, but not this task.")
+
+    def reviewer(self) -> Reviewer[Any]:
+        """What a report shows beyond the metrics: curves, confusions and mistakes."""
+        return Reviewer(self)
 
     def extra_files(self, settings: Any) -> dict[str, bytes]:
         """Further data that hosts of OTX 1.6 expect beside an export in a ModelEntity. otx never reads it."""

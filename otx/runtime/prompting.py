@@ -17,11 +17,14 @@ from otx.runtime import masks
 from otx.runtime.input_sizes import AUTOMATIC
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction, Prompt, Rle
 from otx.runtime.objects.instances import InstancePipeline
+from otx.runtime.objects.metrics import matches
+from otx.runtime.objects.overlap import mask_overlap
 from otx.runtime.objects.planning import counted
 from otx.runtime.objects.views import View
 from otx.runtime.pipeline import Graphs, Pipeline
 from otx.runtime.probes import probe_items
 from otx.runtime.prompts import box_prompt
+from otx.runtime.reviewing.objects import ObjectReviewer, reviewable
 
 # The names under which OTX 1.6 stores these graphs.
 ENCODER, DECODER, FINDER = (f"visual_prompting_{name}" for name in ("image_encoder", "decoder", "prompt_getter"))
@@ -114,7 +117,12 @@ class PromptingPipeline(Pipeline):
         for label in {*truth.labels.tolist(), *drawn.labels.tolist()}:
             one, other = (masks.union([nothing, *(rows[rows.labels == label].masks or [])]) for rows in (truth, drawn))
             pixels[label] = masks.shared_area(one, other), masks.area(one), masks.area(other)
-        return Prediction(tallies={"objects": dice.max(axis=1, initial=0), "pixels": pixels})
+        ranked = found.annotations[~np.isin(found.annotations.labels, item.ignored_labels)]
+        matched = matches(ranked, InstancePipeline.truth_of(item), mask_overlap)
+        return reviewable(ranked, matched, {"objects": dice.max(axis=1, initial=0), "pixels": pixels})
+
+    def reviewer(self) -> ObjectReviewer:
+        return ObjectReviewer(self, thresholded=self.zero_shot)
 
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
         objects = np.concatenate([prediction.tallies["objects"] for prediction in found])

@@ -21,6 +21,7 @@ from otx.runtime.items import IGNORED, Array, Arrays, Item, Prediction
 from otx.runtime.labelling.labeller import Labeller
 from otx.runtime.labelling.pixels import PixelLabeller
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
+from otx.runtime.reviewing.pixels import PixelReviewer, confidence_levels
 from otx.runtime.threads import chunks
 from otx.runtime.tiling import tile_windows
 
@@ -87,6 +88,9 @@ class SegmentationPipeline(Pipeline):
     def labeller(self) -> Labeller:
         return PixelLabeller(self.reported_labels())
 
+    def reviewer(self) -> PixelReviewer:
+        return PixelReviewer(self)
+
     def reported_labels(self) -> list[str]:
         return [BACKGROUND, *self.labels]
 
@@ -94,7 +98,8 @@ class SegmentationPipeline(Pipeline):
         """The cells of the image's confusion matrix that are not empty: true class, predicted class, pixels."""
         classes, predicted = len(self.labels) + 1, self.decided(found).index_map
         assert predicted is not None
-        truth, predicted = true_indices(item).ravel(), predicted.ravel()
+        indices = true_indices(item)
+        truth, predicted = indices.ravel(), predicted.ravel()
         counts = np.zeros((classes + 1) * classes, np.int64)
         for start in range(0, len(truth), _PIXELS_AT_ONCE):
             part = slice(start, start + _PIXELS_AT_ONCE)
@@ -104,7 +109,8 @@ class SegmentationPipeline(Pipeline):
         confusion = counts.reshape(-1, classes)[1:]
         # What looks like background may be a label that nobody looked for.
         confusion[0, [label + 1 for label in item.ignored_labels]] = 0
-        return Prediction(tallies={"confusion": np.column_stack([*confusion.nonzero(), confusion[confusion > 0]])})
+        cells = np.column_stack([*confusion.nonzero(), confusion[confusion > 0]])
+        return Prediction(tallies={"confusion": cells, "levels": confidence_levels(item, indices, found)})
 
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
         """Means are over the labels that occur. Background is not one, but a label painted on it is a mistake."""

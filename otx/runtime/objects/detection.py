@@ -25,6 +25,7 @@ from otx.runtime.objects.stitching import stitched
 from otx.runtime.objects.thresholds import parse_class_thresholds
 from otx.runtime.objects.views import PAD_VALUE, SaliencyCanvas, View
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
+from otx.runtime.reviewing.objects import ObjectReviewer, reviewable
 from otx.runtime.threads import chunks
 from otx.runtime.tiling import tile_windows
 
@@ -127,8 +128,9 @@ class DetectionPipeline(Pipeline):
     def condensed(self, item: Item, found: Prediction) -> Prediction:
         truth, ranked = self.truth_of(item), found.annotations
         ranked = ranked[~np.isin(ranked.labels, item.ignored_labels)]
-        judged = {prefix: metrics.verdicts(ranked, truth, overlap) for prefix, overlap in self.overlaps.items()}
-        return Prediction(Annotations(ranked.labels, ranked.scores), tallies=judged)
+        matched = {prefix: metrics.matches(ranked, truth, overlap) for prefix, overlap in self.overlaps.items()}
+        judged = {prefix: metrics.verdicts(rows, truth) for prefix, rows in matched.items()}
+        return reviewable(ranked, matched[""], judged)
 
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
         scores: dict[str, float] = {}
@@ -153,6 +155,9 @@ class DetectionPipeline(Pipeline):
 
     def labeller(self) -> Labeller:
         return ObjectLabeller(self)
+
+    def reviewer(self) -> ObjectReviewer:
+        return ObjectReviewer(self)
 
     def extra_files(self, settings: Any) -> dict[str, bytes]:
         return {

@@ -11,14 +11,21 @@ from otx.runtime.objects.overlap import Overlap, touching
 
 IOU_LEVELS = np.linspace(0.5, 0.95, 10)
 FALSE, HIT, EXCUSED = 0, 1, -1
+UNMATCHED = -1
 
 _RECALL_LEVELS = np.linspace(0, 1, 101)
 _THRESHOLDS = np.arange(1, 40) / 40
 
 
-def verdicts(ranked: Annotations, truth: Annotations, overlap: Overlap) -> Array:
-    """For each prediction and each of IOU_LEVELS: HIT, FALSE, or EXCUSED within a crowd."""
-    result = np.full((len(ranked), len(IOU_LEVELS)), FALSE, np.int8)
+def verdicts(matched: Array, truth: Annotations) -> Array:
+    """For each of `matches`: HIT, FALSE, or EXCUSED within a crowd."""
+    by_row = np.full(len(truth), HIT) if truth.crowd is None else np.where(truth.crowd, EXCUSED, HIT)
+    return np.append(by_row, FALSE).astype(np.int8)[matched]
+
+
+def matches(ranked: Annotations, truth: Annotations, overlap: Overlap) -> Array:
+    """For each prediction and each of IOU_LEVELS: the row of the object that it found, or UNMATCHED."""
+    result = np.full((len(ranked), len(IOU_LEVELS)), UNMATCHED, np.int32)
     rows, targets = touching(ranked, truth)
     if not len(rows):
         return result
@@ -29,8 +36,8 @@ def verdicts(ranked: Annotations, truth: Annotations, overlap: Overlap) -> Array
     order = np.lexsort((-targets, -ious, crowd[targets], rows))
     for pair in order[ious[order] >= IOU_LEVELS[0]]:
         row, target = rows[pair], targets[pair]
-        levels = (ious[pair] >= IOU_LEVELS) & free[target] & (result[row] == FALSE)
-        result[row, levels] = EXCUSED if crowd[target] else HIT
+        levels = (ious[pair] >= IOU_LEVELS) & free[target] & (result[row] == UNMATCHED)
+        result[row, levels] = target
         free[target, levels] = crowd[target]
     return result
 

@@ -1,0 +1,1 @@
+"""report.html and mistakes.csv, for `train`, `eval` and `optimize`."""
