@@ -80,11 +80,10 @@ def optimize(
     weights = write_export(folder, result.files, force)
     report = result.report | {"skipped_images": labelled.skipped}
     write_json(folder / METRICS_FILE, report)
+    scores = result.report["after"]["metrics"]
     for name in (PERFORMANCE_FILE, *[TRAINED_PERFORMANCE_FILE] * is_torch_file(path)):
-        write_json(folder / name, report["after"]["metrics"])
-    results = Results(
-        result.model.pipeline, result.items, result.answers, report["after"]["metrics"], lambda: result.model
-    )
+        write_json(folder / name, scores)
+    results = Results(result.model.pipeline, result.items, result.answers, scores, lambda: result.model)
     report_scores("optimize", folder, results, weights, labelled, "val")
     return Run(folder, weights, report)
 

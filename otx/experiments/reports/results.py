@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 PICTURE_SECONDS = 30.0
 CSV_HEADER = ("image", "frame", "kind", "truth", "predicted", "score", "x", "y", "width", "height", "pixels")
-_MOST_PICTURES, _PICTURE_SIZE, _MOST_BOXES, _MOST_REMARKS, _MOST_WARNINGS = 12, (400, 400), 200, 3, 20
+_MOST_PICTURES, _PICTURE_SIZE, _MOST_BOXES, _MOST_REMARKS, _MOST_WARNINGS = 12, (556, 360), 200, 3, 20
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def data_warnings(data: LabelledData) -> Section:
         Table(
             [f"{kind[0].upper()}{kind[1:]} ({len(problems):,})", "Cause"],
             [[problem.file, problem.message] for problem in problems[:_MOST_WARNINGS]],
-            f"The first {_MOST_WARNINGS}; `otx check` lists all." * (len(problems) > _MOST_WARNINGS),
+            f"The first {_MOST_WARNINGS}; otx check lists all." * (len(problems) > _MOST_WARNINGS),
         )
         for kind, problems in kinds.items()
     ]
@@ -166,15 +166,15 @@ def _remarks(mistakes: Sequence[Mistake]) -> list[str]:
     """Like mistakes are told together."""
     groups = defaultdict(list)
     for mistake in mistakes:
-        groups[mistake.kind, mistake.truth, mistake.predicted].append(mistake)
+        names = dict.fromkeys(filter(None, (mistake.truth, mistake.predicted)))
+        groups[mistake.kind, " taken for ".join(names)].append(mistake)
     remarks = []
-    for (kind, truth, predicted), (first, *others) in list(groups.items())[:_MOST_REMARKS]:
-        names = f"{truth} taken for {predicted}" if truth and predicted and truth != predicted else truth or predicted
+    for (kind, told), (first, *others) in list(groups.items())[:_MOST_REMARKS]:
         amount = (
             f"{first.pixels:,} pixels" if first.pixels else "" if first.score is None else f"score {first.score:.2f}"
         )
         amount = f"{1 + len(others)} times" if others else amount
-        remarks.append(f"{kind[0].upper()}{kind[1:]}: {', '.join(filter(None, (names, amount)))}")
+        remarks.append(f"{kind[0].upper()}{kind[1:]}: {', '.join(filter(None, (told, amount)))}")
     return remarks + [f"and {len(groups) - _MOST_REMARKS} more"] * (len(groups) > _MOST_REMARKS)
 
 

@@ -11,6 +11,7 @@ from otx.data.problems import MALFORMED
 from otx.experiments.reports.elements import Section, Table
 from otx.experiments.reports.page import reporting, write_page
 from otx.experiments.reports.results import Results, data_warnings
+from otx.runtime.card import ModelCard
 
 _TITLES = {"eval": "Evaluation of", "optimize": "INT8 model of"}
 
@@ -25,7 +26,7 @@ def report_scores(command: str, folder: Path, results: Results, weights: Path, d
             "Model": f"{weights.absolute()} ({description.card.precision})",
         }
         sections = [
-            _beside_the_original(weights.with_name("metrics.json"), description.card.validation),
+            _beside_the_original(weights.with_name("metrics.json"), description.card),
             *results.sections(mistakes),
             data_warnings(data),
         ]
@@ -34,11 +35,11 @@ def report_scores(command: str, folder: Path, results: Results, weights: Path, d
         )
 
 
-def _beside_the_original(record: Path, validation: Mapping[str, float]) -> Section:
+def _beside_the_original(record: Path, card: ModelCard) -> Section:
     """From what `optimize` wrote beside the model, if that is there and is about this model."""
     with suppress(*MALFORMED):
         summary = json.loads(record.read_bytes())
-        if summary["after"]["metrics"] == validation:
+        if card.precision == "INT8" and summary["after"]["metrics"] == card.validation:
             return Section("Beside the original", _comparison(summary))
     return Section("")
 
@@ -52,7 +53,7 @@ def _comparison(summary: Mapping[str, Any]) -> list[Table]:
         if old
     ]
     scores = [
-        [name, old, new, f"{new - old:+.3f}"]
+        [name, old, new, f"{new - old:+z.3f}"]
         for name, old in before["metrics"].items()
         if (new := after["metrics"].get(name)) is not None
     ]
@@ -61,7 +62,7 @@ def _comparison(summary: Mapping[str, Any]) -> list[Table]:
         Table(
             ["", "Original", "INT8", "Change"],
             [*scores[:1], *costs, *scores[1:]],
-            "As `otx optimize` measured them: metrics on validation, and one call of the network on its CPU.",
+            "As otx optimize measured them: metrics on validation, and one call of the network on its CPU.",
         ),
         Table(
             ["In INT8", metric, "Plausible drop"],

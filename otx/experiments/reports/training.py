@@ -48,7 +48,8 @@ class TrainingReport:
             facts = {
                 "Task": f"{template.task_type}, at {' x '.join(map(str, job.pipeline.input_size))}",
                 "Images": f"{len(job.train):,} for training; the results are of {len(job.val):,} for validation",
-                "Epochs": f"{len(metrics['epochs'])} in {metrics['seconds']:,.0f} s; stopped by: {metrics['stop_reason']}",
+                "Epochs": f"{len(metrics['epochs'])} in {metrics['seconds']:,.0f} s",
+                "Stopped by": metrics["stop_reason"],
                 "Best epoch": metrics["best_epoch"],
                 "Weights": job.weights_path.absolute(),
             }

@@ -75,4 +75,4 @@ class ClassReviewer(Reviewer["ClassificationPipeline"]):
             group = self.pipeline.logit_labels[part]
             true, given = group[present[group]].tolist(), next(iter(group[chosen[group]].tolist()), None)
             if true:
-                yield given if given in true else true[0], given
+                yield true[true.index(given) if given in true else 0], given
