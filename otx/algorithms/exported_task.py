@@ -7,7 +7,9 @@ from otx.api.entities.model import ModelEntity, ModelFormat, ModelOptimizationTy
 from otx.api.entities.optimization_parameters import OptimizationParameters
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
+from otx.api.usecases.tasks.interfaces.deployment_interface import IDeploymentTask
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
+from otx.exporting.deployment.package import package
 from otx.exporting.quantize import RECIPES, Quantized, check_quantizable, quantize
 from otx.runtime.exported import open_files
 from otx.runtime.model import Model
@@ -15,8 +17,8 @@ from otx.runtime.model import Model
 _SOURCE = "task_environment.model"
 
 
-class ExportedModelTask(ModelTask, IOptimizationTask):
-    """Infers with, evaluates, explains and quantizes the OpenVINO or ONNX model in `task_environment.model`."""
+class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
+    """Infers with, evaluates, explains, quantizes and deploys the export in `task_environment.model`."""
 
     def __init__(self, task_environment: TaskEnvironment) -> None:
         super().__init__(task_environment)
@@ -48,6 +50,9 @@ class ExportedModelTask(ModelTask, IOptimizationTask):
         fill_optimized(output_model, result, ModelOptimizationType.POT)
         self._model = result.model
         update_progress(100)
+
+    def deploy(self, output_model: ModelEntity) -> None:
+        output_model.exportable_code = package(self._current_model(), _SOURCE)
 
     def _load(self) -> Model:
         return open_files(stored_files(self.task_environment.model), _SOURCE, self.template)

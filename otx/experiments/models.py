@@ -15,28 +15,31 @@ if TYPE_CHECKING:
     from otx.runtime.model import Model
 
 TORCH_SUFFIXES = (".pth", ".pt", ".ckpt")
-EXPORT_SUFFIXES = (".xml", ".bin", ".onnx")
+EXPORT_SUFFIXES = (".xml", ".bin", ".onnx", ".zip")
+_KINDS = "a .pth, .xml, .onnx or deployment .zip file"
 _FIXED = ("TRAINING", "ARCHITECTURE")
-_PLACES = ("models", "", "openvino", "ptq", "onnx", "outputs/latest_trained_model/models")
+_PLACES = ("models", "", "openvino", "ptq", "onnx", "model", "outputs/latest_trained_model/models")
 
 
 def model_file(path: PathLike) -> Path:
     """The model that a file is, or that the output folder of an earlier command holds."""
     path = Path(path).expanduser()
     if not path.exists():
-        raise InputError(f"{path}: does not exist. Give a .pth, .xml or .onnx file, or an earlier command's output.")
+        raise InputError(f"{path}: does not exist. Give {_KINDS}, or an earlier command's output.")
     if not path.is_dir():
         if path.suffix.lower() not in TORCH_SUFFIXES + EXPORT_SUFFIXES:
-            raise InputError(f"{path}: is not a model file. Give a .pth, .xml or .onnx file.")
+            raise InputError(f"{path}: is not a model file. Give {_KINDS}.")
         return path
     for place in (path / name for name in _PLACES if (path / name).is_dir()):
         files = sorted(file for file in place.iterdir() if not file.name.startswith("."))
-        for name in ("weights.pth", "openvino.xml", "model.onnx"):
+        for name in ("weights.pth", "openvino.xml", "model.onnx", "openvino.zip"):
             if usual := [file for file in files if file.name.lower() == name]:
                 return usual[0]
         if graphs := [file for file in files if file.suffix.lower() in (".xml", ".onnx")]:
             return graphs[0]  # a model of several graphs opens from any of them
-    raise InputError(f"{path}: holds no model. Give the output folder of `otx train`, `export` or `optimize`.")
+    raise InputError(
+        f"{path}: holds no model. Give the output folder of `otx train`, `export`, `optimize` or `deploy`."
+    )
 
 
 def is_torch_file(path: Path) -> bool:
@@ -46,7 +49,7 @@ def is_torch_file(path: Path) -> bool:
 def load(
     weights: PathLike, template: PathLike | ModelTemplate | None = None, params: Mapping[str, Any] | None = None
 ) -> "Model":
-    """Open a .pth, .xml or .onnx file, or an output folder. `params` may change thresholds and the like."""
+    """Open a .pth, .xml, .onnx or .zip file, or an output folder. `params` may change thresholds and the like."""
     path = model_file(weights)
     named = template if template is None or isinstance(template, ModelTemplate) else find_template(template)
     model: Model
@@ -55,6 +58,10 @@ def load(
         from otx.training.storage import load_model
 
         model = TorchModel.restored(load_model(path, path), path, named)
+    elif path.suffix.lower() == ".zip":
+        from otx.runtime.packaged import load_archive
+
+        model = load_archive(path, named)
     else:
         from otx.runtime.exported import load_exported
 

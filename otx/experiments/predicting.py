@@ -1,31 +1,24 @@
 """`otx predict`: a model's answers for images without labels."""
 
-import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from otx.api.errors import InputError
 from otx.data.records import Kind, annotation_kind
 from otx.experiments.annotation_files import Writer, with_shapes, writer_for
-from otx.experiments.inputs import InputPass, PictureNames, write_picture
+from otx.experiments.inputs import advancing, optional_path
 from otx.experiments.label_ranking import RANKING_FILE, LabelRanking
 from otx.experiments.models import command_model
 from otx.experiments.outputs import PathLike, check_writable, output_folder, write_files
 from otx.experiments.workspace import Workspace
-from otx.runtime.files import replacing
-from otx.runtime.items import Item
 from otx.runtime.model import Model, check_threshold
-from otx.runtime.prompts import prompted_items
-from otx.runtime.records import FORMAT_VERSION
+from otx.runtime.results import PREDICTIONS_FILE, Query
 from otx.training.events import Listener, ignore
 
 logger = logging.getLogger(__name__)
-
-PREDICTIONS_FILE, MASKS_FOLDER = "predictions.json", "masks"
 
 
 def predict(
@@ -53,34 +46,16 @@ def predict(
         force,
     )
     model, _ = command_model(load_weights, template, space, params)
-    pipeline, names, labels = model.pipeline, PictureNames(), model.labels
-    pipeline.check_prompts(prompts is not None)
+    pipeline, query = model.pipeline, Query(model, source, optional_path(prompts), threshold)
     ranking = LabelRanking(pipeline.labeller()) if rank else None
     writer = _annotation_writer(annotation_format, model) if annotation_format else None
-    items: Iterable[Item] = pipeline.inputs(source)
-    total = pipeline.input_count(source)
-    if prompts is not None:
-        items = prompted_items(items, Path(prompts).expanduser(), labels)
-        labels = list(dict.fromkeys([*labels, *(prompt.label for item in items for prompt in item.prompts or ())]))
-        total = len(items)
-    visit = InputPass(source, "Predicting", progress, total)
-    answers = model.candidates(items, with_features=rank, skip=visit.skip)
-    count, records = 0, []
-    with replacing(folder / PREDICTIONS_FILE) as file:  # item by item, so that memory does not grow with the input
-        file.write(b'{"format_version": %d, "labels": %s, "items": [' % (FORMAT_VERSION, _json(labels)))
-        for count, (item, found) in enumerate(visit.through(answers), 1):
-            record = pipeline.record(item, pipeline.decided(found, threshold))
+    labels, records = query.labels, []
+    with closing(query.written(query.candidates(advancing("Predicting", progress), rank), folder, force)) as answers:
+        for answer in answers:
             if ranking:
-                ranking.add(item, found)
+                ranking.add(*answer)
             if writer:
-                records.append(with_shapes(record, labels))
-            if (mask := record.get("mask")) is not None:
-                record["mask"] = f"{MASKS_FOLDER}/{names.new(item, suffix='.png')}"
-                check_writable(folder, [record["mask"]], force)
-                write_picture(folder / record["mask"], mask.astype(np.uint8 if len(labels) <= 256 else np.uint16))
-            file.write((b",\n" if count > 1 else b"\n") + _json(record))
-        file.write(b'\n], "skipped": %s}\n' % _json(sorted(visit.skipped)))
-    logger.info("Wrote %s, for %d images.", folder / PREDICTIONS_FILE, count)
+                records.append(with_shapes(query.record(answer), labels))
     if ranking:
         ranking.write(folder / RANKING_FILE)
         logger.info("The images that are most worth labelling come first in %s.", folder / RANKING_FILE)
@@ -95,7 +70,3 @@ def _annotation_writer(name: str, model: Model) -> Writer:
     if task.is_anomaly or not model.labels:
         raise InputError("This model's answers are not annotations to correct. Leave out --annotation-format.")
     return writer_for(name, whole_image=annotation_kind(task) is Kind.LABELS)
-
-
-def _json(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")

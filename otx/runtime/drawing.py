@@ -24,9 +24,7 @@ _LONGEST_NAME = 48
 def draw_prediction(pipeline: Pipeline, item: Item, found: Prediction, fit: Sequence[int] | None = None) -> Array:
     """RGB pixels of a decided prediction. `fit` is a (width, height) to scale into; text keeps a legible size."""
     canvas = Canvas(pipeline.pixels(item), pipeline.labels, fit)
-    canvas.regions(found.index_map)
-    canvas.annotations(pipeline.record(item, found)["annotations"])
-    canvas.prompts(item.prompts or ())
+    canvas.prediction(pipeline, item, found)
     return canvas.finished()
 
 
@@ -64,11 +62,16 @@ class Canvas:
         self._legend: dict[str, Colour] = {}
         self._captions: list[tuple[str, Colour, Array]] = []
 
+    def prediction(self, pipeline: Pipeline, item: Item, found: Prediction) -> None:
+        self.regions(found.index_map)
+        self.annotations(pipeline.record(item, found)["annotations"])
+        self.prompts(item.prompts or ())
+
     def regions(self, index_map: Array | None) -> None:
         if index_map is None:
             return
         indices = cv2.resize(index_map.astype(np.int32), self._size.tolist(), interpolation=cv2.INTER_NEAREST)
-        for index in np.flatnonzero(np.bincount(indices.ravel() - IGNORED)) + IGNORED:
+        for index in (np.flatnonzero(np.bincount(indices.ravel() - IGNORED)) + IGNORED).tolist():
             if index:
                 colour = GREY if index == IGNORED else label_colour(index - 1)
                 self._legend["(ignored)" if index == IGNORED else _short(self._labels[index - 1])] = colour
@@ -109,7 +112,7 @@ class Canvas:
                     cv2.circle(self.pixels, point, 2 * self._stroke + 1, inner, -1, cv2.LINE_AA)
 
     def footer(self, text: str) -> None:
-        self._tag(text, BLACK, 0, self._size[1])
+        self._captions.insert(0, (text, BLACK, self._size * (0, 2)))
 
     def finished(self) -> Array:
         """Text goes on last, so that no shape crosses it."""
@@ -127,12 +130,14 @@ class Canvas:
         box = masks.box(mask).astype(int)
         (x1, y1), (x2, y2) = np.rint(box.reshape(2, 2) * self._zoom).astype(int).tolist()
         if x2 > x1 and y2 > y1:
-            inside = masks.decode_window(mask, *box.tolist()).view(np.uint8)
+            inside: Array = masks.decode_window(mask, *box.tolist()).view(np.uint8)
             inside = cv2.resize(inside, (x2 - x1, y2 - y1), interpolation=cv2.INTER_NEAREST)
             self._fill(self.pixels[y1:y2, x1:x2], inside.view(bool), colour)
 
     def _fill(self, window: Array, inside: Array, colour: Colour) -> None:
-        tinted = cv2.transform(window, np.column_stack([np.eye(3) * (1 - _OPACITY), np.multiply(colour, _OPACITY)]))
+        tinted: Array = cv2.transform(
+            window, np.column_stack([np.eye(3) * (1 - _OPACITY), np.multiply(colour, _OPACITY)])
+        )
         borders, _ = cv2.findContours(inside.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
         cv2.drawContours(tinted, borders, -1, colour, self._stroke)
         np.copyto(window, tinted, where=inside[..., None])

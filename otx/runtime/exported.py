@@ -4,6 +4,7 @@ import hashlib
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,15 +53,8 @@ class OpenVINOModel(ExportedModel):
 
     @classmethod
     def read(cls, first: str, read: ReadFile, source: object, template: ModelTemplate | None = None) -> Self:
-        """`first` names the .xml of any one graph; its card names the others."""
-        pair = read(first), read(Path(first).stem + ".bin")
-        network = _checked_network(*pair, source)
-        card = ModelCard.from_json(network.get_rt_info([CARD_KEY]).astype(str), source)
-        if len(card.graphs) == 1:
-            return cls(card.open(source, template), {card.graphs[0]: network}, sum(map(len, pair)))
-        pairs = {name: [read(file) for file in openvino_names(name)] for name in card.graphs}
-        networks = {name: _checked_network(xml, weights, source) for name, (xml, weights) in pairs.items()}
-        return cls(card.open(source, template), networks, sum(len(xml) + len(bin_) for xml, bin_ in pairs.values()))
+        card, networks, size_bytes = read_networks(first, read, source)
+        return cls(card.open(source, template), networks, size_bytes)
 
     def graphs(self, *, with_features: bool = False, throughput: bool = False) -> dict[str, ExportedGraph]:
         with self._compiling:
@@ -94,16 +88,16 @@ class OnnxModel(ExportedModel):
 
 def load_exported(path: Path, template: ModelTemplate | None = None) -> ExportedModel:
     """Open a .xml, its .bin or a .onnx. A model's other graphs lie beside it."""
-
-    def read(name: str) -> bytes:
-        for candidate in (path.with_name(name), *path.parent.iterdir()):
-            if candidate.name.lower() == name.lower() and candidate.is_file():
-                return candidate.read_bytes()
-        raise InputError(f"{path.with_name(name)}: is missing. Keep the files of an export together.")
-
     if path.suffix.lower() == ".onnx":
-        return OnnxModel.read(path.name, read, path, template)
-    return OpenVINOModel.read(path.with_suffix(".xml").name, read, path, template)
+        return OnnxModel.read(path.name, partial(read_beside, path), path, template)
+    return OpenVINOModel.read(path.with_suffix(".xml").name, partial(read_beside, path), path, template)
+
+
+def read_beside(path: Path, name: str) -> bytes:
+    for candidate in (path.with_name(name), *path.parent.iterdir()):
+        if candidate.name.lower() == name.lower() and candidate.is_file():
+            return candidate.read_bytes()
+    raise InputError(f"{path.with_name(name)}: is missing. Keep the files of an export together.")
 
 
 def open_files(files: Mapping[str, bytes], source: object, template: ModelTemplate | None = None) -> ExportedModel:
@@ -118,6 +112,18 @@ def open_files(files: Mapping[str, bytes], source: object, template: ModelTempla
         if first := next((name for name in files if name.endswith(suffix)), None):
             return kind.read(first, read, source, template)
     raise InputError(f"{source}: holds neither 'openvino.xml' nor 'model.onnx'. Give a model that `export` filled.")
+
+
+def read_networks(first: str, read: ReadFile, source: object) -> tuple[ModelCard, dict[str, Any], int]:
+    """The card, the OpenVINO graphs and their size. `first` names the .xml of any one; its card names the others."""
+    pair = read(first), read(Path(first).stem + ".bin")
+    network = _checked_network(*pair, source)
+    card = ModelCard.from_json(network.get_rt_info([CARD_KEY]).astype(str), source)
+    if len(card.graphs) == 1:
+        return card, {card.graphs[0]: network}, sum(map(len, pair))
+    pairs = {name: [read(file) for file in openvino_names(name)] for name in card.graphs}
+    networks = {name: _checked_network(xml, weights, source) for name, (xml, weights) in pairs.items()}
+    return card, networks, sum(len(xml) + len(weights) for xml, weights in pairs.values())
 
 
 def _checked_network(xml: bytes, weights: bytes, source: object) -> Any:

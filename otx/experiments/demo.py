@@ -1,0 +1,87 @@
+"""`otx demo`: a model's predictions, drawn on an image, a folder, a video or a camera."""
+
+import logging
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from otx.api.errors import InputError
+from otx.experiments.inputs import advancing, optional_path
+from otx.experiments.models import command_model
+from otx.experiments.outputs import PathLike, check_writable, output_folder
+from otx.experiments.workspace import Workspace
+from otx.runtime.model import check_threshold
+from otx.runtime.playback import Window, camera_number
+from otx.runtime.results import Query
+from otx.runtime.showing import Frame, Presenter, Shown, file_frames, live_frames
+from otx.training.events import Listener, ignore
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_SIDE = 16384
+
+
+def demo(
+    template: PathLike | None = None,
+    *,
+    input: PathLike | int,
+    load_weights: PathLike | None = None,
+    threshold: float | None = None,
+    prompts: PathLike | None = None,
+    fit_to_size: Sequence[int] | None = None,
+    loop: bool = False,
+    delay: int = 3,
+    display_perf: bool = False,
+    max_frames: int | None = None,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
+    force: bool = False,
+    params: Mapping[str, Any] | None = None,
+    progress: Listener = ignore,
+) -> Shown:
+    """The pictures go to a window if there is a display and `delay` allows, and to files if not or with `output`."""
+    _check(threshold, fit_to_size, max_frames)
+    space, source = Workspace.find(workspace), Path(str(input) if isinstance(input, int) else input).expanduser()
+    folder, camera = output_folder(output, space.folder if space else None, "demo"), camera_number(source)
+    if output is not None:
+        check_writable(folder, [], force)
+    model, _ = command_model(load_weights, template, space, params)
+    if camera is not None and (prompts is not None or model.pipeline.needs_prompts):
+        raise InputError("A camera's frames cannot be prompted. Use a model that needs no prompts, or give files.")
+
+    def frames() -> Generator[Frame, None, None]:
+        if camera is not None:
+            return live_frames(model, camera)
+        query = Query(model, source, optional_path(prompts), threshold)
+        return file_frames(model.pipeline, query.candidates(advancing("Drawing", progress)), source)
+
+    with ExitStack() as stack:
+        first = stack.enter_context(closing(frames()))
+        window = Window.opened() if delay >= 0 else None
+        if window:
+            stack.callback(window.close)
+        elif loop:
+            logger.warning("There is no window to loop in, so the input is drawn once.")
+        if camera is not None:
+            logger.info("Press %s to stop.", "Esc" if window else "Ctrl-C")
+        kept = None if window and output is None else folder
+        presenter = Presenter(model.pipeline, source, kept, force, threshold, fit_to_size, display_perf, window, delay)
+        presenter.present(islice(first, max_frames), live=camera is not None)
+        while window and loop and camera is None and not window.closed:
+            presenter.folder = None  # the files are written once
+            with closing(frames()) as again:
+                presenter.present(islice(again, max_frames))
+        presenter.folder = kept
+        if window and kept is None and delay and camera is None:
+            window.wait(0)  # or a single image would only flash
+    return presenter.report()
+
+
+def _check(threshold: float | None, fit: Sequence[int] | None, max_frames: int | None) -> None:
+    check_threshold(threshold)
+    if fit is not None and not (len(fit) == 2 and all(1 <= side <= _LARGEST_SIDE for side in fit)):
+        raise InputError(f"--fit-to-size takes a width and a height from 1 to {_LARGEST_SIDE}, not {list(fit)}.")
+    if max_frames is not None and max_frames < 1:
+        raise InputError(f"--max-frames must be at least 1, not {max_frames}.")

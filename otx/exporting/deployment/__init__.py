@@ -1,0 +1,1 @@
+"""The deployment package. Nothing here imports torch."""

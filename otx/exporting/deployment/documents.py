@@ -1,0 +1,107 @@
+"""The README and the model card of a deployment package."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from otx.api.parameters import flatten, values_of
+from otx.runtime.card import OpenedCard
+from otx.runtime.model_info import model_info
+
+_README = """# {name}
+
+An OpenVINO model for {task}, with the code that runs it. It needs Python 3.11 or later, and no torch.
+
+```bash
+cd python
+python3 -m venv .venv && . .venv/bin/activate
+pip install -r requirements.txt
+python demo.py --input IMAGES --output OUT{prompts}
+```
+
+`--input` is {inputs}. `OUT` gets the `predictions.json` that `otx predict` would write, and
+annotated pictures under `pictures/`. `python demo.py --help` lists the other flags. From a program in `python/`:
+
+```python
+from demo import load
+
+load().predict({arguments})
+```
+
+| Path | Holds |
+|---|---|
+| `MODEL_CARD.md` | Labels, preprocessing, thresholds, scores and the weights' licence |
+| `model/` | The graphs, their labels, and in `config.json` a copy of what they state about themselves |
+| `python/otx/` | The pre- and post-processing that the model was validated with, under `python/LICENSE` |
+"""
+_PROMPTS = '"a.jpg", prompts=[{"bbox": [10, 20, 100, 90]}, {"points": [[40, 60]]}]'
+_PREPROCESSING = re.compile(r"channel_order|value_range|input_size|resize_type|pad_value|intensity_|tile|clip_|frame_")
+_ORIGIN = ("model.backbone", "model.config", "model.pretrained_weights")
+
+
+def readme(description: OpenedCard) -> str:
+    pipeline, task = description.pipeline, _task(description)
+    takes_clips = hasattr(pipeline, "window")
+    return _README.format(
+        name=_text(description.template.name),
+        task=task,
+        prompts=" --prompts PROMPTS.json" * pipeline.needs_prompts,
+        inputs="a video, or a folder of videos or of frames" if takes_clips else "an image, a folder or a video",
+        arguments=_PROMPTS if pipeline.needs_prompts else '"a.mp4"' if takes_clips else '"a.jpg"',
+    )
+
+
+def model_card(description: OpenedCard) -> str:
+    card, pipeline = description.card, description.pipeline
+    info = model_info(pipeline, card.graphs[0], description.schema)
+    facts = {"Task": _task(description), "Template": card.template_id, "Precision": card.precision}
+    thresholds: dict[str, object] = {key: value for key, value in info.items() if "threshold" in key}
+    thresholds |= {f"for {name}": value for name, value in pipeline.class_thresholds.items()}
+    sections = {
+        "Model": _table("Fact", facts | {"Trained with": f"otx {card.otx_version}"}),
+        "Labels": _table("Index", dict(enumerate(pipeline.reported_labels())), "Name"),
+        "Preprocessing": "Images are turned upright and resized bilinearly, without antialiasing, to `input_size` "
+        "(height, width). The graph normalises.\n\n"
+        + _table("Setting", {key: value for key, value in info.items() if _PREPROCESSING.match(key)}),
+        "Thresholds": _table("Threshold", thresholds or {"confidence_threshold": pipeline.threshold}),
+        "Scores": "From 0 to 1, on the validation data that also chose the model and its thresholds, so new data may "
+        "score lower. Parameters that were changed later do not show in them.\n\n"
+        + _table("Metric", {name: f"{value:.4f}" for name, value in card.validation.items()}),
+        "Licence of the weights": _licence(description),
+    }
+    body = "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
+    return f"# Model card: {_text(description.template.name)}\n{body}"
+
+
+def _licence(description: OpenedCard) -> str:
+    """A template's licence is that of its own weights, and says nothing of others."""
+    template = description.template
+    used, usual = (flatten(values_of(each)) for each in (description.settings, template.default_settings()))
+    licence = _text(template.weights_licence or "not stated")
+    others = [_text(PurePath(used[key]).name) for key in _ORIGIN if used.get(key) and used[key] != usual[key]]
+    if not used.get("model.pretrained", True):
+        origin = f"Training did not use the template's pretrained weights, whose licence is {licence}."
+    elif others:
+        origin = (
+            f"Training started from {' and '.join(others)}: check the licence of those weights. "
+            f"That of the template's own is {licence}."
+        )
+    else:
+        origin = f"The pretrained weights ({_text(used.get('model.backbone', template.name))}): {licence}."
+    return f"{origin} The terms of the training data, and of any model that training went on from, apply as well."
+
+
+def _task(description: OpenedCard) -> str:
+    return str(description.template.task_type).lower().replace("_", " ")
+
+
+def _table(key: str, rows: Mapping[Any, object], value: str = "Value") -> str:
+    lines = [f"| {key} | {value} |", "|---|---|", *(f"| {_text(name)} | {_text(rows[name])} |" for name in rows)]
+    return "\n".join(lines) if rows else "There are none."
+
+
+def _text(value: object) -> str:
+    """A user's name stays text in Markdown."""
+    escaped = re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", str(value))
+    return re.sub(r"[\x00-\x1f]", " ", escaped)

@@ -1,0 +1,116 @@
+"""A camera, a window and a video file: where a demo's frames come from and go to."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Self
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from otx.api.errors import InputError
+from otx.runtime.files import replacing
+from otx.runtime.items import Array
+
+logger = logging.getLogger(__name__)
+
+
+def camera_number(path: Path) -> int | None:
+    """A number that is not the name of a file or folder means a camera, as does /dev/videoN."""
+    match = re.fullmatch(r"(/dev/video)?([0-9]{1,4})", str(path))
+    return int(match[2]) if match and (match[1] or not path.exists()) else None
+
+
+def camera_frames(number: int) -> Generator[Array, None, None]:
+    camera = cv2.VideoCapture(number)
+    try:
+        camera.set(cv2.CAP_PROP_BUFFERSIZE, 1)  # a slow model should skip frames, not fall behind
+        delivered, frame = camera.read()
+        if not delivered:
+            raise InputError(
+                f"There is no file '{number}', and camera {number} gives no picture. "
+                "Check that it is connected and not in use, or give an image, a folder or a video."
+            )
+        while delivered:
+            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+            delivered, frame = camera.read()
+        logger.warning("Camera %d has stopped.", number)
+    finally:
+        camera.release()
+
+
+@contextmanager
+def video_writer(path: Path, rate: float, first: Array) -> Iterator[Callable[[Array, int], None]]:
+    """Gives a function that takes a frame and its position. The file is MP4, with the size of `first`."""
+    import av
+
+    with replacing(path) as file, av.open(file, "w", format="mp4") as container:
+        codec, options = ("libx264", {"preset": "veryfast"}) if "libx264" in av.codecs_available else ("mpeg4", {})
+        stream: Any = container.add_stream(codec, rate=Fraction(rate).limit_denominator(1001), options=options)
+        padding = [(0, side % 2) for side in first.shape[:2]]  # what players can show has even sides
+        stream.height, stream.width = (side + side % 2 for side in first.shape[:2])
+        last = -1
+
+        def write(pixels: Array, position: int) -> None:
+            nonlocal last
+            frame = av.VideoFrame.from_ndarray(np.pad(pixels, [*padding, (0, 0)], "edge"))
+            frame.pts = last = max(last + 1, position)
+            container.mux(stream.encode(frame))
+
+        yield write
+        container.mux(stream.encode())
+
+
+class Window:
+    """Tk comes with Python, whereas the OpenCV that otx installs has no windows."""
+
+    def __init__(self, root: Any, label: Any) -> None:
+        self._root, self._label = root, label
+        self.closed = self._pressed = False
+        label.pack()
+        root.protocol("WM_DELETE_WINDOW", lambda: self._press("Escape"))
+        root.bind("<Key>", lambda event: self._press(event.keysym))
+
+    @classmethod
+    def opened(cls) -> Self | None:
+        """None without a display, or in a Python without Tk."""
+        try:
+            import tkinter
+
+            from PIL import ImageTk  # noqa: F401
+        except ImportError:
+            return None
+        try:
+            root = tkinter.Tk()
+        except tkinter.TclError:
+            return None
+        return cls(root, tkinter.Label(root, borderwidth=0))
+
+    def show(self, pixels: Array, title: str) -> None:
+        from PIL import ImageTk
+
+        picture = Image.fromarray(pixels)
+        picture.thumbnail(self._root.maxsize())
+        self._shown = ImageTk.PhotoImage(picture, master=self._root)  # Tk keeps no reference of its own
+        self._label.configure(image=self._shown)
+        self._root.title(title)
+
+    def wait(self, milliseconds: int) -> None:
+        """Until a key is pressed, or at most this long unless it is 0."""
+        deadline, self._pressed = time.monotonic() + (milliseconds / 1000 or np.inf), False
+        self._root.update()
+        while not (self._pressed or self.closed) and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, 0.01))
+            self._root.update()
+
+    def close(self) -> None:
+        self._root.destroy()
+
+    def _press(self, key: str) -> None:
+        self._pressed = True
+        self.closed |= key in ("Escape", "q", "Q")

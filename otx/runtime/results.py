@@ -1,0 +1,132 @@
+"""Going through an input, and writing what a model says of it. `otx predict` and a deployment package share this."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Generator, Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import cv2
+import numpy as np
+
+from otx.api.errors import InputError
+from otx.api.utils.image_files import UnreadableImage
+from otx.runtime.files import replacing, write_bytes
+from otx.runtime.items import Array, Item
+from otx.runtime.model import Answer, Model, check_threshold
+from otx.runtime.prompts import prompted_items
+from otx.runtime.records import FORMAT_VERSION
+
+logger = logging.getLogger(__name__)
+
+PREDICTIONS_FILE, MASKS_FOLDER = "predictions.json", "masks"
+_LONGEST_PART = 60  # characters, which may take four bytes each
+
+Advance = Callable[[int, int], None]  # items done, and their total if that is known
+
+
+class Tally:
+    """Reports progress over an input's answers, and keeps count of the images that cannot be read."""
+
+    def __init__(self, path: Path, total: int, advance: Advance | None = None) -> None:
+        self.path, self.total, self._advance = path, total, advance
+        self.skipped: dict[str, str] = {}
+
+    def skip(self, item: Item, error: UnreadableImage) -> None:
+        self.skipped[item.name] = str(error)
+
+    def through(self, answers: Iterable[Answer]) -> Generator[Answer, None, None]:
+        done = 0
+        for done, answer in enumerate(answers, 1):
+            yield answer
+            if self._advance:
+                self._advance(done + len(self.skipped), self.total)
+        examples = " ".join(self.skipped[name] for name in sorted(self.skipped)[:3])
+        if not done:
+            raise InputError(f"{self.path}: holds no image that can be read, and no such video. {examples}")
+        if self.skipped:
+            logger.warning("Skipped %d unreadable images or videos. %s", len(self.skipped), examples)
+
+
+class Query:
+    """A model with an input to answer. The input and the prompts are checked at once."""
+
+    def __init__(self, model: Model, path: Path, prompts: Path | None = None, threshold: float | None = None) -> None:
+        check_threshold(threshold)
+        model.pipeline.check_prompts(prompts is not None)
+        self.model, self.threshold, self.labels = model, threshold, model.labels
+        self._items: Iterable[Item] = model.pipeline.inputs(path)
+        self.path, self._total = path, model.pipeline.input_count(path)
+        if prompts is not None:
+            self._items = items = prompted_items(self._items, prompts, self.labels)
+            named = (prompt.label for item in items for prompt in item.prompts or ())
+            self.labels, self._total = list(dict.fromkeys([*self.labels, *named])), len(items)
+
+    def candidates(self, advance: Advance | None = None, with_features: bool = False) -> Generator[Answer, None, None]:
+        self._tally = Tally(self.path, self._total, advance)
+        answers = self.model.candidates(self._items, with_features=with_features, skip=self._tally.skip)
+        return self._tally.through(answers)
+
+    def record(self, answer: Answer) -> dict[str, Any]:
+        return self.model.pipeline.record(answer[0], self.model.pipeline.decided(answer[1], self.threshold))
+
+    def written(self, candidates: Iterable[Answer], folder: Path, force: bool) -> Generator[Answer, None, None]:
+        """Passes each answer on as it writes it, so that memory does not grow with the input."""
+        count, names = 0, PictureNames()
+        with replacing(folder / PREDICTIONS_FILE) as file:
+            file.write(b'{"format_version": %d, "labels": %s, "items": [' % (FORMAT_VERSION, _json(self.labels)))
+            for count, answer in enumerate(candidates, 1):
+                record = self.record(answer)
+                if (mask := record.get("mask")) is not None:
+                    record["mask"] = f"{MASKS_FOLDER}/{names.new(answer[0], suffix='.png')}"
+                    check_writable(folder, [record["mask"]], force)
+                    depth = np.uint8 if len(self.labels) <= 256 else np.uint16
+                    write_picture(folder / record["mask"], mask.astype(depth))
+                file.write((b",\n" if count > 1 else b"\n") + _json(record))
+                yield answer
+            file.write(b'\n], "skipped": %s}\n' % _json(sorted(self._tally.skipped)))
+        logger.info("Wrote %s, for %d images.", folder / PREDICTIONS_FILE, count)
+
+
+class PictureNames:
+    """File names that follow the input's folders, and never collide, not even on a disk that ignores letter case."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def new(self, item: Item, *parts: str, suffix: str) -> str:
+        source = PurePosixPath(item.name)
+        words = [source.stem[: 2 * _LONGEST_PART], *([] if item.frame is None else [f"{item.frame:06d}"])]
+        words += [re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", part)[:_LONGEST_PART] for part in parts]
+        first = name = str(source.parent / "_".join(words))
+        number = 1
+        while (name + suffix).casefold() in self._taken:
+            number += 1
+            name = f"{first}_{number}"
+        self._taken.add((name + suffix).casefold())
+        return name + suffix
+
+
+def write_picture(path: Path, pixels: Array) -> None:
+    """Write RGB or one-channel pixels in the format that the suffix names."""
+    _, encoded = cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)
+    write_bytes(path, encoded.tobytes())
+
+
+def check_writable(folder: Path, names: Iterable[str | os.PathLike[str]], force: bool, advice: str = "") -> None:
+    """Fail now, not after the long work, if these files cannot or may not be written."""
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"{nearest}: is not a folder, so nothing can be written there. Choose another output.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"{nearest}: is read-only. Choose another output folder.")
+    if not force and (taken := next((folder / name for name in names if os.path.lexists(folder / name)), None)):
+        raise InputError(
+            f"{taken}: exists already. Choose another output folder, or add --force to replace it.{advice}"
+        )
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")

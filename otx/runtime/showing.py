@@ -1,0 +1,159 @@
+"""A model's answers as pictures and videos. `otx demo` and a deployment package share this."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby, islice, pairwise
+from pathlib import Path, PurePosixPath
+
+from otx.api.errors import InputError
+from otx.runtime.clip_inputs import one_footage
+from otx.runtime.clips import Clip
+from otx.runtime.drawing import Canvas
+from otx.runtime.images import to_uint8
+from otx.runtime.items import Array, Item, Prediction
+from otx.runtime.model import Answer, Model
+from otx.runtime.pipeline import Pipeline
+from otx.runtime.playback import Window, camera_frames, video_writer
+from otx.runtime.results import PictureNames, check_writable, write_picture
+from otx.runtime.video import Video
+
+logger = logging.getLogger(__name__)
+
+_FRAMES_RATE = 25.0  # of a folder of frames, which states none
+_CAMERA_RATE = 30.0
+
+
+@dataclass(frozen=True)
+class Frame:
+    item: Item
+    found: Prediction  # the candidates
+    pixels: Array
+    position: int | None = None  # in a video
+    rate: float = 0.0
+
+
+@dataclass
+class Shown:
+    """What `demo` returns. The time covers decoding, the model, drawing and writing, but no pause of the window."""
+
+    files: list[Path] = field(default_factory=list)
+    frames: int = 0
+    seconds: float = 0.0
+
+    @property
+    def frames_per_second(self) -> float:
+        return self.frames / self.seconds if self.seconds else 0.0
+
+
+def file_frames(pipeline: Pipeline, answers: Iterable[Answer], path: Path) -> Generator[Frame, None, None]:
+    """Each image, and every frame of each video. Between the key frames of an action model, the nearest counts."""
+    for name, group in groupby(answers, lambda answer: answer[0].name):
+        first = next(group)
+        own = chain([first], group)  # noqa: B031
+        if first[0].frame is None:
+            yield from (Frame(item, found, pipeline.pixels(item)) for item, found in own)
+            continue
+        place = path / name if (path / name).exists() else path
+        footage = one_footage(place) if place.is_dir() else Video.open(place)
+        rate = getattr(footage, "rate", _FRAMES_RATE)
+        if not isinstance(first[0].source, Clip):
+            yield from (Frame(item, found, pipeline.pixels(item), item.frame, rate) for item, found in own)
+            continue
+        pictures, done = enumerate(footage.frames(range(footage.length))), 0
+        for answer, following in pairwise(chain(own, [None])):
+            assert answer is not None
+            stop = ((answer[0].frame or 0) + (following[0].frame or 0) + 1) // 2 if following else footage.length
+            for position, pixels in islice(pictures, stop - done):
+                yield Frame(*answer, to_uint8(pixels, pipeline.intensity), position, rate)
+            done = stop
+
+
+def live_frames(model: Model, camera: int) -> Generator[Frame, None, None]:
+    """One frame at a time, placed by the clock. An action model answers on the frames that came last."""
+    pipeline, graphs = model.pipeline, model.graphs()
+    window, began = getattr(pipeline, "window", None), 0.0
+    recent: deque[Array] = deque(maxlen=window or 1)
+    with closing(camera_frames(camera)) as frames:
+        for pixels in frames:
+            began = began or time.monotonic()
+            position = round((time.monotonic() - began) * _CAMERA_RATE)
+            recent.append(pixels)
+            item = replace(pipeline.item_of(list(recent) if window else pixels), name=f"camera{camera}")
+            yield Frame(item, pipeline.predict([item], graphs)[0], pipeline.pixels(item), position, _CAMERA_RATE)
+
+
+@dataclass
+class Presenter:
+    """Draws frames, and writes them to a folder, shows them in a window, or both."""
+
+    pipeline: Pipeline
+    source: Path
+    folder: Path | None
+    force: bool = False
+    threshold: float | None = None
+    fit: Sequence[int] | None = None
+    with_rate: bool = False
+    window: Window | None = None
+    delay: int = 3
+    shown: Shown = field(default_factory=Shown)
+
+    def present(self, frames: Iterable[Frame], live: bool = False) -> None:
+        """Ctrl-C is how a camera's recording ends, so there it leaves a whole video."""
+        names, name = PictureNames(), None
+        with ExitStack() as video, suppress(*[KeyboardInterrupt] * live):
+            for frame, picture in self._drawn(frames):
+                if self.folder is None:
+                    continue
+                if frame.position is None:
+                    suffix = PurePosixPath(frame.item.name).suffix
+                    suffix = suffix if suffix.lower() in (".jpg", ".jpeg") else ".png"
+                    write_picture(self._claimed(names.new(frame.item, suffix=suffix)), picture)
+                    continue
+                if frame.item.name != name:
+                    video.close()
+                    name, path = (
+                        frame.item.name,
+                        self._claimed(names.new(replace(frame.item, frame=None), suffix=".mp4")),
+                    )
+                    write = video.enter_context(video_writer(path, frame.rate, picture))
+                write(picture, frame.position)
+
+    def report(self) -> Shown:
+        where = f", and wrote them to {self.shown.files[0] if len(self.shown.files) == 1 else self.folder}"
+        rate = self.shown.frames_per_second
+        logger.info("Drew %d frames at %.1f a second%s.", self.shown.frames, rate, where * bool(self.shown.files))
+        return self.shown
+
+    def _drawn(self, frames: Iterable[Frame]) -> Iterator[tuple[Frame, Array]]:
+        clock = time.perf_counter()
+        for frame in frames:
+            canvas = Canvas(frame.pixels, self.pipeline.labels, self.fit)
+            canvas.prediction(self.pipeline, frame.item, self.pipeline.decided(frame.found, self.threshold))
+            self.shown.frames += 1
+            self.shown.seconds += time.perf_counter() - clock
+            clock, rate = time.perf_counter(), f"{self.shown.frames_per_second:.1f}"
+            if self.with_rate:
+                canvas.footer(f"{rate}\tFPS")
+            picture = canvas.finished()
+            yield frame, picture
+            if self.window:
+                self.window.show(picture, f"{frame.item.name} - {rate} FPS")
+                self.shown.seconds += time.perf_counter() - clock
+                self.window.wait(self.delay)
+                clock = time.perf_counter()
+                if self.window.closed:
+                    return
+
+    def _claimed(self, name: str) -> Path:
+        assert self.folder is not None
+        path, source = self.folder / name, self.source.resolve()
+        is_input = path.exists() and path.resolve().is_relative_to(source)
+        if is_input and source not in self.folder.resolve().parents:
+            raise InputError(f"{path}: belongs to the input, and would be replaced. Choose another output folder.")
+        check_writable(self.folder, [name], self.force)
+        self.shown.files.append(path)
+        return path

@@ -1,0 +1,57 @@
+"""Every task's package, as its README says to run it. pip downloads the requirements, so this is `tox -e deploy`."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import otx
+from otx.api.utils.image_files import read_image
+from otx.runtime.results import write_picture
+from otx.testing.bench import Bench
+from otx.testing.deployment import check_package, unpacked
+from tests.test_contract import ON_A_TINY_NETWORK, quick_parameters
+
+pytestmark = pytest.mark.skipif(not os.environ.get("OTX_FRESH_ENVIRONMENT"), reason="left to `tox -e deploy`")
+
+TILES = {
+    "tiling_parameters.enable_tiling": True,
+    "tiling_parameters.enable_adaptive_params": False,
+    "tiling_parameters.tile_size": 100,
+}
+
+
+@pytest.fixture(scope="module")
+def python(colour_export, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fresh")
+    code = unpacked(otx.deploy(load_weights=colour_export, output=folder).weights)
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    python = folder / "venv" / ("Scripts" if os.name == "nt" else "bin") / "python"
+    subprocess.run([python, "-m", "pip", "install", "-q", "-r", "requirements.txt"], cwd=code, check=True)
+    installed = subprocess.check_output([python, "-I", "-m", "pip", "freeze"], text=True).lower()
+    assert "openvino==" in installed
+    assert not any(name in installed for name in ("torch", "otx"))
+    return [python]
+
+
+@pytest.mark.parametrize("template", ON_A_TINY_NETWORK)
+def test_each_task(template, python, tmp_path):
+    bench = Bench(template, quick_parameters(template), tmp_path)
+    check_package(bench, bench.export(), python)
+
+
+@pytest.mark.parametrize("template", ["detection-resnet18", "instance-resnet18", "segmentation-resnet18"])
+def test_tiled_and_in_int8(template, python, tmp_path):
+    bench = Bench(template, quick_parameters(template) | TILES, tmp_path)
+    enlarge(bench.images)
+    assert len(bench.pipeline.windows(bench.pipeline.item_of(next(bench.images.iterdir())))) > 4
+    check_package(bench, bench.export(), python)
+    words = ("--load-weights", bench.export(), "--train-data-roots", bench.data, "--max-drop", 1)
+    check_package(bench, bench.otx("optimize", "int8", *words), python)
+
+
+def enlarge(folder):
+    for file in folder.iterdir():
+        write_picture(file, np.tile(read_image(file), (3, 3, 1)))

@@ -1,0 +1,179 @@
+import ast
+import hashlib
+import io
+import json
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+import otx
+from otx.algorithms.exported_task import ExportedModelTask
+from otx.api.configuration.helper import create
+from otx.api.entities.model import ModelEntity
+from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.errors import InputError
+from otx.api.usecases.adapters.model_adapter import ModelAdapter
+from otx.exporting.deployment import documents, sources
+from otx.exporting.deployment.package import package
+from otx.testing.deployment import run_demo, unpacked
+from tests.support import REPO, read_json
+
+
+@pytest.fixture(scope="module")
+def archive(colour_export, tmp_path_factory):
+    return otx.deploy(load_weights=colour_export, output=tmp_path_factory.mktemp("deployed")).weights
+
+
+def test_the_archive_has_the_layout_of_otx_1_6_and_no_training_code(archive, colour_export):
+    with zipfile.ZipFile(archive) as packed:
+        names, config = set(packed.namelist()), json.loads(packed.read("model/config.json"))
+        assert packed.read("model/model.bin") == (colour_export.output / "openvino.bin").read_bytes()
+        assert packed.read("python/LICENSE") == (REPO / "LICENSE").read_bytes()
+    assert {"README.md", "model/model.xml", "python/demo.py", "python/requirements.txt"} <= names
+    assert {name.split("/")[2] for name in names if name.startswith("python/otx/")} == {"__init__.py", "api", "runtime"}
+    assert (config["type_of_model"], config["converter_type"]) == ("Classification", "CLASSIFICATION")
+    assert config["model_parameters"]["labels"] == read_json(colour_export.output / "label_schema.json")
+
+
+def test_the_requirements_cover_all_that_the_runtime_imports():
+    files = sources.code_for(otx.api.templates.find_template("ResNet-18")).files
+    imported = {name.partition(".")[0] for text in files.values() for name in sources._imports(ast.parse(text), "")}
+    assert imported - sys.stdlib_module_names - sources._LIBRARIES.keys() == {"otx", "onnxruntime"}  # for .onnx alone
+
+
+def test_the_model_card_states_labels_preprocessing_thresholds_scores_and_licence(archive):
+    card = zipfile.ZipFile(archive).read("MODEL_CARD.md").decode()
+    for row in ("| 2 | 青 |", "| channel_order | RGB |", "| confidence_threshold | 0.5 |", "| Accuracy | 1.0000 |"):
+        assert row in card
+    assert "started from test_resnet and tiny.pth: check the licence" in card
+    assert "template's own is Apache-2.0" in card
+    assert documents._text("<b>|[a](b)\n_x_y_") == r"\<b\>\|\[a\](b) \_x_y\_"
+
+
+def test_the_demo_skips_and_refuses_as_predict_does(archive, colours, cli, tmp_path):
+    images = shutil.copytree(colours / "test", tmp_path / "my fotos")
+    (images / "broken.jpg").write_bytes(b"no image")
+    assert cli("predict", "--load-weights", archive, "-i", images, "-o", "expected").status == 0
+    folder, words = unpacked(archive), ("--input", images, "--output", tmp_path / "out")
+    done = run_demo(folder, *words, "--no-pictures")
+    assert (done.returncode, "Skipped 1 unreadable" in done.stderr) == (0, True)
+    assert [file.read_bytes() for file in (tmp_path / "out").iterdir()] == [
+        (tmp_path / "expected/predictions.json").read_bytes()
+    ]
+    again = run_demo(folder, *words)
+    assert (again.returncode, "exists already" in again.stderr, "Traceback" in again.stderr) == (2, True, False)
+
+
+def test_an_archive_loads_as_a_file_a_folder_unpacked_or_packed_again(archive, colour_export, colours, tmp_path):
+    image, folder = colours / "test/青/0.png", unpacked(archive).parent
+    with zipfile.ZipFile(tmp_path / "BY FINDER.ZIP", "w") as again:
+        again.writestr("__MACOSX/openvino/model/._model.xml", "litter")
+        for file in folder.glob("model/*"):
+            again.write(file, f"openvino/model/{file.name}")
+    for weights in (archive, archive.parent, folder, tmp_path / "BY FINDER.ZIP"):
+        assert otx.load(weights).predict(image) == otx.load(colour_export).predict(image)
+
+
+def test_a_damaged_or_foreign_archive_is_refused(archive, colours, cli, tmp_path):
+    (tmp_path / "cut.zip").write_bytes(archive.read_bytes()[:5000])
+    shutil.make_archive(tmp_path / "photos", "zip", colours / "test")
+    for name, cause in {"cut.zip": "damaged", "photos.zip": "holds no model/model.xml"}.items():
+        cli("eval", "--load-weights", name, "--test-data-roots", colours).assert_refused(name, cause)
+
+
+def test_weights_are_exported_first_and_parameters_are_stored(colour_run, cli):
+    words = ("deploy", "--load-weights", colour_run.output, "-o", "out")
+    assert cli(*words, "params", "--postprocessing.confidence_threshold", 0.25).out.strip() == "out/openvino.zip"
+    assert otx.load("out/openvino.zip").pipeline.threshold == 0.25
+    assert b'confidence_threshold value="0.25"' in zipfile.ZipFile("out/openvino.zip").read("model/model.xml")
+    cli(*words).assert_refused("openvino.zip", "--force")
+
+
+def test_fp16_stays_as_it_is_and_onnx_is_refused(colour_run, cli, tmp_path):
+    half = otx.export(load_weights=colour_run, half_precision=True, output="half")
+    packed = zipfile.ZipFile(otx.deploy(load_weights=half, output="out").weights)
+    assert hashlib.sha256(packed.read("model/model.bin")).hexdigest() in half.weights.read_text()
+    otx.export(load_weights=colour_run, export_type="onnx", output="onnx")
+    cli("deploy", "--load-weights", "onnx", "-o", "none").assert_refused("model.onnx", "OpenVINO export")
+    assert not (tmp_path / "none").exists()
+
+
+def test_a_task_deploys_the_same_archive(archive, colour_export):
+    stored = otx.load(colour_export).description
+    environment = TaskEnvironment(stored.template, None, create(stored.template.hyper_parameters.data), stored.schema)
+    adapters = {file.name: ModelAdapter(file.read_bytes()) for file in colour_export.output.glob("openvino.*")}
+    environment.model = ModelEntity(None, environment.get_model_configuration(), model_adapters=adapters)
+    deployed = ModelEntity(None, environment.get_model_configuration())
+    ExportedModelTask(environment).deploy(deployed)
+    assert deployed.exportable_code == archive.read_bytes()
+
+
+PIPELINE = """
+from typing import TYPE_CHECKING
+
+from otx.runtime.classification import ClassificationPipeline
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Marked(ClassificationPipeline):
+    def predict(self, items, graphs):
+        from .inner import helper
+
+        return super().predict(items, graphs)
+
+    def record(self, item, found):
+        from .inner.helper import MARK
+
+        return super().record(item, found) | {"mark": MARK}
+"""
+
+
+@pytest.fixture
+def with_plugin(colour_export, tmp_path, monkeypatch):
+    """The model, under a template whose pipeline is a plugin's with this helper module."""
+
+    def load(helper):
+        (tmp_path / "marking/inner").mkdir(parents=True)
+        files = {"__init__.py": "", "pipeline.py": PIPELINE, "inner/helper.py": helper, "learner.py": "import torch"}
+        for name, text in (files | {"inner/mark.txt": "7"}).items():
+            (tmp_path / "marking" / name).write_text(text)
+        monkeypatch.syspath_prepend(tmp_path)
+        template = otx.api.templates.find_template("ResNet-18")
+        template.entrypoints.pipeline = "marking.pipeline.Marked"
+        return otx.load(colour_export, template)
+
+    yield load
+    for name in [name for name in sys.modules if name.partition(".")[0] == "marking"]:
+        del sys.modules[name]
+
+
+def test_a_plugins_pipeline_travels_with_its_libraries_but_not_its_learner(with_plugin, colours, tmp_path):
+    packed = zipfile.ZipFile(io.BytesIO(package(with_plugin("import filelock\nMARK = 7"), "")))
+    assert [name.removeprefix("python/marking/") for name in packed.namelist() if "marking" in name] == [
+        "__init__.py",
+        "inner/helper.py",
+        "pipeline.py",
+    ]
+    assert b"\nfilelock==" in packed.read("python/requirements.txt")
+    packed.extractall(tmp_path / "there")
+    done = run_demo(tmp_path / "there/python", "-i", colours / "test", "-o", tmp_path / "out", "--no-pictures")
+    assert done.returncode == 0, done.stderr
+    assert read_json(tmp_path / "out/predictions.json")["items"][0]["mark"] == 7
+
+
+@pytest.mark.parametrize(
+    ("helper", "cause"),
+    [
+        ("from .. import learner", r"learner\.py: imports torch,"),
+        ("from otx.data import cache", r"helper\.py: imports otx\.data,"),
+        ("MARK = open(__file__.replace('helper.py', 'mark.txt')).read()", r"does not run from a package.*mark\.txt"),
+    ],
+    ids=["torch", "training code", "data file"],
+)
+def test_a_plugin_that_cannot_travel_is_refused(with_plugin, helper, cause):
+    with pytest.raises(InputError, match=cause):
+        package(with_plugin(helper), "")
