@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 from collections.abc import Callable, Generator, Iterable
 from pathlib import Path, PurePosixPath
@@ -18,6 +17,7 @@ from otx.runtime.items import Array, Item
 from otx.runtime.model import Answer, Model, check_threshold
 from otx.runtime.prompts import prompted_items
 from otx.runtime.records import FORMAT_VERSION
+from otx.runtime.writable import check_writable
 
 logger = logging.getLogger(__name__)
 
@@ -113,19 +113,6 @@ def write_picture(path: Path, pixels: Array) -> None:
     """Write RGB or one-channel pixels in the format that the suffix names."""
     _, encoded = cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)
     write_bytes(path, encoded.tobytes())
-
-
-def check_writable(folder: Path, names: Iterable[str | os.PathLike[str]], force: bool, advice: str = "") -> None:
-    """Fail now, not after the long work, if these files cannot or may not be written."""
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir():
-        raise InputError(f"{nearest}: is not a folder, so nothing can be written there. Choose another output.")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"{nearest}: is read-only. Choose another output folder.")
-    if not force and (taken := next((folder / name for name in names if os.path.lexists(folder / name)), None)):
-        raise InputError(
-            f"{taken}: exists already. Choose another output folder, or add --force to replace it.{advice}"
-        )
 
 
 def _json(value: Any) -> bytes:

@@ -18,8 +18,9 @@ from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.model import Answer, Model
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.playback import Window, camera_frames, video_writer
-from otx.runtime.results import PictureNames, check_writable, write_picture
+from otx.runtime.results import PictureNames, write_picture
 from otx.runtime.video import Video
+from otx.runtime.writable import check_writable
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from otx.api.errors import InputError, OTXError
 from otx.runtime.model import Model
 from otx.runtime.packaged import MODEL_FOLDER, load_unpacked
-from otx.runtime.results import PREDICTIONS_FILE, Query, check_writable
+from otx.runtime.results import PREDICTIONS_FILE, Query
 from otx.runtime.showing import Presenter, file_frames
+from otx.runtime.writable import check_writable
 
 HERE = Path(__file__).resolve().parent
 
