@@ -2,8 +2,10 @@
 
 import logging
 import shutil
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +19,8 @@ from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import Quantized, check_quantizable, quantize
 from otx.runtime.card import ModelCard
 from otx.runtime.exported import open_files
+from otx.runtime.items import Item
+from otx.training.devices import Devices
 from otx.training.events import EpochResult, Event, Listener, Progress
 from otx.training.launch import launch
 from otx.training.learner import Learner
@@ -24,6 +28,27 @@ from otx.training.state import CANCELLED
 from otx.training.storage import StoredModel, load_checkpoint, load_model
 
 logger = logging.getLogger(__name__)
+
+
+def int8_request(
+    model: TorchModel, train: Sequence[Item], val: Sequence[Item], folder: Path, devices: Devices, resume: bool
+) -> Request:
+    checkpoint, description = folder / CHECKPOINT_FILE, model.description
+    if resume and not checkpoint.is_file():
+        raise InputError(f"{checkpoint}: does not exist, so there is nothing to resume. Leave out --resume.")
+    return Request(
+        template=description.template,
+        settings=description.settings,
+        schema=description.schema,
+        train=train,
+        val=val,
+        folder=folder,
+        devices=devices,
+        seed=description.card.seed,
+        deterministic=False,
+        started=time.time(),
+        resume_from=checkpoint if resume else None,
+    )
 
 
 def to_int8(

@@ -1,11 +1,9 @@
 """The one task for quantization-aware training, which `entrypoints.nncf` names for every family."""
 
-import time
-
-from otx.algorithms.aware_training import to_int8
+from otx.algorithms.aware_training import int8_request, to_int8
 from otx.algorithms.exported_task import fill_optimized
 from otx.algorithms.model_task import stored_files
-from otx.algorithms.preparing import CHECKPOINT_FILE, Request
+from otx.algorithms.preparing import CHECKPOINT_FILE
 from otx.algorithms.task import WEIGHTS_KEY, OTXTask
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.model import ModelEntity, ModelFormat, ModelOptimizationType, ModelPrecision
@@ -46,27 +44,16 @@ class OptimizingTask(OTXTask, IOptimizationTask):
             raise InputError("This task takes OptimizationType.NNCF. For POT, use entrypoints.openvino on an export.")
         options, model = optimization_parameters or OptimizationParameters(), self._torch_model()
         train, val = self._subsets_for(model, dataset)
-        description, folder, percent = model.description, self._folder() / "nncf", 0.0
-        request = Request(
-            template=self.template,
-            settings=description.settings,
-            schema=description.schema,
-            train=train,
-            val=val,
-            folder=folder,
-            devices=self.devices,
-            seed=description.card.seed,
-            deterministic=False,
-            started=time.time(),
-            resume_from=folder / CHECKPOINT_FILE if options.resume and (folder / CHECKPOINT_FILE).exists() else None,
-        )
+        folder, percent = self._folder() / "nncf", 0.0
+        resume = options.resume and (folder / CHECKPOINT_FILE).exists()
+        request = int8_request(model, train, val, folder, self.devices, resume)
 
         def listen(event: Event) -> None:
             nonlocal percent
             if isinstance(event, Progress):
                 options.update_progress(percent := max(percent, _TRAINING_PERCENT * event.overall))
 
-        max_drop = description.settings.nncf_optimization.maximal_accuracy_degradation / 100
+        max_drop = request.settings.nncf_optimization.maximal_accuracy_degradation / 100
         try:
             result = to_int8(model, request, max_drop, listen, self._cancel.is_set)
         finally:
