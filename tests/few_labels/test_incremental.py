@@ -13,6 +13,7 @@ from otx.data import load_training_data
 from otx.data.incremental import EarlierLabels
 from otx.data.labels import build_schema, label_names
 from otx.testing.datasets import LABELS
+from otx.training.ranks import Ranks
 from tests.support import as_words, quick, read_json
 
 OLD, NEW = ["grün", "red one"], ["青"]
@@ -50,6 +51,18 @@ def test_a_class_is_added_without_any_old_image(cli, old_run, subset_of, colours
     assert (metrics["validation"]["Accuracy"], len(metrics["epochs"]), otx.load("run").labels) == (1, 1, ALL)
     assert cli("train", "--resume-from", "run").status == 0
     assert read_json("run/metrics.json")["old_classes"] == metrics["old_classes"]
+
+
+@pytest.mark.parametrize(("examples", "fades"), [(50, True), (500, False)])
+def test_the_old_head_fades_only_if_the_replay_holds_all_that_it_learned_from(old_run, examples, fades):
+    learner = otx.load(old_run).learner
+    vectors = torch.randn(examples, len(learner.head.centre), generator=torch.Generator().manual_seed(0))
+    for _ in range(3):
+        learner.memory.add(vectors, torch.tensor([[True, False]] * examples))
+    before = learner.head(vectors)["logits"]
+    learner.remember([0])
+    learner.before_head_fit([[vector] for vector in vectors], Ranks(torch.device("cpu")))
+    torch.testing.assert_close(learner.head(vectors)["logits"], before * (0.25 if fades else 1), atol=1e-3, rtol=1e-3)
 
 
 def test_weights_that_kept_no_features_still_load_and_take_new_classes(old_run, subset_of, tmp_path, caplog):

@@ -23,6 +23,7 @@ from otx.training.ranks import Ranks
 logger = logging.getLogger(__name__)
 
 _MEMORY = "memory.packed"
+_FADED = 0.25
 _SMALLEST_DEVIATION = 0.1  # of the mean one: a channel that is silent on the training set must not be amplified
 
 
@@ -100,6 +101,10 @@ class ClassificationLearner(Learner):
         deviation = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
         deviation = deviation.clamp(min=max(1e-6, _SMALLEST_DEVIATION * float(deviation.mean())))
         self.head.standardise(total / count, self.head.typical_size / deviation, self.remembered is not None)
+        if self.remembered and self.memory.is_complete(self.remembered):
+            # The old head then knows no more than the replay, and its margins would only distort the new fit.
+            for weight in self.head.linear.parameters():
+                weight.detach()[[label for group in self.pipeline.exclusive for label in group]] *= _FADED
 
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
         own = {name: value for name, value in self.state_dict().items() if "head.linear." in name}

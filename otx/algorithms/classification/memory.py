@@ -36,6 +36,10 @@ class FeatureMemory(nn.Module):
         chosen = labels[torch.randint(len(labels), (count,), device=labels.device)]
         return self.vectors[chosen, torch.randint(self.packed.shape[1], (count,), device=labels.device)].float(), chosen
 
+    def is_complete(self, labels: Sequence[int]) -> bool:
+        """Whether it had room for all examples of these labels, which shows in some being there twice."""
+        return all(len(rows.unique(dim=0)) < len(rows) for rows in self.packed[list(labels)])
+
     def resized(self, packed: Tensor) -> Tensor:
         """Another memory's content, with as many vectors for each label as this one has."""
         return packed[:, torch.arange(self.packed.shape[1]) % packed.shape[1]]
