@@ -7,7 +7,7 @@ import numpy as np
 
 from otx.runtime.files import write_csv
 from otx.runtime.items import Array, Item, Prediction
-from otx.runtime.labelling.labeller import Labeller
+from otx.runtime.labelling.labeller import Labeller, at_unit_length
 
 RANKING_FILE = "to_label.csv"
 _SHORTLIST = 2000  # of the most uncertain, among which variety counts too
@@ -36,8 +36,7 @@ class LabelRanking:
         if not self._shortlist:
             return []
         worth, rows, vectors = map(np.array, zip(*self._shortlist, strict=True))
-        vectors = vectors - vectors.mean(0)
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-9)
+        vectors = at_unit_length(vectors - vectors.mean(0))
         apart, gaps, order = (1 - vectors @ vectors.T).clip(0, 1), np.ones(len(rows)), []
         for _ in rows:
             pick = int(np.argmax((worth + 1e-6) * gaps))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from otx.runtime.items import Item
+from otx.runtime.items import Item, Prediction
 from otx.runtime.labelling.labeller import Answers
 from otx.runtime.pipeline import Pipeline
 from otx.training.learner import Learner
@@ -38,7 +38,9 @@ def with_pseudo_labels(
         activity = "Labelling unlabelled images"
         return shared_answers(learner, pipeline, sample, ranks, labeller.kept, activity, labeller.uses_features, go_on)
 
-    known = answers(labelled, _MOST_ANCHORS * labeller.uses_features, lambda: True)
+    known: Answers = [(item, Prediction()) for item in labelled]
+    if labeller.uses_features:
+        known = answers(labelled, _MOST_ANCHORS, lambda: True)
     unknown = answers(unlabeled, most, go_on)
     guessed = labeller.pseudo_labelled(known, unknown)
     logger.info("The model labelled %d of %d unlabelled images.", len(guessed), len(unlabeled))

@@ -50,10 +50,10 @@ def test_a_misfiled_image_leads_the_list_and_its_name_stays_text(cli, colours, t
     assert float(first["doubt"]) > 0.5 > float(second["doubt"]) and len(rest) == 19
 
 
-def test_pseudo_labels_follow_the_neighbours_where_the_head_is_biased():
-    random, truth = np.random.default_rng(0), np.arange(102) % 2
-    vectors = random.normal(size=(102, 16)) + 2 * truth[:, None]
-    leaning = np.clip(0.25 + 0.15 * truth + random.normal(0, 0.15, 102), 0.01, 0.99)  # the head mostly says a
+def right_guesses(vectors, random):
+    """For images of alternating classes, of which two are labelled, and a head that mostly says the first."""
+    truth = np.arange(len(vectors)) % 2
+    leaning = np.clip(0.25 + 0.15 * truth + random.normal(0, 0.15, len(truth)), 0.01, 0.99)
     answers = [
         (
             replace(BLANK, name=str(label), truth=Annotations(np.array([label][: n < 2], int))),
@@ -62,13 +62,46 @@ def test_pseudo_labels_follow_the_neighbours_where_the_head_is_biased():
         for n, (label, p, vector) in enumerate(zip(truth, leaning, vectors, strict=True))
     ]
     guessed = CLASSES.labeller().pseudo_labelled(answers[:2], answers[2:])
-    assert 70 <= len(guessed) <= 90 and all(item.truth.labels.tolist() == [int(item.name)] for item in guessed)
+    return [item.truth.labels.tolist() == [int(item.name)] for item in guessed]
+
+
+def test_pseudo_labels_follow_the_neighbours_where_the_head_is_biased():
+    random = np.random.default_rng(0)
+    right = right_guesses(random.normal(size=(102, 16)) + 2 * (np.arange(102) % 2)[:, None], random)
+    assert 60 <= len(right) <= 80 and all(right)
+
+
+def test_strong_directions_that_say_nothing_of_the_class_do_not_choose_the_neighbours():
+    random = np.random.default_rng(0)
+    lighting = random.normal(size=(202, 4)) @ random.normal(size=(4, 64))
+    vectors = lighting + np.outer(np.arange(202) % 2, 0.5 * random.normal(size=64))
+    assert np.mean(right_guesses(vectors, random)) > 0.88
 
 
 def test_an_unsure_object_is_neither_learned_nor_background():
     found = BOXES.kept(BLANK, Prediction(boxes([0, 1, 0], [0, 20, 40], [0.9, 0.4, 0.1])))
-    (item,) = BOXES.pseudo_labelled([], [(BLANK, found)])
+    (item,) = BOXES.pseudo_labelled([(BLANK, Prediction())], [(BLANK, found)])
     assert (item.truth.labels.tolist(), item.truth.crowd.tolist()) == ([0, 1], [False, True])
+
+
+@pytest.mark.parametrize(
+    ("scores", "unchecked", "crowd"),
+    [
+        ([0.4, 0.3, 0.25, 0.1], (), [False, True, True]),
+        ([0.4, 0.3, 0.25, 0.1], (1,), [False, False, True]),
+        ([0.9, 0.7, 0.4, 0.2], (), [False, False, True]),  # the bar is never raised
+        ([0.15, 0.1, 0.05], (), [True, True]),  # nor lowered into the noise
+    ],
+)
+def test_a_label_that_scores_low_is_learned_as_often_as_it_was_labelled(scores, unchecked, crowd):
+    labelled = [replace(BLANK, truth=boxes([1, 1], [0, 20])), replace(BLANK, ignored_labels=unchecked)]
+    found = BOXES.kept(BLANK, Prediction(boxes([1] * len(scores), 20 * np.arange(len(scores)), scores)))
+    (item,) = BOXES.pseudo_labelled([(each, Prediction()) for each in labelled], [(BLANK, found)])
+    assert item.truth.crowd.tolist() == crowd
+
+
+def test_a_faint_prediction_is_no_reason_for_doubt():
+    assert not BOXES.doubts([(BLANK, BOXES.kept(BLANK, Prediction(boxes([0], [0], [0.2]))))])
 
 
 @pytest.mark.parametrize(

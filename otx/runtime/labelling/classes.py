@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from otx.runtime.items import Annotations, Array, Item, Prediction
-from otx.runtime.labelling.labeller import Answers, Doubt, Labeller
+from otx.runtime.labelling.labeller import Answers, Doubt, Labeller, at_unit_length
 
 if TYPE_CHECKING:
     from otx.runtime.classification import ClassificationPipeline
 
-_NEIGHBOURS, _SPREAD, _ROUNDS = 10, 0.8, 30
-_KEPT_SHARE = 0.8  # of the images guessed to be of each class
+_NEIGHBOURS, _SPREAD, _ROUNDS = 6, 0.9, 30
+_DIRECTIONS, _REFINEMENTS = 128, 3
+_KEPT_SHARE = 0.7  # of the images guessed to be of each class
 _SURE = 0.85  # of a label that excludes no other
 _RIDGE = 1.0
 _ROWS_AT_ONCE = 2048
@@ -32,7 +33,8 @@ class ClassLabeller(Labeller):
         """Beliefs spread between images that look alike, and each class takes about its share of the labelled ones."""
         present = np.array([self.pipeline.present(item) for item, _ in known])
         beliefs = np.array([found.probabilities for _, found in unknown])
-        spread = _spread(unit_vectors([*known, *unknown]), present, beliefs)
+        vectors = _evened(unit_vectors([*known, *unknown]), max(_DIRECTIONS, 2 * beliefs.shape[1]))
+        spread = _spread(vectors, present, beliefs)
         chosen = np.zeros(beliefs.shape, bool)
         for group in map(list, self.pipeline.exclusive):
             balanced = _balanced(spread[:, group], present[:, group].sum(0) + 1)
@@ -48,6 +50,10 @@ class ClassLabeller(Labeller):
             for (item, _), own, open_ in zip(unknown, map(self.pipeline.without_orphans, chosen), unsure, strict=True)
             if own.any() or (independent & ~open_).any()
         ]
+
+    def benefit_of_doubt(self, validation_images: int) -> float:
+        """The standard error of an accuracy, at its largest."""
+        return 0.5 / validation_images**0.5
 
     def doubts(self, known: Answers) -> list[Doubt]:
         """Each label against a linear model that was fitted on all other images, and so cannot have learned it."""
@@ -80,7 +86,16 @@ def unit_vectors(answers: Answers) -> Array:
     vectors -= vectors.mean(0)
     deviation = vectors.std(0)
     vectors /= deviation.clip(0.1 * deviation.mean() + 1e-9)
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-9)
+    return at_unit_length(vectors)
+
+
+def _evened(vectors: Array, directions: int) -> Array:
+    """The main directions, half whitened. Else a few strong ones, such as lighting, decide which images are alike."""
+    basis = np.random.default_rng(0).standard_normal((vectors.shape[1], directions), np.float32)
+    for _ in range(_REFINEMENTS):
+        basis = np.linalg.qr(vectors.T @ (vectors @ basis))[0]
+    places, strengths, _ = np.linalg.svd(vectors @ basis, full_matrices=False)
+    return at_unit_length(places * np.sqrt(strengths))
 
 
 def _spread(vectors: Array, present: Array, beliefs: Array) -> Array:

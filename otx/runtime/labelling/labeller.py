@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from otx.runtime.items import Item, Prediction
+import numpy as np
+
+from otx.runtime.items import Array, Item, Prediction
 
 Answers = Sequence[tuple[Item, Prediction]]
 
@@ -27,7 +29,14 @@ class Labeller(ABC):
 
     @abstractmethod
     def pseudo_labelled(self, known: Answers, unknown: Answers) -> list[Item]:
-        """Unlabelled items, with what the model is sure of as their truth. The rest of each is marked as unknown."""
+        """Unlabelled items, with what the model is sure of as their truth. The rest of each is marked as unknown.
+
+        The predictions in `known` are empty unless `uses_features` is set.
+        """
+
+    def benefit_of_doubt(self, validation_images: int) -> float:
+        """How far a model from pseudo-labels may trail its teacher on validation, by chance, and still replace it."""
+        return 0.0
 
     @abstractmethod
     def doubts(self, known: Answers) -> list[Doubt]:
@@ -36,3 +45,7 @@ class Labeller(ABC):
     @abstractmethod
     def uncertainty(self, found: Prediction) -> float:
         """From 0 to 1: how much a label for this image could teach."""
+
+
+def at_unit_length(rows: Array) -> Array:
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-9)

@@ -1,5 +1,7 @@
 """Label help for boxes, rotated boxes and instance masks."""
 
+import math
+from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from otx.runtime.objects.detection import DetectionPipeline
 
 _UNSURE_FROM = 0.5  # of a label's threshold
+_LOWEST_BAR = 0.3  # likewise
 _SAME_OBJECT = 0.5
 
 
@@ -21,14 +24,16 @@ class ObjectLabeller(Labeller):
         self.pipeline = pipeline
 
     def kept(self, item: Item, found: Prediction) -> Prediction:
-        return Prediction(found.annotations[self._sureness(found) >= _UNSURE_FROM])
+        return Prediction(found.annotations[self._sureness(found) >= _UNSURE_FROM * _LOWEST_BAR])
 
     def pseudo_labelled(self, known: Answers, unknown: Answers) -> list[Item]:
-        """An object that falls short of its threshold becomes a crowd, which is neither learned nor background."""
-        return [
-            replace(item, truth=replace(found.annotations, scores=None, crowd=self._sureness(found) < 1))
-            for item, found in unknown
-        ]
+        """An object that falls short of its label's bar becomes a crowd, which is neither learned nor background."""
+        bars, items = self._bars([item for item, _ in known], [found for _, found in unknown]), []
+        for item, found in unknown:
+            sureness = self._sureness(found) / bars[found.annotations.labels]
+            truth = replace(found.annotations, scores=None, crowd=sureness < 1)
+            items.append(replace(item, truth=truth[sureness >= _UNSURE_FROM]))
+        return items
 
     def doubts(self, known: Answers) -> list[Doubt]:
         return [doubt for answer in known if (doubt := self._worst(*answer))]
@@ -41,9 +46,25 @@ class ObjectLabeller(Labeller):
         assert found.annotations.scores is not None
         return found.annotations.scores / self.pipeline.thresholds()[found.annotations.labels].clip(1e-3)
 
+    def _bars(self, labelled: list[Item], found: list[Prediction]) -> Array:
+        """Each label's threshold is lowered until its objects are as frequent as in the labelled images.
+
+        The common threshold suits the commonest label. Rare ones score lower, and would be learned as background.
+        """
+        labels = np.concatenate([one.annotations.labels for one in found])
+        sureness, bars = np.concatenate([self._sureness(one) for one in found]), np.ones(len(self.pipeline.labels))
+        counts = np.bincount(np.concatenate([item.truth.labels for item in labelled]), minlength=len(bars))
+        unchecked = Counter(label for item in labelled for label in item.ignored_labels)
+        for label in np.flatnonzero(counts).tolist():
+            expected = math.ceil(counts[label] * len(found) / max(1, len(labelled) - unchecked[label]))
+            surest = np.sort(sureness[labels == label])[-expected:]
+            bars[label] = np.clip(surest.min(initial=1), _LOWEST_BAR, 1)
+        return bars
+
     def _worst(self, item: Item, found: Prediction) -> Doubt | None:
         """A sure prediction without a true object of its label, or a true object that nothing was predicted on."""
-        truth, rows, names = self.pipeline.truth_of(item), found.annotations, self.pipeline.labels
+        truth, names = self.pipeline.truth_of(item), self.pipeline.labels
+        rows = found.annotations[self._sureness(found) >= _UNSURE_FROM]
         assert rows.scores is not None
         overlap = np.zeros((len(rows), len(truth)))
         if len((pairs := touching(replace(rows, labels=rows.labels * 0), replace(truth, labels=truth.labels * 0)))[0]):
