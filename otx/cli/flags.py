@@ -22,7 +22,10 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--gpus": {"metavar": "0,1", "help": "One rank on each of these GPUs. Default: the first, if any."},
     "--processes": {"type": int, "metavar": "N", "help": "Train in N CPU ranks."},
     "--data": {"metavar": "FILE", "help": "A data.yaml that names the data roots."},
-    "--load-weights": {"metavar": "PATH", "help": "A .pth, .xml or .onnx file, or an earlier command's output folder."},
+    "--load-weights": {
+        "metavar": "PATH",
+        "help": "A .pth, .xml, .onnx or .zip file, or a command's output; also a URL.",
+    },
     "--input": {"also": ["-i"], "required": True, "metavar": "PATH", "help": "An image, a folder or a video."},
     "--output": {"also": ["-o"], "metavar": "DIR", "help": "Where to write. Default: a dated folder under outputs/."},
     "--workspace": {"metavar": "DIR", "help": "The workspace. Default: the current folder, if it is one."},

@@ -50,7 +50,7 @@ class Terminal(logging.Handler):
         text = plain(redacted(self.format(record)))
         print(("warning: " if record.levelno >= logging.WARNING else "") + text, file=sys.stderr)
 
-    def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    def table(self, header: Sequence[object], rows: Sequence[Sequence[object]]) -> None:
         self._end_bars()
         cells = [[f"{cell:.4f}" if isinstance(cell, float) else plain(cell) for cell in row] for row in (header, *rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -11,9 +11,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from otx.api.errors import InputError
 from otx.api.utils.secrets import redacted
 from otx.runtime.files import write_bytes
+from otx.runtime.writable import check_writable as check_writable
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -40,19 +40,6 @@ def output_folder(output: PathLike | None, workspace: Path | None, command: str,
     stem = f"{datetime.now():%Y%m%d_%H%M%S}_{command}"
     names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
     return next(folder for name in names if not (folder := (workspace or Path()) / OUTPUTS / name).exists()) / inside
-
-
-def check_writable(folder: Path, names: Iterable[PathLike], force: bool, advice: str = "") -> None:
-    """Fail now, not after the long work, if these files cannot or may not be written."""
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir():
-        raise InputError(f"{nearest}: is not a folder, so nothing can be written there. Choose another output.")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"{nearest}: is read-only. Choose another output folder.")
-    if not force and (taken := next((folder / name for name in names if os.path.lexists(folder / name)), None)):
-        raise InputError(
-            f"{taken}: exists already. Choose another output folder, or add --force to replace it.{advice}"
-        )
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:

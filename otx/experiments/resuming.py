@@ -10,12 +10,14 @@ from otx.algorithms.preparing import CHECKPOINT_FILE
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import declared
+from otx.api.utils.secrets import redacted
 from otx.experiments.outputs import PathLike
 from otx.experiments.train_config import CONFIG_FILES, TrainConfig
 from otx.runtime.card import ModelCard
 from otx.runtime.items import Item
 from otx.training.storage import load_checkpoint
 
+_FIXED = ("learning_parameters.head_", "learning_parameters.val_fraction")
 _CHANGEABLE = (
     "learning_parameters.",
     "augmentation.",
@@ -67,12 +69,13 @@ class EarlierRun:
                 f"{self.checkpoint}: a resumed run cannot change template. It goes on with {self.card.template_id}."
             )
         before = declared(self.config.settings(template.default_settings()))
-        changed = [name for name in ("seed", "load_weights") if getattr(config, name) != getattr(self.config, name)]
+        fixed = ("seed", "load_weights")
+        changed = [name for name in fixed if redacted(str(getattr(config, name))) != str(getattr(self.config, name))]
         changed += [
             name
             for name, leaf in declared(settings).items()
             if leaf.value != before[name].value
-            and (leaf.affects == "ARCHITECTURE" or ".head_" in name or not name.startswith(_CHANGEABLE))
+            and (leaf.affects == "ARCHITECTURE" or name.startswith(_FIXED) or not name.startswith(_CHANGEABLE))
         ]
         if changed:
             raise InputError(

@@ -1,7 +1,6 @@
 """The files of a training run."""
 
 import logging
-import shlex
 import shutil
 import sys
 from collections.abc import Iterator
@@ -20,15 +19,19 @@ from otx.api.errors import InputError
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.data import LabelledData
 from otx.experiments.old_classes import before_and_after, scores_before
-from otx.experiments.outputs import Run, logging_to, write_files
+from otx.experiments.outputs import Run, write_files
+from otx.experiments.provenance import RECORD_FILE
+from otx.experiments.reports.files import clear_report
+from otx.experiments.reports.training import TrainingReport
+from otx.experiments.resources import USAGE_FILE
+from otx.experiments.stages import FOLDS_FILE, SEARCH_FILE
 from otx.experiments.train_config import CONFIG_FILES, config_files
 from otx.experiments.train_plan import TrainPlan
 from otx.runtime.files import write_bytes, write_json
-from otx.training.events import EpochResult, Event, Listener
+from otx.training.events import Listener
 from otx.training.job import Job
 from otx.training.launch import launch
 from otx.training.state import RunState
-from otx.training.tracking import TensorBoardCurves
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +41,11 @@ SCHEMA_FILE, METRICS_FILE, REPORT_FILE, CHECK_FILE = (
     "cli_report.log",
     "logs/check.json",
 )
+STAGE_FILES = (SEARCH_FILE, FOLDS_FILE)
 RUN_FILES = (
+    RECORD_FILE,
+    USAGE_FILE,
+    *STAGE_FILES,
     WEIGHTS_FILE,
     CHECKPOINT_FILE,
     SCHEMA_FILE,
@@ -68,44 +75,46 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 def clear_run(folder: Path) -> None:
     """Remove an earlier run, so that none of its files can be taken for this one's."""
+    for state in STAGE_FILES:
+        if (folder / state).is_file():
+            shutil.rmtree(folder / state.parent)
     for path in (*(folder / name for name in RUN_FILES), *folder.glob("logs/events.out.tfevents.*.otx")):
         path.unlink(missing_ok=True)
+    clear_report(folder, "train")
 
 
-def run_in(job: Job, plan: TrainPlan, labelled: LabelledData, folder: Path, progress: Listener) -> Run:
+def copy_stages(earlier: Path, folder: Path) -> None:
+    """For a run that goes on in another folder."""
+    for state in STAGE_FILES:
+        if (earlier / state).is_file():
+            scratch = shutil.ignore_patterns(".*")
+            shutil.copytree(earlier / state.parent, folder / state.parent, ignore=scratch, dirs_exist_ok=True)
+
+
+def write_inputs(folder: Path, job: Job, labelled: LabelledData) -> None:
     write_files(folder, config_files(job.notes["config"]) | {SCHEMA_FILE: label_schema_to_bytes(labelled.schema)})
     write_json(folder / CHECK_FILE, labelled.report())
-    tensorboard = TensorBoardCurves(folder / "logs")
 
-    def listen(event: Event) -> None:
-        if isinstance(event, EpochResult):
-            tensorboard.add(event)
-            logger.info("%s", event)
-        progress(event)
 
-    with logging_to(folder / "logs" / "otx.log"):
-        size = "x".join(map(str, job.pipeline.input_size))
-        logger.info(
-            "Training on %d images and validating on %d, at %s, in %s.", len(job.train), len(job.val), size, folder
-        )
-        try:
-            before = (
-                plan.earlier.scores_before
-                if plan.earlier and plan.earlier.card
-                else scores_before(plan, labelled, progress)
-            )
-            job = replace(job, notes=job.notes | {"scores_before": before})
-            state = launch(job, plan.devices, listen, lambda: False)
-        except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"To go on: otx train --resume-from {shlex.quote(str(folder))}")
-            raise
+def train_in(
+    folder: Path, job: Job, plan: TrainPlan, labelled: LabelledData, stages: dict[str, Any], listener: Listener
+) -> Run:
+    """Train, and write the results. `stages` is what metrics.json tells of a search and of folds."""
+    size = "x".join(map(str, job.pipeline.input_size))
+    logger.info("Training on %d images and validating on %d, at %s, in %s.", len(job.train), len(job.val), size, folder)
+    earlier = plan.earlier
+    before = earlier.scores_before if earlier and earlier.card else scores_before(plan, labelled, listener)
+    with TrainingReport(folder) as report:
+        job = replace(job, notes=job.notes | {"scores_before": before}, validation_path=report.validation_path)
+        state = launch(job, plan.devices, listener, lambda: False)
         logger.info("Stopped after epoch %d: %s.", state.epoch, state.stop_reason)
-    metrics = _metrics(state, plan.template, labelled)
-    if old_classes := before_and_after(before, metrics["validation"]):
-        metrics["old_classes"] = old_classes
-    write_doubts(folder / DOUBTS_FILE, state.doubts)
-    write_json(folder / METRICS_FILE, metrics)
-    write_bytes(folder / REPORT_FILE, _report(metrics, plan, folder).encode(errors="backslashreplace"))
+        metrics = _metrics(state, plan.template, labelled) | stages
+        if old_classes := before_and_after(before, metrics["validation"]):
+            metrics["old_classes"] = old_classes
+        write_doubts(folder / DOUBTS_FILE, state.doubts)
+        write_json(folder / METRICS_FILE, metrics)
+        write_bytes(folder / REPORT_FILE, _report(metrics, plan, folder).encode(errors="backslashreplace"))
+        report.write(job, labelled, metrics, plan.template, plan.devices, listener)
     return Run(folder, folder / WEIGHTS_FILE, metrics)
 
 
@@ -116,6 +125,7 @@ def _metrics(state: RunState, template: ModelTemplate, labelled: LabelledData) -
         "template": template.model_template_id,
         "main_metric": next(iter(best.validation), None),
         "validation": best.validation,
+        **({"other_validation": best.other_validation} if best.other_validation else {}),
         "best_epoch": best.epoch,
         "stop_reason": state.stop_reason,
         "seconds": state.seconds,

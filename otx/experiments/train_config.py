@@ -1,8 +1,8 @@
 """A training run's settings: gathered from their layers, and saved so that the run can be repeated or resumed."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,9 @@ from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, nearest_hint
 from otx.api.parameters import values_of, with_values
 from otx.api.templates import installed_templates
-from otx.api.utils.values import as_type
+from otx.api.utils.secrets import redacted
+from otx.experiments import run_options as options
+from otx.experiments.hooks import Hook, hook_name
 from otx.experiments.settings import FORMAT_VERSION, absolute_paths, parameter_values, read_versioned
 
 CONFIG_FILES = ("config.yaml", "config.json")
@@ -24,28 +26,53 @@ DATA_FIELDS = (
     "unlabeled_data_roots",
     "unlabeled_file_list",
 )
-_SCALARS = {"template": str, "task": str, "seed": int, "deterministic": bool, "gpus": str, "processes": int}
+_OF_THIS_RUN_ALONE = ("run_id", "remote_dir")  # run.json keeps these, so that a repeat does not claim them too
 
 Layer = tuple[str, Mapping[str, Any]]  # where some parameter values came from, and the values
 
 
+def _option(reader: options.Reader) -> Any:
+    return field(default=None, metadata={"reader": reader})
+
+
 @dataclass(frozen=True)
 class TrainConfig:
-    """None stands for "not stated"."""
+    """None stands for "not stated". Each name is that of an argument of `train`, and of a key in a settings file."""
 
-    template: str | None = None
-    task: str | None = None
-    train_data_roots: list[str] | None = None
-    val_data_roots: list[str] | None = None
-    train_ann_files: list[str] | None = None
-    val_ann_files: list[str] | None = None
-    unlabeled_data_roots: list[str] | None = None
-    unlabeled_file_list: list[str] | None = None
-    load_weights: str | None = None
-    seed: int | None = None
-    deterministic: bool | None = None
-    gpus: str | None = None
-    processes: int | None = None
+    template: str | None = _option(options.template)
+    task: str | None = _option(options.scalar(str))
+    train_data_roots: list[str] | None = _option(absolute_paths)
+    val_data_roots: list[str] | None = _option(absolute_paths)
+    train_ann_files: list[str] | None = _option(absolute_paths)
+    val_ann_files: list[str] | None = _option(absolute_paths)
+    unlabeled_data_roots: list[str] | None = _option(absolute_paths)
+    unlabeled_file_list: list[str] | None = _option(absolute_paths)
+    validation_set: dict[str, list[str]] | None = _option(options.validation_sets)
+    select_on: str | None = _option(options.scalar(str))
+    skip_validation: list[str] | None = _option(options.names())
+    load_weights: str | None = _option(options.path)
+    seed: int | None = _option(options.scalar(int))
+    deterministic: bool | None = _option(options.scalar(bool))
+    gpus: str | None = _option(options.gpus)
+    processes: int | None = _option(options.scalar(int))
+    extra_code_directory: str | None = _option(options.path)
+    enable_hpo: bool | None = _option(options.scalar(bool))
+    hpo_time_ratio: float | None = _option(options.scalar(float, low=1))
+    hpo_config: str | None = _option(options.path)
+    cross_validation: int | None = _option(options.scalar(int, low=2))
+    group_by: str | None = _option(options.group_by)
+    post_cross_validation_hook: str | Hook | None = _option(options.hook)
+    deployment_hook: str | Hook | None = _option(options.hook)
+    run_id: str | None = _option(options.run_id)
+    tag: list[str] | None = _option(options.texts)
+    note: dict[str, str] | None = _option(options.notes)
+    tracker: list[str] | None = _option(options.names())
+    tracker_project: str | None = _option(options.scalar(str))
+    tensorboard: bool | None = _option(options.scalar(bool))
+    track_resource_usage: list[str] | None = _option(options.names("cpu", "gpu", "all"))
+    remote_dir: str | None = _option(options.path)
+    regression_test_folder: str | None = _option(options.path)
+    regression_tolerance: float | None = _option(options.scalar(float, low=0))
     layers: list[Layer] = field(default_factory=list)
 
     @classmethod
@@ -53,17 +80,26 @@ class TrainConfig:
         return cls.from_entries(read_versioned(path), path)
 
     @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any], layers: list[Layer]) -> Self:
+        return cls(**cls._stated(arguments, Path(), lambda key: f"--{key.replace('_', '-')}"), layers=layers)
+
+    @classmethod
+    def _stated(cls, entries: Mapping[str, Any], base: Path, named: Callable[[str], str]) -> dict[str, Any]:
+        return {
+            each.name: options.converted(each.metadata["reader"], entries[each.name], base, named(each.name))
+            for each in fields(cls)
+            if each.metadata and entries.get(each.name) is not None
+        }
+
+    @classmethod
     def from_entries(cls, entries: Mapping[str, Any], path: Path) -> Self:
         """Run settings and parameter groups stand side by side. Relative paths start at the file's folder."""
         own = [entry.name for entry in fields(cls) if entry.name != "layers"]
-        stated: dict[str, Any] = {}
         groups = {key: value for key, value in entries.items() if key not in own}
         for key, value in groups.items():
             if "." not in key and not isinstance(value, dict | None) and "type" not in groups:
                 raise InputError(f"In {path}, there is no setting '{key}'. {nearest_hint(key, own)}")
-        for key in own:
-            if entries.get(key) is not None:
-                stated[key] = _converted(key, entries[key], path)
+        stated = cls._stated(entries, path.parent, lambda key: f"In {path}, {key}")
         return cls(**stated, layers=[(str(path), parameter_values(groups))])
 
     def over(self, lower: "TrainConfig") -> Self:
@@ -74,6 +110,8 @@ class TrainConfig:
         for subset in ("train", "val"):
             if getattr(self, f"{subset}_data_roots") not in (None, getattr(lower, f"{subset}_data_roots")):
                 missing.pop(f"{subset}_ann_files", None)
+        if self.note and lower.note:
+            missing["note"] = lower.note | self.note
         return replace(self, **missing, layers=[*lower.layers, *self.layers])
 
     def settings(self, base: Any) -> Any:
@@ -85,23 +123,12 @@ class TrainConfig:
         """What was really used, in the layout that `read` takes."""
         installed = template.model_template_path in {each.model_template_path for each in installed_templates()}
         reference = template.model_template_id if installed else template.model_template_path
-        stated = {name: value for name, value in asdict(replace(self, layers=[])).items() if name != "layers"}
-        return {"format_version": FORMAT_VERSION} | stated | {"template": reference} | values_of(settings)
+        stated = {name: value for name, value in vars(self).items() if name not in ("layers", *_OF_THIS_RUN_ALONE)}
+        stated |= {name: hook_name(value) for name, value in stated.items() if callable(value)}
+        stated |= {"template": reference, "load_weights": self.load_weights and redacted(self.load_weights)}
+        return {"format_version": FORMAT_VERSION} | stated | values_of(settings)
 
 
 def config_files(entries: dict[str, Any]) -> dict[str, bytes]:
     texts = yaml.safe_dump(entries, sort_keys=False, allow_unicode=True), json.dumps(entries, indent=2) + "\n"
     return {name: text.encode() for name, text in zip(CONFIG_FILES, texts, strict=True)}
-
-
-def _converted(key: str, value: Any, path: Path) -> Any:
-    if key in DATA_FIELDS:
-        return absolute_paths(value, path.parent, f"In {path}, {key}")
-    try:
-        typed = as_type(
-            _SCALARS.get(key, str), ",".join(map(str, value)) if key == "gpus" and isinstance(value, list) else value
-        )
-    except ValueError as error:
-        raise InputError(f"In {path}, {key} {error}") from error
-    is_path = key == "load_weights" or (key == "template" and typed.lower().endswith((".yaml", ".yml")))
-    return str(path.parent / Path(typed).expanduser()) if is_path else typed

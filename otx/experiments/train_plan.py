@@ -11,14 +11,17 @@ from otx.algorithms.preparing import Request, prepare
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import flatten, with_values
+from otx.api.plugins import add_code_directory
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.templates import default_template, find_template, installed_template, installed_templates, parse_task_type
+from otx.api.utils.secrets import redacted
 from otx.data import LabelledData, detect_task, load_training_data
 from otx.data.incremental import EarlierLabels
-from otx.data.unlabeled import load_unlabeled
+from otx.data.unlabeled import load_unlabeled, without_held_out
 from otx.experiments.models import is_torch_file, model_file
 from otx.experiments.resuming import EarlierRun, data_fingerprint
 from otx.experiments.train_config import DATA_FIELDS, TrainConfig
+from otx.experiments.validation_sets import with_validation_sets
 from otx.experiments.workspace import CONFIGURATION_FILE, Workspace
 from otx.training.devices import Devices
 from otx.training.job import Job
@@ -34,10 +37,12 @@ class TrainPlan:
         config = stated.over(
             earlier.config if earlier else _workspace_config(space, stated) if space else TrainConfig()
         )
+        if config.extra_code_directory:
+            add_code_directory(config.extra_code_directory)
         self.has_unlabeled = bool(config.unlabeled_data_roots or config.unlabeled_file_list)
         if not (config.train_data_roots or (self.has_unlabeled and _is_self_supervised(config))):
             raise InputError("There is no training data. Give --train-data-roots, or run the command in a workspace.")
-        self.earlier = earlier
+        self.earlier, self.space = earlier, space
         self.devices = Devices.chosen(config.gpus, config.processes)
         self.start_from = None if earlier and earlier.checkpoint else _starting_model(config.load_weights)
         self.template = self._template(config)
@@ -59,13 +64,17 @@ class TrainPlan:
             earlier.check_same_run(self.config, self.template, self.settings)
         self.data_paths = {name: paths for name in DATA_FIELDS if (paths := getattr(config, name))}
 
-    def job(self, folder: Path, started: float) -> tuple[Job, LabelledData]:
+    def request(self, folder: Path, started: float) -> tuple[Request, LabelledData]:
         config, seed = self.config, self.config.seed or 0
         if seed < 0:
             raise InputError(f"--seed must not be negative, but is {seed}.")
-        labelled = self._data()
+        labelled, other_val = with_validation_sets(self._data(), config)
         labelled.raise_or_warn()
         train_items, val_items, unlabeled = (labelled.subsets.get(name, []) for name in ("train", "val", "unlabeled"))
+        if unlabeled and config.validation_set:
+            unlabeled = without_held_out(
+                unlabeled, [item for items in (val_items, *other_val.values()) for item in items]
+            )
         fingerprint = data_fingerprint(train_items, val_items, unlabeled)
         if self.earlier:
             self.earlier.check_same_data(fingerprint)
@@ -75,6 +84,7 @@ class TrainPlan:
             schema=labelled.schema,
             train=train_items,
             val=val_items,
+            other_val=other_val,
             unlabeled=unlabeled,
             folder=folder,
             devices=self.devices,
@@ -82,12 +92,16 @@ class TrainPlan:
             deterministic=bool(config.deterministic),
             started=started,
             start_from=self.start_from,
-            start_source=config.load_weights,
+            start_source=config.load_weights and redacted(config.load_weights),
             resume_from=self.earlier.checkpoint if self.earlier else None,
+            notes={"data": fingerprint},
         )
+        return request, labelled
+
+    def job(self, request: Request) -> Job:
         job = prepare(request)
-        entries = config.entries(self.template, self.settings) | job.card.parameters
-        return replace(job, notes={"config": entries, "data": fingerprint}), labelled
+        entries = self.config.entries(self.template, request.settings) | job.card.parameters
+        return replace(job, notes=job.notes | {"config": entries})
 
     def _data(self) -> LabelledData:
         config, task = self.config, self.template.task_type

@@ -1,19 +1,35 @@
 """`otx train`: from flags and files to a run's folder."""
 
 import os
+import shlex
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from otx.api.errors import InputError
+from otx.api.utils.secrets import HIDDEN, is_secret_name, redacted
+from otx.experiments.experiment import Experiment
+from otx.experiments.hooks import Hook
 from otx.experiments.models import model_file
 from otx.experiments.outputs import OUTPUTS, PathLike, Paths, Run, check_writable, output_folder
+from otx.experiments.remote import Remote, is_url, run_url
 from otx.experiments.resuming import EarlierRun
-from otx.experiments.run_folder import RUN_FILES, clear_run, exclusive, run_in
-from otx.experiments.train_config import DATA_FIELDS, TrainConfig
+from otx.experiments.run_folder import RUN_FILES, clear_run, copy_stages, exclusive
+from otx.experiments.train_config import CONFIG_FILES, DATA_FIELDS, TrainConfig
 from otx.experiments.train_plan import TrainPlan
 from otx.experiments.workspace import FILES, Workspace, data_paths, folder_for_run, is_workspace
 from otx.training.events import Listener, ignore
+
+Names = str | Sequence[str]
+
+_SHORTHANDS = {
+    "train_type": "algo_backend.train_type",
+    "check_labels": "algo_backend.enable_noisy_label_detection",
+    "time_budget": "learning_parameters.time_budget",
+    "mem_cache_size": "algo_backend.mem_cache_size",
+}
 
 
 def train(
@@ -40,61 +56,119 @@ def train(
     gpus: str | Sequence[int] | None = None,
     processes: int | None = None,
     mem_cache_size: str | int | None = None,
+    validation_set: Mapping[str, Paths] | Sequence[str] | None = None,
+    select_on: str | None = None,
+    skip_validation: Names | None = None,
+    extra_code_directory: PathLike | None = None,
+    enable_hpo: bool | None = None,
+    hpo_time_ratio: float | None = None,
+    hpo_config: PathLike | None = None,
+    cross_validation: int | None = None,
+    group_by: PathLike | None = None,
+    post_cross_validation_hook: str | Hook | None = None,
+    deployment_hook: str | Hook | None = None,
+    run_id: str | None = None,
+    tag: Names | None = None,
+    note: Mapping[str, object] | Names | None = None,
+    tracker: Names | None = None,
+    tracker_project: str | None = None,
+    tensorboard: bool | None = None,
+    track_resource_usage: Names | None = None,
+    remote_dir: PathLike | None = None,
+    regression_test_folder: PathLike | None = None,
+    regression_tolerance: float | None = None,
     config: Paths = (),
     params: Mapping[str, Any] | None = None,
     progress: Listener = ignore,
     started: float | None = None,
+    command: Sequence[str] = (),
 ) -> Run:
-    """Train a model. The time budget counts from `started`, a `time.time()`, or else from this call."""
+    """Train a model. The time budget counts from `started`, a `time.time()`, or else from this call.
+
+    `command` is what the run's record gives as its origin.
+    """
+    stated = _stated(dict(locals()))
     started = started or time.time()
     is_new_workspace = workspace is not None and not is_workspace(Path(workspace).expanduser())
     space = None if is_new_workspace else Workspace.find(workspace)
+    if is_url(resume_from):
+        resume_from = output = _downloaded(
+            str(resume_from), output_folder(output, space.folder if space else None, "train"), force
+        )
     earlier = None if resume_from is None else EarlierRun.at(resume_from)
-    given = train_data_roots, val_data_roots, train_ann_files, val_ann_files, unlabeled_data_roots, unlabeled_file_list
-    roots = dict(zip(DATA_FIELDS, given, strict=True))
-    shorthands: dict[str, dict[str, Any]] = {
-        "--train-type": {"algo_backend.train_type": train_type},
-        "--check-labels": {"algo_backend.enable_noisy_label_detection": check_labels},
-        "--time-budget": {"learning_parameters.time_budget": time_budget},
-        "--mem-cache-size": {"algo_backend.mem_cache_size": mem_cache_size},
-    }
-    stated = TrainConfig(
-        template=None if template is None else str(template),
-        task=None if task is None else str(task),
-        **{name: paths for name, paths in data_paths(roots, data, None).items() if name in DATA_FIELDS},
-        load_weights=None if load_weights is None else str(model_file(load_weights).resolve()),
-        seed=seed,
-        deterministic=deterministic,
-        gpus=gpus
-        if gpus is None or isinstance(gpus, str)
-        else ",".join(map(str, [gpus] if isinstance(gpus, int) else gpus)),
-        processes=processes,
-        layers=[
-            *((flag, values) for flag, values in shorthands.items() if None not in values.values()),
-            ("params", params or {}),
-        ],
-    )
-    for path in reversed([config] if isinstance(config, str | os.PathLike) else config):
-        stated = stated.over(TrainConfig.read(Path(path).expanduser()))
     plan = TrainPlan(stated, earlier, space)
-    if output is None and earlier and earlier.folder:
-        output = earlier.folder
+    folder, space = _place(plan, output, workspace, force)
+    in_place = bool(earlier and earlier.folder == folder.resolve())
+    check_writable(folder, RUN_FILES, force or in_place, f" To go on with that run, use --resume-from {folder}.")
+    experiment = Experiment(plan, folder, started, force)
+    if space and not is_workspace(space.folder):
+        Workspace.create(space.folder, plan.template, plan.settings, plan.data_paths)
+    with exclusive(folder):
+        if not in_place:
+            clear_run(folder)
+            if earlier and earlier.folder:
+                copy_stages(earlier.folder, folder)
+        try:
+            return experiment.run(_shown(command), progress, lambda: None)
+        finally:
+            if space is not None and experiment.is_trained:
+                space.mark_latest(folder)
+
+
+def _stated(arguments: dict[str, Any]) -> TrainConfig:
+    """The arguments over the settings files."""
+    shorthands = [
+        (f"--{name.replace('_', '-')}", {parameter: arguments[name]})
+        for name, parameter in _SHORTHANDS.items()
+        if arguments[name] is not None
+    ]
+    arguments |= data_paths({name: arguments[name] for name in DATA_FIELDS}, arguments["data"], None)
+    if (weights := arguments["load_weights"]) is not None and not is_url(weights):
+        arguments["load_weights"] = model_file(weights).resolve()
+    if is_url(arguments["resume_from"]) and arguments["remote_dir"] is None:
+        arguments["remote_dir"] = run_url(arguments["resume_from"])
+    stated = TrainConfig.from_arguments(arguments, [*shorthands, ("params", arguments["params"] or {})])
+    files = arguments["config"]
+    for path in reversed([files] if isinstance(files, str | os.PathLike) else files):
+        stated = stated.over(TrainConfig.read(Path(path).expanduser()))
+    return stated
+
+
+def _downloaded(url: str, folder: Path, force: bool) -> Path:
+    remote = Remote(run_url(url))
+    if CONFIG_FILES[0] not in (names := remote.files()):
+        raise InputError(f"{remote.url}: is not a training run, as it has no {CONFIG_FILES[0]}. Give a --remote-dir.")
+    check_writable(folder, RUN_FILES, force, f" To go on with that run, use --resume-from {folder}.")
+    with exclusive(folder):
+        clear_run(folder)
+        for name in sorted(names, key=lambda name: name == CONFIG_FILES[0]):  # so that half a copy is not a run
+            remote.download(name, folder / name)
+    return folder
+
+
+def _place(
+    plan: TrainPlan, output: PathLike | None, workspace: PathLike | None, force: bool
+) -> tuple[Path, Workspace | None]:
+    """The run's folder, and its workspace, which may be still to make."""
+    space = plan.space
+    if output is None and plan.earlier and plan.earlier.folder:
+        output = plan.earlier.folder
         if space is None and output.parent.name == OUTPUTS and is_workspace(output.parent.parent):
             space = Workspace(output.parent.parent)
     if space is None and (workspace or output is None):
         space = Workspace(Path(workspace).expanduser() if workspace else folder_for_run(plan.template, plan.data_paths))
     if space and not is_workspace(space.folder):
         check_writable(space.folder, FILES, force)
-    folder = output_folder(output, space.folder if space else None, "train")
-    in_place = bool(earlier and earlier.folder == folder.resolve())
-    check_writable(folder, RUN_FILES, force or in_place, f" To go on with that run, use --resume-from {folder}.")
-    job, labelled = plan.job(folder, started)
-    if space and not is_workspace(space.folder):
-        Workspace.create(space.folder, plan.template, plan.settings, plan.data_paths)
-    with exclusive(folder):
-        if not in_place:
-            clear_run(folder)
-        run = run_in(job, plan, labelled, folder, progress)
-    if space is not None:
-        space.mark_latest(folder)
-    return run
+    if output is None and space and plan.config.run_id:
+        output = space.folder / OUTPUTS / plan.config.run_id
+    return output_folder(output, space.folder if space else None, "train"), space
+
+
+def _shown(command: Sequence[str]) -> str:
+    """A host's own arguments are not recorded, as nothing tells which of them are secrets."""
+    pairs = (word.removeprefix("--note=").partition("=") for word in command)
+    words = [
+        word.removesuffix(value) + HIDDEN if value and is_secret_name(key) else word
+        for word, (key, _, value) in zip(command, pairs, strict=True)
+    ]
+    return shlex.join(map(redacted, words)) if words else f"otx.train() in {sys.argv[0] or 'an interactive Python'}"

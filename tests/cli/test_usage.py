@@ -18,8 +18,9 @@ def test_each_command_is_a_function_with_the_same_argument_names(command):
     import_module(f"otx.cli.{command}").add_arguments(parser)
     flags = (
         {action.dest for action in parser._actions}
-        - {"help", "debug"}
-        - ({"json", "template"} if command == "find" else set())
+        - {"help", "debug", "json"}
+        - (set() if command == "train" else {"extra_code_directory"})  # elsewhere it is otx.add_code_directory
+        - ({"template"} if command == "find" else set())
     )
     assert flags <= set(inspect.signature(getattr(otx, command)).parameters)
     assert "--debug" in parser.format_help()

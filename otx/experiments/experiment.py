@@ -1,0 +1,199 @@
+"""One run from end to end: the search, the folds, the training, and all that watches them."""
+
+import logging
+import shlex
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from otx.api.errors import InputError, OTXError
+from otx.api.parameters import flatten, with_values
+from otx.api.utils.secrets import redacted
+from otx.experiments import board, provenance
+from otx.experiments.cross_validation import cross_validate, folds_of
+from otx.experiments.hooks import load_hook
+from otx.experiments.outputs import Run, logging_to
+from otx.experiments.regression import DEFAULT_TOLERANCE, Expectations
+from otx.experiments.remote import Mirror, Remote
+from otx.experiments.resources import ResourceUsage
+from otx.experiments.run_folder import RUN_FILES, train_in, write_inputs
+from otx.experiments.side_by_side import LocalStarter, Starter
+from otx.experiments.stages import FOLDS_FILE, SEARCH_FILE, read_stage
+from otx.experiments.trackers import TrackedRun, tracked, tracker_classes
+from otx.experiments.train_plan import TrainPlan
+from otx.training.events import EpochResult, Event, Listener
+
+if TYPE_CHECKING:
+    from otx.experiments.hpo.space import SearchSpace
+
+logger = logging.getLogger(__name__)
+
+_FOLDS_HOOK, _DEPLOYMENT_HOOK = "post_cross_validation_hook", "deployment_hook"
+
+
+class Experiment:
+    """Making one checks all that can be checked before the long work, and writes nothing to the run's folder."""
+
+    def __init__(self, plan: TrainPlan, folder: Path, started: float, force: bool) -> None:
+        self.plan, self.folder, config = plan, folder, plan.config
+        self._check_options()
+        self.record = provenance.read_record(plan.earlier.folder) if plan.earlier and plan.earlier.folder else {}
+        self.hooks = {
+            name: load_hook(hook, name) for name in (_FOLDS_HOOK, _DEPLOYMENT_HOOK) if (hook := getattr(config, name))
+        }
+        self.trackers = tracker_classes(config.tracker or ())
+        self.usage = config.track_resource_usage and ResourceUsage(config.track_resource_usage, plan.devices.gpus)
+        tolerance = DEFAULT_TOLERANCE if config.regression_tolerance is None else config.regression_tolerance
+        stored = config.regression_test_folder
+        self.expectations = Expectations(Path(stored), folder, tolerance) if stored else None
+        url = self.record.get("remote_dir") if config.remote_dir is None else config.remote_dir
+        self.remote = Remote(url) if url else None
+        self.replaces_remote = bool(self.remote and self.remote.check_writable(folder, self.record.get("key"), force))
+        self.request, self.data = plan.request(folder, started)
+        self.job = plan.job(self.request)
+        if (config.enable_hpo or config.cross_validation) and not (self.job.val and self.job.pipeline.labels):
+            raise InputError("A search and folds compare validation scores, but this run has none. Leave them out.")
+        count = config.cross_validation
+        self.folds = folds_of(self.data, count, config.group_by, self.request.seed) if count else []
+        self.space = self._search_space() if config.enable_hpo else None
+        self.is_trained = False
+        self.failures: list[str] = []  # those that come when the results are safe
+
+    def _check_options(self) -> None:
+        config = self.plan.config
+        needs = {"group_by": "cross_validation", _FOLDS_HOOK: "cross_validation", "hpo_config": "enable_hpo"}
+        for name, needed in needs.items():
+            if getattr(config, name) and getattr(config, needed) is None:
+                raise InputError(
+                    f"{name} has no effect without --{needed.replace('_', '-')}. Add that, or leave it out."
+                )
+
+    def _search_space(self) -> "SearchSpace":
+        from otx.experiments.hpo.space import CONFIG_FILE, SearchSpace
+
+        plan = self.plan
+        done = read_stage(plan.earlier.folder / SEARCH_FILE) if plan.earlier and plan.earlier.folder else {}
+        is_finished = done.get("is_finished", False)
+        if (self.request.resume_from and not is_finished) or (
+            is_finished and plan.config.hpo_time_ratio not in (None, done["time_ratio"])
+        ):
+            raise InputError("This run is past its search. Leave out the search's flags, or start a new run.")
+        homes = [*([plan.space.folder] if plan.space else []), Path(plan.template.model_template_path).parent]
+        beside = (file for home in homes for file in sorted(home.iterdir()) if file.name.lower() == CONFIG_FILE)
+        path = Path(plan.config.hpo_config) if plan.config.hpo_config else next(beside, None)
+        return SearchSpace.of(self.job, self.request.settings, path)
+
+    def run(self, command: str, progress: Listener, starter: Callable[[], Starter | None]) -> Run:
+        if self.remote and self.replaces_remote:
+            self.remote.remove([Path(name).as_posix() for name in RUN_FILES])
+        write_inputs(self.folder, self.job, self.data)
+        mirror, summary = self.remote and Mirror(self.folder, self.remote), dict[str, float]()
+        with ExitStack() as stack:  # left in reverse: the upload comes last, and has the final record and log
+            stack.enter_context(self._resumable())
+            if mirror:
+                stack.enter_context(mirror)
+            stack.enter_context(logging_to(self.folder / "logs" / "otx.log"))
+            start = provenance.circumstances(command, self.plan.config.extra_code_directory)
+            record = stack.enter_context(provenance.recorded(self.folder, self._facts(), start))
+            if self.usage:
+                stack.enter_context(self.usage.tracked(self.folder))
+            if self.plan.config.tensorboard:
+                stack.enter_context(board.serving(self.folder / "logs"))
+            stages = self._stages(lambda: starter() or LocalStarter(self.plan.devices), progress)
+            with tracked(self.trackers, self._tracked_run(record), summary) as track:
+
+                def listen(event: Event) -> None:
+                    if isinstance(event, EpochResult):
+                        logger.info("%s", event)
+                        track(event)
+                        if mirror:
+                            mirror.nudge()
+                    progress(event)
+
+                run = train_in(self.folder, self.job, self.plan, self.data, stages, listen)
+                summary |= {f"best/{name}": value for name, value in run.metrics["validation"].items()}
+            self.is_trained = True
+            self._conclude(run)
+            record["error"] = "\n".join(self.failures) or None
+        if mirror and mirror.failure:
+            again = f"otx train --resume-from {shlex.quote(str(self.folder))}"
+            self.failures.append(f"{mirror.remote.url} lacks some results ({mirror.failure}). To upload them: {again}")
+        if self.failures:
+            raise OTXError("\n".join([f"The run is finished and whole in {self.folder}, but:", *self.failures]))
+        return run
+
+    @contextmanager
+    def _resumable(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"To go on: otx train --resume-from {shlex.quote(str(self.folder))}")
+            raise
+
+    def _facts(self) -> dict[str, Any]:
+        config = self.plan.config
+        return {
+            "run_id": config.run_id or self.record.get("run_id") or provenance.new_run_id(),
+            "key": self.record.get("key") or uuid.uuid4().hex,
+            "tags": config.tag or [],
+            "notes": config.note or {},
+            "template": self.plan.template.model_template_id,
+            "seed": self.request.seed,
+            "data_fingerprint": provenance.content_fingerprint(self.data, self.request.notes["data"]),
+            "remote_dir": self.remote and self.remote.url,
+        }
+
+    def _tracked_run(self, record: dict[str, Any]) -> TrackedRun:
+        settings = {name: value for name, value in flatten(self.job.notes["config"]).items() if value is not None}
+        settings |= flatten({key: record.get(key) for key in ("git", "data_fingerprint")})
+        project = self.plan.config.tracker_project or "otx"
+        return TrackedRun(
+            record["run_id"], record["key"], project, self.folder.absolute(), record["tags"], record["notes"], settings
+        )
+
+    def _stages(self, starter: Callable[[], Starter], progress: Listener) -> dict[str, Any]:
+        """Search and cross-validate, and give what metrics.json keeps of that."""
+        if self.space:
+            self._search(starter, progress)
+        if self.folds:
+            merged = read_stage(self.folder / FOLDS_FILE)
+            if not (self.request.resume_from and len(merged.get("folds", ())) == len(self.folds)):
+                merged = cross_validate(self.request, self.folds, self.request.notes["data"], starter(), progress)
+            self._call(_FOLDS_HOOK, merged)
+        if self.space or self.folds:  # the time budget is for the training alone
+            self.job = replace(self.job, started=time.time())
+        stages = {"hpo": SEARCH_FILE, "cross_validation": FOLDS_FILE}
+        return {name: state for name, path in stages.items() if (state := read_stage(self.folder / path))}
+
+    def _search(self, starter: Callable[[], Starter], progress: Listener) -> None:
+        from otx.experiments.hpo.search import DEFAULT_TIME_RATIO, Search
+
+        assert self.space is not None
+        if (done := read_stage(self.folder / SEARCH_FILE)).get("is_finished"):
+            best = next(trial["params"] for trial in done["trials"] if trial["number"] == done["best_trial"])
+        else:
+            ratio = self.plan.config.hpo_time_ratio or DEFAULT_TIME_RATIO
+            best = Search(self.request, self.space, ratio, self.request.notes["data"]).run(starter(), progress)
+        # A search depends on the clock, so the saved settings repeat what it found and not the search.
+        self.plan.config = replace(self.plan.config, enable_hpo=None, hpo_time_ratio=None, hpo_config=None)
+        self.request = replace(self.request, settings=with_values(self.request.settings, best, "the search"))
+        self.job = self.plan.job(self.request)
+        write_inputs(self.folder, self.job, self.data)
+
+    def _conclude(self, run: Run) -> None:
+        if self.expectations and (differences := self.expectations.differences()):
+            self.failures.append("\n  ".join([f"It differs from {self.expectations.folder}:", *differences]))
+            self.failures += ["So deployment_hook was not called."] * (_DEPLOYMENT_HOOK in self.hooks)
+        else:
+            self._call(_DEPLOYMENT_HOOK, run)
+
+    def _call(self, hook: str, argument: Any) -> None:
+        try:
+            self.hooks.get(hook, lambda _: None)(argument)
+        except (Exception, SystemExit) as error:
+            logger.debug("%s failed.", hook, exc_info=True)
+            self.failures.append(f"{hook} failed: {redacted(repr(error))}")

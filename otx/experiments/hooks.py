@@ -1,0 +1,48 @@
+"""A user's own functions, called when the folds or the model are finished."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from otx.api.errors import InputError, nearest_hint
+
+Hook = Callable[[Any], object]
+
+
+def load_hook(reference: str | Hook, setting: str) -> Hook:
+    """From `module:function`, `module.function` or `file.py:function`."""
+    if callable(reference):
+        return reference
+    place, _, name = reference.rpartition(":" if ":" in reference else ".")
+    if not (place and name) or reference.endswith(".py"):
+        raise InputError(f"{setting} must be module:function or file.py:function, not '{reference}'.")
+    try:
+        module = _module_at(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        advice = "Correct it, or name its folder with --extra-code-directory."
+        raise InputError(f"{setting}: {place} cannot be imported ({error!r}). {advice}") from error
+    if not callable(function := getattr(module, name, None)):
+        functions = [each for each, value in vars(module).items() if callable(value)]
+        raise InputError(f"{setting}: {place} has no function '{name}'. {nearest_hint(name, functions)}")
+    return function
+
+
+def hook_name(hook: str | Hook) -> str | None:
+    """What a settings file can hold of it: nothing, for a function that no other process could import."""
+    if isinstance(hook, str):
+        return hook
+    module, name = getattr(hook, "__module__", None) or "", getattr(hook, "__name__", "")
+    is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is hook
+    return f"{module}:{name}" if is_importable else None
+
+
+def _module_at(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"otx_hook_{path.stem}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)  # dataclasses look for it there
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,165 @@
+"""What a search may change, from the declared ranges or from an hpo_config.yaml in the layout of OTX 1.6."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from otx.api.errors import InputError, nearest_hint
+from otx.api.parameters import Declaration, declared
+from otx.api.utils.values import as_option, as_type, check_range
+from otx.experiments.settings import read_versioned
+from otx.training.job import Job
+
+CONFIG_FILE = "hpo_config.yaml"
+_LOOP = "learning_parameters."
+_KINDS = ("uniform", "quniform", "loguniform", "qloguniform", "choice")
+_ENTRY_KEYS = ("param_type", "range", "min", "max", "step", "log_base", "choice_list")
+_NUMBERS = {"minimum_resource": int, "maximum_resource": int, "max_trials": int, "hang_timeout": float}
+_OPTIONS = {"mode": ("max", "min"), "search_algorithm": ("asha", "smbo"), "early_stop": ("None", "median_stop")}
+_OLD_METRICS = {"mdice": "dice", "image_f1score": "image_f1"}
+_DECADES_FOR_LOG_SCALE = 2
+
+
+@dataclass(frozen=True)
+class Range:
+    distribution: BaseDistribution
+    step: float = 0  # to round to, which Optuna cannot do on a log scale
+
+    def value(self, drawn: Any) -> Any:
+        if not (self.step and isinstance(self.distribution, FloatDistribution | IntDistribution)):
+            return drawn
+        rounded = float(f"{round(drawn / self.step) * self.step:.12g}")
+        return type(drawn)(min(max(rounded, self.distribution.low), self.distribution.high))
+
+    def holds(self, value: Any) -> bool:
+        if isinstance(self.distribution, CategoricalDistribution):
+            return value in self.distribution.choices
+        return self.distribution._contains(value)
+
+
+@dataclass(frozen=True)
+class SearchSpace:
+    ranges: dict[str, Range]
+    source: str = "the declared ranges"
+    metric: str | None = None  # None for the task's main one
+    mode: str = "max"
+    minimum_resource: int = 1  # the first epoch after which a trial may be pruned
+    maximum_resource: int | None = None  # the most epochs of a trial
+    max_trials: int = 200
+    hang_timeout: float = 600
+
+    @classmethod
+    def of(cls, job: Job, settings: Any, path: Path | None) -> Self:
+        entries = read_versioned(path) if path else {}
+        stated: dict[str, Any] = {}
+        for key, value in entries.items():
+            try:
+                stated |= _setting(key, value, settings)
+            except ValueError as error:
+                raise InputError(f"In {path}, {error}") from error
+        if not stated.get("ranges") and ("ranges" in stated or not (ranges := _declared_ranges(job, settings))):
+            place = f"In {path}, hp_space" if "ranges" in stated else "For this model, the search space"
+            raise InputError(f"{place} is empty. List a parameter and its range under hp_space in {CONFIG_FILE}.")
+        space = cls(**stated) if "ranges" in stated else cls(ranges, **stated)
+        return replace(space, source=str(path)) if path else space
+
+    def score(self, metrics: Mapping[str, float]) -> float:
+        if self.metric is None:
+            return next(iter(metrics.values()))
+        by_name, wanted = {name.casefold(): value for name, value in metrics.items()}, self.metric.casefold()
+        for name in (wanted, _OLD_METRICS.get(wanted)):
+            if name in by_name:
+                return by_name[name]
+        raise InputError(f"In {self.source}, metric '{self.metric}' is not one of {', '.join(metrics)}.")
+
+    def merit(self, score: float) -> float:
+        """Higher is better."""
+        return score if self.mode == "max" else -score
+
+
+def _declared_ranges(job: Job, settings: Any) -> dict[str, Range]:
+    """Of the parameters that are marked for a search, those that this run would use."""
+    known, learner = declared(settings), job.build()
+    names = [name for name, leaf in known.items() if leaf.hpo]
+    head_epochs = bool(learner.backbone is not None and job.settings.head_steps) * (2 if job.unlabeled else 1)
+    has_gradients = any(weight.requires_grad for weight in learner.parameters())
+    if not has_gradients or job.settings.num_iters <= head_epochs or (job.remembered and head_epochs):
+        names = [name for name in names if not name.startswith(_LOOP)] + [f"{_LOOP}head_learning_rate"] * has_gradients
+    ranges = {}
+    for name in names:
+        leaf = known[name]
+        if leaf.options or leaf.type is bool:
+            ranges[name] = Range(CategoricalDistribution(leaf.options or (False, True)))
+        elif leaf.low is not None and leaf.high is not None:
+            high = max(leaf.low, min(leaf.high, len(job.train))) if name == f"{_LOOP}batch_size" else leaf.high
+            is_wide = leaf.low > 0 and math.log10(leaf.high / leaf.low) >= _DECADES_FOR_LOG_SCALE
+            ranges[name] = Range(_numbers(leaf, leaf.low, high, is_wide))
+    return ranges
+
+
+def _numbers(leaf: Declaration, low: Any, high: Any, log: bool) -> BaseDistribution:
+    return (IntDistribution if leaf.type is int else FloatDistribution)(low, high, log=log)
+
+
+def _setting(key: str, value: Any, settings: Any) -> dict[str, Any]:
+    if key == "hp_space":
+        return {"ranges": _stated_ranges(value or {}, declared(settings))}
+    if key not in (known := ["hp_space", "metric", *_NUMBERS, *_OPTIONS]):
+        raise ValueError(f"there is no setting '{key}'. {nearest_hint(key, known)}")
+    try:
+        if key in _OPTIONS:  # pruning is always on, so two of these are only checked
+            option = as_option(_OPTIONS[key], value)
+            return {key: option} if key == "mode" else {}
+        if value is None:
+            return {}
+        typed = as_type(_NUMBERS.get(key, str), value)
+        if key in _NUMBERS:
+            check_range(typed, 1, None)
+        return {key: typed}
+    except ValueError as error:
+        raise ValueError(f"{key} {error}") from error
+
+
+def _stated_ranges(entries: Any, known: Mapping[str, Declaration]) -> dict[str, Range]:
+    if not isinstance(entries, dict):
+        raise ValueError("hp_space must map dotted parameter names to their param_type and range.")
+    ranges = {}
+    for name, entry in entries.items():
+        if name not in known:
+            raise ValueError(f"hp_space names '{name}', which is no parameter. {nearest_hint(name, known)}")
+        today = known[name].stands_for or name
+        try:
+            if known[today].unused or today in ranges:
+                raise ValueError("is given twice." if today in ranges else "has no effect here. Leave it out.")
+            ranges[today] = _stated_range(entry, known[today])
+        except ValueError as error:
+            raise ValueError(f"hp_space.{name} {error}") from error
+    return ranges
+
+
+def _stated_range(entry: Any, leaf: Declaration) -> Range:
+    if not isinstance(entry, dict) or "param_type" not in entry:
+        raise ValueError("needs a param_type and a range.")
+    if unknown := [key for key in entry if key not in _ENTRY_KEYS]:
+        raise ValueError(f"has the unknown key '{unknown[0]}'. {nearest_hint(unknown[0], _ENTRY_KEYS)}")
+    kind = as_option(_KINDS, entry["param_type"])
+    named = entry.get("choice_list") if kind == "choice" else [entry[k] for k in ("min", "max", "step") if k in entry]
+    values = entry.get("range", named)
+    if kind == "choice":
+        if not (isinstance(values, list) and values):
+            raise ValueError("needs a list of at least one choice.")
+        return Range(CategoricalDistribution(list(dict.fromkeys(map(leaf.converted, values)))))
+    log, stepped = "log" in kind, kind.startswith("q")
+    if leaf.type not in (int, float):
+        raise ValueError("is not a number, so its param_type must be choice.")
+    if not (isinstance(values, list) and 2 + stepped <= len(values) <= 2 + stepped + log):
+        raise ValueError(f"needs the range [min, max{', step' * stepped}].")
+    low, high = map(leaf.converted, values[:2])
+    step = as_type(leaf.type, values[2]) if stepped else 0
+    if low >= high or (log and low <= 0) or (stepped and step <= 0):
+        raise ValueError(f"has the empty range {values}. Keep min below max, and a step or a log scale above 0.")
+    return Range(_numbers(leaf, low, high, log), step)

@@ -1,0 +1,211 @@
+"""Runs and models at a URL, through fsspec."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from otx.api.errors import InputError, OTXError
+from otx.api.utils.secrets import redacted
+from otx.runtime.files import replacing
+from otx.runtime.inputs import walk_files
+
+logger = logging.getLogger(__name__)
+
+_MARKS = ("config.yaml", "run.json")  # of a run's folder
+_MODEL_SUFFIXES = (".xml", ".bin", ".onnx", ".zip")
+_ATOMIC = {"s3", "s3a", "gs", "gcs", "abfs", "az", "memory"}  # an object appears only once all of it is there
+_SECONDS_BETWEEN_UPLOADS = 20
+_LAST_TRIES = 3
+_BLOCK = 1 << 23
+
+
+def is_url(reference: object) -> bool:
+    return isinstance(reference, str) and re.match(r"[A-Za-z][\w+.-]+://", reference) is not None
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self.url = redacted(url)
+        protocol = url.partition("://")[0].lower() if is_url(url) else "file"
+        # botocore's own patience with a server that is down would hold up the end of a run for minutes.
+        options = {"config_kwargs": {"retries": {"max_attempts": 1}}} if protocol in ("s3", "s3a") else {}
+        try:
+            whole = f"{protocol}://{url.partition('://')[2]}" if is_url(url) else url
+            self.fs, root = fsspec.core.url_to_fs(whole, use_listings_cache=False, skip_instance_cache=True, **options)
+        except ImportError as error:
+            advice = "Install it with: pip install s3fs" if options else str(error)
+            raise InputError(f"{self.url}: needs fsspec's driver for {protocol}. {advice}") from error
+        except Exception as error:
+            raise InputError(f"{self.url}: cannot be opened ({redacted(str(error))}). Correct the URL.") from error
+        self.root, self._is_atomic = root.rstrip("/"), protocol in _ATOMIC
+
+    @contextmanager
+    def _reaching(self, purpose: str) -> Iterator[None]:
+        try:
+            yield
+        except OTXError:
+            raise
+        except Exception as error:  # each driver has exceptions of its own
+            cause = redacted(str(error) or type(error).__name__)
+            raise InputError(
+                f"{self.url}: cannot be {purpose} ({cause}). Check the URL and the credentials."
+            ) from error
+
+    def check_writable(self, folder: Path, key: str | None, force: bool) -> bool:
+        """Whether it holds a run other than the one with this key, which is an error without `force`."""
+        if "file" in self.fs.protocol and Path(self.root).resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{self.url}: lies within the run's own folder. Choose a --remote-dir outside it.")
+        with self._reaching("written"):
+            probe = f"{self.root}/.otx-{secrets.token_hex(4)}"
+            if not self._is_atomic:
+                self.fs.makedirs(self.root, exist_ok=True)
+            self.fs.pipe_file(probe, b"otx")
+            self.fs.rm_file(probe)
+            has_config, has_record = (self.fs.exists(f"{self.root}/{name}") for name in _MARKS)
+            is_own = has_record and json.loads(self.fs.cat_file(f"{self.root}/{_MARKS[1]}")).get("key") == key
+            is_taken = (has_record or (has_config and key is None)) and not is_own
+            if is_taken and not force:
+                raise InputError(
+                    f"{self.url}: holds a run already. Choose another --remote-dir, add --force to replace it, "
+                    "or go on with it through --resume-from."
+                )
+        return is_taken
+
+    def remove(self, names: list[str]) -> None:
+        with self._reaching("written"):
+            for name in self.files():
+                if any(name == each or name.startswith(f"{each}/") for each in names):
+                    self.fs.rm_file(f"{self.root}/{name}")
+
+    def files(self) -> dict[str, Any]:
+        """The details of each file below the URL, by its relative path."""
+        with self._reaching("read"):
+            found = self.fs.find(self.root, detail=True)
+        named = {path.removeprefix(f"{self.root}/"): facts for path, facts in found.items() if path != self.root}
+        # Hidden files are scratch, and ".." in a listed name must not lead out of the folder that it is saved in.
+        return {name: facts for name, facts in named.items() if not re.search(r"(^|[/\\])(\.|/|$)", name)}
+
+    def download(self, name: str, target: Path) -> None:
+        with self._reaching("read"), self.fs.open(f"{self.root}/{name}", "rb") as source, replacing(target) as file:
+            while block := self._read(source):
+                file.write(block)
+
+    def _read(self, source: Any) -> bytes:
+        with self._reaching("read"):  # here, or `replacing` would blame the local disk
+            return source.read(_BLOCK)
+
+    def upload(self, file: Path, name: str) -> None:
+        """A file that is replaced meanwhile is still sent whole, as it was when opened."""
+        folder, _, leaf = f"{self.root}/{name}".rpartition("/")
+        target = f"{folder}/{leaf}" if self._is_atomic else f"{folder}/.{leaf}.partial"
+        if not self._is_atomic:
+            self.fs.makedirs(folder, exist_ok=True)
+        with file.open("rb") as source:
+            copy = self.fs.open(target, "wb")
+            while block := source.read(_BLOCK):
+                copy.write(block)
+            copy.close()  # not after a failure, when it would commit the part that there is
+        if not self._is_atomic:
+            self.fs.mv(target, f"{folder}/{leaf}")
+
+
+def run_url(url: str) -> str:
+    """Of the run's folder, from that or from its checkpoint or weights."""
+    return re.sub(r"/(checkpoints|models)/[^/]+\.pth$", "", url)
+
+
+def local_model(url: str) -> Path:
+    """A copy, in the user's cache, of the model at a URL: a file, or the output folder of an earlier command."""
+    is_file = Path(url.partition("?")[0]).suffix.lower() in (".pth", ".pt", ".ckpt", *_MODEL_SUFFIXES)
+    remote, wanted = Remote(url), ""
+    if is_file:
+        remote.root, _, wanted = remote.root.rpartition("/")
+    with remote._reaching("read"):
+        if is_file and not wanted.lower().endswith((".xml", ".bin", ".onnx")):  # those come with the files beside them
+            files = {wanted: remote.fs.info(f"{remote.root}/{wanted}")}
+        else:
+            files = remote.files()
+            beside = [name for name in files if "/" not in name and name.lower().endswith((".pth", *_MODEL_SUFFIXES))]
+            names = ["models/weights.pth"] if "models/weights.pth" in files and not is_file else beside
+            files = {name: files[name] for name in names}
+    if not files or (wanted and wanted not in files):
+        raise InputError(f"{remote.url}: holds no model. Give the URL of a run, an export or a model file.")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "otx" / "models"
+    folder = cache / hashlib.sha256(f"{remote.url} {sorted(files.items())}".encode()).hexdigest()[:24]
+    for name in files:
+        if not (folder / name).is_file():
+            remote.download(name, folder / name)
+    return folder / wanted
+
+
+class Mirror:
+    """Uploads what changes in a folder, from a thread, so that a slow or absent server never holds up training."""
+
+    def __init__(self, folder: Path, remote: Remote) -> None:
+        self.folder, self.remote = folder, remote
+        self.failure: str | None = None
+        self._sent: dict[Path, tuple[int, int]] = {}
+        self._wake, self._closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+
+    def __enter__(self) -> "Mirror":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing = True
+        self._wake.set()
+        self._thread.join()
+        for attempt in range(_LAST_TRIES):
+            time.sleep(attempt)
+            if self._upload():
+                return
+
+    def nudge(self) -> None:
+        self._wake.set()
+
+    def _keep_up(self) -> None:
+        while not self._closing:
+            self._wake.clear()
+            self._upload()
+            if not self._closing:
+                self._wake.wait(_SECONDS_BETWEEN_UPLOADS)
+
+    def _upload(self) -> bool:
+        try:
+            # Settings go first and results last, so that an upload that is cut short can still be resumed.
+            for file in sorted(
+                walk_files(self.folder), key=lambda file: (file.name not in _MARKS, file.name == "metrics.json")
+            ):
+                self._send(file)
+        except Exception as error:
+            cause = redacted(str(error) or type(error).__name__)
+            if self.failure is None:
+                logger.warning("%s cannot be reached (%s). The upload will be tried again.", self.remote.url, cause)
+            self.failure = cause
+            return False
+        if self.failure is not None:
+            logger.info("%s has caught up.", self.remote.url)
+        self.failure = None
+        return True
+
+    def _send(self, file: Path) -> None:
+        try:
+            facts = file.stat()
+            if self._sent.get(file) != (facts.st_mtime_ns, facts.st_size):
+                self.remote.upload(file, file.relative_to(self.folder).as_posix())
+                self._sent[file] = facts.st_mtime_ns, facts.st_size
+        except FileNotFoundError:
+            if file.exists():
+                raise

@@ -1,0 +1,47 @@
+"""The state file of a stage that comes before the training proper: a search, or the folds."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from otx.api.errors import InputError
+from otx.api.parameters import declared
+from otx.api.utils.versions import check_version
+from otx.runtime.files import write_json
+
+SEARCH_FILE, FOLDS_FILE = Path("hpo/study.json"), Path("cross_validation/metrics.json")
+FORMAT_VERSION = 1
+
+
+def stamp_of(settings: Any, *others: object) -> str:
+    """Of all that a stage's results depend on."""
+    # Only what differs from the dataclass, so that a parameter of a later release changes no stamp.
+    changed = {
+        name: leaf.value
+        for name, leaf in declared(settings).items()
+        if leaf.affects != "NONE" and leaf.value != leaf.default
+    }
+    return hashlib.sha256(json.dumps([changed, *others], sort_keys=True).encode()).hexdigest()
+
+
+def read_stage(path: Path, stamp: str | None = None) -> dict[str, Any]:
+    """Empty if the stage has not begun."""
+    if not path.is_file():
+        return {}
+    try:
+        state = json.loads(path.read_bytes())
+        check_version(state.pop("format_version", None), FORMAT_VERSION, path)
+        stored = state.pop("stamp")
+    except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError) as error:
+        raise InputError(f"{path}: is damaged. Remove its folder to do that stage again.") from error
+    if stamp not in (None, stored):
+        raise InputError(
+            f"{path}: was made with other settings or data. Resume with those, or remove its folder to start it anew."
+        )
+    return state
+
+
+def write_stage(path: Path, stamp: str, state: Mapping[str, Any]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, "stamp": stamp, **state})

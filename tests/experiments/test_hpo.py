@@ -1,0 +1,158 @@
+import math
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from optuna.distributions import FloatDistribution
+
+import otx
+from otx.api.templates import installed_template
+from otx.experiments.hpo.search import TrialWork
+from otx.experiments.hpo.space import Range, SearchSpace
+from otx.experiments.hpo.study import COMPLETE, Study
+from otx.experiments.train_config import TrainConfig
+from otx.experiments.train_plan import TrainPlan
+from otx.training.devices import Devices
+from otx.training.events import Progress
+from otx.training.storage import load_checkpoint
+from tests.experiments.unlucky import HANGS, KILLED, OUT_OF_MEMORY
+from tests.support import OTX, as_words, quick, read_json
+
+RATE = "learning_parameters.learning_rate"
+RATES = SearchSpace({RATE: Range(FloatDistribution(1e-7, 1, log=True))})
+
+
+def test_a_killed_search_goes_on_and_the_saved_settings_repeat_what_it_found(colours, cli, tmp_path):
+    Path("space.yaml").write_text("max_trials: 12\n")
+    words = ["--train-data-roots", colours, "--enable-hpo", "--hpo-time-ratio", 500, "--hpo-config", "space.yaml"]
+    line = [*OTX, "train", "ResNet-18", *words, "-o", "run", *as_words(quick(num_iters=4))]
+    ended = []
+    with subprocess.Popen(list(map(str, line)), stderr=subprocess.DEVNULL) as process:
+        while len(ended) < 2 and process.poll() is None:
+            time.sleep(0.02)
+            with suppress(FileNotFoundError):
+                ended = [trial for trial in read_json("run/hpo/study.json")["trials"] if trial["state"] != "running"]
+        workers = psutil.Process(process.pid).children()
+        process.kill()
+    assert workers
+    deadline = time.monotonic() + 20
+    for worker in workers:
+        with suppress(psutil.NoSuchProcess):
+            while worker.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+    assert not Path("run/metrics.json").exists()
+
+    cli("train", "--resume-from", "run", "--seed", 5).assert_refused("study.json", "other settings")
+    outcome = cli("train", "--resume-from", "run", "--seed", 0)
+    assert outcome.status == 0, outcome.err
+    search = read_json("run/metrics.json")["hpo"]
+    assert search["trials"][:2] == ended[:2]
+    assert search["trials"][0]["params"] == {"learning_parameters.batch_size": 4, RATE: 5e-4}
+    assert len({str(trial["params"]) for trial in search["trials"]}) == 12
+    saved = yaml.safe_load(Path("run/config.yaml").read_text())
+    best = next(trial for trial in search["trials"] if trial["number"] == search["best_trial"])
+    assert (saved["learning_parameters"]["learning_rate"], saved["enable_hpo"]) == (best["params"][RATE], None)
+    assert not list(tmp_path.rglob(".work"))
+    assert "Trial" in Path("run/report.html").read_text()
+
+
+def test_trials_that_crash_hang_or_run_out_of_memory_fail_alone(train, tmp_path):
+    text = Path(installed_template("classification-resnet18").model_template_path).read_text()
+    text = text.replace("otx.algorithms.classification.task.ClassificationTask", "tests.experiments.unlucky.Unlucky")
+    Path("template.yaml").write_text(text.replace("classification-resnet18", "unlucky"))
+    choices = {"param_type": "choice", "range": [0, KILLED, HANGS, OUT_OF_MEMORY]}
+    space = {"hang_timeout": 10, "metric": "accuracy", "hp_space": {"learning_parameters.label_smoothing": choices}}
+    Path("HPO_config.yaml").write_text(yaml.safe_dump(space))
+    outcome = train("--enable-hpo", "--hpo-time-ratio", 500, "-o", "run", template="template.yaml")
+    assert outcome.status == 0, outcome.err
+    trials = {next(iter(each["params"].values())): each for each in read_json("run/metrics.json")["hpo"]["trials"]}
+    assert [value for value in sorted(trials) if trials[value]["state"] != "failed"] == [0, 0.1]
+    for value, phrase in {KILLED: "killed", HANGS: "hung", OUT_OF_MEMORY: "Out of memory"}.items():
+        assert phrase in trials[value]["note"]
+
+
+def test_what_trials_share_changes_no_weight(colours, tmp_path):
+    plan = TrainPlan(TrainConfig("ResNet-18", None, [str(colours)], layers=[("", quick(num_iters=3))]), None, None)
+
+    def trial(name, head):
+        request, activities = plan.request(tmp_path / name, 0)[0], set()
+        work = TrialWork(replace(request, deterministic=True), tmp_path / "features", head)
+        work(Devices(), lambda event: isinstance(event, Progress) and activities.add(event.activity), lambda: False)
+        weights = load_checkpoint(tmp_path / name / "checkpoints/last.pth")[1]["weights"]
+        return weights, [stage in activities for stage in ("Computing features", "Fitting the head")]
+
+    first, stages = trial("first", tmp_path / "head.pth")
+    assert stages == [True, True]
+    for name, head, wanted in [("features", None, [False, True]), ("head", tmp_path / "head.pth", [False, False])]:
+        weights, stages = trial(f"with_{name}", head)
+        assert stages == wanted
+        torch.testing.assert_close(weights, first, rtol=0, atol=0)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.floats(-4.5, -2.5), st.floats(-2.2, 2.2))
+def test_a_few_trials_find_a_step_size_that_was_decades_away(peak, distance):
+    study = Study(RATES, {RATE: 10 ** (peak + distance)}, [], seed=0)
+    for _ in range(7):
+        trial = study.propose()
+        study.report(trial, 1, 1 - 0.2 * abs(math.log10(trial.params[RATE]) - peak))
+        study.finish(trial, COMPLETE)
+    assert abs(math.log10(study.best.params[RATE]) - peak) < 0.25
+
+
+@pytest.mark.parametrize(("mode", "score", "goes_on"), [("max", 0.5, False), ("max", 0.79, True), ("min", 0.5, True)])
+def test_only_a_trial_that_is_clearly_behind_is_pruned(mode, score, goes_on):
+    study = Study(replace(RATES, mode=mode), {RATE: 1e-3}, [], seed=0)
+    first = study.propose()
+    study.report(first, 2, 0.8)
+    study.finish(first, COMPLETE)
+    assert study.report(study.propose(), 2, score) is goes_on
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("hp_space: {}", "hp_space is empty"),
+        ("hp_space:", "hp_space is empty"),
+        ("hp_spaces: {}", "Did you mean 'hp_space'?"),
+        ("mode: max\nmode: min", "'mode' is given twice"),
+        ("max_trials: 0", "max_trials must be at least 1"),
+        ("hp_space: {learning_parameters.learning_rat: {}}", f"Did you mean '{RATE}'?"),
+        ("hp_space: {RATE: {param_type: uniform, range: [0.1, 7]}}", f"{RATE} must be from"),
+        ("hp_space: {RATE: {param_type: uniform, range: [0.1, 0.1]}}", f"{RATE} has the empty range"),
+        ("hp_space: {RATE: {param_type: quniform, range: [0.1, 0.2]}}", "[min, max, step]"),
+        ("hp_space: {RATE: {param_type: choice, range: []}}", "at least one choice"),
+        ("hp_space: {RATE: {param_type: uniform, rnge: [0.1, 0.2]}}", "Did you mean 'range'?"),
+    ],
+)
+def test_a_faulty_space_is_refused_before_anything_is_written(train, text, phrase):
+    Path("space.yaml").write_text(text.replace("RATE", RATE))
+    train("--enable-hpo", "--hpo-config", "space.yaml", "-o", "run").assert_refused("space.yaml", phrase)
+    assert not Path("run").exists()
+
+
+def test_a_space_is_the_same_however_it_was_saved(colours, tmp_path):
+    plan = TrainPlan(TrainConfig("ResNet-18", None, [str(colours)], layers=[("", quick())]), None, None)
+    job, path, spaces = plan.job(plan.request(tmp_path, 0)[0]), tmp_path / "space.yaml", []
+    for text in (
+        "hp_space:\n  RATE:\n    param_type: qloguniform\n    range: [0.0001, 0.1, 0.0001, 10]\n",
+        "\ufeffhp_space:\r\n  RATE: {param_type: QLogUniform, min: 1e-4, max: '0.1', step: 1E-4, log_base: 2}\r\n",
+    ):
+        path.write_bytes(text.replace("RATE", RATE).encode())
+        spaces.append(SearchSpace.of(job, plan.settings, path).ranges)
+    assert spaces == [{RATE: Range(FloatDistribution(1e-4, 0.1, log=True), 1e-4)}] * 2
+    assert spaces[0][RATE].value(0.01234) == 0.0123
+
+
+def test_a_finished_run_cannot_take_up_a_search(colour_run, tmp_path):
+    with pytest.raises(ValueError, match="past its search"):
+        otx.train(resume_from=colour_run.output, output=tmp_path, enable_hpo=True)
