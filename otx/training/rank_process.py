@@ -1,26 +1,24 @@
-"""The program that torchrun starts for each rank."""
+"""The program of each rank of a training run."""
 
 import logging
 import os
 import pickle
 import sys
-import threading
-import time
 import traceback
-from datetime import timedelta
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import distributed
 
 from otx.api.errors import InputError, OTXError
 from otx.runtime.machine import keep_freed_memory
-from otx.training.launch import CANCEL, EVENTS, FAILURE, JOB
+from otx.training import rank_life
+from otx.training.local_ranks import EVENTS, JOB, SETUP
 from otx.training.loop import run_job
-from otx.training.ranks import Ranks
-
-DEFAULT_TIMEOUT_SECONDS = 1800
+from otx.training.nodes import ECHO, RAISED, Failure
+from otx.training.places import timeout_seconds
+from otx.training.shipping import Parcel
 
 
 class Outbox(logging.Handler):
@@ -38,46 +36,46 @@ class Outbox(logging.Handler):
 
 
 def train_as_rank(folder: Path) -> None:
-    job, devices = pickle.loads((folder / JOB).read_bytes())
-    device = devices.of_rank(int(os.environ["LOCAL_RANK"]))
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    timeout = timedelta(seconds=float(os.environ.get("TORCH_DIST_TIMEOUT", DEFAULT_TIMEOUT_SECONDS)))
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
-    ranks = Ranks(
-        device, distributed.get_rank(), distributed.get_world_size(), cancel_requested=(folder / CANCEL).exists
-    )
+    devices, data_paths = pickle.loads((folder / SETUP).read_bytes())
+    ranks = rank_life.join(folder, devices.of_rank(int(os.environ["LOCAL_RANK"])), timeout_seconds())
+    job = pickle.loads((folder / JOB).read_bytes()) if (folder / JOB).exists() else None
+    if devices.place:
+        parcels = [Parcel.of(job) if job and ranks.is_first else None]
+        distributed.broadcast_object_list(parcels, 0)
+        job = job or parcels[0].opened(data_paths, folder)  # type: ignore[union-attr]
+        parcels.clear()
+    assert job is not None
     outbox = Outbox(folder / EVENTS)
     if ranks.is_first:
         ranks.listener = outbox.send
         logging.getLogger("otx").addHandler(outbox)
         logging.getLogger("otx").setLevel(logging.DEBUG)
-    state = run_job(job, ranks)
+    # The loop shares the cache out between all ranks, but each node has that much.
+    state = run_job(replace(job, cache_bytes=job.cache_bytes * ranks.size // devices.ranks_on_node), ranks)
     ranks.largest(0)  # no rank leaves while another still needs it
     if ranks.is_first:
         outbox.send(state)
 
 
-def end_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)
+def failure_of(error: Exception) -> Failure:
+    rank, trace = os.environ["RANK"], traceback.format_exc()
+    if rank_life.is_echo(error):
+        advice = f"A rank that hangs is waited for {timeout_seconds():g} s, which TORCH_DIST_TIMEOUT sets."
+        return Failure(ECHO, f"Rank {rank} lost the others: {str(error).splitlines()[0]}\n{advice}", trace=trace)
+    message = str(error) if isinstance(error, OTXError) else f"Rank {rank} failed: {error!r}"
+    return Failure(RAISED, message, isinstance(error, InputError), trace)
 
 
 def main(folder: Path) -> None:
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    rank_life.begin(folder)
     keep_freed_memory()
+    failure = None
     try:
         train_as_rank(folder)
     except Exception as error:
-        rank = os.environ["RANK"]
-        kind = InputError if isinstance(error, InputError) else OTXError
-        cause = kind(str(error) if isinstance(error, OTXError) else f"Rank {rank} failed: {error!r}")
-        cause.add_note(traceback.format_exc())
-        report = folder / f".{rank}"
-        report.write_bytes(pickle.dumps(cause))
-        report.replace(folder / f"{FAILURE}-{time.time_ns()}-{rank}")
-        os._exit(1)  # a normal exit could wait for ever on a collective call
-    os._exit(0)
+        failure = failure_of(error)
+    rank_life.leave(folder, failure)
+    rank_life.end(1 if failure else 0)
 
 
 if __name__ == "__main__":

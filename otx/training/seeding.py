@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+CUBLAS_WORKSPACE = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # cuBLAS repeats only with this, and reads it once
 _GLOBAL_GENERATOR = threading.RLock()  # torch has one for all threads, so two tasks take turns with it
 
 
@@ -34,7 +35,7 @@ def deterministic_kernels(device: torch.device, wanted: bool) -> Iterator[None]:
     if not wanted or device.type != "cuda":
         yield
         return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.update({name: value for name, value in CUBLAS_WORKSPACE.items() if name not in os.environ})
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:

@@ -1,0 +1,106 @@
+"""From a run's checked settings to a job in a cluster's queue."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+
+import yaml
+
+from otx.api.errors import InputError
+from otx.api.utils.secrets import redacted
+from otx.experiments.jobs.backend import Backend, backend_for, needed
+from otx.experiments.jobs.code_copy import code_files, copy_code
+from otx.experiments.jobs.node import pytest_words
+from otx.experiments.jobs.submission import ACTIVE, CODE, JOB_FOLDER, JUNIT, Submission, index_folder
+from otx.experiments.outputs import check_writable, write_files
+from otx.experiments.run_folder import exclusive
+from otx.experiments.train_config import config_files
+from otx.training.paths import paths_in, with_moves
+
+_CODE_KEY = "extra_code_directory"
+_BAD_USAGE, _NO_TESTS = 4, 5  # of pytest
+
+
+class Draft:
+    """A job that is not submitted yet, and has written nothing."""
+
+    def __init__(self, job: Submission) -> None:
+        self.job, self._copy = job, Path(job.output, JOB_FOLDER, CODE)
+        self._files: list[Path] | None = None
+        if job.gpus:  # the cluster chooses which
+            job.config = job.config | {"gpus": ",".join(map(str, range(job.gpus)))}
+        stated = job.config.get(_CODE_KEY)
+        if stated and Path(stated).resolve() != self._copy.resolve():
+            job.code_source = stated
+        if stated and job.code_source and Path(job.code_source).is_dir():  # a recovery takes the code as it is now
+            self._take_code(Path(job.code_source))
+        if job.pytest_mark:
+            self._check_tests(stated and (self._copy if self._files is None else job.code_source))
+        self.backend = backend_for(job)
+
+    def describe(self) -> str:
+        settings = yaml.safe_dump(self.job.config, sort_keys=False, allow_unicode=True)
+        line = f"otx train --output {shlex.quote(self.job.output)}"
+        tests = f", and then pytest -m {shlex.quote(self.job.pytest_mark)}" if self.job.pytest_mark else ""
+        comment = textwrap.indent(f"Each node runs `{line}`{tests}. The settings:\n{settings}", "# ")
+        return redacted(f"{self.backend.describe()}\n{comment}")
+
+    def submit(self, clear: Callable[[Path], None] | None) -> Backend:
+        job, output = self.job, Path(self.job.output)
+        check_writable(index_folder(), (), True)
+        self.backend.check()
+        with exclusive(output):
+            if clear:
+                clear(output)
+                shutil.rmtree(output / JOB_FOLDER, ignore_errors=True)
+            (output / JUNIT).unlink(missing_ok=True)
+            if job.code_source and self._files is not None:
+                copy_code(Path(job.code_source), self._files, self._copy)
+            if not (output / "config.yaml").exists():
+                write_files(output, config_files(job.config))
+        job.register()
+        enqueue(self.backend)
+        return self.backend
+
+    def _take_code(self, source: Path) -> None:
+        job = self.job
+        inputs = [path for name, paths in paths_in(job.config).items() if name != _CODE_KEY for path in paths]
+        data = [path for path in inputs if Path(path).is_dir() or not path.lower().endswith((".yaml", ".yml"))]
+        self._files = [path for path in code_files(source, [*data, job.output]) if str(path) not in data]
+        job.config = with_moves(job.config, {path: path for path in data} | {str(source): str(self._copy)})
+
+    def _check_tests(self, code: str | Path | None) -> None:
+        if not code:
+            raise InputError("--pytest-mark runs the tests that travel with the job. Give --extra-code-directory.")
+        needed("pytest", "testing")
+        command = [sys.executable, "-B", *pytest_words(self.job.pytest_mark or ""), "--collect-only", "--quiet"]
+        found = subprocess.run(
+            command, cwd=code, capture_output=True, text=True, env=os.environ | {"PYTEST_ADDOPTS": ""}
+        )
+        # Any other fault may be this machine's alone, such as a module that only the nodes have.
+        if found.returncode == _NO_TESTS or (found.returncode == _BAD_USAGE and "'-m'" in found.stderr):
+            raise InputError(f"{code}: has no test for --pytest-mark '{self.job.pytest_mark}'. {found.stderr.strip()}")
+
+
+def enqueue(backend: Backend) -> None:
+    job = backend.job
+    job.save()
+    try:
+        job.handle = backend.submit()
+    except Exception as error:
+        if not job.part:
+            error.args = (f"{error}\nTo try again: otx train --run-recovery-id {job.id}",)
+        raise
+    job.save()
+
+
+def refuse_if_active(job: Submission | None) -> None:
+    if job and (state := backend_for(job).state()) in ACTIVE:
+        raise InputError(
+            f"{job.output}: its job {job.id} is still {state}. Wait for it, or end it with `otx jobs cancel {job.id}`."
+        )

@@ -1,0 +1,145 @@
+"""The ranks that one command starts, and the private folder through which it talks to them.
+
+torchrun is a child process, because starting it in this one would replace the host's signal handlers.
+"""
+
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from otx.runtime.machine import usable_cpus
+from otx.training.devices import Devices
+from otx.training.links import gloo_interface
+from otx.training.nodes import ECHO, KILLED, Failure, Seat
+from otx.training.places import timeout_seconds
+
+logger = logging.getLogger(__name__)
+
+SETUP, JOB, EVENTS, CANCEL, OUTPUT = "setup", "job", "events", "cancel", "output"
+NOTES, ENDED = "notes", "ended"  # one of each for each rank
+
+
+class RankProcesses:
+    """Runs a module in ranks that end when this process does, however that happens."""
+
+    def __init__(
+        self,
+        module: str,
+        folder: Path,
+        devices: Devices,
+        seat: Seat | None = None,
+        settings: dict[str, str] | None = None,
+    ) -> None:
+        self.folder = folder
+        self._notes: dict[Path, tuple[int, int]] = {}  # how much of each is read, and its size when last seen
+        self._known: dict[int, psutil.Process | None] = {}  # which can tell when an id has gone to another process
+        place = devices.place
+        defaults = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // devices.ranks_on_node))}
+        defaults |= gloo_interface(seat.address if seat else "127.0.0.1") | (settings or {})
+        # The ranks import what this process would import, and nothing from a working folder that it would not.
+        fixed = {"PYTHONPATH": os.pathsep.join(str(Path(each).resolve()) for each in sys.path), "PYTHONSAFEPATH": "1"}
+        words = [module, str(folder)]
+        if seat and place and place.local_rank is not None:  # the user's launcher has done torchrun's part
+            fixed |= {"MASTER_ADDR": seat.address, "MASTER_PORT": str(seat.port), "LOCAL_RANK": "0"}
+            fixed |= {"RANK": str(seat.base_rank), "WORLD_SIZE": str(seat.world_size)}
+        else:
+            own = [f"--nproc-per-node={devices.processes}", f"--log-dir={folder}", "--module"]
+            words = ["otx.training.torchrun", *_rendezvous(seat), *own, *words]
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith(("TORCHELASTIC_", "PET_"))
+        }
+        with (folder / OUTPUT).open("wb") as output:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", *words],
+                stdin=subprocess.PIPE,  # they watch it, as it closes with this process
+                stdout=output,
+                stderr=output,
+                env=defaults | inherited | fixed,
+                start_new_session=True,
+            )
+
+    @property
+    def has_ended(self) -> bool:
+        return self._child.poll() is not None
+
+    def output(self) -> str:
+        return (self.folder / OUTPUT).read_text(errors="replace")
+
+    def cancel(self) -> None:
+        (self.folder / CANCEL).touch()
+
+    def ask_for_stacks(self) -> None:
+        for _, process in self._ranks():
+            if process:
+                with suppress(psutil.Error):
+                    process.send_signal(signal.SIGUSR1)
+
+    def notes(self) -> Iterator[str]:
+        """What the ranks wrote on a signal or a crash, once each has stopped writing."""
+        for path in sorted(self.folder.glob(f"{NOTES}-*")):
+            size, (start, before) = path.stat().st_size, self._notes.get(path, (0, 0))
+            self._notes[path] = size if size == before else start, size
+            if start < size == before:
+                text = path.read_bytes()[start:size].decode(errors="replace").rstrip()
+                yield "Rank {} (process {}):\n{}".format(*path.name.split("-")[1:], text)
+
+    def endings(self) -> dict[int, Any]:
+        """What each rank that has ended left behind, the earliest first. One that left nothing was killed."""
+        gone = [rank for rank, process in self._ranks() if process is None]
+        files = sorted(self.folder.glob(f"{ENDED}-*"))
+        left = {int(path.name.split("-")[2]): pickle.loads(path.read_bytes()) for path in files}
+        advice = "most often for lack of memory. Use fewer ranks or a smaller batch."
+        return left | {rank: Failure(KILLED, f"Rank {rank} was killed, {advice}") for rank in gone if rank not in left}
+
+    def failures(self) -> list[Failure]:
+        has_ended, endings = self.has_ended, self.endings()
+        failures = [ending for ending in endings.values() if isinstance(ending, Failure)]
+        if has_ended and self._child.returncode and not failures:
+            return [Failure(ECHO, f"The ranks ended without a result. Their last words:\n{self.output()[-2000:]}")]
+        return failures
+
+    def close(self) -> None:
+        family = [process for _, process in self._ranks() if process]
+        with suppress(psutil.Error):
+            family += [] if self.has_ended else [psutil.Process(self._child.pid)]
+            family += [each for parent in family for each in parent.children(recursive=True)]
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        assert self._child.stdin is not None
+        self._child.stdin.close()
+        self._child.wait()
+        logger.debug("The ranks said:\n%s", self.output())
+
+    def _ranks(self) -> Iterator[tuple[int, psutil.Process | None]]:
+        for path in self.folder.glob(f"{NOTES}-*"):
+            rank, pid = map(int, path.name.split("-")[1:])
+            if pid not in self._known:
+                self._known[pid] = None
+                with suppress(psutil.Error):
+                    self._known[pid] = psutil.Process(pid)
+            yield rank, process if (process := self._known[pid]) and is_alive(process) else None
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _rendezvous(seat: Seat | None) -> list[str]:
+    if seat is None:  # port 0 is a free one
+        return ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    host = f"[{seat.address}]" if ":" in seat.address else seat.address
+    endpoint = [f"--rdzv-endpoint={host}:{seat.port}", f"--rdzv-conf=timeout={timeout_seconds():.0f}"]
+    return ["--rdzv-backend=static", *endpoint, f"--nnodes={seat.nodes}", f"--node-rank={seat.node}"]

@@ -1,0 +1,109 @@
+"""Getting a job to ranks that share no memory with its maker, and perhaps no folder."""
+
+import io
+import os
+import pickle
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from otx.api.errors import InputError
+from otx.runtime.clips import Clip, Footage, FrameSequence
+from otx.runtime.images import file_of
+from otx.runtime.items import Array, Item, Source
+from otx.training.job import Job
+from otx.training.paths import DataPaths, moved, paths_in
+
+
+@dataclass(frozen=True)
+class SavedArray:
+    path: Path
+
+    def read(self) -> Array:
+        return np.load(self.path)
+
+
+def without_host_pixels(job: Job, folder: Path) -> Job:
+    """Pixels that only the host process can produce are written out for the ranks."""
+    paths = (folder / f"{number}.npy" for number in count())
+
+    @cache
+    def frames(footage: Footage) -> Footage:
+        if not isinstance(footage, FrameSequence):
+            return footage
+        return replace(footage, sources={position: portable(each) for position, each in footage.sources.items()})
+
+    def portable(source: Source) -> Source:
+        if isinstance(source, Clip):
+            return replace(source, footage=frames(source.footage))
+        if file_of(source):
+            return source
+        np.save(path := next(paths), source.read())
+        return SavedArray(path)
+
+    def portable_items(items: Sequence[Item]) -> list[Item]:
+        return [replace(item, source=portable(item.source)) for item in items]
+
+    return replace(job, train=portable_items(job.train), val=portable_items(job.val))
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A job for the other nodes, which read the images from their own disks."""
+
+    job: bytes
+    roots: DataPaths
+    checkpoint: bytes | None
+    age: float  # their clocks may differ
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        class Packer(pickle.Pickler):
+            def persistent_id(self, value: object) -> tuple[str, int | None] | None:
+                return (str(value), _size(value)) if isinstance(value, Path) else None
+
+        in_run_folder: dict[str, Any] = {name: None for name, value in vars(job).items() if isinstance(value, Path)}
+        Packer(packed := io.BytesIO()).dump(replace(job, **in_run_folder))
+        checkpoint = job.resume_from.read_bytes() if job.resume_from else None
+        return cls(packed.getvalue(), paths_in(job.notes.get("config", {})), checkpoint, time.time() - job.started)
+
+    def opened(self, own_roots: DataPaths, folder: Path) -> Job:
+        started, faulty = time.time() - self.age, set()
+        moves = {
+            old: new for name in self.roots for old, new in zip(self.roots[name], own_roots.get(name, ()), strict=False)
+        }
+
+        class Unpacker(pickle.Unpickler):
+            def persistent_load(self, facts: Any) -> Path:
+                path = moved(Path(facts[0]), moves)
+                if facts[1] not in (None, _size(path)):
+                    faulty.add(path)
+                return path
+
+        try:
+            job = Unpacker(io.BytesIO(self.job)).load()
+        except ImportError as error:
+            raise InputError(f"{error}. Install it on every node, or give each its --extra-code-directory.") from None
+        if faulty:
+            raise InputError(
+                f"{len(faulty)} data files are missing or differ from the first node's, such as {min(faulty)}. "
+                "Copy the data to this node; if it lies elsewhere here, give this node its own --train-data-roots."
+            )
+        checkpoint = folder / f"checkpoint-{os.getpid()}"
+        if self.checkpoint:
+            checkpoint.write_bytes(self.checkpoint)
+        resume_from = checkpoint if self.checkpoint else None
+        return replace(job, checkpoint_path=checkpoint, resume_from=resume_from, started=started)
+
+
+def _size(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_size if path.is_file() else None
+    return None
