@@ -5,10 +5,12 @@ import tempfile
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,6 +20,7 @@ from otx.algorithms.model_task import ModelTask, stored_files
 from otx.algorithms.parameters import SEMI_SUPERVISED
 from otx.algorithms.preparing import CHECKPOINT_FILE, Request, prepare
 from otx.algorithms.torch_model import TorchModel
+from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.metrics import CurveMetric, LineChartInfo, LineMetricsGroup, Performance, ScoreMetric
@@ -38,6 +41,7 @@ from otx.training.devices import Devices
 from otx.training.events import EpochResult, Event, Listener
 from otx.training.launch import launch
 from otx.training.learner import Blueprint, Learner
+from otx.training.ranks import Cancelled
 from otx.training.state import CANCELLED
 from otx.training.storage import load_model
 from otx.training.tracking import TensorBoardCurves
@@ -67,7 +71,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
         self.devices = Devices.chosen(gpus, processes)
         self._output_path = None if output_path is None else Path(output_path)
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
-        self._cancel = threading.Event()
+        self._cancel, self._is_training = threading.Event(), False
         self._newest: Path | None = None  # the best weights of this task's last or current run
         if WEIGHTS_KEY in stored_files(task_environment.model):
             self._model = self._load()
@@ -85,10 +89,13 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
         seed: int | None = None,
         deterministic: bool = False,
     ) -> None:
+        self._is_training = True
         try:
-            if not self._cancel.is_set():
+            with suppress(Cancelled):
+                self._stop_if_cancelled()
                 self._train(dataset, output_model, train_parameters or TrainParameters(), seed or 0, deterministic)
         finally:
+            self._is_training = False
             self._cancel.clear()
 
     def cancel_training(self) -> None:
@@ -156,14 +163,13 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
             )
             subsets = *self._subsets(dataset, seed), unlabeled
         train, val, unlabeled = (readable_only(items, self._cancel.is_set) for items in subsets)
-        if self._cancel.is_set():
-            return
+        self._stop_if_cancelled()
         has_model = self._model or self._newest or WEIGHTS_KEY in stored_files(self.task_environment.model)
         request = Request(
             template=template,
             settings=settings,
             schema=schema,
-            train=train,
+            train=_Watched(train, self._stop_if_cancelled),
             val=val,
             unlabeled=unlabeled,
             folder=folder,
@@ -176,6 +182,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
             resume_from=self._checkpoint_to_resume(options, bool(has_model)),
         )
         job = prepare(request)
+        job = replace(job, train=list(job.train))  # from here on, the loop looks out for a cancel
         if request.resume_from is None:
             job.checkpoint_path.unlink(missing_ok=True)  # an earlier run's must not be resumed as this one's
         state = launch(job, self.devices, self._listener(options, job.weights_path), self._cancel.is_set)
@@ -190,6 +197,13 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
         write_doubts(folder / DOUBTS_FILE, state.doubts)
         output_model.training_duration = state.seconds
         options.update_progress(100)
+
+    def _stop_if_cancelled(self) -> None:
+        if self._cancel.is_set():
+            raise Cancelled
+
+    def _items(self, entities: Iterable[DatasetItemEntity]) -> list[Item]:
+        return super()._items(_Watched(entities, self._stop_if_cancelled) if self._is_training else entities)
 
     def _unlabeled(self, dataset: DatasetEntity, *subsets: Subset) -> list[Item]:
         entities = dataset.get_combined_subset(list(subsets)).with_empty_annotations()
@@ -220,6 +234,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
                 options.update_progress(percent)
                 return
             tensorboard.add(event)
+            options.update_curves(event.epoch, event.curves())
             scores = {name.casefold(): value for name, value in (event.curves() | event.validation).items()}
             options.update_progress(percent, **({"score": scores[wanted]} if wanted in scores else {}))
             if event.is_best:
@@ -247,6 +262,21 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
             )
         source = self._newest or _SOURCE
         return TorchModel.restored(load_model(content, source), source, self.template, self.devices)
+
+
+class _Watched(list[Any]):
+    """Calls `check` before giving out a member, so that whatever goes through a host's data can be cancelled."""
+
+    def __init__(self, members: Iterable[Any], check: Callable[[], None]) -> None:
+        super().__init__(members)
+        self._check = check
+
+    def __getitem__(self, index: Any) -> Any:
+        self._check()
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
 
 
 def _curves(results: Sequence[EpochResult]) -> list[LineMetricsGroup]:

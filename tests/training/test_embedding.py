@@ -1,15 +1,22 @@
+import gc
 import logging
 import random
+import signal
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from otx.algorithms.exported_task import ExportedModelTask
+from otx.api.entities.dataset_item import DatasetItemEntity
+from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.explain_parameters import ExplainParameters
+from otx.api.entities.image import Image
 from otx.api.entities.inference_parameters import InferenceParameters
 from otx.api.entities.model import ModelEntity, ModelOptimizationType, ModelPrecision
 from otx.api.entities.optimization_parameters import OptimizationParameters
@@ -59,9 +66,11 @@ def test_a_callback_with_a_metric_gets_it_after_each_epoch():
         def __call__(self, progress, score=None):
             scores.append(score)
 
-    scores = []
+    scores, curves = [], {}
     task, dataset, model = new_task()
-    task.train(dataset, model, TrainParameters(update_progress=Callback()))
+    task.train(dataset, model, TrainParameters(update_progress=Callback(), update_curves=curves.__setitem__))
+    assert [(epoch, values["val/Accuracy"]) for epoch, values in curves.items()] == [(1, 1), (2, 1)]
+    assert [values["train/loss"] for values in curves.values()] == model.performance.dashboard_metrics[0].metrics[0].ys
     assert [score for score in scores if score is not None] == [1, 1]
     assert len(scores) > 30
 
@@ -137,6 +146,26 @@ def test_a_cancel_from_another_thread_stops_within_a_step(calls_before):
     assert bool(load_model(model.get_data("weights.pth"), "").card.validation) == (calls_before == 45)
 
 
+@pytest.mark.parametrize("reads_before", [3, 30], ids=["while sizes are read", "while the model is planned"])
+def test_a_cancel_while_data_loads_reads_no_further_image(reads_before):
+    def read(pixels):
+        reads.append(1)
+        if len(reads) == reads_before:
+            task.cancel_training()
+        return pixels
+
+    reads = []
+    task, dataset, model = new_task()
+    dataset = DatasetEntity(
+        [
+            DatasetItemEntity(Image(partial(read, item.numpy)), item.annotation_scene, subset=item.subset)
+            for item in dataset
+        ]
+    )
+    task.train(dataset, model)
+    assert (len(reads), model.model_adapters) == (reads_before, {})
+
+
 def test_a_cancelled_task_resumes_to_the_weights_of_an_unbroken_one(trained, tmp_path):
     def cancel_within_the_second_epoch(percent):
         if percent > 60:
@@ -175,6 +204,9 @@ def test_tasks_in_two_threads_leave_each_other_and_the_host_alone(trained, tmp_p
             torch.get_num_threads(),
             list(logging.root.handlers),
             logging.root.level,
+            np.get_printoptions(),
+            repr(torch.tensor([1 / 3])),
+            [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
             set(threading.enumerate()),
         )
 
@@ -186,6 +218,28 @@ def test_tasks_in_two_threads_leave_each_other_and_the_host_alone(trained, tmp_p
     assert host_state() == before
     assert list(tmp_path.glob("otx-*")) == []
     assert capfd.readouterr() == ("", "")
+
+
+def test_cycles_leave_no_model_thread_process_descriptor_or_file_behind(trained, tmp_path, monkeypatch):
+    """benchmarks/embedding.py measures the memory itself."""
+
+    def cycle():
+        task, dataset, model = new_task(num_iters=2, head_steps=2)
+        task.train(dataset, model)
+        task.infer(dataset.with_empty_annotations())
+        task.unload()
+        return task  # a host may well keep it
+
+    def held():
+        gc.collect()
+        tensors = sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
+        return tensors, set(threading.enumerate()), process.children(), process.num_fds(), list(tmp_path.glob("otx-*"))
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    process, tasks = psutil.Process(), [cycle()]
+    before = held()
+    tasks += [cycle(), cycle()]
+    assert held() == before
 
 
 def test_a_task_without_a_model_says_so():

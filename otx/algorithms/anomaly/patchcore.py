@@ -39,13 +39,19 @@ class PatchCore(AnomalyLearner):
     def after_epoch(self, ranks: Ranks) -> None:
         memory, (pool, self._pool) = self.scorer.memory, (self._pool, [])
         self.scorer.balance(ranks.total(self._moments))
-        own = self._thinned([memory[:0], *pool], lambda done: ranks.report("Choosing patches", done, len(memory)))
+
+        def gives_up(done: int) -> bool:
+            ranks.report("Choosing patches", done, len(memory))
+            return ranks.cancel_requested()
+
+        own = self._thinned([memory[:0], *pool], gives_up)
+        ranks.stop_if_cancelled()
         chosen = self.scorer.comparable(self._thinned([part.to(memory) for part in ranks.gather(own.cpu())]))
         memory.copy_(chosen[torch.arange(len(memory)) % len(chosen)])  # few patches repeat, which changes no distance
 
-    def _thinned(self, parts: list[Tensor], advance: Callable[[int], None] = lambda done: None) -> Tensor:
+    def _thinned(self, parts: list[Tensor], gives_up: Callable[[int], object] = lambda done: False) -> Tensor:
         vectors = torch.cat(parts)
-        return vectors[coreset(self.scorer.comparable(vectors), len(self.scorer.memory), advance)]
+        return vectors[coreset(self.scorer.comparable(vectors), len(self.scorer.memory), gives_up)]
 
 
 class NearestPatch(nn.Module):
@@ -75,7 +81,7 @@ class NearestPatch(nn.Module):
         return ((2 - 2 * likeness).clamp(min=0) + 1e-3).sqrt().view(-1, 1, *map(int, vectors.shape[2:]))
 
 
-def coreset(vectors: Tensor, size: int, advance: Callable[[int], None] = lambda done: None) -> list[int]:
+def coreset(vectors: Tensor, size: int, gives_up: Callable[[int], object] = lambda done: False) -> list[int]:
     """The rows that leave none of the others far away: greedy k-centre selection, on a random projection.
 
     Each round picks several from a shortlist of the furthest, so that the pass over all is a matrix product.
@@ -101,5 +107,6 @@ def coreset(vectors: Tensor, size: int, advance: Callable[[int], None] = lambda 
             min=0
         )
         chosen += new.tolist()
-        advance(len(chosen))
+        if gives_up(len(chosen)):
+            break
     return chosen

@@ -15,8 +15,13 @@ def default_save_model_callback() -> None:
     """Ignore the news that there is a model to save."""
 
 
+def default_curves_callback(epoch: int, values: dict[str, float]) -> None:
+    """Ignore an epoch's points of the learning curves."""
+
+
 @dataclass
 class TrainParameters:
     resume: bool = False
     update_progress: UpdateProgressCallback = default_progress_callback
     save_model: Callable[[], object] = default_save_model_callback
+    update_curves: Callable[[int, dict[str, float]], object] = default_curves_callback

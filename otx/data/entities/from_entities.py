@@ -35,7 +35,8 @@ def items_from_entities(
     dataset_items: Iterable[DatasetItemEntity], schema: LabelSchemaEntity, task: TaskType
 ) -> list[Item]:
     """One item for each entity, or for each clip, in order: its ROI, with the task's truth. Nothing is decoded."""
-    return list(dict.fromkeys(filter(None, item_of_each(list(dataset_items), schema, task))))
+    entities = dataset_items if isinstance(dataset_items, list) else list(dataset_items)
+    return list(dict.fromkeys(filter(None, item_of_each(entities, schema, task))))
 
 
 def item_of_each(entities: Sequence[DatasetItemEntity], schema: LabelSchemaEntity, task: TaskType) -> list[Item | None]:

@@ -1,0 +1,67 @@
+// Elements, charts and pictures. Text only ever goes in as text nodes, so a name cannot become markup.
+
+function filled(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) node[name] = value;
+    else if (value !== null && value !== undefined && value !== false) node.setAttribute(name, value);
+  }
+  node.append(...children.filter(Boolean));
+  return node;
+}
+
+export const html = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+export const figures = (value) => String(Number(value.toPrecision(3)));
+
+/** The first validation metric is the main one. Per-class curves would crowd the page. */
+export function charts(curves) {
+  const names = Object.keys(curves);
+  const losses = names.filter((name) => name.startsWith("train/") && name !== "train/learning_rate");
+  const shown = [...names.filter((name) => name.startsWith("val/")).slice(0, 1), ...losses];
+  return shown.map((name) => chart(name, curves[name].filter(([, value]) => value !== null))).filter(Boolean);
+}
+
+function chart(name, points) {
+  if (!points.length) return null;
+  const [first, last] = [points[0], points.at(-1)];
+  const values = points.map(([, value]) => value);
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  const share = (value, from, to) => (to > from ? (value - from) / (to - from) : 0.5);
+  const placed = points.map(([epoch, value]) => [52 + 160 * share(epoch, first[0], last[0]), 92 - 82 * share(value, low, high)]);
+  const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
+  const drawing = svg(
+    "svg",
+    { viewBox: "0 0 220 116", role: "img", "aria-label": name },
+    svg("path", { class: "axes", d: "M46 4V99H218" }),
+    svg("polyline", { points: placed.join(" ") }),
+    ...placed.slice(-60).map(([cx, cy]) => svg("circle", { cx, cy, r: 2.5 })),
+    ...[...new Set([low, high])].map((value) => label(42, 96 - 82 * share(value, low, high), "end", figures(value))),
+    points.length > 1 && label(50, 112, "start", String(first[0])),
+    label(218, 112, "end", `epoch ${last[0]}`),
+  );
+  return html("figure", {}, html("figcaption", {}, `${name}: ${figures(last[1])}`), drawing);
+}
+
+export function pictures({ image, predictions, saliency }) {
+  const labels = [...new Set(predictions.map(({ label }) => label))].sort();
+  const colour = (label) => `hsl(${(130 + 137.5 * labels.indexOf(label)) % 360} 90% 42%)`;
+  const shapes = predictions.filter(({ outline }) => outline.length);
+  const outlines = shapes.map(({ label, score, outline }) =>
+    svg("polygon", { points: outline.join(" "), fill: colour(label), stroke: colour(label) }, svg("title", {}, `${label} ${score.toFixed(2)}`)),
+  );
+  const verdicts = predictions.filter(({ outline }) => !outline.length).map(({ label, score }) => `${label} ${score.toFixed(2)} `);
+  const keys = [...new Set(shapes.map(({ label }) => label))].map((label) => {
+    const key = html("span", { class: "key" }, `${label} × ${shapes.filter((shape) => shape.label === label).length}`);
+    key.style.borderColor = colour(label);
+    return key;
+  });
+  const figure = (src, alt, caption, overlay) =>
+    html("figure", {}, html("div", { class: "picture" }, html("img", { src, alt }), overlay), html("figcaption", {}, ...caption));
+  const overlay = svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" }, ...outlines);
+  return [
+    figure(image, "Your image", predictions.length ? [...verdicts, ...keys] : ["Nothing was found."], overlay),
+    ...saliency.map(({ name, image }) => figure(image, `Saliency: ${name}`, [`Saliency: ${name}`])),
+  ];
+}

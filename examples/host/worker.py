@@ -1,0 +1,102 @@
+"""One long job at a time, in a thread, with a state that the page polls."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from guards import Refused
+
+from otx.api.errors import OTXError
+
+logger = logging.getLogger(__name__)
+
+
+class Stopped(Exception):
+    """Unwinds a job that was cancelled."""
+
+
+@dataclass
+class State:
+    title: str = ""
+    status: str = "idle"  # then running, perhaps cancelling, and done, cancelled or failed
+    stage: str = ""
+    percent: float = 0.0
+    curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    error: str = ""
+    model: int | None = None
+
+
+class Worker(logging.Handler):
+    """It is also a log handler, through which otx's warnings about a job reach the page."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._state, self._changing = State(), threading.RLock()
+        self._thread: threading.Thread | None = None
+        self._on_cancel: Callable[[], None] | None = None
+
+    def start(self, title: str, job: Callable[[], None]) -> None:
+        with self._changing:
+            self.check_idle()
+            self._state = State(title, "running")
+            self._thread = threading.Thread(target=self._run, args=(job,), name="job")
+            self._thread.start()
+
+    def check_idle(self) -> None:
+        if self._state.status in ("running", "cancelling"):
+            raise Refused(f"'{self._state.title}' is still running. Wait for it, or cancel it.", 409)
+
+    def cancel(self) -> None:
+        with self._changing:
+            if self._state.status == "running":
+                self._state.status = "cancelling"
+                if self._on_cancel:
+                    self._on_cancel()
+
+    def finish(self) -> None:
+        self.cancel()
+        if self._thread:
+            self._thread.join()
+
+    def state(self) -> dict[str, Any]:
+        with self._changing:
+            return asdict(self._state)
+
+    def stage(self, name: str, percent: float = 0.0, on_cancel: Callable[[], None] | None = None) -> None:
+        """Ends the job if it has been cancelled. Within the stage, a cancel calls `on_cancel`."""
+        with self._changing:
+            if self._state.status == "cancelling":
+                raise Stopped
+            self._state.stage, self._state.percent, self._on_cancel = name, percent, on_cancel
+
+    def progress(self, percent: float) -> None:
+        self._state.percent = percent
+
+    def add_points(self, epoch: int, values: dict[str, float]) -> None:
+        with self._changing:
+            for name, value in values.items():
+                self._state.curves.setdefault(name, []).append((epoch, value))
+
+    def made(self, model: int) -> None:
+        self._state.model = model
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if threading.current_thread() is self._thread:
+            self._state.warnings.append(record.getMessage())
+
+    def _run(self, job: Callable[[], None]) -> None:
+        status, message = "done", ""
+        try:
+            job()
+        except Stopped:
+            status = "cancelled"
+        except (OTXError, Refused) as error:
+            status, message = "failed", str(error)
+        except Exception as error:
+            logger.exception("%s failed.", self._state.title)
+            status, message = "failed", f"{type(error).__name__}: {error}"
+        with self._changing:
+            self._state.status, self._state.error, self._on_cancel = status, message, None
