@@ -131,6 +131,8 @@ class Loop:
             self._doubt_labels()  # now, before fine-tuning learns the wrong ones by heart
         if self.head_epochs == 2 and state.epoch == 1 and not state.reason_to_stop(self.settings):
             self._pseudo_label(_LABELLING_SHARE)
+            if state.best_merit:  # a few validation images often prefer the teacher by chance
+                state.best_merit[0] -= self.job.pipeline.labeller().benefit_of_doubt(len(self.val))
             self._fit_head(range(1, views + 1), _HEAD_SHARE)  # on the plain view it would learn only what it knows
         if self.job.shared_head and self.ranks.is_first and state.epoch and not state.tuning_steps:
             with self.job.checkpoint_path.open("rb") as checkpoint, replacing(self.job.shared_head) as copy:
