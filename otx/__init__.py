@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from otx.experiments.explaining import explain as explain
     from otx.experiments.exporting import export as export
     from otx.experiments.finding import find as find
+    from otx.experiments.jobs.managing import jobs as jobs
     from otx.experiments.models import load as load
     from otx.experiments.optimizing import optimize as optimize
     from otx.experiments.predicting import predict as predict
@@ -34,21 +35,22 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 # Each function is imported on first use, so that only those that need torch pay for it.
 _MODULES = {
-    "add_code_directory": "plugins",
-    "build": "building",
-    "check": "checking",
-    "demo": "demo",
-    "deploy": "deploying",
-    "evaluate": "evaluating",
-    "explain": "explaining",
-    "export": "exporting",
-    "find": "finding",
-    "load": "models",
-    "optimize": "optimizing",
-    "predict": "predicting",
-    "quickstart": "quickstart",
-    "runs": "runs",
-    "train": "training",
+    "add_code_directory": "api.plugins",
+    "build": "experiments.building",
+    "check": "experiments.checking",
+    "demo": "experiments.demo",
+    "deploy": "experiments.deploying",
+    "evaluate": "experiments.evaluating",
+    "explain": "experiments.explaining",
+    "export": "experiments.exporting",
+    "find": "experiments.finding",
+    "jobs": "experiments.jobs.managing",
+    "load": "experiments.models",
+    "optimize": "experiments.optimizing",
+    "predict": "experiments.predicting",
+    "quickstart": "experiments.quickstart",
+    "runs": "experiments.runs",
+    "train": "experiments.training",
 }
 __all__ = list(_MODULES)  # without `eval`, which would hide the built-in
 
@@ -57,8 +59,7 @@ def __getattr__(name: str) -> object:
     function = "evaluate" if name == "eval" else name
     if function not in _MODULES:
         raise AttributeError(f"module 'otx' has no attribute '{name}'")
-    package = "api" if function == "add_code_directory" else "experiments"
-    return getattr(import_module(f"otx.{package}.{_MODULES[function]}"), function)
+    return getattr(import_module(f"otx.{_MODULES[function]}"), function)
 
 
 def __dir__() -> list[str]:

@@ -95,7 +95,7 @@ def job_for(request: Request, description: OpenedCard, learner: Learner) -> Job:
     card = replace(description.card, architecture=learner.architecture)
     for_ranks = partial(restore_learner, StoredModel(card, learner.state_dict()), "The job", request.template)
     return Job(
-        build=(lambda: learner) if request.devices.processes == 1 else for_ranks,
+        build=(lambda: learner) if request.devices.is_alone else for_ranks,
         settings=description.settings.learning_parameters,
         pipeline=description.pipeline,
         card=card,

@@ -27,9 +27,9 @@ COMMANDS = {
     "demo": "Draw a model's predictions on an image, a folder, a video or a camera.",
     "deploy": "Pack an exported model with its runtime and a demo, as openvino.zip.",
     "runs": "List and compare training runs.",
-    "jobs": "Follow, cancel and fetch the jobs that were submitted to a cluster.",
+    "jobs": "List submitted jobs; show, follow or cancel one, or fetch its results.",
 }
-BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
+BAD_INPUT, FAILED, INTERRUPTED, TERMINATED = 2, 1, 130, 143
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,6 +65,7 @@ def _run(words: list[str], debug: bool, started: float) -> int:
         )
     from otx.cli.parsing import Parser
     from otx.cli.terminal import Terminal
+    from otx.training.signals import handling_signals
 
     command = import_module(f"otx.cli.{words[0]}")
     parser = Parser(f"otx {words[0]}", COMMANDS[words[0]])
@@ -72,15 +73,21 @@ def _run(words: list[str], debug: bool, started: float) -> int:
     arguments = parser.arguments(words[1:])
     if "extra_code_directory" in arguments and words[0] != "train":  # which also saves it with the run
         otx.add_code_directory(arguments.pop("extra_code_directory"))
-    with Terminal(debug, started, ["otx", *words]) as terminal:
+    with Terminal(debug, started, ["otx", *words]) as terminal, handling_signals():
         return command.run(arguments, terminal) or 0
 
 
 def _verdict(error: BaseException) -> tuple[str, int]:
+    from otx.training.signals import Terminated
+
     if isinstance(error, KeyboardInterrupt):
-        return " ".join(["interrupted.", *getattr(error, "__notes__", ())]), INTERRUPTED
+        cause, status = (
+            ("stopped by SIGTERM.", TERMINATED) if isinstance(error, Terminated) else ("interrupted.", INTERRUPTED)
+        )
+        return " ".join([cause, *getattr(error, "__notes__", ())]), status
     if isinstance(error, OTXError):
-        return f"error: {error}", BAD_INPUT if isinstance(error, InputError) else FAILED
+        usual = BAD_INPUT if isinstance(error, InputError) else FAILED
+        return f"error: {error}", getattr(error, "exit_status", None) or usual  # a job's own
     if isinstance(error, OSError) and error.strerror:
         return f"error: {error.filename or 'The system'}: {error.strerror}.", FAILED
     return f"error: {type(error).__name__}: {error}\nRun it again with --debug for the traceback.", FAILED

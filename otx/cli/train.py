@@ -1,12 +1,15 @@
 """`otx train`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import otx
-from otx.cli import flags
+from otx.cli import cluster, flags
 from otx.cli.parsing import Parser
 from otx.cli.terminal import Terminal
 from otx.runtime.machine import keep_freed_memory
+
+if TYPE_CHECKING:
+    from otx.experiments.outputs import Run
 
 
 def add_arguments(parser: Parser) -> None:
@@ -45,11 +48,19 @@ def add_arguments(parser: Parser) -> None:
     flag("--remote-dir", metavar="URL", help="Keep a copy of the run's folder there, such as s3://bucket/run.")
     flag("--regression-test-folder", metavar="DIR", help="Fail if the run's files differ from those in DIR.")
     flag("--regression-tolerance", metavar="GAP", help="By how much numbers may differ. Default: 0.001.")
+    cluster.add_arguments(parser)
 
 
-def run(arguments: dict[str, Any], terminal: Terminal) -> None:
+def run(arguments: dict[str, Any], terminal: Terminal) -> int | None:
     keep_freed_memory()
+    arguments |= cluster.callbacks(terminal)
     result = otx.train(**arguments, progress=terminal.progress, started=terminal.started, command=terminal.words)
+    if (status := cluster.show(result, terminal)) is None:
+        _show(result, terminal)
+    return status
+
+
+def _show(result: "Run", terminal: Terminal) -> None:
     if search := result.metrics.get("hpo"):
         names = list(search["trials"][0]["params"])
         rows = [

@@ -20,7 +20,7 @@ from otx.experiments.outputs import Run, logging_to
 from otx.experiments.regression import DEFAULT_TOLERANCE, Expectations
 from otx.experiments.remote import Mirror, Remote
 from otx.experiments.resources import ResourceUsage
-from otx.experiments.run_folder import RUN_FILES, train_in, write_inputs
+from otx.experiments.run_folder import RUN_FILES, clear_run, train_in, write_inputs
 from otx.experiments.side_by_side import LocalStarter, Starter
 from otx.experiments.stages import FOLDS_FILE, SEARCH_FILE, read_stage
 from otx.experiments.trackers import TrackedRun, tracked, tracker_classes
@@ -87,9 +87,25 @@ class Experiment:
         path = Path(plan.config.hpo_config) if plan.config.hpo_config else next(beside, None)
         return SearchSpace.of(self.job, self.request.settings, path)
 
-    def run(self, command: str, progress: Listener, starter: Callable[[], Starter | None]) -> Run:
+    def entries_for_job(self) -> dict[str, Any]:
+        """The settings with which a cluster does this run in our place."""
+        if unnamed := [name for name in self.hooks if self.job.notes["config"][name] is None]:
+            raise InputError(f"A job cannot import this {unnamed[0]}. Name it as file.py:function.")
+        return self.job.notes["config"] | {
+            "run_id": self.plan.config.run_id,
+            "remote_dir": self.remote and self.remote.url,
+        }
+
+    def clear(self, folder: Path) -> None:
+        clear_run(folder)
+        self._clear_remote()
+
+    def _clear_remote(self) -> None:
         if self.remote and self.replaces_remote:
             self.remote.remove([Path(name).as_posix() for name in RUN_FILES])
+
+    def run(self, command: str, progress: Listener, starter: Callable[[], Starter | None]) -> Run:
+        self._clear_remote()
         write_inputs(self.folder, self.job, self.data)
         mirror, summary = self.remote and Mirror(self.folder, self.remote), dict[str, float]()
         with ExitStack() as stack:  # left in reverse: the upload comes last, and has the final record and log

@@ -143,7 +143,7 @@ def _report(metrics: dict[str, Any], plan: TrainPlan, folder: Path) -> str:
         "Training data": ", ".join(plan.config.train_data_roots or ()),
         "Validation data": ", ".join(plan.config.val_data_roots or ["the dataset's own, or a seeded split"]),
         "Images": ", ".join(f"{count} {name}" for name, count in metrics["images"].items()),
-        "Ranks": f"{plan.devices.processes} on {plan.devices.kind}",
+        "Ranks": f"{plan.devices.world_size} on {plan.devices.kind}",
         "Seed": plan.config.seed,
         "Epochs": f"{len(metrics['epochs'])} in {metrics['seconds']:.0f} s; stopped by: {metrics['stop_reason']}",
         "Best epoch": metrics["best_epoch"],

@@ -15,6 +15,7 @@ from otx.api.templates import installed_templates
 from otx.api.utils.secrets import redacted
 from otx.experiments import run_options as options
 from otx.experiments.hooks import Hook, hook_name
+from otx.experiments.jobs.settings import SECTIONS
 from otx.experiments.settings import FORMAT_VERSION, absolute_paths, parameter_values, read_versioned
 
 CONFIG_FILES = ("config.yaml", "config.json")
@@ -95,7 +96,7 @@ class TrainConfig:
     def from_entries(cls, entries: Mapping[str, Any], path: Path) -> Self:
         """Run settings and parameter groups stand side by side. Relative paths start at the file's folder."""
         own = [entry.name for entry in fields(cls) if entry.name != "layers"]
-        groups = {key: value for key, value in entries.items() if key not in own}
+        groups = {key: value for key, value in entries.items() if key not in (*own, *SECTIONS)}
         for key, value in groups.items():
             if "." not in key and not isinstance(value, dict | None) and "type" not in groups:
                 raise InputError(f"In {path}, there is no setting '{key}'. {nearest_hint(key, own)}")

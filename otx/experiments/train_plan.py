@@ -1,6 +1,7 @@
 """From the layers of a run's settings to a job for the loop."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from otx.experiments.resuming import EarlierRun, data_fingerprint
 from otx.experiments.train_config import DATA_FIELDS, TrainConfig
 from otx.experiments.validation_sets import with_validation_sets
 from otx.experiments.workspace import CONFIGURATION_FILE, Workspace
-from otx.training.devices import Devices
+from otx.training.devices import Devices, Gpus
 from otx.training.job import Job
 from otx.training.storage import StoredModel, load_model
 
@@ -33,7 +34,13 @@ logger = logging.getLogger(__name__)
 class TrainPlan:
     """The layers of settings, resolved to one template, one set of parameters and the devices."""
 
-    def __init__(self, stated: TrainConfig, earlier: EarlierRun | None, space: Workspace | None) -> None:
+    def __init__(
+        self,
+        stated: TrainConfig,
+        earlier: EarlierRun | None,
+        space: Workspace | None,
+        devices: Callable[[Gpus, int | None], Devices] = Devices.chosen,
+    ) -> None:
         config = stated.over(
             earlier.config if earlier else _workspace_config(space, stated) if space else TrainConfig()
         )
@@ -43,7 +50,7 @@ class TrainPlan:
         if not (config.train_data_roots or (self.has_unlabeled and _is_self_supervised(config))):
             raise InputError("There is no training data. Give --train-data-roots, or run the command in a workspace.")
         self.earlier, self.space = earlier, space
-        self.devices = Devices.chosen(config.gpus, config.processes)
+        self.devices = devices(config.gpus, config.processes)
         self.start_from = None if earlier and earlier.checkpoint else _starting_model(config.load_weights)
         self.template = self._template(config)
         self.settings = config.settings(self.template.default_settings())

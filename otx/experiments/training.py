@@ -6,12 +6,14 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from otx.api.errors import InputError
+from otx.api.plugins import add_code_directory
 from otx.api.utils.secrets import HIDDEN, is_secret_name, redacted
 from otx.experiments.experiment import Experiment
 from otx.experiments.hooks import Hook
+from otx.experiments.jobs.cluster import Cluster, ClusterOptions
 from otx.experiments.models import model_file
 from otx.experiments.outputs import OUTPUTS, PathLike, Paths, Run, check_writable, output_folder
 from otx.experiments.remote import Remote, is_url, run_url
@@ -82,25 +84,42 @@ def train(
     progress: Listener = ignore,
     started: float | None = None,
     command: Sequence[str] = (),
+    **cluster_options: Unpack[ClusterOptions],
 ) -> Run:
     """Train a model. The time budget counts from `started`, a `time.time()`, or else from this call.
 
     `command` is what the run's record gives as its origin.
     """
-    stated = _stated(dict(locals()))
-    started = started or time.time()
+    arguments = dict(locals()) | {"started": started or time.time()}
+    with Cluster(config, **cluster_options) as cluster:  # round all of it, so that other nodes learn of any error
+        if not cluster.follows:
+            return _lead(cluster, arguments | {"resume_from": cluster.run_to_resume(resume_from)})
+        if extra_code_directory and Path(extra_code_directory).is_dir():
+            add_code_directory(extra_code_directory)
+        return cluster.follow(gpus, processes, data_paths({name: arguments[name] for name in DATA_FIELDS}, data, None))
+
+
+def _lead(cluster: Cluster, arguments: dict[str, Any]) -> Run:
+    """On the only node, or the first."""
+    stated = _stated(arguments)
+    output, workspace, resume_from, force = (
+        arguments[name] for name in ("output", "workspace", "resume_from", "force")
+    )
     is_new_workspace = workspace is not None and not is_workspace(Path(workspace).expanduser())
     space = None if is_new_workspace else Workspace.find(workspace)
     if is_url(resume_from):
-        resume_from = output = _downloaded(
-            str(resume_from), output_folder(output, space.folder if space else None, "train"), force
-        )
+        output = output_folder(output, space.folder if space else None, "train")
+        resume_from = _downloaded(resume_from, output, force)
     earlier = None if resume_from is None else EarlierRun.at(resume_from)
-    plan = TrainPlan(stated, earlier, space)
+    plan = TrainPlan(stated, earlier, space, cluster.devices)
+    if plan.config.enable_hpo or plan.config.cross_validation:
+        cluster.refuse_nodes("--enable-hpo" if plan.config.enable_hpo else "--cross-validation")
     folder, space = _place(plan, output, workspace, force)
     in_place = bool(earlier and earlier.folder == folder.resolve())
     check_writable(folder, RUN_FILES, force or in_place, f" To go on with that run, use --resume-from {folder}.")
-    experiment = Experiment(plan, folder, started, force)
+    experiment = Experiment(plan, folder, arguments["started"], force)
+    if cluster.submits:
+        return cluster.submit(experiment.entries_for_job(), folder, None if in_place else experiment.clear)
     if space and not is_workspace(space.folder):
         Workspace.create(space.folder, plan.template, plan.settings, plan.data_paths)
     with exclusive(folder):
@@ -109,7 +128,7 @@ def train(
             if earlier and earlier.folder:
                 copy_stages(earlier.folder, folder)
         try:
-            return experiment.run(_shown(command), progress, lambda: None)
+            return experiment.run(_shown(arguments["command"]), arguments["progress"], cluster.starter)
         finally:
             if space is not None and experiment.is_trained:
                 space.mark_latest(folder)

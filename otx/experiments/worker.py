@@ -24,6 +24,7 @@ from otx.experiments.side_by_side import CANCEL, MESSAGES, WORK
 from otx.runtime.machine import keep_freed_memory
 from otx.training.devices import Devices
 from otx.training.events import EpochResult, Event, Listener
+from otx.training.signals import handling_signals
 
 logger = logging.getLogger("otx.experiments.worker")
 
@@ -84,4 +85,5 @@ if __name__ == "__main__":
     logging.getLogger("otx").setLevel(logging.INFO)
     with suppress(OSError):  # when memory runs out, Linux should end this process and not the one that searches
         Path("/proc/self/oom_score_adj").write_text("800")
-    perform(Path(sys.argv[1])) if sys.argv[1:] else serve()
+    with handling_signals():
+        perform(Path(sys.argv[1])) if sys.argv[1:] else serve()

@@ -9,6 +9,7 @@ import pytest
 import otx
 from otx.cli.main import COMMANDS
 from otx.cli.parsing import Parser
+from otx.experiments.jobs.cluster import ClusterOptions
 from tests.support import as_words, python, quick, read_json
 
 
@@ -22,7 +23,7 @@ def test_each_command_is_a_function_with_the_same_argument_names(command):
         - (set() if command == "train" else {"extra_code_directory"})  # elsewhere it is otx.add_code_directory
         - ({"template"} if command == "find" else set())
     )
-    assert flags <= set(inspect.signature(getattr(otx, command)).parameters)
+    assert flags <= {*inspect.signature(getattr(otx, command)).parameters, *ClusterOptions.__annotations__}
     assert "--debug" in parser.format_help()
 
 
