@@ -3,7 +3,6 @@
 python benchmarks/embedding.py OUTPUT [cycles] [threads] [cancel]
 """
 
-import gc
 import tempfile
 import threading
 import time
@@ -62,7 +61,6 @@ def cycles(output: Path, targets: Targets) -> None:
     for number in range(1, CYCLES + 1):
         with ThreadPoolExecutor(1) as pool:
             pool.submit(host.cycle).result()
-        gc.collect()
         time.sleep(0.05)  # the kernel lists a joined thread a moment longer
         counts = process.num_threads(), len(process.children()), process.num_fds(), len(list(output.rglob("*")))
         rows.append((process.memory_info().rss / 1e6, *counts))
@@ -73,6 +71,8 @@ def cycles(output: Path, targets: Targets) -> None:
     targets.at_most("its largest growth after any cycle", later[:, 0].max() / settled[0] - 1, 0.05)
     for column, name in enumerate(("threads", "processes", "descriptors", "temporary files"), 1):
         targets.at_most(f"{name} gained since the first cycle", later[:, column].max() - rows[0][column], 0)
+    # Importing torch makes an empty folder there.
+    targets.at_most("temporary files left at the end", sum(path.is_file() for path in output.rglob("*")), 0)
 
 
 def threads(output: Path, targets: Targets) -> None:

@@ -12,6 +12,7 @@ from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizati
 from otx.exporting.deployment.package import package
 from otx.exporting.quantize import RECIPES, Quantized, check_quantizable, quantize
 from otx.runtime.exported import open_files
+from otx.runtime.machine import release_memory
 from otx.runtime.model import Model
 
 _SOURCE = "task_environment.model"
@@ -53,6 +54,10 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
 
     def deploy(self, output_model: ModelEntity) -> None:
         output_model.exportable_code = package(self._current_model(), _SOURCE)
+
+    def unload(self) -> None:
+        super().unload()
+        release_memory()
 
     def _load(self) -> Model:
         return open_files(stored_files(self.task_environment.model), _SOURCE, self.template)

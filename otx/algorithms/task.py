@@ -37,6 +37,7 @@ from otx.data.unlabeled import without_held_out
 from otx.exporting.options import ExportOptions
 from otx.exporting.packing import SCHEMA_FILE
 from otx.runtime.items import Annotations, Item
+from otx.runtime.machine import release_memory
 from otx.training.devices import Devices
 from otx.training.events import EpochResult, Event, Listener
 from otx.training.launch import launch
@@ -139,6 +140,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
         self._newest = None
         self.cleanup()
         super().unload()
+        release_memory()
         if self.devices.gpus:
             torch.cuda.empty_cache()
 

@@ -9,6 +9,7 @@ from otx.api.errors import InputError
 from otx.api.parameters import declared, flatten
 from otx.api.templates import find_template
 from otx.experiments.outputs import PathLike
+from otx.experiments.remote import is_url, local_model
 from otx.experiments.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _PLACES = ("models", "", "openvino", "ptq", "onnx", "model", "outputs/latest_tra
 
 def model_file(path: PathLike) -> Path:
     """The model that a file is, or that the output folder of an earlier command holds."""
-    path = Path(path).expanduser()
+    path = Path(local_model(path) if is_url(path) else path).expanduser()
     if not path.exists():
         raise InputError(f"{path}: does not exist. Give {_KINDS}, or an earlier command's output.")
     if not path.is_dir():

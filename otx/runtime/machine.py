@@ -1,6 +1,7 @@
 """What the process may use of the machine."""
 
 import ctypes
+import gc
 import math
 import os
 import platform
@@ -28,3 +29,10 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def release_memory() -> None:
+    """Free what reference cycles hold, and make glibc hand its free pages back. No setting changes."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

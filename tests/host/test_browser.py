@@ -85,6 +85,7 @@ def test_from_a_dataset_to_an_int8_model_that_survives_a_restart(server, page, c
     page.get_by_role("button", name="Train").click()
     page.locator("#job-curves figure").first.locator("circle").nth(2).wait_for()
     expect(status).to_contain_text("Training")
+    expect(status).to_be_in_viewport()
     assert 0 < page.locator("#progress").evaluate("bar => bar.value") < 100
     assert server.ask("POST", "train", {"dataset": server.dataset, "template": "classification-resnet18"})[0] == 409
     screenshot(page, "2-training")
@@ -119,5 +120,5 @@ def test_from_a_dataset_to_an_int8_model_that_survives_a_restart(server, page, c
 
     page.once("dialog", lambda dialog: dialog.accept())
     page.locator("tr.chosen").get_by_role("button", name="Delete").click()
-    expect(page.locator("tr.chosen")).to_contain_text(re.compile("^1: .*stopped early"))
+    expect(page.locator("tr.chosen")).to_contain_text(re.compile("^1: .*cancelled"))
     assert faults == []

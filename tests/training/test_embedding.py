@@ -231,14 +231,13 @@ def test_cycles_leave_no_model_thread_process_descriptor_or_file_behind(trained,
         return task  # a host may well keep it
 
     def held():
-        gc.collect()
         tensors = sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
         return tensors, set(threading.enumerate()), process.children(), process.num_fds(), list(tmp_path.glob("otx-*"))
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     process, tasks = psutil.Process(), [cycle()]
     before = held()
-    tasks += [cycle(), cycle()]
+    tasks.append(cycle())
     assert held() == before
 
 

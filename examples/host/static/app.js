@@ -86,7 +86,12 @@ async function train(event) {
     if (value !== usual) parameters[name] = value;
   }
   await api("POST", "train", { dataset: $("dataset").value, template: $("template").value, parameters });
+  await followJob();
+}
+
+async function followJob() {
   await showJob();
+  $("job").scrollIntoView({ block: "nearest" });
 }
 
 async function showJob() {
@@ -131,12 +136,12 @@ function modelRow({ id, template, dataset, created, score, int8 }) {
   const button = (text, action, disabled) => html("button", { disabled, onclick: reporting("models-error", action) }, text);
   const note = (text) => html("p", { class: "note" }, text);
   const scored = ({ name, value }) => `${name} ${figures(value)}`;
-  const quantize = () => api("POST", `models/${id}/int8`).then(showJob);
+  const quantize = () => api("POST", `models/${id}/int8`).then(followJob);
   const remove = () => confirm(`Delete model ${id}?`) && api("DELETE", `models/${id}`).then(() => showModels(chosenModel));
   const cells = [
     [`${id}: ${template}`, note(new Date(created).toLocaleString())],
     [dataset],
-    [score ? scored(score) : "stopped early"],
+    [score ? scored(score) : "cancelled"],
     int8
       ? [html("a", { href: `api/models/${id}/int8` }, "Download INT8"), note(`${scored(int8)}, ${int8.latency_ms} ms`)]
       : [button("Quantize", quantize, busy)],
