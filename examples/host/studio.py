@@ -42,7 +42,9 @@ class Studio:
 
     def datasets(self) -> list[str]:
         folders = (path for path in self.data_folder.iterdir() if path.is_dir() and is_inside(self.data_folder, path))
-        return sorted((folder.name for folder in folders if not folder.name.startswith(".")), key=str.casefold)
+        # JSON cannot carry a name that is not Unicode.
+        names = (folder.name.encode(errors="replace").decode() for folder in folders)
+        return sorted((name for name in names if not name.startswith(".")), key=str.casefold)
 
     def check(self, dataset: str) -> dict[str, Any]:
         """The dataset's task, counts and faults."""

@@ -1,6 +1,7 @@
 """One long job at a time, in a thread, with a state that the page polls."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -78,7 +79,8 @@ class Worker(logging.Handler):
     def add_points(self, epoch: int, values: dict[str, float]) -> None:
         with self._changing:
             for name, value in values.items():
-                self._state.curves.setdefault(name, []).append((epoch, value))
+                if math.isfinite(value):  # JSON has no NaN
+                    self._state.curves.setdefault(name, []).append((epoch, value))
 
     def made(self, model: int) -> None:
         self._state.model = model

@@ -20,11 +20,10 @@ export function charts(curves) {
   const names = Object.keys(curves);
   const losses = names.filter((name) => name.startsWith("train/") && name !== "train/learning_rate");
   const shown = [...names.filter((name) => name.startsWith("val/")).slice(0, 1), ...losses];
-  return shown.map((name) => chart(name, curves[name].filter(([, value]) => value !== null))).filter(Boolean);
+  return shown.map((name) => chart(name, curves[name]));
 }
 
 function chart(name, points) {
-  if (!points.length) return null;
   const [first, last] = [points[0], points.at(-1)];
   const values = points.map(([, value]) => value);
   const [low, high] = [Math.min(...values), Math.max(...values)];
