@@ -115,6 +115,10 @@ class RankProcesses:
         for process in family:
             with suppress(psutil.Error):
                 process.kill()
+        for pid in self._known if os.name == "posix" else ():
+            if not psutil.pid_exists(pid):  # each rank leads a group, in which a dead one may have left orphans
+                with suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
         assert self._child.stdin is not None
         self._child.stdin.close()
         self._child.wait()

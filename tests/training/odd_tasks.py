@@ -69,6 +69,13 @@ class SecondRankFails(OddTask):
         return loss
 
 
+class NeedsRepeatableCuda(OddTask):
+    @staticmethod
+    def meddle(loss, call, size):
+        assert "RANK" not in os.environ or os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+        return loss
+
+
 class Counting(ClassificationLearner):
     """Nothing requires a gradient, as in a memory bank."""
 

@@ -1,0 +1,24 @@
+from itertools import count
+
+import pytest
+
+from tests.clusters.commands import Command
+
+
+@pytest.fixture(autouse=True)
+def own_job_index(tmp_path, monkeypatch):
+    monkeypatch.setenv("OTX_JOBS_DIR", str(tmp_path / "index"))
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start a command, which ends with the test at the latest."""
+    started, numbers = [], count()
+
+    def start(*line, **environment):
+        started.append(Command(line, tmp_path / f"command-{next(numbers)}.txt", **environment))
+        return started[-1]
+
+    yield start
+    for command in started:
+        command.kill()
