@@ -12,6 +12,7 @@ from otx.api.errors import InputError
 
 DEFAULT_TIMEOUT_SECONDS = 1800
 DEFAULT_PORT = 29400
+_NO_ENDPOINT = "Give every node the same --rdzv-endpoint HOST:PORT, with the host of the node whose base rank is 0."
 
 
 def timeout_seconds() -> float:
@@ -50,6 +51,8 @@ class Place:
         if base_rank and base_rank >= (world_size or 0):
             raise InputError(f"--base-rank {base_rank} needs a larger --world-size: the number of ranks on all nodes.")
         endpoint = _endpoint(rdzv_endpoint) if rdzv_endpoint else None
+        if base_rank and not (endpoint and endpoint[1]):
+            raise InputError(_NO_ENDPOINT)
         if world_size:
             return cls(*(endpoint or ("localhost", 0)), base_rank or 0, world_size)
         try:
@@ -102,10 +105,7 @@ class Place:
         if base + here > world:
             raise InputError(f"{here} ranks from --base-rank {base} on do not fit in --world-size {world}.")
         if here < world and not self.port:
-            raise InputError(
-                f"--world-size {world} is more than the {here} of this node, so the nodes need to find each other. "
-                "Give every node the same --rdzv-endpoint HOST:PORT, with the host of the node whose base rank is 0."
-            )
+            raise InputError(f"--world-size {world} is more than the {here} of this node. {_NO_ENDPOINT}")
         return base, world
 
 

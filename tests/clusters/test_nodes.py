@@ -43,7 +43,7 @@ class TwoNodes:
             ip("-n", name, "link", "set", "eth0", "up")
             ip("-n", name, "link", "set", "lo", "up")
 
-    def train(self, *flags, counts=(1, 1), timeout=600, **learning):
+    def train(self, *flags, counts=(1, 1), timeout=600, **options):
         """The same line on both, but for the base rank and the data's place. Each has 64 MB of shared memory."""
         commands = []
         for node, name in enumerate(self.names):
@@ -52,7 +52,7 @@ class TwoNodes:
             inside += [f'{hiding}mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', self.private]
             place = ["--rdzv-endpoint", "10.78.0.1:29400", "--base-rank", sum(counts[:node])]
             place += ["--world-size", sum(counts), "--processes", counts[node]]
-            words = train_words(self.data[node], self.run, *place, *flags, **learning)
+            words = train_words(self.data[node], self.run, *place, *flags, **options)
             commands.append(self.start(*inside, *OTX, *words, TORCH_DIST_TIMEOUT=str(timeout)))
         return commands
 

@@ -1,0 +1,41 @@
+"""What every rank must agree on, whatever its share of the data."""
+
+import torch
+
+from otx.algorithms.preparing import Request, prepare
+from otx.api.parameters import with_values
+from otx.api.templates import installed_template
+from otx.testing.distributed import Ranks, in_ranks
+from otx.training.devices import Devices
+from otx.training.loop import Loop
+from otx.training.validation import validate
+from tests.detection.scenes import TINY, scene, schema_of
+
+
+@in_ranks(2, timeout=600)
+def test_a_rank_without_objects_keeps_step_and_any_validation_set_scores_as_on_one(ranks, tmp_path):
+    objects = [scene(64, 64, [[20 + 5 * number, 30, 20, 16, 0]], [number % 2]) for number in range(5)]
+    template = installed_template("instance-resnet18")
+    values = {"num_iters": 3, "batch_size": 4, "input_size": "64x64"}
+    request = Request(
+        template=template,
+        settings=with_values(template.default_settings(), TINY | {"learning_parameters": values}, "the test"),
+        schema=schema_of(),
+        train=[objects[0], *[scene(64, 64, [])] * 3],  # so in each step, one rank has no object
+        val=objects,
+        folder=tmp_path,
+        devices=Devices(),
+        seed=0,
+        deterministic=False,
+        started=0,
+    )
+    loop = Loop(prepare(request), ranks)
+    assert loop.run().tuning_steps == 3
+    torch.testing.assert_close(*ranks.gather(loop.learner.state_dict()), rtol=0, atol=0)
+
+    for count in (1, 2, 5):  # fewer than the ranks, as many, and a number that they do not divide
+        shared, alone = (
+            validate(loop.learner, loop.job.pipeline, objects[:count], each) for each in (ranks, Ranks(ranks.device))
+        )
+        assert shared.metrics == alone.metrics
+        assert len(shared.found) == count

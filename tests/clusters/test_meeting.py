@@ -1,0 +1,165 @@
+"""How commands find their place and agree on ranks. They meet over real sockets, but start no rank."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from otx.api.errors import InputError, OTXError
+from otx.training.devices import Devices
+from otx.training.launch import lend_ranks
+from otx.training.nodes import FirstNode, OtherNode
+from otx.training.paths import moved, paths_in, with_moves
+from otx.training.places import Place, first_host, timeout_seconds
+
+TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
+TORCHRUN |= {"MASTER_ADDR": "head", "MASTER_PORT": "29500"}
+SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "gpu[03-04]", "SLURM_STEP_NUM_NODES": "2"}
+SRUN |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0"}
+FACTS = {"world_size": 4, "kind": "CPU", "deterministic": False}
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "host", "ranks"),
+    [
+        (("[fd00::1]:5", 4, 8), {}, "fd00::1", (4, 8)),
+        ((" Node1 ", 0, 8), TORCHRUN, "node1", (0, 8)),
+        ((), TORCHRUN, "head", (5, 8)),
+        ((), TORCHRUN | SRUN, "head", (5, 8)),
+        ((), SRUN, "gpu03", (4, 8)),
+        (("other:1",), SRUN, "other", (4, 8)),
+        ((), SRUN | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "6", "SLURM_LOCALID": "2"}, "gpu03", (6, 8)),
+    ],
+)
+def test_a_command_that_is_given_four_processes_finds_its_ranks(flags, environment, host, ranks):
+    place = Place.stated(*flags, environment=environment)
+    assert (place.host, place.ranks(Devices.at(place, None, 4).processes)) == (host, ranks)
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment"),
+    [
+        (("localhost:0", 0, 0), {}),  # the defaults of OTX 1.6
+        ((), {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}),  # a batch script
+        ((), SRUN | {"SLURM_PTY_PORT": "1"}),
+        ((), {"RANK": "3"}),
+        ((None, None, 1), TORCHRUN),
+    ],
+)
+def test_a_command_that_is_alone(flags, environment):
+    place = Place.stated(*flags, environment=environment)
+    assert place is None or Devices.at(place, None, None).is_alone
+
+
+@pytest.mark.parametrize(
+    ("present", "gpus", "own"), [(4, None, (1,)), (4, "2,3", (3,)), (1, None, (0,)), (0, None, ())]
+)
+def test_each_command_of_a_launcher_takes_one_gpu(monkeypatch, present, gpus, own):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: present)
+    assert Devices.at(Place.stated(environment=TORCHRUN), gpus, None).gpus == own
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        (["--world-size", "4"], "--rdzv-endpoint HOST:PORT"),
+        (["--world-size", "2", "--processes", "3"], "do not fit"),
+        (["--base-rank", "2", "--world-size", "2"], "larger --world-size"),
+        (["--base-rank", "1", "--world-size", "2"], "--rdzv-endpoint HOST:PORT"),
+        (["--base-rank", "-1"], "negative"),
+        (["--rdzv-endpoint", "http://localhost:1"], "HOST:PORT"),
+        (["--rdzv-endpoint", "localhost:99999"], "HOST:PORT"),
+    ],
+)
+def test_flags_that_name_no_place(cli, colours, words, phrase):
+    cli("train", "ResNet-18", "--train-data-roots", colours, *words).assert_refused(phrase)
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "nan", "-5"])
+def test_a_timeout_that_is_none(monkeypatch, text):
+    monkeypatch.setenv("TORCH_DIST_TIMEOUT", text)
+    with pytest.raises(InputError, match="TORCH_DIST_TIMEOUT"):
+        timeout_seconds()
+
+
+def test_slurm_host_lists():
+    lists = {"a": "a", "a,b": "a", "gpu[03-05,09],cpu1": "gpu03", "r[1-2]n[07,09]-ib": "r1n07-ib"}
+    assert {text: first_host(text) for text in lists} == lists
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def claim(port, *ranks):
+    node = OtherNode(Place("127.0.0.1", port, ranks[0], 4))
+    with closing(node.link):
+        node.wait_for("invitation")
+        node.link.send(ranks=ranks)
+        seat = node.wait_for("seat")
+        node.wait_for("end")
+        return seat["node"], seat["base_rank"]
+
+
+def meeting(port, *others):
+    """The first node's seat or error, and the outcomes of the others."""
+    first = FirstNode(Place("127.0.0.1", port, 0, 4))
+    with ThreadPoolExecutor(4) as pool, socket.create_connection(("127.0.0.1", port)) as stranger:
+        stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        futures = [pool.submit(*other) for other in others]
+        try:
+            outcome = first.meet(1, FACTS, lambda: False)
+        except OTXError as error:
+            outcome = error
+        first.close(outcome if isinstance(outcome, OTXError) else None)
+    return outcome, [each.exception() or each.result() for each in futures]
+
+
+def test_nodes_are_seated_by_base_rank_whoever_else_calls(port):
+    seat, others = meeting(port, (claim, port, 3, 4), (claim, port, 1, 3))
+    assert (seat.nodes, others) == (3, [(2, 3), (1, 1)])
+
+
+def test_a_rank_that_two_nodes_claim(port):
+    error, others = meeting(port, (claim, port, 1, 3), (claim, port, 2, 4))
+    assert "both have rank 2" in str(error)
+    assert all("The first node shows why" in str(each) for each in others)
+
+
+def test_another_nodes_bad_flags_are_shown_by_the_first(port):
+    error, others = meeting(port, (lend_ranks, Place("127.0.0.1", port, 1, 5), None, None, {}))
+    assert isinstance(error, InputError)
+    assert "counts 5 ranks in all, and the first 4" in str(error)
+    assert "The first node shows why" in str(others[0])
+
+
+def test_a_node_that_never_comes(port, monkeypatch):
+    monkeypatch.setenv("TORCH_DIST_TIMEOUT", "1")
+    assert "After 1 s, no node has joined" in str(meeting(port)[0])
+    with pytest.raises(OTXError, match="After 1 s, the first node does not answer"):
+        OtherNode(Place("127.0.0.1", port, 1, 2))
+
+
+def test_a_port_that_is_taken(cli, colours):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        words = ["--rdzv-endpoint", f"127.0.0.1:{other.getsockname()[1]}", "--world-size", 2]
+        cli("train", "--train-data-roots", colours, *words).assert_refused("already in use")
+
+
+NAMES = st.lists(st.sampled_from(["a", "ab", "é b"]), min_size=1, max_size=3).map(lambda parts: "/" + "/".join(parts))
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(NAMES, NAMES)
+def test_a_path_moves_with_its_folder_and_not_with_one_of_a_like_name(path, folder):
+    inside = f"{path}/".startswith(f"{folder}/")
+    assert moved(Path(path), {folder: "/new"}) == Path("/new" + path.removeprefix(folder) if inside else path)
+    entries = {"roots": [path], "model": {"weights": path, "size": 3}, "note": {"text": path}}
+    assert with_moves(entries, {folder: "/new"})["note"] == entries["note"]
+    assert paths_in(entries) == {"roots": [path], "model.weights": [path]}
