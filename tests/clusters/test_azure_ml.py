@@ -62,7 +62,7 @@ class Service:
         with (home / "std_log.txt").open("w") as log:
             streams = {"stdout": log, "stderr": log, "env": os.environ | dict(sent.environment_variables or {})}
             status = subprocess.run(["bash", "-c", command], cwd=home / "wd", **streams).returncode
-        print((home / "std_log.txt").read_text())
+        sys.stdout.write((home / "std_log.txt").read_text())
         self.statuses[name] = "Failed" if status else "Completed"
         if status:
             raise ml.exceptions.JobException("Exception: the job failed", no_personal_data_message="")

@@ -38,4 +38,4 @@ def test_a_rank_without_objects_keeps_step_and_any_validation_set_scores_as_on_o
             validate(loop.learner, loop.job.pipeline, objects[:count], each) for each in (ranks, Ranks(ranks.device))
         )
         assert shared.metrics == alone.metrics
-        assert len(shared.found) == count
+        assert len(shared.answers) == count
