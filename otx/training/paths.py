@@ -1,5 +1,6 @@
 """The paths in a run's settings, which may be others on another machine."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ _WORDS = ("tag", "note", "remote_dir")  # not inputs, whatever they look like
 
 def paths_in(entries: Mapping[str, Any]) -> DataPaths:
     found = {
-        name: [each for each in (value if isinstance(value, list) else [value]) if _is_path(each)]
+        name: [_split(each)[0] for each in (value if isinstance(value, list) else [value]) if _is_path(each)]
         for name, value in flatten({key: value for key, value in entries.items() if key not in _WORDS}).items()
     }
     return {name: paths for name, paths in found.items() if paths}
@@ -29,7 +30,16 @@ def with_moves(value: Any, moves: Mapping[str, str]) -> Any:
         return {key: each if key in _WORDS else with_moves(each, moves) for key, each in value.items()}
     if isinstance(value, list):
         return [with_moves(each, moves) for each in value]
-    return str(moved(Path(value), moves)) if _is_path(value) else value
+    if not _is_path(value):
+        return value
+    path, function = _split(value)
+    return value if (new := moved(Path(path), moves)) == Path(path) else f"{new}{function}"
+
+
+def _split(value: str) -> tuple[str, str]:
+    """A hook is named as file.py:function."""
+    hook = re.fullmatch(r"(.*\.py)(:[\w.]+)", value)
+    return (hook[1], hook[2]) if hook else (value, "")
 
 
 def _is_path(value: object) -> bool:

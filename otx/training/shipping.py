@@ -51,7 +51,8 @@ def without_host_pixels(job: Job, folder: Path) -> Job:
     def portable_items(items: Sequence[Item]) -> list[Item]:
         return [replace(item, source=portable(item.source)) for item in items]
 
-    return replace(job, train=portable_items(job.train), val=portable_items(job.val))
+    train, val, unlabeled = map(portable_items, (job.train, job.val, job.unlabeled))
+    return replace(job, train=train, val=val, unlabeled=unlabeled)
 
 
 @dataclass(frozen=True)

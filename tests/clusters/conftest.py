@@ -1,3 +1,4 @@
+import sys
 from itertools import count
 
 import pytest
@@ -6,7 +7,9 @@ from tests.clusters.commands import Command
 
 
 @pytest.fixture(autouse=True)
-def own_job_index(tmp_path, monkeypatch):
+def own_job_index_and_plugins(tmp_path, monkeypatch):
+    monkeypatch.setattr("otx.api.plugins._added", [])
+    monkeypatch.setattr("sys.path", list(sys.path))
     monkeypatch.setenv("OTX_JOBS_DIR", str(tmp_path / "index"))
 
 

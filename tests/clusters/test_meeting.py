@@ -162,4 +162,6 @@ def test_a_path_moves_with_its_folder_and_not_with_one_of_a_like_name(path, fold
     assert moved(Path(path), {folder: "/new"}) == Path("/new" + path.removeprefix(folder) if inside else path)
     entries = {"roots": [path], "model": {"weights": path, "size": 3}, "note": {"text": path}}
     assert with_moves(entries, {folder: "/new"})["note"] == entries["note"]
+    assert with_moves(f"{path}/a.py:go", {path: "/new"}) == "/new/a.py:go"
+    assert paths_in({"hook": f"{path}.py:go"}) == {"hook": [f"{path}.py"]}
     assert paths_in(entries) == {"roots": [path], "model.weights": [path]}

@@ -47,7 +47,7 @@ class AzureML(Backend):
         # Azure mounts each job's inputs somewhere new. Links give them the same paths in each attempt and on each node.
         links = PurePosixPath("/tmp", job.id)
         self._code = str(Path(job.output, JOB_FOLDER, CODE))
-        job.moves = {path: str(links / f"input_{n}" / Path(path).name) for n, path in enumerate(self.inputs())}
+        job.moves = {path: str(links / f"input_{n}" / Path(path).name) for n, path in enumerate(self.job.inputs)}
         job.moves |= {job.output: str(links / "run"), self._code: str(links / CODE)}
 
     def describe(self) -> str:
@@ -61,7 +61,7 @@ class AzureML(Backend):
                 "Jobs of Azure ML share no live folder, so trials and folds cannot spread over nodes there. Leave out "
                 "--num-nodes: they then run side by side on the --gpus or --processes of one."
             )
-        for path in map(Path, self.inputs()):
+        for path in map(Path, self.job.inputs):
             if (
                 self._copy_of(path) == str(path)
                 and (path / ".gitignore").exists()
@@ -131,7 +131,7 @@ class AzureML(Backend):
         job, settings = self.job, self.settings
         if missing := [f"azureml.{name}" for name in _REQUIRED if not getattr(settings, name)]:
             raise InputError(f"Submitting to Azure ML needs {', '.join(missing)}. Set them in a --config file.")
-        inputs = {f"input_{number}": path for number, path in enumerate(self.inputs())}
+        inputs = {f"input_{number}": path for number, path in enumerate(self.job.inputs)}
         mounts = {path: f'"${{{{inputs.{name}}}}}"' for name, path in inputs.items()}
         mounts |= {job.output: '"${{outputs.run}}"', self._code: CODE}
         pairs = " ".join(f"{shlex.quote(job.moves[path])} {mount}" for path, mount in mounts.items())

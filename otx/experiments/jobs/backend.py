@@ -17,7 +17,6 @@ from otx.experiments.jobs.submission import (
     TIMED_OUT,
     Submission,
 )
-from otx.training.paths import paths_in
 
 Output = Callable[[str], None]  # takes a job's log, line by line
 _CLASSES = {"slurm": "slurm.Slurm", "ray": "ray_jobs.RayJobs", "azureml": "azure_ml.AzureML"}
@@ -80,11 +79,6 @@ class Backend(ABC):
             time.sleep(0.2)
         for line in logs.news(whole_lines=False):
             output(line)
-
-    def inputs(self) -> list[str]:
-        """What the nodes read, other than the copy of the code."""
-        paths = (path for paths in paths_in(self.job.config).values() for path in paths)
-        return list(dict.fromkeys(path for path in paths if not Path(path).is_relative_to(self.job.output)))
 
 
 class Logs:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
-import otx
 from otx.api.errors import InputError
+from otx.api.plugins import add_code_directory
 from otx.api.utils.values import as_option
 from otx.experiments.jobs.backend import Output
 from otx.experiments.jobs.managing import JobFailed, JobRun, wait_for
@@ -101,7 +101,7 @@ class Cluster:
             gpus, processes = stated.gpus, stated.processes
         paths = {**paths_in({name: value for name, value in vars(stated).items() if name != "layers"}), **data_paths}
         for folder in filter(os.path.isdir, paths.get("extra_code_directory", ())):
-            otx.add_code_directory(folder)  # type: ignore[operator]
+            add_code_directory(folder)
         return LentRanks(Path(), Path(), ranks=lend_ranks(self._place, gpus, processes, paths))
 
     def devices(self, gpus: Gpus, processes: int | None) -> Devices:

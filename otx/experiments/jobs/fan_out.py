@@ -1,7 +1,6 @@
 """Trials and folds as jobs, which the run's own job submits."""
 
 import logging
-import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from typing import Self
 from otx.api.errors import OTXError
 from otx.experiments.jobs.backend import Backend, backend_for
 from otx.experiments.jobs.managing import cancel
-from otx.experiments.jobs.node import RECORD_VARIABLE, claim
+from otx.experiments.jobs.node import claim
 from otx.experiments.jobs.submission import ACTIVE, QUEUED, Submission
 from otx.experiments.jobs.submitting import enqueue
 from otx.experiments.side_by_side import LocalStarter
@@ -46,10 +45,8 @@ class JobStarter:
 
     @classmethod
     def of_this_job(cls) -> Self | None:
-        if not (record := os.environ.get(RECORD_VARIABLE)):
-            return None
-        job = Submission.read(Path(record))
-        return None if job.backend == "azureml" else cls(job)
+        job = Submission.of_this_process()
+        return None if job is None or job.backend == "azureml" else cls(job)
 
     def share(self, slot: int, alone: bool) -> tuple[Devices, int]:
         return self._devices, 0

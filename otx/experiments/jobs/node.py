@@ -15,12 +15,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from otx.experiments.jobs.submission import FORMAT_VERSION, JUNIT, OUTCOME, Submission
+from otx.experiments.jobs.submission import FORMAT_VERSION, JUNIT, OUTCOME, RECORD_VARIABLE, Submission
 from otx.runtime.files import write_json
-from otx.training.paths import moved, paths_in, with_moves
+from otx.training.paths import moved, with_moves
 from otx.training.places import Place
 
-RECORD_VARIABLE = "OTX_JOB_RECORD"  # tells a run which job it is in
 CLAIM = "claimed"
 BAD_INPUT, TERMINATED = 2, 128 + signal.SIGTERM
 _GRACE_SECONDS = 120  # to write a checkpoint in
@@ -55,7 +54,7 @@ class Node:
 
     def _train(self) -> int:
         job, config = self.job, with_moves(self.job.config, self.job.moves)
-        unseen = [path for paths in paths_in(config).values() for path in paths if not Path(path).exists()]
+        unseen = [path for path in job.inputs if not moved(Path(path), job.moves).exists()]
         if unseen and self.is_first:  # any other node's fault is reported through the first
             _say(f"otx: error: {unseen[0]}: does not exist on the job's node. Put it on storage that the nodes share.")
             return BAD_INPUT

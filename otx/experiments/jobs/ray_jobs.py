@@ -38,7 +38,7 @@ class RayJobs(Backend):
         output = Path(self.job.output)
         nearest = next(folder for folder in (output, *output.parents) if folder.exists())
         with tempfile.NamedTemporaryFile(prefix=".otx-seen-", dir=nearest) as marker:
-            nodes = self._look_at([*self.inputs(), marker.name])
+            nodes = self._look_at([*self.job.inputs, marker.name])
         fit = [each for each in nodes if all(each["resources"].get(name, 0) >= n for name, n in self.bundle.items())]
         for each in nodes:
             unseen = [path for path in each["unseen"] if each in fit or (each["is_head"] and path == marker.name)]

@@ -39,7 +39,7 @@ class Slurm(Backend):
         self.settings.environment()
         if " is UP" not in (ping := _ask("scontrol", "ping")).stdout:
             raise OTXError(f"Slurm does not answer, so nothing was submitted: {_words_of(ping)}")
-        self._check_shared([*self.inputs(), self.job.output])
+        self._check_shared([*self.job.inputs, self.job.output])
         if (trial := _ask("sbatch", "--test-only", script=script)).returncode:
             raise InputError(
                 f"Slurm would refuse this job: {_words_of(trial)} Change the slurm settings or --num-nodes."

@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 JOB_FOLDER, RECORD, OUTCOME, CODE, JUNIT = "job", "job.json", "outcome.json", "code", "junit.xml"
 QUEUED, RUNNING, SUCCEEDED, FAILED = "queued", "running", "succeeded", "failed"
 TIMED_OUT, CANCELLED = "timed out", "cancelled"
+RECORD_VARIABLE = "OTX_JOB_RECORD"  # tells a run which job it is in
 ACTIVE = (QUEUED, RUNNING)
 
 
@@ -30,6 +31,8 @@ class Submission:
     output: str
     config: dict[str, Any]  # as `otx train --config` reads it
     attempt: int = 1
+    inputs: list[str] = field(default_factory=list)  # what the nodes read, other than the copy of the code
+    origin: dict[str, Any] = field(default_factory=dict)  # the state of git where it was submitted
     code_source: str | None = None  # the folder that the job has a copy of
     pytest_mark: str | None = None
     work: str | None = None  # the folder of a trial or fold, which this job does in place of a run
@@ -95,6 +98,10 @@ class Submission:
             raise InputError(f"{path}: is not a job's record ({error}). Use an intact copy.") from None
 
     @classmethod
+    def of_this_process(cls) -> Self | None:
+        return cls.read(Path(record)) if (record := os.environ.get(RECORD_VARIABLE)) else None
+
+    @classmethod
     def latest_in(cls, output: Path) -> Self | None:
         records = (output / JOB_FOLDER).glob(f"attempt-*/{RECORD}")
         newest = max(records, key=lambda path: (len(path.parent.name), path.parent.name), default=None)
@@ -117,6 +124,12 @@ class Submission:
                 f"There is no job '{reference}'. Give an id that `otx jobs` lists, or a run's folder. {hint}"
             )
         return job
+
+
+def origin_of_this_job() -> dict[str, Any]:
+    """For the record of a run in a job, which has only a copy of the code. Empty for any other run."""
+    job = Submission.of_this_process()
+    return {} if job is None else job.origin | {"job": job.name}
 
 
 def new_id() -> str:

@@ -18,11 +18,13 @@ from otx.experiments.jobs.code_copy import code_files, copy_code
 from otx.experiments.jobs.node import pytest_words
 from otx.experiments.jobs.submission import ACTIVE, CODE, JOB_FOLDER, JUNIT, Submission, index_folder
 from otx.experiments.outputs import check_writable, write_files
+from otx.experiments.provenance import git_state
 from otx.experiments.run_folder import exclusive
 from otx.experiments.train_config import config_files
 from otx.training.paths import paths_in, with_moves
 
 _CODE_KEY = "extra_code_directory"
+_CODE_FILES = (".py", ".yaml", ".yml")  # hooks and templates travel; weights and annotations are inputs
 _BAD_USAGE, _NO_TESTS = 4, 5  # of pytest
 
 
@@ -41,6 +43,10 @@ class Draft:
             self._take_code(Path(job.code_source))
         if job.pytest_mark:
             self._check_tests(stated and (self._copy if self._files is None else job.code_source))
+        paths = dict.fromkeys(path for paths in paths_in(job.config).values() for path in paths)
+        job.inputs = [path for path in paths if Path(path).exists() and not Path(path).is_relative_to(self._copy)]
+        source = job.code_source and git_state(Path(job.code_source))
+        job.origin = {"git": git_state(Path.cwd()), "extra_code_git": source}
         self.backend = backend_for(job)
 
     def describe(self) -> str:
@@ -70,7 +76,7 @@ class Draft:
     def _take_code(self, source: Path) -> None:
         job = self.job
         inputs = [path for name, paths in paths_in(job.config).items() if name != _CODE_KEY for path in paths]
-        data = [path for path in inputs if Path(path).is_dir() or not path.lower().endswith((".yaml", ".yml"))]
+        data = [path for path in inputs if Path(path).is_dir() or not path.lower().endswith(_CODE_FILES)]
         self._files = [path for path in code_files(source, [*data, job.output]) if str(path) not in data]
         job.config = with_moves(job.config, {path: path for path in data} | {str(source): str(self._copy)})
 
