@@ -1,5 +1,6 @@
 """What the process may use of the machine."""
 
+import atexit
 import ctypes
 import gc
 import math
@@ -21,10 +22,11 @@ def usable_cpus() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing large buffers back after every step, only to fault them in again.
-
-    It affects the whole process, so only the command line and the ranks call it, never the library.
-    """
+    """This affects the whole process, so only the programs of otx call it, never the library."""
+    # The collector would walk the million objects of torch many times while they are imported, and again at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    # glibc would hand large buffers back after every step, only to fault them in again.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
