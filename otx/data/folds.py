@@ -95,7 +95,7 @@ def _read_groups(file: Path) -> dict[str, str]:
         if len(row) <= max(image, group) or not (row[image] and row[group]):
             raise InputError(f"{file}: line {number} needs both an image and a group.")
         whole, *shorter = _endings(row[image])
-        name = unicodedata.normalize("NFC", row[group]).casefold()
+        name = unicodedata.normalize("NFKC", row[group]).casefold()
         if stated.setdefault(whole, name) != name:
             raise InputError(f"{file}: line {number} puts {row[image]} in a second group. Keep one of the two.")
         for ending in shorter:
