@@ -30,6 +30,7 @@ __version__ = "0.1.0"
 # These libraries report usage unless told not to, and read the switch when they are imported.
 for _switch in ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
     os.environ.setdefault(_switch, "1")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # timm imports it wherever it is installed
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 

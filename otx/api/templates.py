@@ -1,5 +1,6 @@
 """Finding templates: those that are installed, and those that a user names."""
 
+import filecmp
 import os
 from pathlib import Path
 
@@ -23,7 +24,9 @@ def installed_templates() -> list[ModelTemplate]:
         paths += _plugin_templates(folder)
     by_id: dict[str, ModelTemplate] = {}
     for template in map(parse_model_template, dict.fromkeys(paths)):
-        if (first := by_id.setdefault(template.model_template_id, template)) is not template:
+        first = by_id.setdefault(template.model_template_id, template)
+        # An exact copy, such as the one that travels with a job, is the same template.
+        if first is not template and not filecmp.cmp(first.model_template_path, template.model_template_path, False):
             raise InputError(
                 f"{template.model_template_path}: has the id of {first.model_template_path}. "
                 "Give it a model_template_id of its own."

@@ -59,6 +59,7 @@ class Experiment:
             raise InputError("A search and folds compare validation scores, but this run has none. Leave them out.")
         count = config.cross_validation
         self.folds = folds_of(self.data, count, config.group_by, self.request.seed) if count else []
+        self._space_file: Path | str | None = None
         self.space = self._search_space() if config.enable_hpo else None
         self.is_trained = False
         self.failures: list[str] = []  # those that come when the results are safe
@@ -85,6 +86,7 @@ class Experiment:
         homes = [*([plan.space.folder] if plan.space else []), Path(plan.template.model_template_path).parent]
         beside = (file for home in homes for file in sorted(home.iterdir()) if file.name.lower() == CONFIG_FILE)
         path = Path(plan.config.hpo_config) if plan.config.hpo_config else next(beside, None)
+        self._space_file = path and str(path.absolute())
         return SearchSpace.of(self.job, self.request.settings, path)
 
     def entries_for_job(self) -> dict[str, Any]:
@@ -92,6 +94,7 @@ class Experiment:
         if unnamed := [name for name in self.hooks if self.job.notes["config"][name] is None]:
             raise InputError(f"A job cannot import this {unnamed[0]}. Name it as file.py:function.")
         return self.job.notes["config"] | {
+            "hpo_config": self._space_file,  # a job does not run in the workspace
             "run_id": self.plan.config.run_id,
             "remote_dir": self.remote and self.remote.url,
         }

@@ -16,6 +16,7 @@ import otx
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import redacted
 from otx.api.utils.versions import check_version
+from otx.experiments.jobs.submission import origin_of_this_job
 from otx.runtime.files import write_json
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def circumstances(command: str, code_directory: str | None) -> dict[str, Any]:
         "git": git_state(Path.cwd()),
         "extra_code_git": code_directory and git_state(Path(code_directory)),
         "packages": dict(sorted((versions | {"otx": otx.__version__}).items(), key=lambda pair: pair[0].lower())),
-    }
+    } | origin_of_this_job()
 
 
 def git_state(folder: Path) -> dict[str, Any] | None:

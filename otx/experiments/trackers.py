@@ -106,7 +106,6 @@ class MlflowTracker(Tracker):
 
 class WandbTracker(Tracker):
     package = "wandb", "wandb"
-    quiet: ClassVar = {"WANDB_ERROR_REPORTING": "false"}
 
     def __init__(self, run: TrackedRun) -> None:
         wandb = self.client()

@@ -119,9 +119,12 @@ def _lead(cluster: Cluster, arguments: dict[str, Any]) -> Run:
     check_writable(folder, RUN_FILES, force or in_place, f" To go on with that run, use --resume-from {folder}.")
     experiment = Experiment(plan, folder, arguments["started"], force)
     if cluster.submits:
-        return cluster.submit(experiment.entries_for_job(), folder, None if in_place else experiment.clear)
-    if space and not is_workspace(space.folder):
-        Workspace.create(space.folder, plan.template, plan.settings, plan.data_paths)
+        try:
+            return cluster.submit(experiment.entries_for_job(), folder, None if in_place else experiment.clear)
+        finally:
+            if space and folder.exists() and not arguments["cluster_options"].get("dry_run"):
+                _made(space, plan).mark_latest(folder)
+    space = space and _made(space, plan)
     with exclusive(folder):
         if not in_place:
             clear_run(folder)
@@ -132,6 +135,11 @@ def _lead(cluster: Cluster, arguments: dict[str, Any]) -> Run:
         finally:
             if space is not None and experiment.is_trained:
                 space.mark_latest(folder)
+
+
+def _made(space: Workspace, plan: TrainPlan) -> Workspace:
+    is_made = is_workspace(space.folder)
+    return space if is_made else Workspace.create(space.folder, plan.template, plan.settings, plan.data_paths)
 
 
 def _stated(arguments: dict[str, Any]) -> TrainConfig:

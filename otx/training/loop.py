@@ -21,7 +21,7 @@ from otx.training.events import EpochResult
 from otx.training.head_fit import HeadFit
 from otx.training.job import Job
 from otx.training.loading import Sampler, collate, epoch_draws, rank_batch_size
-from otx.training.memory import limited_gpu_memory
+from otx.training.memory import lay_out_channels_last, limited_gpu_memory
 from otx.training.pace import Pace
 from otx.training.ranks import Cancelled, Ranks
 from otx.training.sampling import stratified_sample
@@ -53,6 +53,7 @@ class Loop:
         self.job, self.ranks, self.settings = job, ranks, job.settings
         with seeded_torch(torch.device("cpu"), job.seed):
             self.learner = job.build().to(ranks.device)
+        lay_out_channels_last(self.learner)
         self.cache_share = job.cache_bytes // ranks.size // 2  # one half for images, the other for features
         images = ImageCache(self.cache_share)
         self.train, self.val, self.unlabeled = map(images.wrap, (job.train, job.val, job.unlabeled))

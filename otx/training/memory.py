@@ -1,4 +1,4 @@
-"""Going on with less when memory runs out."""
+"""How a run uses memory: its layout, its limit, and going on with less when it runs out."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +12,13 @@ R = TypeVar("R")
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def lay_out_channels_last(module: torch.nn.Module) -> None:
+    """As the images are. Otherwise each convolution reorders its weights on every call, and its gradient too."""
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 @contextmanager

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -51,6 +52,6 @@ def test_an_installed_package_is_found_through_its_entry_point(tmp_path, monkeyp
 
 
 def test_a_plugin_cannot_take_the_id_of_another_template(cli, tmp_path):
-    shutil.copy(otx.find()[0]["path"], tmp_path / "Template.YAML")
+    (tmp_path / "Template.YAML").write_text(Path(otx.find()[0]["path"]).read_text() + "application: mine")
     cli("find", "--extra-code-directory", tmp_path).assert_refused("Template.YAML", "model_template_id of its own")
     cli("find", "--extra-code-directory", "nowhere").assert_refused("nowhere", "not a folder")
