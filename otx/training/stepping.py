@@ -93,6 +93,9 @@ class Stepper:
             self._restore(buffers)
             self.parts = int(self.ranks.largest(self.parts)[0])
             self._wrapped = DistributedDataParallel(self.learner, broadcast_buffers=False)
+            if self.ranks.size > 2:  # DDP reorders its sums after one pass, so a resumed run would round otherwise
+                self._gradients(self._wrapped, draw, keys)
+                self._restore(buffers)
         return self._gradients(self._wrapped, draw, keys)
 
     def _gradients_that_fit(self, draw: Draw, keys: tuple[int, ...], buffers: list[Tensor]) -> dict[str, float]:
