@@ -18,11 +18,13 @@ import numpy as np
 import otx
 from benchmarks.harness import DATA, Targets, run_parts
 from otx.experiments.outputs import Run
+from otx.training.events import EpochResult, Event
 
 TRASHNET, BCCD, DUBAI, MULTILABEL = (DATA / name for name in ("trashnet", "bccd", "dubai_aerial", "dubai_multilabel"))
 SEEDS = [int(seed) for seed in os.environ.get("OTX_SEEDS", "0,1,2").split(",")]
 SCORED = os.environ.get("OTX_SCORE_ON", "test")
-CLASSIFIER = "classification-resnet18"
+CLASSIFIER, DEFAULT_CLASSIFIER = "classification-resnet18", "classification-dinov2-small"
+SEMI_SECONDS = 120
 HEAD_ONLY = {"learning_parameters.num_iters": 1}
 UNTIL_TIME_IS_UP = {"learning_parameters.num_iters": 1000, "learning_parameters.enable_early_stopping": False}
 
@@ -98,32 +100,30 @@ def few_patches(target: Path, seed: int) -> None:
 
 
 def semi_supervised(
-    output: Path, seed: int, template: str, sample: Callable[[Path, int], None], pool: Path, scored: Path, seconds: int
+    output: Path, seed: int, template: str, sample: Callable[[Path, int], None], pool: Path, scored: Path, **params: Any
 ) -> Figures:
     sample(output / "data", seed)
-    train = partial(
-        otx.train, template, train_data_roots=output / "data", seed=seed, params=UNTIL_TIME_IS_UP, time_budget=seconds
-    )
+    words = {"train_data_roots": output / "data", "params": UNTIL_TIME_IS_UP | params, "time_budget": SEMI_SECONDS}
+    train = partial(otx.train, template, seed=seed, **words)
     runs = train(output=output / "supervised"), train(output=output / "semi", unlabeled_data_roots=pool)
     supervised, semi = (next(iter(scores(run, scored).values())) for run in runs)
     return {"supervised": supervised, "semi-supervised": semi, "gain": semi - supervised}
 
 
 def semi_trashnet(output: Path, targets: Targets) -> None:
-    case = {"sample": few_photos, "pool": TRASHNET / "train", "scored": TRASHNET / SCORED}
-    over_seeds(output, targets, partial(semi_supervised, template=CLASSIFIER, seconds=60, **case), gain=0.05)
+    """At a small input, so that one core has the time for two passes over the unlabelled images."""
+    case = {"sample": few_photos, "pool": TRASHNET / "train", "scored": TRASHNET / SCORED, "model.input_scale": 112}
+    over_seeds(output, targets, partial(semi_supervised, template=DEFAULT_CLASSIFIER, **case), gain=0.05)
 
 
 def semi_bccd(output: Path, targets: Targets) -> None:
     case = {"sample": few_smears, "pool": BCCD / "images" / "train", "scored": BCCD / "images" / SCORED}
-    over_seeds(output, targets, partial(semi_supervised, template="detection-resnet18", seconds=90, **case), gain=0.02)
+    over_seeds(output, targets, partial(semi_supervised, template="detection-resnet18", **case), gain=0.02)
 
 
 def semi_dubai(output: Path, targets: Targets) -> None:
     case = {"sample": few_scenes, "pool": DUBAI / "train" / "images", "scored": DUBAI / SCORED}
-    over_seeds(
-        output, targets, partial(semi_supervised, template="segmentation-resnet18", seconds=90, **case), gain=0.02
-    )
+    over_seeds(output, targets, partial(semi_supervised, template="segmentation-resnet18", **case), gain=0.02)
 
 
 def incremental(output: Path, targets: Targets) -> None:
@@ -162,14 +162,33 @@ def self_supervised(output: Path, targets: Targets) -> None:
 
 
 def aware_training(output: Path, targets: Targets) -> None:
-    """Any drop is allowed, so that each side gives its first recipe: all layers, with and without training."""
+    """Any drop is allowed, so that each side gives its first recipe: all layers, with and without training.
+
+    As a control, the float model is fine-tuned for as many epochs, and then quantized without training.
+    """
 
     def measure(output: Path, seed: int) -> Figures:
-        params = HEAD_ONLY | {"model.input_scale": 128}
-        run = otx.train(CLASSIFIER, train_data_roots=TRASHNET, seed=seed, output=output / "float", params=params)
-        optimize = partial(otx.optimize, load_weights=run, train_data_roots=TRASHNET, max_drop=1)
-        plain = optimize(output=output / "plain", params={"nncf_optimization.max_epochs": 0})
-        models = {"float": run, "plain INT8": plain, "trained INT8": optimize(output=output / "trained")}
+        train = partial(otx.train, train_data_roots=TRASHNET, seed=seed)
+        optimize = partial(otx.optimize, train_data_roots=TRASHNET, max_drop=1)
+        plainly = partial(optimize, params={"nncf_optimization.max_epochs": 0})
+        run = train(DEFAULT_CLASSIFIER, output=output / "float", params=HEAD_ONLY | {"model.input_scale": 84})
+        events: list[Event] = []
+        trained = optimize(load_weights=run, output=output / "trained", progress=events.append)
+        settings = otx.load(run).description.settings
+        alike = {
+            "num_iters": sum(isinstance(event, EpochResult) for event in events),
+            "head_steps": 0,
+            "learning_rate": settings.learning_parameters.learning_rate
+            * settings.nncf_optimization.learning_rate_factor,
+        }
+        params = {f"learning_parameters.{name}": value for name, value in alike.items()}
+        tuned = train(load_weights=run, output=output / "tuned", params=params)
+        models = {
+            "float": run,
+            "plain INT8": plainly(load_weights=run, output=output / "plain"),
+            "trained INT8": trained,
+            "fine-tuned, plain INT8": plainly(load_weights=tuned, output=output / "control"),
+        }
         found = {name: scores(model, TRASHNET / SCORED)["Accuracy"] for name, model in models.items()}
         loss, regained = found["float"] - found["plain INT8"], found["trained INT8"] - found["plain INT8"]
         return found | {"loss": loss, "margin": regained - loss / 2}
