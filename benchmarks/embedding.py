@@ -1,13 +1,12 @@
 """A host's process over many trainings, two tasks at once, and the time that a cancel takes. All with ResNet-18.
 
-python benchmarks/embedding.py OUTPUT [cycles] [threads] [cancel]
+python benchmarks/embedding.py OUTPUT [cycles] [threads] [cancel_classification] [cancel_detection] [cancel_patchcore]
 """
 
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from otx.data import load_dataset
 
 CYCLES, SETTLED = 50, 5
 BRIEF = {"num_iters": 2, "head_steps": 10, "head_views": 1, "input_size": "96x96"}  # both stages, in seconds
+SHORT = {"num_iters": 3, "head_steps": 4, "head_views": 1}
 
 
 class Host:
@@ -84,37 +84,44 @@ def threads(output: Path, targets: Targets) -> None:
     targets.at_most("tasks whose scores differ from those alone", sum(map(list.__ne__, alone, together)), 0)
 
 
-def cancel(output: Path, targets: Targets) -> None:
-    """Default batch and input sizes. The cancels are spread over a whole short run, from its first moment."""
-    short = {"num_iters": 2, "head_steps": 20, "head_views": 1}
-    hosts = {
-        "classification": Host("classification-resnet18", "trashnet", 32, **short),
-        "detection": Host("detection-resnet18", "bccd", 12, **short),
-        "PatchCore": Host("anomaly-segmentation-patchcore", "ball_screw", 32),
-    }
-    for name, host in hosts.items():
-        (task, model), stamps = host.task(), [time.perf_counter()]
-        task.train(host.dataset, model, TrainParameters(update_progress=lambda _: stamps.append(time.perf_counter())))  # noqa: B023
-        task.unload()
-        step = max(after - before for before, after in pairwise(stamps[1:]))
-        waits = [_wait_after(host, share * (stamps[-1] - stamps[0])) for share in (0.002, 0.05, 0.2, 0.4, 0.6, 0.75)]
-        targets.note(f"{name}: the longest step, s", step)
-        targets.at_most(f"{name}: the longest wait for a cancel, s", max(waits), max(2, step))
+def cancel_classification(output: Path, targets: Targets) -> None:
+    _cancel(Host("classification-resnet18", "trashnet", 16, batch_size=8, **SHORT), targets)
 
 
-def _wait_after(host: Host, seconds: float) -> float:
-    task, model = host.task()
-    worker = threading.Thread(target=task.train, args=(host.dataset, model))
+def cancel_detection(output: Path, targets: Targets) -> None:
+    _cancel(Host("detection-resnet18", "bccd", 8, **SHORT), targets)
+
+
+def cancel_patchcore(output: Path, targets: Targets) -> None:
+    _cancel(Host("anomaly-segmentation-patchcore", "ball_screw", 24), targets)
+
+
+def _cancel(host: Host, targets: Targets) -> None:
+    """At the default input size. Each cancel comes just after a step has begun, which is the worst moment."""
+    steps, _ = _run(host, None)
+    runs = [_run(host, round(share * len(steps))) for share in (0, 0.05, 0.3, 0.55, 0.7, 0.8, 0.9)]
+    step, name = max(max(own, default=0) for own in (steps, *(own for own, _ in runs))), host.template.name
+    print(name, "waited", *(f"{wait:.2f}" for _, wait in runs))
+    targets.note(f"{name}: the longest step, s", step)
+    targets.at_most(f"{name}: the longest wait for a cancel, s", max(wait for _, wait in runs), max(2, step))
+
+
+def _run(host: Host, cancel_after: int | None) -> tuple[list[float], float]:
+    """The seconds between reports of progress, and those from the cancel until `train` returned."""
+    (task, model), stamps = host.task(), []
+    options = TrainParameters(update_progress=lambda _: stamps.append(time.perf_counter()))
+    worker = threading.Thread(target=task.train, args=(host.dataset, model, options))
     worker.start()
-    time.sleep(seconds)
+    while worker.is_alive() and (cancel_after is None or len(stamps) < cancel_after):
+        time.sleep(0.005)
+    time.sleep(0.02)
     began = time.perf_counter()
     task.cancel_training()
     worker.join()
     waited = time.perf_counter() - began
     task.unload()
-    print(f"cancelled at {seconds:.1f} s, returned in {waited:.2f} s{', too late' * bool(model.model_adapters)}")
-    return waited
+    return np.diff(stamps).tolist(), waited
 
 
 if __name__ == "__main__":
-    run_parts(cycles, threads, cancel)
+    run_parts(cycles, threads, cancel_classification, cancel_detection, cancel_patchcore)
