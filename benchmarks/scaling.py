@@ -29,7 +29,7 @@ MODELS = {
 
 
 def speed(folder: Path, targets: Targets) -> None:
-    """Whole fine-tuning epochs of ResNet-18 with its defaults, validation and the checkpoint included."""
+    """A whole fine-tuning epoch of ResNet-18 with its defaults, validation and the checkpoint included."""
     cores, seconds = sorted(os.sched_getaffinity(0)), {}
     if len(cores) < 2:
         raise SystemExit("This needs two cores.")
@@ -37,9 +37,9 @@ def speed(folder: Path, targets: Targets) -> None:
     for count in (1, 2):
         os.sched_setaffinity(0, cores[:count])
         words = ("ResNet-18", "--train-data-roots", DATA / "trashnet", "--processes", count)
-        run = otx("train", folder / str(count), *words, "params", "--learning_parameters.num_iters", 3)
-        head, *_, last = run.read("metrics.json")["epochs"]
-        seconds[count] = (last["seconds"] - head["seconds"]) / (last["epoch"] - head["epoch"])
+        run = otx("train", folder / str(count), *words, "params", "--learning_parameters.num_iters", 2)
+        head, tuned = run.read("metrics.json")["epochs"]
+        seconds[count] = tuned["seconds"] - head["seconds"]
         targets.note(f"{count} on {count} cores: seconds for a fine-tuning epoch", seconds[count])
         targets.note(f"{count} on {count} cores: seconds for the whole command", run.seconds)
     os.sched_setaffinity(0, cores)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
 from xml.etree import ElementTree
 
 import psutil
@@ -33,7 +34,7 @@ def line(colours, tmp_path, run):
     code = write_plugin(tmp_path / "code")
 
     def line(*flags, cluster=None, **learning):
-        shared = {"shared_folders": [str(tmp_path.parent)]} if BACKEND == "slurm" else {}
+        shared = {"shared_folders": [str(tmp_path.parent), tempfile.gettempdir()]} if BACKEND == "slurm" else {}
         (path := tmp_path / "cluster.yaml").write_text(yaml.safe_dump({BACKEND: shared | (cluster or {})}))
         flags = "--submit", BACKEND, "--config", path, "--extra-code-directory", code, *flags
         return train_words(colours, run, *flags, template="travelling", **learning)
