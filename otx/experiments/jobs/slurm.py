@@ -24,6 +24,7 @@ _STATES = {
 }
 _EACH_NODES_OWN = ("/tmp", "/var/tmp", "/dev/shm", "/run")
 _OURS = ("nodes", "ntasks", "ntasks_per_node", "time", "output", "error", "array", "wrap")
+_OF_THE_SITE = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 _PATIENCE_SECONDS = 120
 
 
@@ -40,18 +41,22 @@ class Slurm(Backend):
         if " is UP" not in (ping := _ask("scontrol", "ping")).stdout:
             raise OTXError(f"Slurm does not answer, so nothing was submitted: {_words_of(ping)}")
         self._check_shared([*self.job.inputs, self.job.output])
-        if (trial := _ask("sbatch", "--test-only", script=script)).returncode:
+        if (trial := _ask(*_outside_any_job(), "sbatch", "--test-only", script=script)).returncode:
             raise InputError(
                 f"Slurm would refuse this job: {_words_of(trial)} Change the slurm settings or --num-nodes."
             )
 
     def submit(self) -> str:
         submitit = needed("submitit", "slurm")
-        executor = submitit.SlurmExecutor(self.job.folder, python=self._python)
+
+        class Executor(submitit.SlurmExecutor):  # type: ignore[name-defined]
+            def _make_submission_command(self, script: Path) -> list[str]:
+                return [*_outside_any_job(), "sbatch", str(script)]
+
+        executor = Executor(self.job.folder, python=self._python)
         executor.update_parameters(**self._parameters())
         try:
-            with submitit.helpers.clean_env():  # of the job that this one may be submitted from
-                return executor.submit(node.main, str(self.job.folder / RECORD)).job_id
+            return executor.submit(node.main, str(self.job.folder / RECORD)).job_id
         except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
             raise OTXError(f"Slurm did not take the job: {error}") from None
 
@@ -120,6 +125,13 @@ class Slurm(Backend):
                     f"{path}: is not on storage that the nodes share. Move it there, or if they do see it, list its "
                     "folder in slurm.shared_folders."
                 )
+
+
+def _outside_any_job() -> list[str]:
+    """A new job must not inherit the shape of the one that submits it. submitit's own helper drops SLURM_CONF too."""
+    of_a_job = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_") if "SLURM_JOB_ID" in os.environ else ()
+    names = [name for name in os.environ if name.startswith(of_a_job) and not name.startswith(_OF_THE_SITE)]
+    return ["env", *(word for name in (*names, "RANK", "MASTER_ADDR", "MASTER_PORT") for word in ("-u", name))]
 
 
 def _ask(*words: str, script: str = "") -> subprocess.CompletedProcess[str]:
