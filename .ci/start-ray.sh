@@ -4,11 +4,15 @@ state=$1
 mount -t tmpfs tmpfs /run  # a short path for sockets
 hostname localhost
 ip link set lo up
+umask 077
+head -c 32 /dev/urandom | od -An -tx1 | tr -d ' \n' >/run/ray-token
 cat >"$state/environment" <<END
+RAY_AUTH_MODE=token
+RAY_AUTH_TOKEN_PATH=/run/ray-token
 RAY_USAGE_STATS_ENABLED=0
 RAY_ADDRESS=http://127.0.0.1:8265
 END
-export RAY_USAGE_STATS_ENABLED=0
+set -a && . "$state/environment" && unset RAY_ADDRESS
 each=(--num-cpus=2 --num-gpus=0 --object-store-memory=100000000 --disable-usage-stats)
 ray start "${each[@]}" --head --node-ip-address=127.0.0.2 --port=6379 --temp-dir=/run/ray >"$state/head.log" 2>&1 &&
     ray start "${each[@]}" --address=127.0.0.2:6379 --node-ip-address=127.0.0.3 --dashboard-agent-listen-port=52366 \
