@@ -30,7 +30,7 @@ from otx.data.splits import split_items
 from otx.runtime.card import pipeline_class
 from otx.runtime.items import Item, Prediction
 from otx.runtime.model import Answer, Model
-from otx.runtime.saliency import chosen_maps, coloured, parse_method
+from otx.runtime.saliency import CLASS_WISE, chosen_maps, coloured, parse_method
 
 
 class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
@@ -71,9 +71,10 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         model = self._current_model()
         labels = self._own_labels(model)
         items = self._item_of_each(dataset.with_empty_annotations())
-        answers = partial(model.explanations, method=parse_method(options.explainer))
+        method = parse_method(options.explainer)
+        answers = partial(model.explanations, method=method)
         for entity, found in _paired(dataset, items, answers, options.update_progress):
-            self._attach_saliency(entity, found, labels, options)
+            self._attach_saliency(entity, found, labels, options, method)
         return dataset
 
     def evaluate(self, output_resultset: ResultSetEntity, evaluation_metric: str | None = None) -> None:
@@ -161,8 +162,9 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         found: Prediction,
         labels: list[LabelEntity],
         options: InferenceParameters | ExplainParameters,
+        method: str = CLASS_WISE,
     ) -> None:
-        for index, saliency in chosen_maps(found, len(labels), options.explain_predicted_classes):
+        for index, saliency in chosen_maps(found, len(labels), options.explain_predicted_classes, method):
             label = None if index is None else labels[index]
             picture = coloured(saliency, entity.height, entity.width) if options.process_saliency_maps else saliency
             name = label.name if label else "Saliency Map"

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from otx.algorithms.backbones import Backbone
+from otx.algorithms.clip_backbones import ClipBackbone
 from otx.algorithms.quantized_backbones import restore_quantizers
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
@@ -81,13 +82,13 @@ class TorchModel(Model):
         graphs = self.graphs(with_features=True)
         if method == CLASS_WISE:
             return graphs
-        backbone = next((module for module in self.learner.modules() if isinstance(module, Backbone)), None)
+        backbone = next((each for each in self.learner.modules() if isinstance(each, Backbone | ClipBackbone)), None)
         if backbone is None:
             raise InputError(f"This model has no timm backbone for {method} to read. Use {CLASS_WISE}.")
 
         def run(inputs: Arrays) -> Arrays:
             with torch.no_grad():
-                features = backbone(as_input(inputs["image"], self.device))[-1]
+                features = _last_features(backbone, as_input(inputs["image"], self.device))
             maps = (_first_component(features) if method == EIGEN_CAM else features.mean(1)).cpu().numpy()
             return graphs[MAIN_GRAPH](inputs) | {"saliency_map": np.repeat(maps[:, None], len(self.pipeline.labels), 1)}
 
@@ -101,6 +102,13 @@ class TorchModel(Model):
         on_cpu = self.device.type == "cpu"
         learner = self.learner if on_cpu else restore_learner(self.stored(), "The model", self.description.template)
         return export_model(learner, self.description, options)
+
+
+def _last_features(backbone: Backbone | ClipBackbone, image: torch.Tensor) -> torch.Tensor:
+    """Batch x C x h x w; of a clip, the mean over its frames."""
+    if isinstance(backbone, ClipBackbone):
+        return backbone(image[:, 0])[len(backbone.channels) - 1].mean(1)
+    return backbone(image)[-1]
 
 
 def _first_component(features: torch.Tensor) -> torch.Tensor:

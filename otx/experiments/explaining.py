@@ -46,7 +46,7 @@ def explain(
     written = []
     for item, found in visit.through(model.explanations(pipeline.inputs(source), method, visit.skip)):
         pixels = pipeline.pixels(item) if process_saliency_maps else None
-        for label, saliency in chosen_maps(found, len(pipeline.labels), not explain_all_classes):
+        for label, saliency in chosen_maps(found, len(pipeline.labels), not explain_all_classes, method):
             pictures = {("saliency_map", ".tiff"): saliency}
             if pixels is not None:
                 heat = coloured(saliency, *pixels.shape[:2])

@@ -92,7 +92,8 @@ class AnomalyPipeline(Pipeline):
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
         outputs = graphs[MAIN_GRAPH](self.stacked([resized(self.pixels(item), self.input_size) for item in items]))
         limit, pixel_limit, found = self.image_threshold, self.pixel_threshold, []
-        for item, (distances,) in zip(items, outputs["anomaly_map"], strict=True):
+        explained = outputs.get("saliency_map", outputs["anomaly_map"])
+        for item, (distances,), saliency in zip(items, outputs["anomaly_map"], explained, strict=True):
             score = float(distances.max()) / (2 * limit)
             sure = min(score, 1.0)
             labels, scores = np.array([self.anomalous, 1 - self.anomalous]), np.array([sure, 1 - sure])
@@ -105,7 +106,7 @@ class AnomalyPipeline(Pipeline):
                     index_map=marked * np.uint8(self.anomalous + 1),
                     anomaly_score=score,
                     anomaly_map=(whole - np.float32(pixel_limit)) / np.float32(2 * limit) + np.float32(0.5),
-                    saliency=distances[None],
+                    saliency=saliency[:1],
                 )
             )
         return found

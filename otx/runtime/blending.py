@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import groupby
 
 import cv2
 import numpy as np
 
 from otx.runtime.images import resized
 from otx.runtime.items import Array, Arrays, Prediction
+from otx.runtime.objects.views import SaliencyCanvas
 
 BAND_BYTES = 1 << 27
 _LONGEST_SALIENCY_SIDE = 256
@@ -44,9 +45,12 @@ class Mosaic:
     def blended(self, answers: Iterator[Arrays]) -> Prediction:
         """Takes the graph's outputs for each of `windows` from `answers`."""
         vectors: list[Array] = []
+        explained = SaliencyCanvas(*self.image_size)  # for a graph whose saliency is not its probabilities
 
         def probabilities() -> Iterator[Array]:
-            for answer in islice(answers, len(self.windows)):
+            for window, answer in zip(self.windows, answers, strict=False):
+                if "saliency_map" in answer:
+                    explained.paste(window, answer["saliency_map"])
                 vectors.extend([answer["feature_vector"]] if "feature_vector" in answer else [])
                 yield answer["probabilities"]
 
@@ -64,6 +68,7 @@ class Mosaic:
                 saliency[:, down, across] = block[1:, rows[down, None] - top, columns[across] - left]
         confidence = self._enlarged(confidence.view(np.uint16)).view(np.float16)  # OpenCV resizes no 16-bit floats
         found = Prediction(index_map=self._enlarged(indices), confidence_map=confidence)
+        saliency = saliency if explained.maps is None else explained.maps
         return replace(found, feature_vector=np.mean(vectors, axis=0), saliency=saliency) if vectors else found
 
     def _blocks(self, answers: Iterator[Array]) -> Iterator[tuple[int, int, Array]]:

@@ -19,10 +19,16 @@ def parse_method(text: str) -> str:
     raise InputError(f"There is no explain algorithm '{text}'. {nearest_hint(text, METHODS)}")
 
 
-def chosen_maps(found: Prediction, label_count: int, predicted_only: bool) -> Iterator[tuple[int | None, Array]]:
-    """Labels with their maps, stretched from 0 to 255. The label of a class-agnostic map is None."""
+def chosen_maps(
+    found: Prediction, label_count: int, predicted_only: bool, method: str = CLASS_WISE
+) -> Iterator[tuple[int | None, Array]]:
+    """Labels with their maps, from 0 to 255. The label of a class-agnostic map is None."""
     assert found.saliency is not None
-    if len(found.saliency) != label_count:
+    if method == CLASS_WISE and found.anomaly_score is not None:
+        # Stretched to the whole range, a good image's map would look like a defect's.
+        yield None, _stretched(found.saliency[0], min(found.anomaly_score, 1))
+        return
+    if method != CLASS_WISE or len(found.saliency) != label_count:
         yield None, _stretched(found.saliency[0])
         return
     predicted = set(found.annotations.labels.tolist())
@@ -38,5 +44,5 @@ def coloured(saliency: Array, height: int, width: int) -> Array:
     return cv2.cvtColor(cv2.applyColorMap(enlarged, cv2.COLORMAP_JET), cv2.COLOR_BGR2RGB)
 
 
-def _stretched(values: Array) -> Array:
-    return np.round((values - values.min()) / max(float(np.ptp(values)), 1e-12) * 255).astype(np.uint8)
+def _stretched(values: Array, peak: float = 1) -> Array:
+    return np.round((values - values.min()) / max(float(np.ptp(values)), 1e-12) * 255 * peak).astype(np.uint8)

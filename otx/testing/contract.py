@@ -28,7 +28,7 @@ from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.api.utils.importing import get_impl_class
 from otx.data import load_training_data
 from otx.runtime.graphs import onnx_name, openvino_names
-from otx.runtime.saliency import CLASS_WISE
+from otx.runtime.saliency import ACTIVATION_MAP, CLASS_WISE, EIGEN_CAM
 from otx.testing.bench import Bench, read_json
 from otx.training.events import EpochResult, Event
 from otx.training.storage import load_checkpoint
@@ -131,6 +131,23 @@ class TaskContract(TrainsAndExports):
         explain(explain_all_classes=True)
         named = {re.sub(r"0_(\d{6}_)?|_saliency_map.tiff", "", file.name) for file in output.glob("0_*")}
         assert named == ({CLASS_WISE} if bench.template.task_type.is_anomaly else set(bench.pipeline.labels))
+
+    def test_class_agnostic_maps_are_their_own_or_refused(self, bench: Bench) -> None:
+        model = otx.load(bench.run, bench.template)
+        item = next(model.pipeline.inputs(bench.images))
+        try:
+            answers = [next(model.explanations([item], name))[1] for name in (CLASS_WISE, ACTIVATION_MAP, EIGEN_CAM)]
+        except InputError as error:
+            assert re.search("no saliency maps|no timm backbone", str(error))
+            return
+        assert len({found.saliency[0].tobytes() for found in answers if found.saliency is not None}) == 3
+
+    def test_training_and_scoring_leave_a_report(self, bench: Bench) -> None:
+        bench.score(bench.run)
+        for folder in (bench.run, bench.folder / "eval_run"):
+            page = (folder / "report.html").read_text(encoding="utf-8")
+            rows = (folder / "mistakes.csv").read_text(encoding="utf-8").splitlines()
+            assert ("<img" in page) == (len(rows) > 1)
 
     def test_two_ranks_validate_as_one_process_does(self, bench: Bench) -> None:
         run = bench.train("two_ranks", "--processes", 2)

@@ -50,11 +50,15 @@ class SaliencyCanvas:
 
     def add(self, view: View, maps: Array) -> None:
         columns, rows = np.rint(view.filled * maps.shape[:0:-1] / view.input_size[::-1]).astype(int).clip(1)
+        self.paste(view.window, maps[:, :rows, :columns])
+
+    def paste(self, window: Array, maps: Array) -> None:
+        """Maps that span a window of the image exactly."""
         if self.maps is None:
-            cells = self.sides * (columns, rows) / (view.window[2:] - view.window[:2])
+            cells = self.sides * maps.shape[:0:-1] / (window[2:] - window[:2])
             width, height = np.rint(cells * min(1, _LONGEST_SALIENCY_SIDE / cells.max())).astype(int).clip(1)
             self.maps = np.zeros((len(maps), height, width), np.float32)
-        start, end = view.window.reshape(2, 2) * self.maps.shape[:0:-1] / self.sides
+        start, end = window.reshape(2, 2) * self.maps.shape[:0:-1] / self.sides
         (x1, y1), (x2, y2) = np.floor(start).astype(int), np.ceil(end).astype(int)
-        for target, single in zip(self.maps[:, y1:y2, x1:x2], maps[:, :rows, :columns], strict=True):
+        for target, single in zip(self.maps[:, y1:y2, x1:x2], maps, strict=True):
             np.maximum(target, resized(single, target.shape), out=target)
