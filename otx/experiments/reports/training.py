@@ -53,7 +53,7 @@ class TrainingReport:
                 "Best epoch": metrics["best_epoch"],
                 "Weights": job.weights_path.absolute(),
             }
-            sections = [_learning_curves(metrics["epochs"], metrics["best_epoch"]), *_experiments(metrics)]
+            sections = [_learning_curves(metrics["epochs"], metrics["best_epoch"]), *experiment_sections(metrics)]
             if metrics["validation"]:
                 sections += self._results(job, metrics["validation"], template, devices, progress).sections(mistakes)
             title = f"Training of {template.model_template_id}"
@@ -90,7 +90,7 @@ def _learning_curves(epochs: Sequence[Mapping[str, Any]], best: int) -> Section:
     )
 
 
-def _experiments(metrics: Mapping[str, Any]) -> list[Section]:
+def experiment_sections(metrics: Mapping[str, Any]) -> list[Section]:
     sections = []
     if search := metrics.get("hpo"):
         sections.append(_trials(search, metrics["main_metric"] or "Score"))

@@ -1,0 +1,235 @@
+import csv
+import re
+import shutil
+from dataclasses import dataclass, replace
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import otx
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.task_type import TaskType
+from otx.data import LabelledData
+from otx.data.problems import Problem
+from otx.experiments.reports import results as results_module
+from otx.experiments.reports.elements import Axis
+from otx.experiments.reports.page import write_page
+from otx.experiments.reports.results import Results, data_warnings
+from otx.experiments.reports.training import experiment_sections
+from otx.runtime.classification import ClassificationPipeline
+from otx.runtime.images import ArraySource
+from otx.runtime.items import Annotations, Item, Prediction
+from otx.runtime.objects.detection import DetectionPipeline
+from tests.support import quick, read_json
+
+ODD_LABELS = {"red one": "<img src=x onerror=alert(1)>", "grün": '=1+1,"x"', "青": "{{ 7 * 7 }} &amp; 青"}
+
+
+class Page(HTMLParser):
+    """The text of each section's table rows and captions."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.sections, self.tags, self.text, self._into = {"": []}, [], "", None
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+        self._into = tag
+        if tag == "tr":
+            [*self.sections.values()][-1].append([])
+        elif tag in ("td", "th"):
+            [*self.sections.values()][-1][-1].append("")
+
+    def handle_endtag(self, tag):
+        self._into = None
+
+    def handle_data(self, text):
+        self.text += text
+        if self._into == "h2":
+            self.sections[text.strip()] = []
+        elif self._into in ("td", "th"):
+            [*self.sections.values()][-1][-1][-1] += text.strip()
+
+    def count(self, name):
+        return sum(tag == name for tag, _ in self.tags)
+
+
+def rows_of(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture(scope="module")
+def odd_run(colours, tmp_path_factory):
+    """Names that look like markup and formulas, one mislabelled validation image, and one that is no image."""
+    root = tmp_path_factory.mktemp("odd")
+    for subset in ("train", "val"):
+        for old, new in ODD_LABELS.items():
+            shutil.copytree(colours / subset / old, root / "data" / subset / new)
+    wrong = root / "data" / "val" / ODD_LABELS["grün"]
+    shutil.copy(colours / "test" / "red one" / "0.png", wrong / "<script>@sum.png")
+    (wrong / "<b>empty.png").touch()
+    return otx.train("ResNet-18", train_data_roots=root / "data", output=root / "run", params=quick())
+
+
+def test_a_training_report_shows_the_run_and_keeps_names_as_text(odd_run):
+    page, (red, green, blue) = Page(odd_run.output / "report.html"), ODD_LABELS.values()
+    assert list(page.sections)[1:] == [
+        *("Learning curves", "Labels", "Confusion", "Curves and threshold", "Mistakes", "Data warnings")
+    ]
+    assert page.sections["Labels"][1:] == [
+        [red, "3", "0.750", "1.000", "0.857"],
+        [green, "4", "1.000", "0.750", "0.857"],
+        [blue, "3", "1.000", "1.000", "1.000"],
+    ]
+    assert page.sections["Confusion"][2] == [green, "1", "3", ""]
+    assert page.sections["Data warnings"][1][0] == f"val/{green}/<b>empty.png"
+    assert f"val/{green}/<script>@sum.png" in page.text
+    assert (page.count("script"), page.count("img")) == (0, 2)
+    targets = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
+    assert [target for target in targets if not target.startswith(("data:", "#"))] == ["mistakes.csv"]
+    (row,) = rows_of(odd_run.output / "mistakes.csv")
+    assert (row["kind"], row["truth"], row["predicted"]) == ("wrong label", f"'{green}", red)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")
+def test_a_browser_shows_the_page_offline(odd_run):
+    playwright = pytest.importorskip("playwright.sync_api")
+    address, events = (odd_run.output / "report.html").as_uri(), []
+    with playwright.sync_playwright() as driver:
+        tab = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page(offline=True)
+        tab.on("request", lambda request: events.append(request.url))
+        tab.on("console", lambda message: events.append(message.text))
+        tab.goto(address)
+        assert tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]
+        assert all(name in tab.inner_text("main") for name in ODD_LABELS.values())
+        tab.set_viewport_size({"width": 400, "height": 800})
+        assert tab.evaluate("document.documentElement.scrollWidth") <= 400
+    assert events == [address]
+
+
+def test_a_resumed_run_without_a_better_epoch_reports_the_same(odd_run, tmp_path):
+    run = otx.train(resume_from=shutil.copytree(odd_run.output, tmp_path / "run"))
+    assert (run.output / "report.html").stat().st_mtime_ns > (odd_run.output / "report.html").stat().st_mtime_ns
+    assert rows_of(run.output / "mistakes.csv") == rows_of(odd_run.output / "mistakes.csv")
+
+
+def test_a_failing_report_loses_nothing_and_leaves_nothing_stale(odd_run, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(results_module, "draw_truth", None)
+    run = otx.train(resume_from=shutil.copytree(odd_run.output, tmp_path / "run"))
+    assert "the results are saved, but no report" in caplog.text
+    assert otx.load(run).labels == list(ODD_LABELS.values())
+    assert not [*run.output.glob("*.html"), *run.output.glob("*.csv")]
+
+
+def test_commands_that_share_a_folder_keep_their_own_reports(colour_run, colours, tmp_path):
+    run = shutil.copytree(colour_run.output, tmp_path / "run")
+    before = (run / "report.html").read_bytes()
+    for force in (False, True):
+        otx.eval(load_weights=run, test_data_roots=colours, output=run, force=force)
+    assert sorted(path.name for path in run.glob("*.html")) == ["report.html", "report_eval.html"]
+    assert (run / "report.html").read_bytes() == before
+    (tmp_path / "mistakes.csv").write_text("the user's own")
+    otx.eval(load_weights=run, test_data_roots=colours, output=tmp_path)
+    assert (tmp_path / "mistakes.csv").read_text() == "the user's own"
+    assert "There are none in these 6 images" in Page(tmp_path / "report_eval.html").text
+
+
+def test_an_int8_model_stands_beside_its_original(colour_export, colours, tmp_path):
+    int8 = otx.optimize(load_weights=colour_export, train_data_roots=colours, max_drop=1, output=tmp_path / "int8")
+    otx.eval(load_weights=int8, test_data_roots=colours, output=tmp_path / "eval")
+    sides = [read_json(int8.output / "metrics.json")[side] for side in ("before", "after")]
+    for folder in ("int8", "eval"):
+        assert [row[:3] for row in Page(tmp_path / folder / "report.html").sections["Beside the original"][1:4]] == [
+            ["Accuracy", *(f"{side['metrics']['Accuracy']:.3f}" for side in sides)],
+            ["Size, MB", *(f"{side['size_bytes'] / 1e6:.3f}" for side in sides)],
+            ["Latency, ms", *(f"{side['latency_ms']:,.3f}" for side in sides)],
+        ]
+
+
+def test_trials_folds_and_further_sets(tmp_path):
+    trials = [
+        {"number": 0, "state": "failed", "params": {}, "score": None, "seconds": 2.2, "note": "<i>no memory"},
+        {
+            "number": 1,
+            "state": "complete",
+            "params": {"a.rate": 3e-5, "a.n": 8},
+            "score": 0.8,
+            "seconds": 9,
+            "note": "",
+        },
+    ]
+    metrics = {
+        "main_metric": "F1",
+        "hpo": {"best_trial": 1, "seconds": 11.2, "budget_seconds": 12.0, "trials": trials},
+        "cross_validation": {
+            "folds": [{"fold": 1, "images": {"train": 80, "val": 20}, "validation": {"F1": 0.8, "AP/cat": 1.0}}],
+            "mean": {"F1": 0.8},
+            "std": {"F1": 0.02},
+        },
+        "other_validation": {"night": {"F1": 0.5}},
+    }
+    write_page(tmp_path / "page.html", "train", "", {}, {}, experiment_sections(metrics))
+    page, dash = Page(tmp_path / "page.html"), "\N{EN DASH}"
+    assert page.sections["Hyper-parameter search"] == [
+        ["Trial", "State", "F1", "Seconds", "rate", "n", "Note"],
+        ["0", "failed", dash, "2", "", "", "<i>no memory"],
+        ["1", "complete", "0.800", "9", "3e-05", "8", ""],
+    ]
+    assert page.count("circle") == 1
+    assert page.sections["Cross-validation"][1:] == [
+        ["Fold 1", "80", "20", "0.800"],
+        ["Mean", dash, dash, "0.800"],
+        ["Standard deviation", dash, dash, "0.020"],
+    ]
+    assert page.sections["Other validation sets"][1] == ["night", "0.500"]
+
+
+@pytest.mark.parametrize(("images", "labels"), [(100_000, 3), (3000, 3000)])
+def test_a_page_stays_small_and_the_list_stays_whole(images, labels, tmp_path):
+    random, names = np.random.default_rng(0), [f"{label}" + "<" * 200 for label in range(labels)]
+    pipeline = ClassificationPipeline(
+        labels=names, input_size=(8, 8), exclusive=[range(labels)], independent=[], parents=[-1] * labels
+    )
+    noise = ArraySource(random.integers(0, 256, (360, 556, 3), np.uint8))  # the worst case for JPEG
+    true, probabilities = np.arange(images) % labels, random.random((images, labels), np.float32) ** labels
+    items = [Item(noise, f"{n}.png", 556, 360, Annotations(true[n : n + 1])) for n in range(images)]
+    problems = [Problem("warning", item.name, "is odd", "odd image") for item in items]
+    data = LabelledData(TaskType.CLASSIFICATION, "", LabelSchemaEntity(), {}, problems)
+    results = Results(pipeline, items, [Prediction(probabilities=row) for row in probabilities], {}, None)
+    sections = [*results.sections(tmp_path / "mistakes.csv"), data_warnings(data)]
+    write_page(tmp_path / "report.html", "eval", "", {}, {}, sections)
+    assert (tmp_path / "report.html").stat().st_size < 10e6
+    listed = [int(row["image"][:-4]) for row in rows_of(tmp_path / "mistakes.csv")]
+    assert sorted(listed) == np.flatnonzero(probabilities.argmax(1) != true).tolist()
+    assert np.all(np.diff((probabilities.max(1) - probabilities[range(images), true])[listed]) < 1e-6)
+
+
+def test_a_plugin_that_condenses_in_its_own_way_still_gets_a_report(tmp_path):
+    @dataclass(frozen=True, kw_only=True)
+    class Own(DetectionPipeline):
+        def condensed(self, item, found):
+            condensed = super().condensed(item, found)
+            return replace(condensed, tallies={"": condensed.tallies[""]})
+
+    pipeline, truth = (
+        Own(labels=["a"], input_size=(8, 8)),
+        Annotations(np.array([0]), np.ones(1), np.eye(4)[3:] + [0, 0, 1, 0]),
+    )
+    items = [Item(None, "x", 8, 8, truth)]
+    answers = [pipeline.condensed(items[0], Prediction(truth))]
+    results = Results(pipeline, items, answers, pipeline.score(items, answers), None)
+    write_page(tmp_path / "page.html", "eval", "", {}, {}, results.sections(tmp_path / "mistakes.csv"))
+    assert Page(tmp_path / "page.html").sections["Labels"] == [["Label", "AP"], ["a", "1.000"]]
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.floats(-1e9, 1e9).map(lambda value: round(value, 9)) | st.just(float("nan")), max_size=4))
+def test_an_axis_has_a_few_distinct_ticks_around_its_values(values):
+    axis = Axis("", values)
+    assert 2 <= len({re.sub("^-0$", "0", f"{tick:.6g}") for tick in axis.ticks}) == len(axis.ticks) <= 8
+    assert all(-1e-6 <= axis.share(value) <= 1 + 1e-6 for value in values if value == value)
