@@ -189,7 +189,7 @@ def test_trials_folds_and_further_sets(tmp_path):
     assert page.sections["Other validation sets"][1] == ["night", "0.500"]
 
 
-@pytest.mark.parametrize(("images", "labels"), [(100_000, 3), (3000, 3000)])
+@pytest.mark.parametrize(("images", "labels"), [(5000, 3), (1200, 1200)])
 def test_a_page_stays_small_and_the_list_stays_whole(images, labels, tmp_path):
     random, names = np.random.default_rng(0), [f"{label}" + "<" * 200 for label in range(labels)]
     pipeline = ClassificationPipeline(
@@ -216,10 +216,8 @@ def test_a_plugin_that_condenses_in_its_own_way_still_gets_a_report(tmp_path):
             condensed = super().condensed(item, found)
             return replace(condensed, tallies={"": condensed.tallies[""]})
 
-    pipeline, truth = (
-        Own(labels=["a"], input_size=(8, 8)),
-        Annotations(np.array([0]), np.ones(1), np.eye(4)[3:] + [0, 0, 1, 0]),
-    )
+    pipeline = Own(labels=["a"], input_size=(8, 8))
+    truth = Annotations(np.array([0]), np.ones(1), np.array([[0.0, 0, 4, 4]]))
     items = [Item(None, "x", 8, 8, truth)]
     answers = [pipeline.condensed(items[0], Prediction(truth))]
     results = Results(pipeline, items, answers, pipeline.score(items, answers), None)

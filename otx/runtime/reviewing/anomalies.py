@@ -34,13 +34,14 @@ class AnomalyReviewer(Reviewer["AnomalyPipeline"]):
             "Pixels": Scored(levels, bad, good, bad.sum()),
         }
         defects, alarms = curves["Images"].at(THRESHOLDS), Scored(scores, ~defective, defective, wanted[0])
-        trade_off = {"Good passed": 1 - alarms.at(THRESHOLDS)["Recall"], "Defects caught": defects["Recall"]}
+        trade_off = {"Good passed": 1 - alarms.at(THRESHOLDS)["Recall"]} if wanted[0] else {}
+        trade_off |= {"Defects caught": defects["Recall"], "F1": defects["F1"]} if wanted[1] else {}
         return Findings(
             labels=names,
             by_label={"Images": wanted} | rates(right, counts.sum(0) - right, wanted),
             confusion=Counter({(names[true], names[given]): int(n) for (true, given), n in np.ndenumerate(counts)}),
             curves={name: curve for name, curve in curves.items() if curve.wanted},
-            trade_off=trade_off | {"F1": defects["F1"]} if wanted[1] else trade_off,
+            trade_off=trade_off,
             threshold=0.5,
             rule="An image whose anomaly_score is above the threshold is anomalous.",
         )
