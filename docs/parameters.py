@@ -1,4 +1,4 @@
-"""Writes parameters.md from the shipped templates and their dataclasses: python docs/parameters.py"""
+"""Writes parameters.md from the shipped templates and their dataclasses: python -m docs.parameters"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from otx.api.templates import TEMPLATE_FILE, shipped_folder
 PAGE = Path(__file__).with_suffix(".md")
 INTRODUCTION = """# Parameters
 
-`python docs/parameters.py` writes this page from the code. Set a parameter after the word `params`, or in a \
+`python -m docs.parameters` writes this page from the code. Set a parameter after the word `params`, or in a \
 [settings file](commands.md#settings):
 
 ```sh

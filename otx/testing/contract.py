@@ -30,6 +30,7 @@ from otx.data import load_training_data
 from otx.runtime.graphs import onnx_name, openvino_names
 from otx.runtime.saliency import ACTIVATION_MAP, CLASS_WISE, EIGEN_CAM
 from otx.testing.bench import Bench, read_json
+from otx.testing.deployment import check_package
 from otx.training.events import EpochResult, Event
 from otx.training.storage import load_checkpoint
 
@@ -148,6 +149,9 @@ class TaskContract(TrainsAndExports):
             page = (folder / "report.html").read_text(encoding="utf-8")
             rows = (folder / "mistakes.csv").read_text(encoding="utf-8").splitlines()
             assert ("<img" in page) == (len(rows) > 1)
+
+    def test_the_deployment_package_gives_the_predictions_of_otx(self, bench: Bench) -> None:
+        check_package(bench, bench.export("--dump-features"))
 
     def test_two_ranks_validate_as_one_process_does(self, bench: Bench) -> None:
         run = bench.train("two_ranks", "--processes", 2)

@@ -1,5 +1,6 @@
 """Small generated datasets, one for each kind of annotation, in the layouts that users bring."""
 
+import argparse
 from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from pathlib import Path
@@ -136,3 +137,13 @@ WRITERS: dict[TaskType, Callable[[Path], None]] = {
     TaskType.ACTION_DETECTION: write_ava,
     TaskType.VISUAL_PROMPTING: write_coco,
 }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m otx.testing.datasets", description="Draw a task's sample dataset.")
+    parser.add_argument("task", type=str.lower, choices=[task.name.lower() for task in WRITERS])
+    parser.add_argument("folder", type=Path)
+    arguments = parser.parse_args()
+    if arguments.folder.exists():
+        parser.error(f"{arguments.folder}: exists already. Name a new folder.")
+    WRITERS[TaskType[arguments.task.upper()]](arguments.folder)
