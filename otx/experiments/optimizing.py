@@ -1,6 +1,5 @@
 """`otx optimize`: an INT8 OpenVINO model that keeps its accuracy."""
 
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -99,29 +98,12 @@ def _by_training(
     resume: bool,
     progress: Listener,
 ) -> Quantized:
-    from otx.algorithms.aware_training import to_int8
-    from otx.algorithms.preparing import CHECKPOINT_FILE, Request
+    from otx.algorithms.aware_training import int8_request, to_int8
     from otx.algorithms.torch_model import TorchModel
     from otx.training.devices import Devices
 
     assert isinstance(model, TorchModel)
-    if resume and not (folder / CHECKPOINT_FILE).is_file():
-        raise InputError(
-            f"{folder / CHECKPOINT_FILE}: does not exist, so there is nothing to resume. Leave out --resume."
-        )
-    request = Request(
-        template=model.description.template,
-        settings=model.description.settings,
-        schema=model.description.schema,
-        train=train,
-        val=val,
-        folder=folder,
-        devices=Devices.chosen(gpus, processes),
-        seed=model.description.card.seed,
-        deterministic=False,
-        started=time.time(),
-        resume_from=folder / CHECKPOINT_FILE if resume else None,
-    )
+    request = int8_request(model, train, val, folder, Devices.chosen(gpus, processes), resume)
     result = to_int8(model, request, max_drop, progress, lambda: False)
     assert result is not None
     return result

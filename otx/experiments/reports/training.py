@@ -85,9 +85,14 @@ def _learning_curves(epochs: Sequence[Mapping[str, Any]], best: int) -> Section:
         "Learning curves",
         [
             chart("Validation", [overall(epoch["validation"]) for epoch in epochs]),
+            chart("Main metric on other sets", [_main_metrics(epoch.get("other_validation", {})) for epoch in epochs]),
             chart("Training loss", [epoch["losses"] for epoch in epochs]),
         ],
     )
+
+
+def _main_metrics(sets: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    return {name: next(iter(metrics.values())) for name, metrics in sets.items() if metrics}
 
 
 def experiment_sections(metrics: Mapping[str, Any]) -> list[Section]:
