@@ -149,6 +149,7 @@ class TaskContract(TrainsAndExports):
             page = (folder / "report.html").read_text(encoding="utf-8")
             rows = (folder / "mistakes.csv").read_text(encoding="utf-8").splitlines()
             assert ("<img" in page) == (len(rows) > 1)
+            assert "Curves and threshold" in page or not type(bench.pipeline).__module__.startswith("otx.")
 
     def test_the_deployment_package_gives_the_predictions_of_otx(self, bench: Bench) -> None:
         check_package(bench, bench.export("--dump-features"))

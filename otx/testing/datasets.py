@@ -1,7 +1,7 @@
 """Small generated datasets, one for each kind of annotation, in the layouts that users bring."""
 
 import argparse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,11 @@ LABELS = ("red bar", "grün")  # a space and a letter outside ASCII, which must 
 COUNTS = {"train": 12, "val": 5, "test": 4}  # five does not divide between two ranks
 _COLOURS = ((230, 40, 40), (40, 230, 40))
 
+Colours = Sequence[tuple[int, int, int]]
 Scene = tuple[str, Array, list[tuple[int, Array]]]  # a file name, pixels, and each object's label and corners
 
 
-def _scenes(subset: str) -> Iterator[Scene]:
+def _scenes(subset: str, colours: Colours = _COLOURS) -> Iterator[Scene]:
     """Images of two sizes with turned bars on them. Every fourth is empty."""
     random = np.random.default_rng(list(COUNTS).index(subset))
     for number in range(COUNTS[subset]):
@@ -32,7 +33,7 @@ def _scenes(subset: str) -> Iterator[Scene]:
         for place, label in enumerate(random.permutation(2) if number % 4 != 3 else ()):
             centre = width * (0.27 + 0.46 * place), height * random.uniform(0.35, 0.65)
             corners = cv2.boxPoints((centre, (random.uniform(26, 36), random.uniform(14, 20)), random.uniform(0, 180)))
-            cv2.fillPoly(pixels, [np.round(corners).astype(np.int32)], _COLOURS[label])
+            cv2.fillPoly(pixels, [np.round(corners).astype(np.int32)], colours[label])
             objects.append((int(label), np.round(corners)))
         yield f"{subset}_{number}.png", pixels, objects
 
@@ -41,31 +42,31 @@ def write_classes(root: Path) -> None:
     write_class_folders(root, {"train": 6, "val": 3, "test": 2}, side=48)
 
 
-def write_coco(root: Path) -> None:
+def write_coco(root: Path, labels: Sequence[str] = LABELS, colours: Colours = _COLOURS) -> None:
     for subset in COUNTS:
         images: list[dict[str, Any]] = []
         annotations: list[dict[str, Any]] = []
-        for name, pixels, objects in _scenes(subset):
+        for name, pixels, objects in _scenes(subset, colours):
             write_picture(root / "images" / subset / name, pixels)
             images.append({"id": len(images), "file_name": name, "height": pixels.shape[0], "width": pixels.shape[1]})
             for label, corners in objects:
                 box = [*corners.min(0).tolist(), *np.ptp(corners, axis=0).tolist()]
                 shape = {"bbox": box, "segmentation": [corners.ravel().tolist()], "iscrowd": 0}
                 annotations.append({"id": len(annotations), "image_id": len(images) - 1, "category_id": label} | shape)
-        categories = [{"id": number, "name": name} for number, name in enumerate(LABELS)]
+        categories = [{"id": number, "name": name} for number, name in enumerate(labels)]
         content = {"images": images, "annotations": annotations, "categories": categories}
         write_json(root / "annotations" / f"instances_{subset}.json", content)
 
 
-def write_mask_folders(root: Path) -> None:
+def write_mask_folders(root: Path, labels: Sequence[str] = LABELS, colours: Colours = _COLOURS) -> None:
     for subset in COUNTS:
-        for name, pixels, objects in _scenes(subset):
+        for name, pixels, objects in _scenes(subset, colours):
             mask = np.zeros(pixels.shape[:2], np.uint8)
             for label, corners in objects:
                 cv2.fillPoly(mask, [corners.astype(np.int32)], (label + 1,))
             write_picture(root / subset / "images" / name, pixels)
             write_picture(root / subset / "masks" / name, mask)
-        write_json(root / subset / "dataset_meta.json", {"label_map": dict(enumerate(("background", *LABELS)))})
+        write_json(root / subset / "dataset_meta.json", {"label_map": dict(enumerate(("background", *labels)))})
 
 
 def write_mvtec(root: Path) -> None:
@@ -104,14 +105,14 @@ def _moving_square(label: int, random: np.random.Generator) -> tuple[list[Array]
     return frames, np.array([x, y, x + 20, y + 20])
 
 
-def write_video_folders(root: Path) -> None:
+def write_video_folders(root: Path, labels: Sequence[str] = LABELS) -> None:
     random = np.random.default_rng(0)
     for subset, count in COUNTS.items():
         for number in range(count):
-            write_video(root / subset / LABELS[number % 2] / f"{number}.mp4", _moving_square(number % 2, random)[0])
+            write_video(root / subset / labels[number % 2] / f"{number}.mp4", _moving_square(number % 2, random)[0])
 
 
-def write_ava(root: Path) -> None:
+def write_ava(root: Path, labels: Sequence[str] = LABELS) -> None:
     random = np.random.default_rng(0)
     for subset, count in COUNTS.items():
         rows = []
@@ -120,7 +121,7 @@ def write_ava(root: Path) -> None:
             write_video(root / "videos" / f"{subset}_{number}.mp4", frames)
             rows.append([f"{subset}_{number}", 1, *(box / (96, 64, 96, 64)).round(3), 1 + number % 2, 0])
         write_bytes(root / f"ava_{subset}.csv", "".join(",".join(map(str, row)) + "\n" for row in rows).encode())
-    actions = (f'label {{\n  name: "{name}"\n  label_id: {number}\n}}\n' for number, name in enumerate(LABELS, 1))
+    actions = (f'label {{\n  name: "{name}"\n  label_id: {number}\n}}\n' for number, name in enumerate(labels, 1))
     write_bytes(root / "ava_action_list.pbtxt", "".join(actions).encode())
 
 
@@ -138,6 +139,15 @@ WRITERS: dict[TaskType, Callable[[Path], None]] = {
     TaskType.VISUAL_PROMPTING: write_coco,
 }
 
+# The manual's samples, whose names say what they show, and on which drawn predictions stand out.
+_BARS: dict[str, Any] = {"labels": ("white bar", "blue bar"), "colours": ((235, 235, 235), (90, 130, 240))}
+_MOTIONS: dict[str, Any] = {"labels": ("moves right", "moves left")}
+_SAMPLES: dict[object, dict[str, Any]] = {
+    write_coco: _BARS,
+    write_mask_folders: _BARS,
+    write_video_folders: _MOTIONS,
+    write_ava: _MOTIONS,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m otx.testing.datasets", description="Draw a task's sample dataset.")
@@ -146,4 +156,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.folder.exists():
         parser.error(f"{arguments.folder}: exists already. Name a new folder.")
-    WRITERS[TaskType[arguments.task.upper()]](arguments.folder)
+    write = WRITERS[TaskType[arguments.task.upper()]]
+    write(arguments.folder, **_SAMPLES.get(write, {}))

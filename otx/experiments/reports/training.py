@@ -85,8 +85,8 @@ def _learning_curves(epochs: Sequence[Mapping[str, Any]], best: int) -> Section:
         "Learning curves",
         [
             chart("Validation", [overall(epoch["validation"]) for epoch in epochs]),
-            chart("Main metric on other sets", [_main_metrics(epoch.get("other_validation", {})) for epoch in epochs]),
             chart("Training loss", [epoch["losses"] for epoch in epochs]),
+            chart("Main metric on other sets", [_main_metrics(epoch.get("other_validation", {})) for epoch in epochs]),
         ],
     )
 
