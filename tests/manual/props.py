@@ -25,17 +25,21 @@ def provide(text, colours):
             pixels = cv2.imread(str(file))
             cv2.imwrite(f"{name}/{number}.jpg", pixels[::-1])
 
-    def made_from(source, function, **arguments):
+    def classes(*left_out):
+        return lambda name: shutil.copytree(colours, name, ignore=shutil.ignore_patterns(*left_out))
+
+    def made_from(function, **arguments):
         def make(name):
-            provide(f"{source} photos", colours)
+            provide(" ".join(map(str, arguments.values())), colours)
             function(output=name, **arguments)
 
         return make
 
     makers = {
-        "photos": lambda name: shutil.copytree(colours, name),
-        "new_photos": loose,
-        "many": loose,
+        **dict.fromkeys(("photos", "few"), classes()),
+        "old_data": classes("青"),
+        **dict.fromkeys(("new_data", "new_classes"), classes("red one", "grün")),
+        **dict.fromkeys(("new_photos", "many", "unlabelled"), loose),
         "a.jpg": lambda name: shutil.copy(colours / "test" / "grün" / "0.png", name),
         "long.mp4": lambda name: datasets.write_video(Path(name), np.zeros((24, 64, 96, 3), np.uint8)),
         "cells": lambda name: datasets.write_coco(Path(name)),
@@ -43,9 +47,10 @@ def provide(text, colours):
         "parts": lambda name: datasets.write_mvtec(Path(name)),
         "videos": lambda name: datasets.write_video_folders(Path(name)),
         "examples": lambda name: shutil.copytree(REPO / name, name),
-        "run": made_from("", otx.train, train_data_roots="photos"),
-        "exported": made_from("run", otx.export, load_weights="run", dump_features=True),
-        "int8": made_from("exported", otx.optimize, load_weights="exported", train_data_roots="photos"),
+        "run": made_from(otx.train, train_data_roots="photos"),
+        "old_run": made_from(otx.train, train_data_roots="old_data"),
+        "exported": made_from(otx.export, load_weights="run", dump_features=True),
+        "int8": made_from(otx.optimize, load_weights="exported", train_data_roots="photos"),
     }
     text, seen = re.sub(r"(?m)(^| )#.*", "", text), set()
     for match in re.finditer(r"(?<![\w./-])\w[\w.-]*+(?! =)", text):
