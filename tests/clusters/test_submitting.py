@@ -13,7 +13,7 @@ from otx.experiments.jobs import code_copy
 from otx.experiments.jobs.settings import SlurmSettings
 from otx.experiments.jobs.submission import Submission
 from tests.clusters.commands import train_words
-from tests.support import quick
+from tests.support import python, quick
 
 
 @pytest.fixture
@@ -49,6 +49,19 @@ def test_a_dry_run_from_python_prints_nothing_itself(colours, tmp_path, capsys):
     run = otx.train("ResNet-18", train_data_roots=colours, output=tmp_path / "run", params=quick(), **options)
     assert (run.state, lines[0], capsys.readouterr().out) == ("not submitted", "#!/bin/bash", "")
     assert not any("--time" in line for line in lines)  # the partition's limit, and not submitit's five minutes
+
+
+def test_a_hosts_log_stays_open_when_the_slurm_client_loads(tmp_path):
+    code = """
+import logging, sys
+from otx.experiments.jobs.slurm import _submitit
+
+logging.basicConfig(filename=sys.argv[1], filemode="w", format="%(message)s")
+_submitit()
+logging.warning("still open")
+"""
+    python(code, tmp_path / "host.log")
+    assert (tmp_path / "host.log").read_text() == "still open\n"
 
 
 @pytest.mark.parametrize(

@@ -26,11 +26,25 @@ _EACH_NODES_OWN = ("/tmp", "/var/tmp", "/dev/shm", "/run")
 _OURS = ("nodes", "ntasks", "ntasks_per_node", "time", "output", "error", "array", "wrap")
 _OF_THE_SITE = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 _PATIENCE_SECONDS = 120
+_LOG_LEVEL = "SUBMITIT_LOG_LEVEL"
+
+
+def _submitit() -> Any:
+    """Unless told otherwise, importing it configures logging, which closes every handler of the host."""
+    stated = os.environ.get(_LOG_LEVEL)
+    os.environ[_LOG_LEVEL] = "NOCONFIG"
+    try:
+        return needed("submitit", "slurm")
+    finally:
+        if stated is None:
+            del os.environ[_LOG_LEVEL]
+        else:
+            os.environ[_LOG_LEVEL] = stated
 
 
 class Slurm(Backend):
     def describe(self) -> str:
-        slurm = needed("submitit.slurm.slurm", "slurm")
+        slurm = _submitit().slurm.slurm
         command = f"{self._python} -u -m submitit.core._submit {shlex.quote(str(self.job.folder))}"
         # An executor would refuse to exist on a machine without Slurm.
         return slurm._make_sbatch_string(command, self.job.folder, **self._parameters())
@@ -47,7 +61,7 @@ class Slurm(Backend):
             )
 
     def submit(self) -> str:
-        submitit = needed("submitit", "slurm")
+        submitit = _submitit()
 
         class Executor(submitit.SlurmExecutor):  # type: ignore[name-defined]
             def _make_submission_command(self, script: Path) -> list[str]:
