@@ -5,7 +5,7 @@ from typing import Any
 import otx
 from otx.cli.parsing import Parser
 from otx.cli.terminal import Terminal
-from otx.runtime.machine import keep_freed_memory
+from otx.runtime.machine import tune_process
 
 
 def add_arguments(parser: Parser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: dict[str, Any], terminal: Terminal) -> None:
-    keep_freed_memory()
+    tune_process()
     result = otx.quickstart(**arguments, progress=terminal.progress)
     terminal.table(
         [f"On {result['subset']}", "torch", "INT8"],

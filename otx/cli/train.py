@@ -6,7 +6,7 @@ import otx
 from otx.cli import cluster, flags
 from otx.cli.parsing import Parser
 from otx.cli.terminal import Terminal
-from otx.runtime.machine import keep_freed_memory
+from otx.runtime.machine import tune_process
 
 if TYPE_CHECKING:
     from otx.experiments.outputs import Run
@@ -52,7 +52,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: dict[str, Any], terminal: Terminal) -> int | None:
-    keep_freed_memory()
+    tune_process()
     arguments |= cluster.callbacks(terminal)
     result = otx.train(**arguments, progress=terminal.progress, started=terminal.started, command=terminal.words)
     if (status := cluster.show(result, terminal)) is None:

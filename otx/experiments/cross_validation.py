@@ -23,7 +23,7 @@ from otx.experiments.stages import FOLDS_FILE, read_stage, stamp_of, write_stage
 from otx.runtime.files import replacing, write_csv
 from otx.runtime.items import Item
 from otx.runtime.records import FORMAT_VERSION
-from otx.runtime.results import PictureNames, write_picture
+from otx.runtime.results import PictureNames, write_mask
 from otx.training.devices import Devices
 from otx.training.events import Listener, Progress
 from otx.training.launch import launch
@@ -94,8 +94,7 @@ class FoldWork:
                 if (mask := record.get("mask")) is not None:
                     inside = replace(item, name=Path(item.name).name)  # its path may lead out of the folder
                     record["mask"] = f"{folder.name}/masks/{names.new(inside, suffix='.png')}"
-                    depth = np.uint8 if len(model.labels) <= 256 else np.uint16
-                    write_picture(folder.parent / record["mask"], mask.astype(depth))
+                    write_mask(folder.parent / record["mask"], mask, model.labels)
                 file.write(json.dumps(record).encode() + b"\n")
         scores = pipeline.score(self.fold.held_out, condensed)
         return {name: float(value) for name, value in scores.items()}, model.labels

@@ -8,10 +8,11 @@ from typing import Any
 import cv2
 
 from otx.api.errors import InputError
-from otx.experiments.inputs import InputPass, PictureNames, write_picture
+from otx.experiments.inputs import InputPass
 from otx.experiments.models import command_model
 from otx.experiments.outputs import PathLike, check_writable, output_folder
 from otx.experiments.workspace import Workspace
+from otx.runtime.results import PictureNames, write_picture
 from otx.runtime.saliency import CLASS_WISE, chosen_maps, coloured, parse_method
 from otx.training.events import Listener, ignore
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from otx.experiments.inputs import write_picture
 from otx.runtime.items import Array
+from otx.runtime.results import write_picture
 
 SHAPES = {"disc": 32, "square": 4, "triangle": 3}  # by the number of corners
 

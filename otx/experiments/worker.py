@@ -21,7 +21,7 @@ from otx.api.plugins import add_code_directory
 from otx.api.utils.secrets import redacted
 from otx.experiments.outputs import logging_to
 from otx.experiments.side_by_side import CANCEL, MESSAGES, WORK
-from otx.runtime.machine import keep_freed_memory
+from otx.runtime.machine import tune_process
 from otx.training.devices import Devices
 from otx.training.events import EpochResult, Event, Listener
 from otx.training.signals import handling_signals
@@ -81,7 +81,7 @@ def serve() -> None:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
+    tune_process()
     logging.getLogger("otx").setLevel(logging.INFO)
     with suppress(OSError):  # when memory runs out, Linux should end this process and not the one that searches
         Path("/proc/self/oom_score_adj").write_text("800")

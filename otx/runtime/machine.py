@@ -21,7 +21,7 @@ def usable_cpus() -> int:
         return cores
 
 
-def keep_freed_memory() -> None:
+def tune_process() -> None:
     """This affects the whole process, so only the programs of otx call it, never the library."""
     # The collector would walk the million objects of torch many times while they are imported, and again at exit.
     gc.set_threshold(50_000)

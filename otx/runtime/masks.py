@@ -25,6 +25,24 @@ def encode_window(mask: Array, left: int, top: int, height: int, width: int) -> 
     return from_runs(np.diff(edges, prepend=0, append=height * width).tolist(), height, width)
 
 
+def from_grid(grid: Array, level: float, step: Array, origin: Array, box: Sequence[int], size: Sequence[int]) -> Rle:
+    """Where a coarse grid exceeds a level, computed only within a box of an image of this height and width.
+
+    The grid's corner lies at `origin`, and one pixel of the image spans `step` of its cells, each along x and y.
+    """
+    x1, y1, x2, y2 = box
+    if x2 <= x1 or y2 <= y1:
+        return empty(*size)
+    to_grid = np.column_stack([np.diag(step), (np.array([x1, y1]) + 0.5 - origin) * step - 0.5])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    values = cv2.warpAffine(grid, to_grid, (x2 - x1, y2 - y1), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    return encode_window(values > level, x1, y1, *size)
+
+
+def empty(height: int, width: int) -> Rle:
+    return from_runs([height * width], height, width)
+
+
 def from_runs(lengths: Sequence[int], height: int, width: int) -> Rle:
     """From uncompressed RLE: the lengths of alternating runs down the columns, background first."""
     runs: Any = {"size": [height, width], "counts": lengths}
@@ -36,7 +54,7 @@ def from_polygons(polygons: Sequence[Any], height: int, width: int) -> Rle:
     outlines = [np.asarray(polygon, np.float64).ravel().tolist() for polygon in polygons]
     outlines = [outline for outline in outlines if len(outline) >= 6]
     if not outlines:
-        return from_runs([height * width], height, width)
+        return empty(height, width)
     return union(coco.frPyObjects(outlines, height, width))
 
 

@@ -113,7 +113,7 @@ class PromptingPipeline(Pipeline):
         if "prompts" in found.tallies:  # an object is judged by the answer to its own prompt
             dice *= np.arange(len(truth))[:, None] == found.tallies["prompts"]
         pixels = np.zeros((len(self.labels), 3), np.int64)
-        nothing = masks.from_runs([item.height * item.width], item.height, item.width)
+        nothing = masks.empty(item.height, item.width)
         for label in {*truth.labels.tolist(), *drawn.labels.tolist()}:
             one, other = (masks.union([nothing, *(rows[rows.labels == label].masks or [])]) for rows in (truth, drawn))
             pixels[label] = masks.shared_area(one, other), masks.area(one), masks.area(other)
@@ -232,10 +232,9 @@ def _pasted(logits: Array, view: View) -> Rle:
     left, top, columns, rows = cv2.boundingRect((logits > 0).view(np.uint8))
     step = view.zoom / MASK_STRIDE
     around = np.array([[left - 1, top - 1], [left + columns + 1, top + rows + 1]]) / step
-    x1, y1, x2, y2 = np.rint(around).clip(0, (width, height)).astype(int).ravel().tolist()
-    if not columns or x2 <= x1 or y2 <= y1:
-        return masks.from_runs([height * width], height, width)
-    to_grid = np.column_stack([np.diag(step), (np.array([x1, y1]) + 0.5) * step - 0.5])
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    inside = cv2.warpAffine(logits, to_grid, (x2 - x1, y2 - y1), flags=flags, borderMode=cv2.BORDER_REPLICATE) > 0
-    return masks.encode_window(inside, x1, y1, height, width)
+    within = np.rint(around).clip(0, (width, height)).astype(int).ravel().tolist()
+    return (
+        masks.from_grid(logits, 0, step, np.zeros(2), within, (height, width))
+        if columns
+        else masks.empty(height, width)
+    )

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -82,8 +82,7 @@ class Query:
                 if (mask := record.get("mask")) is not None:
                     record["mask"] = f"{MASKS_FOLDER}/{names.new(answer[0], suffix='.png')}"
                     check_writable(folder, [record["mask"]], force)
-                    depth = np.uint8 if len(self.labels) <= 256 else np.uint16
-                    write_picture(folder / record["mask"], mask.astype(depth))
+                    write_mask(folder / record["mask"], mask, self.labels)
                 file.write((b",\n" if count > 1 else b"\n") + _json(record))
                 yield answer
             file.write(b'\n], "skipped": %s}\n' % _json(sorted(self._tally.skipped)))
@@ -113,6 +112,10 @@ def write_picture(path: Path, pixels: Array) -> None:
     """Write RGB or one-channel pixels in the format that the suffix names."""
     _, encoded = cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)
     write_bytes(path, encoded.tobytes())
+
+
+def write_mask(path: Path, indices: Array, labels: Sequence[str]) -> None:
+    write_picture(path, indices.astype(np.uint8 if len(labels) <= 256 else np.uint16))
 
 
 def _json(value: Any) -> bytes:

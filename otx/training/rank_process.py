@@ -12,7 +12,7 @@ from typing import Any
 from torch import distributed
 
 from otx.api.errors import InputError, OTXError
-from otx.runtime.machine import keep_freed_memory
+from otx.runtime.machine import tune_process
 from otx.training import rank_life
 from otx.training.local_ranks import EVENTS, JOB, SETUP
 from otx.training.loop import run_job
@@ -68,7 +68,7 @@ def failure_of(error: Exception) -> Failure:
 
 def main(folder: Path) -> None:
     rank_life.begin(folder)
-    keep_freed_memory()
+    tune_process()
     failure = None
     try:
         train_as_rank(folder)

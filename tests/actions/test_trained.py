@@ -19,7 +19,7 @@ from otx.api.entities.subset import Subset
 from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
 from otx.data import check_data
-from otx.experiments.inputs import write_picture
+from otx.runtime.results import write_picture
 from otx.runtime.video import Video
 from otx.testing.bench import Bench
 from otx.testing.datasets import LABELS, write_video, write_video_folders

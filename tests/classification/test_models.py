@@ -14,7 +14,7 @@ from otx.algorithms.classification.network import PooledBackbone
 from otx.algorithms.parameters import ModelParameters
 from otx.api.errors import InputError
 from otx.api.utils.image_files import read_image
-from otx.experiments.inputs import write_picture
+from otx.runtime.results import write_picture
 from tests.support import SHARED, needs_shared, quick, read_json
 
 HIERARCHY = {"kind": ["warm", "cold"], "shade of warm": ["red", "amber"], "mark": ["striped"]}

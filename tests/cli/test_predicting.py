@@ -9,8 +9,8 @@ from PIL import Image
 import otx
 from otx.api.errors import InputError
 from otx.cli.terminal import plain
-from otx.experiments.inputs import PictureNames
 from otx.runtime.items import Item
+from otx.runtime.results import PictureNames
 from tests.support import read_json
 
 

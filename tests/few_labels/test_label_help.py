@@ -12,7 +12,6 @@ import otx
 from otx.api.entities.task_type import TaskType
 from otx.data import check_data
 from otx.experiments.annotation_files import with_shapes, writer_for
-from otx.experiments.inputs import write_picture
 from otx.experiments.label_ranking import LabelRanking
 from otx.experiments.outputs import write_files
 from otx.runtime import masks
@@ -21,6 +20,7 @@ from otx.runtime.items import IGNORED, Annotations, Item, Prediction
 from otx.runtime.labelling.pixels import PixelLabeller
 from otx.runtime.objects.detection import DetectionPipeline
 from otx.runtime.records import prediction_record
+from otx.runtime.results import write_picture
 from otx.testing.datasets import LABELS
 from tests.support import as_words, quick, read_json
 

@@ -10,9 +10,9 @@ import torch
 import otx
 from otx.algorithms.pretrained import pretrained_file
 from otx.algorithms.transformers_library import quiet
-from otx.experiments.inputs import write_picture
 from otx.experiments.samples import background
 from otx.runtime import masks
+from otx.runtime.results import write_picture
 from tests.support import read_json
 
 DISCS = [(50, 60), (190, 130)]

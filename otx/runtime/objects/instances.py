@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import cv2
 import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
@@ -51,11 +50,6 @@ def as_mask_rcnn(info: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pasted(grid: Array, box: Array, window: Array, item: Item) -> Rle:
-    x1, y1, x2, y2 = clipped(np.rint(box).astype(int), window).tolist()
-    if x2 <= x1 or y2 <= y1:
-        return masks.from_runs([item.height * item.width], item.height, item.width)
+    within = clipped(np.rint(box).astype(int), window).tolist()
     step = grid.shape[::-1] / (box[2:] - box[:2])
-    to_grid = np.column_stack([np.diag(step), (np.array([x1, y1]) + 0.5 - box[:2]) * step - 0.5])
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    inside = cv2.warpAffine(grid, to_grid, (x2 - x1, y2 - y1), flags=flags, borderMode=cv2.BORDER_REPLICATE) > 0.5
-    return masks.encode_window(inside, x1, y1, item.height, item.width)
+    return masks.from_grid(grid, 0.5, step, box[:2], within, (item.height, item.width))
