@@ -24,7 +24,7 @@ TRASHNET, BCCD, DUBAI, MULTILABEL = (DATA / name for name in ("trashnet", "bccd"
 SEEDS = [int(seed) for seed in os.environ.get("OTX_SEEDS", "0,1,2").split(",")]
 SCORED = os.environ.get("OTX_SCORE_ON", "test")
 CLASSIFIER, DEFAULT_CLASSIFIER = "classification-resnet18", "classification-dinov2-small"
-SEMI_SECONDS = 120
+SEMI_SECONDS = 150
 HEAD_ONLY = {"learning_parameters.num_iters": 1}
 UNTIL_TIME_IS_UP = {"learning_parameters.num_iters": 1000, "learning_parameters.enable_early_stopping": False}
 
@@ -102,6 +102,7 @@ def few_patches(target: Path, seed: int) -> None:
 def semi_supervised(
     output: Path, seed: int, template: str, sample: Callable[[Path, int], None], pool: Path, scored: Path, **params: Any
 ) -> Figures:
+    """Inputs are small, so that one core has the time for several passes over the unlabelled images."""
     sample(output / "data", seed)
     words = {"train_data_roots": output / "data", "params": UNTIL_TIME_IS_UP | params, "time_budget": SEMI_SECONDS}
     train = partial(otx.train, template, seed=seed, **words)
@@ -111,13 +112,13 @@ def semi_supervised(
 
 
 def semi_trashnet(output: Path, targets: Targets) -> None:
-    """At a small input, so that one core has the time for two passes over the unlabelled images."""
     case = {"sample": few_photos, "pool": TRASHNET / "train", "scored": TRASHNET / SCORED, "model.input_scale": 112}
     over_seeds(output, targets, partial(semi_supervised, template=DEFAULT_CLASSIFIER, **case), gain=0.05)
 
 
 def semi_bccd(output: Path, targets: Targets) -> None:
     case = {"sample": few_smears, "pool": BCCD / "images" / "train", "scored": BCCD / "images" / SCORED}
+    case["model.input_scale"] = 224
     over_seeds(output, targets, partial(semi_supervised, template="detection-resnet18", **case), gain=0.02)
 
 

@@ -232,6 +232,8 @@ def _pasted(logits: Array, view: View) -> Rle:
     left, top, columns, rows = cv2.boundingRect((logits > 0).view(np.uint8))
     step = view.zoom / MASK_STRIDE
     around = np.array([[left - 1, top - 1], [left + columns + 1, top + rows + 1]]) / step
+    if not columns:
+        return masks.empty(height, width)
     within = np.rint(around).clip(0, (width, height)).astype(int).ravel().tolist()
     return (
         masks.from_grid(logits, 0, step, np.zeros(2), within, (height, width))
