@@ -235,8 +235,4 @@ def _pasted(logits: Array, view: View) -> Rle:
     if not columns:
         return masks.empty(height, width)
     within = np.rint(around).clip(0, (width, height)).astype(int).ravel().tolist()
-    return (
-        masks.from_grid(logits, 0, step, np.zeros(2), within, (height, width))
-        if columns
-        else masks.empty(height, width)
-    )
+    return masks.from_grid(logits, 0, step, np.zeros(2), within, (height, width))
