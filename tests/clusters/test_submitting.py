@@ -100,7 +100,7 @@ def test_a_mark_that_no_test_has(submit, tmp_path):
     submit("slurm", "", "--extra-code-directory", "code", "--pytest-mark", "gpu").assert_refused("has no test", "gpu")
 
 
-@pytest.mark.parametrize(("backend", "module"), [("slurm", "submitit.slurm.slurm"), ("ray", "ray.job_submission")])
+@pytest.mark.parametrize(("backend", "module"), [("slurm", "submitit"), ("ray", "ray.job_submission")])
 def test_a_missing_extra(submit, monkeypatch, backend, module):
     monkeypatch.setitem(sys.modules, module, None)
     submit(backend, "").assert_refused(f'pip install ".[{backend}]"')

@@ -34,7 +34,8 @@ def test_a_pth_is_trained_with_quantizers_and_runs_in_int8(template, tmp_path):
     words = {"train_data_roots": bench.data, "max_drop": 0.3, "params": BRIEF}
     result = otx.optimize(load_weights=bench.run, output=tmp_path / "int8", **words)
     assert result.metrics["recipe"] == quantize.TRAINED.name and runs_in_int8(result)
-    assert sorted(file.suffix for file in result.output.iterdir()) == [".bin", *[".json"] * 4, ".xml"]
+    suffixes = sorted(file.suffix for file in result.output.iterdir())
+    assert suffixes == [".bin", ".csv", ".html", *[".json"] * 4, ".xml"]
 
 
 def test_an_interrupted_run_resumes_on_two_ranks(colour_run, colours, tmp_path):
