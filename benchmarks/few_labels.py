@@ -148,6 +148,8 @@ def incremental(output: Path, targets: Targets) -> None:
 
 
 def self_supervised(output: Path, targets: Targets) -> None:
+    """As a control, a head is also fitted on the backbone as it was."""
+
     def measure(output: Path, seed: int) -> Figures:
         few_patches(output / "data", seed)
         words = {"train_data_roots": MULTILABEL / "images" / "train", "train_type": "Selfsupervised", "time_budget": 45}
@@ -156,8 +158,9 @@ def self_supervised(output: Path, targets: Targets) -> None:
         adapted = train(load_weights=backbone, output=output / "adapted", params=HEAD_ONLY)
         seconds = backbone.metrics["seconds"] + adapted.metrics["seconds"]
         plain = train(output=output / "plain", params=UNTIL_TIME_IS_UP, time_budget=seconds)
-        before, after = (scores(run, MULTILABEL / "images" / SCORED)["mAP"] for run in (plain, adapted))
-        return {"supervised": before, "adapted": after, "gain": after - before}
+        runs = {"supervised": plain, "adapted": adapted, "head alone": train(output=output / "head", params=HEAD_ONLY)}
+        found = {name: scores(run, MULTILABEL / "images" / SCORED)["mAP"] for name, run in runs.items()}
+        return found | {"gain": found["adapted"] - found["supervised"]}
 
     over_seeds(output, targets, measure, gain=0)
 
