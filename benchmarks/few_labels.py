@@ -118,7 +118,7 @@ def semi_trashnet(output: Path, targets: Targets) -> None:
 
 def semi_bccd(output: Path, targets: Targets) -> None:
     case = {"sample": few_smears, "pool": BCCD / "images" / "train", "scored": BCCD / "images" / SCORED}
-    case["model.input_scale"] = 224
+    case["learning_parameters.input_size"] = "192x256"
     over_seeds(output, targets, partial(semi_supervised, template="detection-resnet18", **case), gain=0.02)
 
 

@@ -39,7 +39,8 @@ def trashnet(output: Path, targets: Targets) -> None:
 
 
 def bccd(output: Path, targets: Targets) -> None:
-    params = ("--model.input_scale", 192, "--learning_parameters.num_iters", 8, "--learning_parameters.head_steps", 150)
+    params = ("--learning_parameters.input_size", "160x224", "--learning_parameters.num_iters", 6)
+    params += ("--learning_parameters.head_steps", 150)
     recovery(output, targets, "detection-resnet18", DATA / "bccd", *params)
 
 
