@@ -24,11 +24,11 @@ TRASHNET, BCCD, DUBAI, MULTILABEL = (DATA / name for name in ("trashnet", "bccd"
 SEEDS = [int(seed) for seed in os.environ.get("OTX_SEEDS", "0,1,2").split(",")]
 SCORED = os.environ.get("OTX_SCORE_ON", "test")
 CLASSIFIER, DEFAULT_CLASSIFIER = "classification-resnet18", "classification-dinov2-small"
-SEMI_SECONDS = 150
 HEAD_ONLY = {"learning_parameters.num_iters": 1}
 UNTIL_TIME_IS_UP = {"learning_parameters.num_iters": 1000, "learning_parameters.enable_early_stopping": False}
 
 Figures = dict[str, float]
+Sample = Callable[[Path, int], None]  # writes the few labelled images of a seed into a folder
 
 
 def over_seeds(output: Path, targets: Targets, measure: Callable[[Path, int], Figures], **least: float) -> None:
@@ -99,32 +99,32 @@ def few_patches(target: Path, seed: int) -> None:
         (target / "annotations" / f"{subset}.json").write_text(json.dumps(content | {"items": items}))
 
 
-def semi_supervised(
-    output: Path, seed: int, template: str, sample: Callable[[Path, int], None], pool: Path, scored: Path, **params: Any
-) -> Figures:
-    """Inputs are small, so that one core has the time for several passes over the unlabelled images."""
+def semi_supervised(sample: Sample, pool: Path, scored: Path, output: Path, seed: int, **words: Any) -> Figures:
+    """The time lets one core make several passes over the unlabelled images."""
     sample(output / "data", seed)
-    words = {"train_data_roots": output / "data", "params": UNTIL_TIME_IS_UP | params, "time_budget": SEMI_SECONDS}
-    train = partial(otx.train, template, seed=seed, **words)
+    words["params"] = UNTIL_TIME_IS_UP | words.get("params", {})
+    train = partial(otx.train, train_data_roots=output / "data", seed=seed, **words)
     runs = train(output=output / "supervised"), train(output=output / "semi", unlabeled_data_roots=pool)
     supervised, semi = (next(iter(scores(run, scored).values())) for run in runs)
     return {"supervised": supervised, "semi-supervised": semi, "gain": semi - supervised}
 
 
 def semi_trashnet(output: Path, targets: Targets) -> None:
-    case = {"sample": few_photos, "pool": TRASHNET / "train", "scored": TRASHNET / SCORED, "model.input_scale": 112}
-    over_seeds(output, targets, partial(semi_supervised, template=DEFAULT_CLASSIFIER, **case), gain=0.05)
+    words = {"template": DEFAULT_CLASSIFIER, "time_budget": 120, "params": {"model.input_scale": 112}}
+    measure = partial(semi_supervised, few_photos, TRASHNET / "train", TRASHNET / SCORED, **words)
+    over_seeds(output, targets, measure, gain=0.05)
 
 
 def semi_bccd(output: Path, targets: Targets) -> None:
-    case = {"sample": few_smears, "pool": BCCD / "images" / "train", "scored": BCCD / "images" / SCORED}
-    case["learning_parameters.input_size"] = "192x256"
-    over_seeds(output, targets, partial(semi_supervised, template="detection-resnet18", **case), gain=0.02)
+    words = {"template": "detection-resnet18", "time_budget": 240}
+    measure = partial(semi_supervised, few_smears, BCCD / "images" / "train", BCCD / "images" / SCORED, **words)
+    over_seeds(output, targets, measure, gain=0.02)
 
 
 def semi_dubai(output: Path, targets: Targets) -> None:
-    case = {"sample": few_scenes, "pool": DUBAI / "train" / "images", "scored": DUBAI / SCORED}
-    over_seeds(output, targets, partial(semi_supervised, template="segmentation-resnet18", **case), gain=0.02)
+    words = {"template": "segmentation-resnet18", "time_budget": 150}
+    measure = partial(semi_supervised, few_scenes, DUBAI / "train" / "images", DUBAI / SCORED, **words)
+    over_seeds(output, targets, measure, gain=0.02)
 
 
 def incremental(output: Path, targets: Targets) -> None:

@@ -39,8 +39,8 @@ def trashnet(output: Path, targets: Targets) -> None:
 
 
 def bccd(output: Path, targets: Targets) -> None:
-    params = ("--learning_parameters.input_size", "160x224", "--learning_parameters.num_iters", 6)
-    params += ("--learning_parameters.head_steps", 150)
+    params = ("--learning_parameters.num_iters", 4, "--learning_parameters.head_steps", 150)
+    params += ("--learning_parameters.train_fraction", 0.4)
     recovery(output, targets, "detection-resnet18", DATA / "bccd", *params)
 
 
