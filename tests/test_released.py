@@ -12,7 +12,7 @@ import otx
 from otx.testing.datasets import write_coco
 from tests.support import REPO, python, quick, read_json
 
-RELEASES = ["4baaec4"]
+RELEASES = {"4baaec4": ["classification", "detection"], "cceadd0": ["classification", "segmentation"]}
 STORE = """
 import json, pathlib, sys
 import otx
@@ -33,7 +33,7 @@ def test_weights_exports_and_checkpoints_of_a_release_still_work(commit, colours
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(tmp_path / "old", filter="data")
     write_coco(tmp_path / "bars")
-    data = {"classification-resnet18": colours, "detection-resnet18": tmp_path / "bars"}
+    data = {f"{task}-resnet18": colours if task == "classification" else tmp_path / "bars" for task in RELEASES[commit]}
     jobs = {name: (str(root), str(tmp_path / name), quick()) for name, root in data.items()}
     python(STORE, json.dumps(jobs), cwd=tmp_path / "old", env=os.environ | {"PYTHONPATH": ""})
     for name, root in data.items():
@@ -41,6 +41,6 @@ def test_weights_exports_and_checkpoints_of_a_release_still_work(commit, colours
         stored = read_json(run / "performance.json")
         exported = otx.eval(load_weights=run / "export", **scoring)
         assert {metric: exported[metric] for metric in stored} == pytest.approx(stored, abs=0.005)
-        metric = "AP50" if "AP50" in stored else "Accuracy"
+        metric = "AP50" if "AP50" in stored else next(iter(stored))
         assert otx.eval(load_weights=run, **scoring)[metric] >= stored[metric] - 0.02
         assert len(otx.train(resume_from=run, params={"learning_parameters.num_iters": 3}).metrics["epochs"]) == 3

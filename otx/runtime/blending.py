@@ -61,8 +61,7 @@ class Mosaic:
         saliency = np.zeros((self.classes - 1, len(rows), len(columns)), np.float32)
         for top, left, block in self._blocks(probabilities()):
             bottom, right = top + block.shape[1], left + block.shape[2]
-            indices[top:bottom, left:right] = block.argmax(0)
-            confidence[top:bottom, left:right] = block.max(0)
+            confidence[top:bottom, left:right] = _winners(block, indices[top:bottom, left:right])
             if vectors:
                 down, across = slice(*rows.searchsorted([top, bottom])), slice(*columns.searchsorted([left, right]))
                 saliency[:, down, across] = block[1:, rows[down, None] - top, columns[across] - left]
@@ -100,3 +99,11 @@ class Mosaic:
         if (self.size == self.image_size).all():
             return canvas
         return cv2.resize(canvas, self.image_size[::-1].tolist(), interpolation=cv2.INTER_NEAREST)
+
+
+def _winners(probabilities: Array, indices: Array) -> Array:
+    """Each pixel's highest probability. Its class goes into `indices`: `argmax` is slow across the first axis."""
+    highest = probabilities.max(0)
+    for index in reversed(range(len(probabilities))):
+        np.copyto(indices, index, where=probabilities[index] == highest)
+    return highest
