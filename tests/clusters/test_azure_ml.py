@@ -135,7 +135,7 @@ def test_a_job_fails_and_is_recovered_on_other_mounts_and_its_results_come_back(
 
 def test_what_is_refused_before_submission(submit, service):
     submit(compute="", workspace="").assert_refused("azureml.workspace, azureml.compute")
-    submit(image="azureml:no-version").assert_refused("schema refuses")
+    submit(image="azureml:not/an-id").assert_refused("schema refuses")
     submit("--num-nodes", 3).assert_refused("at most 2 nodes")
     submit("--num-nodes", 2, "--cross-validation", 2).assert_refused("cannot spread")
     service.compute.get.side_effect = ml.exceptions.MlException("no such compute", no_personal_data_message="")
