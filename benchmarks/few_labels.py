@@ -122,7 +122,7 @@ def semi_bccd(output: Path, targets: Targets) -> None:
 
 
 def semi_dubai(output: Path, targets: Targets) -> None:
-    words = {"template": "segmentation-resnet18", "time_budget": 150}
+    words = {"template": "segmentation-resnet18", "time_budget": 240}
     measure = partial(semi_supervised, few_scenes, DUBAI / "train" / "images", DUBAI / SCORED, **words)
     over_seeds(output, targets, measure, gain=0.02)
 

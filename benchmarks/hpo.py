@@ -1,6 +1,6 @@
 """A search from a step size that is 100 times off: python -m benchmarks.hpo OUTPUT [PART ...]
 
-Images are smaller and epochs fewer than the templates' own, so that the six trainings of a part take minutes.
+Epochs are fewer and shorter than the templates' own, so that a part's five commands take minutes.
 """
 
 import json
@@ -34,13 +34,14 @@ def recovery(output: Path, targets: Targets, template: str, data: Path, *params:
 
 
 def trashnet(output: Path, targets: Targets) -> None:
-    params = ("--model.input_scale", 128, "--learning_parameters.num_iters", 8)
+    params = ("--model.input_scale", 96, "--learning_parameters.num_iters", 5)
+    params += ("--learning_parameters.train_fraction", 0.6)
     recovery(output, targets, "classification-resnet18", DATA / "trashnet", *params)
 
 
 def bccd(output: Path, targets: Targets) -> None:
     params = ("--learning_parameters.num_iters", 4, "--learning_parameters.head_steps", 150)
-    params += ("--learning_parameters.train_fraction", 0.4)
+    params += ("--learning_parameters.train_fraction", 0.4, "--learning_parameters.val_fraction", 0.5)
     recovery(output, targets, "detection-resnet18", DATA / "bccd", *params)
 
 
