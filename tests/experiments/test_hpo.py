@@ -101,7 +101,7 @@ def test_what_trials_share_changes_no_weight(colours, tmp_path):
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.floats(-4.5, -2.5), st.floats(-2.2, 2.2))
 def test_a_few_trials_find_a_step_size_that_was_decades_away(peak, distance):
-    study = Study(RATES, {RATE: 10 ** (peak + distance)}, [], seed=0)
+    study = Study(RATES, {RATE: 10 ** (peak + distance)}, [], seed=0, defaults={})
     for _ in range(7):
         trial = study.propose()
         study.report(trial, 1, 1 - 0.2 * abs(math.log10(trial.params[RATE]) - peak))
@@ -109,9 +109,15 @@ def test_a_few_trials_find_a_step_size_that_was_decades_away(peak, distance):
     assert abs(math.log10(study.best.params[RATE]) - peak) < 0.25
 
 
+@pytest.mark.parametrize(("default", "second"), [(5e-4, 5e-4), (0.05, 0.00625), (7.0, 0.00625)])
+def test_the_templates_value_is_tried_second_if_it_is_new_and_in_the_space(default, second):
+    study = Study(RATES, {RATE: 0.05}, [], seed=0, defaults={RATE: default})
+    assert [study.propose().params[RATE] for _ in range(2)] == [0.05, second]
+
+
 @pytest.mark.parametrize(("mode", "score", "goes_on"), [("max", 0.5, False), ("max", 0.79, True), ("min", 0.5, True)])
 def test_only_a_trial_that_is_clearly_behind_is_pruned(mode, score, goes_on):
-    study = Study(replace(RATES, mode=mode), {RATE: 1e-3}, [], seed=0)
+    study = Study(replace(RATES, mode=mode), {RATE: 1e-3}, [], seed=0, defaults={})
     first = study.propose()
     study.report(first, 2, 0.8)
     study.finish(first, COMPLETE)

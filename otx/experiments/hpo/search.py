@@ -62,8 +62,11 @@ class Search:
         trials = [Trial(**entry) for entry in stored.get("trials", ()) if entry["state"] != RUNNING]
         if all(trial.state == FAILED for trial in trials):  # whatever ailed them all may have been mended
             trials = []
-        start = {name: declared(request.settings)[name].value for name in space.ranges}
-        self.study = Study(space, start, trials, request.seed)
+        start, defaults = (
+            {name: declared(settings)[name].value for name in space.ranges}
+            for settings in (request.settings, request.template.default_settings())
+        )
+        self.study = Study(space, start, trials, request.seed, defaults)
         self.training_seconds: float | None = stored.get("training_seconds")
         self.head_seconds: float = stored.get("head_seconds", 0.0)
         self.shares_head = all(name.removeprefix(_LOOP) in _AFTER_HEAD for name in space.ranges)
@@ -124,6 +127,7 @@ class Search:
         loop = replace(loop, num_iters=min(loop.num_iters, self.space.maximum_resource or loop.num_iters))
         if self.training_seconds:
             share = (self.budget - self.training_seconds) * slots / _FEWEST_TRIALS
+            share = math.inf if self._runs_whole(trial) else share
             # The head's time is on a trial's own clock, but costs the search nothing once it is shared.
             left = self.budget - self.seconds + (self.head_seconds if head and head.is_file() else 0)
             limit = min(self.head_seconds + share, left, loop.time_budget or math.inf)
@@ -142,7 +146,11 @@ class Search:
             return True
         if not trial.epochs and self.training_seconds:
             self._quickest_epoch = min(self._quickest_epoch, self.seconds - self._started[trial.number][1])
-        return self.study.report(trial, epoch.epoch, score) or self.training_seconds is None
+        return self.study.report(trial, epoch.epoch, score) or self._runs_whole(trial)
+
+    def _runs_whole(self, trial: Trial) -> bool:
+        """A good step size falls behind before it gains, so a short trial would reject even the template's own."""
+        return self.training_seconds is None or trial.params == self.study.defaults
 
     def _finish(self, number: int, outcome: Outcome, pool: Pool) -> None:
         trial, began = self._started.pop(number)

@@ -34,8 +34,12 @@ class Trial:
 class Study:
     """Optuna's study is in memory. `trials` is what is stored, and it can rebuild that."""
 
-    def __init__(self, space: SearchSpace, start: Mapping[str, Any], trials: list[Trial], seed: int) -> None:
+    def __init__(
+        self, space: SearchSpace, start: Mapping[str, Any], trials: list[Trial], seed: int, defaults: Mapping[str, Any]
+    ) -> None:
         self.space, self.start, self.trials = space, dict(start), trials
+        held = {name: value for name, value in defaults.items() if space.ranges[name].holds(value)}
+        self.defaults = self.start | held  # the template's values, as far as the space allows them
         sampler = optuna.samplers.TPESampler(n_startup_trials=4, seed=(seed + len(trials)) % 2**32)
         pruner = optuna.pruners.MedianPruner(n_startup_trials=1, n_warmup_steps=space.minimum_resource)
         announcer, quiet = logging.getLogger("optuna.storages._in_memory"), logging.Filter("nothing")
@@ -98,12 +102,13 @@ class Study:
         self._study.enqueue_trial(inside)
         return self._study.ask({name: self.space.ranges[name].distribution for name in inside})
 
-    def _probes(self) -> Iterator[tuple[float, dict[str, Any]]]:
-        """The starting values, then a walk along the step size from the best so far.
+    def _probes(self) -> Iterator[tuple[float | None, dict[str, Any]]]:
+        """The starting values, the template's, then a walk along the step size from the best so far.
 
         The usual budget allows a handful of trials. Drawn at random from seven decades, most would be useless.
         """
         yield 0, self.start
+        yield None, self.defaults
         name = next((name for name in self.space.ranges if name.endswith("learning_rate")), "")
         span = self.space.ranges.get(name)
         if not (span and isinstance(span.distribution, FloatDistribution) and span.distribution.log):
