@@ -20,7 +20,8 @@ def recovery(output: Path, targets: Targets, template: str, data: Path, *params:
         run = otx("train", output / name, *line, "--learning_parameters.learning_rate", rate)
         return run.read("metrics.json"), run.seconds, next(iter(score(run.output, data, run.output / "test").values()))
 
-    *_, default = train("default", 1)
+    metrics, _, default = train("default", 1)
+    targets.note(f"{output.name}: default, validation", metrics["validation"][metrics["main_metric"]])
     targets.note(f"{output.name}: default, test", default)
     for name, factor in {"high": 100, "low": 0.01}.items():
         _, one_training, wrong = train(name, factor)
@@ -28,6 +29,7 @@ def recovery(output: Path, targets: Targets, template: str, data: Path, *params:
         search, label = metrics["hpo"], f"{output.name}: {factor:g} times the rate"
         print(json.dumps([[trial[key] for key in ("params", "state", "score")] for trial in search["trials"]]))
         targets.note(f"{label}, test", wrong)
+        targets.note(f"{label}, searched, validation", metrics["validation"][metrics["main_metric"]])
         targets.at_least(f"{label}, searched, test", found, default - _NOISE)
         targets.note(f"{label}, trials", len(search["trials"]))
         targets.at_most(f"{label}, search in plain trainings", search["seconds"] / one_training, 1.1 * _RATIO)
