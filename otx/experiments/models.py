@@ -24,7 +24,7 @@ _PLACES = ("models", "", "openvino", "ptq", "onnx", "model", "outputs/latest_tra
 
 def model_file(path: PathLike) -> Path:
     """The model that a file is, or that the output folder of an earlier command holds."""
-    path = Path(local_model(path) if is_url(path) else path).expanduser()
+    path = Path(local_model(str(path)) if is_url(path) else path).expanduser()
     if not path.exists():
         raise InputError(f"{path}: does not exist. Give {_KINDS}, or an earlier command's output.")
     if not path.is_dir():

@@ -37,15 +37,14 @@ def run_demo(folder: Path, *words: object, python: Sequence[object] = ISOLATED) 
 def check_package(bench: Bench, export: Path, python: Sequence[object] = ISOLATED) -> None:
     """The package writes the very bytes that `otx predict` does, and a picture or video for each input."""
     expected, folder = bench.predict(export), bench.otx("deploy", f"deploy_{export.name}", "--load-weights", export)
-    prompts = ["--prompts", bench.folder / "prompts.json"] * bench.pipeline.needs_prompts
-    words = ("--input", bench.images, "--output", folder / "out", "--threshold", 0, *prompts)
+    prompts = bench.folder / "prompts.json" if bench.pipeline.needs_prompts else None
+    words: list[object] = ["--input", bench.images, "--output", folder / "out", "--threshold", 0]
+    words += ["--prompts", prompts] if prompts else []
     done = run_demo(unpacked(folder / "openvino.zip"), *words, python=python)
     assert done.returncode == 0, done.stderr
     for file in (expected / "predictions.json", *expected.glob("masks/*")):
         assert (folder / "out" / file.relative_to(expected)).read_bytes() == file.read_bytes(), file
     inputs = [file.stem for file in walk_files(bench.images)]
     assert [file.stem for file in walk_files(folder / "out" / "pictures")] == inputs
-    shown = otx.demo(
-        input=bench.images, load_weights=folder, prompts=next(iter(prompts[1:]), None), output=folder / "demo", delay=-1
-    )
+    shown = otx.demo(input=bench.images, load_weights=folder, prompts=prompts, output=folder / "demo", delay=-1)
     assert [file.stem for file in shown.files] == inputs

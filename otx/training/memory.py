@@ -18,7 +18,7 @@ def lay_out_channels_last(module: torch.nn.Module) -> None:
     """As the images are. Otherwise each convolution reorders its weights on every call, and its gradient too."""
     for layer in module.modules():
         if isinstance(layer, torch.nn.Conv2d):
-            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            layer.to(memory_format=torch.channels_last)
 
 
 @contextmanager

@@ -43,7 +43,7 @@ class JobRun(Run):
                 metrics = json.loads((output / "metrics.json").read_bytes())
         facts = job.id, job.backend, job.handle, job.attempt, job.submitted, job.tags
         junit = output / JUNIT if (output / JUNIT).exists() else None
-        return cls(output, output / "models" / "weights.pth", metrics, *facts, state, status, junit)  # type: ignore[arg-type]
+        return cls(output, output / "models" / "weights.pth", metrics, *facts, state, status, junit)
 
 
 class JobFailed(OTXError):

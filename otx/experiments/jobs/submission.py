@@ -93,7 +93,8 @@ class Submission:
     def read(cls, path: Path) -> Self:
         entries = _read(path)
         try:
-            return cls(**entries | {"settings": SETTINGS[entries["backend"]](**entries["settings"])})
+            entries["settings"] = SETTINGS[entries["backend"]](**entries["settings"])
+            return cls(**entries)
         except (KeyError, TypeError) as error:
             raise InputError(f"{path}: is not a job's record ({error}). Use an intact copy.") from None
 
