@@ -102,15 +102,14 @@ def few_patches(target: Path, seed: int) -> None:
 def semi_supervised(sample: Sample, pool: Path, scored: Path, output: Path, seed: int, **words: Any) -> Figures:
     """The time lets one core make several passes over the unlabelled images."""
     sample(output / "data", seed)
-    words["params"] = UNTIL_TIME_IS_UP | words.get("params", {})
-    train = partial(otx.train, train_data_roots=output / "data", seed=seed, **words)
+    train = partial(otx.train, train_data_roots=output / "data", seed=seed, params=UNTIL_TIME_IS_UP, **words)
     runs = train(output=output / "supervised"), train(output=output / "semi", unlabeled_data_roots=pool)
     supervised, semi = (next(iter(scores(run, scored).values())) for run in runs)
     return {"supervised": supervised, "semi-supervised": semi, "gain": semi - supervised}
 
 
 def semi_trashnet(output: Path, targets: Targets) -> None:
-    words = {"template": DEFAULT_CLASSIFIER, "time_budget": 120, "params": {"model.input_scale": 112}}
+    words = {"template": DEFAULT_CLASSIFIER, "time_budget": 240}
     measure = partial(semi_supervised, few_photos, TRASHNET / "train", TRASHNET / SCORED, **words)
     over_seeds(output, targets, measure, gain=0.05)
 
