@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,9 +77,12 @@ class Targets:
         raise SystemExit(0 if all(met for *_, met in self.rows) else 1)
 
 
-def run_parts(*parts: Callable[[Path, Targets], None]) -> None:
+def run_parts(*parts: Callable[[Path, Targets], None], words: Sequence[str] = ()) -> None:
     """Run the parts that the command line names after the output folder, or else all."""
     targets, by_name = Targets(), {part.__name__: part for part in parts}
-    for name in sys.argv[2:] or by_name:
-        by_name[name](Path(sys.argv[1]) / name, targets)
+    output, *names = words or sys.argv[1:]
+    if unknown := [name for name in names if name not in by_name]:
+        raise SystemExit(f"There is no part {unknown[0]}. Choose from {', '.join(by_name)}.")
+    for name in names or by_name:
+        by_name[name](Path(output) / name, targets)
     targets.finish()

@@ -1,0 +1,61 @@
+"""Two sides that take turns, so that a machine whose speed drifts treats them alike."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Targets
+from benchmarks.speed.options import OPTIONS
+
+OTX = (sys.executable, "-m", "otx")
+DEVICE = ("--gpus", OPTIONS.gpus) if OPTIONS.gpus else ("--processes", 1)
+_QUIET = ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "NNCF_CI")
+
+
+def environment() -> dict[str, str]:
+    """In which no side reports its usage, or takes a GPU unasked."""
+    hidden = {} if OPTIONS.gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    return os.environ | dict.fromkeys(_QUIET, "1") | {"CI": "true"} | hidden
+
+
+def timed(*line: object, **options: Any) -> tuple[float, str]:
+    """The seconds of a whole process, and what it printed."""
+    began = time.perf_counter()
+    done = subprocess.run(list(map(str, line)), capture_output=True, text=True, env=environment(), **options)
+    if done.returncode:
+        raise RuntimeError(f"{line} failed:\n{done.stderr[-3000:]}")
+    return time.perf_counter() - began, done.stdout
+
+
+def script(name: str) -> Path:
+    return Path(__file__).with_name("sides") / f"{name}.py"
+
+
+def in_turn(*sides: Callable[[], float], turns: int = OPTIONS.turns) -> list[Sequence[float]]:
+    """Each side's figures."""
+    return list(zip(*([side() for side in sides] for _ in range(turns)), strict=True))
+
+
+def judge(
+    targets: Targets,
+    name: str,
+    ours: Sequence[float],
+    theirs: Sequence[float],
+    *,
+    least: float | None = None,
+    most: float | None = None,
+) -> None:
+    """By the median of our figure over theirs."""
+    ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+    own, other = map(statistics.median, (ours, theirs))
+    label = f"{name}: {own:.3g} to {other:.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
+    print(label, flush=True)
+    if least is not None:
+        targets.at_least(label, statistics.median(ratios), least)
+    else:
+        targets.at_most(label, statistics.median(ratios), most)
