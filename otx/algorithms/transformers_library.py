@@ -1,13 +1,14 @@
 """Using transformers, an extra, without its printing and without letting a configuration run or fetch anything."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import timm
 
+from otx.algorithms.pretrained import WEIGHTS_FILE, pretrained_file
 from otx.api.errors import InputError
 
 # With these, transformers would import code or ask the Hub for something.
@@ -43,6 +44,18 @@ def harmless(section: Any) -> Any:
 
 def _is_timm_name(name: object) -> bool:
     return isinstance(name, str) and ":" not in name and timm.is_model(name)
+
+
+def checkpoint_file(name: str, filename: str, others: Sequence[str] = ("config.json",), advice: str = "") -> Path:
+    """`others` are the files that such a checkpoint needs beside its weights."""
+    try:
+        return pretrained_file(name, filename)
+    except InputError as error:
+        raise InputError(
+            f"The checkpoint '{name}' has no {filename} on this machine, and it could not be downloaded. Copy "
+            f"{', '.join(others)} and {WEIGHTS_FILE} into a folder, and name that with "
+            f"`params --model.pretrained_weights FOLDER`.{advice}"
+        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,7 +25,7 @@ import torch
 from otx.api.plugins import code_directories
 from otx.runtime.files import write_bytes
 from otx.training.devices import Devices
-from otx.training.events import EpochResult
+from otx.training.events import EpochResult, Listener
 
 SCRATCH = ".work"
 WORK, MESSAGES, CANCEL = "work", "messages", "cancel"
@@ -36,6 +36,11 @@ _POLL_SECONDS = 0.05
 def worker_command(folder: Path) -> list[str]:
     """Does the work in that folder, and ends."""
     return [*_WORKER, str(folder)]
+
+
+class Work(Protocol):
+    def __call__(self, devices: Devices, listener: Listener, cancelled: Callable[[], bool]) -> Any:
+        """Gives a result that JSON can hold."""
 
 
 class Starter(Protocol):
@@ -141,8 +146,8 @@ class Pool:
     def has_room(self) -> bool:
         return len(self) < self.starter.slots
 
-    def start(self, key: int, work: Any, folder: Path, alone: bool = False) -> None:
-        """`work` is a `worker.Work`. Its log goes to `folder`."""
+    def start(self, key: int, work: Work, folder: Path, alone: bool = False) -> None:
+        """The work's log goes to `folder`."""
         slot = next(slot for slot in range(self.starter.slots) if slot not in self._running)
         scratch = folder.absolute() / SCRATCH
         shutil.rmtree(scratch, ignore_errors=True)

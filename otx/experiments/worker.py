@@ -8,11 +8,10 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -22,18 +21,12 @@ from otx.api.utils.secrets import redacted
 from otx.experiments.outputs import logging_to
 from otx.experiments.side_by_side import CANCEL, MESSAGES, WORK
 from otx.runtime.machine import tune_process
-from otx.training.devices import Devices
-from otx.training.events import EpochResult, Event, Listener
+from otx.training.events import EpochResult, Event
 from otx.training.signals import handling_signals
 
 logger = logging.getLogger("otx.experiments.worker")
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.5
-
-
-class Work(Protocol):
-    def __call__(self, devices: Devices, listener: Listener, cancelled: Callable[[], bool]) -> Any:
-        """Gives a result that JSON can hold."""
 
 
 def perform(scratch: Path) -> None:

@@ -1,15 +1,20 @@
 """Reading transformers checkpoints, and building networks from configurations that may come from anyone."""
 
 import json
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
-from otx.algorithms.pretrained import WEIGHTS_FILE, pretrained_file
-from otx.algorithms.transformers_library import harmless, library, quiet, read_json
+from otx.algorithms.pretrained import WEIGHTS_FILE
+from otx.algorithms.transformers_library import checkpoint_file, harmless, library, quiet, read_json
 from otx.api.errors import InputError
+
+_FROM_SCRATCH = (
+    " To start from random weights, give a type instead: `params --model.backbone d_fine --model.pretrained false`."
+)
+_checkpoint_file = partial(checkpoint_file, others=("config.json", "preprocessor_config.json"), advice=_FROM_SCRATCH)
 
 
 def detector_types() -> list[str]:
@@ -71,15 +76,3 @@ def _check_type(config: dict[str, Any], source: str) -> None:
             f"{source}: '{config.get('model_type')}' is not a detector of the installed transformers, which has "
             f"{', '.join(detector_types())}. Name a checkpoint of one of these, or upgrade transformers."
         )
-
-
-def _checkpoint_file(name: str, filename: str) -> Path:
-    try:
-        return pretrained_file(name, filename)
-    except InputError as error:
-        raise InputError(
-            f"The checkpoint '{name}' has no {filename} on this machine, and it could not be downloaded. Copy "
-            f"config.json, preprocessor_config.json and {WEIGHTS_FILE} into a folder, and name that with "
-            "`params --model.pretrained_weights FOLDER`. To start from random weights, give a type instead: "
-            "`params --model.backbone d_fine --model.pretrained false`."
-        ) from error

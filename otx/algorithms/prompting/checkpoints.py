@@ -1,10 +1,9 @@
 """SAM 2 from a transformers checkpoint, or from the configuration that a model file keeps."""
 
-from pathlib import Path
 from typing import Any
 
-from otx.algorithms.pretrained import WEIGHTS_FILE, pretrained_file
-from otx.algorithms.transformers_library import harmless, library, quiet, read_json
+from otx.algorithms.pretrained import WEIGHTS_FILE
+from otx.algorithms.transformers_library import checkpoint_file, harmless, library, quiet, read_json
 from otx.api.errors import InputError
 
 _SECTIONS = ("vision_config", "prompt_encoder_config", "mask_decoder_config")
@@ -12,7 +11,7 @@ _SECTIONS = ("vision_config", "prompt_encoder_config", "mask_decoder_config")
 
 def checkpoint_config(name: str) -> dict[str, Any]:
     """The parts of a checkpoint's configuration that serve still images."""
-    stated = read_json(_file(name, "config.json"))
+    stated = read_json(checkpoint_file(name, "config.json"))
     if stated.get("model_type") not in ("sam2", "sam2_video"):
         raise InputError(
             f"model.backbone: '{name}' is a {stated.get('model_type')} checkpoint. "
@@ -27,7 +26,7 @@ def build_sam(config: dict[str, Any], side: int, checkpoint: str | None) -> Any:
     sections["prompt_encoder_config"]["image_size"] = side
     if sections["vision_config"].get("backbone_config", {}).get("model_type") not in (None, "sam2_hiera_det_model"):
         raise InputError("The model's configuration names an encoder that is not SAM 2's. Use an intact copy.")
-    folder = checkpoint and _file(checkpoint, WEIGHTS_FILE).parent
+    folder = checkpoint and checkpoint_file(checkpoint, WEIGHTS_FILE).parent
     try:
         with quiet():
             if folder is None:
@@ -40,14 +39,3 @@ def build_sam(config: dict[str, Any], side: int, checkpoint: str | None) -> Any:
     if missing := sorted(notes["missing_keys"]):
         raise InputError(f"{folder}: has no '{missing[0]}', so it is not a whole SAM 2. Use an intact copy.")
     return sam
-
-
-def _file(name: str, filename: str) -> Path:
-    try:
-        return pretrained_file(name, filename)
-    except InputError as error:
-        raise InputError(
-            f"The checkpoint '{name}' has no {filename} on this machine, and it could not be downloaded. Copy "
-            f"config.json and {WEIGHTS_FILE} into a folder, and name that with "
-            "`params --model.pretrained_weights FOLDER`."
-        ) from error
