@@ -13,7 +13,7 @@ from otx.data import load_training_data
 from otx.runtime.machine import tune_process
 from otx.training.events import Event, Progress
 from otx.training.loading import collate
-from otx.training.stepping import half_precision_type
+from otx.training.precision import half_precision_type
 
 _WARM_UP, _STEPS = 2, 8
 
@@ -54,7 +54,7 @@ def _ours(folder: Path, task: str, data: Path) -> float:
 
 
 def _bare(folder: Path, task: str, data: Path) -> float:
-    """With what any careful loop has: channels last, a fused optimizer, and autocast on a GPU."""
+    """With what any careful loop has: channels last, a fused optimizer, and autocast where otx uses it."""
     model = otx.load(folder)
     learner, device = model.learner.train().to(memory_format=torch.channels_last), model.device
     size = model.description.settings.learning_parameters.batch_size

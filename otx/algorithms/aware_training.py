@@ -96,6 +96,7 @@ def _trained(model: TorchModel, request: Request, listener: Listener, cancelled:
         ),
         "learning_parameters.enable_early_stopping": False,
         "learning_parameters.time_budget": 0,
+        "learning_parameters.mixed_precision": False,  # bfloat16 rounds as coarsely as the INT8 that is simulated
         "algo_backend.train_type": INCREMENTAL,
     }
     origin = model.description.card.validation

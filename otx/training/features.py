@@ -18,6 +18,7 @@ from otx.runtime.threads import chunks, map_ahead
 from otx.training.learner import Example, Stream
 from otx.training.loading import collate
 from otx.training.memory import in_parts
+from otx.training.precision import half_precision_type
 from otx.training.ranks import Ranks
 from otx.training.seeding import generator
 
@@ -140,15 +141,18 @@ def fill_store(
     seed: int,
     threads: int,
     go_on: Callable[[int], bool],
+    mixed_precision: bool = False,
 ) -> None:
     """Run the backbone over the pairs for as long as `go_on`, given the number done, allows."""
+    in_bfloat16 = mixed_precision and half_precision_type(device) == torch.bfloat16  # float16 could overflow unseen
 
     def load(chunk: list[tuple[int, int]]) -> list[Example]:
         return [stream.example(index, generator(seed, view, index) if view else None) for view, index in chunk]
 
     def encode(examples: Sequence[Example]) -> list[list[Tensor]]:
         images = collate([{"image": example["image"]} for example in examples], device)["image"]
-        levels = [level.clamp(-_HALF_MAX, _HALF_MAX).half().cpu() for level in backbone(images)]
+        with torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
+            levels = [level.float().clamp(-_HALF_MAX, _HALF_MAX).half().cpu() for level in backbone(images)]
         return [[level[row].clone() for level in levels] for row in range(len(examples))]
 
     backbone.eval()

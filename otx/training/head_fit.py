@@ -76,6 +76,7 @@ class HeadFit:
             self.job.seed,
             settings.num_workers,
             go_on,
+            settings.mixed_precision,
         )
         self.ranks.stop_if_cancelled()
         if len(store) < len(pairs) and pairs[len(store)][0] == 0:

@@ -64,7 +64,7 @@ class LoopParameters:
         high=1e8,
         parse=parse_duration,
     )
-    mixed_precision: bool = setting(True, "On a GPU, compute in 16 bits where that is safe.")
+    mixed_precision: bool = setting(True, "Train in 16 bits on a GPU, or on a CPU that has bfloat16.")
     gpu_memory_fraction: float = setting(
         1.0, "The share of each GPU's memory that training may take.", low=0.01, high=1, affects="NONE"
     )

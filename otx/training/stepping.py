@@ -14,6 +14,7 @@ from otx.training.learner import Learner
 from otx.training.loading import Draw, collate
 from otx.training.memory import is_out_of_memory
 from otx.training.parameters import LoopParameters
+from otx.training.precision import half_precision_type
 from otx.training.ranks import Ranks
 from otx.training.seeding import seeded_torch
 
@@ -21,12 +22,6 @@ logger = logging.getLogger(__name__)
 
 BAD_STEPS_BEFORE_FP32 = 5
 BAD_STEPS_BEFORE_FAILING = 15
-
-
-def half_precision_type(device: torch.device) -> torch.dtype | None:
-    if device.type != "cuda":
-        return None
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 class Stepper:
