@@ -88,3 +88,12 @@ def python(code, *words, **options):
     done = subprocess.run([sys.executable, "-c", code, *map(str, words)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def in_model_api(path):
+    """An export in openvino-model-api, computing in FP32 as otx does. Left alone, it picks bfloat16 on some CPUs."""
+    from model_api.adapters import OpenvinoAdapter, create_core
+    from model_api.models import Model
+
+    options = {"INFERENCE_PRECISION_HINT": "f32"}
+    return Model.create_model(OpenvinoAdapter(create_core(), str(path), device="CPU", plugin_config=options))

@@ -23,7 +23,7 @@ from otx.runtime.results import write_picture
 from otx.runtime.video import Video
 from otx.testing.bench import Bench
 from otx.testing.datasets import LABELS, write_video, write_video_folders
-from tests.support import read_json, tiny_backbone
+from tests.support import in_model_api, read_json, tiny_backbone
 
 PARAMS = {"model.input_scale": 80, "learning_parameters.num_iters": 1, "learning_parameters.head_steps": 60}
 
@@ -75,9 +75,7 @@ def test_a_still_image_or_a_broken_video_is_refused(cli, run, rightwards, tmp_pa
 
 
 def test_model_api_gives_the_same_label(run, rightwards, tmp_path):
-    from model_api.models import Model
-
-    wrapper = Model.create_model(str(otx.export(load_weights=run, output=tmp_path).weights))
+    wrapper = in_model_api(otx.export(load_weights=run, output=tmp_path).weights)
     labels = [wrapper(np.stack(frames[::2])).top_labels[0].name for frames in (rightwards, rightwards[::-1])]
     assert labels == ["red_bar", "grün"]
 

@@ -12,7 +12,7 @@ from otx.algorithms.anomaly import patchcore
 from otx.api.utils.image_files import read_image
 from otx.testing.datasets import write_mvtec
 from otx.training.events import Progress
-from tests.support import as_words, read_json, tiny_backbone
+from tests.support import as_words, in_model_api, read_json, tiny_backbone
 
 
 @pytest.fixture(scope="module")
@@ -57,9 +57,7 @@ def test_a_plain_folder_of_good_images_gives_a_threshold_and_says_how(cli, strip
 
 
 def test_model_api_gives_the_same_verdicts_scores_and_masks(run, stripes, tmp_path):
-    from model_api.models import Model
-
-    wrapper, own = Model.create_model(str(otx.export(load_weights=run, output=tmp_path).weights)), otx.load(run)
+    wrapper, own = in_model_api(otx.export(load_weights=run, output=tmp_path).weights), otx.load(run)
     for kind in ("good", "blot"):
         pixels = read_image(stripes / "test" / kind / "test_1.png")
         theirs, ours = wrapper(pixels), own.predict(pixels)

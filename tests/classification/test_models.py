@@ -6,7 +6,6 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from model_api.models import Model
 
 import otx
 from otx.algorithms.backbones import Backbone
@@ -15,7 +14,7 @@ from otx.algorithms.parameters import ModelParameters
 from otx.api.errors import InputError
 from otx.api.utils.image_files import read_image
 from otx.runtime.results import write_picture
-from tests.support import SHARED, needs_shared, quick, read_json
+from tests.support import SHARED, in_model_api, needs_shared, quick, read_json
 
 HIERARCHY = {"kind": ["warm", "cold"], "shade of warm": ["red", "amber"], "mark": ["striped"]}
 COLOURS = {"red": (220, 30, 30), "amber": (220, 180, 30), "cold": (30, 60, 220)}
@@ -50,7 +49,7 @@ def answers(model, image):
 
 
 def assert_model_api_agrees(export, images, tolerance=5e-3):
-    ours, theirs = otx.load(export), Model.create_model(str(export.weights))
+    ours, theirs = otx.load(export), in_model_api(export.weights)
     for image in images:
         found = {label.name: float(label.confidence) for label in theirs(image).top_labels}
         assert found == pytest.approx(answers(ours, image), abs=tolerance)

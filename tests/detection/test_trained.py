@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from model_api.models import Model
 from model_api.tilers import DetectionTiler, InstanceSegmentationTiler
 
 from otx.algorithms.torch_model import TorchModel, build_learner
@@ -15,6 +14,7 @@ from otx.runtime.card import ModelCard, pipeline_fields
 from otx.runtime.exported import open_files
 from otx.training.loading import collate
 from tests.detection.scenes import TINY, planned, scene, schema_of, scores_on
+from tests.support import in_model_api
 
 CPU = torch.device("cpu")
 STEPS = 80
@@ -53,7 +53,7 @@ def exported(model, folder, options):
     files = model.export(options)
     for name, content in files.items():
         (folder / name).write_bytes(content)
-    return files, Model.create_model(str(folder / ("model.onnx" if options.export_type == "onnx" else "openvino.xml")))
+    return files, in_model_api(folder / ("model.onnx" if options.export_type == "onnx" else "openvino.xml"))
 
 
 def test_the_objects_are_learned(trained):

@@ -13,7 +13,7 @@ from otx.algorithms.transformers_library import quiet
 from otx.experiments.samples import background
 from otx.runtime import masks
 from otx.runtime.results import write_picture
-from tests.support import read_json
+from tests.support import in_model_api, read_json
 
 DISCS = [(50, 60), (190, 130)]
 
@@ -91,7 +91,7 @@ def test_the_two_halves_compute_what_transformers_does(model):
 
 
 def test_the_export_answers_a_prompts_file_as_model_api_does(cli, export, tmp_path):
-    from model_api.models import Model, Prompt, SAMVisualPrompter
+    from model_api.models import Prompt, SAMVisualPrompter
 
     pixels, drawn = scene(DISCS, [], 1)
     write_picture(tmp_path / "a.png", pixels)
@@ -101,9 +101,7 @@ def test_the_export_answers_a_prompts_file_as_model_api_does(cli, export, tmp_pa
         cli("predict", "--load-weights", export.output, "-i", "a.png", "--prompts", "p.json", "-o", "out").status == 0
     )
     ours = sorted(read_json("out/predictions.json")["items"][0]["annotations"], key=lambda entry: entry["prompt"])
-    halves = [
-        Model.create_model(str(export.output / f"visual_prompting_{name}.xml")) for name in ("image_encoder", "decoder")
-    ]
+    halves = [in_model_api(export.output / f"visual_prompting_{name}.xml") for name in ("image_encoder", "decoder")]
     boxes, points = [Prompt(np.array([25, 35, 75, 85]), 0)], [Prompt(np.array(DISCS[1]), 0)]
     theirs = SAMVisualPrompter(*halves)(pixels, boxes, points).processed_mask
     assert min(map(iou, ours, drawn)) > 0.85

@@ -16,6 +16,7 @@ from otx.runtime.items import IGNORED
 from otx.runtime.segmentation import SegmentationPipeline
 from otx.training.learner import Blueprint
 from otx.training.loading import collate
+from tests.support import in_model_api
 
 CPU = torch.device("cpu")
 
@@ -64,11 +65,11 @@ def test_it_learns_and_is_scored_at_the_images_own_size(trained, schema_of, pain
     ("export_type", "fields"), [("openvino", {}), ("onnx", {"threshold": 0.75}), ("openvino", {"tile_size": 100})]
 )
 def test_model_api_gives_the_same_mask(trained, schema_of, painted, blocks, tmp_path, export_type, fields):
-    models, tilers = pytest.importorskip("model_api.models"), pytest.importorskip("model_api.tilers")
+    tilers = pytest.importorskip("model_api.tilers")
     model = as_model(trained, schema_of("r", "g", "b"), **fields)
     for name, content in model.export(ExportOptions(export_type, dump_features=True)).items():
         (tmp_path / name).write_bytes(content)
-    wrapper = models.Model.create_model(str(tmp_path / ("model.onnx" if export_type == "onnx" else "openvino.xml")))
+    wrapper = in_model_api(tmp_path / ("model.onnx" if export_type == "onnx" else "openvino.xml"))
     pixels = painted(blocks(7, 151, 203, side=60)).source.read()
 
     tiled = "tile_size" in fields
