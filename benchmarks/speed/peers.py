@@ -16,6 +16,7 @@ from benchmarks.speed.turns import DEVICE, OTX, environment, in_turn, judge, scr
 
 TRASHNET, BALL_SCREW = DATA / "trashnet", DATA / "ball_screw"
 PEER_SECONDS = 60 * OPTIONS.peer_minutes
+_PATIENCE = 4  # validations, which come every fourth epoch, without a gain
 
 
 def peer(name: str, program: str = "python") -> Path:
@@ -43,6 +44,10 @@ def anomalib(output: Path, targets: Targets) -> None:
     targets.at_least("PatchCore, test image AUROC", found["ours"], found["theirs"])
 
 
+def best(curve: list[tuple[float, float]]) -> tuple[float, float]:
+    return max(curve, key=lambda point: point[1])
+
+
 class Getitune:
     """Its ResNet-18 on trashnet. The recipe has NaN for the rate and the decay, so both are always given."""
 
@@ -61,14 +66,14 @@ class Getitune:
         home = ("--work_dir", self.folder / command)
         return list(map(str, (peer("getitune", "getitune"), command, *self.words, *home, *words)))
 
-    def train(self, seconds: float) -> list[tuple[float, float]]:
-        """Each validation accuracy with the time at which it was logged, until it stops or its time is up."""
+    def train(self, patience: int = _PATIENCE) -> list[tuple[float, float]]:
+        """Each validation accuracy with the time at which it was logged, until it levels off or its time is up."""
         began, curve = time.perf_counter(), []
         with (self.folder / "log").open("wb") as log:
             process = psutil.Popen(
                 self.line("train", "--seed", 0), stdout=log, stderr=subprocess.STDOUT, env=environment()
             )
-        while process.poll() is None and (spent := time.perf_counter() - began) < seconds:
+        while process.poll() is None and (spent := time.perf_counter() - began) < PEER_SECONDS:
             time.sleep(0.5)
             for file in self.folder.glob("train/*/csv/*/metrics.csv"):
                 scores = [
@@ -77,12 +82,15 @@ class Getitune:
                     if row.get("val/accuracy")
                 ]
                 curve += [(spent, float(value)) for value in scores[len(curve) :]]
+            if curve and len(curve) - 1 - curve.index(best(curve)) >= patience:
+                break
         with suppress(psutil.NoSuchProcess):
             for each in (*process.children(recursive=True), process):
                 each.kill()
         process.wait()
         if not curve:
             raise RuntimeError(f"getitune validated nothing. See {self.folder / 'log'}.")
+        print(self.folder.name, *(f"{value:.3f} at {seconds:.0f} s;" for seconds, value in curve), flush=True)
         return curve
 
     @property
@@ -97,9 +105,9 @@ class Getitune:
 
 def getitune_training(output: Path, targets: Targets) -> None:
     """The peer gets the quicker of 0 and 4 workers, and the better of two step sizes."""
-    pace = {workers: Getitune(output / "pace", workers=workers).train(PEER_SECONDS / 5)[0][0] for workers in (0, 4)}
+    pace = {count: Getitune(output / f"workers_{count}", workers=count).train(0)[0][0] for count in (0, 4)}
     runs = [Getitune(output / f"rate_{rate}", rate, min(pace, key=pace.get)) for rate in (0.01, 0.03)]
-    bests = [max(run.train(PEER_SECONDS), key=lambda point: point[1]) for run in runs]
+    bests = [best(run.train()) for run in runs]
     (seconds, level), run = max(zip(bests, runs, strict=True), key=lambda pair: pair[0][1])
     timed(*run.line("test", "--checkpoint", run.checkpoint))
     (tested,) = csv.DictReader(next(run.folder.glob("test/*/csv/*/metrics.csv")).read_text().splitlines())
