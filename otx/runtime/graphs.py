@@ -89,8 +89,11 @@ class OpenVINOGraph(ExportedGraph):
         except queue.Empty:
             request = self._compiled.create_infer_request()
         typed = {name: np.ascontiguousarray(inputs[name], dtype) for name, dtype in self._types.items()}
-        request.start_async(typed)  # unlike `infer`, this runs on whichever stream is free
-        request.wait()
+        if self.streams == 1:
+            request.infer(typed, share_inputs=True, share_outputs=True)  # in this thread, which saves waking another
+        else:
+            request.start_async(typed, share_inputs=True)  # on whichever stream is free
+            request.wait()
         outputs = {name: tensor.data.copy() for name, tensor in zip(self._outputs, request.output_tensors, strict=True)}
         self._idle.put(request)
         return outputs
