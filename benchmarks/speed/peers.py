@@ -104,11 +104,12 @@ class Getitune:
 
 
 def getitune_training(output: Path, targets: Targets) -> None:
-    """The peer gets the quicker of 0 and 4 workers, and the better of two step sizes."""
-    pace = {count: Getitune(output / f"workers_{count}", workers=count).train(0)[0][0] for count in (0, 4)}
-    runs = [Getitune(output / f"rate_{rate}", rate, min(pace, key=pace.get)) for rate in (0.01, 0.03)]
-    bests = [best(run.train()) for run in runs]
-    (seconds, level), run = max(zip(bests, runs, strict=True), key=lambda pair: pair[0][1])
+    """The peer gets the quicker of 0 and 4 workers, and the better of two step sizes, by its first validation."""
+    # The workers change only the time and the step size only the accuracy, so two runs try all four.
+    first = {pair: Getitune(output / f"trial_{pair[0]}", *pair).train(patience=0)[0] for pair in ((0.01, 0), (0.03, 4))}
+    rate, workers = max(first, key=lambda pair: first[pair][1])[0], min(first, key=first.get)[1]
+    run = Getitune(output / "getitune", rate, workers)
+    seconds, level = best(run.train())
     timed(*run.line("test", "--checkpoint", run.checkpoint))
     (tested,) = csv.DictReader(next(run.folder.glob("test/*/csv/*/metrics.csv")).read_text().splitlines())
     print("getitune's settings:", *run.words)
