@@ -109,7 +109,7 @@ def semi_supervised(sample: Sample, pool: Path, scored: Path, output: Path, seed
 
 
 def semi_trashnet(output: Path, targets: Targets) -> None:
-    words = {"template": DEFAULT_CLASSIFIER, "time_budget": 480}
+    words = {"template": DEFAULT_CLASSIFIER, "time_budget": 120}
     measure = partial(semi_supervised, few_photos, TRASHNET / "train", TRASHNET / SCORED, **words)
     over_seeds(output, targets, measure, gain=0.05)
 

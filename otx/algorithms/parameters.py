@@ -37,7 +37,6 @@ class LearningParameters(LoopParameters):
         affects="ARCHITECTURE",
         parse=parse_input_size,
     )
-    auto_num_workers: bool = setting(False, "Loader threads are cheap, so num_workers is enough.", unused=True)
     early_stop_iteration_patience: int = setting(0, "Patience is counted in epochs.", low=0, high=1000, unused=True)
     use_adaptive_interval: bool = setting(True, "Every epoch is validated.", unused=True)
 

@@ -3,6 +3,7 @@
 import logging
 from contextlib import closing
 
+from otx.training.cores import loader_threads
 from otx.training.features import FeatureStore, StoredFeatures, fill_store, planned_views
 from otx.training.learner import Learner, Stream
 from otx.training.loading import Sampler, rank_batch_size
@@ -74,7 +75,7 @@ class HeadFit:
             pairs,
             self.ranks.device,
             self.job.seed,
-            settings.num_workers,
+            loader_threads(settings, self.ranks.device),
             go_on,
             settings.mixed_precision,
         )

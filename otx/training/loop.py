@@ -17,6 +17,7 @@ from otx.runtime.items import Item
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.threads import chunks, map_ahead
 from otx.training.averaging import WeightAverage
+from otx.training.cores import loader_threads, within_cpu_limit
 from otx.training.events import EpochResult
 from otx.training.head_fit import HeadFit
 from otx.training.job import Job
@@ -43,6 +44,7 @@ def run_job(job: Job, ranks: Ranks) -> RunState:
     with (
         deterministic_kernels(ranks.device, job.deterministic),
         limited_gpu_memory(ranks.device, job.settings.gpu_memory_fraction),
+        within_cpu_limit(),
         torch.enable_grad(),
     ):
         return Loop(job, ranks).run()
@@ -276,7 +278,7 @@ class Loop:
 
     @property
     def _threads(self) -> int:
-        return self.settings.num_workers
+        return loader_threads(self.settings, self.ranks.device)
 
     def _snapshot(self) -> StoredModel:
         weights = {name: value.detach().to("cpu", copy=True) for name, value in self.learner.state_dict().items()}

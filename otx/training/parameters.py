@@ -74,3 +74,6 @@ class LoopParameters:
         options=("None", "Safe", "Full"),
     )
     num_workers: int = setting(2, "Threads that load and augment images.", low=0, high=64, affects="NONE")
+    auto_num_workers: bool = setting(
+        True, "On a GPU, raise num_workers to the rank's share of the cores, unless it is 0.", affects="NONE"
+    )

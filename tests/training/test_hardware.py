@@ -1,0 +1,60 @@
+"""What training chooses from the machine. The machine's answers are given, as no one machine has them all."""
+
+import pytest
+import torch
+
+import otx
+from otx.training import cores, features, stepping
+from otx.training.parameters import LoopParameters
+from otx.training.precision import half_precision_type
+from tests.support import quick
+
+
+@pytest.mark.parametrize(
+    ("device", "cpus", "ranks", "settings", "threads"),
+    [
+        ("cpu", 16, 1, {}, 2),
+        ("cuda", 16, 4, {}, 4),
+        ("cuda", 64, 1, {}, 8),
+        ("cuda", 1, 2, {}, 2),
+        ("cuda", 16, 1, {"num_workers": 0}, 0),
+        ("cuda", 16, 1, {"num_workers": 12}, 12),
+        ("cuda", 16, 1, {"auto_num_workers": False}, 2),
+    ],
+)
+def test_loaders_take_the_cores_beside_a_gpu(monkeypatch, device, cpus, ranks, settings, threads):
+    monkeypatch.setattr(cores, "usable_cpus", lambda: cpus)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert cores.loader_threads(LoopParameters(**settings), torch.device(device)) == threads
+
+
+def test_torch_keeps_to_a_containers_limit_and_gets_its_threads_back(monkeypatch):
+    monkeypatch.setattr(cores, "usable_cpus", lambda: 1)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with cores.within_cpu_limit():
+            assert torch.get_num_threads() == 1
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, None)])
+def test_a_cpu_uses_bfloat16_only_with_instructions_for_it(monkeypatch, native, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": native}, raising=False)
+    assert half_precision_type(torch.device("cpu")) is expected
+
+
+def test_bfloat16_learns_as_fp32_does_and_can_be_turned_off(monkeypatch, colours, tmp_path):
+    for module in (features, stepping):
+        monkeypatch.setattr(module, "half_precision_type", lambda device: torch.bfloat16)
+    half, full = (
+        otx.train("ResNet-18", train_data_roots=colours, output=tmp_path / str(on), params=quick(mixed_precision=on))
+        for on in (True, False)
+    )
+    for one, other in zip(half.metrics["epochs"], full.metrics["epochs"], strict=True):
+        assert one["losses"] != other["losses"]
+        assert one["losses"] == pytest.approx(other["losses"], rel=0.05)
+    assert half.metrics["validation"]["Accuracy"] == 1
