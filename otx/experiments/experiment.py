@@ -20,7 +20,7 @@ from otx.experiments.outputs import Run, logging_to
 from otx.experiments.regression import DEFAULT_TOLERANCE, Expectations
 from otx.experiments.remote import Mirror, Remote
 from otx.experiments.resources import ResourceUsage
-from otx.experiments.run_folder import RUN_FILES, clear_run, train_in, write_inputs
+from otx.experiments.run_folder import clear_remote_run, clear_run, train_in, write_inputs
 from otx.experiments.side_by_side import LocalStarter, Starter
 from otx.experiments.stages import FOLDS_FILE, SEARCH_FILE, read_stage
 from otx.experiments.trackers import TrackedRun, tracked, tracker_classes
@@ -105,7 +105,7 @@ class Experiment:
 
     def _clear_remote(self) -> None:
         if self.remote and self.replaces_remote:
-            self.remote.remove([Path(name).as_posix() for name in RUN_FILES])
+            clear_remote_run(self.remote)
 
     def run(self, command: str, progress: Listener, starter: Callable[[], Starter | None]) -> Run:
         self._clear_remote()

@@ -21,6 +21,7 @@ from otx.data import LabelledData
 from otx.experiments.old_classes import before_and_after, scores_before
 from otx.experiments.outputs import Run, write_files
 from otx.experiments.provenance import RECORD_FILE
+from otx.experiments.remote import Remote
 from otx.experiments.reports.files import clear_report
 from otx.experiments.reports.training import TrainingReport
 from otx.experiments.resources import USAGE_FILE
@@ -81,6 +82,12 @@ def clear_run(folder: Path) -> None:
     for path in (*(folder / name for name in RUN_FILES), *folder.glob("logs/events.out.tfevents.*.otx")):
         path.unlink(missing_ok=True)
     clear_report(folder, "train")
+
+
+def clear_remote_run(remote: Remote) -> None:
+    present = remote.files()
+    stages = [state.parent for state in STAGE_FILES if state.as_posix() in present]
+    remote.remove([Path(name).as_posix() for name in (*RUN_FILES, *stages)])
 
 
 def copy_stages(earlier: Path, folder: Path) -> None:

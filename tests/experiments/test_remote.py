@@ -96,3 +96,14 @@ def test_an_upload_that_fails_to_the_end_is_an_error_and_can_be_made_up_for(trai
     assert Path("share/models/weights.pth").read_bytes() == Path("run/models/weights.pth").read_bytes()
     train("--remote-dir", "other/copy", "-o", "other").assert_refused("within the run's own folder")
     train("--remote-dir", "s4://me:opensesame@host/run").assert_refused("s4://host/run", "cannot be opened")
+
+
+def test_replacing_a_remote_run_removes_its_trials_and_keeps_other_files(train):
+    earlier = ("run.json", "hpo/study.json", "hpo/trials/0/result.json")
+    others = ("notes.txt", "cross_validation/mine.txt")
+    for name in (*earlier, *others):
+        Path("share", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("share", name).write_text('{"key": "of an earlier run"}')
+    assert train("--remote-dir", "share", "-o", "run", "--force").status == 0
+    assert not [file for file in Path("share/hpo").rglob("*") if file.is_file()]
+    assert all(Path("share", name).is_file() for name in others)
