@@ -123,7 +123,8 @@ class Stepper:
             with module.no_sync() if waits else nullcontext():
                 with (
                     seeded_torch(device, *keys, self.ranks.rank, part),
-                    torch.autocast(device.type, self.half_type, enabled=self.half_type is not None),
+                    # All threads share the cache of cast weights, and whether it holds one changes a gradient.
+                    torch.autocast(device.type, self.half_type, self.half_type is not None, cache_enabled=False),
                 ):
                     losses = module(batches)
                 total: Tensor = sum(losses.values(), torch.zeros((), device=device))

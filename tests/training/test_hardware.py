@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import otx
+from otx.testing.bench import Bench
 from otx.training import cores, features, stepping
 from otx.training.parameters import LoopParameters
 from otx.training.precision import half_precision_type
-from tests.support import quick
+from tests.support import quick, read_json
 
 
 @pytest.mark.parametrize(
@@ -58,3 +59,14 @@ def test_bfloat16_learns_as_fp32_does_and_can_be_turned_off(monkeypatch, colours
         assert one["losses"] != other["losses"]
         assert one["losses"] == pytest.approx(other["losses"], rel=0.05)
     assert half.metrics["validation"]["Accuracy"] == 1
+
+
+def test_bfloat16_training_does_not_depend_on_autocast_in_other_threads(monkeypatch, tmp_path):
+    """A detection head uses each weight on several levels. Any thread that leaves autocast empties torch's cache."""
+    monkeypatch.setattr(stepping, "half_precision_type", lambda device: torch.bfloat16)
+    bench = Bench("detection-resnet18", quick(num_iters=1, head_steps=4), tmp_path)
+    alone = bench.train("alone")
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: torch.clear_autocast_cache()):
+        disturbed = bench.train("disturbed")
+    one, other = (read_json(run / "metrics.json")["epochs"][0]["losses"] for run in (alone, disturbed))
+    assert one == other
