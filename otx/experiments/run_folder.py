@@ -43,7 +43,7 @@ SCHEMA_FILE, METRICS_FILE, REPORT_FILE, CHECK_FILE = (
     "logs/check.json",
 )
 STAGE_FILES = (SEARCH_FILE, FOLDS_FILE)
-RUN_FILES = (
+RUN_FILES: tuple[str | Path, ...] = (
     RECORD_FILE,
     USAGE_FILE,
     *STAGE_FILES,
