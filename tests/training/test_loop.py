@@ -108,7 +108,8 @@ def test_lasting_nan_falls_back_to_fp32_then_fails_with_a_good_checkpoint(train,
 
 
 def test_a_batch_that_does_not_fit_is_split_and_learns_the_same(train, caplog):
-    split, whole = train(odd_tasks.Greedy, batch_size=8), train(name="whole", batch_size=8)
+    learning = {"batch_size": 8, "mixed_precision": False}  # bfloat16 rounds a part otherwise than the whole
+    split, whole = train(odd_tasks.Greedy, **learning), train(name="whole", **learning)
     assert "now runs in 4 parts" in caplog.text
     assert split.metrics["epochs"][1]["losses"] == pytest.approx(whole.metrics["epochs"][1]["losses"], rel=1e-3)
     with pytest.raises(OTXError, match=r"Out of memory.*batch_size"):
