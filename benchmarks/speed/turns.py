@@ -14,6 +14,7 @@ from benchmarks.speed.options import OPTIONS
 
 OTX = (sys.executable, "-m", "otx")
 DEVICE = ("--gpus", OPTIONS.gpus) if OPTIONS.gpus else ("--processes", 1)
+_LONG_RUN_SECONDS = 300
 _QUIET = ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "NNCF_CI")
 
 
@@ -36,9 +37,18 @@ def script(name: str) -> Path:
     return Path(__file__).with_name("sides") / f"{name}.py"
 
 
-def in_turn(*sides: Callable[[], float], turns: int = OPTIONS.turns) -> list[Sequence[float]]:
-    """Each side's figures."""
-    return list(zip(*([side() for side in sides] for _ in range(turns)), strict=True))
+def in_turn(*sides: Callable[[], float], turns: int = OPTIONS.turns) -> list[list[float]]:
+    """Each side's figures. A run that takes long averages the drift out by itself, so one turn is enough then."""
+    figures: list[list[float]] = [[] for _ in sides]
+    for _ in range(turns):
+        longest = 0.0
+        for own, side in zip(figures, sides, strict=True):
+            began = time.perf_counter()
+            own.append(side())
+            longest = max(longest, time.perf_counter() - began)
+        if longest > _LONG_RUN_SECONDS:
+            break
+    return figures
 
 
 def judge(
