@@ -19,7 +19,8 @@ def boxes_of(objects: Annotations) -> Array:
 
 
 def box_areas(boxes: Array) -> Array:
-    return np.prod((boxes[..., 2:] - boxes[..., :2]).clip(0), axis=-1, dtype=np.float64)
+    sides = np.maximum(boxes[..., 2:] - boxes[..., :2], 0)
+    return np.multiply(sides[..., 0], sides[..., 1], dtype=np.float64)
 
 
 def clipped(boxes: Array, window: Array) -> Array:
