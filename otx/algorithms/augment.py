@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from otx.algorithms.parameters import AugmentationParameters
+from otx.data.cache import reduced
 from otx.runtime.images import resized
 from otx.runtime.items import IGNORED, Array, Item
 from otx.runtime.pipeline import Pipeline
+from otx.training.loading import moved
+from otx.training.offloading import augmenting_device
 
 FILL = 114
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -52,6 +56,19 @@ class Warp:
         """The same map for the part of the image that starts at (left, top)."""
         return self.shifted(self.matrix[:, :2] @ (left, top))
 
+    def for_pixels(self, pixels: Array, item: Item) -> Self:
+        """The same map for the item's image at another resolution."""
+        height, width = pixels.shape[-3:-1]
+        return type(self)(self.matrix * (item.width / width, item.height / height, 1), self.size)
+
+    def part_in_view(self, source: Sequence[int]) -> list[int]:
+        """The x1, y1, x2, y2 of all that is read of an image of this height and width; never empty."""
+        (height, width), (rows, columns) = source, self.size
+        corners = np.array([[0, 0, 1], [columns, 0, 1], [0, rows, 1], [columns, rows, 1]])
+        points = corners @ cv2.invertAffineTransform(self.matrix).T
+        part = np.concatenate([points.min(0) - 2, points.max(0) + 2])
+        return part.clip((0, 0, 1, 1), (width - 1, height - 1, width, height)).astype(int).tolist()
+
     def points(self, points: Array) -> Array:
         return points @ self.matrix[:, :2].T + self.matrix[:, 2]
 
@@ -75,23 +92,69 @@ class Warp:
 
 
 def recoloured(pixels: Array, settings: AugmentationParameters, random: np.random.Generator) -> Array:
-    """Vary brightness, contrast and saturation. Hue stays, since classes often differ by colour."""
+    mix, from_mean = _colour_change(settings, random)
+    rows = pixels.reshape(-1, *pixels.shape[-2:])  # a clip's frames change alike
+    offset = float(from_mean @ cv2.mean(rows)[:3])
+    return cv2.transform(rows, np.column_stack([mix, np.full(3, offset)])).reshape(pixels.shape)
+
+
+def _colour_change(settings: AugmentationParameters, random: np.random.Generator) -> tuple[Array, Array]:
+    """Another brightness, contrast and saturation: a mix of a pixel's channels, and what the mean colour adds.
+
+    Hue stays, since classes often differ by colour.
+    """
     brightness, contrast, saturation = 1 + random.uniform(-1, 1, 3) * settings.colour_jitter
     mix = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
-    rows = pixels.reshape(-1, *pixels.shape[-2:])  # a clip's frames change alike
-    offset = brightness * (1 - contrast) * float(_LUMA @ cv2.mean(rows)[:3])
-    return cv2.transform(rows, np.column_stack([mix, np.full(3, offset)])).reshape(pixels.shape)
+    return mix, brightness * (1 - contrast) * _LUMA
+
+
+def coarse_view(
+    pipeline: Pipeline, item: Item, plain: Warp, settings: AugmentationParameters, random: np.random.Generator
+) -> Array:
+    """An item's view, perhaps smaller than the item: no finer than any jittered form of `plain` can show."""
+    zoom = plain.matrix.diagonal().max() * max(settings.min_zoom, settings.max_zoom)
+    return pipeline.view(replace(item, source=reduced(item.source, zoom)), random)
+
+
+def varied_image(pixels: Array, warp: Warp, settings: AugmentationParameters, random: np.random.Generator) -> Tensor:
+    """An image or a clip, warped and recoloured, as an example's "image"."""
+    x1, y1, x2, y2 = warp.part_in_view(pixels.shape[-3:-1])  # OpenCV refuses more than 32,767 pixels a side
+    pixels, warp = pixels[..., y1:y2, x1:x2, :], warp.cropped(x1, y1)
+    if device := augmenting_device.get():
+        return _varied_in_torch(pixels, warp, *_colour_change(settings, random), device)
+    return image_tensor(recoloured(warp.image(pixels), settings, random))
+
+
+def _varied_in_torch(pixels: Array, warp: Warp, mix: Array, from_mean: Array, device: torch.device) -> Tensor:
+    height, width = pixels.shape[-3:-1]
+    # A sampling grid's coordinates run from -1 to 1 in both images.
+    from_unit = np.array([[warp.size[1], 0, warp.size[1]], [0, warp.size[0], warp.size[0]], [0, 0, 2]]) / 2
+    to_unit = np.array([[2 / width, 0, -1], [0, 2 / height, -1]])
+    backward = to_unit @ np.linalg.inv(np.vstack([warp.matrix, [0, 0, 1]])) @ from_unit
+    numbers = moved(torch.tensor(np.vstack([backward, mix, from_mean]), dtype=torch.float32), device)
+    frames = moved(torch.tensor(np.ascontiguousarray(pixels)), device).reshape(-1, height, width, 3)
+    grid = functional.affine_grid(numbers[:2].expand(len(frames), 2, 3), [len(frames), 3, *warp.size], False)
+    warped = functional.grid_sample(frames.movedim(3, 1).float() - FILL, grid, align_corners=False).movedim(1, 3) + FILL
+    changed = warped @ numbers[2:5].T + warped.mean((0, 1, 2)) @ numbers[5]
+    return changed.round().clamp(0, 255).byte().reshape(*pixels.shape[:-3], *warp.size, 3).movedim(-1, 0)
+
+
+def whole_image(
+    pipeline: Pipeline, item: Item, settings: AugmentationParameters, random: np.random.Generator | None
+) -> Tensor:
+    """An item stretched to the input's size, and varied unless `random` is None, as an example's "image"."""
+    size = pipeline.input_size
+    if random is None:
+        return image_tensor(resized(pipeline.view(item), size))
+    pixels = coarse_view(pipeline, item, Warp.stretch((item.height, item.width), size), settings, random)
+    return varied_image(pixels, Warp.stretch(pixels.shape[-3:], size).jittered(settings, random), settings, random)
 
 
 def whole_view(
     pipeline: Pipeline, item: Item, settings: AugmentationParameters, random: np.random.Generator | None
 ) -> Array:
-    """An item stretched to the input's size, and varied unless `random` is None."""
-    pixels = pipeline.view(item, random)
-    if random is None:
-        return resized(pixels, pipeline.input_size)
-    warp = Warp.stretch(pixels.shape[-3:], pipeline.input_size).jittered(settings, random)
-    return recoloured(warp.image(pixels), settings, random)
+    """`whole_image` as an array, channels last."""
+    return whole_image(pipeline, item, settings, random).movedim(0, -1).cpu().numpy()
 
 
 def image_tensor(pixels: Array) -> Tensor:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from otx.runtime.clips import Clip
-from otx.runtime.images import ArraySource
+from otx.runtime.images import ArraySource, FileSource
 from otx.runtime.items import Array, Item, Source
+
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 
 
 class ImageCache:
@@ -20,6 +22,7 @@ class ImageCache:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.used_bytes = 0
+        self.is_full = False
         self._pixels: dict[Source, Array] = {}
         self._lock = threading.Lock()
 
@@ -41,7 +44,9 @@ class ImageCache:
             return pixels
         pixels = source.read()
         with self._lock:
-            if source not in self._pixels and self.used_bytes + pixels.nbytes <= self.limit_bytes:
+            if self.used_bytes + pixels.nbytes > self.limit_bytes:
+                self.is_full = True
+            elif source not in self._pixels:
                 # A view would keep its whole base alive, and a host's array must stay writable.
                 pixels = pixels.view() if pixels.base is None else pixels.copy()
                 pixels.flags.writeable = False
@@ -52,7 +57,7 @@ class ImageCache:
     def clear(self) -> None:
         with self._lock:
             self._pixels.clear()
-            self.used_bytes = 0
+            self.used_bytes, self.is_full = 0, False
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,3 +67,12 @@ class CachedSource:
 
     def read(self) -> Array:
         return self.cache.read(self.source)
+
+
+def reduced(source: Source, zoom: float) -> Source:
+    """For a JPEG file that will be shown at this zoom, the smallest size that decoding offers and that is enough."""
+    if isinstance(source, CachedSource):
+        return CachedSource(reduced(source.source, zoom), source.cache)
+    if isinstance(source, FileSource) and str(source.path).lower().endswith(_JPEG_SUFFIXES):
+        return replace(source, reduction=next((times for times in (8, 4, 2) if times * zoom <= 1), 1))
+    return source

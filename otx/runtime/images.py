@@ -24,9 +24,10 @@ class FileSource:
 
     path: Path | str
     upright: bool = True
+    reduction: int = 1
 
     def read(self) -> Array:
-        return read_image(self.path, self.upright)
+        return read_image(self.path, self.upright, self.reduction)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -23,6 +23,7 @@ from otx.training.head_fit import HeadFit
 from otx.training.job import Job
 from otx.training.loading import Sampler, collate, epoch_draws, rank_batch_size
 from otx.training.memory import lay_out_channels_last, limited_gpu_memory
+from otx.training.offloading import Offloading
 from otx.training.pace import Pace
 from otx.training.ranks import Cancelled, Ranks
 from otx.training.sampling import stratified_sample
@@ -57,7 +58,7 @@ class Loop:
             self.learner = job.build().to(ranks.device)
         lay_out_channels_last(self.learner)
         self.cache_share = job.cache_bytes // ranks.size // 2  # one half for images, the other for features
-        images = ImageCache(self.cache_share)
+        self.images = images = ImageCache(self.cache_share)
         self.train, self.val, self.unlabeled = map(images.wrap, (job.train, job.val, job.unlabeled))
         self.other_val = {name: images.wrap(items) for name, items in job.other_val.items()}
         if self.settings.evaluate_on_train and job.pipeline.labels:
@@ -65,6 +66,7 @@ class Loop:
         self._learn_from(self.train)
         has_head_stage = self.learner.backbone is not None and self.settings.head_steps > 0
         self.head_epochs = has_head_stage * (2 if self.unlabeled else 1)  # the second is on pseudo-labels too
+        self.offloading = Offloading(ranks.device if ranks.device.type == "cuda" and not job.deterministic else None)
         self.teacher: StoredModel | None = None  # the model whose pseudo-labels are in use
         self.state = RunState()
         self.best: StoredModel | None = None
@@ -208,6 +210,8 @@ class Loop:
             self.learner.load_state_dict(own.weights)
 
     def _begin_tuning(self) -> None:
+        if self.images.is_full:
+            self.images.clear()  # augmented views read large JPEGs at a reduced size, and many more of those fit
         self.stepper = Stepper(self.learner, self.settings, self.ranks)
         self.average = WeightAverage(self.learner) if self.settings.weight_averaging else None
         if self.tuning_state is None:
@@ -225,9 +229,10 @@ class Loop:
         warmup = min(settings.learning_rate_warmup_iters, epochs * steps // 10)
         keys = (self.job.seed, state.epoch + 1)
         rate, by_clock = 0.0, ranks.largest(self.pace.tuning_time_used())[0]
-        draws = epoch_draws(self.streams, batch, range(state.step, steps), ranks, keys, self._threads, self.sampler)
+        streams = {name: self.offloading.applied_to(stream) for name, stream in self.streams.items()}
+        draws = epoch_draws(streams, batch, range(state.step, steps), ranks, keys, self._threads, self.sampler)
         with closing(draws):
-            for draw in draws:
+            for draw in self.offloading.watching(draws):
                 done = max((state.epoch - self.head_epochs + state.step / steps) / epochs, by_clock)
                 shortened_warmup = 0 if by_clock > 0.1 else warmup
                 rate = settings.learning_rate * rate_factor(state.tuning_steps, shortened_warmup, done)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.augment import image_tensor, whole_view
+from otx.algorithms.augment import whole_image
 from otx.algorithms.backbones import Backbone
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
@@ -30,7 +30,7 @@ class AnomalyLearner(Learner):
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         def example(index: int, random: np.random.Generator | None) -> Example:
-            return {"image": image_tensor(whole_view(self.pipeline, items[index], self.settings.augmentation, random))}
+            return {"image": whole_image(self.pipeline, items[index], self.settings.augmentation, random)}
 
         return {"good": Stream(len(items), example)}
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.augment import image_tensor, whole_view
+from otx.algorithms.augment import whole_image
 from otx.algorithms.classification.memory import FeatureMemory
 from otx.algorithms.classification.network import ClassifierGraph, Head, PooledBackbone
 from otx.algorithms.classification.parameters import ClassificationParameters
@@ -51,10 +51,10 @@ class ClassificationLearner(Learner):
 
         def example(index: int, random: np.random.Generator | None) -> Example:
             item = items[index]
-            view = whole_view(pipeline, item, augmentation, random)
+            image = whole_image(pipeline, item, augmentation, random)
             known = torch.ones(len(pipeline.labels))
             known[list(item.ignored_labels)] = 0
-            return {"image": image_tensor(view), "present": torch.from_numpy(pipeline.present(item)), "known": known}
+            return {"image": image, "present": torch.from_numpy(pipeline.present(item)), "known": known}
 
         return {"labeled": Stream(len(items), example)}
 

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-import cv2
 import numpy as np
 import torch
 
-from otx.algorithms.augment import Warp, image_tensor, recoloured
+from otx.algorithms.augment import Warp, coarse_view, image_tensor, varied_image
 from otx.algorithms.detection.parameters import ObjectParameters
 from otx.runtime import masks
 from otx.runtime.items import Annotations, Array, Item, Rle
@@ -53,16 +52,17 @@ def object_stream(items: Sequence[Item], pipeline: DetectionPipeline, settings: 
     def example(index: int, random: np.random.Generator | None) -> Example:
         item, window = choices[index][0 if random is None else random.integers(len(choices[index]))]
         view = View(window, pipeline.input_size)
-        warp = Warp(np.column_stack([np.diag(view.zoom), -window[:2] * view.zoom]), pipeline.input_size)
+        plain = warp = Warp(np.column_stack([np.diag(view.zoom), -window[:2] * view.zoom]), pipeline.input_size)
         if random is None:
-            pixels = view.input(pipeline.view(item))
+            image = image_tensor(view.input(pipeline.view(item)))
         else:
             warp = warp.jittered(settings.augmentation, random)
             warp = warp.shifted(random.uniform(-_SHIFT, _SHIFT, 2) * pipeline.input_size[::-1])
-            pixels = recoloured(_warped_image(pipeline.view(item, random), warp), settings.augmentation, random)
+            pixels = coarse_view(pipeline, item, plain, settings.augmentation, random)
+            image = varied_image(pixels, warp.for_pixels(pixels, item), settings.augmentation, random)
             item = replace(item, truth=item.truth[random.permutation(len(item.truth))])  # a loss may take the first few
         targets = _targets(item, warp, pipeline)
-        return {"image": image_tensor(pixels)} | {name: torch.from_numpy(value) for name, value in targets.items()}
+        return {"image": image} | {name: torch.from_numpy(value) for name, value in targets.items()}
 
     return Stream(len(choices), example, lambda index: choices[index][0][0])
 
@@ -81,18 +81,6 @@ def _tile_choices(items: Sequence[Item], pipeline: DetectionPipeline, ratio: flo
     shares = [(busy, len(busy)), (empty, min(len(empty), len(busy) or len(empty)))]
     counts = [(tiles, math.ceil(share * ratio)) for tiles, share in shares]
     return [tiles[first::count] for tiles, count in counts for first in range(count)]
-
-
-def _warped_image(pixels: Array, warp: Warp) -> Array:
-    """Reads only the part that is in view, since OpenCV refuses images of more than 32,767 pixels a side."""
-    in_view = Warp(cv2.invertAffineTransform(warp.matrix), warp.size).points(box_corners(_frame(warp)))
-    height, width = pixels.shape[-3:-1]
-    x1, y1, x2, y2 = (
-        (bounds(in_view) + np.array([-2, -2, 2, 2]))
-        .clip((0, 0, 1, 1), (width - 1, height - 1, width, height))
-        .astype(int)
-    )
-    return warp.cropped(x1, y1).image(pixels[..., y1:y2, x1:x2, :])
 
 
 def _targets(item: Item, warp: Warp, pipeline: DetectionPipeline) -> dict[str, Array]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from otx.algorithms.augment import Warp, image_tensor, recoloured
+from otx.algorithms.augment import Warp, coarse_view, image_tensor, varied_image
 from otx.algorithms.segmentation.parameters import SegmentationParameters
 from otx.runtime.images import to_uint8
 from otx.runtime.items import Array, Item
@@ -33,14 +33,20 @@ class PixelExamples:
         first, last = (position * len(self.tiles) // self.size for position in (index, index + 1))
         item, window = self.tiles[int(random.integers(first, last)) if random else first]
         x1, y1, x2, y2 = window
-        warp = Warp.stretch((y2 - y1, x2 - x1), self.pipeline.input_size)
-        if random:
-            warp = warp.jittered(self.augmentation, random)
-        pixels = warp.image(to_uint8(item.source.read()[y1:y2, x1:x2], self.pipeline.intensity))
+        plain = Warp.stretch((y2 - y1, x2 - x1), self.pipeline.input_size)
+        warp = plain.jittered(self.augmentation, random) if random else plain
+        if random and (x2 - x1, y2 - y1) == (item.width, item.height):
+            pixels = coarse_view(self.pipeline, item, plain, self.augmentation, random)
+            image = varied_image(pixels, warp.for_pixels(pixels, item), self.augmentation, random)
+        else:
+            pixels = to_uint8(item.source.read()[y1:y2, x1:x2], self.pipeline.intensity)
+            image = (
+                varied_image(pixels, warp, self.augmentation, random) if random else image_tensor(warp.image(pixels))
+            )
         unchecked = torch.zeros(len(self.pipeline.labels) + 1, dtype=torch.bool)
         unchecked[[label + 1 for label in item.ignored_labels]] = True
         return {
-            "image": image_tensor(recoloured(pixels, self.augmentation, random) if random else pixels),
+            "image": image,
             "indices": torch.from_numpy(warp.index_map(self._indices(item, window))),
             "unchecked": unchecked,
         }

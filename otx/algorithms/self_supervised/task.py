@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.augment import image_tensor, whole_view
+from otx.algorithms.augment import whole_image
 from otx.algorithms.backbones import Backbone
 from otx.algorithms.task import OTXTask
 from otx.runtime.items import Item
@@ -37,8 +37,8 @@ class ContrastiveLearner(Learner):
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         def example(index: int, random: np.random.Generator | None) -> Example:
-            views = [whole_view(self.pipeline, items[index], self.settings.augmentation, random) for _ in range(2)]
-            return {"image": torch.stack([image_tensor(view) for view in views])}
+            views = [whole_image(self.pipeline, items[index], self.settings.augmentation, random) for _ in range(2)]
+            return {"image": torch.stack(views)}
 
         return {"unlabeled": Stream(len(items), example)}
 

@@ -52,9 +52,14 @@ class Header(NamedTuple):
         return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
 
 
-def read_image(path: PathLike, upright: bool = True) -> Array:
-    """H x W x 3 RGB: uint8, or uint16 or float32 for a deep image. `upright` applies the EXIF orientation."""
+def read_image(path: PathLike, upright: bool = True, reduction: int = 1) -> Array:
+    """H x W x 3 RGB: uint8, or uint16 or float32 for a deep image. `upright` applies the EXIF orientation.
+
+    A JPEG is decoded straight to sides that are `reduction` (2, 4 or 8) times shorter. Other formats keep their size.
+    """
     with _opened(path) as (image, header):
+        if image is not None and reduction > 1:
+            image.draft(None, (max(1, header.width // reduction), max(1, header.height // reduction)))
         pixels = _decode_deep(path) if image is None or _is_deep_colour(image) else _rgb_pixels(image)
     return oriented(pixels, header.orientation) if upright else pixels
 
