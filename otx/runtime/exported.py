@@ -4,6 +4,7 @@ import hashlib
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -127,10 +128,12 @@ def read_networks(first: str, read: ReadFile, source: object) -> tuple[ModelCard
 
 
 def _checked_network(xml: bytes, weights: bytes, source: object) -> Any:
-    network = read_openvino(xml, weights, source)
+    with ThreadPoolExecutor(1, "otx") as beside:  # hashing takes as long as importing OpenVINO
+        checksum = beside.submit(hashlib.sha256, weights)
+        network = read_openvino(xml, weights, source)
     if not (network.has_rt_info([CARD_KEY]) and network.has_rt_info([CHECKSUM_KEY])):
         raise _foreign(source)
-    if network.get_rt_info([CHECKSUM_KEY]).astype(str) != hashlib.sha256(weights).hexdigest():
+    if network.get_rt_info([CHECKSUM_KEY]).astype(str) != checksum.result().hexdigest():
         raise InputError(
             f"{source}: its .bin file is damaged or belongs to another model. Use the pair that one export wrote."
         )

@@ -13,15 +13,16 @@ from otx.api.errors import OTXError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once all of it is on disk."""
+def replacing(path: Path, sync: bool = True) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once all of it is written: to the disk itself, with `sync`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a failed or interrupted write as a RuntimeError
         if isinstance(error.__context__, KeyboardInterrupt):

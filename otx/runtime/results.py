@@ -12,7 +12,7 @@ import numpy as np
 
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
-from otx.runtime.files import replacing, write_bytes
+from otx.runtime.files import replacing
 from otx.runtime.items import Array, Item
 from otx.runtime.model import Answer, Model, check_threshold
 from otx.runtime.prompts import prompted_items
@@ -111,11 +111,12 @@ class PictureNames:
 def write_picture(path: Path, pixels: Array) -> None:
     """Write RGB or one-channel pixels in the format that the suffix names."""
     _, encoded = cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)
-    write_bytes(path, encoded.tobytes())
+    with replacing(path, sync=False) as file:  # pictures come by the thousand, and a disk would hold up the model
+        file.write(encoded.tobytes())
 
 
 def write_mask(path: Path, indices: Array, labels: Sequence[str]) -> None:
-    write_picture(path, indices.astype(np.uint8 if len(labels) <= 256 else np.uint16))
+    write_picture(path, indices.astype(np.uint8 if len(labels) <= 256 else np.uint16, copy=False))
 
 
 def _json(value: Any) -> bytes:
