@@ -5,7 +5,8 @@ from benchmarks.speed.growth import growth, million_boxes
 from benchmarks.speed.options import OPTIONS
 from benchmarks.speed.peers import anomalib, getitune_int8, getitune_training
 from benchmarks.speed.serving import folder, one_image, start_up
-from benchmarks.speed.training import fine_tuning
+from benchmarks.speed.training import compiling, fine_tuning
 
-PARTS = start_up, folder, one_image, fine_tuning, anomalib, getitune_training, getitune_int8, growth, million_boxes
-run_parts(*PARTS, words=[OPTIONS.output, *OPTIONS.parts])
+BESIDE_RUNTIMES = start_up, folder, one_image, fine_tuning, compiling
+BESIDE_PEERS = anomalib, getitune_training, getitune_int8
+run_parts(*BESIDE_RUNTIMES, *BESIDE_PEERS, growth, million_boxes, words=[OPTIONS.output, *OPTIONS.parts])

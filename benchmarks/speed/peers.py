@@ -48,6 +48,10 @@ def best(curve: list[tuple[float, float]]) -> tuple[float, float]:
     return max(curve, key=lambda point: point[1])
 
 
+def best_checkpoint(folder: Path) -> Path:
+    return max(folder.glob("train/*/checkpoints/epoch_*.ckpt"))  # it keeps only its best
+
+
 class Getitune:
     """Its ResNet-18 on trashnet. The recipe has NaN for the rate and the decay, so both are always given."""
 
@@ -93,12 +97,6 @@ class Getitune:
         print(self.folder.name, *(f"{value:.3f} at {seconds:.0f} s;" for seconds, value in curve), flush=True)
         return curve
 
-    @property
-    def checkpoint(self) -> Path:
-        return max(
-            self.folder.glob("train/**/*.ckpt"), key=lambda file: ("last" not in file.name, file.stat().st_mtime)
-        )
-
     def on_export(self, method: str, model: Path) -> tuple[float, str]:
         return timed(peer("getitune"), script("getitune_export"), method, model, self.data, self.folder / "openvino")
 
@@ -110,7 +108,7 @@ def getitune_training(output: Path, targets: Targets) -> None:
     rate, workers = max(first, key=lambda pair: first[pair][1])[0], min(first, key=first.get)[1]
     run = Getitune(output / "getitune", rate, workers)
     seconds, level = best(run.train())
-    timed(*run.line("test", "--checkpoint", run.checkpoint))
+    timed(*run.line("test", "--checkpoint", best_checkpoint(run.folder)))
     (tested,) = csv.DictReader(next(run.folder.glob("test/*/csv/*/metrics.csv")).read_text().splitlines())
     print("getitune's settings:", *run.words)
     targets.note(f"getitune: best validation accuracy, after {seconds:.0f} s", level)
@@ -124,23 +122,15 @@ def getitune_training(output: Path, targets: Targets) -> None:
 
 
 def getitune_int8(output: Path, targets: Targets) -> None:
-    """The time does not depend on how well a model is trained, so both have had only their first validation."""
+    """Of the two ResNet-18 models that `getitune_training` left."""
+    trained = output.with_name(getitune_training.__name__)
+    if not (trained / "ResNet-18/test").is_dir():
+        raise SystemExit("Run the part getitune_training first, into the same output.")
     other, losses = Getitune(output / "getitune"), {}
-    timed(*other.line("train", "--seed", 0, "--max_epochs", 4))
-    run = otx(
-        "train",
-        output / "run",
-        "ResNet-18",
-        "--train-data-roots",
-        TRASHNET,
-        "params",
-        "--learning_parameters.num_iters",
-        1,
-    )
-    before = score(run.output, TRASHNET, output / "float")["Accuracy"]
+    before = json.loads((trained / "ResNet-18/test/performance.json").read_text())["Accuracy"]
 
     def ours() -> float:
-        export = otx("export", output / "export", "--load-weights", run.output)
+        export = otx("export", output / "export", "--load-weights", trained / "ResNet-18")
         int8 = otx("optimize", output / "int8", "--load-weights", export.output, "--train-data-roots", TRASHNET)
         test = otx("eval", output / "test", "--load-weights", int8.output, "--test-data-roots", TRASHNET)
         losses["ours"] = before - test.read("performance.json")["Accuracy"]
@@ -148,7 +138,7 @@ def getitune_int8(output: Path, targets: Targets) -> None:
 
     def theirs() -> float:
         shutil.rmtree(other.folder / "export", ignore_errors=True)
-        seconds = timed(*other.line("export", "--checkpoint", other.checkpoint))[0]
+        seconds = timed(*other.line("export", "--checkpoint", best_checkpoint(trained / "getitune")))[0]
         model = next(other.folder.glob("export/[0-9]*/exported_model.xml"))
         seconds += other.on_export("optimize", model)[0]
         scoring, said = other.on_export("test", other.folder / "openvino/optimized_model.xml")

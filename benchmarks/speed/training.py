@@ -1,20 +1,24 @@
 """Fine-tuning beside a bare PyTorch loop, on the same learner."""
 
 import time
-from functools import partial
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import otx
 from benchmarks.harness import DATA, Targets
-from benchmarks.speed.turns import DEVICE, in_turn, judge
+from benchmarks.speed.options import OPTIONS
+from benchmarks.speed.turns import DEVICE, judge
 from otx.data import load_training_data
 from otx.runtime.machine import tune_process
 from otx.training.events import Event, Progress
 from otx.training.loading import collate
 from otx.training.precision import half_precision_type
 
+TRASHNET = DATA / "trashnet"
 _WARM_UP, _STEPS = 2, 8
 
 
@@ -25,17 +29,39 @@ class _Enough(Exception):
 def fine_tuning(output: Path, targets: Targets) -> None:
     tune_process()
     for task, name in {"classification": "trashnet", "detection": "bccd"}.items():
-        sides = (partial(side, output / task, task, DATA / name) for side in (_ours, _bare))
-        judge(targets, f"{task}, images a second", *in_turn(*sides), least=0.9)
+        turns = [_rates(output / task, task, DATA / name) for _ in range(OPTIONS.turns)]
+        judge(targets, f"{task}, images a second", *zip(*turns, strict=True), least=0.9)
 
 
-def _ours(folder: Path, task: str, data: Path) -> float:
-    """Steps of the second epoch, whose first decoded the images. Later turns resume from that first one."""
-    times = {}
+def compiling(output: Path, targets: Targets) -> None:
+    """What `torch.compile` of the backbone would gain, and what it costs first. It needs a C++ compiler."""
+    tune_process()
+    for template in ("classification-resnet18", "classification-dinov2-small"):
+        params = {"learning_parameters": {"num_iters": 1, "head_steps": 1, "val_fraction": 0.05}}
+        run = otx.train(template, train_data_roots=TRASHNET, output=output / template, force=True, params=params)
+        ends, sides = [time.perf_counter()], [_bare_steps(run.output, TRASHNET, on) for on in (False, True)]
+        for _ in range(_WARM_UP + _STEPS):
+            for steps in sides:
+                next(steps)
+                ends.append(time.perf_counter())
+        plain, compiled = np.diff(ends).reshape(-1, 2).T
+        targets.note(f"{template}: seconds to compile", compiled[0] - plain[0])
+        targets.note(f"{template}: seconds a step", np.median(plain[_WARM_UP:]))
+        targets.note(f"{template}: compiled, over that", np.median((compiled / plain)[_WARM_UP:]))
+
+
+def _rates(folder: Path, task: str, data: Path) -> tuple[float, float]:
+    """Ours and the bare loop's. A bare step follows each step of our second epoch, so drift slows both alike.
+
+    Our first epoch has decoded the images. Later turns resume from it, and so pay for decoding too.
+    """
+    bare_steps, paused, resumed = _bare_steps(folder, data), [], []
 
     def watch(event: Event) -> None:
         if isinstance(event, Progress) and event.activity == "Epoch 2":
-            times[event.done] = time.perf_counter()
+            paused.append(time.perf_counter())
+            next(bare_steps)
+            resumed.append(time.perf_counter())
             if event.done == _WARM_UP + _STEPS:
                 raise _Enough
 
@@ -46,14 +72,17 @@ def _ours(folder: Path, task: str, data: Path) -> float:
         "params": {"learning_parameters.head_steps": 20},
     }
     words = {"resume_from": folder} if (folder / "checkpoints/last.pth").is_file() else first
-    try:
+    with suppress(_Enough):
         otx.train(f"{task}-resnet18", **words, **{DEVICE[0][2:]: DEVICE[1]}, progress=watch)
-    except _Enough:
-        batch = otx.load(folder).description.settings.learning_parameters.batch_size
-    return _STEPS * batch / (times[_WARM_UP + _STEPS] - times[_WARM_UP])
+    images = _STEPS * otx.load(folder).description.settings.learning_parameters.batch_size
+    counted = range(_WARM_UP, _WARM_UP + _STEPS)
+    return (
+        images / sum(paused[step] - resumed[step - 1] for step in counted),
+        images / sum(resumed[step] - paused[step] for step in counted),
+    )
 
 
-def _bare(folder: Path, task: str, data: Path) -> float:
+def _bare_steps(folder: Path, data: Path, compiled: bool = False) -> Iterator[float]:
     """With what any careful loop has: channels last, a fused optimizer, and autocast where otx uses it."""
     model = otx.load(folder)
     learner, device = model.learner.train().to(memory_format=torch.channels_last), model.device
@@ -62,13 +91,12 @@ def _bare(folder: Path, task: str, data: Path) -> float:
     starts = range(0, (_WARM_UP + _STEPS) * size, size)
     batches = [collate([stream.example(start + row, None) for row in range(size)], device) for start in starts]
     optimizer, half = torch.optim.AdamW(learner.parameters(), 1e-4, fused=True), half_precision_type(device)
-    times = []
+    if compiled:
+        learner.backbone.compile()
     for batch in batches:
         with torch.autocast(device.type, half, enabled=half is not None):
             loss = sum(learner({name: batch}).values())
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        loss.item()
-        times.append(time.perf_counter())
-    return _STEPS * size / (times[-1] - times[_WARM_UP - 1])
+        yield loss.item()
