@@ -10,6 +10,7 @@ from benchmarks.harness import Measured, Targets, otx
 
 _SIZES = 10_000, 100_000
 _TINY = ("--model.backbone", "test_resnet", "--model.pretrained", "false", "--model.input_scale", 32)
+_HEAD_AND_ONE_EPOCH = ("--learning_parameters.num_iters", 2, "--learning_parameters.batch_size", 128)
 
 
 def write_images(root: Path, count: int) -> Path:
@@ -28,15 +29,7 @@ def growth(output: Path, targets: Targets) -> None:
         data, home = write_images(output / f"images_{count}", count), output / str(count)
         runs["check"].append(otx("check", home / "check", data))
         words = ("ResNet-18", "--train-data-roots", data, "--mem-cache-size", 0, "params", *_TINY)
-        run = otx(
-            "train",
-            home / "train",
-            *words,
-            "--learning_parameters.num_iters",
-            1,
-            "--learning_parameters.batch_size",
-            128,
-        )
+        run = otx("train", home / "train", *words, *_HEAD_AND_ONE_EPOCH)
         runs["train"].append(run)
         export = otx("export", home / "export", "--load-weights", run.output)
         runs["predict"].append(otx("predict", home / "predict", "--load-weights", export.output, "--input", data))
