@@ -57,24 +57,29 @@ def seconds_to_reach(run: Measured, metric: str, level: float) -> float:
 
 
 class Targets:
-    """Figures with their targets. `finish` prints them, and exits with 1 if any was missed."""
+    """Figures with their targets. `finish` lists them, and exits with 1 if any was missed."""
 
     def __init__(self) -> None:
-        self.rows: list[tuple[str, float, str, bool]] = []
+        self.lines: list[str] = []
+        self.missed = False
 
     def note(self, name: str, value: float) -> None:
-        self.rows.append((name, value, "", True))
+        self._record(name, value, "", True)
 
     def at_least(self, name: str, value: float, target: float) -> None:
-        self.rows.append((name, value, f">= {target:g}", value >= target - 1e-9))
+        self._record(name, value, f">= {target:g}", value >= target - 1e-9)
 
     def at_most(self, name: str, value: float, target: float) -> None:
-        self.rows.append((name, value, f"<= {target:g}", value <= target + 1e-9))
+        self._record(name, value, f"<= {target:g}", value <= target + 1e-9)
+
+    def _record(self, name: str, value: float, target: str, met: bool) -> None:
+        self.lines.append(f"{name:<60}{value:>10.4g}  {target:<10}{'' if met else 'MISSED'}")
+        self.missed |= not met
+        print("=", self.lines[-1], flush=True)  # at once, so that a run of hours which is cut short leaves its figures
 
     def finish(self) -> None:
-        for name, value, target, met in self.rows:
-            print(f"{name:<60}{value:>10.4g}  {target:<10}{'' if met else 'MISSED'}")
-        raise SystemExit(0 if all(met for *_, met in self.rows) else 1)
+        print("", *self.lines, sep="\n")
+        raise SystemExit(int(self.missed))
 
 
 def run_parts(*parts: Callable[[Path, Targets], None], words: Sequence[str] = ()) -> None:

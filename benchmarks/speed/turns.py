@@ -64,7 +64,6 @@ def judge(
     ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
     own, other = map(statistics.median, (ours, theirs))
     label = f"{name}: {own:.3g} to {other:.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
-    print(label, flush=True)
     if least is not None:
         targets.at_least(label, statistics.median(ratios), least)
     else:
