@@ -73,10 +73,9 @@ class Getitune:
     def train(self, patience: int = _PATIENCE) -> list[tuple[float, float]]:
         """Each validation accuracy with the time at which it was logged, until it levels off or its time is up."""
         began, curve = time.perf_counter(), []
+        line = self.line("train", "--seed", 0, "--min_epochs", 90)  # its early stopping waits for the F1 to fall
         with (self.folder / "log").open("wb") as log:
-            process = psutil.Popen(
-                self.line("train", "--seed", 0), stdout=log, stderr=subprocess.STDOUT, env=environment()
-            )
+            process = psutil.Popen(line, stdout=log, stderr=subprocess.STDOUT, env=environment())
         while process.poll() is None and (spent := time.perf_counter() - began) < PEER_SECONDS:
             time.sleep(0.5)
             for file in self.folder.glob("train/*/csv/*/metrics.csv"):
