@@ -115,8 +115,9 @@ class RankProcesses:
         for process in family:
             with suppress(psutil.Error):
                 process.kill()
-        for pid in self._known if os.name == "posix" else ():
-            if not psutil.pid_exists(pid):  # each rank leads a group, in which a dead one may have left orphans
+        # Each rank leads a group, in which it may have left orphans. An id that another process now has is spared.
+        for pid, rank in self._known.items() if os.name == "posix" else ():
+            if (rank and rank.is_running()) or not psutil.pid_exists(pid):  # a zombie counts as running
                 with suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
         assert self._child.stdin is not None
