@@ -1,4 +1,6 @@
-"""Whether a device computes faster in 16 bits, and in which type."""
+"""Whether a device computes faster in 16 bits, in which type, and what must not."""
+
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -9,3 +11,8 @@ def half_precision_type(device: torch.device) -> torch.dtype | None:
     # Other CPUs emulate it, which is slower than FP32. torch 2.10 cannot tell, and so stays in FP32.
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return torch.bfloat16 if capabilities.get("avx512_bf16") else None
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """For coordinates, of which bfloat16 keeps only 8 bits. It leaves no trace in an export."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()

@@ -89,6 +89,17 @@ def test_an_unchecked_label_is_not_taught_to_be_absent(tiny, scene, loss_of, kin
     assert gradients[0] > 0 == gradients[1]
 
 
+@every_type
+def test_training_in_bfloat16_does_not_round_the_boxes(tiny, scene, loss_of, kind):
+    learner, found = tiny(kind).learner, []
+    learner.network.register_forward_hook(lambda network, inputs, outputs: found.append(outputs.pred_boxes))
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = loss_of(learner, [scene(0), scene(1)])
+    loss.backward()
+    assert (found[0] != found[0].bfloat16()).float().mean() > 0.9
+    assert all(weight.grad.isfinite().all() for weight in learner.parameters() if weight.requires_grad)
+
+
 def test_a_diverged_network_gives_a_loss_that_the_loop_skips(tiny, scene, loss_of):
     learner = tiny("detr").learner
     learner.normalize.mean.fill_(float("nan"))

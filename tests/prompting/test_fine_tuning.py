@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import otx
+from otx.algorithms.prompting.checkpoints import build_sam, checkpoint_config
+from otx.algorithms.prompting.network import Decoder, Encoder
 from otx.testing.datasets import write_coco
 from otx.training.storage import load_model
 from tests.support import as_words, tiny_sam
@@ -26,6 +28,17 @@ def test_only_the_mask_decoder_changes_and_dice_rises(runs):
     assert changed == {"mask_decoder"}
     before, after = (run.metrics["validation"]["object_Dice"] for run in runs)
     assert after > before + 0.2
+
+
+def test_training_in_bfloat16_does_not_round_where_a_prompt_points():
+    folder = tiny_sam()["model.pretrained_weights"]
+    sam = build_sam(checkpoint_config(folder), 96, folder)
+    embeddings, decoder, prompts = Encoder(sam)(torch.zeros(1, 3, 96, 96)), Decoder(sam), []
+    decoder.prompt_encoder.register_forward_hook(lambda encoder, inputs, outputs: prompts.append(outputs[0]))
+    for half in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            decoder(embeddings, torch.tensor([[[[90.3, 7.1]]]]), torch.ones(1, 1, 1))
+    assert torch.equal(*prompts)
 
 
 def test_what_the_task_cannot_do_is_refused(cli, runs):

@@ -24,6 +24,7 @@ from otx.algorithms.task import OTXTask
 from otx.api.errors import InputError
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Learner
+from otx.training.precision import full_precision
 
 _CANDIDATES_PER_OBJECT = 10  # a dense head finds each object in several cells
 _SUPPORTED = "Name a config of ATSS, YOLOX, RTMDet, RetinaNet or FCOS."
@@ -75,7 +76,7 @@ class MMDetDetector(BorrowedDetector):
         objects = [InstanceData(bboxes=b, labels=n) for b, n in zip(batch["boxes"], batch["labels"], strict=True)]
         shapes = [dict.fromkeys(("img_shape", "pad_shape"), tuple(self.padded_size)) for _ in objects]
         ignored = [InstanceData(bboxes=boxes) for boxes in batch["ignored_boxes"]]
-        with torch.autocast(unchecked.device.type, enabled=False):
+        with full_precision(unchecked.device):
             losses = self.bbox_head.loss_by_feat(logits, *others, objects, shapes, ignored)
         return {
             name.removeprefix("loss_"): (torch.stack(loss) if isinstance(loss, list) else loss).sum()

@@ -26,6 +26,7 @@ from otx.api.errors import InputError
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Learner, Stream
+from otx.training.precision import full_precision
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +81,8 @@ class TransformersDetector(BorrowedDetector):
         with ExitStack() as hooks:
             for layer in self._classifiers() if unchecked.any() else ():
                 hooks.enter_context(layer.register_forward_hook(silenced))
+            for layer in self._box_layers():
+                hooks.enter_context(layer.register_forward_hook(_unrounded))
             try:
                 return {"detection": self.network(pixel_values=pixels, labels=targets).loss}
             except ValueError:  # matching refuses what is not a number, and the loop knows what to do about that
@@ -123,6 +126,19 @@ class TransformersDetector(BorrowedDetector):
             for name, layer in self.network.named_modules()
             if isinstance(layer, nn.Linear) and self.has_class_rows(name, layer.weight)
         ]
+
+    def _box_layers(self) -> list[nn.Module]:
+        return [
+            layer
+            for name, layer in self.network.named_modules()
+            if isinstance(layer, nn.Linear) and "bbox" in name and layer.out_features == 4
+        ]
+
+
+def _unrounded(layer: nn.Module, inputs: tuple[Tensor], boxes: Tensor) -> Tensor:
+    """Boxes are shares of the image, so bfloat16 would move them by up to a 512th of its side."""
+    with full_precision(boxes.device):
+        return boxes if boxes.dtype == torch.float32 else layer.forward(inputs[0].float())
 
 
 class QueryCandidates(Candidates):

@@ -7,6 +7,8 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torch.nn import functional
 
+from otx.training.precision import full_precision
+
 EMBEDDINGS = ("image_embeddings", "fine_features", "middle_features")  # at strides 16, 4 and 8
 
 
@@ -44,7 +46,8 @@ class Decoder(nn.Module):
         self, embeddings: list[Tensor], points: Tensor, roles: Tensor, earlier: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
         """For batch x prompts x points: the logits of three readings of each prompt, and their predicted IoU."""
-        sparse, dense = self.prompt_encoder(points, roles.long(), None, None)
+        with full_precision(points.device):
+            sparse, dense = self.prompt_encoder(points, roles.long(), None, None)
         if earlier is not None:  # a mask to refine, and whether there is one
             mask = functional.interpolate(earlier[0], self.prompt_encoder.mask_input_size, mode="bilinear")
             dense = dense + earlier[1].view(-1, 1, 1, 1) * (self.prompt_encoder.mask_embed(mask) - dense)
