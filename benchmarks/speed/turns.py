@@ -38,16 +38,13 @@ def script(name: str) -> Path:
 
 
 def in_turn(*sides: Callable[[], float], turns: int = OPTIONS.turns) -> list[list[float]]:
-    """Each side's figures. A run that takes long averages the drift out by itself, so one turn is enough then."""
+    """Each side's figures. A run that takes long averages the drift out by itself, so it stands for every turn."""
     figures: list[list[float]] = [[] for _ in sides]
     for _ in range(turns):
-        longest = 0.0
         for own, side in zip(figures, sides, strict=True):
-            began = time.perf_counter()
-            own.append(side())
-            longest = max(longest, time.perf_counter() - began)
-        if longest > _LONG_RUN_SECONDS:
-            break
+            if len(own) < turns:
+                began, figure = time.perf_counter(), side()
+                own += [figure] * (turns - len(own) if time.perf_counter() - began > _LONG_RUN_SECONDS else 1)
     return figures
 
 
