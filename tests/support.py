@@ -1,6 +1,7 @@
 """What tests of several folders share."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ import pytest
 REPO = Path(__file__).resolve().parents[1]
 SHARED = REPO.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="../shared, with the real datasets, is absent")
+needs_gpu = pytest.mark.skipif(not os.environ.get("OTX_TEST_GPU"), reason="run by `tox -e gpu`")
 OTX = [sys.executable, "-m", "otx"]
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="tiny-backbone-")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from otx.training.precision import half_precision_type
 
 TRASHNET = DATA / "trashnet"
 _WARM_UP, _STEPS = 2, 8
+_COUNTED_EPOCHS = "Epoch 3", "Epoch 4", "Epoch 5"
 
 
 class _Enough(Exception):
@@ -29,7 +31,8 @@ class _Enough(Exception):
 def fine_tuning(output: Path, targets: Targets) -> None:
     tune_process()
     for task, name in {"classification": "trashnet", "detection": "bccd"}.items():
-        turns = [_rates(output / task, task, DATA / name) for _ in range(OPTIONS.turns)]
+        rates = _rates_on_gpu if OPTIONS.gpus else _rates
+        turns = [rates(output / task, task, DATA / name) for _ in range(OPTIONS.turns)]
         judge(targets, f"{task}, images a second", *zip(*turns, strict=True), least=0.9)
 
 
@@ -82,6 +85,24 @@ def _rates(folder: Path, task: str, data: Path) -> tuple[float, float]:
     )
 
 
+def _rates_on_gpu(folder: Path, task: str, data: Path) -> tuple[float, float]:
+    """Whole epochs, and then the bare loop: steps are so short that the loaders would get ahead in any pause."""
+    ends: list[float] = []
+    seconds: list[float] = []
+
+    def watch(event: Event) -> None:
+        ends.append(time.perf_counter())
+        if isinstance(event, Progress) and event.activity in _COUNTED_EPOCHS:
+            seconds.append(ends[-1] - ends[-2])
+
+    learning = {"head_steps": 20, "num_iters": 2 + len(_COUNTED_EPOCHS), "enable_early_stopping": False}
+    words = {"train_data_roots": data, "output": folder, "params": {"learning_parameters": learning}}
+    otx.train(f"{task}-resnet18", **words, force=True, gpus=OPTIONS.gpus, progress=watch)
+    bare_ends = [time.perf_counter() for _ in islice(_bare_steps(folder, data), _WARM_UP + len(seconds))]
+    images = len(seconds) * otx.load(folder).description.settings.learning_parameters.batch_size
+    return images / sum(seconds), images / (bare_ends[-1] - bare_ends[_WARM_UP - 1])
+
+
 def _bare_steps(folder: Path, data: Path, compiled: bool = False) -> Iterator[float]:
     """With what any careful loop has: channels last, a fused optimizer, and autocast where otx uses it."""
     model = otx.load(folder)
@@ -93,7 +114,7 @@ def _bare_steps(folder: Path, data: Path, compiled: bool = False) -> Iterator[fl
     optimizer, half = torch.optim.AdamW(learner.parameters(), 1e-4, fused=True), half_precision_type(device)
     if compiled:
         learner.backbone.compile()
-    for batch in batches:
+    for batch in cycle(batches):
         with torch.autocast(device.type, half, enabled=half is not None):
             loss = sum(learner({name: batch}).values())
         optimizer.zero_grad()

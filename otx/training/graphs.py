@@ -9,6 +9,7 @@ from torch import nn
 from otx.runtime.items import Arrays
 from otx.training.learner import Learner
 from otx.training.memory import in_parts
+from otx.training.precision import without_tf32
 
 
 class TorchGraph:
@@ -21,7 +22,7 @@ class TorchGraph:
     def __call__(self, inputs: Arrays) -> Arrays:
         def run(rows: Sequence[int]) -> list[Arrays]:
             tensors = {name: as_input(value[rows[0] : rows[-1] + 1], self.device) for name, value in inputs.items()}
-            with torch.no_grad():
+            with torch.no_grad(), without_tf32(self.device):
                 return [{name: value.cpu().numpy() for name, value in self.module(**tensors).items()}]
 
         parts = in_parts(run, range(len(next(iter(inputs.values())))))

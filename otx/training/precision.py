@@ -1,8 +1,12 @@
 """Whether a device computes faster in 16 bits, in which type, and what must not."""
 
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+
+_CONVOLUTION_SWITCH = threading.RLock()  # torch has one for all threads
 
 
 def half_precision_type(device: torch.device) -> torch.dtype | None:
@@ -16,3 +20,18 @@ def half_precision_type(device: torch.device) -> torch.dtype | None:
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """For coordinates, of which bfloat16 keeps only 8 bits. It leaves no trace in an export."""
     return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """Left alone, cuDNN rounds the inputs of an FP32 convolution to 11 bits."""
+    if device.type != "cuda":
+        yield
+        return
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    with _CONVOLUTION_SWITCH:
+        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+        try:
+            yield
+        finally:
+            convolutions.fp32_precision = before

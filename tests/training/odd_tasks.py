@@ -61,6 +61,13 @@ class Greedy(OddTask):
         return loss
 
 
+class TakesHalfAGibibyteEach(OddTask):
+    @staticmethod
+    def meddle(loss, call, size):
+        torch.empty(size * 2**29, dtype=torch.uint8, device=loss.device)
+        return loss
+
+
 class SecondRankFails(OddTask):
     @staticmethod
     def meddle(loss, call, size):

@@ -9,6 +9,7 @@ from torch.nn import functional
 from otx.algorithms.detection.decoding import at_cells
 from otx.algorithms.detection.geometry import box_grid
 from otx.algorithms.detection.network import Dense, by_cell
+from otx.training.precision import full_precision
 
 MASK_SIDE = 28
 _CROP_SIDE = MASK_SIDE // 2
@@ -23,9 +24,27 @@ class Crops(nn.Module):
 
     def forward(self, detail: Tensor, identities: list[Tensor], boxes: Tensor, cells: Tensor) -> Tensor:
         points = box_grid(boxes[..., :4], _CROP_SIDE) * 2 / boxes.new_tensor(self.input_size[::-1]) - 1
-        crops = functional.grid_sample(detail.float(), points.flatten(1, 2), align_corners=False)
-        crops = crops.unflatten(2, (-1, _CROP_SIDE)).transpose(1, 2)
+        must_repeat = detail.is_cuda and torch.are_deterministic_algorithms_enabled()
+        crops = (sampled_by_products if must_repeat else sampled)(detail.float(), points)
         return (crops + at_cells(by_cell(identities), cells)[..., None, None]).flatten(0, 1)
+
+
+def sampled(maps: Tensor, points: Tensor) -> Tensor:
+    """Batch x N x C x side x side, at upright grids of points from -1 to 1."""
+    crops = functional.grid_sample(maps, points.flatten(1, 2), align_corners=False)
+    return crops.unflatten(2, (-1, _CROP_SIDE)).transpose(1, 2)
+
+
+def sampled_by_products(maps: Tensor, points: Tensor) -> Tensor:
+    """The same with more arithmetic. On a GPU, the gradient of `grid_sample` is summed in no fixed order."""
+
+    def weights(places: Tensor, size: int) -> Tensor:
+        centres = torch.arange(size, device=maps.device) + 0.5
+        return (1 - ((places[..., None] + 1) * size / 2 - centres).abs()).relu()
+
+    rows, columns = weights(points[..., :, 0, 1], maps.shape[2]), weights(points[..., 0, :, 0], maps.shape[3])
+    with full_precision(maps.device):
+        return torch.einsum("bnciw,bnjw->bncij", torch.einsum("bnih,bchw->bnciw", rows, maps), columns)
 
 
 class MaskHead(nn.Module):
