@@ -1,3 +1,4 @@
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -7,6 +8,8 @@ from otx.cli.main import main
 from tests.support import quick
 
 pytest.register_assert_rewrite("otx.testing")
+if not os.environ.get("OTX_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # many tests expect exact repeats, which a GPU gives only when asked
 
 
 @pytest.fixture(scope="session")
