@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
 
 import torch
 
@@ -28,10 +29,13 @@ def without_tf32(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    with _CONVOLUTION_SWITCH:
-        before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-        try:
-            yield
-        finally:
-            convolutions.fp32_precision = before
+    cudnn: Any = torch.backends.cudnn
+    with _CONVOLUTION_SWITCH, ExitStack() as undo:
+        for kind in (cudnn.conv, cudnn.rnn):
+            undo.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+        # torch has an older switch too, and raises in whoever reads that one while the two disagree.
+        with suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+        yield

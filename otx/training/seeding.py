@@ -38,13 +38,14 @@ def deterministic_kernels(device: torch.device, wanted: bool) -> Iterator[None]:
         return
     os.environ.update({name: value for name, value in CUBLAS_WORKSPACE.items() if name not in os.environ})
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    cudnn = torch.backends.cudnn  # `cudnn.flags` would also reset the host's choice of TF32, or raise on it
+    cudnn_before = cudnn.benchmark, cudnn.deterministic
     torch.use_deterministic_algorithms(True, warn_only=True)
+    cudnn.benchmark, cudnn.deterministic = False, True
     try:
         # Fused attention repeats only without `warn_only`, which would stop any model that has one other such kernel.
-        with (
-            torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True),
-            sdpa_kernel(SDPBackend.MATH),
-        ):
+        with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        cudnn.benchmark, cudnn.deterministic = cudnn_before

@@ -8,7 +8,7 @@ from otx.testing.bench import Bench
 from otx.training import cores, features, stepping
 from otx.training.parameters import LoopParameters
 from otx.training.precision import half_precision_type
-from tests.support import quick, read_json
+from tests.support import python, quick, read_json
 
 
 @pytest.mark.parametrize(
@@ -70,3 +70,31 @@ def test_bfloat16_training_does_not_depend_on_autocast_in_other_threads(monkeypa
         disturbed = bench.train("disturbed")
     one, other = (read_json(run / "metrics.json")["epochs"][0]["losses"] for run in (alone, disturbed))
     assert one == other
+
+
+@pytest.mark.parametrize(
+    "choice", ["pass", "cudnn.allow_tf32 = False", "cudnn.conv.fp32_precision = 'ieee'", "cudnn.benchmark = True"]
+)
+def test_the_switches_for_a_gpu_agree_with_each_other_and_are_put_back(choice):
+    code = f"""if True:
+        import torch
+        from torch.backends import cudnn
+        from otx.training.precision import without_tf32
+        from otx.training.seeding import deterministic_kernels
+
+        def switches():
+            try:
+                older = cudnn.allow_tf32
+            except RuntimeError:
+                older = "unreadable"
+            return older, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, cudnn.benchmark, cudnn.deterministic
+
+        {choice}
+        before, gpu = switches(), torch.device("cuda")
+        with deterministic_kernels(gpu, True):
+            assert switches() == (*before[:3], False, True), switches()
+            with without_tf32(gpu):
+                assert switches()[:2] == (before[0] == "unreadable" and before[0], "ieee"), switches()
+        print(switches() == before, torch.are_deterministic_algorithms_enabled())"""
+    done = python(code)
+    assert done.stdout.split() == ["True", "False"], done.stderr
