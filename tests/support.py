@@ -81,6 +81,13 @@ def as_words(params):
     return ["params", *(word for key, value in params.items() for word in (f"--{key}", str(value)))]
 
 
+def last_state(folder):
+    """What a run's checkpoint holds beside the best model."""
+    from otx.training.storage import load_checkpoint
+
+    return load_checkpoint(Path(folder, "checkpoints/last.pth"))[1]
+
+
 def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
 

@@ -30,8 +30,8 @@ class _Enough(Exception):
 
 def fine_tuning(output: Path, targets: Targets) -> None:
     tune_process()
+    rates = _rates_on_gpu if OPTIONS.gpus else _rates
     for task, name in {"classification": "trashnet", "detection": "bccd"}.items():
-        rates = _rates_on_gpu if OPTIONS.gpus else _rates
         turns = [rates(output / task, task, DATA / name) for _ in range(OPTIONS.turns)]
         judge(targets, f"{task}, images a second", *zip(*turns, strict=True), least=0.9)
 

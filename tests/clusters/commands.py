@@ -1,6 +1,7 @@
 """Commands of otx as processes that a test can watch, signal and outlive."""
 
 import os
+import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -20,6 +21,11 @@ def until(condition, what=lambda: ""):
         assert time.monotonic() < deadline, what()
         time.sleep(0.1)
     return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def train_words(data, output, *flags, template="ResNet-18", **learning):

@@ -15,6 +15,7 @@ from otx.training.launch import lend_ranks
 from otx.training.nodes import FirstNode, OtherNode
 from otx.training.paths import moved, paths_in, with_moves
 from otx.training.places import Place, first_host, timeout_seconds
+from tests.clusters.commands import free_port
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
 TORCHRUN |= {"MASTER_ADDR": "head", "MASTER_PORT": "29500"}
@@ -93,8 +94,7 @@ def test_slurm_host_lists():
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    return free_port()
 
 
 def claim(port, *ranks):

@@ -1,16 +1,13 @@
 """Two nodes that share one GPU. NCCL refuses that on one host, so each is told that it is a host of its own."""
 
-import socket
-
 import pytest
 import torch
 
 import otx
 from otx.data import load_training_data
 from otx.testing.bench import Bench
-from otx.training.storage import load_checkpoint
-from tests.clusters.commands import ENDLESS, train_words
-from tests.support import OTX, as_words, needs_gpu, read_json
+from tests.clusters.commands import ENDLESS, free_port, train_words
+from tests.support import OTX, as_words, last_state, needs_gpu, read_json
 from tests.test_contract import ON_A_TINY_NETWORK, quick_parameters
 
 pytestmark = needs_gpu
@@ -19,8 +16,7 @@ pytestmark = needs_gpu
 @pytest.fixture
 def two_nodes(start):
     def run(*words):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            place = ["--rdzv-endpoint", f"127.0.0.1:{free.getsockname()[1]}", "--world-size", 2, "--gpus", 0]
+        place = ["--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--world-size", 2, "--gpus", 0]
         links = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "TORCH_DIST_TIMEOUT": "120"}
         return [
             start(*OTX, words[0], *place, "--base-rank", node, *words[1:], NCCL_HOSTID=f"node{node}", **links)
@@ -32,10 +28,6 @@ def two_nodes(start):
 
 def finish(commands, status=0):
     assert [each.status() for each in commands] == [status] * 2, "".join(each.said for each in commands)
-
-
-def state_of(run):
-    return load_checkpoint(run / "checkpoints" / "last.pth")[1]
 
 
 @pytest.mark.parametrize("template", ON_A_TINY_NETWORK)
@@ -55,7 +47,7 @@ def test_a_stopped_run_resumes_to_the_weights_of_an_unbroken_one(two_nodes, colo
     finish(stopped, 143)
     finish(two_nodes("train", "--resume-from", broken))
     finish(unbroken)
-    torch.testing.assert_close(state_of(broken)["weights"], state_of(whole)["weights"], rtol=0, atol=0)
+    torch.testing.assert_close(last_state(broken)["weights"], last_state(whole)["weights"], rtol=0, atol=0)
 
 
 def test_a_killed_rank_ends_the_other_and_is_named(two_nodes, colours, tmp_path):
@@ -65,4 +57,4 @@ def test_a_killed_rank_ends_the_other_and_is_named(two_nodes, colours, tmp_path)
     second.ranks()[0].kill()
     assert first.status() != 0 and second.status() != 0
     assert "Rank 1 was killed" in first.said
-    assert state_of(tmp_path / "run")["state"]["epoch"] >= 1
+    assert last_state(tmp_path / "run")["state"]["epoch"] >= 1

@@ -16,9 +16,9 @@ import pytest
 import torch
 
 import otx
-from otx.training.storage import load_checkpoint, load_model
+from otx.training.storage import load_model
 from tests.clusters.commands import ENDLESS, train_words, until
-from tests.support import OTX, quick, read_json
+from tests.support import OTX, last_state, quick, read_json
 from tests.training import odd_tasks
 
 slow = pytest.mark.skipif(not os.environ.get("OTX_ALL_NODE_TESTS"), reason="run by `tox -e nodes`")
@@ -76,11 +76,11 @@ def nodes(start, colours, tmp_path):
 
 
 def weights_of(run):
-    return load_checkpoint(run / "checkpoints" / "last.pth")[1]["weights"]
+    return last_state(run)["weights"]
 
 
 def resumes_alone(run):
-    done = load_checkpoint(run / "checkpoints" / "last.pth")[1]["state"]["epoch"]
+    done = last_state(run)["state"]["epoch"]
     resumed = otx.train(resume_from=run, processes=1, params={"learning_parameters.num_iters": done + 1})
     return [each["epoch"] for each in resumed.metrics["epochs"]] == list(range(1, done + 2))
 
@@ -100,7 +100,7 @@ def test_two_nodes_train_dump_their_stacks_and_stop_on_sigterm_with_a_checkpoint
     assert (first.status(), second.status()) == (143, 143), first.said
     assert "--resume-from" in first.said
     assert "Epoch" not in second.said
-    assert load_checkpoint(nodes.run / "checkpoints" / "last.pth")[1]["state"]["step"] > 0  # within an epoch
+    assert last_state(nodes.run)["state"]["step"] > 0  # within an epoch
     assert resumes_alone(nodes.run)
 
 

@@ -12,10 +12,9 @@ import psutil
 import pytest
 import yaml
 
-from otx.training.storage import load_checkpoint
 from tests.clusters.commands import ENDLESS, train_words, until
 from tests.clusters.plugin import write_plugin
-from tests.support import OTX, read_json
+from tests.support import OTX, last_state, read_json
 
 BACKEND = os.environ.get("OTX_TEST_CLUSTER")
 pytestmark = pytest.mark.skipif(not BACKEND, reason="run by `tox -e slurm` and `tox -e ray`")
@@ -78,7 +77,7 @@ def test_a_job_that_hits_its_time_limit_is_recovered_on_two_nodes(start, cli, li
     command = start(*OTX, *words)
     assert command.status() == 143, command.said
     assert "timed out" in command.said
-    state = load_checkpoint(run / "checkpoints" / "last.pth")[1]["state"]
+    state = last_state(run)["state"]
     assert state["stop_reason"] == "cancelled"  # so the signal had this checkpoint written
     name = recovery_id(command.said)
     assert listed(cli, "status", name)[0]["state"] == "timed out"
@@ -125,7 +124,7 @@ def test_a_job_runs_on_after_its_command_until_it_is_cancelled(start, cli, line,
 
     assert listed(cli, "cancel", name, "--wait")[0]["state"] == "cancelled"
     assert follower.status() == 143, follower.said
-    assert load_checkpoint(run / "checkpoints" / "last.pth")[1]["state"]["stop_reason"] == "cancelled"
+    assert last_state(run)["state"]["stop_reason"] == "cancelled"
     until(nothing_runs)
 
 

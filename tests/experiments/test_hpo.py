@@ -22,9 +22,8 @@ from otx.experiments.train_config import TrainConfig
 from otx.experiments.train_plan import TrainPlan
 from otx.training.devices import Devices
 from otx.training.events import Progress
-from otx.training.storage import load_checkpoint
 from tests.experiments.unlucky import HANGS, KILLED, OUT_OF_MEMORY
-from tests.support import OTX, as_words, quick, read_json
+from tests.support import OTX, as_words, last_state, quick, read_json
 
 RATE = "learning_parameters.learning_rate"
 RATES = SearchSpace({RATE: Range(FloatDistribution(1e-7, 1, log=True))})
@@ -87,7 +86,7 @@ def test_what_trials_share_changes_no_weight(colours, tmp_path):
         request, activities = plan.request(tmp_path / name, 0)[0], set()
         work = TrialWork(replace(request, deterministic=True), tmp_path / "features", head)
         work(Devices(), lambda event: isinstance(event, Progress) and activities.add(event.activity), lambda: False)
-        weights = load_checkpoint(tmp_path / name / "checkpoints/last.pth")[1]["weights"]
+        weights = last_state(tmp_path / name)["weights"]
         return weights, [stage in activities for stage in ("Computing features", "Fitting the head")]
 
     first, stages = trial("first", tmp_path / "head.pth")

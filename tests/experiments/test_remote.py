@@ -7,9 +7,8 @@ import torch
 import otx
 from otx.experiments import remote
 from otx.training.events import EpochResult
-from otx.training.storage import load_checkpoint
 from tests.experiments.s3_server import SECRET, WEED, S3Server
-from tests.support import quick, read_json
+from tests.support import last_state, quick, read_json
 
 needs_weed = pytest.mark.skipif(not WEED, reason="SeaweedFS's weed is neither on the PATH nor in OTX_WEED")
 
@@ -28,7 +27,7 @@ def s3(tmp_path_factory):
 
 
 def last_weights(folder):
-    return load_checkpoint(Path(folder, "checkpoints/last.pth"))[1]["weights"]
+    return last_state(folder)["weights"]
 
 
 @needs_weed

@@ -19,8 +19,8 @@ from otx.testing import datasets
 from otx.testing.bench import Bench
 from otx.testing.contract import assert_same_answers
 from otx.training.events import EpochResult
-from otx.training.storage import load_checkpoint, load_model
-from tests.support import quick, tiny_backbone
+from otx.training.storage import load_model
+from tests.support import last_state, quick, tiny_backbone
 
 CLASSES = ["grün", "red one", "青"]
 
@@ -45,7 +45,7 @@ def assert_resumes_exactly(run, folder, epoch):
     with pytest.raises(KeyboardInterrupt):
         otx.train(config=run.output / "config.yaml", output=folder, progress=interrupted_at(epoch))
     otx.train(resume_from=folder)
-    resumed, unbroken = (load_checkpoint(each / "checkpoints/last.pth")[1]["weights"] for each in (folder, run.output))
+    resumed, unbroken = (last_state(each)["weights"] for each in (folder, run.output))
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 

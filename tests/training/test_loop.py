@@ -17,25 +17,14 @@ from otx.training.parameters import LoopParameters, parse_duration
 from otx.training.ranks import Ranks
 from otx.training.state import RunState
 from otx.training.storage import load_checkpoint, load_model
-from tests.support import quick
+from tests.support import last_state, quick
 from tests.training import odd_tasks
 
 CPU = torch.device("cpu")
 
 
-@pytest.fixture
-def train(colours, tmp_path):
-    def run(template="ResNet-18", name="run", flags=None, **learning):
-        template = odd_tasks.template_for(template, tmp_path) if isinstance(template, type) else template
-        return otx.train(
-            template, train_data_roots=colours, output=tmp_path / name, params=quick(**learning), **flags or {}
-        )
-
-    return run
-
-
 def last_weights(run):
-    return load_checkpoint(run.output / "checkpoints" / "last.pth")[1]["weights"]
+    return last_state(run.output)["weights"]
 
 
 def test_the_head_is_fitted_on_a_frozen_backbone_and_then_everything_is_tuned(train, colour_run):

@@ -13,8 +13,7 @@ from otx.testing.distributed import in_ranks
 from otx.training import loop, stepping
 from otx.training.graphs import TorchGraph
 from otx.training.offloading import Offloading
-from otx.training.storage import load_checkpoint
-from tests.support import needs_gpu, python, quick
+from tests.support import last_state, needs_gpu, python
 from tests.test_contract import ON_A_TINY_NETWORK, quick_parameters
 from tests.training import odd_tasks
 
@@ -22,18 +21,7 @@ pytestmark = needs_gpu
 GPU = torch.device("cuda", 0)
 
 
-@pytest.fixture
-def train(colours, tmp_path):
-    def run(task=None, flags=None, **learning):
-        template = odd_tasks.template_for(task, tmp_path) if task else "ResNet-18"
-        return otx.train(
-            template, train_data_roots=colours, output=tmp_path / "run", params=quick(**learning), **flags or {}
-        )
-
-    return run
-
-
-def test_a_run_takes_the_gpu_unasked_and_goes_on_where_there_is_none(train, colours):
+def test_a_run_takes_the_gpu_unasked_and_goes_on_where_there_is_none(train):
     run = train(flags={"track_resource_usage": "all"})
     assert otx.load(run).device == GPU
     assert run.metrics["validation"]["Accuracy"] == 1
@@ -55,7 +43,7 @@ def test_a_run_from_a_cpu_goes_on_on_the_gpu(train):
 def test_float16_lowers_its_loss_scale_for_each_skipped_step(train, monkeypatch):
     monkeypatch.setattr(stepping, "half_precision_type", lambda device: torch.float16)  # as before Ampere
     run = train(odd_tasks.SometimesNan)
-    saved = load_checkpoint(run.output / "checkpoints" / "last.pth")[1]
+    saved = last_state(run.output)
     assert saved["tuning"]["stepper"]["scaler"]["scale"] == 1024 / 4  # two steps of six
     assert all(weight.isfinite().all() for weight in saved["weights"].values())
     assert run.metrics["validation"]["Accuracy"] == 1
@@ -100,7 +88,7 @@ def test_a_run_has_the_same_losses_when_it_augments_on_the_gpu(template, tmp_pat
 @in_ranks(1, 2, gpus=True)
 def test_ranks_agree_through_nccl(ranks):
     assert torch.distributed.get_backend() == "nccl"
-    summed = torch.ones(2)
-    torch.distributed.all_reduce(summed := summed.to(ranks.device))
+    summed = torch.ones(2, device=ranks.device)
+    torch.distributed.all_reduce(summed)
     assert summed.tolist() == ranks.total(torch.ones(2)).tolist() == [ranks.size] * 2
     assert ranks.gather(ranks.rank) == list(range(ranks.size))
