@@ -94,6 +94,21 @@ def float_layers(layers: Sequence[Any]) -> list[str]:
     return sorted(names)
 
 
+def first_layers(layers: Sequence[Any]) -> list[str]:
+    """The names of the layers with weights that read an input, and of the weightless layers before them.
+
+    Args:
+        layers: All layers of a model, in topological order.
+    """
+    behind_weights: set[str] = set()
+    for layer in layers:
+        sources = [port.get_node() for port in layer.input_values()]
+        if any(source.get_type_name() in WEIGHTED or source.friendly_name in behind_weights for source in sources):
+            behind_weights.add(layer.friendly_name)
+    computing = [layer for layer in layers if layer.get_type_name() not in ("Constant", "Parameter")]
+    return [layer.friendly_name for layer in computing if layer.friendly_name not in behind_weights]
+
+
 def has_attention(layers: Sequence[Any]) -> bool:
     """Whether the part of a model that may be quantized is a transformer.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from otx.exporting.layers import WEIGHTED, float_layers, has_attention, layers_sharing_input
+from otx.exporting.layers import WEIGHTED, first_layers, float_layers, has_attention, layers_sharing_input
 from otx.exporting.quiet import quiet_nncf
 from otx.runtime.items import Arrays
 
@@ -53,6 +53,9 @@ def apply_recipe(
         convolutions = [layer.friendly_name for layer in layers if "Convolution" in layer.get_type_name()]
         quantized = _compress_matrices(network.clone(), in_float + convolutions)
     else:
+        # A quantized input would be clipped to the calibration images' range, which a change of light exceeds.
+        if not weighted <= {*in_float, *(first := first_layers(layers))}:
+            in_float += first
         if recipe.float_share:
             ranked = by_sensitivity()
             in_float += layers_sharing_input(layers, ranked[: max(1, round(len(ranked) * recipe.float_share))])

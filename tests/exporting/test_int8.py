@@ -47,6 +47,17 @@ def test_int8_finds_the_layers_that_must_stay_in_floating_point(outlier_model, s
     assert "network.conv1.0/" in first and "layer1.0.conv1/" in worst
 
 
+def test_int8_tells_apart_pixels_beyond_the_range_that_it_was_calibrated_on(colour_export):
+    network = otx.load(colour_export).networks["model"]
+    dull = [{"image": image} for image in np.random.default_rng(0).integers(100, 140, (8, 1, 3, 64, 64))]
+    quantized = recipes.apply_recipe(network, dull, recipes.RECIPES[0], "Performance", list)
+    assert any(layer.get_type_name() == "FakeQuantize" for layer in quantized.get_ordered_ops())
+    dark, darker = dull[0]["image"].copy(), dull[0]["image"].copy()
+    dark[..., ::4, ::4], darker[..., ::4, ::4] = 70, 0
+    graph = OpenVINOGraph(quantized)
+    assert not np.array_equal(graph({"image": dark})["logits"], graph({"image": darker})["logits"])
+
+
 def test_it_fails_if_nothing_stays_within_the_drop(outlier_model, subsets, monkeypatch):
     monkeypatch.setattr(quantize, "RECIPES", recipes.RECIPES[:1])
     with pytest.raises(OTXError, match=r"No smaller model stays within --max-drop 0\.111"):
