@@ -19,8 +19,9 @@ logger = logging.getLogger(__name__)
 RATE_FACTOR = "learning_parameters.backbone_rate_factor"
 # Without pretrained weights there are no features worth freezing or protecting.
 _FROM_SCRATCH = {"model.trainable_fraction": 1.0, "learning_parameters.head_steps": 0, RATE_FACTOR: 1.0}
-EPOCHS = "learning_parameters.num_iters"
-_FEWEST_EPOCHS = 4  # with the head's; however large the data
+EPOCHS, _MIN_EPOCHS = "learning_parameters.num_iters", "learning_parameters.min_epochs"
+_DISTILLATION_EPOCHS = 4
+_VIEW_COST = 0.5  # of a fine-tuning epoch, since a cached view needs no backward pass
 MEGAPIXELS, BATCH_SIZE, RATE = (f"learning_parameters.{name}" for name in ("megapixels", "batch_size", "learning_rate"))
 _GPU_BUDGET = 10  # times a CPU's megapixels
 _FEWEST_STEPS = 50  # of an epoch, below which a batch does not grow with the number of GPUs
@@ -54,21 +55,29 @@ def with_gpu_budget(template: ModelTemplate, settings: Any, stated: Collection[s
 
 
 def with_budget_of(earlier: Any, settings: Any, stated: Collection[str]) -> Any:
-    """A resumed run keeps what `with_gpu_budget` chose, on whichever devices it goes on."""
+    """A resumed run keeps the budget that it began with, on whichever devices it goes on."""
     old = declared(earlier)
-    return _unless_stated(settings, {name: old[name].value for name in (MEGAPIXELS, BATCH_SIZE, RATE)}, stated)
+    kept = {name: old[name].value for name in (MEGAPIXELS, BATCH_SIZE, RATE)}
+    return _unless_stated(settings, kept | {_MIN_EPOCHS: old[EPOCHS].value}, stated)
+
+
+def with_epochs_for(settings: Any, stated: Collection[str], has_unlabeled: bool, has_teacher: bool) -> Any:
+    """Unlabelled images join in the second epoch, and a teacher needs several epochs of fine-tuning."""
+    needed = _DISTILLATION_EPOCHS if has_teacher else 1 + has_unlabeled
+    return _unless_stated(settings, {_MIN_EPOCHS: max(settings.learning_parameters.min_epochs, needed)}, stated)
 
 
 def with_planned_epochs(settings: Any, stated: Collection[str], images: int, input_size: Sequence[int]) -> Any:
-    """As many epochs and cached views as `megapixels` allows, so that a run's time depends little on its data."""
+    """As many cached views, then epochs, as `megapixels` allows, so that a run's time depends little on its data."""
     learning = settings.learning_parameters
     if not learning.megapixels or not settings.model.pretrained:
         return settings
     passes = learning.megapixels * 1e6 / (images * math.prod(input_size))
+    views = min(learning.head_views, max(1, math.ceil(passes / _VIEW_COST)))
+    epochs = 1 + round((passes - views * _VIEW_COST) / learning.train_fraction)
     planned = {
-        EPOCHS: min(learning.num_iters, max(_FEWEST_EPOCHS, 1 + round(passes / learning.train_fraction))),
-        # A view needs no backward pass, and so costs half as much.
-        "learning_parameters.head_views": min(learning.head_views, max(1, round(2 * passes))),
+        "learning_parameters.head_views": views,
+        EPOCHS: min(learning.num_iters, max(learning.min_epochs, epochs)),
     }
     return _unless_stated(settings, planned, stated)
 

@@ -47,10 +47,11 @@ class LearningParameters(TrainerParameters):
     )
     megapixels: int = setting(
         0,
-        "Millions of input pixels for fine-tuning to see. It lowers num_iters and head_views, unless they are stated.",
+        "Millions of input pixels to train on. It lowers head_views and num_iters, unless they are stated.",
         low=0,
         high=10**9,
     )
+    min_epochs: int = setting(4, "The fewest epochs that megapixels leaves, the head's included.", low=1, high=1000)
     early_stop_iteration_patience: int = setting(0, "Patience is counted in epochs.", low=0, high=1000, unused=True)
     use_adaptive_interval: bool = setting(True, "Every epoch is validated.", unused=True)
 

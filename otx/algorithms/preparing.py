@@ -13,6 +13,7 @@ from otx.algorithms.effective_settings import (
     continued_settings,
     effective_settings,
     with_budget_of,
+    with_epochs_for,
     with_gpu_budget,
     with_planned_epochs,
 )
@@ -65,6 +66,7 @@ def prepare_job(
         settings = adapted_backbones.with_adapted_backbone(settings, stated, start)
     gpus = options.devices.world_size if options.devices and options.devices.gpus else 0
     settings = with_gpu_budget(template, settings, stated, len(data.train), gpus)
+    settings = with_epochs_for(settings, stated, bool(data.unlabeled), bool(options.teacher))
     spec = _new_spec(template, effective_settings(template, settings, stated), stated, data, options.seed, earlier)
     if start is None:
         return job_for(spec, build_learner(spec, pretrained=True), data, options)

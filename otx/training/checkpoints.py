@@ -74,7 +74,9 @@ def load_checkpoint(path: Path) -> tuple[StoredModel | None, dict[str, Any]]:
 def _from_version_1(run: dict[str, Any]) -> dict[str, Any]:
     run["state"] = {_RENAMED_IN_VERSION_2.get(name, name): value for name, value in run["state"].items()}
     tuning = run.pop("tuning")
-    run["fine_tuning"] = {"optimizer": tuning["stepper"], "ema": tuning["average"]} if tuning else None
+    run["fine_tuning"] = None
+    if tuning:
+        run["fine_tuning"] = {"optimizer": tuning["stepper"] | {"momenta": {}}, "ema": tuning["average"]}
     return run
 
 

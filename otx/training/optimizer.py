@@ -16,6 +16,7 @@ from otx.training.flat_copy import FlatCopy
 from otx.training.hardware import half_precision_type
 from otx.training.learner import Learner
 from otx.training.loaders import StepExamples, collate
+from otx.training.muon import Muon
 from otx.training.out_of_memory import is_out_of_memory
 from otx.training.parameters import TrainerParameters
 from otx.training.ranks import Ranks
@@ -36,7 +37,7 @@ def warmup_cosine(step: int, warmup_steps: int, done: float) -> float:
 
 
 class OptimizerWrapper:
-    """AdamW on the weights that require a gradient, with mixed precision, clipping and gradient accumulation."""
+    """Updates the weights that require a gradient, with mixed precision, clipping and gradient accumulation."""
 
     @outside_export()
     def __init__(self, learner: Learner, settings: TrainerParameters, ranks: Ranks) -> None:
@@ -46,6 +47,7 @@ class OptimizerWrapper:
         self.weights = [weight for weight in learner.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(_parameter_groups(learner, settings), fused=True)
         self.autocast_type = half_precision_type(ranks.device) if settings.mixed_precision else None
+        self.muon = Muon(torch.bfloat16 if self.autocast_type == torch.bfloat16 else torch.float32)
         self.scaler = torch.amp.GradScaler(ranks.device.type, 1024, enabled=self.autocast_type == torch.float16)
         self.accumulation_steps = 1  # the parts into which a batch is split to fit in memory
         self.skipped_in_a_row = 0
@@ -67,6 +69,8 @@ class OptimizerWrapper:
         # Gradients are already averaged over the ranks, so all of them skip the same steps.
         is_finite = bool(nn.utils.clip_grad_norm_(self.weights, self.settings.gradient_clip or math.inf).isfinite())
         if is_finite:
+            if self.settings.use_muon:
+                self.muon.step(self.optimizer.param_groups)
             self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -80,6 +84,7 @@ class OptimizerWrapper:
     def state_dict(self) -> dict[str, Any]:
         return {
             "moments": self.optimizer.state_dict()["state"],
+            "momenta": self.muon.momenta,
             "scaler": self.scaler.state_dict(),
             "parts": self.accumulation_steps,
         }
@@ -88,6 +93,7 @@ class OptimizerWrapper:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # The groups stay as they were just built, so that settings given with a resume apply.
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
+        self.muon.momenta = state["momenta"]
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.accumulation_steps = state["parts"]

@@ -31,7 +31,8 @@ class TrainerParameters:
     learning_rate_warmup_iters: int = setting(
         100, "Steps over which the learning rate rises; at most a tenth of the run.", low=0, high=10000
     )
-    weight_decay: float = setting(0.05, "AdamW's weight decay.", low=0, high=10)
+    use_muon: bool = setting(False, "Update weight matrices of middling size with Muon, and only the rest with AdamW.")
+    weight_decay: float = setting(0.05, "The optimizer's decoupled weight decay.", low=0, high=10)
     gradient_clip: float = setting(10.0, "The largest norm of a step's gradient; 0 for no limit.", low=0, high=1e4)
     weight_averaging: bool = setting(
         True, "Validate and keep an exponential moving average (EMA) of the fine-tuned weights."

@@ -5,7 +5,6 @@ stands_in_for: [MoViNet, Custom_Action_Classification_MoViNet]
 task_type: ACTION_CLASSIFICATION
 model_category: SPEED
 is_default_for_task: true
-default_on: [CPU]
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
 summary: An image backbone on each frame, with a temporal head. Trains on a CPU.
 entrypoints:

@@ -4,7 +4,6 @@ name: Motion-Detector-ResNet-18
 task_type: ACTION_DETECTION
 model_category: SPEED
 is_default_for_task: true
-default_on: [CPU]
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
 summary: Finds who does what in a key frame, from an image backbone and a temporal head. Trains on a CPU.
 entrypoints:

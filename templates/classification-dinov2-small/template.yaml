@@ -4,7 +4,6 @@ name: DINOv2-small
 task_type: CLASSIFICATION
 model_category: BALANCE
 is_default_for_task: true
-default_on: [CPU, GPU]
 weights_licence: Apache-2.0
 summary: Accurate from few images, at a size that a CPU can train.
 capabilities: [compute_representations, compute_uncertainty_score]
@@ -13,5 +12,5 @@ entrypoints:
   pipeline: otx.algorithms.classification.pipeline.ClassificationPipeline
   parameters: otx.algorithms.classification.parameters.ClassificationParameters
 hyper_parameters:
-  model: {backbone: facebook/dinov2-small, trainable_fraction: 0.25}
-  learning_parameters: {learning_rate: 0.0002, megapixels: 110}
+  model: {backbone: facebook/dinov2-small, trainable_fraction: 0.35}
+  learning_parameters: {learning_rate: 0.0002, megapixels: 125}

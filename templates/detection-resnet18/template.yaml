@@ -6,8 +6,6 @@ stands_in_for:
   - Custom_Object_Detection_Gen3_SSD
 task_type: DETECTION
 model_category: SPEED
-is_default_for_task: true
-default_on: [CPU]
 weights_licence: BSD-3-Clause, but ImageNet's non-commercial terms may apply
 summary: Finds boxes, and trains in minutes on a CPU.
 capabilities: [compute_representations]

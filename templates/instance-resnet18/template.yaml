@@ -6,8 +6,6 @@ stands_in_for:
   - Custom_Counting_Instance_Segmentation_MaskRCNN_EfficientNetB2B
 task_type: INSTANCE_SEGMENTATION
 model_category: SPEED
-is_default_for_task: true
-default_on: [CPU]
 weights_licence: BSD-3-Clause, but ImageNet's non-commercial terms may apply
 summary: Finds a mask for each object, and trains in minutes on a CPU.
 capabilities: [compute_representations]

@@ -5,7 +5,6 @@ stands_in_for: [SAM_Tiny_ViT, Visual_Prompting_SAM_Tiny_ViT]
 task_type: VISUAL_PROMPTING
 model_category: SPEED
 is_default_for_task: true
-default_on: [CPU]
 weights_licence: Apache-2.0
 summary: Turns boxes or points into masks. Its decoder is fine-tuned on cached embeddings.
 extra: transformers

@@ -6,7 +6,6 @@ stands_in_for:
 task_type: ROTATED_DETECTION
 model_category: SPEED
 is_default_for_task: true
-default_on: [CPU]
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
 summary: Finds rotated boxes, and trains in minutes on a CPU.
 capabilities: [compute_representations]

@@ -23,11 +23,14 @@ entrypoints:
 hyper_parameters:
   model: {backbone: facebook/dinov2-small, trainable_fraction: 0.25}
   learning_parameters:
-    head_views: 2
-    head_steps: 400
+    # The frozen features are good, so a CPU spends its budget on views for the head, unless the data is very small.
+    use_muon: true
+    head_views: 6
+    head_steps: 800
     head_learning_rate: 0.004
+    megapixels: 36
+    min_epochs: 1
     num_iters: 30
-    megapixels: 70
     batch_size: 4
     learning_rate: 0.0005
     backbone_rate_factor: 0.08

@@ -96,6 +96,13 @@ def test_a_mosaic_shows_an_object_in_each_quarter_with_its_box(seed, template):
         np.testing.assert_allclose(example["rectangles"][:, :2], centres, atol=2)
 
 
+def test_one_class_of_large_objects_rules_out_mosaics():
+    values = WILD | {"augmentation": {"mosaic": 1}}
+    item = scene(96, 160, [(80, 48, 120, 70, 0), (20, 20, 10, 10, 0)])
+    item = replace(item, truth=item.truth[np.repeat([0, 1], [10, 30])])
+    assert len(drawn("detection-resnet18", item, values, 0)["labels"]) <= 40
+
+
 def test_objects_too_large_for_a_quarter_get_no_mosaic():
     values = WILD | {"augmentation": {"mosaic": 1}}
     assert len(drawn("detection-resnet18", scene(96, 160, [(80, 48, 120, 70, 0)]), values, 0)["labels"]) == 1

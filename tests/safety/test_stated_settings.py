@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import otx
 from otx.algorithms.anomaly.pipeline import AnomalyPipeline
-from otx.algorithms.effective_settings import effective_settings, with_planned_epochs
+from otx.algorithms.effective_settings import effective_settings, with_budget_of, with_epochs_for, with_planned_epochs
 from otx.api.configuration.helper import convert, create, substitute_values
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.task_environment import TaskEnvironment
@@ -164,10 +164,31 @@ def test_an_export_refuses_a_limit_that_its_graph_cannot_reach(tiled, tmp_path):
         otx.load(export, params={"postprocessing.max_num_detections": 500})
 
 
-@pytest.mark.parametrize(("images", "epochs", "views"), [(20, 30, 2), (260, 11, 2), (26_000, 4, 1)])
-def test_epochs_and_cached_views_follow_the_amount_of_data_unless_stated(images, epochs, views):
-    defaults = find_template("detection-resnet18").default_settings()
+@pytest.mark.parametrize(
+    ("network", "images", "epochs", "views"),
+    [
+        ("resnet18", 20, 30, 2),
+        ("resnet18", 260, 10, 2),
+        ("resnet18", 26_000, 4, 1),
+        ("convnext-tiny", 70, 7, 8),
+        ("convnext-tiny", 350, 1, 4),
+        ("convnext-tiny", 26_000, 1, 1),
+    ],
+)
+def test_epochs_and_cached_views_follow_the_amount_of_data_unless_stated(network, images, epochs, views):
+    defaults = find_template(f"detection-{network}").default_settings()
     learning = with_planned_epochs(defaults, (), images, (250, 400)).learning_parameters
     assert (learning.num_iters, learning.head_views) == (epochs, views)
     stated = {"learning_parameters.num_iters", "learning_parameters.head_views"}
     assert with_planned_epochs(defaults, stated, images, (250, 400)) == defaults
+
+
+def test_a_plan_leaves_epochs_for_unlabelled_images_for_a_teacher_and_for_a_run_that_began_with_more():
+    def epochs(settings):
+        return with_planned_epochs(settings, (), 350, (250, 400)).learning_parameters.num_iters
+
+    defaults = find_template("detection-convnext-tiny").default_settings()
+    assert epochs(with_epochs_for(defaults, (), has_unlabeled=True, has_teacher=False)) == 2
+    assert epochs(with_epochs_for(defaults, (), has_unlabeled=False, has_teacher=True)) == 4
+    begun = with_planned_epochs(defaults, (), 70, (250, 400))
+    assert epochs(with_budget_of(begun, defaults, ())) == 7

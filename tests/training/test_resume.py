@@ -13,7 +13,7 @@ from otx.training.checkpoints import load_checkpoint
 from otx.training.events import EpochResult, Progress
 from tests.support import OTX, as_words, quick, read_json
 
-LONG = {"num_iters": 16, "enable_early_stopping": False}
+LONG = {"num_iters": 16, "enable_early_stopping": False, "use_muon": True}  # both optimizers then have a state
 
 
 @pytest.fixture(scope="module")

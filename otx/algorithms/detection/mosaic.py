@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from otx.algorithms.detection.planning import counted
+from otx.algorithms.detection.planning import common_labels, counted
 from otx.runtime.iou import boxes_of
 from otx.runtime.items import Array, Item
 from otx.training.learner import Example
@@ -17,11 +17,11 @@ from otx.training.learner import Example
 Place = tuple[tuple[int, int], tuple[int, int]]  # the left and top, then the height and width
 
 _LARGEST_OBJECT = 0.5  # of the input's sides, so that it fits a quarter
-_FEWEST_FITTING = 0.5  # of the objects. With less, mosaics would teach the few small ones at the cost of the rest.
+_FEWEST_FITTING = 0.5  # of a class's objects. With less, mosaics would teach the other classes at its cost.
 
 
 class Anchors:
-    """The objects that a crop can be centred on. False if too few fit one."""
+    """The objects that a crop can be centred on. False if too few of some class fit one."""
 
     def __init__(self, items: Sequence[Item], input_size: Sequence[int]) -> None:
         objects = [counted(item.truth) for item in items]
@@ -31,12 +31,13 @@ class Anchors:
         labels = np.concatenate([rows.labels for rows in objects])
         zooms = np.array([min(input_size[0] / item.height, input_size[1] / item.width) for item in items])
         sides = (self._boxes[:, 2:] - self._boxes[:, :2]) * zooms[self._owners, None]
-        self._fits = (sides <= _LARGEST_OBJECT * np.array(input_size[::-1])).all(axis=1)
+        fits = (sides <= _LARGEST_OBJECT * np.array(input_size[::-1])).all(axis=1)
         # A class is drawn by the square root of its count: fully balanced, a few rare objects would be memorised.
-        self._cumulative = np.cumsum(self._fits / np.sqrt(np.bincount(labels)[labels]))
+        self._cumulative = np.cumsum(fits / np.sqrt(np.bincount(labels)[labels]))
+        self._fitting_shares = [fits[labels == label].mean() for label in common_labels(labels)]
 
     def __bool__(self) -> bool:
-        return bool(self._fits.any() and self._fits.mean() >= _FEWEST_FITTING)
+        return bool(min(self._fitting_shares, default=0) >= _FEWEST_FITTING)
 
     def draw(self, random: np.random.Generator) -> tuple[Item, Array]:
         """An item, and the box of one of its objects."""

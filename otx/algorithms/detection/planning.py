@@ -72,11 +72,15 @@ def plan_for_objects(settings: Any, items: Sequence[Item]) -> dict[str, Any]:
     }
 
 
+def common_labels(labels: Array) -> Array:
+    """The labels with enough objects to tell their sizes."""
+    present, counts = np.unique(labels, return_counts=True)
+    return present[counts >= min(10, counts.max(initial=0))]
+
+
 def _small(sides: Array, labels: Array) -> float:
     """The lower quartile of the smallest class: a rare class counts as much in mAP as a common one."""
-    present, counts = np.unique(labels, return_counts=True)
-    telling = present[counts >= min(10, counts.max())]
-    return max(1e-3, min(float(np.percentile(sides[labels == label], 25)) for label in telling))
+    return max(1e-3, min(float(np.percentile(sides[labels == label], 25)) for label in common_labels(labels)))
 
 
 def _input_scale(settings: Any, sides: Array, labels: Array, shapes: Array) -> float:
