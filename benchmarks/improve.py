@@ -1,9 +1,9 @@
 """A second round of labelling, over three seeds: python -m benchmarks.improve OUTPUT [PART ...]
 
 A first model learns a random quarter of the training images. Another quarter joins them, by `predict --rank` or at
-random. On each half, one model is trained afresh, and one goes on from the first with a budget of under half
-that one's time. All have the default template and the whole validation split. Scores are of the test split, or
-with OTX_SCORE_ON=val, of that one.
+random. On each half, one model is trained afresh, and one goes on from the first with a budget of under half that
+one's time. All have the task's small template, since the part trains fifteen models, and the whole validation split.
+Scores are of the test split, or with OTX_SCORE_ON=val, of that one.
 """
 
 import csv
@@ -52,7 +52,7 @@ def timed_training(**arguments: Any) -> tuple[Run, float]:
     return otx.train(**arguments), time.perf_counter() - began
 
 
-def second_round(pool: Path, write: Writer, scored: Path, output: Path, seed: int) -> Figures:
+def second_round(template: str, pool: Path, write: Writer, scored: Path, output: Path, seed: int) -> Figures:
     def main_score(run: Run) -> float:
         return next(iter(scores(run, scored).values()))
 
@@ -60,12 +60,12 @@ def second_round(pool: Path, write: Writer, scored: Path, output: Path, seed: in
     files, quarter = drawn(files, len(files), seed), len(files) // 4
     labelled, unlabelled = files[:quarter], files[quarter:]
     write(labelled, output / "quarter")
-    first = otx.train(train_data_roots=output / "quarter", seed=seed, output=output / "first")
+    first = otx.train(template, train_data_roots=output / "quarter", seed=seed, output=output / "first")
 
     figures = {"a quarter": main_score(first)}
     for way, order in zip(WAYS, (ranked(first, unlabelled, pool, output), unlabelled), strict=True):
         write([*labelled, *order[:quarter]], output / way / "data")
-        train = partial(timed_training, train_data_roots=output / way / "data", seed=seed)
+        train = partial(timed_training, template=template, train_data_roots=output / way / "data", seed=seed)
         afresh, seconds = train(output=output / way / "afresh")
         continued, own_seconds = train(
             output=output / way / "continued", load_weights=first, time_budget=BUDGET * seconds
@@ -87,11 +87,13 @@ LEAST = {
 
 
 def beans(output: Path, targets: Targets) -> None:
-    over_seeds(output, targets, partial(second_round, BEANS / "train", write_beans, BEANS / SCORED), **LEAST)
+    measure = partial(second_round, "classification-convnext-atto", BEANS / "train", write_beans, BEANS / SCORED)
+    over_seeds(output, targets, measure, **LEAST)
 
 
 def chess(output: Path, targets: Targets) -> None:
-    measure = partial(second_round, CHESS / "images" / "train", write_chess, CHESS / "images" / SCORED)
+    images = CHESS / "images"
+    measure = partial(second_round, "detection-convnext-atto", images / "train", write_chess, images / SCORED)
     over_seeds(output, targets, measure, **LEAST)
 
 

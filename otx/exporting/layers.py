@@ -109,14 +109,15 @@ def first_layers(layers: Sequence[Any]) -> list[str]:
     return [layer.friendly_name for layer in computing if layer.friendly_name not in behind_weights]
 
 
-def has_attention(layers: Sequence[Any]) -> bool:
-    """Whether the part of a model that may be quantized is a transformer.
+def is_like_a_transformer(layers: Sequence[Any]) -> bool:
+    """Whether the part that may be quantized has attention or layer norms, and with them a few very large channels.
 
     Args:
         layers: All layers of a model.
     """
     return any(
         layer.get_type_name() == "ScaledDotProductAttention"
+        or (layer.get_type_name() == "MVN" and not _is_declared_float(layer))
         or (layer.get_type_name() == "Softmax" and not _is_declared_float(layer) and _feeds_matmul(layer))
         for layer in layers
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from otx.exporting.layers import WEIGHTED, first_layers, float_layers, has_attention, layers_sharing_input
+from otx.exporting.layers import WEIGHTED, first_layers, float_layers, is_like_a_transformer, layers_sharing_input
 from otx.exporting.quiet import quiet_nncf
 from otx.runtime.items import Arrays
 
@@ -66,14 +66,14 @@ def apply_recipe(
 
 def _quantize(network: Any, inputs: list[Arrays], in_float: list[str], preset: str) -> Any:
     types = {port.any_name: port.element_type.to_dtype() for port in network.inputs}
-    attention = has_attention(network.get_ordered_ops())
+    transformer = is_like_a_transformer(network.get_ordered_ops())
     with quiet_nncf() as nncf:
         return nncf.quantize(
             network,
             nncf.Dataset(inputs, lambda row: {name: np.ascontiguousarray(row[name], types[name]) for name in types}),
-            preset=nncf.QuantizationPreset("mixed" if attention else preset.lower()),
+            preset=nncf.QuantizationPreset("mixed" if transformer else preset.lower()),
             subset_size=len(inputs),
-            model_type=nncf.ModelType.TRANSFORMER if attention else None,
+            model_type=nncf.ModelType.TRANSFORMER if transformer else None,
             ignored_scope=nncf.IgnoredScope(names=in_float, validate=False),
             # Weights of 7 bits: with 8, sums overflow on CPUs that lack VNNI, as many edge devices do.
             advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE),
