@@ -50,8 +50,10 @@ def add_quantizers(learner: Learner, pipeline: Pipeline, items: Sequence[Item]) 
         hook.remove()
     layouts, in_float = [], _float_modules(learner)
     for network, given in inputs.items():
-        has_attention = any("attention" in type(module).__name__.lower() for module in network.modules())
-        layouts.append(quantizers.calibrate(network, given, has_attention, in_float))
+        is_like_a_transformer = any(isinstance(module, nn.LayerNorm) for module in network.modules())
+        # As in post-training INT8, the first layer must take pixels beyond the range of those that calibrate it.
+        first = [module for module in network.modules() if isinstance(module, nn.Conv2d)][:1]
+        layouts.append(quantizers.calibrate(network, given, is_like_a_transformer, {*in_float, *first}))
     learner.architecture = learner.architecture | {quantizers.QUANTIZERS: layouts}
 
 

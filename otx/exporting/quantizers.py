@@ -15,14 +15,14 @@ QUANTIZERS = "quantizers"  # the key of their layout in a model's architecture
 
 
 def calibrate(
-    network: nn.Module, inputs: Sequence[Tensor], has_attention: bool, float_modules: Collection[nn.Module] = ()
+    network: nn.Module, inputs: Sequence[Tensor], is_like_a_transformer: bool, float_modules: Collection[nn.Module] = ()
 ) -> dict[str, Any]:
     """Insert quantizers into a network, in place.
 
     Args:
         network: A module whose `forward` takes one tensor.
         inputs: The inputs from which the quantizers get their ranges.
-        has_attention: Whether the network is a transformer.
+        is_like_a_transformer: Whether it has layer norms, and with them a few very large channels.
         float_modules: Submodules whose layers get no quantizers.
 
     Returns:
@@ -35,7 +35,7 @@ def calibrate(
             nncf.Dataset(inputs),
             preset=nncf.QuantizationPreset.MIXED,
             subset_size=len(inputs),
-            model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
+            model_type=nncf.ModelType.TRANSFORMER if is_like_a_transformer else None,
             ignored_scope=nncf.IgnoredScope(names=ignored),
             advanced_parameters=nncf.AdvancedQuantizationParameters(
                 overflow_fix=nncf.OverflowFix.ENABLE,  # as in post-training INT8
