@@ -24,6 +24,7 @@ from otx.training.events import EpochResult, Event
 TRASHNET, BCCD, DUBAI, MULTILABEL = (DATA / name for name in ("trashnet", "bccd", "dubai_aerial", "dubai_multilabel"))
 SEEDS = [int(seed) for seed in os.environ.get("OTX_SEEDS", "0,1,2").split(",")]
 SCORED = os.environ.get("OTX_SCORE_ON", "test")
+CLASSIFICATION_SETS = os.environ.get("OTX_SETS", "trashnet,grocery,beans").split(",")
 CLASSIFIER, DEFAULT_CLASSIFIER = "classification-resnet18", "classification-dinov2-small"
 HEAD_ONLY = {"learning_parameters.num_iters": 1}
 UNTIL_TIME_IS_UP = {"learning_parameters.num_iters": 1000, "learning_parameters.enable_early_stopping": False}
@@ -114,7 +115,7 @@ def semi_classes(output: Path, targets: Targets) -> None:
 
     def measure(output: Path, seed: int) -> Figures:
         gains = {}
-        for name in os.environ.get("OTX_SETS", "trashnet,grocery,beans").split(","):
+        for name in CLASSIFICATION_SETS:
             data = DATA / name
             sample = partial(few_photos, data)
             gains[name] = semi_supervised(sample, data / "train", data / SCORED, output / name, seed, params={})["gain"]

@@ -7,7 +7,7 @@ stands_in_for:
 task_type: DETECTION
 model_category: SPEED
 weights_licence: BSD-3-Clause, but ImageNet's non-commercial terms may apply
-summary: Finds boxes, and trains in minutes on a CPU.
+summary: Finds boxes with a small network of plain convolutions.
 capabilities: [compute_representations]
 entrypoints:
   base: otx.algorithms.detection.task.DetectionTask

@@ -7,7 +7,7 @@ stands_in_for:
 task_type: INSTANCE_SEGMENTATION
 model_category: SPEED
 weights_licence: BSD-3-Clause, but ImageNet's non-commercial terms may apply
-summary: Finds a mask for each object, and trains in minutes on a CPU.
+summary: Finds a mask for each object with a small and fast network.
 capabilities: [compute_representations]
 entrypoints:
   base: otx.algorithms.detection.task.InstanceSegmentationTask
