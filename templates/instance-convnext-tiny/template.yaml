@@ -28,3 +28,4 @@ hyper_parameters:
     early_stop_patience: 10
   augmentation: {mosaic: 0.7}
   tiling_parameters: {object_tile_ratio: 0.06}
+  pot_parameters: {stat_subset_size: 40}  # calibration runs the large network several times on each

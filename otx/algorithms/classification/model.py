@@ -127,10 +127,8 @@ class ClassificationLearner(Classifier):
             logits, present, known = map(
                 torch.cat, zip((logits, present, known), self._replayed(len(logits)), strict=True)
             )
-        loss = self.loss(logits, present, known)["loss"]
-        if "features" in batch:
-            loss += self.settings.learning_parameters.head_l2 * self.head.linear.weight[self._exclusive].square().sum()
-        return {"loss": loss} | distilled
+        penalty = self.settings.learning_parameters.head_l2 * self.head.linear.weight[self._exclusive].square().sum()
+        return {"loss": self.loss(logits, present, known)["loss"] + penalty} | distilled
 
     def obstacle_to_distilling(self, teacher: Learner) -> str:
         return "" if isinstance(teacher, ClassificationLearner) else super().obstacle_to_distilling(teacher)
@@ -168,8 +166,8 @@ class ClassificationLearner(Classifier):
         return True
 
     def _divisor(self, deviation: Tensor) -> Tensor:
-        assert isinstance(self.backbone, PooledBackbone)
-        return super()._divisor(deviation) / self.backbone.emphasis().to(deviation)
+        """One scale for all. Dividing each by its own would amplify early layers, which tell scenes apart."""
+        return deviation.square().mean().sqrt().expand_as(deviation)
 
     @property
     def _exclusive(self) -> list[int]:

@@ -13,7 +13,6 @@ from otx.algorithms.parameters import ModelParameters
 _BLOCKS = (-7, -5, -3, -1)
 _STAGES = (-2, -1)
 _REFERENCE_WIDTH = 256
-_EARLY_EMPHASIS = 0.3  # at full weight, early layers would let the head learn the scene in place of the class
 
 
 class PooledBackbone(nn.Module):
@@ -21,12 +20,6 @@ class PooledBackbone(nn.Module):
         super().__init__()
         self.body = Backbone(settings, input_size, pretrained, _STAGES, blocks=_BLOCKS)
         self.width = sum(self.body.channels) * (2 if self.body.has_class_token else 1)
-
-    def emphasis(self) -> Tensor:
-        """How much each channel of the vector weighs. Their mean square is 1."""
-        weights = torch.full((sum(self.body.channels),), _EARLY_EMPHASIS)
-        weights[-self.body.channels[-1] :] = 1
-        return weights.repeat(self.width // len(weights)) / weights.square().mean().sqrt()
 
     def forward(self, image: Tensor) -> list[Tensor]:
         return [self.maps_and_vector(image)[1]]
