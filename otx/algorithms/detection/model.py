@@ -188,6 +188,9 @@ class RotatedDetector(Detector):
 
 
 class DetectorGraph(nn.Module):
+    # The output layers cost little, and rounding their inputs blurs the scores and the boxes.
+    float_layers = ("decode", "head.classifier", "head.regressor")
+
     def __init__(self, detector: Detector, with_features: bool, mask_head: nn.Module | None = None) -> None:
         super().__init__()
         self.backbone, self.head, self.decode = detector.backbone, detector.head, detector.decoder()
