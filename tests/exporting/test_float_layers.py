@@ -118,8 +118,8 @@ def test_quantization_aware_training_follows_the_declaration_and_converts_faithf
 
     network = quantized_networks(model.learner, model.pipeline)["model"]
 
-    convolution, head = weighted_in_float(network)
-    assert "layer2.0.conv2/" in convolution and "decode" in head
+    first, convolution, head = weighted_in_float(network)
+    assert "network.conv1.0/" in first and "layer2.0.conv2/" in convolution and "decode" in head
     wanted, original = (each.graphs()["model"](inputs)["logits"] for each in (model, otx.load(colour_run)))
     found = OpenVINOGraph(network)(inputs)["logits"]
     assert np.abs(found - wanted).mean() < 0.25 * np.abs(original - wanted).mean()
