@@ -112,6 +112,11 @@ class QuantizationParameters:
         "Performance", "Mixed allows asymmetric activations.", options=("Performance", "Mixed"), affects="NONE"
     )
     stat_subset_size: int = setting(100, "The most images that calibrate INT8.", low=1, high=1000, affects="NONE")
+    clip_activations: bool = setting(
+        True,
+        "INT8 covers a typical image's activations. Off, it covers those of all that calibrate it.",
+        affects="NONE",
+    )
     stat_requests_number: int = setting(0, "OpenVINO chooses this.", low=0, high=200, unused=True)
 
 

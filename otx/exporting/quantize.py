@@ -150,12 +150,12 @@ def _candidates(
 ) -> Iterator[tuple[Recipe, Networks]]:
     if trained:
         yield TRAINED, trained
-    preset = model.spec.settings.pot_parameters.preset
+    settings = model.spec.settings.pot_parameters
     ranked = {name: cache(partial(layers_by_sensitivity, model.networks[name], inputs[name])) for name in inputs}
     for recipe in RECIPES:
         report(f"Quantizing {recipe.name}", 0, 1)
         networks = {
-            name: apply_recipe(model.networks[name], rows, recipe, preset, ranked[name])
+            name: apply_recipe(model.networks[name], rows, recipe, settings, ranked[name])
             for name, rows in inputs.items()
         }
         yield recipe, networks

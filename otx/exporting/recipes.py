@@ -33,7 +33,7 @@ RECIPES = (
 
 
 def apply_recipe(
-    network: Any, inputs: list[Arrays], recipe: Recipe, preset: str, by_sensitivity: Callable[[], list[str]]
+    network: Any, inputs: list[Arrays], recipe: Recipe, settings: Any, by_sensitivity: Callable[[], list[str]]
 ) -> Any:
     """A quantized copy of a graph. For FP16 it is a plain copy, whose weights are rounded when it is saved.
 
@@ -41,7 +41,7 @@ def apply_recipe(
         network: An OpenVINO model in floating point.
         inputs: The inputs to calibrate on.
         recipe: What to quantize.
-        preset: NNCF's preset for a convolutional network.
+        settings: The parameters `pot_parameters`.
         by_sensitivity: Gives the names of the layers with weights, the most sensitive first.
     """
     layers = network.get_ordered_ops()
@@ -59,24 +59,29 @@ def apply_recipe(
         if recipe.float_share:
             ranked = by_sensitivity()
             in_float += layers_sharing_input(layers, ranked[: max(1, round(len(ranked) * recipe.float_share))])
-        quantized = _quantize(network.clone(), inputs, in_float, preset)
+        quantized = _quantize(network.clone(), inputs, in_float, settings)
     _store_float_weights_in_8_bits(quantized)
     return quantized
 
 
-def _quantize(network: Any, inputs: list[Arrays], in_float: list[str], preset: str) -> Any:
+def _quantize(network: Any, inputs: list[Arrays], in_float: list[str], settings: Any) -> Any:
     types = {port.any_name: port.element_type.to_dtype() for port in network.inputs}
     transformer = is_like_a_transformer(network.get_ordered_ops())
     with quiet_nncf() as nncf:
+        from nncf.quantization.range_estimator import RangeEstimatorParametersSet
+
+        # Weights of 7 bits: with 8, sums overflow on CPUs that lack VNNI, as many edge devices do.
+        advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+        if not settings.clip_activations:
+            advanced.activations_range_estimator_params = RangeEstimatorParametersSet.MINMAX
         return nncf.quantize(
             network,
             nncf.Dataset(inputs, lambda row: {name: np.ascontiguousarray(row[name], types[name]) for name in types}),
-            preset=nncf.QuantizationPreset("mixed" if transformer else preset.lower()),
+            preset=nncf.QuantizationPreset("mixed" if transformer else settings.preset.lower()),
             subset_size=len(inputs),
             model_type=nncf.ModelType.TRANSFORMER if transformer else None,
             ignored_scope=nncf.IgnoredScope(names=in_float, validate=False),
-            # Weights of 7 bits: with 8, sums overflow on CPUs that lack VNNI, as many edge devices do.
-            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE),
+            advanced_parameters=advanced,
         )
 
 

@@ -100,12 +100,11 @@ def test_a_later_round_and_its_exports_keep_the_corrections(first, second, mista
     layers = [layer for layer in int8.networks["model"].get_ordered_ops() if layer.get_type_name() == "Constant"]
     size = otx.load(third).learner.scorer.memory.numel()
     assert [layer.get_element_type().bitwidth for layer in layers if layer.data.size == size] == [8]
-    # These good images are so alike that rounding alone can pass the threshold, so the distances are compared.
     before, after = (
         model.predict(mistakes / "good" / "stamped.png")["anomaly_score"] * model.pipeline.image_threshold
         for model in (otx.load(first), int8)
     )
-    assert after < before / 2, (before, after)
+    assert after < before / 4, (before, after)
 
 
 def test_validation_cannot_raise_the_threshold_over_a_known_defect(first, mistakes, stripes, tmp_path):

@@ -48,9 +48,10 @@ def test_int8_finds_the_layers_that_must_stay_in_floating_point(outlier_model, s
 
 
 def test_int8_tells_apart_pixels_beyond_the_range_that_it_was_calibrated_on(colour_export):
-    network = otx.load(colour_export).networks["model"]
+    model = otx.load(colour_export)
+    network, settings = model.networks["model"], model.spec.settings.pot_parameters
     dull = [{"image": image} for image in np.random.default_rng(0).integers(100, 140, (8, 1, 3, 64, 64))]
-    quantized = recipes.apply_recipe(network, dull, recipes.RECIPES[0], "Performance", list)
+    quantized = recipes.apply_recipe(network, dull, recipes.RECIPES[0], settings, list)
     assert any(layer.get_type_name() == "FakeQuantize" for layer in quantized.get_ordered_ops())
     dark, darker = dull[0]["image"].copy(), dull[0]["image"].copy()
     dark[..., ::4, ::4], darker[..., ::4, ::4] = 70, 0

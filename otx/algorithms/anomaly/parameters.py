@@ -5,7 +5,13 @@ from typing import ClassVar
 
 from otx.algorithms.anomaly.region import parse_region
 from otx.algorithms.one_pass import AUGMENTATIONS, GRADIENT_PARAMETERS, OnePassOptimization, without_effect
-from otx.algorithms.parameters import AugmentationParameters, LearningParameters, ModelParameters, TaskParameters
+from otx.algorithms.parameters import (
+    AugmentationParameters,
+    LearningParameters,
+    ModelParameters,
+    QuantizationParameters,
+    TaskParameters,
+)
 from otx.api.parameters import group, old_name, setting
 
 
@@ -111,12 +117,18 @@ class AnomalyPostprocessing:
 
 
 @dataclass(frozen=True)
+class AnomalyQuantization(QuantizationParameters):
+    clip_activations: bool = False  # a rare good pattern would be distorted, and so raise an alarm
+
+
+@dataclass(frozen=True)
 class AnomalyParameters(TaskParameters):
     takes_feedback: ClassVar[bool] = False  # whether a starting model is extended by every new image
 
     model: AnomalyModel = group(AnomalyModel, "The network.")
     learning_parameters: AnomalyLearning = group(AnomalyLearning, "How the model is trained.")
     augmentation: AnomalyAugmentation = group(AnomalyAugmentation, "How STFPM's training images are varied.")
+    pot_parameters: AnomalyQuantization = group(AnomalyQuantization, "How the INT8 model is made.")
     postprocessing: AnomalyPostprocessing = group(AnomalyPostprocessing, "From scores to verdicts.")
     dataset: Loading = group(Loading, "The names of OTX 1.6.")
 
