@@ -53,6 +53,10 @@ def scores(model: Run, data: Path) -> Figures:
     return otx.eval(load_weights=model, test_data_roots=data, output=model.output / "scores", force=True)
 
 
+def main_score(model: Run, data: Path) -> float:
+    return next(iter(scores(model, data).values()))
+
+
 def drawn(things: Iterable[Any], count: int, seed: int) -> list[Any]:
     things = list(things)
     return [things[index] for index in np.random.default_rng(seed).permutation(len(things))[:count]]
@@ -106,7 +110,7 @@ def semi_supervised(sample: Sample, pool: Path, scored: Path, output: Path, seed
     sample(output / "data", seed)
     train = partial(otx.train, train_data_roots=output / "data", seed=seed, **{"params": UNTIL_TIME_IS_UP} | words)
     runs = train(output=output / "supervised"), train(output=output / "semi", unlabeled_data_roots=pool)
-    supervised, semi = (next(iter(scores(run, scored).values())) for run in runs)
+    supervised, semi = (main_score(run, scored) for run in runs)
     return {"supervised": supervised, "semi-supervised": semi, "gain": semi - supervised}
 
 

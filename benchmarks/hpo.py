@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import mean
 
 import otx
-from benchmarks.few_labels import CLASSIFICATION_SETS, SCORED, Figures, drawn, link, over_seeds, scores
+from benchmarks.few_labels import CLASSIFICATION_SETS, SCORED, Figures, drawn, link, main_score, over_seeds
 from benchmarks.harness import DATA, Targets, run_parts
 
 _IMAGES_A_CLASS = 8
@@ -16,7 +16,7 @@ _IMAGES_A_CLASS = 8
 def with_and_without_search(data: Path, scored: Path, output: Path, seed: int) -> Figures:
     plain = otx.train(train_data_roots=data, seed=seed, output=output / "default")
     searched = otx.train(train_data_roots=data, seed=seed, output=output / "searched", enable_hpo=True)
-    before, after = (next(iter(scores(run, scored).values())) for run in (plain, searched))
+    before, after = (main_score(run, scored) for run in (plain, searched))
     trainings = searched.metrics["hpo"]["seconds"] / plain.metrics["seconds"]
     return {"default": before, "gain": after - before, "search, in plain trainings": trainings}
 

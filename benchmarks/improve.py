@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import otx
-from benchmarks.few_labels import SCORED, Figures, drawn, link, over_seeds, scores
+from benchmarks.few_labels import SCORED, Figures, drawn, link, main_score, over_seeds
 from benchmarks.harness import DATA, Targets, run_parts
 from otx.experiments.outputs import Run
 
@@ -53,16 +53,13 @@ def timed_training(**arguments: Any) -> tuple[Run, float]:
 
 
 def second_round(template: str, pool: Path, write: Writer, scored: Path, output: Path, seed: int) -> Figures:
-    def main_score(run: Run) -> float:
-        return next(iter(scores(run, scored).values()))
-
     files = sorted(pool.rglob("*.jpg"))
     files, quarter = drawn(files, len(files), seed), len(files) // 4
     labelled, unlabelled = files[:quarter], files[quarter:]
     write(labelled, output / "quarter")
     first = otx.train(template, train_data_roots=output / "quarter", seed=seed, output=output / "first")
 
-    figures = {"a quarter": main_score(first)}
+    figures = {"a quarter": main_score(first, scored)}
     for way, order in zip(WAYS, (ranked(first, unlabelled, pool, output), unlabelled), strict=True):
         write([*labelled, *order[:quarter]], output / way / "data")
         train = partial(timed_training, template=template, train_data_roots=output / way / "data", seed=seed)
@@ -71,9 +68,9 @@ def second_round(template: str, pool: Path, write: Writer, scored: Path, output:
             output=output / way / "continued", load_weights=first, time_budget=BUDGET * seconds
         )
         figures |= {
-            f"{way}, afresh": (level := main_score(afresh)),
+            f"{way}, afresh": (level := main_score(afresh, scored)),
             f"{way}, afresh, seconds": seconds,
-            f"{way}, continued less afresh": main_score(continued) - level,
+            f"{way}, continued less afresh": main_score(continued, scored) - level,
             f"{way}, share of time saved": 1 - own_seconds / seconds,
         }
     return figures | {"ranked less random": figures["ranked, afresh"] - figures["random, afresh"]}

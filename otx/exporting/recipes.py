@@ -54,7 +54,8 @@ def apply_recipe(
         quantized = _compress_matrices(network.clone(), in_float + convolutions)
     else:
         # A quantized input would be clipped to the calibration images' range, which a change of light exceeds.
-        if not weighted <= {*in_float, *(first := first_layers(layers))}:
+        first = first_layers(layers)
+        if weighted - {*in_float, *first}:  # or nothing would be left to quantize
             in_float += first
         if recipe.float_share:
             ranked = by_sensitivity()

@@ -34,10 +34,11 @@ class Anchors:
         fits = (sides <= _LARGEST_OBJECT * np.array(input_size[::-1])).all(axis=1)
         # A class is drawn by the square root of its count: fully balanced, a few rare objects would be memorised.
         self._cumulative = np.cumsum(fits / np.sqrt(np.bincount(labels)[labels]))
-        self._fitting_shares = [fits[labels == label].mean() for label in common_labels(labels)]
+        fitting_shares = [float(fits[labels == label].mean()) for label in common_labels(labels)]
+        self._enough_fit = min(fitting_shares, default=0) >= _FEWEST_FITTING
 
     def __bool__(self) -> bool:
-        return bool(min(self._fitting_shares, default=0) >= _FEWEST_FITTING)
+        return self._enough_fit
 
     def draw(self, random: np.random.Generator) -> tuple[Item, Array]:
         """An item, and the box of one of its objects."""
