@@ -35,7 +35,7 @@ class DetectionEndToEnd(EndToEnd[DetectionPipeline]):
     def lenient(self) -> DetectionPipeline:
         limit = min(self.pipeline.object_limit, _LENIENT_LIMIT)
         pipeline = replace(super().lenient(), inherited_thresholds={}, stated_limit=limit)
-        pipeline._warned.add("limit")  # reaching it is the purpose
+        pipeline.skip_limit_warning()  # reaching it is the purpose
         return pipeline
 
     def mismatch(self, expected: Arrays, actual: Arrays) -> float:

@@ -173,7 +173,7 @@ class DetectionPipeline(Pipeline):
         rows = rows[nms(found[rows], overlap, self.nms_threshold)]
         sure = scores >= self.thresholds()[found.labels]
         if (sure.all() or sure[rows].sum() >= self.object_limit) and "limit" not in self._warned:
-            self._warned.add("limit")
+            self.skip_limit_warning()
             logger.warning(
                 "%s: reached the limit of %d objects, so some may be missing, in other images too. "
                 "Raise postprocessing.max_num_detections, and export again if this is an exported model.",
@@ -181,6 +181,10 @@ class DetectionPipeline(Pipeline):
             )
         rows = rows[: self.object_limit]
         return self.completed(found[rows], rows, outputs, view, item)
+
+    def skip_limit_warning(self) -> None:
+        """From now on, reaching the limit of objects gives no warning."""
+        self._warned.add("limit")
 
     @cached_property
     def _warned(self) -> set[str]:
