@@ -19,9 +19,8 @@ from otx.api.errors import OTXError
 from otx.api.parameters import flatten
 from otx.runtime.files import atomic_write
 from otx.training.job import Job
+from otx.training.learner import Entry
 from otx.training.parameters import TrainerParameters
-
-Entry = dict[str, Any]  # an example with "features", a list of tensors, in place of its "image"
 
 
 class DiskRoom:

@@ -1,17 +1,17 @@
 """The head warm-up: an epoch that trains all other layers on cached features of the frozen backbone."""
 
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 
 from otx.runtime.threads import chunks, map_ahead
-from otx.training.features import Entry, FeatureCache, FeatureStore, StoredFeatures
+from otx.training.features import FeatureCache, FeatureStore, StoredFeatures
 from otx.training.hardware import half_precision_type, loader_threads, split_on_out_of_memory
 from otx.training.job import Job
-from otx.training.learner import Example, Learner
+from otx.training.learner import Entry, Example, Learner
 from otx.training.loaders import TrainData, collate, rank_batch_size
 from otx.training.optimizer import OptimizerWrapper, warmup_cosine
 from otx.training.ranks import Cancelled, Ranks
@@ -25,6 +25,7 @@ _FEWEST_READS = 1.25  # of each entry on average, for a cache on disk to save wo
 _HALF_MAX = torch.finfo(torch.float16).max
 # Of the epoch's time, the most to spend on features. A plain view of every image matters more than anything else.
 _PLAIN_VIEW_SHARE, _AUGMENTED_VIEWS_SHARE = 0.95, 0.6
+_CHOOSING_SHARE = 0.6  # of the epoch's time, after which no choice is worth more features
 
 
 @dataclass
@@ -65,12 +66,33 @@ class HeadWarmup:
             if not store.is_full:  # the time budget may have cut it short
                 pairs = pairs[: len(store)]
             if epoch.initialises_head:
-                features = StoredFeatures(len(pairs), lambda at: next(self._entries(store, pairs, [[at]], 0))[0])
-                self.learner.before_head_warmup(features, self.ranks)
+                self._initialise_head(store, pairs, epoch.deadline)
             self.backbone.requires_grad_(False)
             self._train_head(store, pairs, epoch.deadline)
             for weight in trainable:
                 weight.requires_grad_(True)
+
+    def _initialise_head(self, store: FeatureStore, pairs: list[tuple[int, int]], deadline: float) -> None:
+        def entry(position: int) -> Entry:
+            return next(self._entries(store, pairs, [[position]], 0))[0]
+
+        train = map(entry, range(len(pairs)))
+        self.learner.choose_on_validation(train, self._validation_entries(deadline), self.ranks)
+        self.learner.before_head_warmup(StoredFeatures(len(pairs), entry), self.ranks)
+
+    def _validation_entries(self, deadline: float) -> Iterator[Entry]:
+        """This rank's share of them in a random order, while the time budget leaves enough to fit the head."""
+        if not self.job.val:
+            return
+        stream, ranks = self.learner.streams(self.job.val)[self.data.main_name], self.ranks
+        own = generator(self.job.seed).permutation(stream.size)[ranks.rank :: ranks.size].tolist()
+        batches = list(chunks(own, _BACKBONE_BATCH))
+        self.backbone.eval()
+        for done, batch in enumerate(batches):
+            if ranks.cancel_requested() or self.budget.used() >= _CHOOSING_SHARE * deadline:
+                return
+            self.budget.report_progress("Computing validation features", done, len(batches), 0.6)
+            yield from split_on_out_of_memory(self._encode, [stream.example(index, None) for index in batch])
 
     def _fill(self, store: FeatureStore, pairs: list[tuple[int, int]], deadline: float) -> None:
         """Add the features of the pairs to the store, in order, for as long as its room and the time budget allow."""

@@ -13,6 +13,7 @@ from otx.runtime.items import Item
 from otx.training.ranks import Ranks
 
 Example = dict[str, Tensor]
+Entry = dict[str, Any]  # an example with "features", a list of tensors, in place of its "image"
 Batch = dict[str, Any]  # "image" is stacked, as floats from 0 to 255; every other key is a list over the examples
 
 _REMOVED_NAMES = {
@@ -155,6 +156,15 @@ class Learner(nn.Module, ABC):
             teacher: A trained model of the same task.
         """
         return "this template cannot learn from a teacher. Leave it out."
+
+    def choose_on_validation(self, train: Iterable[Entry], val: Iterable[Entry], ranks: Ranks) -> None:
+        """Called on every rank just before `before_head_warmup`, for a choice that frozen features can settle.
+
+        Args:
+            train: This rank's training examples in a random order, with "features" in place of "image".
+            val: The same for validation. Each is computed when it is read, and they end early if time is short.
+            ranks: For combining them with those of the other ranks.
+        """
 
     def before_head_warmup(self, features: Sequence[list[Tensor]], ranks: Ranks) -> None:
         """Called on every rank before the first head warm-up, if the head is new or old classes are replayed.

@@ -12,5 +12,5 @@ entrypoints:
   pipeline: otx.algorithms.classification.pipeline.ClassificationPipeline
   parameters: otx.algorithms.classification.parameters.ClassificationParameters
 hyper_parameters:
-  model: {backbone: facebook/dinov2-small, trainable_fraction: 0.25}
+  model: {backbone: facebook/dinov2-small, trainable_fraction: 0.35}
   learning_parameters: {learning_rate: 0.0002, megapixels: 125}

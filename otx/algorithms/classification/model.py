@@ -3,7 +3,8 @@
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 import torch
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from otx.algorithms.augment import whole_image
+from otx.algorithms.classification.feature_scaling import channel_divisor, channel_scaling_wins, common_divisor
 from otx.algorithms.classification.memory import FeatureMemory
 from otx.algorithms.classification.network import ClassifierGraph, Head, PooledBackbone
 from otx.algorithms.classification.parameters import ClassificationParameters
 from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
-from otx.training.learner import Batch, Blueprint, Example, Learner, Stream, with_rows_by_label
+from otx.training.learner import Batch, Blueprint, Entry, Example, Learner, Stream, with_rows_by_label
 from otx.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -25,7 +27,8 @@ logger = logging.getLogger(__name__)
 MEMORY_KEY = "memory.packed"
 _FADED = 0.25
 _TEMPERATURE, _DISTILLATION_WEIGHT = 2.0, 2.0
-_SMALLEST_DEVIATION = 0.1  # of the mean one: a channel that is silent on the training set must not be amplified
+_CHANNEL_GAIN = 3  # larger features weaken head_l2, which guards against the same change of scene as a common scale
+_PROBE_TRAIN_IMAGES, _PROBE_VAL_IMAGES = 1000, 200  # at the most, for choosing how features are scaled
 
 
 class Classifier(Learner):
@@ -102,7 +105,7 @@ class Classifier(Learner):
 
     def _divisor(self, deviation: Tensor) -> Tensor:
         """What each channel is divided by, given its standard deviation."""
-        return deviation.clamp(min=_SMALLEST_DEVIATION * float(deviation.mean()))
+        return channel_divisor(deviation)
 
 
 class ClassificationLearner(Classifier):
@@ -112,6 +115,7 @@ class ClassificationLearner(Classifier):
         super().__init__(blueprint)
         self.memory = FeatureMemory(len(self.pipeline.labels), len(self.head.centre))
         self.remembered: list[int] | None = None
+        self.scales_each_channel = False
 
     def build(self, blueprint: Blueprint) -> None:
         self.backbone = backbone = PooledBackbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)
@@ -138,6 +142,15 @@ class ClassificationLearner(Classifier):
         return {
             MAIN_GRAPH: ClassifierGraph(self.backbone, self.head, self.pipeline.logit_labels.tolist(), with_features)
         }
+
+    def choose_on_validation(self, train: Iterable[Entry], val: Iterable[Entry], ranks: Ranks) -> None:
+        if self.remembered:  # the old classes have no say in either set
+            return
+        samples = (*_gathered(train, _PROBE_TRAIN_IMAGES, ranks), *_gathered(val, _PROBE_VAL_IMAGES, ranks))
+        (wins,) = ranks.all_reduce_max(channel_scaling_wins(*samples))
+        self.scales_each_channel = bool(wins)
+        if wins:
+            logger.info("Each feature channel is standardised, since that does better on validation.")
 
     def before_head_warmup(self, features: Sequence[list[Tensor]], ranks: Ranks) -> None:
         moments = self._moments(features)
@@ -166,8 +179,7 @@ class ClassificationLearner(Classifier):
         return True
 
     def _divisor(self, deviation: Tensor) -> Tensor:
-        """One scale for all. Dividing each by its own would amplify early layers, which tell scenes apart."""
-        return deviation.square().mean().sqrt().expand_as(deviation)
+        return channel_divisor(deviation) / _CHANNEL_GAIN if self.scales_each_channel else common_divisor(deviation)
 
     @property
     def _exclusive(self) -> list[int]:
@@ -199,6 +211,16 @@ class ClassificationLearner(Classifier):
         )
         present = functional.one_hot(labels, count).bool()
         return self.head(vectors)["logits"].float(), present, torch.zeros(present.shape, device=device)
+
+
+def _gathered(entries: Iterable[Entry], most: int, ranks: Ranks) -> tuple[Tensor, Tensor]:
+    """The feature vectors and the truth of every rank's first entries."""
+    own = [(entry["features"][0], entry["present"]) for entry in islice(entries, math.ceil(most / ranks.size))]
+    pairs = [pair for shard in ranks.gather(own) for pair in shard]
+    if not pairs:
+        return torch.empty(0), torch.empty(0)
+    vectors, present = zip(*pairs, strict=True)
+    return torch.stack(vectors).float(), torch.stack(present).float()
 
 
 def _has_row_per_label(name: str) -> bool:
