@@ -16,9 +16,9 @@ from otx.runtime.model_metadata import ModelSpec
 
 logger = logging.getLogger(__name__)
 
-RATE_FACTOR = "learning_parameters.backbone_rate_factor"
+RATE_FACTOR, _HEAD_STEPS = "learning_parameters.backbone_rate_factor", "learning_parameters.head_steps"
 # Without pretrained weights there are no features worth freezing or protecting.
-_FROM_SCRATCH = {"model.trainable_fraction": 1.0, "learning_parameters.head_steps": 0, RATE_FACTOR: 1.0}
+_FROM_SCRATCH = {"model.trainable_fraction": 1.0, _HEAD_STEPS: 0, RATE_FACTOR: 1.0}
 EPOCHS, _MIN_EPOCHS = "learning_parameters.num_iters", "learning_parameters.min_epochs"
 _DISTILLATION_EPOCHS = 4
 _VIEW_COST = 0.5  # of a fine-tuning epoch, since a cached view needs no backward pass
@@ -57,7 +57,7 @@ def with_gpu_budget(template: ModelTemplate, settings: Any, stated: Collection[s
 def with_budget_of(earlier: Any, settings: Any, stated: Collection[str]) -> Any:
     """A resumed run keeps the budget that it began with, on whichever devices it goes on."""
     old = declared(earlier)
-    kept = {name: old[name].value for name in (MEGAPIXELS, BATCH_SIZE, RATE)}
+    kept = {name: old[name].value for name in (MEGAPIXELS, BATCH_SIZE, RATE, _HEAD_STEPS)}
     return _unless_stated(settings, kept | {_MIN_EPOCHS: old[EPOCHS].value}, stated)
 
 
@@ -80,6 +80,13 @@ def with_planned_epochs(settings: Any, stated: Collection[str], images: int, inp
         EPOCHS: min(learning.num_iters, max(learning.min_epochs, epochs)),
     }
     return _unless_stated(settings, planned, stated)
+
+
+def without_head_warmup(settings: Any, stated: Collection[str]) -> Any:
+    """A classifier that goes on with many images that it has learned does better with the head that it has."""
+    if settings.learning_parameters.num_iters == 1 or settings.algo_backend.enable_noisy_label_detection:
+        return settings
+    return _unless_stated(settings, {_HEAD_STEPS: 0}, stated)
 
 
 def continued_settings(

@@ -16,18 +16,21 @@ from otx.algorithms.effective_settings import (
     with_epochs_for,
     with_gpu_budget,
     with_planned_epochs,
+    without_head_warmup,
 )
 from otx.algorithms.parameters import SEMI_SUPERVISED, FewLabelsBackend
 from otx.algorithms.torch_model import build_learner, restore_learner
 from otx.algorithms.training_data import TrainingData
 from otx.algorithms.training_options import TrainOptions
 from otx.api.entities.model_template import ModelTemplate
+from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.api.parameters import values_of, warn_of_unused
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.data.labels import label_names
 from otx.runtime.items import Item
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec, pipeline_class, pipeline_fields
+from otx.runtime.seen_images import SeenImages, image_ids
 from otx.training.checkpoints import StoredModel, load_checkpoint, load_model
 from otx.training.job import Job
 from otx.training.learner import Learner
@@ -38,6 +41,7 @@ logger = logging.getLogger(__name__)
 WEIGHTS_FILE = Path("models/weights.pth")
 CHECKPOINT_FILE = Path("checkpoints/last.pth")
 FEWEST_VALIDATION_ITEMS = 20
+_LEARNED_SHARE = 1 / 3
 
 
 def prepare_job(
@@ -170,6 +174,8 @@ def _new_spec(
             earlier.pipeline, [name for name in unmeasured if name in earlier.pipeline.labels]
         )
     settings = with_planned_epochs(settings, stated, len(data.train), pipeline.input_size)
+    if earlier and template.task_type is TaskType.CLASSIFICATION and _only_adds_images(data, earlier):
+        settings = without_head_warmup(settings, stated)
     metadata = ModelMetadata(
         template_id=template.model_template_id,
         parameters=values_of(settings),
@@ -179,6 +185,15 @@ def _new_spec(
         seed=seed,
     )
     return metadata.open("The parameters", template)
+
+
+def _only_adds_images(data: TrainingData, earlier: ModelSpec) -> bool:
+    """Whether the data shows the model's own classes, all labelled, and the model has learned a good part of it."""
+    names = label_names(data.schema)
+    has_same_classes = {names[label] for label in _labels_in(data.train)} == set(names) == set(earlier.pipeline.labels)
+    learned = image_ids(data.train) & (earlier.metadata.seen_images or SeenImages()).learned
+    is_labelled = bool(names) and not data.unlabeled
+    return has_same_classes and is_labelled and len(learned) >= _LEARNED_SHARE * len(data.train)
 
 
 def _resumed(
