@@ -1,6 +1,7 @@
 """Trained classifiers, in torch, in their exports and in openvino-model-api."""
 
 import json
+import shutil
 
 import cv2
 import numpy as np
@@ -145,3 +146,14 @@ def test_real_photos_become_an_int8_classifier(tmp_path):
     )
     assert result["int8"]["Accuracy"] > 0.45  # chance is 0.18
     assert len(read_json(result["predictions"])["items"]) == 201
+
+
+@pytest.mark.parametrize(("learned", "first_stage"), [(4, "fine-tune"), (2, "head")])
+def test_a_model_that_has_learned_a_third_of_the_images_keeps_its_head(colours, tmp_path, learned, first_stage):
+    few = shutil.copytree(colours, tmp_path / "few")
+    for file in few.glob("train/*/*.png"):
+        if int(file.stem) >= learned:
+            file.unlink()
+    first = otx.train("ResNet-18", train_data_roots=few, output=tmp_path / "first", params=quick())
+    second = otx.train(load_weights=first, train_data_roots=colours, output=tmp_path / "second", epochs=2)
+    assert [epoch["stage"] for epoch in second.metrics["epochs"]] == [first_stage, "fine-tune"]
