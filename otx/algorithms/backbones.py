@@ -3,17 +3,19 @@
 import importlib
 import inspect
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
 import timm
 import torch
-from timm.models import group_parameters
+from timm.models import VisionTransformer, group_parameters
 from torch import Tensor, nn
 
 from otx.algorithms.parameters import ModelParameters
 from otx.algorithms.pretrained import pretrained_file, read_weights
 from otx.api.errors import InputError, nearest_hint
+from otx.training.frozen_blocks import FrozenBlocks
 
 # timm runs DINOv2 without the cost of importing transformers; the weights come from Meta's own repositories.
 DINOV2 = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
@@ -93,6 +95,12 @@ class Backbone(nn.Module):
             return list(found), []
         return [level for level, _ in found], [tokens[:, 0] for _, tokens in found]
 
+    def frozen_blocks(self) -> FrozenBlocks | None:
+        if not isinstance(self.network, VisionTransformer):
+            return None
+        frozen = list(takewhile(_is_frozen, self.network.blocks))
+        return FrozenBlocks(frozen, self.levels) if frozen else None
+
     @property
     def options(self) -> dict[str, Any]:
         """What timm is asked for."""
@@ -111,6 +119,10 @@ class Backbone(nn.Module):
         for weights in layers[: len(layers) - round(len(layers) * trainable_fraction)]:
             for weight in weights:
                 weight.requires_grad_(False)
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return not any(weight.requires_grad for weight in module.parameters())
 
 
 def timm_name(backbone: str) -> str:

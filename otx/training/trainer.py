@@ -16,6 +16,7 @@ from otx.runtime.pipeline import Pipeline
 from otx.runtime.threads import chunks, map_ahead
 from otx.training.checkpoints import StoredModel, load_checkpoint, save_checkpoint
 from otx.training.events import EpochResult
+from otx.training.frozen_blocks import FrozenBlockCache
 from otx.training.hardware import lay_out_channels_last, loader_threads
 from otx.training.head_warmup import HeadEpoch, HeadWarmup
 from otx.training.job import Job
@@ -74,6 +75,9 @@ class Trainer:
             self.other_val["train"] = list(stratified_sample(self.train_items, self.settings.val_fraction, job.seed))
         self.set_train_items(self.train_items)
         self.loader_threads = loader_threads(self.settings, ranks.device)
+        self.frozen_cache: FrozenBlockCache | None = None
+        if self.has_gradients and ranks.device.type == "cpu":  # a GPU validates quickly, and has less memory to spare
+            self.frozen_cache = FrozenBlockCache(self.learner, self.cache_bytes)
 
         self.state = RunState()
         self.best: StoredModel | None = None
@@ -241,7 +245,10 @@ class Trainer:
         with torch.no_grad():
             learner.after_epoch(ranks)
         ranks.broadcast([*learner.buffers(), *(self.ema.values if self.ema else ())])
-        with self.ema.applied() if self.ema else nullcontext():
+        with (
+            self.ema.applied() if self.ema else nullcontext(),
+            self.frozen_cache.applied() if self.frozen_cache else nullcontext(),
+        ):
             validation = validate(learner, self.job.pipeline, self.val_items, ranks) if self.val_items else None
             pipeline = validation.pipeline if validation else self.job.pipeline
             others = {name: evaluate(learner, pipeline, items, ranks) for name, items in self.other_val.items()}
