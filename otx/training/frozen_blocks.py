@@ -44,7 +44,7 @@ class FrozenBlockCache:
 
     def _forward(self, position: int, tokens: Tensor, **options: Any) -> Tensor:
         if position == 0:
-            key = hashlib.sha256(tokens.contiguous().numpy()).digest()
+            key = hashlib.sha256(tokens.numpy().tobytes()).digest()
             self._outputs = self._by_input.get(key) or self._compute(key, tokens, options)
         return self._outputs.get(position, tokens)  # nothing reads the output of a block that is not in there
 
