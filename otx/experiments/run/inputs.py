@@ -76,11 +76,7 @@ def over_stored(config: TrainConfig, earlier: EarlierRun | None, workspace: Work
 def starting_model(config: TrainConfig, earlier: EarlierRun | None, devices: Devices) -> FileModel | None:
     if config.load_weights is None or (earlier and earlier.checkpoint):
         return None
-    stored = StoredFiles.at(config.load_weights)
-    if stored.is_export:
-        raise InputError(
-            f"{stored.path}: is an export, which cannot be trained. Give the weights.pth that it was made from."
-        )
+    stored = _trained_weights(config.load_weights, needed_to="be trained")
     named = find_template(config.template, config.task) if config.template else None
     _, model = open_model(stored, named, devices=Devices() if config.submit else devices)
     model.source = redacted(config.load_weights)
@@ -149,12 +145,16 @@ def check_has_data(config: TrainConfig) -> None:
 def _teacher_file(location: str) -> Path:
     if is_url(location):
         raise InputError(f"--teacher: {redacted(location)} is a URL. Download the model, and give its path.")
+    return _trained_weights(location, needed_to="teach").path.resolve()
+
+
+def _trained_weights(location: str, needed_to: str) -> StoredFiles:
     stored = StoredFiles.at(location)
     if stored.is_export:
         raise InputError(
-            f"{stored.path}: is an export, which cannot teach. Give the weights.pth that it was made from."
+            f"{stored.path}: is an export, which cannot {needed_to}. Give the weights.pth that it was made from."
         )
-    return stored.path.resolve()
+    return stored
 
 
 def _is_feedback(config: TrainConfig, settings: Any, start: FileModel | None) -> bool:
