@@ -64,3 +64,8 @@ def cli(capsys, tmp_path, monkeypatch):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, or else one worker would run it alone at the end."""
+    items.sort(key=lambda item: item.path.name != "test_quickstart.py")

@@ -21,6 +21,11 @@ OTX = [sys.executable, "-m", "otx"]
 _FOLDER = tempfile.TemporaryDirectory(prefix="tiny-backbone-")
 
 
+def in_whole_contract(*values):
+    """A test's case whose code its other cases cover, and which takes too long for each commit."""
+    return pytest.param(*values, marks=whole_contract_only)
+
+
 @cache
 def tiny_backbone():
     """Parameters for a real timm network of a few thousand weights, "pretrained" at random so that both stages run."""

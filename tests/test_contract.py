@@ -31,15 +31,29 @@ IN_TESTS_OF_THEIR_OWN = [
     "detection-mmdet-yolox",
 ]
 FOR_THEIR_BACKBONE = ["classification-dinov2-small", "classification-mobilenetv3-large"]
-ON_TWO_RANKS_ELSEWHERE = [
-    "classification-resnet18",
-    "detection-resnet18",
-    "rotated-resnet18",
-    "segmentation-resnet18",
-    "action-classification-resnet18",
-    "prompting-sam2-zero-shot",
-]
-EXPORTED_ALIKE_ELSEWHERE = ["prompting-sam2-zero-shot", "action-detection-resnet18"]
+# Tests that only `tox -e contract` runs for these templates, because another test covers their code.
+COVERED_ELSEWHERE = {
+    "test_two_ranks_validate_as_one_process_does": [
+        "classification-resnet18",
+        "detection-resnet18",
+        "rotated-resnet18",
+        "instance-resnet18",
+        "segmentation-resnet18",
+        "anomaly-classification-stfpm",
+        "action-classification-resnet18",
+        "action-detection-resnet18",
+        "prompting-sam2-zero-shot",
+    ],
+    "test_other_exports_give_the_answers_of_torch": [
+        "detection-resnet18",
+        "anomaly-classification-stfpm",
+        "action-detection-resnet18",
+        "prompting-sam2-zero-shot",
+    ],
+    "test_model_api_opens_the_export_without_arguments": ["action-detection-resnet18", "prompting-sam2-zero-shot"],
+    "test_int8_keeps_within_the_allowed_drop": ["detection-resnet18", "prompting-sam2-zero-shot"],
+    "test_a_host_trains_stores_exports_and_scores_through_entities": ["detection-resnet18"],
+}
 FROM_SCRATCH = {
     "model.pretrained": False,
     "model.input_scale": 64,
@@ -61,11 +75,8 @@ for template_id in (template.model_template_id for template in installed_templat
         base = TaskContract if WHOLE_CONTRACT or template_id in ON_A_TINY_NETWORK else TrainsAndExports
         name = "Test" + template_id.title().replace("-", "")
         members = {"template": template_id, "params": quick_parameters(template_id)}
-        if template_id in ON_TWO_RANKS_ELSEWHERE and not WHOLE_CONTRACT:
-            members["test_two_ranks_validate_as_one_process_does"] = None
-        if template_id in EXPORTED_ALIKE_ELSEWHERE and not WHOLE_CONTRACT:
-            members["test_other_exports_give_the_answers_of_torch"] = None
-            members["test_model_api_opens_the_export_without_arguments"] = None
+        if not WHOLE_CONTRACT:
+            members |= {test: None for test, templates in COVERED_ELSEWHERE.items() if template_id in templates}
         if template_id not in ON_A_TINY_NETWORK + FOR_THEIR_BACKBONE:
             members["pytestmark"] = whole_contract_only
         globals()[name] = type(name, (base,), members)

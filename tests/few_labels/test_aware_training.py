@@ -14,7 +14,7 @@ from otx.exporting import quantize, recipes
 from otx.runtime.graphs import OpenVINOGraph, for_one_row
 from otx.testing.bench import Bench
 from otx.training.events import EpochResult
-from tests.support import quick
+from tests.support import in_whole_contract, quick
 
 BRIEF = {"nncf_optimization.max_epochs": 2, "pot_parameters.stat_subset_size": 6}
 
@@ -28,7 +28,14 @@ def runs_in_int8(weights):
     )
 
 
-@pytest.mark.parametrize("template", ["detection-resnet18", "segmentation-resnet18", "action-classification-resnet18"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "detection-resnet18",
+        in_whole_contract("segmentation-resnet18"),
+        in_whole_contract("action-classification-resnet18"),
+    ],
+)
 def test_a_pth_is_trained_with_quantizers_and_runs_in_int8(template, tmp_path):
     bench = Bench(template, quick(num_iters=1), tmp_path)
     words = {"train_data_roots": bench.data, "max_drop": 0.3, "params": BRIEF}

@@ -14,7 +14,7 @@ from otx.data.labels import build_schema, label_names
 from otx.data.loading import load_training_data, read_training_data
 from otx.testing.datasets import LABELS
 from otx.training.ranks import Ranks
-from tests.support import as_words, quick, read_json
+from tests.support import as_words, in_whole_contract, quick, read_json
 
 OLD, NEW = ["grün", "red one"], ["青"]
 ALL = OLD + NEW
@@ -92,7 +92,8 @@ def test_each_dataset_is_only_asked_about_its_own_classes(bars, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "folder"), [("detection", "objects"), ("instance_segmentation", "objects"), ("segmentation", "pixels")]
+    ("task", "folder"),
+    [("detection", "objects"), in_whole_contract("instance_segmentation", "objects"), ("segmentation", "pixels")],
 )
 def test_old_objects_that_the_new_data_leaves_unlabelled_are_still_found(task, folder, bars, tmp_path):
     old, new = (with_one_class(bars / folder, tmp_path / name, kept) for kept, name in enumerate(("old", "new")))

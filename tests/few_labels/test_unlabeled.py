@@ -20,7 +20,7 @@ from otx.testing.bench import Bench
 from otx.testing.contract import assert_same_answers
 from otx.training.checkpoints import load_model
 from otx.training.events import EpochResult
-from tests.support import last_state, quick, tiny_backbone
+from tests.support import in_whole_contract, last_state, quick, tiny_backbone
 
 CLASSES = ["grün", "red one", "青"]
 
@@ -82,7 +82,7 @@ def test_bad_input_is_refused_before_training(cli, colours, more_bars, tmp_path)
     assert not (tmp_path / "run" / "models").exists()
 
 
-@pytest.mark.parametrize("task", ["classification", "instance_segmentation", "segmentation"])
+@pytest.mark.parametrize("task", ["classification", "instance_segmentation", in_whole_contract("segmentation")])
 def test_semi_supervised_training_resumes_and_exports(task, bars, more_bars, colours, subset_of, tmp_path, caplog):
     caplog.set_level("INFO", "otx")
     data, pool = bars / ("pixels" if task == "segmentation" else "objects"), more_bars

@@ -17,7 +17,7 @@ from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.subset import Subset
 from otx.api.errors import InputError
 from otx.runtime.items import Annotations, Item, Prediction
-from tests.support import quick, read_json
+from tests.support import in_whole_contract, quick, read_json
 from tests.training.hosting import coloured_dataset, new_task
 
 
@@ -100,7 +100,7 @@ def test_a_model_that_finds_a_rare_class_beats_one_that_never_answers_it():
     )
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, in_whole_contract(2)])
 def test_the_starting_model_stays_if_no_epoch_beats_it(cli, colour_run, colours, tmp_path, processes):
     swapped = shutil.copytree(colours, tmp_path / "swapped")
     for old, new in (("grün", "other"), ("青", "grün"), ("other", "青")):
