@@ -45,6 +45,7 @@ def test_labels(tmp_path, rows, expected):
         'image_id,class,bbox\n0,a,"[15, 4, 6, 6]"',
         "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height\na,15,4,6,6,0.jpg,30,20",
         "image,Class Index,xmin,ymin,xmax,ymax\n0.jpg,a,15,4,21,10",
+        "image;label;xmin;ymin;xmax;ymax\n0.jpg;a;15,000;4,000;21,000;10,000",
         "0.jpg,15,4,21,10,a\n1.jpg,,,,,",
     ],
 )
@@ -59,6 +60,8 @@ def test_boxes(tmp_path, rows):
         ('image,bbox\n0.jpg,"[1, 2, 10, 12]"', "could be meant in several ways"),
         ("image,x,y,w,h\n0.jpg,0.5,0.5,0.2,0.2", "could be meant in several ways"),
         ("image,xmin,ymin,xmax,ymax\n0.jpg,1,2,n/a,12", "Line 2 cannot be read: 'n/a' is not a number"),
+        ('image,xmin,ymin,xmax,ymax\n0.jpg,1,2,"1,205",12', "'1,205' could be a fraction or over a thousand"),
+        ("image;xmin;ymin;xmax;ymax\n0.jpg;1.100;2;1.205;12", "'1.100' could be a fraction or over a thousand"),
         ("image,xmin,ymin,xmax,ymax\n0.jpg,1,2,3", "Line 2 cannot be read: its box does not have four numbers"),
         ("image,label\n0.jpg,a\n1.jpg,b\n2.jpg,a", "The image '2.jpg' is missing"),
     ],

@@ -34,6 +34,7 @@ _MOST_TABLES = 20  # more are likely one for each image
 _ROBOFLOW = ("_annotations.csv", "_classes.csv")
 _RESULTS = re.compile("submission|prediction|mistakes|to_label|suspect", re.IGNORECASE)
 _LIST_ROW = r'\A[^\n]+\.(jpe?g|png|bmp|tiff?|webp)"?[ \t]+\d+[ \t]*(\r|\n|\Z)'
+_THOUSANDS = re.compile(r"[1-9]\d?[.,]\d{3}")
 
 Rows = list[tuple[int, Row]]
 
@@ -219,6 +220,7 @@ def _box_adder(columns: Columns, rows: Rows) -> Callable[[Sample, Row], None]:
             raise Malformed("its box does not have four numbers")
         return [float(cell) for cell in cells if cell]
 
+    _refuse_grouped_digits([cell for _, row in rows for at, cell in enumerate(row) if at in columns.box])
     boxes: list[list[float]] = []
     for _, row in rows[:_SNIFFED_ROWS]:
         with suppress(*MALFORMED):
@@ -242,6 +244,13 @@ def _box_adder(columns: Columns, rows: Rows) -> Callable[[Sample, Row], None]:
             sample.shapes.append(Shape(name, _corners(box, columns.box_form), crowd=crowd))
 
     return add
+
+
+def _refuse_grouped_digits(cells: Sequence[str]) -> None:
+    """Among whole numbers, a spreadsheet's 1,205 is more likely a thousand than a fraction."""
+    others = [cell for cell in cells if cell and not cell.isdigit()]
+    if others and all(map(_THOUSANDS.fullmatch, others)) and any(map(str.isdigit, cells)):
+        raise Malformed(f"'{others[0]}' could be a fraction or over a thousand, so leave out thousands separators")
 
 
 def _corners(box: Sequence[float], form: str) -> Sequence[float]:
