@@ -25,7 +25,6 @@ class RunState:
     fine_tune_began: float = 0.0  # the value of `seconds` when fine-tuning began
     best_score: list[float] = field(default_factory=list)  # the monitored metric, then a tiebreak
     best_tiebreak: float | None = None  # of any epoch
-    least_metric: float | None = None  # what an epoch needs in order to win on its tiebreak
     start_validation: dict[str, float] = field(default_factory=dict)  # the starting model's metrics, if it competes
     epochs_without_improvement: int = 0
     epoch_limit: int = 0
@@ -48,19 +47,13 @@ class RunState:
         if losses is not None:
             self.losses.append(losses)
 
-    def update_best(
-        self, score: list[float] | None, settings: TrainerParameters, warming_up: bool, noise: float = 0.0
-    ) -> bool:
-        """Count a finished epoch, and return whether its model is the best. Without a score, the latest always is.
-
-        Among many epochs, the highest metric is partly luck. So a later epoch may trail this one by `noise`, and
-        still win on its tiebreak.
-        """
+    def update_best(self, score: list[float] | None, settings: TrainerParameters, warming_up: bool) -> bool:
+        """Count a finished epoch, and return whether its model is the best. Without a score, the latest always is."""
         self.epoch += 1
         self.step = 0
         if score is None:
             return True
-        is_best = self._beats_best(score, noise)
+        is_best = not self.best_score or score > self.best_score
         # On few images the metric moves in jumps, so a gain of the smoother tiebreak counts as progress too.
         is_closer = self.best_tiebreak is not None and score[1] > self.best_tiebreak
         if self.best_tiebreak is None or is_closer:
@@ -73,15 +66,6 @@ class RunState:
         if is_best:
             self.best_score = score
         return is_best
-
-    def _beats_best(self, score: list[float], noise: float) -> bool:
-        metric, tiebreak = score
-        if not self.best_score:
-            self.least_metric = metric - noise
-            return True
-        least = self.best_score[0] if self.least_metric is None else self.least_metric
-        self.least_metric = max(least, metric - noise)
-        return score > self.best_score or (metric >= least and tiebreak > self.best_score[1])
 
     def reason_to_stop(self, settings: TrainerParameters, goal: float | None = None) -> str:
         """Empty if training should go on."""

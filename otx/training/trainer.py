@@ -25,7 +25,7 @@ from otx.training.optimizer import EMA, OptimizerWrapper, warmup_cosine
 from otx.training.ranks import Cancelled, Ranks
 from otx.training.seeding import seeded_torch
 from otx.training.state import CANCELLED, RunState, TimeBudget
-from otx.training.validation import Validation, evaluate, validate, validation_noise
+from otx.training.validation import Validation, evaluate, validate
 
 HEAD, FINE_TUNE, COLLECT = "head", "fine-tune", "collect"  # the stages of an epoch
 CHECKPOINT_SECONDS = 300  # between checkpoints within a long epoch
@@ -252,9 +252,7 @@ class Trainer:
             validation = validate(learner, self.job.pipeline, self.val_items, ranks) if self.val_items else None
             pipeline = validation.pipeline if validation else self.job.pipeline
             others = {name: evaluate(learner, pipeline, items, ranks) for name, items in self.other_val.items()}
-            # No leeway against the head or the starting model: fine-tuning must not end below them.
-            noise = validation_noise(len(self.val_items)) if validation and stage == FINE_TUNE else 0.0
-            is_best = state.update_best(validation.score if validation else None, self.settings, warming_up, noise)
+            is_best = state.update_best(validation.score if validation else None, self.settings, warming_up)
             if is_best:
                 self.keep_as_best(self.job.metadata, validation)
 

@@ -14,7 +14,6 @@ from otx.training.learner import Learner
 from otx.training.ranks import Ranks
 
 BATCH = 8
-_DISAGREEMENT = 0.05  # two equally good models differ on about this share of the images
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,6 @@ class Validation:
     pipeline: Pipeline  # with the thresholds that suit these weights
     score: list[float]  # compared in order: the monitored metric, then a tiebreak
     answers: list[Prediction]
-
-
-def validation_noise(images: int) -> float:
-    """The standard error of the gap between two equally good models' scores on that many images."""
-    return math.sqrt(_DISAGREEMENT / images)
 
 
 def validate(learner: Learner, pipeline: Pipeline, items: Sequence[Item], ranks: Ranks) -> Validation:
