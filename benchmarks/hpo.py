@@ -14,10 +14,12 @@ _IMAGES_A_CLASS = 8
 
 
 def with_and_without_search(data: Path, scored: Path, output: Path, seed: int) -> Figures:
-    plain = otx.train(train_data_roots=data, seed=seed, output=output / "default")
     searched = otx.train(train_data_roots=data, seed=seed, output=output / "searched", enable_hpo=True)
-    before, after = (main_score(run, scored) for run in (plain, searched))
-    trainings = searched.metrics["hpo"]["seconds"] / plain.metrics["seconds"]
+    search = searched.metrics["hpo"]
+    before = after = main_score(searched, scored)
+    if search["best_trial"] != 0:  # the first trial has the defaults, so otherwise this is the same training
+        before = main_score(otx.train(train_data_roots=data, seed=seed, output=output / "default"), scored)
+    trainings = search["seconds"] / search["training_seconds"]
     return {"default": before, "gain": after - before, "search, in plain trainings": trainings}
 
 
