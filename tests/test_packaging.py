@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from otx.api.templates import installed_templates
+import otx
 from tests.support import REPO, as_words, quick, read_json
 
 
@@ -30,7 +30,7 @@ def test_the_wheel_built_from_a_git_url_runs_the_main_job(colours, tmp_path):
         return subprocess.check_output([target / "bin" / "otx", *words], cwd=tmp_path, env=environment)
 
     listed = json.loads(installed_otx("find", "--json"))
-    assert [entry["id"] for entry in listed] == [template.model_template_id for template in installed_templates()]
+    assert [entry["id"] for entry in listed] == [entry["id"] for entry in otx.find()]
     assert all(entry["path"].startswith(str(target)) for entry in listed)
     installed_otx("quickstart", colours, "--template", "ResNet-18", *as_words(quick()))
     assert read_json(tmp_path / "otx-quickstart/eval-int8/performance.json")["Accuracy"] == 1

@@ -3,6 +3,7 @@ model_template_id: classification-resnet18
 name: ResNet-18
 task_type: CLASSIFICATION
 model_category: SPEED
+model_status: DEPRECATED  # ConvNeXt-Atto is more accurate, a third of the size, and no slower
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
 summary: Quick to train and to run on any CPU.
 capabilities: [compute_representations, compute_uncertainty_score]

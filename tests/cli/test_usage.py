@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 import otx
+from otx.api.entities.model_template import ModelStatus
 from otx.api.parameters import declared
 from otx.api.templates import find_template
 from otx.cli.find import add_flags
@@ -147,6 +148,12 @@ def test_find_lists_templates_and_backbones(cli):
     assert [entry["id"] for entry in listed if entry["default"]] == ["classification-dinov2-small"]
     assert all(Path(entry["path"]).is_file() and entry["weights_licence"] for entry in listed)
     assert "facebook/dinov2-small" in cli("find", "--backbone", "dinov2").out
+
+
+def test_a_deprecated_template_is_not_listed_but_answers_to_its_name():
+    template = find_template("ResNet-18")
+    assert template.model_status == ModelStatus.DEPRECATED
+    assert template.model_template_id not in [entry["id"] for entry in otx.find()]
 
 
 def test_help_and_find_import_nothing_heavy():

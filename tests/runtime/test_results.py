@@ -107,10 +107,10 @@ def test_benchmark_gives_figures_that_fit_together(kind, request, cli):
 
 def test_find_gives_measured_figures_and_extras(cli):
     found = {template["id"]: template for template in otx.find()}
-    resnet = found["classification-resnet18"]
-    assert resnet["parameters"] == pytest.approx(11.2e6, rel=0.05)  # the published figures, without ImageNet's head
-    assert resnet["gflops"] == pytest.approx(2 * 1.82 * np.prod(resnet["input_size"]) / 224**2, rel=0.05)
-    assert resnet["int8_size_bytes"] == pytest.approx(resnet["parameters"], rel=0.1)
-    assert (resnet["extra"], found["anomaly-detection-patchcore"]["gflops"]) == (None, None)
+    atto = found["classification-convnext-atto"]
+    assert atto["parameters"] == pytest.approx(3.38e6, rel=0.05)  # the published figures, without ImageNet's head
+    assert atto["gflops"] == pytest.approx(2 * 0.55 * np.prod(atto["input_size"]) / 224**2, rel=0.05)
+    assert atto["int8_size_bytes"] == pytest.approx(atto["parameters"], rel=0.15)
+    assert (atto["extra"], found["anomaly-detection-patchcore"]["gflops"]) == (None, None)
     assert {found[name]["extra"] for name in found if "sam2" in name or "detr" in name} == {"transformers"}
-    assert f"{resnet['gflops']:.1f}" in cli("find", "--task", "classification").out
+    assert f"{atto['gflops']:.1f}" in cli("find", "--task", "classification").out

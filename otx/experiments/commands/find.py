@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from otx.api.entities.model_template import ModelStatus
 from otx.api.templates import installed_templates, parse_task_type
 from otx.exporting.deployment.licences import timm_licence
 
@@ -16,6 +17,8 @@ _LIBRARIES = ("otx", "timm", "mmcls", "mmdet", "mmseg", "torchvision", "pytorchc
 
 def find(*, task: str | None = None, backbone: Sequence[str] | str | None = None) -> list[dict[str, Any]]:
     """List the installed templates, or the backbones. A figure that was not measured for a template is None.
+
+    A template whose `model_status` is DEPRECATED is left out. It can still be named, and its models open.
 
     Args:
         task: Only the templates of this task.
@@ -40,7 +43,7 @@ def find(*, task: str | None = None, backbone: Sequence[str] | str | None = None
         | dict.fromkeys(FIGURES)
         | measured.get(template.model_template_id, {})
         for template in installed_templates()
-        if wanted in (None, template.task_type)
+        if wanted in (None, template.task_type) and template.model_status != ModelStatus.DEPRECATED
     ]
 
 
