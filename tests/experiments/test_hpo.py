@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -17,6 +18,7 @@ import otx
 from otx.algorithms.training_options import TrainOptions
 from otx.api.configuration.helper import create
 from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.entities.task_type import TaskType
 from otx.api.parameters import assign, flatten
 from otx.api.templates import find_template, installed_template
 from otx.data.adapter import DatasetAdapter
@@ -24,7 +26,7 @@ from otx.data.loading import load_training_data
 from otx.experiments.tuning.search import Search, TrialWork
 from otx.experiments.tuning.space import Range, SearchSpace
 from otx.experiments.tuning.stages import SEARCH_FILE, config_hash, write_stage
-from otx.experiments.tuning.study import COMPLETE, Study
+from otx.experiments.tuning.study import COMPLETE, Study, noise_margin
 from otx.experiments.tuning.training import Training
 from otx.training.devices import Devices
 from otx.training.events import Progress
@@ -151,6 +153,14 @@ def test_the_starting_values_stay_unless_a_trial_gains_more_than_noise(score, wi
         study.report(trial := study.propose(), 2, value)
         study.finish(trial, COMPLETE)
     assert study.best.number == winner
+
+
+@pytest.mark.parametrize("images", [47, 200])
+def test_the_luckiest_of_equally_good_trials_seldom_replaces_the_starting_values(images):
+    # Each of seven classifiers gets 2.5% of the images wrong by chance, so two of them differ on 5%.
+    scores = 1 - np.random.default_rng(0).binomial(images, 0.025, (2000, 7)) / images
+    leads = scores[:, 1:].max(1) - scores[:, 0]
+    assert 0.01 < np.mean(leads > noise_margin(images, TaskType.CLASSIFICATION)) < 0.12
 
 
 @pytest.mark.parametrize(("mode", "score", "goes_on"), [("max", 0.5, False), ("max", 0.79, True), ("min", 0.5, True)])

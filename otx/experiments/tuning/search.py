@@ -14,7 +14,7 @@ from otx.api.parameters import declared, with_values
 from otx.experiments.tuning.pool import SCRATCH, Executor, Outcome, Pool
 from otx.experiments.tuning.space import SearchSpace
 from otx.experiments.tuning.stages import SEARCH_FILE, config_hash, read_stage, write_stage
-from otx.experiments.tuning.study import COMPLETE, FAILED, PRUNED, RUNNING, Study, Trial
+from otx.experiments.tuning.study import COMPLETE, FAILED, PRUNED, RUNNING, Study, Trial, noise_margin
 from otx.experiments.tuning.training import Training
 from otx.training.devices import Devices
 from otx.training.events import EpochResult, Listener, Progress
@@ -26,8 +26,6 @@ DEFAULT_TIME_RATIO = 4.0
 _LOOP = "learning_parameters."
 _AFTER_HEAD = {"learning_rate", "batch_size", "backbone_rate_factor", "learning_rate_warmup_iters", "weight_averaging"}
 _FEWEST_TRIALS = 6  # after the first. They are shortened until this many fit.
-# Two equally good models differ on about this share of the images, which gives the standard error of their gap.
-_DISAGREEMENT = 0.05
 _FAILURES_BEFORE_GIVING_UP = 5
 _LEAST_HANG_SECONDS = 20
 _SECONDS_BETWEEN_SAVES = 5
@@ -63,7 +61,8 @@ class Search:
             {name: declared(settings)[name].value for name in space.ranges}
             for settings in (self.settings, training.environment.model_template.default_settings())
         )
-        self.study = Study(space, start, trials, seed, defaults, math.sqrt(_DISAGREEMENT / len(job.val)))
+        noise = noise_margin(len(job.val), training.environment.model_template.task_type)
+        self.study = Study(space, start, trials, seed, defaults, noise)
         self.training_seconds: float | None = stored.get("training_seconds")
         self.head_seconds: float = stored.get("head_seconds", 0.0)
         self.shares_head = all(name.removeprefix(_LOOP) in _AFTER_HEAD for name in space.ranges)

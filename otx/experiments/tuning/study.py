@@ -10,6 +10,7 @@ import optuna
 from optuna.distributions import FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
+from otx.api.entities.task_type import TaskType
 from otx.experiments.tuning.space import INPUT_SCALE, SearchSpace
 
 RUNNING, COMPLETE, PRUNED, FAILED = "running", "complete", "pruned", "failed"
@@ -17,6 +18,16 @@ _STATES = {COMPLETE: TrialState.COMPLETE, PRUNED: TrialState.PRUNED, FAILED: Tri
 _CLEARLY_WORSE = 0.02  # a smaller gap is within the noise of a few hundred validation images
 _RUNG = 8  # the factor between two learning rates of the first, coarse search
 _REPEATS_BEFORE_GIVING_UP = 50
+_DISAGREEMENT = 0.05  # two equally good models differ on about this share of their answers
+
+
+def noise_margin(images: int, task: TaskType) -> float:
+    """The lead that the luckiest of several equally good trials seldom has, on that many validation images.
+
+    It is two standard errors of a gap. An image with boxes or masks is taken to hold four answers.
+    """
+    answers = images if task.is_global else 4 * images
+    return 2 * math.sqrt(_DISAGREEMENT / answers)
 
 
 @dataclass
