@@ -4,7 +4,7 @@ name: DINOv2-base
 task_type: CLASSIFICATION
 model_category: ACCURACY
 weights_licence: Apache-2.0
-summary: The most accurate; fine-tuning it needs a GPU.
+summary: The largest classifier; fine-tuning it needs a GPU.
 capabilities: [compute_representations, compute_uncertainty_score]
 entrypoints:
   base: otx.algorithms.classification.task.ClassificationTask
