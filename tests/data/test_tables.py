@@ -61,6 +61,8 @@ def test_boxes(tmp_path, rows):
         ("image,x,y,w,h\n0.jpg,0.5,0.5,0.2,0.2", "could be meant in several ways"),
         ("image,xmin,ymin,xmax,ymax\n0.jpg,1,2,n/a,12", "Line 2 cannot be read: 'n/a' is not a number"),
         ('image,xmin,ymin,xmax,ymax\n0.jpg,1,2,"1,205",12', "'1,205' could be a fraction or over a thousand"),
+        ('image,xmin,ymin,xmax,ymax\n0.jpg,1.5,2,"1,205",12', "'1,205' could be a fraction or over a thousand"),
+        ('image,xmin,ymin,xmax,ymax\n0.jpg,1.5,2.0,"1,205.5",9.0', "'1,205.5' could be a fraction or over a"),
         ("image;xmin;ymin;xmax;ymax\n0.jpg;1.100;2;1.205;12", "'1.100' could be a fraction or over a thousand"),
         ("image,xmin,ymin,xmax,ymax\n0.jpg,1,2,3", "Line 2 cannot be read: its box does not have four numbers"),
         ("image,label\n0.jpg,a\n1.jpg,b\n2.jpg,a", "The image '2.jpg' is missing"),

@@ -34,7 +34,7 @@ _MOST_TABLES = 20  # more are likely one for each image
 _ROBOFLOW = ("_annotations.csv", "_classes.csv")
 _RESULTS = re.compile("submission|prediction|mistakes|to_label|suspect", re.IGNORECASE)
 _LIST_ROW = r'\A[^\n]+\.(jpe?g|png|bmp|tiff?|webp)"?[ \t]+\d+[ \t]*(\r|\n|\Z)'
-_THOUSANDS = re.compile(r"[1-9]\d?[.,]\d{3}")
+_THOUSANDS = re.compile(r"[1-9]\d?[.,]\d{3}([.,]\d+)?")
 
 Rows = list[tuple[int, Row]]
 
@@ -247,10 +247,13 @@ def _box_adder(columns: Columns, rows: Rows) -> Callable[[Sample, Row], None]:
 
 
 def _refuse_grouped_digits(cells: Sequence[str]) -> None:
-    """Among whole numbers, a spreadsheet's 1,205 is more likely a thousand than a fraction."""
+    """A spreadsheet's 1,205 may be a thousand where it stands among whole numbers, or beside the other decimal sign."""
     others = [cell for cell in cells if cell and not cell.isdigit()]
-    if others and all(map(_THOUSANDS.fullmatch, others)) and any(map(str.isdigit, cells)):
-        raise Malformed(f"'{others[0]}' could be a fraction or over a thousand, so leave out thousands separators")
+    grouped = [cell for cell in others if _THOUSANDS.fullmatch(cell)]
+    is_among_whole = grouped == others and any(map(str.isdigit, cells))
+    has_both_signs = all(any(sign in cell for cell in others) for sign in ".,")
+    if grouped and (is_among_whole or has_both_signs):
+        raise Malformed(f"'{grouped[0]}' could be a fraction or over a thousand, so leave out thousands separators")
 
 
 def _corners(box: Sequence[float], form: str) -> Sequence[float]:
