@@ -9,6 +9,7 @@ import torch
 
 import otx
 from otx.algorithms.anomaly import patchcore
+from otx.algorithms.anomaly.thresholds import LEAST_SPREAD
 from otx.api.utils.image_files import read_image
 from otx.testing.datasets import write_mvtec
 from otx.training.events import Progress
@@ -49,6 +50,7 @@ def test_a_plain_folder_of_good_images_gives_a_threshold_and_says_how(cli, strip
     outcome = cli("train", *words, *as_words({"model.input_scale": 96}))
     assert outcome.status == 0, outcome.err
     assert "false-alarm rate of 0.01 on 2 held-out good images" in outcome.err
+    assert otx.load("run").pipeline.least_spread == LEAST_SPREAD
     scores = otx.eval(load_weights="run", test_data_roots=stripes, output="scores")
     assert scores["good_passed"] >= 0.75 and scores["defects_caught"] == 1
     image = stripes / "test" / "good" / "test_0.png"

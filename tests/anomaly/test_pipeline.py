@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score, roc_auc_score
 
 from otx.algorithms.anomaly.pipeline import AnomalyDetectionPipeline, AnomalyPipeline, AnomalySegmentationPipeline
-from otx.algorithms.anomaly.thresholds import false_alarm_threshold, summary
+from otx.algorithms.anomaly.thresholds import LEAST_SPREAD, false_alarm_threshold, summary
 from otx.api.errors import InputError
 from otx.runtime.images import ArraySource
 from otx.runtime.items import Annotations, Item
@@ -51,11 +51,17 @@ def test_metrics_equal_those_of_scikit_learn(seed):
 
 
 @pytest.mark.parametrize(("count", "rate"), [(400, 0.05), (400, 0.01), (40, 0.01), (10, 0.01), (40, 0.2)])
-def test_the_false_alarm_rate_holds_for_new_good_images(count, rate):
+@pytest.mark.parametrize("scale", [0.5, 0.15], ids=["wide", "as narrow as DINOv2's"])
+def test_the_false_alarm_rate_holds_for_new_good_images(count, rate, scale):
     random = np.random.default_rng(0)
-    limits = [false_alarm_threshold(summary(random.gumbel(5, 0.5, count)), rate) for _ in range(300)]
-    alarms = np.mean(random.gumbel(5, 0.5, (300, 500)) > np.array(limits)[:, None])
+    limits = [false_alarm_threshold(summary(random.gumbel(5, scale, count)), rate, LEAST_SPREAD) for _ in range(300)]
+    alarms = np.mean(random.gumbel(5, scale, (300, 500)) > np.array(limits)[:, None])
     assert 0.4 * rate < alarms < 1.25 * rate
+
+
+def test_a_model_of_version_1_keeps_the_threshold_that_it_had():
+    stored = AnomalyPipeline(**PLAIN, good_scores=[9.7, 9.8, 9.9, 10, 10, 10.1, 10.2, 10.3])
+    assert stored.image_threshold == pytest.approx(12.3074, abs=1e-4)
 
 
 def test_the_rate_applies_without_enough_defects_or_when_asked_for():

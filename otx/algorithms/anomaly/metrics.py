@@ -91,7 +91,7 @@ class AnomalyEvaluator(Evaluator["AnomalyPipeline"]):
         if not good.any():
             return self.pipeline
         pixels, good_scores = self.by_pixel(found), summary(np.repeat(distances, good))
-        by_rate = false_alarm_threshold(good_scores, self.pipeline.false_alarm_rate)
+        by_rate = false_alarm_threshold(good_scores, self.pipeline.false_alarm_rate, self.pipeline.least_spread)
         tuned = replace(
             self.pipeline,
             good_scores=good_scores,

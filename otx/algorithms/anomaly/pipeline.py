@@ -10,7 +10,7 @@ import numpy as np
 
 from otx.algorithms.anomaly.error_analysis import AnomalyReviewer
 from otx.algorithms.anomaly.metrics import AnomalyEvaluator
-from otx.algorithms.anomaly.thresholds import CEILING_FACTOR, TINY, false_alarm_threshold
+from otx.algorithms.anomaly.thresholds import CEILING_FACTOR, LEAST_SPREAD, TINY, false_alarm_threshold
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.runtime.export_spec import ExportSpec
@@ -32,6 +32,7 @@ class AnomalyPipeline(Pipeline):
     defect_threshold: float | None = None  # if the defects of validation support one
     mask_threshold: float | None = None  # the best on validation, if that had masks
     false_alarm_rate: float = 0.01
+    least_spread: float = 0.05  # see `LEAST_SPREAD`; a model of version 1 had this value, and does not store it
     prefers_defects: bool = True
     region: str = ""  # see `parse_region`; the graph applies it
     has_feedback: bool = False  # whether the model was extended, and so learns defects too
@@ -45,7 +46,11 @@ class AnomalyPipeline(Pipeline):
         flags = [label.is_anomalous for label in schema.get_labels(include_empty=False)]
         if sorted(flags) != [False, True]:
             raise InputError("An anomaly task needs two labels, of which one has is_anomalous=True.")
-        return {"input_size": choose_input_size(settings, items), "anomalous": flags.index(True)}
+        return {
+            "input_size": choose_input_size(settings, items),
+            "anomalous": flags.index(True),
+            "least_spread": LEAST_SPREAD,
+        }
 
     @classmethod
     def from_dataset(
@@ -76,7 +81,9 @@ class AnomalyPipeline(Pipeline):
     def image_threshold(self) -> float:
         if self.prefers_defects and self.defect_threshold is not None:
             return max(self.defect_threshold, TINY)
-        return max(false_alarm_threshold(self.good_scores, self.false_alarm_rate), TINY) if self.good_scores else 1.0
+        if not self.good_scores:
+            return 1.0
+        return max(false_alarm_threshold(self.good_scores, self.false_alarm_rate, self.least_spread), TINY)
 
     @property
     def pixel_threshold(self) -> float:

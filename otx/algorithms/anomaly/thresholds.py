@@ -12,8 +12,9 @@ TINY = 1e-6
 ENOUGH_DEFECTS = 10
 # In thresholds at the time of the feedback: the least that a known defect scores, and how far the threshold may rise.
 KNOWN_DEFECT_FACTOR, CEILING_FACTOR = 1.5, 1.2
+# Of the mean score: a few alike images must not make every other one a defect. DINOv2's scores vary by little more.
+LEAST_SPREAD = 0.03
 _EULER = 0.5772
-_LEAST_SPREAD = 0.05  # of the mean: a few alike images must not make every other one a defect
 _MOST_EXTRAPOLATION = 2  # times the highest good score: from two or three images, the margin would pass any defect
 _MOST_KEPT = 2000
 
@@ -48,7 +49,7 @@ def summary(scores: Array) -> list[float]:
     return ordered[np.linspace(0, len(ordered) - 1, min(len(ordered), _MOST_KEPT)).round().astype(int)].tolist()
 
 
-def false_alarm_threshold(good_scores: Sequence[float], rate: float) -> float:
+def false_alarm_threshold(good_scores: Sequence[float], rate: float, least_spread: float) -> float:
     """The score that a new good image exceeds with probability `rate`.
 
     With enough images, that is one of their own scores, whatever their distribution. With fewer, it lies beyond the
@@ -63,5 +64,5 @@ def false_alarm_threshold(good_scores: Sequence[float], rate: float) -> float:
     deviations = -(_EULER + math.log(-math.log(1 - rate))) * math.sqrt(6) / math.pi
     # The mean and the deviation are themselves uncertain, so the margin widens as Student's t does.
     deviations *= math.sqrt(1 + 1 / count) * (1 + (deviations**2 + 1) / (4 * max(1, count - 1)))
-    extrapolated = mean + deviations * max(deviation, _LEAST_SPREAD * mean)
+    extrapolated = mean + deviations * max(deviation, least_spread * mean)
     return float(np.clip(extrapolated, good_scores[-1] * 1.001, good_scores[-1] * _MOST_EXTRAPOLATION))
