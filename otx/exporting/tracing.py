@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.overrides import TorchFunctionMode
 
 from otx.api.errors import OTXError
 from otx.exporting.layers import FLOAT_PREFIX, SourceNode, float_modules, name_layers
 from otx.exporting.quiet import muted
+from otx.exporting.rewrites import rewrite
 from otx.runtime.items import Arrays
 from otx.training.export_lock import exclusive_export
 
@@ -122,8 +122,7 @@ class Tracer:
         )
         with _converting("torch.export cannot trace the model", _older_opset_hint()):
             program = torch.export.export(self._module, self._tensors, dynamic_shapes=(dynamic_shapes,), strict=False)
-        _remove_assertions(program.graph)
-        _remove_needless_reshapes(program.graph)
+        rewrite(program.graph)
         return program
 
     def _source_node(self, node: torch.fx.Node) -> SourceNode:
@@ -222,24 +221,6 @@ class _ExampleLength(TorchFunctionMode):
         if function is Tensor.__len__ and args[0].ndim and isinstance(length := args[0].shape[0], torch.SymInt):
             return length.node.hint if length.node.has_hint() else len(args[0])
         return function(*args, **kwargs or {})
-
-
-def _remove_assertions(graph: torch.fx.Graph) -> None:
-    """No export runs them, and the ONNX exporter fails on the code that only feeds one, as in D-FINE."""
-    for assertion in (torch.ops.aten._assert_scalar.default, torch.ops.aten._assert_tensor_metadata.default):
-        for node in graph.find_nodes(op="call_function", target=assertion):
-            graph.erase_node(node)
-    graph.eliminate_dead_code()
-
-
-def _remove_needless_reshapes(graph: torch.fx.Graph) -> None:
-    """transformers reshapes the result of attention to the shape that it has, and OpenVINO converts that wrongly."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.reshape.default):
-        source = node.args[0]
-        same_shape = statically_known_true(sym_eq(tuple(node.meta["val"].shape), tuple(source.meta["val"].shape)))
-        if same_shape and all(user.op != "output" for user in node.users):
-            node.replace_all_uses_with(source)
-            graph.erase_node(node)
 
 
 def _convert_with_openvino(source: Any, **options: Any) -> Any:
