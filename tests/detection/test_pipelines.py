@@ -8,6 +8,7 @@ from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.detection.rotated_pipeline import RotatedPipeline
 from otx.api.errors import InputError
 from otx.api.parameters import with_values
+from otx.exporting.export import TOLERANCES
 from otx.runtime.rectangles import enclosing_rectangle
 from tests.detection.scenes import LABELS, boxes_only, colour_reader, planned, scene
 
@@ -91,3 +92,21 @@ def test_the_export_check_overlooks_the_order_of_candidates_and_nothing_else(pip
         assert pipeline.export_spec().mismatch("model", expected, expected | {name: expected[name] * 0.9}) > 0.02
         assert np.isnan(pipeline.export_spec().mismatch("model", expected, expected | {name: expected[name] * np.nan}))
     assert pipeline.export_spec().mismatch("model", expected, expected | {"labels": 1 - expected["labels"]}) > 0.1
+
+
+def test_rounding_in_a_half_suppressed_duplicate_does_not_fail_an_export():
+    rectangles = np.array([[20, 20, 20, 10, 0], [21, 20, 20, 10, 0], [70, 40, 20, 10, 0], [50, 9, 8, 8, 0]], np.float32)
+    boxes = np.column_stack([rectangles[:, :2] - rectangles[:, 2:4] / 2, rectangles[:, :2] + rectangles[:, 2:4] / 2])
+
+    def run(*scores):
+        scored = np.column_stack([boxes, scores])[None]
+        return {"boxes": scored, "labels": np.zeros((1, 4), int), "rectangles": rectangles[None, :, None, None]}
+
+    def passes(expected, actual):
+        return RotatedPipeline(**FIELDS).export_spec().mismatch("model", expected, actual) <= TOLERANCES["FP32"]
+
+    assert passes(run(0.138, 0.079, 0.12, 0.01), run(0.138, 0.075, 0.12, 0.01))
+    assert passes(run(0.138, 0.138, 0.12, 0.01), run(0.138, 0.134, 0.12, 0.01))
+    assert not passes(run(0.138, 0.079, 0.12, 0.01), run(0.138, 0.079, 0.116, 0.01))  # a lone candidate
+    assert not passes(run(0.138, 0.079, 0.12, 0.01), run(0.134, 0.079, 0.12, 0.01))  # the rival
+    assert not passes(run(0.4, 0.01, 0.12, 0.01), run(0.4, 0.3, 0.12, 0.01))  # nothing suppressed

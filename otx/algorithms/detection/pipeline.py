@@ -245,12 +245,16 @@ class DetectionExport(ExportSpec[DetectionPipeline]):
         """For each candidate, numbers of about 0 to 1 that two runs of a graph must agree on."""
         return outputs["boxes"][:, :4] / max(self.pipeline.input_size)
 
+    def score_weights(self, outputs: Arrays) -> Array:
+        """For each candidate, how much a difference in its score counts."""
+        return np.ones(len(outputs["labels"]))
+
     def _worst_unmatched(self, own: Arrays, other: Arrays) -> float:
         scores, other_scores = own["boxes"][:, 4], other["boxes"][:, 4]
         shapes, other_shapes = self.signatures(own), self.signatures(other)
         gaps = []
-        for label, score, shape in zip(own["labels"], scores, shapes, strict=True):
+        for label, score, weight, shape in zip(own["labels"], scores, self.score_weights(own), shapes, strict=True):
             # An unsure candidate's shape matters less, and one as weak as the other run's last may have been cut off.
-            apart = (score - other_scores).clip(0) + score * np.abs(other_shapes - shape).max(axis=1)
+            apart = weight * (score - other_scores).clip(0) + score * np.abs(other_shapes - shape).max(axis=1)
             gaps.append(apart[other["labels"] == label].min(initial=np.maximum(score - other_scores.min(), 0)))
         return float(np.max(gaps))

@@ -9,10 +9,13 @@ from otx.algorithms.detection.instance_pipeline import as_mask_rcnn
 from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.runtime import masks
-from otx.runtime.iou import IoU, boxes_of, rotated_iou
+from otx.runtime.iou import IoU, box_iou, boxes_of, rotated_iou, touching
 from otx.runtime.items import Annotations, Array, Arrays, Item, Rle
 from otx.runtime.rectangles import box_corners, canonical, corners_of, enclosing_rectangle
 from otx.runtime.tiling import View
+
+_TIE = 1e-3  # of two scores this close, either may lead in another runtime
+_DUPLICATE_WEIGHT = 0.05  # still enough to show a graph that suppresses nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +65,18 @@ class RotatedExport(DetectionExport):
         return np.concatenate(
             [super().signatures(outputs), corners.reshape(-1, 8) / max(self.pipeline.input_size)], axis=1
         )
+
+    def score_weights(self, outputs: Arrays) -> Array:
+        """A duplicate that nearly ties with its rival is partly suppressed, which magnifies rounding in its score."""
+        scores = outputs["boxes"][:, 4]
+        found = Annotations(labels=outputs["labels"], boxes=outputs["boxes"][:, :4])
+        own, rivals = touching(found, found)
+        # These are the upright boxes, whose overlap can be well under that of the rectangles.
+        overlaps = box_iou(found[own], found[rivals]) > self.pipeline.nms_threshold / 2
+        beaten = (own != rivals) & (scores[rivals] > scores[own] - _TIE)
+        weights = np.ones(len(scores))
+        weights[own[overlaps & beaten]] = _DUPLICATE_WEIGHT
+        return weights
 
 
 def _border(mask: Rle) -> Array:
