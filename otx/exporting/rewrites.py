@@ -1,5 +1,7 @@
 """Changes to a traced graph that keep its results, and make it convert or run better."""
 
+from typing import Any
+
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -13,6 +15,7 @@ _POSITION_WISE = (aten.linear.default, aten.gelu.default, aten.dropout.default)
 def rewrite(graph: fx.Graph) -> None:
     _remove_assertions(graph)
     _remove_needless_reshapes(graph)
+    _generalise_3d_convolutions(graph)
     _flatten_positions(graph)
 
 
@@ -32,6 +35,17 @@ def _remove_needless_reshapes(graph: fx.Graph) -> None:
         if same_shape and all(user.op != "output" for user in node.users):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+
+
+def _generalise_3d_convolutions(graph: fx.Graph) -> None:
+    """The ONNX exporter gives a `conv3d` without a bias one of the wrong shape. It writes `convolution` correctly."""
+    # A traced call leaves out the last arguments where they have these values.
+    defaults: list[Any] = [None, None, None, [1, 1, 1], [0, 0, 0], [1, 1, 1], 1]
+    for node in graph.find_nodes(op="call_function", target=aten.conv3d.default):
+        clip, weight, bias, stride, padding, dilation, groups = list(node.args) + defaults[len(node.args) :]
+        if bias is None:
+            node.target = aten.convolution.default
+            node.args = (clip, weight, None, stride, padding, dilation, False, [0, 0, 0], groups)
 
 
 def _flatten_positions(graph: fx.Graph) -> None:

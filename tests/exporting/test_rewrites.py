@@ -65,3 +65,19 @@ def test_layer_norms_of_maps_run_on_three_axes(build):
 def test_a_map_of_free_size_and_an_output_keep_their_axes(build, shape, free_axes):
     torch.manual_seed(0)
     assert converted(build(), shape, free_axes) == {4}
+
+
+class Video(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv3d(3, 4, 1, bias=False), nn.Conv3d(4, 6, (1, 3, 3), (1, 2, 2), (0, 1, 1), groups=2, bias=False)
+        )
+
+    def forward(self, image):
+        return {"map": self.layers(image.unflatten(2, (4, 16)))}
+
+
+def test_3d_convolutions_without_a_bias_convert():
+    torch.manual_seed(0)
+    assert converted(Video(), (3, 3, 64, 96), BATCH) == set()
