@@ -1,11 +1,15 @@
 """Tiny models that have learned two scenes by heart, in torch and exported."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 from model_api.tilers import DetectionTiler, InstanceSegmentationTiler
 
+from otx.algorithms.detection.rotated_pipeline import RotatedPipeline
 from otx.algorithms.torch_model import TorchModel, build_learner
+from otx.api.errors import InputError
 from otx.api.parameters import values_of
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.exporting.options import ExportOptions
@@ -104,3 +108,13 @@ def test_a_higher_object_limit_reaches_the_graph_of_a_loaded_model(trained):
     assert model.graphs()["model"](inputs)["labels"].shape == (1, 300)
     model.configure({})
     assert model.graphs()["model"](inputs)["labels"].shape == (1, 16)
+
+
+def test_an_export_refuses_what_its_graph_cannot_follow(trained):
+    export = open_files(trained[0].export(ExportOptions("onnx")), "the test")
+    export.configure({"postprocessing.max_num_detections": 4, "postprocessing.nms_iou_threshold": 0.3})
+    with pytest.raises(InputError, match="at most 8 objects"):
+        export.configure({"postprocessing.max_num_detections": 9})
+    suppresses_in_the_graph = isinstance(export.pipeline, RotatedPipeline)
+    with pytest.raises(InputError, match=r"IoU is over 0\.5") if suppresses_in_the_graph else nullcontext():
+        export.configure({"postprocessing.nms_iou_threshold": 0.8})

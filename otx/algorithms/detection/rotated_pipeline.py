@@ -8,6 +8,7 @@ import numpy as np
 from otx.algorithms.detection.instance_pipeline import as_mask_rcnn
 from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
 from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.errors import InputError
 from otx.runtime import masks
 from otx.runtime.iou import IoU, box_iou, boxes_of, rotated_iou, touching
 from otx.runtime.items import Annotations, Array, Arrays, Item, Rle
@@ -59,6 +60,14 @@ class RotatedExport(DetectionExport):
         # Model API suppresses by upright boxes, which would drop slanted neighbours, so the graph does it instead.
         own = {"task_type": "rotated_detection", "nms_execute": False}
         return as_mask_rcnn(super().model_info(graph, schema)) | own
+
+    def check_exported(self, configured: DetectionPipeline) -> None:
+        super().check_exported(configured)
+        if configured.nms_threshold > self.pipeline.nms_threshold:
+            raise InputError(
+                f"This export suppresses rectangles whose IoU is over {self.pipeline.nms_threshold:g}. "
+                "Export its weights.pth again with the higher postprocessing.nms_iou_threshold."
+            )
 
     def signatures(self, outputs: Arrays) -> Array:
         corners = np.sort(corners_of(outputs["rectangles"].reshape(-1, 5)), axis=1)  # whichever comes first
