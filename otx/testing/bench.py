@@ -45,21 +45,22 @@ class Bench:
         line = (self.template.model_template_path, "--train-data-roots", self.data, "--deterministic", *words)
         return self.otx("train", name, *line, params=self.params | params)
 
-    def export(self, *words: str) -> Path:
-        return self.otx("export", "_".join(["export", *words]), "--load-weights", self.run, *words)
+    def export(self, *words: str, params: Mapping[str, Any] | None = None) -> Path:
+        name = "_".join(["export", *words, *(params or {})])
+        return self.otx("export", name, "--load-weights", self.run, *words, params=params)
 
     def score(self, model: Path) -> dict[str, float]:
         output = self.otx("eval", f"eval_{model.name}", "--load-weights", model, "--test-data-roots", self.data)
         return read_json(output / "performance.json")
 
-    def predict(self, model: Path) -> Path:
+    def predict(self, model: Path, params: Mapping[str, Any] | None = None) -> Path:
         words = ["--load-weights", model, "-i", self.images, "--threshold", 0]
         if self.pipeline.needs_prompts:
             prompts = [{"bbox": [8, 12, 36, 40]}, {"points": [[70, 30], [66, 34]], "background_points": [[2, 2]]}]
             items = [{"image": file.name, "annotations": prompts} for file in self.images.iterdir()]
             write_json(self.folder / "prompts.json", {"items": items})
             words += ["--prompts", self.folder / "prompts.json"]
-        return self.otx("predict", f"predict_{model.name}", *words)
+        return self.otx("predict", "_".join(["predict", model.name, *(params or {})]), *words, params=params)
 
     @cached_property
     def pipeline(self) -> Pipeline:

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import otx
+from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.api.entities.model import ModelEntity, ModelFormat, ModelPrecision
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.subset import Subset
@@ -32,6 +33,17 @@ from otx.testing.predictions import assert_same_answers
 from otx.training.checkpoints import load_checkpoint
 from otx.training.distributed.nccl_rules import NCCL_RULES
 from otx.training.events import EpochResult, Event
+
+
+def check_export(bench: Bench, *flags: str, tolerance: float) -> None:
+    """The export with these flags predicts what the trained model does."""
+    params, limit = {}, None
+    if isinstance(bench.pipeline, DetectionPipeline):
+        # A briefly trained detector scores its neighbouring boxes alike, so rounding decides which ones NMS keeps.
+        # Without NMS, all of them are compared.
+        params, limit = {"postprocessing.nms_iou_threshold": 1}, bench.pipeline.object_limit
+    export = bench.export(*flags, params=params)
+    assert_same_answers(bench.predict(bench.run, params), bench.predict(export), tolerance, limit)
 
 
 class TrainsAndExports:
@@ -57,7 +69,7 @@ class TrainsAndExports:
         assert bench.template.weights_licence
 
     def test_openvino_gives_the_answers_of_torch(self, bench: Bench) -> None:
-        assert_same_answers(bench.predict(bench.run), bench.predict(bench.export("--dump-features")), tolerance=2e-3)
+        check_export(bench, "--dump-features", tolerance=2e-3)
 
 
 class TaskContract(TrainsAndExports):
@@ -87,7 +99,7 @@ class TaskContract(TrainsAndExports):
         ("flags", "tolerance"), [("--export-type onnx", 2e-3), ("--half-precision", 5e-2)], ids=["onnx", "fp16"]
     )
     def test_other_exports_give_the_answers_of_torch(self, bench: Bench, flags: str, tolerance: float) -> None:
-        assert_same_answers(bench.predict(bench.run), bench.predict(bench.export(*flags.split())), tolerance)
+        check_export(bench, *flags.split(), tolerance=tolerance)
 
     def test_int8_keeps_within_the_allowed_drop(self, bench: Bench) -> None:
         words = ("--load-weights", bench.export("--dump-features"), "--train-data-roots", bench.data, "--max-drop", 0.2)

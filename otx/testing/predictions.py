@@ -13,10 +13,11 @@ from otx.testing.bench import read_json
 Record = dict[str, Any]
 
 _COORDINATE_STEP = 0.01  # predictions.json rounds pixel positions to this
+_SCORE_STEP = 1e-6  # and scores to this
 _EDGE_PIXELS = 2  # of an instance mask, which any rounding may flip
 
 
-def assert_same_answers(expected: Path, actual: Path, tolerance: float) -> None:
+def assert_same_answers(expected: Path, actual: Path, tolerance: float, limit: int | None = None) -> None:
     """Assert that two models predicted the same for each image.
 
     Annotations are paired one to one, in any order, by label, score, box, polygon and instance mask. Semantic masks,
@@ -27,15 +28,17 @@ def assert_same_answers(expected: Path, actual: Path, tolerance: float) -> None:
         actual: Another, for the same inputs.
         tolerance: The largest difference, as a share of 1 for a score, of the image's longer side for a coordinate,
             and of its own size for anything else. That share of an image's annotations, rounded down, may also lack
-            a partner, since rounding can tip NMS. The best one never may.
+            a partner, since rounding can tip a threshold. The best one never may.
+        limit: The most annotations that the models give for an image. Of those that tie for the last place in a full
+            list, each model may keep another.
     """
     first, second = (read_json(folder / "predictions.json") for folder in (expected, actual))
     assert first["labels"] == second["labels"], "The lists of labels differ."
     assert [_identity(item) for item in first["items"]] == [_identity(item) for item in second["items"]]
     for one, other in zip(first["items"], second["items"], strict=True):
         name = one["image"]
-        _assert_same_annotations(one, other, tolerance)
-        _assert_same_annotations(other, one, tolerance)
+        _assert_same_annotations(one, other, tolerance, limit)
+        _assert_same_annotations(other, one, tolerance, limit)
         for key in one.keys() & {"anomaly_score", "feature_vector"}:
             gap = np.abs(np.subtract(one[key], other[key])).max()
             assert gap <= tolerance * np.abs(one[key]).max(), f"{name}: the {key} differs by {gap:.2g}."
@@ -53,24 +56,32 @@ def _read_mask(path: Path) -> Any:
     return cv2.imread(str(path), cv2.IMREAD_UNCHANGED)
 
 
-def _assert_same_annotations(one: Record, other: Record, tolerance: float) -> None:
+def _assert_same_annotations(one: Record, other: Record, tolerance: float, limit: int | None) -> None:
     """The annotations of `one` have partners in `other`."""
-    side = max(one["width"], one["height"])
-    candidates = list(other["annotations"])
-    spare = int(tolerance * len(one["annotations"]))
-    for rank, annotation in enumerate(one["annotations"]):
+    own, others = one["annotations"], other["annotations"]
+    unpaired, rounding = _pair(own, others, max(one["width"], one["height"]), tolerance)
+    if len(others) == limit:
+        tied = others[-1]["score"] + 2 * rounding  # an unpaired score may have moved more than any paired one
+        unpaired = {rank: fields for rank, fields in unpaired.items() if rank == 0 or own[rank]["score"] > tied}
+    spare = int(tolerance * len(own))
+    for count, (rank, fields) in enumerate(unpaired.items()):
+        assert rank > 0 and count < spare, (
+            f"{one['image']}: only one model finds {own[rank]}. The nearest differs in: {', '.join(fields)}."
+        )
+
+
+def _pair(own: list[Record], others: list[Record], side: int, tolerance: float) -> tuple[dict[int, list[str]], float]:
+    """By rank, the fields in which each unpaired annotation differs; and how far the paired ones' scores are apart."""
+    candidates, unpaired, rounding = list(others), {}, _SCORE_STEP
+    for rank, annotation in enumerate(own):
         gaps = [_gaps(annotation, candidate, side) for candidate in candidates]
-        nearest = min(range(len(gaps)), key=lambda row: max(gaps[row].values()), default=None)
-        differing = (
-            ["count"] if nearest is None else [key for key, gap in gaps[nearest].items() if not gap <= tolerance]
-        )
-        if nearest is not None and not differing:
-            del candidates[nearest]
-            continue
-        spare -= 1
-        assert rank > 0 and spare >= 0, (
-            f"{one['image']}: only one model finds {annotation}. The nearest differs in: {', '.join(differing)}."
-        )
+        nearest = min(gaps, key=lambda gap: max(gap.values()), default={"count": math.inf})
+        if differing := [key for key, gap in nearest.items() if not gap <= tolerance]:
+            unpaired[rank] = differing
+        else:
+            del candidates[gaps.index(nearest)]
+            rounding = max(rounding, nearest["score"])
+    return unpaired, rounding
 
 
 def _gaps(one: Record, other: Record, side: int) -> dict[str, float]:

@@ -8,7 +8,7 @@ import pytest
 
 from otx.runtime import masks
 from otx.runtime.results import write_mask
-from otx.testing.contract import assert_same_answers
+from otx.testing.predictions import assert_same_answers
 
 FP32, FP16 = 2e-3, 5e-2
 
@@ -93,3 +93,16 @@ def test_in_fp16_one_of_twenty_may_be_suppressed_but_not_the_best(tmp_path, lost
     folders = written(tmp_path / "a", crowd([])), written(tmp_path / "b", crowd(lost))
     with nullcontext() if passes else pytest.raises(AssertionError, match="only one model finds"):
         assert_same_answers(*folders, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("swapped_score", "limit", "passes"), [(0.5, 3, True), (0.5, None, False), (0.5, 4, False), (0.5001, 3, False)]
+)
+def test_only_a_tie_for_the_last_place_of_a_full_list_may_go_either_way(tmp_path, swapped_score, limit, passes):
+    def rows(left):
+        found = [annotation("cat", 0.9, 5), annotation("dog", swapped_score, left), annotation("dog", 0.5, 70)]
+        return lambda item: item.update(annotations=found)
+
+    folders = written(tmp_path / "a", rows(10)), written(tmp_path / "b", rows(40))
+    with nullcontext() if passes else pytest.raises(AssertionError, match="only one model finds"):
+        assert_same_answers(*folders, FP32, limit)
