@@ -119,8 +119,9 @@ def _trained(
         _remove_training_files(options.folder)
         learner = restore_learner(model.stored(), "The model", template)
         train, _ = model.pipeline.evaluator().split(data.train, data.val, options.seed)
-        order = np.random.default_rng(options.seed).permutation(len(train))[: settings.pot_parameters.stat_subset_size]
-        add_quantizers(learner, model.pipeline, [train[index] for index in order])
+        calibration = settings.pot_parameters
+        order = np.random.default_rng(options.seed).permutation(len(train))[: calibration.stat_subset_size]
+        add_quantizers(learner, model.pipeline, [train[index] for index in order], calibration.clip_activations)
     job = job_for(model.spec.with_parameters(values, "nncf_optimization"), learner, data, options)
     job = replace(job, goal=model.pipeline.evaluator().monitored(origin) if origin else None, finds_label_issues=False)
 

@@ -33,7 +33,7 @@ def can_train_quantized(learner: Learner) -> bool:
     return bool(_backbones(learner)) and any(weight.requires_grad for weight in learner.parameters())
 
 
-def add_quantizers(learner: Learner, pipeline: Pipeline, items: Sequence[Item]) -> None:
+def add_quantizers(learner: Learner, pipeline: Pipeline, items: Sequence[Item], clip_activations: bool) -> None:
     """Calibrated on what the backbones get when the model predicts on these items."""
     inputs: dict[nn.Module, list[Tensor]] = {}
     for backbone in _backbones(learner):
@@ -53,7 +53,8 @@ def add_quantizers(learner: Learner, pipeline: Pipeline, items: Sequence[Item]) 
         is_like_a_transformer = any(isinstance(module, nn.LayerNorm) for module in network.modules())
         # As in post-training INT8, the first layer must take pixels beyond the range of those that calibrate it.
         first = [module for module in network.modules() if isinstance(module, nn.Conv2d)][:1]
-        layouts.append(quantizers.calibrate(network, given, is_like_a_transformer, {*in_float, *first}))
+        layout = quantizers.calibrate(network, given, is_like_a_transformer, {*in_float, *first}, clip_activations)
+        layouts.append(layout)
     learner.architecture = learner.architecture | {quantizers.QUANTIZERS: layouts}
 
 

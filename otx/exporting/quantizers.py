@@ -10,12 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from otx.exporting.quiet import quiet_nncf
+from otx.exporting.recipes import advanced_parameters
 
 QUANTIZERS = "quantizers"  # the key of their layout in a model's architecture
 
 
 def calibrate(
-    network: nn.Module, inputs: Sequence[Tensor], is_like_a_transformer: bool, float_modules: Collection[nn.Module] = ()
+    network: nn.Module,
+    inputs: Sequence[Tensor],
+    is_like_a_transformer: bool,
+    float_modules: Collection[nn.Module],
+    clip_activations: bool,
 ) -> dict[str, Any]:
     """Insert quantizers into a network, in place.
 
@@ -24,12 +29,16 @@ def calibrate(
         inputs: The inputs from which the quantizers get their ranges.
         is_like_a_transformer: Whether it has layer norms, and with them a few very large channels.
         float_modules: Submodules whose layers get no quantizers.
+        clip_activations: Whether a range covers a typical input's activations, or else those of all the inputs.
 
     Returns:
         The quantizers' layout, as JSON for `restore`.
     """
     with _nncf() as nncf:
         ignored = _operations_of(float_modules, network, inputs[0], nncf)
+        advanced = advanced_parameters(nncf, clip_activations)
+        advanced.disable_bias_correction = True  # training does it better
+        advanced.smooth_quant_alphas = nncf.AdvancedSmoothQuantParameters(matmul=-1)
         calibrated = nncf.quantize(
             network,
             nncf.Dataset(inputs),
@@ -37,11 +46,7 @@ def calibrate(
             subset_size=len(inputs),
             model_type=nncf.ModelType.TRANSFORMER if is_like_a_transformer else None,
             ignored_scope=nncf.IgnoredScope(names=ignored),
-            advanced_parameters=nncf.AdvancedQuantizationParameters(
-                overflow_fix=nncf.OverflowFix.ENABLE,  # as in post-training INT8
-                disable_bias_correction=True,  # training does it better
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
-            ),
+            advanced_parameters=advanced,
         )
         layout = nncf.torch.get_config(calibrated)
     restore(network, layout)

@@ -65,16 +65,21 @@ def apply_recipe(
     return quantized
 
 
+def advanced_parameters(nncf: Any, clip_activations: bool) -> Any:
+    """NNCF's options that post-training INT8 and quantization-aware training share."""
+    from nncf.quantization.range_estimator import RangeEstimatorParametersSet
+
+    # Weights of 7 bits: with 8, sums overflow on CPUs that lack VNNI, as many edge devices do.
+    advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+    if not clip_activations:
+        advanced.activations_range_estimator_params = RangeEstimatorParametersSet.MINMAX
+    return advanced
+
+
 def _quantize(network: Any, inputs: list[Arrays], in_float: list[str], settings: Any) -> Any:
     types = {port.any_name: port.element_type.to_dtype() for port in network.inputs}
     transformer = is_like_a_transformer(network.get_ordered_ops())
     with quiet_nncf() as nncf:
-        from nncf.quantization.range_estimator import RangeEstimatorParametersSet
-
-        # Weights of 7 bits: with 8, sums overflow on CPUs that lack VNNI, as many edge devices do.
-        advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
-        if not settings.clip_activations:
-            advanced.activations_range_estimator_params = RangeEstimatorParametersSet.MINMAX
         return nncf.quantize(
             network,
             nncf.Dataset(inputs, lambda row: {name: np.ascontiguousarray(row[name], types[name]) for name in types}),
@@ -82,7 +87,7 @@ def _quantize(network: Any, inputs: list[Arrays], in_float: list[str], settings:
             subset_size=len(inputs),
             model_type=nncf.ModelType.TRANSFORMER if transformer else None,
             ignored_scope=nncf.IgnoredScope(names=in_float, validate=False),
-            advanced_parameters=advanced,
+            advanced_parameters=advanced_parameters(nncf, settings.clip_activations),
         )
 
 

@@ -114,7 +114,7 @@ def test_quantization_aware_training_follows_the_declaration_and_converts_faithf
     monkeypatch.setattr(ClassifierGraph, "float_layers", ("decode", "layer2.0.conv2"), raising=False)
     model = otx.load(colour_run)
     inputs = {"image": np.random.default_rng(0).integers(0, 256, (4, 3, 64, 64), np.uint8)}
-    add_quantizers(model.learner, model.pipeline, subsets[0])
+    add_quantizers(model.learner, model.pipeline, subsets[0], clip_activations=True)
 
     network = quantized_networks(model.learner, model.pipeline)["model"]
 

@@ -1,6 +1,7 @@
 """Quantization-aware training."""
 
 import pytest
+import torch
 
 import otx
 from otx.api.entities.model import ModelEntity, ModelOptimizationType, ModelPrecision
@@ -10,7 +11,7 @@ from otx.api.errors import OTXError
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.api.usecases.tasks.interfaces.optimization_interface import OptimizationType
 from otx.api.utils.importing import get_impl_class
-from otx.exporting import quantize, recipes
+from otx.exporting import quantize, quantizers, recipes
 from otx.runtime.graphs import OpenVINOGraph, for_one_row
 from otx.testing.bench import Bench
 from otx.training.events import EpochResult
@@ -43,6 +44,26 @@ def test_a_pth_is_trained_with_quantizers_and_runs_in_int8(template, tmp_path):
     assert result.metrics["recipe"] == recipes.TRAINED.name and runs_in_int8(result)
     suffixes = sorted(file.suffix for file in result.output.iterdir())
     assert suffixes == [".bin", ".csv", ".html", *[".json"] * 4, ".xml"]
+
+
+class TwoLayers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 4, 3)
+
+    def forward(self, image):
+        return self.second(self.first(image).relu())
+
+
+@pytest.mark.parametrize("clip_activations", [True, False])
+def test_a_rare_strong_input_is_distorted_only_with_clipping(clip_activations):
+    torch.manual_seed(0)
+    network = TwoLayers()
+    *usual, rare = [strength * torch.rand(1, 3, 8, 8) for strength in [1] * 9 + [10]]
+    wanted = network(rare)
+    quantizers.calibrate(network, [*usual, rare], False, (), clip_activations)
+    error = (network(rare) - wanted).abs().max() / wanted.abs().max()
+    assert error > 0.3 if clip_activations else error < 0.05
 
 
 def test_an_interrupted_run_resumes_on_two_ranks(colour_run, colours, tmp_path):
