@@ -24,7 +24,7 @@ from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.inference_parameters import InferenceParameters
 from otx.api.entities.metrics import NullPerformance
 from otx.api.entities.model import ModelEntity
-from otx.api.entities.model_template import ModelTemplate, TaskType
+from otx.api.entities.model_template import ModelStatus, ModelTemplate, TaskType
 from otx.api.entities.optimization_parameters import OptimizationParameters
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_environment import TaskEnvironment
@@ -67,8 +67,9 @@ class Studio:
         ]
 
     def usable_templates(self) -> list[ModelTemplate]:
-        """Without those that need a library which is not installed."""
-        return [template for template in self.templates() if not template.extra or find_spec(template.extra)]
+        """Without the deprecated ones, and those that need a library which is not installed."""
+        current = [template for template in self.templates() if template.model_status != ModelStatus.DEPRECATED]
+        return [template for template in current if not template.extra or find_spec(template.extra)]
 
     def template(self, template_id: str) -> ModelTemplate:
         """By id alone: `find_template` would take a path too."""

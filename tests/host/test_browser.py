@@ -24,7 +24,7 @@ expect = playwright.expect
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 PATIENCE = 180_000  # milliseconds
 DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
-TEMPLATE = "classification-resnet18"
+TEMPLATE = "classification-convnext-atto"
 ENDLESS = {"learning_parameters.num_iters": 1000, "learning_parameters.enable_early_stopping": False}
 FACTS_OF_THE_RELEASE = ("dataset", "template", "created", "parameters", "schema", "score", "curves")
 IS_ON_TOP = """element => {

@@ -109,3 +109,9 @@ def test_a_foreign_database_is_left_alone(server, tmp_path):
     before = path.read_bytes()
     done = subprocess.run([*SERVER, server.data, "--port", "0", "--database", path], capture_output=True, text=True)
     assert (done.returncode, "Give another --database" in done.stderr, path.read_bytes()) == (2, True, before)
+
+
+def test_a_deprecated_template_is_not_offered_but_still_opens(server):
+    offered = {template["id"] for template in server.ask("GET", "choices")[1]["templates"]}
+    assert "classification-convnext-atto" in offered and "classification-resnet18" not in offered
+    assert server.ask("GET", "templates/classification-resnet18/form")[0] == 200
