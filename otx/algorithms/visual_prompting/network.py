@@ -90,7 +90,9 @@ class DecoderGraph(nn.Module):
         embeddings, earlier = [image_embeddings, fine_features, middle_features], (mask_input, has_mask_input)
         masks, quality = self.decode(embeddings, point_coords[:, None], point_labels[:, None], earlier)
         masks, quality = (value[:, 0, [0, 0, 1, 2]] for value in (masks, quality))  # Model API skips the first
-        height, width = orig_size[0, 0], orig_size[0, 1]
-        longer: Any = height.maximum(width)  # a tensor, so that an export takes any size
-        upscaled = functional.interpolate(masks, (longer, longer), mode="bilinear")[..., :height, :width]
+        height: Any = orig_size[0, 0]  # tensors, so that an export takes any size
+        width: Any = orig_size[0, 1]
+        longer = height.maximum(width)
+        square = functional.interpolate(masks, (longer, longer), mode="bilinear")
+        upscaled = square.narrow(2, 0, height).narrow(3, 0, width)  # before 2.13, torch cannot trace such a slice
         return {"upscaled_masks": upscaled, "iou_predictions": quality, "low_res_masks": masks}
