@@ -46,7 +46,7 @@ class Bench:
         return self.otx("train", name, *line, params=self.params | params)
 
     def export(self, *words: str, params: Mapping[str, Any] | None = None) -> Path:
-        name = "_".join(["export", *words, *(params or {})])
+        name = _folder_name("export", *words, params=params)
         return self.otx("export", name, "--load-weights", self.run, *words, params=params)
 
     def score(self, model: Path) -> dict[str, float]:
@@ -60,7 +60,7 @@ class Bench:
             items = [{"image": file.name, "annotations": prompts} for file in self.images.iterdir()]
             write_json(self.folder / "prompts.json", {"items": items})
             words += ["--prompts", self.folder / "prompts.json"]
-        return self.otx("predict", "_".join(["predict", model.name, *(params or {})]), *words, params=params)
+        return self.otx("predict", _folder_name("predict", model.name, params=params), *words, params=params)
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -92,6 +92,11 @@ class Bench:
                 holder = getattr(holder, group)
             setattr(holder, leaf, value)
         return TaskEnvironment(self.template, model, hyper_parameters, schema), dataset
+
+
+def _folder_name(*words: str, params: Mapping[str, Any] | None) -> str:
+    """A command runs once for each name, so the name holds the parameters' values too."""
+    return "_".join([*words, *(f"{key}={value}" for key, value in (params or {}).items())])
 
 
 def read_json(path: Path) -> Any:
