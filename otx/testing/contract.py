@@ -15,7 +15,6 @@ import pytest
 import torch
 
 import otx
-from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.api.entities.model import ModelEntity, ModelFormat, ModelPrecision
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.subset import Subset
@@ -29,7 +28,7 @@ from otx.runtime.graphs import onnx_name, openvino_names
 from otx.runtime.saliency import ACTIVATION_MAP, CLASS_WISE, EIGEN_CAM
 from otx.testing.bench import Bench, read_json
 from otx.testing.deployment import check_package
-from otx.testing.predictions import assert_same_answers
+from otx.testing.predictions import assert_same_answers, without_nms
 from otx.training.checkpoints import load_checkpoint
 from otx.training.distributed.nccl_rules import NCCL_RULES
 from otx.training.events import EpochResult, Event
@@ -37,11 +36,7 @@ from otx.training.events import EpochResult, Event
 
 def check_export(bench: Bench, *flags: str, tolerance: float) -> None:
     """The export with these flags predicts what the trained model does."""
-    params, limit = {}, None
-    if isinstance(bench.pipeline, DetectionPipeline):
-        # A briefly trained detector scores its neighbouring boxes alike, so rounding decides which ones NMS keeps.
-        # Without NMS, all of them are compared.
-        params, limit = {"postprocessing.nms_iou_threshold": 1}, bench.pipeline.object_limit
+    params, limit = without_nms(bench.pipeline)
     export = bench.export(*flags, params=params)
     assert_same_answers(bench.predict(bench.run, params), bench.predict(export), tolerance, limit)
 

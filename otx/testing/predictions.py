@@ -7,7 +7,9 @@ from typing import Any
 import cv2
 import numpy as np
 
+from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.runtime import masks
+from otx.runtime.pipeline import Pipeline
 from otx.testing.bench import read_json
 
 Record = dict[str, Any]
@@ -15,6 +17,16 @@ Record = dict[str, Any]
 _COORDINATE_STEP = 0.01  # predictions.json rounds pixel positions to this
 _SCORE_STEP = 1e-6  # and scores to this
 _EDGE_PIXELS = 2  # of an instance mask, which any rounding may flip
+
+
+def without_nms(pipeline: Pipeline) -> tuple[dict[str, Any], int | None]:
+    """The parameters under which a detector gives all its candidates, and the `limit` for comparing those.
+
+    A briefly trained one scores its neighbouring boxes alike, so rounding decides which ones NMS keeps.
+    """
+    if isinstance(pipeline, DetectionPipeline):
+        return {"postprocessing.nms_iou_threshold": 1}, pipeline.object_limit
+    return {}, None
 
 
 def assert_same_answers(expected: Path, actual: Path, tolerance: float, limit: int | None = None) -> None:

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import otx
-from otx.algorithms.detection.planning import COCO_OBJECT_LIMIT
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_type import TaskType
@@ -18,7 +17,7 @@ from otx.data.unlabeled import load_unlabeled
 from otx.runtime.results import write_picture
 from otx.testing import datasets
 from otx.testing.bench import Bench
-from otx.testing.predictions import assert_same_answers
+from otx.testing.predictions import assert_same_answers, without_nms
 from otx.training.checkpoints import load_model
 from otx.training.events import EpochResult
 from tests.support import in_whole_contract, last_state, quick, tiny_backbone
@@ -95,14 +94,13 @@ def test_semi_supervised_training_resumes_and_exports(task, bars, more_bars, col
     assert [epoch["stage"] for epoch in run.metrics["epochs"]] == ["head", "head", "fine-tune", "fine-tune"]
     assert "The model labelled" in caplog.text and run.metrics["images"]["unlabeled"] >= 12
     assert_resumes_exactly(run, tmp_path / "resumed", epoch=1 if task == "classification" else 3)
-    finds_objects = task not in ("classification", "segmentation")
-    no_nms = {"postprocessing.nms_iou_threshold": 1} if finds_objects else {}  # rounding would tip it between ties
+    no_nms, limit = without_nms(otx.load(run).pipeline)
     export = otx.export(load_weights=run, output=tmp_path / "export", params=no_nms)
     answers = [
         otx.predict(load_weights=model, input=more_bars, output=model.output / "out", params=no_nms).parent
         for model in (run, export)
     ]
-    assert_same_answers(*answers, tolerance=2e-3, limit=COCO_OBJECT_LIMIT)
+    assert_same_answers(*answers, tolerance=2e-3, limit=limit)
 
 
 def test_two_ranks_share_the_labelling_and_the_label_check(bars, more_bars, tmp_path):
