@@ -67,7 +67,9 @@ class OptimizerWrapper:
             losses = self._backward_on_ranks(inputs, keys, buffers)
         self.scaler.unscale_(self.optimizer)
         # Gradients are already averaged over the ranks, so all of them skip the same steps.
-        is_finite = bool(nn.utils.clip_grad_norm_(self.weights, self.settings.gradient_clip or math.inf).isfinite())
+        norm = nn.utils.clip_grad_norm_(self.weights, self.settings.gradient_clip or math.inf)
+        norm_value, *loss_values = torch.stack([norm, *losses.values()]).tolist()  # the step's one wait for a GPU
+        is_finite = math.isfinite(norm_value)
         if is_finite:
             if self.settings.use_muon:
                 self.muon.step(self.optimizer.param_groups)
@@ -78,7 +80,7 @@ class OptimizerWrapper:
         if not is_finite:
             buffers.write_back()
             self._count_skipped_step()
-        return losses if is_finite else None
+        return dict(zip(losses, loss_values, strict=True)) if is_finite else None
 
     @outside_export()
     def state_dict(self) -> dict[str, Any]:
@@ -98,7 +100,7 @@ class OptimizerWrapper:
             self.scaler.load_state_dict(state["scaler"])
         self.accumulation_steps = state["parts"]
 
-    def _backward_on_ranks(self, inputs: StepExamples, keys: tuple[int, ...], buffers: FlatCopy) -> dict[str, float]:
+    def _backward_on_ranks(self, inputs: StepExamples, keys: tuple[int, ...], buffers: FlatCopy) -> dict[str, Tensor]:
         if self._ddp is None:
             # A rank cannot retry in the middle of an all-reduce, so the size that fits is found before the first.
             self._backward_within_memory(inputs, keys, buffers)
@@ -112,7 +114,7 @@ class OptimizerWrapper:
 
     def _backward_within_memory(
         self, inputs: StepExamples, keys: tuple[int, ...], buffers: FlatCopy
-    ) -> dict[str, float]:
+    ) -> dict[str, Tensor]:
         size = min(len(examples) for examples in inputs.values())
         while True:
             try:
@@ -129,7 +131,7 @@ class OptimizerWrapper:
             self.accumulation_steps = min(size, self.accumulation_steps * 2)
             logger.warning("Out of memory: each batch of %d now runs in %d parts.", size, self.accumulation_steps)
 
-    def _backward(self, module: Any, inputs: StepExamples, keys: tuple[int, ...]) -> dict[str, float]:
+    def _backward(self, module: Any, inputs: StepExamples, keys: tuple[int, ...]) -> dict[str, Tensor]:
         device = self.ranks.device
         size = len(next(iter(inputs.values())))
         parts = min(self.accumulation_steps, size)
@@ -151,7 +153,7 @@ class OptimizerWrapper:
                 total: Tensor = sum(losses.values(), torch.zeros((), device=device))
                 self.scaler.scale(share * total).backward()
             totals = {name: totals.get(name, 0) + share * loss.detach() for name, loss in losses.items()}
-        return {name: float(loss) for name, loss in totals.items()}
+        return totals
 
     def _count_skipped_step(self) -> None:
         self.skipped += 1

@@ -25,7 +25,7 @@ class Objects:
 
 @dataclass(frozen=True)
 class Assignment:
-    """Objects x candidate cells. A cell that does not learn the object has a quality of 0."""
+    """Objects x their best cells. A cell that does not learn the object has a quality of 0."""
 
     cells: Tensor
     quality: Tensor  # the score to learn: the object's best overlap, less for its worse-aligned cells
@@ -37,14 +37,18 @@ def assign(logits: Tensor, shapes: Tensor, objects: Objects, grid: Grid, geometr
     images, wanted = objects.images[:, None], objects.shapes[:, None]
     local = geometry.local(grid.centres[cells], wanted)
     eligible = exist & (local.abs() < 1).all(dim=2)
-    eligible[:, (2 * _REACH + 1) ** 2 // 2] = True  # the finest cell at its centre, for an object smaller than a cell
+    eligible[:, (2 * _REACH + 1) ** 2 // 2].fill_(
+        True
+    )  # the finest cell at its centre, for an object smaller than that
 
     overlap = geometry.iou(shapes[images, cells], wanted).clamp(min=1e-3)
     scores = logits[images, cells, objects.labels[:, None]].sigmoid().clamp(min=1e-6)
     # Favouring the centre gives each object one peak of score, which is what decoding looks for.
     centrality = torch.exp(-local.square().sum(dim=2).clamp(max=2))
     alignment = scores**_SCORE_POWER * overlap**_OVERLAP_POWER * centrality * eligible
-    chosen = eligible & (alignment >= alignment.topk(_CELLS_PER_OBJECT, dim=1).values[:, -1:])
+    # A fixed number for each object, so that no shape depends on a value that a GPU would have to send back.
+    alignment, best = alignment.topk(_CELLS_PER_OBJECT, dim=1)
+    cells, overlap, chosen = (values.gather(1, best) for values in (cells, overlap, eligible))
 
     # A cell that several objects chose learns the one that it fits best.
     places, claims = images * len(grid.centres) + cells, overlap * chosen

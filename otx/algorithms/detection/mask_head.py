@@ -18,12 +18,14 @@ _CROP_SIDE = MASK_SIDE // 2
 class Crops(nn.Module):
     """Bilinear samples of a map within each box, told which object is meant by the features of the box's cell."""
 
+    sides: Tensor
+
     def __init__(self, input_size: Sequence[int]) -> None:
         super().__init__()
-        self.input_size = input_size
+        self.register_buffer("sides", torch.tensor(input_size[::-1], dtype=torch.float32), persistent=False)
 
     def forward(self, detail: Tensor, identities: list[Tensor], boxes: Tensor, cells: Tensor) -> Tensor:
-        points = box_grid(boxes[..., :4], _CROP_SIDE) * 2 / boxes.new_tensor(self.input_size[::-1]) - 1
+        points = box_grid(boxes[..., :4], _CROP_SIDE) * 2 / self.sides - 1
         must_repeat = detail.is_cuda and torch.are_deterministic_algorithms_enabled()
         crops = (sampled_by_products if must_repeat else sampled)(detail.float(), points)
         return (crops + at_cells(by_cell(identities), cells)[..., None, None]).flatten(0, 1)

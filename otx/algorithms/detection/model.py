@@ -90,21 +90,24 @@ class Detector(Learner):
         return self.losses(step) | {"memory": self.memory_loss(step, before, self.earlier.labels)}
 
     def losses(self, step: Step) -> dict[str, Tensor]:
-        rows, columns = step.assignment.quality.nonzero(as_tuple=True)
-        quality = step.assignment.quality[rows, columns]
-        positives = step.objects.images[rows], step.assignment.cells[rows, columns]
+        objects, cells, quality = step.objects, step.assignment.cells, step.assignment.quality
+        positives, labels = (objects.images[:, None], cells), objects.labels[:, None].expand_as(cells)
 
-        wanted = torch.zeros_like(step.logits)
-        wanted[(*positives, step.objects.labels[rows])] = quality
+        _, cell_count, classes = step.logits.shape
+        places = (objects.images[:, None] * cell_count + cells) * classes + labels
+        wanted = step.logits.new_zeros(step.logits.numel()).scatter_reduce(
+            0, places.flatten(), quality.flatten(), "amax"
+        )
+        wanted = wanted.view_as(step.logits)
         # Quality focal loss: the score learns the overlap, so that ranking by score also ranks by fit.
         entropy = functional.binary_cross_entropy_with_logits(step.logits, wanted, reduction="none")
         focal = entropy * (step.logits.sigmoid() - wanted).square() * (self._checked(step) | (wanted > 0))
 
         # Every object weighs the same, however few cells it covers.
-        weights = quality / step.assignment.quality.sum(dim=1)[rows] / max(1, len(step.objects.labels))
-        misfit = self.geometry.loss(step.codes[positives], step.shapes[positives], step.objects.shapes[rows])
+        weights = quality / quality.sum(dim=1, keepdim=True).clamp(min=1e-30) / max(1, len(quality))
+        misfit = self.geometry.loss(step.codes[positives], step.shapes[positives], objects.shapes[:, None])
         # The focal term fades while look-alike classes are still confused; this one keeps setting them apart.
-        confusion = functional.cross_entropy(step.logits[positives], step.objects.labels[rows], reduction="none")
+        confusion = -step.logits[positives].log_softmax(2).gather(2, labels[..., None])[..., 0]
         return {
             "score": focal.sum() / quality.sum().clamp(min=len(step.logits)),
             "class": _CLASS_WEIGHT * (confusion * weights).sum(),
@@ -175,8 +178,10 @@ class Detector(Learner):
         for image, boxes, labels in zip(
             checked, step.batch["ignored_boxes"], step.batch["ignored_labels"], strict=True
         ):
-            image[((centres >= boxes[:, :2]) & (centres <= boxes[:, 2:])).all(dim=2).any(dim=1)] = False
-            image[:, labels] = False
+            if len(boxes):
+                image &= ~((centres >= boxes[:, :2]) & (centres <= boxes[:, 2:])).all(dim=2).any(dim=1, keepdim=True)
+            if len(labels):
+                image.index_fill_(1, labels, False)
         return checked
 
 

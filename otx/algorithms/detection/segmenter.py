@@ -69,9 +69,9 @@ class Segmenter(Detector):
             return pad_sequence(rows, batch_first=True)
 
         logits = self.mask_head(step.maps[0], step.dense, by_image(boxes), by_image(cells)).float()
-        real = by_image(torch.ones_like(fits))
-        logits, wanted = logits[real].flatten(1), by_image(wanted)[real].flatten(1)
+        real = by_image(torch.ones_like(fits)).flatten()
+        logits, wanted = logits.flatten(0, 1).flatten(1), by_image(wanted).flatten(0, 1).flatten(1)
         entropy = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(dim=1)
         drawn = logits.sigmoid()
         dice = 1 - (2 * (drawn * wanted).sum(dim=1) + 1) / (drawn.sum(dim=1) + wanted.sum(dim=1) + 1)
-        return (entropy + dice).sum() / max(1, len(logits))
+        return ((entropy + dice) * real).sum() / real.sum().clamp(min=1)

@@ -60,6 +60,8 @@ class EventWriter(logging.Handler):
 
 
 def _train(folder: Path, local_rank: int, cancel_requested: Callable[[], bool]) -> None:
+    from torch import distributed
+
     from otx.training.distributed.group import joined_group, train_as_rank
 
     setup, logger = pickle.loads((folder / NODE_SETUP).read_bytes()), logging.getLogger("otx")
@@ -72,6 +74,7 @@ def _train(folder: Path, local_rank: int, cancel_requested: Callable[[], bool]) 
         else:
             logger.addHandler(logging.StreamHandler())
             train_as_rank(setup, ranks)
+    distributed.destroy_process_group()  # NCCL closes together, so the command's own rank would wait for this one
 
 
 def main(folder: Path, local_rank: int, parent: int) -> None:
