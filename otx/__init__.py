@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
     eval = evaluate
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # These libraries report usage unless told not to, and read the switch when they are imported.
 for _switch in ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
