@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.detection.geometry import Geometry, Rotated, box_grid
+from otx.algorithms.detection.geometry import LEAST_FLOAT16, Geometry, Rotated, box_grid
 from otx.algorithms.detection.network import Grid, by_cell
 
 # Decisions fade over a short range instead of jumping, so that rounding cannot make two runtimes disagree.
@@ -61,9 +61,10 @@ class UprightOutputs(nn.Module):
         votes = geometry.shapes(at_cells(codes, cells), grid.centres[cells], grid.strides[cells])
         agreement = (geometry.iou(boxes[:, :, None], votes[:, None]) - _VOTING_OVERLAP).clamp(min=0)
         same_label = labels[:, :, None] == (places - cells * classes)[:, None]
-        weights = agreement * same_label * (strengths - strengths[:, -1:]).square()[:, None]
-        own = 0.01 * scores[..., None].square() + 1e-8  # keeps a box that is too weak to be among the voters
-        return (weights @ votes + own * boxes) / (weights.sum(dim=2, keepdim=True) + own)
+        weights = agreement * same_label * (10 * (strengths - strengths[:, -1:])).square()[:, None]
+        own = scores[..., None].square().clamp(min=LEAST_FLOAT16)  # keeps a box that is too weak to be a voter
+        total = weights.sum(dim=2, keepdim=True) + own
+        return (weights / total) @ votes + own / total * boxes  # divided first, or the sum would overflow float16
 
 
 class RotatedOutputs(nn.Module):

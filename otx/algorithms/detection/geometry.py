@@ -8,6 +8,9 @@ from torch import Tensor
 _CELLS_ACROSS = 4.0  # the side of the box that a code of zeros stands for
 _LARGEST_LOG = 5.0
 _TINY = 1e-6
+# NPUs compute in float16, which holds 6e-5 to 65,504. In this unit of length, the area of every box lies between them.
+_PIXELS_IN_A_UNIT, LEAST_FLOAT16 = 128, 6.2e-5
+_FURTHEST = 4  # in lengths of the longer of two rectangles; beyond that, they do not overlap
 
 
 class Geometry(ABC):
@@ -46,8 +49,9 @@ class Upright(Geometry):
         return (2 * points - shapes[..., :2] - shapes[..., 2:]) / (shapes[..., 2:] - shapes[..., :2])
 
     def iou(self, first: Tensor, second: Tensor) -> Tensor:
+        first, second = first / _PIXELS_IN_A_UNIT, second / _PIXELS_IN_A_UNIT
         shared = _area(first[..., :2].maximum(second[..., :2]), first[..., 2:].minimum(second[..., 2:]))
-        return shared / (_area(*first.chunk(2, -1)) + _area(*second.chunk(2, -1)) - shared + _TINY)
+        return shared / (_area(*first.chunk(2, -1)) + _area(*second.chunk(2, -1)) - shared).clamp(min=LEAST_FLOAT16)
 
     def loss(self, codes: Tensor, shapes: Tensor, wanted: Tensor) -> Tensor:
         """Distance-IoU, which still pulls on a box that misses its object."""
@@ -81,12 +85,15 @@ class Rotated(Geometry):
 
     def iou(self, first: Tensor, second: Tensor) -> Tensor:
         """One minus the Hellinger distance between the Gaussians that have the rectangles' moments (ProbIoU)."""
-        x, y = first[..., 0] - second[..., 0], first[..., 1] - second[..., 1]
-        xx, yy, xy = (own + other for own, other in zip(_moments(first), _moments(second), strict=True))
-        spread = (xx * yy - xy * xy).clamp(min=_TINY)
-        areas = first[..., 2] * first[..., 3] * second[..., 2] * second[..., 3]
-        apart = (yy * x * x + xx * y * y - 2 * xy * x * y) / (4 * spread)
-        likeness = torch.exp(-apart) * torch.sqrt((areas + _TINY) / (36 * spread))
+        # Fourth powers of pixels would overflow float16, so each pair is measured by its longest side.
+        unit = first[..., 2:4].amax(-1).maximum(second[..., 2:4].amax(-1))[..., None].detach()
+        x, y = ((first[..., :2] - second[..., :2]) / unit).clamp(-_FURTHEST, _FURTHEST).unbind(-1)
+        own, other = first[..., 2:4] / unit, second[..., 2:4] / unit
+        xx, yy, xy = map(torch.add, _moments(own, first[..., 4]), _moments(other, second[..., 4]))
+        spread = (xx * yy - xy * xy).clamp(min=LEAST_FLOAT16)
+        areas = own[..., 0] * own[..., 1] * other[..., 0] * other[..., 1]
+        apart = 3 * (yy * x * x + xx * y * y - 2 * xy * x * y).clamp(min=0) / spread
+        likeness = torch.exp(-apart) * torch.sqrt(4 * areas / spread + _TINY**2)
         return 1 - torch.sqrt((1 - likeness).clamp(_TINY, 1.0))  # the ONNX exporter needs bounds of one type
 
     def loss(self, codes: Tensor, shapes: Tensor, wanted: Tensor) -> Tensor:
@@ -123,7 +130,7 @@ def _area(start: Tensor, end: Tensor) -> Tensor:
     return sides[..., 0] * sides[..., 1]
 
 
-def _moments(shapes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    along, across = shapes[..., 2].square() / 12, shapes[..., 3].square() / 12
-    cos, sin = shapes[..., 4].cos(), shapes[..., 4].sin()
+def _moments(sides: Tensor, angle: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Twelve times a rectangle's covariance: xx, yy and xy."""
+    along, across, cos, sin = sides[..., 0].square(), sides[..., 1].square(), angle.cos(), angle.sin()
     return along * cos * cos + across * sin * sin, along * sin * sin + across * cos * cos, (along - across) * cos * sin
