@@ -8,6 +8,7 @@ from typing import Any
 import timm
 
 from otx.algorithms.backbones import timm_name
+from otx.algorithms.flips import FLIP_AXES
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import declared, with_switches_for, with_values
@@ -55,9 +56,9 @@ def with_gpu_budget(template: ModelTemplate, settings: Any, stated: Collection[s
 
 
 def with_budget_of(earlier: Any, settings: Any, stated: Collection[str]) -> Any:
-    """A resumed run keeps the budget that it began with, on whichever devices it goes on."""
+    """A resumed run keeps the budget and the flips that it began with, on whichever devices it goes on."""
     old = declared(earlier)
-    kept = {name: old[name].value for name in (MEGAPIXELS, BATCH_SIZE, RATE, _HEAD_STEPS)}
+    kept = {name: old[name].value for name in (MEGAPIXELS, BATCH_SIZE, RATE, _HEAD_STEPS, *FLIP_AXES)}
     return _unless_stated(settings, kept | {_MIN_EPOCHS: old[EPOCHS].value}, stated)
 
 

@@ -58,7 +58,9 @@ class LearningParameters(TrainerParameters):
 
 @dataclass(frozen=True)
 class AugmentationParameters:
-    horizontal_flip: bool = setting(True, "Mirror half of the images. Turn it off where left and right differ.")
+    horizontal_flip: bool = setting(
+        True, "Mirror half of the images. Unless stated, only where the data shows that this keeps the labels."
+    )
     vertical_flip: bool = setting(False, "Turn half of the images upside down. Suits aerial and microscope images.")
     min_zoom: float = setting(0.9, "The smallest random magnification.", low=0.1, high=4)
     max_zoom: float = setting(1.4, "The largest random magnification.", low=0.1, high=4)

@@ -18,6 +18,7 @@ from otx.algorithms.effective_settings import (
     with_planned_epochs,
     without_head_warmup,
 )
+from otx.algorithms.flips import FLIP_AXES, find_unsafe_flips
 from otx.algorithms.parameters import SEMI_SUPERVISED, FewLabelsBackend
 from otx.algorithms.torch_model import build_learner, restore_learner
 from otx.algorithms.training_data import TrainingData
@@ -25,7 +26,7 @@ from otx.algorithms.training_options import TrainOptions
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
-from otx.api.parameters import values_of, warn_of_unused
+from otx.api.parameters import declared, values_of, warn_of_unused
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.data.labels import label_names
 from otx.runtime.items import Item
@@ -72,14 +73,14 @@ def prepare_job(
     settings = with_gpu_budget(template, settings, stated, len(data.train), gpus)
     settings = with_epochs_for(settings, stated, bool(data.unlabeled), bool(options.teacher))
     spec = _new_spec(template, effective_settings(template, settings, stated), stated, data, options.seed, earlier)
-    if start is None:
-        return job_for(spec, build_learner(spec, pretrained=True), data, options)
-    if earlier is None:
-        return job_for(spec, adapted_backbones.build_on_adapted(spec, start, source), data, options)
+    learner = _build_starting_learner(spec, start, earlier, source)
+    flips = [name for name in FLIP_AXES if name not in stated and declared(spec.settings)[name].value]
+    if unsafe := find_unsafe_flips(learner, spec.pipeline, data.train, flips):
+        spec = spec.with_parameters(dict.fromkeys(unsafe, False), "the parameters")
+        learner = _build_starting_learner(spec, start, earlier, source)
+    if start is None or earlier is None:
+        return job_for(spec, learner, data, options)
 
-    learner = build_learner(spec, pretrained=False)
-    _check_backbone_fits(learner, start, source)
-    learner.adopt(start.weights, earlier.pipeline.labels)
     job = replace(job_for(spec, learner, data, options), new_head=False)
     if options.start_competes and _is_unchanged(learner, start, spec.pipeline.labels):
         job = replace(job, start_metadata=replace(job.metadata, images=data.seen.extended(validated=job.val).to_json()))
@@ -87,6 +88,20 @@ def prepare_job(
     if keeps_classes and not template.task_type.is_anomaly:
         job = _keeping_classes(job, earlier.pipeline.labels)
     return job
+
+
+def _build_starting_learner(
+    spec: ModelSpec, start: StoredModel | None, earlier: ModelSpec | None, source: object
+) -> Learner:
+    """From pretrained weights, a self-supervised backbone, or the `earlier` model that `start` holds."""
+    if start is None:
+        return build_learner(spec, pretrained=True)
+    if earlier is None:
+        return adapted_backbones.build_on_adapted(spec, start, source)
+    learner = build_learner(spec, pretrained=False)
+    _check_backbone_fits(learner, start, source)
+    learner.adopt(start.weights, earlier.pipeline.labels)
+    return learner
 
 
 def job_for(spec: ModelSpec, learner: Learner, data: TrainingData, options: TrainOptions) -> Job:
