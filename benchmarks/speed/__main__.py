@@ -1,6 +1,7 @@
 """otx beside its peers and beside the bare runtimes. docs/benchmarks.md has the method."""
 
 from benchmarks.harness import run_parts
+from benchmarks.speed.camera import antialiasing, camera_photos
 from benchmarks.speed.growth import growth, million_boxes
 from benchmarks.speed.options import OPTIONS
 from benchmarks.speed.peers import anomalib, getitune_int8, getitune_training
@@ -9,4 +10,5 @@ from benchmarks.speed.training import compiling, fine_tuning
 
 BESIDE_RUNTIMES = start_up, folder, one_image, fine_tuning, compiling
 BESIDE_PEERS = anomalib, getitune_training, getitune_int8
-run_parts(*BESIDE_RUNTIMES, *BESIDE_PEERS, growth, million_boxes, words=[OPTIONS.output, *OPTIONS.parts])
+ON_LARGE_INPUTS = growth, million_boxes, camera_photos, antialiasing
+run_parts(*BESIDE_RUNTIMES, *BESIDE_PEERS, *ON_LARGE_INPUTS, words=[OPTIONS.output, *OPTIONS.parts])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from otx.runtime.clips import Clip
-from otx.runtime.images import ArraySource, FileSource
+from otx.runtime.images import ArraySource, FileSource, reduce_source
 from otx.runtime.items import Array, Item, Source
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
@@ -67,6 +67,9 @@ class CachedSource:
 
     def read(self) -> Array:
         return self.cache.read(self.source)
+
+    def reduce(self, times: int) -> "CachedSource":
+        return CachedSource(reduce_source(self.source, times), self.cache)
 
 
 def reduced(source: Source, zoom: float) -> Source:

@@ -1,13 +1,14 @@
 """Sources of pixels, and the operations on them that every task shares."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import cv2
 import numpy as np
 
-from otx.api.utils.image_files import read_image
+from otx.api.utils.image_files import averaged, read_image
 from otx.runtime.items import Array, Source
 
 
@@ -22,6 +23,9 @@ class FileSource:
     def read(self) -> Array:
         return read_image(self.path, self.upright, self.reduction)
 
+    def reduce(self, times: int) -> Self:
+        return replace(self, reduction=times)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ArraySource:
@@ -31,6 +35,20 @@ class ArraySource:
 
     def read(self) -> Array:
         return self.pixels
+
+
+@dataclass(frozen=True, slots=True)
+class AveragedSource:
+    source: Source
+    times: int
+
+    def read(self) -> Array:
+        return averaged(self.source.read(), self.times)
+
+
+def reduce_source(source: Source, times: int) -> Source:
+    """The image with sides this many times shorter, each pixel the mean of a block. Some have a fast way."""
+    return source.reduce(times) if hasattr(source, "reduce") else AveragedSource(source, times)
 
 
 def file_of(source: Source) -> FileSource | None:

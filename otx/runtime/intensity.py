@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from otx.runtime.images import reduce_source
 from otx.runtime.items import Array, Item
 from otx.runtime.machine import usable_cpus
 from otx.runtime.threads import map_ahead
@@ -45,7 +46,7 @@ def measure_window(items: Sequence[Item], headroom: float) -> tuple[list[float] 
     The window is the range of all the images, widened at each end by `headroom` times that range.
     """
     sample = np.linspace(0, len(items) - 1, min(len(items), _SAMPLED_IMAGES), dtype=int)
-    types = [items[position].source.read().dtype.name for position in sample]
+    types = list(map_ahead(_pixel_type, [items[position] for position in sample], usable_cpus()))
     if 2 * types.count("uint8") >= len(types):
         return None, None
     pixel_type = max(("uint16", "float32"), key=types.count)
@@ -86,6 +87,10 @@ def spans_its_type(window: Sequence[float], pixel_type: str | None) -> bool:
     """Whether such images use most of their type's range, and so convert to 8 bits and back by type."""
     low, high = window
     return high - low > _FULL_16_BITS / 2 if pixel_type == "uint16" else _is_unit_window(low, high)
+
+
+def _pixel_type(item: Item) -> str:
+    return reduce_source(item.source, 8).read().dtype.name  # a JPEG is decoded fastest so
 
 
 def _deep_range(item: Item) -> tuple[float, float] | None:

@@ -6,6 +6,7 @@ import gc
 import math
 import os
 import platform
+import warnings
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -26,6 +27,7 @@ def tune_process() -> None:
     # The collector would walk the million objects of torch many times while they are imported, and again at exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds limit")  # Pillow's; otx has its own
     # glibc would hand large buffers back after every step, only to fault them in again.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

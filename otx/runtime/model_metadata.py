@@ -18,7 +18,7 @@ from otx.api.utils.versions import check_version
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.seen_images import SeenImages
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)

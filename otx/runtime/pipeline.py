@@ -13,6 +13,7 @@ from otx.api.utils.removed_names import refuse_removed_names
 from otx.runtime.error_analysis import Reviewer
 from otx.runtime.evaluator import Evaluator
 from otx.runtime.export_spec import ExportSpec
+from otx.runtime.images import reduce_source
 from otx.runtime.inputs import InputReader
 from otx.runtime.intensity import measure_window, parse_intensity_range, spans_its_type, to_uint8
 from otx.runtime.items import Array, Arrays, Item, Prediction
@@ -23,6 +24,9 @@ Graph = Callable[[Arrays], Arrays]  # named arrays in and out, batch first: torc
 Graphs = Mapping[str, Graph]
 
 MAIN_GRAPH = "model"
+# Resizing reads four pixels for each that it makes, so of a camera's photo it would pick noise. Blocks with these
+# sides are averaged first. Where less than the smaller fits, the result is that of Model API, which cannot do this.
+REDUCTIONS = (8, 4)
 
 _MOVED = {
     "planned": "Pipeline.from_dataset",
@@ -62,6 +66,8 @@ class Pipeline(ABC):
     threshold: float = 0.5
     class_thresholds: Mapping[str, float] = field(default_factory=dict)
     pixel_type: str | None = None  # of the training images, if `intensity` was measured on them
+    antialias: bool = False  # whether `view` averages large images. A family that allows for that sets it in `plan`.
+    training_image_size: Sequence[int] | None = None  # the median height and width, which a camera is asked for
 
     explainable: ClassVar[bool] = True  # whether predictions can come with saliency
     takes_prompts: ClassVar[bool] = False
@@ -129,7 +135,13 @@ class Pipeline(ABC):
 
     def view(self, item: Item, random: np.random.Generator | None = None) -> Array:
         """Return what the network is shown of an item, before resizing. `random` may vary that for training."""
-        return self.pixels(item)
+        times = self.reduction(item)
+        return self.pixels(replace(item, source=reduce_source(item.source, times)) if times > 1 else item)
+
+    def reduction(self, item: Item) -> int:
+        """Return how many times shorter the sides of the item's view are. They stay as long as the input's."""
+        fitting = min(item.height // self.input_size[0], item.width // self.input_size[1]) if self.antialias else 1
+        return next((times for times in REDUCTIONS if times <= fitting), 1)
 
     def stacked(self, views: Sequence[Array]) -> Arrays:
         """Return the main graph's input, from views of the input's size."""
@@ -147,6 +159,8 @@ class Pipeline(ABC):
         """The pipeline for a new model. One that starts from an `earlier` model sees pixels as that did."""
         labels = [label.name for label in schema.get_labels(include_empty=False)]
         planned = cls(labels=labels, **cls.plan(settings, schema, items)).with_stated_window(settings)
+        if sizes := sorted((item.height, item.width) for item in items):
+            planned = replace(planned, training_image_size=sizes[len(sizes) // 2])
         if planned.intensity is None and earlier and earlier.intensity:
             planned = replace(planned, intensity=earlier.intensity, pixel_type=earlier.pixel_type)
         elif planned.intensity is None:

@@ -63,7 +63,7 @@ class View:
         return self.filled / (self.window[2:] - self.window[:2])
 
     def input(self, pixels: Array) -> Array:
-        """Of an image, or of each frame of a clip."""
+        """Of an image, or of each frame of a clip. If the window is the whole image, any resolution will do."""
         (x1, y1, x2, y2), (width, height) = self.window, self.filled
         padded = np.full((*pixels.shape[:-3], *self.input_size, 3), self.padding, np.uint8)
         padded[..., :height, :width, :] = resized(pixels[..., y1:y2, x1:x2, :], (height, width))

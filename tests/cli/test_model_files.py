@@ -64,7 +64,7 @@ def test_a_bad_torch_file(cli, colour_run, colours, fault):
         ("openvino.xml", lambda content: content.replace(b"otx_card", b"other"), "not exported by this otx"),
         (
             "openvino.xml",
-            lambda content: content.replace(b"format_version&quot;: 2", b"format_version&quot;: 9"),
+            lambda content: content.replace(b"format_version&quot;: 3", b"format_version&quot;: 9"),
             "Upgrade",
         ),
     ],

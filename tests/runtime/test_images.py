@@ -1,6 +1,8 @@
+import io
 import pickle
 import struct
-import warnings
+import subprocess
+import sys
 import zlib
 
 import av
@@ -14,7 +16,7 @@ from PIL import Image, ImageOps
 from pycocotools import mask as coco
 
 from otx.api.errors import InputError
-from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size, read_image, verify_image
+from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size, read_image, read_mask, verify_image
 from otx.runtime import masks
 from otx.runtime.images import FileSource, resized
 from otx.runtime.inputs import image_item, input_items
@@ -109,25 +111,84 @@ def png_header(path, side):
     return path
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_the_pixel_limit_is_applied_from_the_header(tmp_path):
     pillow_limit = Image.MAX_IMAGE_PIXELS
-    with warnings.catch_warnings(action="error"):
-        assert image_size(png_header(tmp_path / "large.png", 10_000)) == (10_000, 10_000)
-    with pytest.raises(UnreadableImage, match="150 megapixels"):
-        read_image(png_header(tmp_path / "bomb.png", 100_000))
+    assert image_size(png_header(tmp_path / "large.png", 12_000)) == (12_000, 12_000)
+    for side in (13_000, 100_000):
+        with pytest.raises(UnreadableImage, match="150 megapixels"):
+            read_image(png_header(tmp_path / "bomb.png", side))
     assert pillow_limit == Image.MAX_IMAGE_PIXELS
 
 
-@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
-@pytest.mark.parametrize("orientation", [1, 6])
-def test_a_tiff_beyond_pillows_own_limit_is_read_without_a_warning(tmp_path, monkeypatch, compression, orientation):
-    stored = np.zeros((5000, 7000), np.uint8)
-    stored[:10, :20] = 9
-    Image.fromarray(stored).save(tmp_path / "a.tif", compression=compression, tiffinfo={0x0112: orientation})
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 30_000_000)
-    with warnings.catch_warnings(action="error"):
-        pixels = read_image(tmp_path / "a.tif")
-    assert np.array_equal(pixels[..., 0], stored if orientation == 1 else np.rot90(stored, -1))
+def test_a_program_of_otx_does_not_show_pillows_warning_of_size(tmp_path):
+    code = "import sys, PIL.Image, otx.runtime.machine as own; own.tune_process(); PIL.Image.open(sys.argv[1])"
+    line = [sys.executable, "-c", code, png_header(tmp_path / "large.png", 12_000)]
+    assert subprocess.run(line, capture_output=True, check=True).stderr == b""
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}, {"keep_rgb": True}])
+def test_a_jpeg_has_exactly_pillows_pixels(tmp_path, options):
+    Image.fromarray(PHOTO[:23, :37]).save(tmp_path / "a.jpg", **options)
+    (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes() + b"a motion photo's video")
+    with Image.open(tmp_path / "a.jpg") as image:
+        assert np.array_equal(read_image(tmp_path / "a.jpg"), np.array(image))
+
+
+def drawing(ink, canvas):
+    """A ring with soft edges."""
+    alpha = cv2.circle(np.zeros((24, 40), np.uint8), (20, 12), 8, 255, 2, cv2.LINE_AA)
+    return np.dstack([np.where(alpha[..., None], ink, canvas).astype(np.uint8), alpha])
+
+
+@pytest.mark.parametrize(
+    ("ink", "canvas", "paper"), [((0, 0, 0), 0, "white"), ((30, 30, 40), 0, "white"), ((255, 255, 255), 255, "black")]
+)
+def test_a_drawing_in_the_alpha_channel_is_seen_as_on_paper(tmp_path, ink, canvas, paper):
+    image = Image.fromarray(rgba := drawing(ink, canvas))
+    expected = np.array(Image.alpha_composite(Image.new("RGBA", image.size, paper), image))[..., :3].astype(int)
+    for name in ("a.png", "a.tif", "a.webp"):
+        image.save(tmp_path / name, lossless=True, exact=True)
+    cv2.imwrite(str(tmp_path / "deep.png"), rgba[..., [2, 1, 0, 3]].astype(np.uint16) * 257)
+    for given_as in (*tmp_path.iterdir(), (tmp_path / "a.png").read_bytes(), image, rgba, rgba / np.float32(255)):
+        assert np.abs(to_uint8(image_item(given_as).source.read()) - expected).max() <= 1
+    for coarser in (image.convert("LA"), np.array(image.convert("LA")), image.quantize()):
+        assert np.abs(as_rgb(coarser) - expected).mean() < 2
+
+
+def test_black_strokes_beside_coloured_ones_are_kept():
+    both = np.hstack([drawing((0, 0, 0), 0), drawing((255, 0, 0), 0), drawing((0, 0, 255), 0)])
+    assert as_rgb(both)[[0, 12, 12], [0, 12, 52]].tolist() == [[255, 255, 255], [0, 0, 0], [255, 0, 0]]
+
+
+@quick
+@given(st.integers(0, 1000), st.sampled_from([20, 256]), st.sampled_from([None, 0, 255]))
+def test_a_photo_keeps_its_colours_whatever_its_alpha(seed, brightest, canvas):
+    random = np.random.default_rng(seed)
+    photo, alpha = random.integers(0, brightest, (24, 40, 3), np.uint8), random.choice(np.uint8([0, 99, 255]), (24, 40))
+    if canvas is not None:  # cut out
+        photo[alpha == 0] = canvas
+    assert np.array_equal(as_rgb(np.dstack([photo, alpha])), photo)
+
+
+def test_a_mask_that_is_painted_on_a_transparent_layer_is_its_alpha(tmp_path):
+    Image.fromarray(layer := drawing((0, 0, 0), 0)).save(tmp_path / "a.png")
+    assert np.array_equal(read_mask(tmp_path / "a.png")[0], layer[..., 3])
+
+
+@pytest.mark.parametrize("brand", [b"heic", b"mif1"])
+def test_heic_is_read_by_its_extra_and_stops_the_work_without_it(tmp_path, monkeypatch, brand):
+    heif = pytest.importorskip("pillow_heif")
+    heif.from_pillow(Image.new("RGB", (64, 48), (200, 100, 0))).save(content := io.BytesIO())
+    (path := tmp_path / "from a phone.jpg").write_bytes(content.getvalue()[:8] + brand + content.getvalue()[12:])
+    assert verify_image(path).upright_size == (48, 64)
+    assert np.abs(read_image(path) - np.array([200, 100, 0])).max() < 5
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(InputError, match=r'phone\.jpg.*pip install "pillow-heif') as raised:
+        list(input_items(tmp_path))
+    assert not isinstance(raised.value, UnreadableImage)
+    with pytest.raises(UnreadableImage, match="formats"):
+        read_image(b"\0\0\0\x18ftypisom" + bytes(20))
 
 
 def test_large_images_are_converted_in_strips(tmp_path):

@@ -140,7 +140,7 @@ class ActionClassificationPipeline(ClipPipeline, ClassificationPipeline):
         length = settings.model.clip_length
         usual = statistics.median(clip_of(item).stop - clip_of(item).start for item in items)
         step = settings.model.frame_step or min(max(1, int(usual / length)), _LARGEST_STEP)
-        return super().plan(settings, schema, items) | {"clip_length": length, "frame_step": step}
+        return super().plan(settings, schema, items) | {"clip_length": length, "frame_step": step, "antialias": False}
 
     def configured(self, settings: Any) -> Self:
         return replace(super().configured(settings), window_step=settings.postprocessing.window_step)
@@ -187,7 +187,7 @@ class ActionDetectionPipeline(ClipPipeline, DetectionPipeline):
     @classmethod
     def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         timing = {"clip_length": settings.model.clip_length, "frame_step": settings.model.frame_step or _DETECTION_STEP}
-        return super().plan(settings, schema, items) | timing
+        return super().plan(settings, schema, items) | timing | {"antialias": False}
 
     def configured(self, settings: Any) -> Self:
         return replace(super().configured(settings), window_step=settings.postprocessing.window_step)

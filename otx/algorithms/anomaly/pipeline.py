@@ -48,6 +48,7 @@ class AnomalyPipeline(Pipeline):
             raise InputError("An anomaly task needs two labels, of which one has is_anomalous=True.")
         return {
             "input_size": choose_input_size(settings, items),
+            "antialias": True,
             "anomalous": flags.index(True),
             "least_spread": LEAST_SPREAD,
         }
@@ -94,7 +95,7 @@ class AnomalyPipeline(Pipeline):
         return self.anomalous in item.truth.labels
 
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
-        outputs = graphs[MAIN_GRAPH](self.stacked([resized(self.pixels(item), self.input_size) for item in items]))
+        outputs = graphs[MAIN_GRAPH](self.stacked([resized(self.view(item), self.input_size) for item in items]))
         limit, pixel_limit, found = self.image_threshold, self.pixel_threshold, []
         explained = outputs.get("saliency_map", outputs["anomaly_map"])
         for item, (distances,), saliency in zip(items, outputs["anomaly_map"], explained, strict=True):
@@ -103,13 +104,17 @@ class AnomalyPipeline(Pipeline):
             labels, scores = np.array([self.anomalous, 1 - self.anomalous]), np.array([sure, 1 - sure])
             whole = resized(distances, (item.height, item.width))
             # Resizing can flatten a peak below the threshold that it has just passed.
-            marked = (whole >= min(pixel_limit, whole.max())) & (score > 0.5)
+            marked = whole >= min(pixel_limit, whole.max()) if score > 0.5 else np.zeros(whole.shape, bool)
+            whole = whole.copy() if whole is distances else whole
+            whole -= np.float32(pixel_limit)  # in place, since a photo's map takes 50 MB
+            whole /= np.float32(2 * limit)
+            whole += np.float32(0.5)
             found.append(
                 Prediction(
                     Annotations(labels, scores)[slice(None, None, 1 if score > 0.5 else -1)],
                     index_map=marked * np.uint8(self.anomalous + 1),
                     anomaly_score=score,
-                    anomaly_map=(whole - np.float32(pixel_limit)) / np.float32(2 * limit) + np.float32(0.5),
+                    anomaly_map=whole,
                     saliency=saliency[:1],
                 )
             )

@@ -49,6 +49,7 @@ class ClassificationPipeline(Pipeline):
             groups = sorted(map(sorted, groups))
         return {
             "input_size": choose_input_size(settings, items),
+            "antialias": True,
             "exclusive": [group for group in groups if len(group) > 1],
             "independent": [group[0] for group in groups if len(group) == 1],
             "parents": [position.get(schema.get_parent(label), NO_PARENT) for label in labels],

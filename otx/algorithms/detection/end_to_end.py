@@ -22,7 +22,7 @@ _LENIENT_LIMIT = 30  # keeps the check's masks small
 class DetectionEndToEnd(EndToEnd[DetectionPipeline]):
     def before(self, image: Value) -> Value:
         filled = self._filled(image.op.Shape(image).take([0, 1]))
-        return resized(image, self.pipeline.input_size, filled, PAD_VALUE)
+        return resized(self.view(image), self.pipeline.input_size, filled, PAD_VALUE)
 
     def after(self, outputs: Mapping[str, Value], sides: Value) -> Outputs:
         return self._objects(outputs, sides, self._survivors(outputs, sides))

@@ -59,7 +59,7 @@ class DetectionPipeline(Pipeline):
     @classmethod
     def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         planned = plan_for_objects(settings, [replace(item, truth=cls.truth_of(item)) for item in items])
-        return planned | {"threshold": settings.postprocessing.confidence_threshold}
+        return planned | {"threshold": settings.postprocessing.confidence_threshold, "antialias": True}
 
     @classmethod
     def truth_of(cls, item: Item) -> Annotations:
@@ -109,6 +109,9 @@ class DetectionPipeline(Pipeline):
 
     def oversize(self, item: Item) -> float:
         return 1.0 if self.tile_size else min(item.height, item.width) / self.planned_tile_size
+
+    def reduction(self, item: Item) -> int:
+        return 1 if self.tile_size else super().reduction(item)
 
     def windows(self, item: Item) -> Array:
         """The parts of an image that the network sees one at a time."""

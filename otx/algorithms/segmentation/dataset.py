@@ -34,14 +34,16 @@ class PixelExamples:
         x1, y1, x2, y2 = window
         plain = Warp.stretch((y2 - y1, x2 - x1), self.pipeline.input_size)
         warp = plain.jittered(self.augmentation, random) if random else plain
-        if random and (x2 - x1, y2 - y1) == (item.width, item.height):
-            pixels = coarse_view(self.pipeline, item, plain, self.augmentation, random)
-            image = varied_image(pixels, warp.for_pixels(pixels, item), self.augmentation, random)
+        if (x2 - x1, y2 - y1) != (item.width, item.height):
+            pixels, moved = self.pipeline.pixels(item, item.source.read()[y1:y2, x1:x2]), warp
         else:
-            pixels = self.pipeline.pixels(item, item.source.read()[y1:y2, x1:x2])
-            image = (
-                varied_image(pixels, warp, self.augmentation, random) if random else image_tensor(warp.image(pixels))
+            pixels = (
+                coarse_view(self.pipeline, item, plain, self.augmentation, random)
+                if random
+                else self.pipeline.view(item)
             )
+            moved = warp.for_pixels(pixels, item)
+        image = varied_image(pixels, moved, self.augmentation, random) if random else image_tensor(moved.image(pixels))
         unchecked = torch.zeros(len(self.pipeline.labels) + 1, dtype=torch.bool)
         unchecked[[label + 1 for label in item.ignored_labels]] = True
         return {

@@ -51,7 +51,8 @@ class SegmentationPipeline(Pipeline):
                 size = int(min(max(_finest_region_side(items) / tiling.object_tile_ratio, scale), _LARGEST_TILE))
             items = [replace(item, width=min(item.width, size), height=min(item.height, size)) for item in items]
         own_side = statistics.median(math.sqrt(item.width * item.height) for item in items)
-        return {"input_size": choose_input_size(settings, items, min(scale, own_side)), "trained_side": size}
+        input_size = choose_input_size(settings, items, min(scale, own_side))
+        return {"input_size": input_size, "trained_side": size, "antialias": True}
 
     def configured(self, settings: Any) -> Self:
         """Tiling may be turned on later: a model that learned from patches can map a whole scene."""
@@ -66,6 +67,9 @@ class SegmentationPipeline(Pipeline):
 
     def oversize(self, item: Item) -> float:
         return 1.0 if self.tile_size or not self.trained_side else max(item.height, item.width) / self.trained_side
+
+    def reduction(self, item: Item) -> int:
+        return 1 if self.tile_size else super().reduction(item)
 
     def windows(self, item: Item) -> Array:
         """The parts of an image that the network sees one at a time."""
@@ -105,7 +109,7 @@ class SegmentationPipeline(Pipeline):
     def _answers(self, items: Sequence[Item], mosaics: Sequence[Mosaic], graphs: Graphs) -> Iterator[Arrays]:
         def views() -> Iterator[Array]:
             for item, mosaic in zip(items, mosaics, strict=True):
-                pixels = self.pixels(item)
+                pixels = self.view(item)
                 yield from (resized(pixels[y1:y2, x1:x2], self.input_size) for x1, y1, x2, y2 in mosaic.windows)
 
         for batch in chunks(views(), _VIEWS_AT_ONCE):

@@ -24,10 +24,10 @@ class EmbeddingPipeline(Pipeline):
     def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         if len(items) < 2:
             raise InputError("Self-supervised training tells images apart, so it needs at least two.")
-        return {"input_size": choose_input_size(settings, items)}
+        return {"input_size": choose_input_size(settings, items), "antialias": True}
 
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
-        outputs = graphs[MAIN_GRAPH](self.stacked([resized(self.pixels(item), self.input_size) for item in items]))
+        outputs = graphs[MAIN_GRAPH](self.stacked([resized(self.view(item), self.input_size) for item in items]))
         return [Prediction(feature_vector=vector) for vector in outputs["feature_vector"]]
 
     def record(self, item: Item, found: Prediction) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Image files to RGB arrays. Everything in the product decodes through here."""
 
 import errno
+import io
 import os
 import struct
 import threading
@@ -11,9 +12,10 @@ from typing import IO, Any, NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, TiffImagePlugin
+from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
 from otx.api.errors import InputError
+from otx.api.utils.optional import MissingLibrary, require
 
 Array = NDArray[Any]
 PathLike = str | os.PathLike[str]
@@ -21,10 +23,13 @@ PathLike = str | os.PathLike[str]
 MAX_PIXELS = 150_000_000
 
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _ORIENTATION_TAG = 0x0112
-_STRIP_PIXELS = 1 << 22
+_STRIP_PIXELS = 1 << 18  # few enough to stay in the processor's cache
 _HUGE_PIXELS = 1 << 25
+_TOO_LARGE = f"the limit is {MAX_PIXELS // 10**6} megapixels, so cut it into parts or scale it down"
+_MOST_INKS = 8  # the colours that make up nine tenths of a drawing
 
 _one_huge = threading.Lock()  # huge images take hundreds of megabytes each, so threads verify one at a time
 
@@ -63,31 +68,44 @@ class Header(NamedTuple):
         return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
 
 
-def read_image(path: PathLike, upright: bool = True, reduction: int = 1) -> Array:
+def read_image(path: PathLike | bytes, upright: bool = True, reduction: int = 1) -> Array:
     """H x W x 3 RGB: uint8, or uint16 or float32 for a deep image. `upright` applies the EXIF orientation.
 
-    A JPEG is decoded straight to sides that are `reduction` (2, 4 or 8) times shorter. Other formats keep their size.
+    `reduction` (2, 4 or 8) gives the image as `averaged` does. A JPEG's decoder does that itself, and far faster.
     """
-    with _opened(path) as (image, header):
-        if image is not None and reduction > 1:
-            image.draft(None, (max(1, header.width // reduction), max(1, header.height // reduction)))
-        if image is not None and header.used_pages > 1:
-            pixels = _stacked_pages(image, header.used_pages)
+    with _opened(path) as (file, image, header):
+        if image is None or _is_deep_colour(image):
+            pixels = _decode_deep(file)
+        elif header.used_pages > 1:
+            pixels = averaged(_stacked_pages(image, header.used_pages), reduction)
+        elif image.format in ("JPEG", "MPO"):
+            pixels = _decode_jpeg(file, image, reduction)
         else:
-            pixels = _decode_deep(path) if image is None or _is_deep_colour(image) else _rgb_pixels(image)
+            pixels = averaged(_rgb_pixels(image), reduction)
     return oriented(pixels, header.orientation) if upright else pixels
+
+
+def averaged(pixels: Array, side: int) -> Array:
+    """The mean of each whole block of `side` x `side` pixels. A deep image, or one too small, stays as it is."""
+    rows, columns = (length - length % side for length in pixels.shape[:2])
+    if side == 1 or pixels.dtype != np.uint8 or not rows * columns:
+        return pixels
+    return cv2.resize(pixels[:rows, :columns], (columns // side, rows // side), interpolation=cv2.INTER_AREA)
 
 
 def read_mask(path: PathLike) -> tuple[Array, Array | None]:
     """The stored values of a mask, H x W or H x W x 3, and the N x 3 palette if it has one."""
-    with _opened(path) as (image, _):
+    with _opened(path) as (file, image, _):
         if image is None:
-            return _decode_deep(path), None
+            return _decode_deep(file), None
         if image.mode == "P":
             return np.array(image), np.array(image.getpalette() or [], np.uint8).reshape(-1, 3)
         if image.mode in _DEEP_MODES:
             return np.array(image), None
-        return np.array(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")), None
+        values = image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+        if "A" in image.getbands() and values.getcolors(1) and not image.getchannel("A").getcolors(1):
+            values = image.getchannel("A")  # painted in one colour on a transparent layer
+        return np.array(values), None
 
 
 def image_size(path: PathLike) -> tuple[int, int]:
@@ -96,15 +114,18 @@ def image_size(path: PathLike) -> tuple[int, int]:
 
 
 def read_header(path: PathLike) -> Header:
-    with _opened(path) as (_, header):
+    with _opened(path) as (*_, header):
         return header
 
 
 def verify_image(path: PathLike) -> Header:
     """Decode the whole file as cheaply as its format allows, to prove that `read_image` will work."""
-    with _opened(path) as (image, header), _one_huge if header.height * header.width > _HUGE_PIXELS else nullcontext():
+    with (
+        _opened(path) as (file, image, header),
+        _one_huge if header.height * header.width > _HUGE_PIXELS else nullcontext(),
+    ):
         if image is None:
-            _decode_deep(path)
+            _decode_deep(file)
         elif header.used_pages > 1:
             _stacked_pages(image, header.used_pages)
         else:
@@ -129,7 +150,8 @@ def as_rgb(image: Array | Image.Image) -> Array:
     if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size or pixels.dtype.kind not in "buif":
         raise InputError(f"{expected}, but got {image.dtype} of shape {image.shape}.")
     pixels = _in_supported_type(pixels)
-    return np.ascontiguousarray(pixels[..., :3]) if pixels.shape[2] >= 3 else np.repeat(pixels[..., :1], 3, axis=2)
+    pixels = _drop_alpha(pixels) if pixels.shape[2] in (2, 4) else pixels
+    return np.ascontiguousarray(pixels) if pixels.shape[2] == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
 
 
 def for_display(pixels: Array) -> Array:
@@ -144,55 +166,48 @@ def for_display(pixels: Array) -> Array:
 
 def oriented(pixels: Array, orientation: int) -> Array:
     """Turn stored pixels upright."""
-    if orientation >= 5:
-        pixels = pixels.swapaxes(0, 1)
-    rows = -1 if orientation in (3, 4, 7, 8) else 1
-    columns = -1 if orientation in (2, 3, 6, 7) else 1
-    return np.ascontiguousarray(pixels[::rows, ::columns])
+    if orientation >= 5:  # numpy takes five times as long over a photo
+        pixels = cv2.transpose(pixels)
+    flip = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(orientation)
+    return np.ascontiguousarray(pixels) if flip is None else cv2.flip(pixels, flip)
 
 
 @contextmanager
-def _opened(path: PathLike) -> Iterator[tuple[Image.Image | None, Header]]:
+def _opened(path: PathLike | bytes) -> Iterator[tuple[IO[bytes], Image.Image | None, Header]]:
     """The undecoded image, or None for a TIFF that only OpenCV can decode. Any failure inside is UnreadableImage."""
+    name = "that was given as bytes" if isinstance(path, bytes) else path
     try:
-        with open(path, "rb") as file:  # noqa: PTH123 - making a Path costs as much as reading a header
-            image, header = _identify(file)
+        # Making a Path costs as much as reading a header.
+        with io.BytesIO(path) if isinstance(path, bytes) else open(path, "rb") as file:  # noqa: PTH123
+            image, header = _identify(file, name)
             if header.height * header.width > MAX_PIXELS:
-                limit = f"the limit is {MAX_PIXELS // 10**6} megapixels, so cut it into parts or scale it down"
-                raise ValueError(f"it is {header.width} x {header.height} and {limit}")
-            if isinstance(image, TiffImagePlugin.TiffImageFile) and header.height * header.width > _HUGE_PIXELS:
-                _allocate(image)
-            yield image, header
-    except MemoryError:
+                raise ValueError(f"it is {header.width} x {header.height} and {_TOO_LARGE}")
+            yield file, image, header
+    except (MemoryError, MissingLibrary):
         raise
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(name, f"it is too large: {_TOO_LARGE}") from error
     except Exception as error:  # decoders raise nearly every type of exception on damaged files
-        raise UnreadableImage(path, getattr(error, "strerror", None) or str(error) or "it is damaged") from error
+        raise UnreadableImage(name, getattr(error, "strerror", None) or str(error) or "it is damaged") from error
 
 
-def _identify(file: IO[bytes]) -> tuple[Image.Image | None, Header]:
-    # Image.open warns from 89 megapixels on. Only global settings turn that off, and those belong to the host.
+def _identify(file: IO[bytes], name: PathLike) -> tuple[Image.Image | None, Header]:
     prefix = file.read(16)
     if not prefix:
         raise ValueError("the file is empty")
-    Image.preinit()
-    for name in _FORMATS:
-        if name not in Image.OPEN:
-            Image.init()
-        factory, accepts = Image.OPEN.get(name, (None, None))
-        if factory is None or accepts is None or accepts(prefix) is not True:
-            continue
-        file.seek(0)
-        if name == "TIFF":
-            return _identify_tiff(file, prefix)
-        image = factory(file, "")
+    if prefix[:4] in TiffImagePlugin.PREFIXES:
+        return _identify_tiff(file, prefix)
+    with suppress(UnidentifiedImageError):
+        image: Image.Image = Image.open(file, formats=_FORMATS)
         return image, Header(image.height, image.width, _orientation(image))
-    if prefix[4:8] == b"ftyp":
-        from pi_heif import HeifImageFile  # used directly, since registering it would change Pillow for the host
+    if prefix[4:8] != b"ftyp" or prefix[8:12] not in _HEIC_BRANDS:
+        raise ValueError(f"it is damaged, or not in one of the formats {', '.join(_FORMATS)}, HEIC")
+    require("pillow_heif", f"The HEIC image {name}")
+    from pillow_heif import HeifImageFile  # used directly, since registering it would change Pillow for the host
 
-        file.seek(0)
-        image = HeifImageFile(file)
-        return image, Header(image.height, image.width)  # its decoder turns it upright
-    raise ValueError(f"it is not in one of the formats {', '.join(_FORMATS)}, HEIC")
+    file.seek(0)
+    image = HeifImageFile(file)
+    return image, Header(image.height, image.width)  # its decoder turns it upright
 
 
 def _identify_tiff(file: IO[bytes], prefix: bytes) -> tuple[Image.Image | None, Header]:
@@ -240,12 +255,6 @@ def _stacked_pages(image: Image.Image, count: int) -> Array:
     return np.stack([*bands, bands[-1]][:3], axis=2)
 
 
-def _allocate(image: TiffImagePlugin.TiffImageFile) -> None:
-    """Give a TIFF its buffer. Pillow would apply its global pixel limit, and warn, if it made the buffer itself."""
-    stored_size = image.tag_v2[TiffImagePlugin.IMAGEWIDTH], image.tag_v2[TiffImagePlugin.IMAGELENGTH]
-    image.im = Image.new(image.mode, stored_size, None).im
-
-
 def _orientation(image: Image.Image) -> int:
     if image.format == "TIFF" or "exif" not in image.info:
         return 1
@@ -268,28 +277,67 @@ def _is_deep_colour(image: Any) -> bool:
     return image.format == "PNG" and ";16" in str(arguments)
 
 
-def _decode_deep(path: PathLike) -> Array:
-    pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)  # imread fails on non-ASCII paths
+def _decode_deep(file: IO[bytes]) -> Array:
+    file.seek(0)
+    pixels = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None:
         raise ValueError("it is damaged, or its pixel layout is not supported")
-    return as_rgb(pixels[..., 2::-1] if pixels.ndim == 3 and pixels.shape[2] >= 3 else pixels)
+    return as_rgb(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]] if pixels.ndim == 3 and pixels.shape[2] >= 3 else pixels)
+
+
+def _decode_jpeg(file: IO[bytes], image: Image.Image, reduction: int) -> Array:
+    width, height = (length // reduction for length in image.size)
+    if reduction > 1 and min(width, height) > 1:
+        image.draft(None, (width, height))
+        return _rgb_pixels(image)[:height, :width]
+    if image.mode != "RGB":
+        return _rgb_pixels(image)
+    # Straight into numpy's memory. Loading into Pillow's own and copying it out takes twice as long.
+    padded = np.empty((image.height, image.width, 4), np.uint8)
+    canvas = Image.frombuffer("RGBX", image.size, padded, "raw", "RGBX", 0, 1)
+    canvas.readonly = False
+    file.seek(0)
+    try:
+        canvas.frombytes(file.read(), "jpeg", "RGB", "")
+    except ValueError:
+        raise ValueError("it is damaged or truncated") from None
+    return cv2.cvtColor(padded, cv2.COLOR_RGBA2RGB)
 
 
 def _rgb_pixels(image: Image.Image) -> Array:
     image.load()
     if image.mode in _DEEP_MODES:
         return as_rgb(np.array(image))
-    if image.mode == "P" and "transparency" in image.info:
-        image = image.convert("RGBA")  # Pillow warns on the direct way
-    if image.width * image.height <= _STRIP_PIXELS:
-        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-    # Converting in one go would hold three copies of a huge image at once.
-    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    # In strips, since each copy of a whole photo costs thousands of page faults.
+    mode = "RGBA" if image.has_transparency_data else "L" if image.mode == "L" else "RGB"
+    pixels = np.empty((image.height, image.width, len(mode)), np.uint8)
     rows = max(1, _STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
-        pixels[top : top + rows] = np.asarray(strip.convert("RGB"))
-    return pixels
+        pixels[top : top + rows] = np.atleast_3d(np.asarray(strip if strip.mode == mode else strip.convert(mode)))
+    return as_rgb(pixels)
+
+
+def _drop_alpha(pixels: Array) -> Array:
+    """The colours alone. A drawing whose ink is like the colour of its transparent canvas is put on paper first."""
+    colours, alpha = (
+        cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB) if pixels.shape[2] == 4 else pixels[..., :1],
+        pixels[..., -1],
+    )
+    clear, solid = float(alpha.min()), float(alpha.max())
+    if not clear < solid:
+        return colours
+    white = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1 if solid <= 1 else 255
+    drawn = np.flatnonzero(alpha > (clear + solid) / 2)
+    listed = colours.reshape(alpha.size, -1)
+    inks, counts = np.unique(listed[drawn[:: 1 + len(drawn) // 4096]].astype(float), axis=0, return_counts=True)
+    canvas, shares = listed[alpha.argmin()], counts / counts.sum()
+    is_lost = np.abs(inks - canvas).max(axis=1) < white / 4
+    if np.sort(shares)[-_MOST_INKS:].sum() < 0.9 or shares[is_lost].sum() < 0.1:
+        return colours
+    paper, opacity = white * (canvas.mean() < white / 2), alpha[..., None] / np.float32(white)
+    blended = colours * opacity + np.float32(paper) * (1 - opacity)
+    return blended if pixels.dtype.kind == "f" else np.rint(blended).astype(pixels.dtype)
 
 
 def _in_supported_type(pixels: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
 from otx.exporting.end_to_end.builder import Shape, Value
-from otx.exporting.end_to_end.resizing import resized
+from otx.exporting.end_to_end.resizing import antialiased, resized
 from otx.runtime.evaluator import AnyPipeline
 from otx.runtime.items import Arrays, Item, Prediction
 from otx.runtime.pipeline import Pipeline
@@ -35,7 +35,11 @@ class EndToEnd(ABC, Generic[AnyPipeline]):
 
     def before(self, image: Value) -> Value:
         """Return the network's input, from uint8 RGB of H x W x 3."""
-        return resized(image, self.pipeline.input_size)
+        return resized(self.view(image), self.pipeline.input_size)
+
+    def view(self, image: Value) -> Value:
+        """Return what `Pipeline.view` makes of the image."""
+        return antialiased(image, self.pipeline.input_size) if self.pipeline.antialias else image
 
     @abstractmethod
     def after(self, outputs: Mapping[str, Value], sides: Value) -> Outputs:

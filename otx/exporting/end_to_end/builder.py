@@ -122,6 +122,15 @@ class Builder:
         self._graph.node.append(helper.make_node(operator, operands, results, name, **attributes))
         return [Value(self, result) for result in results]
 
+    def choose(self, condition: Value, operand: Value, change: Callable[[Value], Value], shape: Shape) -> Value:
+        """The changed bytes if the condition holds, and else the operand. Only then is the change computed."""
+        branches = {}
+        for name, step in {"then_branch": change, "else_branch": lambda same: same}.items():
+            inner = Builder(f"{self._graph.name}/{name}", self.opset, self.for_onnx_runtime)
+            result = step(Value(inner, operand.name))
+            branches[name] = inner.model({f"{inner._prefix}result": (result, np.uint8, shape)}).graph
+        return self.If(condition, **branches)
+
     def model(self, outputs: Mapping[str, tuple[Value, Any, Shape]]) -> onnx.ModelProto:
         """Finish the graph. Each output comes with its type and shape."""
         for name, (value, dtype, shape) in outputs.items():

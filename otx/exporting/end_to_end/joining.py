@@ -87,7 +87,11 @@ def openvino_of(model: onnx.ModelProto) -> Any:
     import openvino
 
     converted = openvino.Core().read_model(model.SerializeToString(), b"")
-    for number, layer in enumerate(converted.get_ordered_ops()):
+    layers = converted.get_ordered_ops()
+    choices = [layer for layer in layers if layer.get_type_name() == "If"]
+    branches = [body for choice in choices for body in (choice.get_then_body(), choice.get_else_body())]
+    layers += [layer for body in branches for layer in body.get_ordered_ops()]
+    for number, layer in enumerate(layers):
         if layer.get_type_name() != "Parameter":
             layer.friendly_name = f"{ADDED}{model.graph.name}/{layer.get_type_name()}_{number}"
         if layer.get_type_name() == "TopK":  # ONNX keeps equal values in order, which the conversion forgets

@@ -9,8 +9,33 @@ from collections.abc import Sequence
 import numpy as np
 
 from otx.exporting.end_to_end.builder import Value
+from otx.runtime.pipeline import REDUCTIONS
 
 _WEIGHT_STEPS = 2048.0
+
+
+def antialiased(image: Value, size: Sequence[int]) -> Value:
+    """An image with its blocks averaged, as `Pipeline.view` does it for an input of this size."""
+
+    def fitting(pixels: Value) -> Value:
+        return pixels.op.ReduceMin(pixels.op.Shape(pixels).take([0, 1]) // list(size), keepdims=0)
+
+    def average(pixels: Value) -> Value:
+        op = pixels.op
+        times = op.Where(fitting(pixels) >= max(REDUCTIONS), [max(REDUCTIONS)], [min(REDUCTIONS)])
+        blocks = op.Shape(pixels).take([0, 1]) // times
+        bands = op.Reshape(op.Slice(pixels, [0, 0], blocks * times), op.Concat(blocks.take([0]), times, [-1], axis=0))
+        if op.for_onnx_runtime:  # which sums bytes without a copy in floats
+            down = op.MatMulInteger(op.Expand(np.uint8(1), op.Concat([1], times, axis=0)), bands).to(np.float32)
+        else:
+            down = op.ReduceSum(bands.to(np.float32), [1])
+        # Both runtimes are slow to sum across interleaved colours, and quick to multiply.
+        each_colour = op.Slice(np.tile(np.eye(3), (max(REDUCTIONS), 1)), [0], times * 3)
+        sums = op.MatMul(op.Reshape(down, op.Concat([-1], times * 3, axis=0)), each_colour)
+        means = op.Round(sums / (times * times).to(np.float32)).to(np.uint8)
+        return op.Reshape(means, op.Concat(blocks, [3], axis=0))
+
+    return image.op.choose(fitting(image) >= min(REDUCTIONS), image, average, ["view_height", "view_width", 3])
 
 
 def resized(image: Value, size: Sequence[int], filled: Value | None = None, padding: int = 0) -> Value:

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <iterator>
+#include <map>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -82,6 +84,32 @@ inline Image decode_jpeg(const Bytes& content) {
     return upright(std::move(image), orientation);
 }
 
+// A drawing has few inks. If they are like the colour of its transparent canvas, dropping alpha would erase it.
+inline void put_drawing_on_paper(Bytes& rgba) {
+    size_t clearest = 0, solid = 0, lost = 0, common = 0, total = 0;
+    for (size_t n = 0; n < rgba.size(); n += 4) {
+        if (rgba[n + 3] < rgba[clearest + 3]) clearest = n;
+        solid = std::max<size_t>(solid, rgba[n + 3]);
+    }
+    const Bytes canvas(&rgba[clearest], &rgba[clearest] + 4);
+    std::vector<size_t> drawn, counts;
+    for (size_t n = 0; n < rgba.size(); n += 4)
+        if (2u * rgba[n + 3] > canvas[3] + solid) drawn.push_back(n);
+    std::map<Bytes, size_t> inks;
+    for (size_t n = 0; n < drawn.size(); n += 1 + drawn.size() / 4096, ++total)
+        ++inks[Bytes(&rgba[drawn[n]], &rgba[drawn[n]] + 3)];
+    for (const auto& [ink, count] : inks) {
+        counts.push_back(count);
+        lost += count * std::equal(ink.begin(), ink.end(), canvas.begin(), [](int a, int b) { return std::abs(a - b) < 64; });
+    }
+    std::sort(counts.rbegin(), counts.rend());
+    for (size_t n = 0; n < std::min<size_t>(8, counts.size()); ++n) common += counts[n];
+    if (!total || 10 * common < 9 * total || 10 * lost < total) return;
+    const int paper = canvas[0] + canvas[1] + canvas[2] < 383 ? 255 : 0;
+    for (size_t n = 0; n < rgba.size(); ++n)
+        if (const int alpha = rgba[n | 3]; n % 4 < 3) rgba[n] = (rgba[n] * alpha + paper * (255 - alpha) + 127) / 255;
+}
+
 inline Image decode_png(const Bytes& content) {
     png_image png{nullptr, PNG_IMAGE_VERSION};
     if (!png_image_begin_read_from_memory(&png, content.data(), content.size())) throw std::runtime_error(png.message);
@@ -90,6 +118,7 @@ inline Image decode_png(const Bytes& content) {
     png.format = PNG_FORMAT_RGBA;  // for RGB, libpng would blend the colours with a background
     Bytes rgba(PNG_IMAGE_SIZE(png));
     if (!png_image_finish_read(&png, nullptr, rgba.data(), 0, nullptr)) throw std::runtime_error(png.message);
+    put_drawing_on_paper(rgba);
     for (size_t n = 0; n < image.height * image.width; ++n) std::copy_n(&rgba[4 * n], 3, &image.rgb[3 * n]);
     return image;
 }
