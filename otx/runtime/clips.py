@@ -10,6 +10,7 @@ import numpy as np
 
 from otx.runtime.images import resized
 from otx.runtime.items import Array, Item, Source
+from otx.runtime.video import Video
 
 
 class VideoSource(Protocol):
@@ -68,7 +69,9 @@ class Clip:
         return np.stack(list(self.video_source.frames(distinct.tolist())))[places]
 
     def item(self, name: str) -> Item:
-        return Item(self, name, self.video_source.width, self.video_source.height, frame=self.key)
+        video = self.video_source
+        timestamp = video.timestamp(self.key) if isinstance(video, Video) else None
+        return Item(self, name, video.width, video.height, frame=self.key, timestamp=timestamp)
 
 
 def in_frame_order(files: Iterable[Path]) -> list[Path]:

@@ -47,6 +47,7 @@ class Feed:
             raise InputError("An action model needs every frame. Use `params --postprocessing.window_step` instead.")
         if isinstance(self.source, Stream):
             step = (getattr(pipeline, "window_step", 0) or window) if window else self.frame_step
+            self.source.wanted_size = pipeline.training_image_size
             return self._limited(self.source.items(step, window))
         if self.frame_step == 1 or not self.source.exists():
             return islice(pipeline.input_reader().items(self.source), self.max_frames)
@@ -76,6 +77,11 @@ class Feed:
         finally:
             if self.stream.dropped:
                 logger.info("Dropped %d frames to keep up with %s.", self.stream.dropped, self.stream)
+
+    def raise_if_lost(self) -> None:
+        """Call this once the results are kept: a stream that is lost for good is a failure, but they are not."""
+        if self.stream and self.stream.loss:
+            raise self.stream.loss
 
     def timing(self) -> dict[str, float]:
         """What the latest answer's record gains: when its frame arrived, if the source is live."""

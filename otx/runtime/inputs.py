@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -58,18 +57,8 @@ def image_item(image: str | os.PathLike[str] | bytes | Image.Image | Array) -> I
         path = file_input(image)
         height, width = image_size(path)
         return Item(FileSource(path), path.name, width, height)
-    pixels = _decoded(image) if isinstance(image, bytes | bytearray | memoryview) else as_rgb(image)
+    pixels = read_image(bytes(image)) if isinstance(image, bytes | bytearray | memoryview) else as_rgb(image)
     return Item(ArraySource(pixels), "image", pixels.shape[1], pixels.shape[0])
-
-
-def _decoded(content: bytes | bytearray | memoryview) -> Array:
-    """Through a file, so that the limits, the orientation and the depth are those of any other image."""
-    with tempfile.TemporaryDirectory(prefix="otx-") as folder:
-        (path := Path(folder, "image")).write_bytes(content)
-        try:
-            return read_image(path)
-        except UnreadableImage as error:
-            raise UnreadableImage("that was given as bytes", error.cause) from None
 
 
 def input_items(path: str | os.PathLike[str]) -> Iterator[Item]:
@@ -115,7 +104,9 @@ def frame_items(path: Path, step: int = 1) -> Generator[Item, None, None]:
     video = open_input_video(path)
     numbers = range(0, video.length, step)
     for number, pixels in zip(numbers, video.frames(numbers), strict=True):
-        yield Item(ArraySource(pixels), path.name, video.width, video.height, frame=number)
+        yield Item(
+            ArraySource(pixels), path.name, video.width, video.height, frame=number, timestamp=video.timestamp(number)
+        )
 
 
 def open_input_video(path: Path) -> Video:

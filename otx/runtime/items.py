@@ -82,6 +82,7 @@ class Item:
     frame: int | None = None  # position in the video that `name` names
     prompts: tuple[Prompt, ...] | None = None
     digest: bytes = b""  # equal for copies of one image; set for labelled data
+    timestamp: float | None = None  # of a video file's frame, in seconds from its first
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -138,7 +138,7 @@ class Model(ABC):
                 frames that come while the caller is busy are dropped, and each result has its frame's `time`.
             threshold: Keep what scores at least this. Default: the model's own thresholds.
             frame_step: Use one frame in this many.
-            reconnect: For how many seconds to try again after losing a live source.
+            reconnect: For how many seconds to try again after losing a live source. Then it raises `OTXError`.
         """
         check_threshold(threshold)
         check_prompts(self.pipeline, False)
@@ -151,6 +151,7 @@ class Model(ABC):
                 result = self.result(item, found, threshold)
                 result.update(feed.timing())
                 yield result
+        feed.raise_if_lost()
 
     def result(self, item: Item, candidates: Prediction, threshold: float | None = None) -> Result:
         """What passes the thresholds."""

@@ -10,15 +10,19 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
+from otx.api.utils.optional import require
 from otx.runtime.files import atomic_write
 from otx.runtime.items import Array
+
+_TICKS = 60_000  # in a second. The usual frame rates divide it, and MPEG-4 allows it.
 
 
 @contextmanager
 def video_writer(
     path: Path, rate: float, first: Array, comment: str = "", endless: bool = False
-) -> Iterator[Callable[[Array, int], None]]:
-    """Gives a function that takes a frame and its position. The file is MP4, with the size of `first`."""
+) -> Iterator[Callable[[Array, float], None]]:
+    """Gives a function that takes a frame and its time in seconds. The file is MP4, with the size of `first`."""
+    require("av", "Writing a video")
     import av
 
     layout = (
@@ -30,12 +34,12 @@ def video_writer(
         stream: Any = container.add_stream(codec, rate=Fraction(rate).limit_denominator(1001), options=options)
         padding = [(0, side % 2) for side in first.shape[:2]]  # what players can show has even sides
         stream.height, stream.width = (side + side % 2 for side in first.shape[:2])
-        last = -1
+        stream.codec_context.time_base, last = Fraction(1, _TICKS), -1
 
-        def write(pixels: Array, position: int) -> None:
+        def write(pixels: Array, seconds: float) -> None:
             nonlocal last
             frame = av.VideoFrame.from_ndarray(np.pad(pixels, [*padding, (0, 0)], "edge"))
-            frame.pts = last = max(last + 1, position)
+            frame.pts = last = max(last + 1, round(seconds * _TICKS))
             container.mux(stream.encode(frame))
 
         yield write

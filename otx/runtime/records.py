@@ -25,5 +25,6 @@ def prediction_record(item: Item, found: Prediction, labels: Sequence[str]) -> d
         columns["segmentation"] = rows.masks
     annotations = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     record = {"image": item.name, "width": item.width, "height": item.height, "annotations": annotations}
-    additions = {"frame": item.frame, "anomaly_score": found.anomaly_score, "mask": found.index_map}
-    return record | {key: value for key, value in additions.items() if value is not None}
+    record |= {"frame": item.frame, "timestamp": item.timestamp and round(item.timestamp, 3)}
+    record |= {"anomaly_score": found.anomaly_score, "mask": found.index_map}
+    return {key: value for key, value in record.items() if value is not None}

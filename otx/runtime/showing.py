@@ -38,7 +38,7 @@ class Frame:
     item: Item
     found: Prediction  # the candidates
     pixels: Array
-    position: int | None = None  # in a video
+    seconds: float | None = None  # from the start of a video
     rate: float = 0.0
 
 
@@ -67,14 +67,15 @@ def file_frames(pipeline: Pipeline, answers: Iterable[Answer], path: Path) -> Ge
         video_source = one_video(place) if place.is_dir() else Video.open(place)
         rate = getattr(video_source, "rate", _FRAMES_RATE)
         if not isinstance(first[0].source, Clip):
-            yield from (Frame(item, found, pipeline.pixels(item), item.frame, rate) for item, found in own)
+            yield from (Frame(item, found, pipeline.pixels(item), item.timestamp, rate) for item, found in own)
             continue
         pictures, done = enumerate(video_source.frames(range(video_source.length))), 0
         for answer, following in pairwise(chain(own, [None])):
             assert answer is not None
             stop = ((answer[0].frame or 0) + (following[0].frame or 0) + 1) // 2 if following else video_source.length
             for position, pixels in islice(pictures, stop - done):
-                yield Frame(*answer, pipeline.pixels(answer[0], pixels), position, rate)
+                seconds = video_source.timestamp(position) if isinstance(video_source, Video) else position / rate
+                yield Frame(*answer, pipeline.pixels(answer[0], pixels), seconds, rate)
             done = stop
 
 
@@ -84,9 +85,10 @@ def stream_frames(pipeline: Pipeline, answers: Iterable[Answer], stream: Stream)
     for item, found in answers:
         began = began or stream.time
         if stream.is_live:
-            yield Frame(item, found, pipeline.pixels(item), round((stream.time - began) * _LIVE_RATE), _LIVE_RATE)
+            yield Frame(item, found, pipeline.pixels(item), stream.time - began, _LIVE_RATE)
         else:
-            yield Frame(item, found, pipeline.pixels(item), item.frame, stream.rate or _FRAMES_RATE)
+            rate = stream.rate or _FRAMES_RATE
+            yield Frame(item, found, pipeline.pixels(item), item.timestamp or (item.frame or 0) / rate, rate)
 
 
 def frames_of(runner: InputRunner, answers: Iterable[Answer]) -> Generator[Frame, None, None]:
@@ -117,7 +119,7 @@ class Visualizer:
             for frame, picture in self._drawn(frames):
                 if self.output is None:
                     continue
-                if frame.position is None:
+                if frame.seconds is None:
                     suffix = PurePosixPath(frame.item.name).suffix
                     suffix = suffix if suffix.lower() in (".jpg", ".jpeg") else ".png"
                     _write_drawing(self._claimed(names.new(frame.item, suffix=suffix)), picture)
@@ -129,7 +131,7 @@ class Visualizer:
                         self._claimed(names.new(replace(frame.item, frame=None), suffix=".mp4")),
                     )
                     write = video.enter_context(video_writer(path, frame.rate, picture, _MARK, endless=live))
-                write(picture, frame.position)
+                write(picture, frame.seconds)
 
     def report(self) -> Shown:
         files, where = self.shown.files, ""

@@ -1,6 +1,7 @@
 """Cameras and network streams, whose frames come whether or not a model is ready for them."""
 
 import logging
+import math
 import os
 import re
 import ssl
@@ -8,21 +9,25 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import urlsplit
 
 import cv2
 
-from otx.api.errors import InputError
+from otx.api.errors import InputError, OTXError
+from otx.api.utils.optional import require
 from otx.runtime.clips import Clip, FrameSequence
+from otx.runtime.hls import SegmentFetcher
 from otx.runtime.images import ArraySource
 from otx.runtime.items import Array, Item
-from otx.runtime.video import upright_pixels
+from otx.runtime.video import open_container, upright_pixels
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +41,11 @@ _FFMPEG_OPTIONS = {
     "tls_verify": "1",
     "analyzeduration": "500000",  # microseconds; the default holds back the first answer for five seconds
 }
+_PLAYLISTS = {"hls", "dash", "concat", "imf"}  # FFmpeg's formats that open further addresses, without those options
+_END_SECONDS = 0.2  # by which a file's last packet may end before the length that it states
 
 Pixels = Callable[[], Array]  # converts a frame to RGB, which a dropped one is spared
+Connection = Generator[tuple[Pixels, float | None], None, None]  # each frame with its timestamp, if that is a file's
 
 
 class _Lost(Exception):
@@ -49,6 +57,10 @@ class _Frame:
     number: int
     time: float
     pixels: Pixels
+    timestamp: float | None
+
+
+_Window = list[_Frame]
 
 
 class Stream(ABC):
@@ -62,9 +74,11 @@ class Stream(ABC):
         self.reconnect = reconnect
         self.time = 0.0  # when the frame of the latest item arrived, in seconds since 1970
         self.dropped = 0
+        self.wanted_size: Sequence[int] | None = None  # the height and width to ask a camera for
+        self.loss: OTXError | None = None  # why the items have ended early, to raise once their results are kept
 
     @abstractmethod
-    def _connection(self) -> Generator[Pixels, None, None]:
+    def _connection(self) -> Connection:
         """The frames of one connection. Raises `_Lost`, unless the source ends in order."""
 
     @abstractmethod
@@ -78,32 +92,63 @@ class Stream(ABC):
             step: The distance between the frames that are offered.
             window: For an action model: each item is a clip of this many frames, the last that came.
         """
-        stop = threading.Event()
-        with closing(self._windows(step, window or 1, stop)) as windows:
-            first = next(windows)
-            if not self.is_live:
-                yield self._item(first, window)
-                yield from (self._item(frames, window) for frames in windows)
-                return
-            with _Newest(first, windows, stop) as newest:
-                for frames in newest:
-                    self.dropped = newest.dropped
-                    yield self._item(frames, window)
+        stop, first = threading.Event(), None
+        try:
+            with closing(self._windows(step, window or 1, stop)) as windows:
+                first = next(windows)
+                wanted = (
+                    self._newest(first, windows, stop) if self.is_live else (one for one in chain([first], windows))
+                )
+                with closing(wanted):
+                    yield from (self._item(frames, window) for frames in wanted)
+        except _Lost as error:
+            if first is None:
+                raise self._unreachable(str(error)) from None
+            outcome = "has not come back. A longer --reconnect, or inf, waits for it" if self.is_live else "broke off"
+            self.loss = OTXError(f"Stopped, since {self} {outcome}. The cause: {error}.")
 
-    def _item(self, frames: list[_Frame], window: int | None) -> Item:
+    def _newest(self, first: _Window, rest: Iterator[_Window], stop: threading.Event) -> Generator[_Window, None, None]:
+        """Reads a source in a thread, and holds only what came last."""
+        waiting, arrived, ending = deque([first], maxlen=1), threading.Event(), Future[None]()
+
+        def read() -> None:
+            try:
+                for frames in rest:
+                    self.dropped += len(waiting)
+                    waiting.append(frames)
+                    arrived.set()
+                ending.set_result(None)
+            except Exception as error:
+                ending.set_exception(error)
+            arrived.set()
+
+        (thread := threading.Thread(target=read, name="otx-stream", daemon=True)).start()
+        try:
+            while not ending.done() or waiting:
+                arrived.wait(0 if waiting else _RETRY_SECONDS)  # on Windows, an endless wait ignores Ctrl-C
+                arrived.clear()
+                if waiting:
+                    yield waiting.pop()
+            ending.result()
+        finally:
+            stop.set()
+            thread.join()
+
+    def _item(self, frames: _Window, window: int | None) -> Item:
         self.time = frames[-1].time
         sources = {frame.number: ArraySource(frame.pixels()) for frame in frames}
         start, stop = frames[0].number, frames[-1].number + 1
         height, width = sources[stop - 1].pixels.shape[:2]
         if window is None:
-            return Item(sources[start], self.name, width, height, frame=start)
-        return Clip.spanning(FrameSequence(sources, height, width, stop), start, stop).item(self.name)
+            return Item(sources[start], self.name, width, height, frame=start, timestamp=frames[0].timestamp)
+        clip = Clip.spanning(FrameSequence(sources, height, width, stop), start, stop)
+        return replace(clip.item(self.name), timestamp=frames[clip.key - start].timestamp)
 
-    def _windows(self, step: int, length: int, stop: threading.Event) -> Generator[list[_Frame], None, None]:
+    def _windows(self, step: int, length: int, stop: threading.Event) -> Generator[_Window, None, None]:
         recent: deque[_Frame] = deque(maxlen=length)
         with closing(self._frames(stop)) as frames:
-            for number, pixels in enumerate(frames):
-                recent.append(_Frame(number, time.time(), pixels))
+            for number, frame in enumerate(frames):
+                recent.append(_Frame(number, time.time(), *frame))
                 if len(recent) == length and (number + 1 - length) % step == 0:
                     yield list(recent)
                 if stop.is_set():
@@ -111,30 +156,29 @@ class Stream(ABC):
         if len(recent) < length:
             yield list(recent)
 
-    def _frames(self, stop: threading.Event) -> Generator[Pixels, None, None]:
+    def _frames(self, stop: threading.Event) -> Connection:
         """Those of one connection after another."""
         has_given, lost_at = False, None
         while not stop.is_set():
             cause = "it has ended"
             try:
                 with closing(self._connection()) as connection:
-                    for pixels in connection:
+                    for frame in connection:
                         if lost_at is not None:
                             logger.info("Reconnected to %s.", self)
                         has_given, lost_at = True, None
-                        yield pixels
+                        yield frame
                 if has_given and not self.is_live:
                     return
             except _Lost as error:
                 cause = str(error)
             if not (has_given and self.is_live):
-                raise self._unreachable(cause)
+                raise _Lost(cause)
             if lost_at is None:
                 lost_at = time.monotonic()
                 logger.warning("Lost %s: %s. Trying again for %g s.", self, cause, self.reconnect)
             if time.monotonic() - lost_at >= self.reconnect:
-                logger.warning("Stopped, since %s has not come back.", self)
-                return
+                raise _Lost(cause)
             stop.wait(_RETRY_SECONDS)
 
 
@@ -146,11 +190,17 @@ class Camera(Stream):
     def __str__(self) -> str:
         return f"camera {self.number}"
 
-    def _connection(self) -> Generator[Pixels, None, None]:
-        camera = cv2.VideoCapture(self.number)
+    def _connection(self) -> Connection:
+        camera, size = cv2.VideoCapture(self.number), None
         try:
+            if self.wanted_size:  # its driver takes the nearest that it has; unasked, that is 640 x 480
+                camera.set(cv2.CAP_PROP_FRAME_WIDTH, self.wanted_size[1])
+                camera.set(cv2.CAP_PROP_FRAME_HEIGHT, self.wanted_size[0])
             while (grabbed := camera.read())[0]:
-                yield partial(cv2.cvtColor, grabbed[1], cv2.COLOR_BGR2RGB)
+                if size != (size := grabbed[1].shape[1::-1]):
+                    asked = " The training images have {1}x{0}.".format(*self.wanted_size) if self.wanted_size else ""
+                    logger.info("The frames of %s have %dx%d pixels.%s", self, *size, asked)
+                yield partial(cv2.cvtColor, grabbed[1], cv2.COLOR_BGR2RGB), None
         finally:
             camera.release()
         raise _Lost("it gives no picture")
@@ -185,23 +235,68 @@ class NetworkStream(Stream):
     def __str__(self) -> str:
         return self._shown
 
-    def _connection(self) -> Generator[Pixels, None, None]:
+    def _connection(self) -> Connection:
+        require("av", f"Reading {self}")
+        import av
+
+        self._segments: SegmentFetcher | None = None
+        try:
+            with self._open() as container:
+                yield from self._decode(container)
+        except av.error.ExitError:
+            raise _Lost(f"it has been silent for {_SILENCE_SECONDS:g} s") from None
+        except (av.FFmpegError, OSError) as error:  # whose text holds the whole address
+            self._check_segments()
+            raise _Lost(str(error.strerror).lower()) from None
+
+    def _open(self) -> Any:
         import av
 
         trusted = ssl.get_default_verify_paths().cafile  # the FFmpeg in a wheel does not know where this system's are
         options = _FFMPEG_OPTIONS | ({"ca_file": trusted} if trusted else {})
+        open_url = partial(open_container, timeout=_SILENCE_SECONDS)
         try:
-            with av.open(self._url, options=options, timeout=_SILENCE_SECONDS, metadata_errors="ignore") as container:
-                if not container.streams.video:
-                    raise _Lost("it has no picture")
-                video = container.streams.video[0]
-                self.is_live, self.rate = not _is_file(container), float(video.average_rate or video.guessed_rate or 0)
-                for packet in container.demux(video):
-                    yield from (partial(upright_pixels, frame) for frame in _decoded(packet))
-        except av.error.ExitError:
-            raise _Lost(f"it has been silent for {_SILENCE_SECONDS:g} s") from None
-        except (av.FFmpegError, OSError) as error:  # whose text holds the whole address
-            raise _Lost(str(error.strerror).lower()) from None
+            formats = ",".join(av.formats_available - _PLAYLISTS)
+            return open_url(self._url, options=options | {"format_whitelist": formats})
+        except av.error.ArgumentError:  # its format is not on the list
+            if not self._url.startswith("http"):
+                raise
+        self._segments = SegmentFetcher(self._url, _SILENCE_SECONDS)
+        options |= {"http_persistent": "0", "http_multiple": "0"}
+        return open_url(self._segments.url, format="hls", options=options, io_open=self._segments)
+
+    def _decode(self, container: Any) -> Connection:
+        if not container.streams.video:
+            raise _Lost("it has no picture")
+        video, start = container.streams.video[0], None
+        self.is_live, self.rate = not _is_file(container), float(video.average_rate or video.guessed_rate or 0)
+        for packet in chain(self._packets(container), [None]):  # None flushes the decoder
+            for frame in _decoded(video, packet):
+                start = frame.time if start is None else start
+                is_timed = not self.is_live and frame.time is not None
+                yield partial(upright_pixels, frame), frame.time - start if is_timed else None
+
+    def _packets(self, container: Any) -> Iterator[Any]:
+        import av
+
+        end = 0.0
+        try:
+            for packet in container.demux():
+                self._check_segments()
+                if packet.size:
+                    end = max(end, ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * packet.time_base)
+                if packet.size and packet.stream is container.streams.video[0]:
+                    yield packet
+        except av.error.OSError:
+            # To FFmpeg, every file without Content-Length ends in an error. Its duration tells whether it is whole.
+            missing = (container.duration or math.inf) / av.time_base - end
+            if self.is_live or (container.size or 0) > 0 or missing > _END_SECONDS:
+                raise
+        self._check_segments()
+
+    def _check_segments(self) -> None:
+        if self._segments and self._segments.fault:
+            raise _Lost(self._segments.fault) from None
 
     def _unreachable(self, cause: str) -> InputError:
         return InputError(
@@ -212,65 +307,18 @@ class NetworkStream(Stream):
 
 def _is_file(container: Any) -> bool:
     """A live playlist has a size too, and a live MP4 has the duration of its first fragment."""
-    if (container.size or 0) > 0 and container.format.name != "hls":
+    if container.format.name != "hls" and (container.size or 0) > 0:
         return True
     return bool(container.streams.video[0].frames if "mp4" in container.format.name else container.duration)
 
 
-def _decoded(packet: Any) -> list[Any]:
+def _decoded(video: Any, packet: Any) -> list[Any]:
     import av
 
     try:
-        return packet.decode()
+        return video.decode(packet)
     except av.error.InvalidDataError:  # a stream that is joined midway starts with pieces of frames
         return []
-
-
-class _Newest:
-    """Reads a source in a thread, and holds only what came last."""
-
-    def __init__(self, first: list[_Frame], rest: Iterator[list[_Frame]], stop: threading.Event) -> None:
-        self.dropped = 0
-        self._waiting: list[_Frame] | None = first
-        self._has_ended = False
-        self._error: Exception | None = None
-        self._stop, self._changed = stop, threading.Condition()
-        self._thread = threading.Thread(target=self._read, args=[rest], name="otx-stream", daemon=True)
-
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stop.set()
-        self._thread.join()
-
-    def __iter__(self) -> Iterator[list[_Frame]]:
-        while True:
-            with self._changed:
-                while self._waiting is None and not self._has_ended:
-                    self._changed.wait(_RETRY_SECONDS)  # on Windows, an endless wait ignores Ctrl-C
-                frames, self._waiting = self._waiting, None
-            if frames is not None:
-                yield frames
-            elif self._error:
-                raise self._error
-            else:
-                return
-
-    def _read(self, source: Iterator[list[_Frame]]) -> None:
-        try:
-            for frames in source:
-                with self._changed:
-                    self.dropped += self._waiting is not None
-                    self._waiting = frames
-                    self._changed.notify()
-        except Exception as error:
-            self._error = error
-        finally:
-            with self._changed:
-                self._has_ended = True
-                self._changed.notify()
 
 
 def is_address(source: object) -> bool:

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
 
-from otx.api.utils.image_files import UnreadableImage
+from otx.api.utils.image_files import UnreadableImage, oriented
+from otx.api.utils.optional import require
 from otx.runtime.images import resized
 from otx.runtime.items import Array
 
@@ -31,6 +32,7 @@ class Video:
     length: int  # the frames that are really there, whatever the header says
     rate: float
     times: Array | None  # of the frames, in the stream's units; None if seeking cannot be trusted
+    unit: float  # in seconds
     digest: bytes
     damage: str = ""
 
@@ -39,7 +41,7 @@ class Video:
         """Counts the packets, and decodes the two ends. Only if they disagree is the whole file decoded."""
         with _stream(path) as stream:
             stated, rate = stream.frames, float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
-            digest, stamps = hashlib.sha256(), []
+            unit, digest, stamps = float(stream.time_base), hashlib.sha256(), []
             for packet in _packets(stream):
                 if packet.size:
                     digest.update(memoryview(packet)[:_HASHED_BYTES])
@@ -56,7 +58,21 @@ class Video:
                 stamps = [frame.pts for frame in _decoded(stream)]
             times = _rising(stamps)
         damage = f"Only {len(stamps)} of its {stated} frames decode, and are used." * (stated > len(stamps) + 1)
-        return cls(path, height, width, len(stamps), rate, times, digest.digest(), damage)
+        return cls(path, height, width, len(stamps), rate, times, unit, digest.digest(), damage)
+
+    def timestamp(self, position: int) -> float:
+        """Seconds from the first frame. Phones vary their frame rate, so `rate` is only the average."""
+        if self.times is None:
+            return position / self.rate
+        return float(self.times[position] - self.times[0]) * self.unit
+
+    def position_at(self, seconds: float) -> int:
+        """The frame nearest in time. Beyond the video's ends, the position is beyond them too."""
+        within = min(max(seconds, 0), self.timestamp(self.length - 1))
+        starts = np.arange(self.length) / self.rate if self.times is None else (self.times - self.times[0]) * self.unit
+        return round(
+            round(float(np.interp(within, starts, np.arange(self.length))) + (seconds - within) * self.rate, 3)
+        )
 
     def frames(self, positions: Sequence[int]) -> Iterator[Array]:
         """The frames at rising positions. For one that does not decode, its neighbour stands in."""
@@ -88,14 +104,23 @@ class Video:
         return counted if self.times is None or frame.pts is None else int(np.searchsorted(self.times, frame.pts))
 
 
+def open_container(source: IO[bytes] | str, **options: Any) -> Any:
+    import av
+
+    if int(av.__version__.partition(".")[0]) < 19:  # these refuse a title that is not UTF-8; later ones lack the option
+        options["metadata_errors"] = "ignore"
+    return av.open(source, "r", **options)
+
+
 @contextmanager
 def _stream(path: Path) -> Iterator[Any]:
+    require("av", f"The video {path}")
     import av
 
     try:
         # Without protocols, a playlist that is named like a video cannot make FFmpeg open anything else.
         options = {"protocol_whitelist": "none"}
-        with path.open("rb") as file, av.open(file, "r", options=options, metadata_errors="ignore") as container:
+        with path.open("rb") as file, open_container(file, options=options) as container:
             if not container.streams.video:
                 raise UnreadableVideo(path, "it has no picture")
             yield container.streams.video[0]
@@ -132,5 +157,12 @@ def _rising(stamps: Sequence[int | None]) -> Array | None:
 
 
 def upright_pixels(frame: Any) -> Array:
-    """Phones store video sideways, with the angle to show it at."""
-    return np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+    """Phones store video sideways, and a front camera's mirrored, with a matrix that says how to show it."""
+    from av.sidedata.sidedata import SideDataContainer  # before PyAV 18.1.1, `frame.side_data` keeps the frame alive
+
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    pixels = frame.to_ndarray(format="rgb24")
+    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
+    if abs(a) >= abs(b):  # x becomes a x + c y, and y becomes b x + d y
+        return oriented(pixels, ((1, 2), (4, 3))[d < 0][a < 0])
+    return oriented(pixels, ((5, 6), (8, 7))[b < 0][c < 0])

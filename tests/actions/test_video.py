@@ -1,10 +1,14 @@
 """Decoding: the right frames, from sound and from damaged files."""
 
+from fractions import Fraction
+
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import otx
 from otx.algorithms.action.pipeline import ActionClassificationPipeline, ActionDetectionPipeline
 from otx.runtime import video as video_module
 from otx.runtime.clips import Clip
@@ -46,6 +50,48 @@ def videos(tmp_path_factory):
 def test_any_frames_of_any_container_come_back_exactly(videos, name, positions):
     assert (videos[name].length, videos[name].damage) == (LENGTH, "")
     assert numbers(Clip.spanning(videos[name]).frames(positions)) == positions
+    assert [videos[name].timestamp(position) * 25 for position in positions] == pytest.approx(positions)
+
+
+@pytest.mark.parametrize("is_mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_turned_or_mirrored_video_is_shown_as_its_matrix_says(tmp_path, turns, is_mirrored):
+    stored = np.zeros((32, 48, 3), np.uint8)
+    stored[:16, :16] = 255
+    with av.open(tmp_path / "a.mp4", "w") as container:
+        stream = container.add_stream("libx264", rate=5, width=48, height=32)
+        stream.set_display_rotation(90 * turns, hflip=is_mirrored)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(stored)), *stream.encode()])
+    expected = np.rot90(stored, turns)[:, :: -1 if is_mirrored else 1]
+    assert np.array_equal(next(Video.open(tmp_path / "a.mp4").frames([0])) > 127, expected > 127)
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_variable_frame_rate_keeps_its_times(colour_export, tmp_path, step):
+    milliseconds = [*range(0, 400, 40), *range(400, 3000, 500), 3010, 3020]
+    with av.open(path := tmp_path / "a.mp4", "w") as container:
+        stream = container.add_stream("libx264", rate=25, width=96, height=32)
+        stream.codec_context.time_base = Fraction(1, 1000)
+        for pixels, time in zip(numbered_frames(), milliseconds, strict=False):
+            (frame := av.VideoFrame.from_ndarray(pixels)).pts = time
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    times = [time / 1000 for time in milliseconds[::step]]
+    assert [result["timestamp"] for result in otx.load(colour_export).stream(path, frame_step=step)] == times
+    (drawn,) = otx.demo(
+        load_weights=colour_export, input=path, frame_step=step, output=tmp_path / "out", delay=-1
+    ).files
+    with av.open(drawn) as container:
+        assert [frame.time for frame in container.decode(video=0)] == pytest.approx(times, abs=1e-3)
+    video = Video.open(path)
+    assert [video.position_at(time) for time in (0.2, 1.0, 2.3)] == [5, 11, 14]
+    assert video.position_at(-1) < 0 and video.position_at(4) >= video.length
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(name=st.sampled_from(list(KINDS)), hundredths=st.integers(-50, 300))
+def test_at_a_constant_rate_a_time_is_its_nearest_frame(videos, name, hundredths):
+    assert videos[name].position_at(hundredths / 100) == round(hundredths / 4)
 
 
 def test_only_the_frames_from_the_key_frame_on_are_decoded(videos, monkeypatch):
@@ -69,6 +115,11 @@ def test_an_undecodable_file_is_named(tmp_path, content):
     (tmp_path / "bad.mp4").write_bytes(content)
     with pytest.raises(UnreadableVideo, match=r"bad\.mp4"):
         Video.open(tmp_path / "bad.mp4")
+
+
+def test_a_tag_that_is_not_utf_8_does_no_harm(videos, tmp_path):
+    (tmp_path / "a.mp4").write_bytes(videos["a.mp4"].path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert Video.open(tmp_path / "a.mp4").length == LENGTH
 
 
 def test_a_short_video_is_padded_at_its_own_speed(tmp_path):

@@ -64,7 +64,7 @@ def test_a_video_keeps_its_frames_and_rate_at_any_size(colour_run, film, tmp_pat
     shown = otx.demo(load_weights=colour_run, input=film, output=tmp_path, fit_to_size=(225, 999))
     assert (shown.files, shown.frames) == ([tmp_path / "my film.mp4"], 9)
     video = Video.open(shown.files[0])
-    assert (video.length, video.rate, video.width, video.height) == (9, 12, 226, 162)
+    assert (video.length, round(video.rate, 1), video.width, video.height) == (9, 12, 226, 162)
     assert [drawn_label(frame, colour_run) for frame in video.frames([0, 4, 8])] == list(SHOWN.values())
 
 
@@ -74,7 +74,9 @@ def test_each_frame_of_an_action_video_gets_the_nearest_answer(film):
     )
     answers = [(item, Prediction()) for item in pipeline.input_reader().items(film.parent)]
     frames = list(file_frames(pipeline, answers, film.parent))
-    assert [(frame.position, frame.item.frame) for frame in frames] == [(n, n // 3 * 3 + 1) for n in range(9)]
+    assert [(round(frame.seconds * 12), frame.item.frame) for frame in frames] == [
+        (n, n // 3 * 3 + 1) for n in range(9)
+    ]
     assert [frame.pixels.mean((0, 1)).argmax() for frame in frames] == [n // 3 for n in range(9)]
 
 
@@ -110,7 +112,7 @@ def test_a_cameras_recording_ends_whole_on_ctrl_c(colour_export, film, cli, tmp_
             answered.acquire(timeout=0 if number else 60)
             return capture.read()
 
-        return SimpleNamespace(read=read, release=lambda: released.append(number))
+        return SimpleNamespace(read=read, set=capture.set, release=lambda: released.append(number))
 
     def progress(event):
         answered.release()

@@ -1,9 +1,12 @@
-"""Network cameras on loopback, which ask for a password and send at their own pace."""
+"""Network cameras on loopback, which ask for a password and send at their own pace, and a server of files."""
 
 import base64
+import http.server
 import io
 import socketserver
+import ssl
 import struct
+import subprocess
 import threading
 import time
 from contextlib import suppress
@@ -113,3 +116,56 @@ class RtspCamera(_Camera):
                 header = struct.pack(">BBHII", 0x80, kind, next(sequence) % 65536, number * 90000 // self.rate, 1)
                 write(struct.pack(">cBH", b"$", 0, len(header + unit)) + header + unit)
         return False
+
+
+def write_certificate(path):
+    """One for 127.0.0.1 that signs itself, with its key."""
+    words = ["-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", f"/CN={path.stem}"]
+    words += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", path.with_suffix(".key"), "-out", path]
+    subprocess.run(["openssl", "req", *words], check=True, capture_output=True)
+    return path
+
+
+class FileServer(http.server.ThreadingHTTPServer):
+    """Serves a folder, and under /moved/ redirects to it. `share` is how much of each file it sends."""
+
+    def __init__(self, folder, certificate=None, states_length=True, share=1.0, has_login=False):
+        super().__init__(("127.0.0.1", 0), _FileHandler)
+        self.folder, self.states_length, self.share, self.has_login = folder, states_length, share, has_login
+        self.served = []
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate, certificate.with_suffix(".key"))
+            self.socket = context.wrap_socket(self.socket, server_side=True)
+        login = f"admin:{PASSWORD}@" if has_login else ""
+        self.url = f"{'https' if certificate else 'http'}://{login}127.0.0.1:{self.server_port}"
+
+    __enter__, __exit__ = _Camera.__enter__, _Camera.__exit__
+
+    def handle_error(self, *_):
+        """Clients hang up."""
+
+
+class _FileHandler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        file = self.server.folder / self.path.rpartition("/")[2]
+        if self.server.has_login and self.headers["Authorization"] != _LOGIN:
+            return self._send(401, {"WWW-Authenticate": 'Basic realm="files"', "Connection": "close"})
+        if self.path.startswith("/moved/"):
+            return self._send(302, {"Location": f"/{file.name}"}) if file.suffix == ".m3u8" else self._send(404, {})
+        if not file.is_file():
+            return self._send(404, {})
+        self.server.served.append(file.name)
+        first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        content = file.read_bytes()[int(first) : int(last) + 1] if last else file.read_bytes()
+        self._send(206 if last else 200, {"Content-Length": len(content)} if self.server.states_length else {})
+        return self.wfile.write(content[: int(len(content) * self.server.share)])
+
+    def _send(self, status, fields):
+        self.send_response(status)
+        for name, value in fields.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass

@@ -91,19 +91,18 @@ def _samples(folder: Path, file: Path, videos: dict[str, Rows], findings: Findin
 def _key_frames(place: Path, video_source: VideoSource, times: list[float]) -> dict[float, int | None]:
     """The frame at each time. Times are seconds, or frame numbers for a folder that is not AVA's usual cut."""
     if isinstance(video_source, Video):
-        rate, is_cut = video_source.rate, times[0] >= _CUT_START and times[-1] > video_source.length / video_source.rate
+        is_cut = times[0] >= _CUT_START and video_source.position_at(times[-1]) > video_source.length
     else:
         digits = [re.findall(r"\d+", file.stem) for file in frame_files(place)]
         numbers = {float(found[-1]): position for position, found in enumerate(digits) if found}
-        rate = _CUT_RATE
-        is_cut = times[0] >= _CUT_START and video_source.length > max(
-            _CUT_START * rate / 2, (times[-1] - _CUT_START) * rate
-        )
+        least_length = max(_CUT_START / 2, times[-1] - _CUT_START) * _CUT_RATE
+        is_cut = times[0] >= _CUT_START and video_source.length > least_length
         if not is_cut:
             return {time: numbers.get(time) for time in times}
     if is_cut:
         logger.debug("%s is read as starting at second %d.", place, _CUT_START)
-    keys = {time: round((time - _CUT_START * is_cut) * rate) for time in times}
+    position_at = video_source.position_at if isinstance(video_source, Video) else lambda time: round(time * _CUT_RATE)
+    keys = {time: position_at(time - _CUT_START * is_cut) for time in times}
     return {time: key if 0 <= key < video_source.length else None for time, key in keys.items()}
 
 

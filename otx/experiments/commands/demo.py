@@ -111,7 +111,9 @@ def demo(
             draw(runner(), visualizer)
         if window and not is_kept and delay and not feed.stream:
             window.wait(0)  # or a single image would only flash
-    return visualizer.report()
+    shown = visualizer.report()
+    feed.raise_if_lost()
+    return shown
 
 
 def _check(threshold: float | None, fit: Sequence[int] | None) -> None:

@@ -87,6 +87,7 @@ def predict(
             writer,
             progress,
         )
+    feed.raise_if_lost()
     return folder / PREDICTIONS_FILE
 
 

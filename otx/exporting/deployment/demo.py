@@ -11,6 +11,7 @@ from pathlib import Path
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import redacted
 from otx.runtime.feed import Feed
+from otx.runtime.machine import tune_process
 from otx.runtime.model import Model
 from otx.runtime.output import Output
 from otx.runtime.packaged import MODEL_FOLDER, load_unpacked
@@ -42,6 +43,7 @@ def run(options: argparse.Namespace) -> None:
                 visualizer = Visualizer(model.pipeline, output, "pictures", runner.threshold)
                 visualizer.present(frames_of(runner, answers), live=feed.stream is not None)
                 visualizer.report()
+    feed.raise_if_lost()
 
 
 def main() -> int:
@@ -62,6 +64,7 @@ def main() -> int:
     if unknown:  # which may be an address with its password
         parser.error(redacted(f"unrecognized arguments: {' '.join(unknown)}"))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a service manager stops a stream as Ctrl-C does
+    tune_process()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("otx").setLevel(logging.INFO)
     try:
