@@ -1,6 +1,7 @@
 """Each family's graphs against its pipeline on random network outputs, and whole files in the bare runtimes."""
 
 import json
+import os
 import shutil
 import subprocess
 from dataclasses import replace
@@ -95,11 +96,12 @@ def batch_of(outputs):
 
 @each_runtime
 @pytest.mark.parametrize("case", ["multi-class", "boxes"])
-def test_the_graph_resizes_as_the_pipeline_does(case, is_onnx):
+@pytest.mark.parametrize("fields", [{"input_size": (224, 352)}, {"antialias": True}], ids=["plain", "antialiased"])
+def test_the_graph_resizes_as_the_pipeline_does(case, is_onnx, fields):
     (pipeline, draw), random = CASES[case], np.random.default_rng(0)
-    pipeline = replace(pipeline, input_size=(224, 352))  # one pixel in 100,000 that is off shows in an INT8 model
+    pipeline = replace(pipeline, **fields)  # one pixel in 100,000 that is off shows in an INT8 model
     graph = _compiled(graph_before(end_to_end_of(pipeline), is_onnx), is_onnx)
-    for shape in [*SHAPES, *random.integers(1, 700, (12, 2))]:
+    for shape in [*SHAPES, (128, 192), (127, 999), (256, 384), (255, 384), *random.integers(1, 700, (12, 2))]:
         image = random.integers(0, 256, (*shape, 3), np.uint8)
         _, expected = answer_and_input(pipeline, image_item(image), batch_of(draw(random)))
         np.testing.assert_array_equal(graph.run({"image": image})[NETWORK_PORT + "image"], expected)
@@ -232,14 +234,27 @@ def test_the_cpp_program_prints_the_answers_of_predict(detector, colour_export, 
     for line in (["cmake", "-B", "build", f"-DOpenVINO_DIR={get_cmake_path()}"], ["cmake", "--build", "build"]):
         subprocess.run(line, cwd=cpp, check=True)
 
+    # As on ARM, there is no plugin for a GPU. OpenVINO looks for plugins beside the real file of its library.
+    (libraries := tmp_path / "libraries").mkdir()
+    for file in Path(openvino.__file__).with_name("libs").iterdir():
+        if "gpu" not in file.name:
+            (shutil.copy if file.name.startswith("libopenvino.so") else os.symlink)(file, libraries / file.name)
+
     def run(*words):
-        return subprocess.run([cpp / "build/predict", *words], cwd=cpp, capture_output=True, encoding="utf-8")
+        line, environment = [cpp / "build/predict", *words], os.environ | {"LD_LIBRARY_PATH": str(libraries)}
+        return subprocess.run(line, cwd=cpp, env=environment, capture_output=True, encoding="utf-8")
 
     files, exif = sorted(bench.images.iterdir()), Image.Exif()
     for orientation in range(1, 9):
         exif[0x0112] = orientation
         files.append(tmp_path / f"turned {orientation}.jpg")
         Image.open(files[0]).save(files[-1], exif=exif)
+    picture = Image.open(files[0]).convert("RGB")
+    for name, colours_of in {"cut out": picture, "drawn": Image.new("RGB", picture.size)}.items():
+        files.append(tmp_path / f"{name}.png")
+        Image.merge("RGBA", [*colours_of.split(), picture.convert("L")]).save(files[-1])
+    files.append(tmp_path / "large.png")
+    picture.resize((1003, 901)).save(files[-1])
     rows = [line.split("\t") for line in run("../model/model.xml", *files, "--device", "AUTO").stdout.splitlines()]
     results = otx.load(int8).predict(files)
     assert [row[:2] for row in rows] == [
@@ -253,7 +268,7 @@ def test_the_cpp_program_prints_the_answers_of_predict(detector, colour_export, 
     # A package of a plain export has an end-to-end copy.
     plain = unpacked(otx.deploy(load_weights=colour_export, output=tmp_path / "plain").weights).parent
     assert run(plain / "cpp/model.xml", colours / "test/青/0.png").stdout.split("\t")[1] == "青"
-    (tmp_path / "cut.jpg").write_bytes(files[-1].read_bytes()[:900])
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "turned 8.jpg").read_bytes()[:900])
     (tmp_path / "text.jpg").write_text("no image")
     for words, cause in [
         ((plain / "model/model.xml", files[0]), "--end-to-end"),

@@ -32,14 +32,20 @@ def python(colour_export, tmp_path_factory):
     subprocess.run([python, "-m", "pip", "install", "-q", "-r", "requirements.txt"], cwd=code, check=True)
     installed = subprocess.check_output([python, "-I", "-m", "pip", "freeze"], text=True).lower()
     assert "openvino==" in installed
-    assert not any(name in installed for name in ("torch", "otx"))
+    assert not any(name in installed for name in ("torch", "otx", "\nav==", "heif"))
     return [python]
 
 
 @pytest.mark.parametrize("template", ON_A_TINY_NETWORK)
 def test_each_task(template, python, tmp_path):
     bench = Bench(template, quick_parameters(template), tmp_path)
-    check_package(bench, bench.export(), python)
+    check_package(bench, bench.export(), with_video(python, tmp_path) if template.startswith("action") else python)
+
+
+def with_video(python, folder):
+    """In a folder of its own, so that the other tasks run without it."""
+    subprocess.run([*python, "-m", "pip", "install", "-q", "--target", folder / "video", "av"], check=True)
+    return ["env", f"PYTHONPATH={folder / 'video'}", *python]
 
 
 @pytest.mark.parametrize("template", ["detection-resnet18", "instance-resnet18", "segmentation-resnet18"])

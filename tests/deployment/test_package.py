@@ -7,6 +7,7 @@ import sys
 import zipfile
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import otx
@@ -20,7 +21,8 @@ from otx.api.templates import installed_template, installed_templates
 from otx.api.usecases.adapters.model_adapter import ModelAdapter
 from otx.exporting.deployment import documents, sources
 from otx.exporting.deployment.package import package
-from otx.testing.deployment import run_demo, unpacked
+from otx.testing.datasets import write_video
+from otx.testing.deployment import ISOLATED, run_demo, unpacked
 from tests.support import REPO, quick, read_json
 
 
@@ -55,9 +57,28 @@ def test_the_files_and_requirements_cover_all_that_a_package_imports(pipeline):
         "otx",
         "onnx",
         "onnxruntime",
-    }  # for .onnx
+        "av",
+    }  # for .onnx, and for video
     places = {name.replace(".", "/") for name in imported if name.startswith("otx.")}
     assert {place for place in places if not {f"{place}.py", f"{place}/__init__.py"} & files.keys()} == set()
+
+
+def test_still_images_need_no_gpl_library_and_the_readme_gives_each_licence(archive, colours, tmp_path):
+    folder = unpacked(archive)
+    required = re.findall(r"(?m)^[\w-]+", (folder / "requirements.txt").read_text())
+    readme = (folder.parent / "README.md").read_text(encoding="utf-8")
+    licences = dict(re.findall(r"(?m)^\| ([a-z-]+) \|.*\| (.+) \|$", readme))
+    assert list(licences) == [*required, "av", "pillow-heif"]
+    assert [name for name, text in licences.items() if re.search(r"\bGPL-2", text)] == ["av", "pillow-heif"]
+    assert (licences["filelock"], "FFmpeg (LGPL" in licences["opencv-python-headless"]) == ("MIT", True)
+
+    bare = (*ISOLATED[:2], "import sys; sys.modules |= dict.fromkeys(['av', 'pillow_heif']); " + ISOLATED[2])
+    assert run_demo(folder, "-i", colours / "test", "-o", tmp_path / "out", python=bare).returncode == 0
+    write_video(tmp_path / "a.mp4", [np.zeros((32, 32, 3), np.uint8)])
+    for source in (tmp_path / "a.mp4", "rtsp://127.0.0.1:1/a"):
+        done = run_demo(folder, "-i", source, "-o", tmp_path / "none", python=bare)
+        assert (done.returncode, 'pip install "av' in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+    assert "av" in sources.requirements({}, (), takes_video=True)
 
 
 def test_the_model_card_states_labels_preprocessing_thresholds_scores_and_licence(archive):

@@ -1,13 +1,14 @@
 """The README and the model card of a deployment package."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from otx.api.parameters import flatten, values_of
 from otx.api.templates import installed_template, installed_templates, shipped_folder
-from otx.exporting.deployment.licences import notes_on, timm_licence
+from otx.api.utils.optional import REQUIREMENTS
+from otx.exporting.deployment.licences import library_licence, notes_on, timm_licence
 from otx.runtime.model_metadata import ModelSpec
 
 _README = """# {name}
@@ -35,7 +36,17 @@ load().predict({arguments})
 | `MODEL_CARD.md` | Labels, preprocessing, thresholds, scores and the weights' licence |
 | `model/` | The graphs, their labels, and in `config.json` a copy of what they state about themselves |
 | `python/otx/` | The pre- and post-processing that the model was validated with, under `python/LICENSE` |
+
+## Libraries and their licences
+
+| Library | Needed for | Licence |
+|---|---|---|
+{libraries}
+
+Those with a `pip install` are not in `requirements.txt`. What a wheel bundles is given for x86-64 Linux. Other
+systems' wheels differ, and may hold GPL code; each installs its licence texts in its `.dist-info` folder.
 """
+_OPTIONAL = {"av": "Videos and streams", "pillow_heif": "HEIC images"}
 _CPP = """
 ## C++
 
@@ -52,17 +63,25 @@ build/predict {model} a.jpg b.png --device CPU
 Each line is one answer: the file, a label and its score, then any box as x1, y1, x2, y2 and any mask's area.
 Semantic segmentation prints the area of each class, and an anomaly model its score, of which above 0.5 is anomalous.
 """
+_AVERAGING = (
+    "Unless it is tiled, an 8-bit image whose sides are both at least 8, or else 4, times as long is first reduced by "
+    "that factor, to the means of its blocks."
+)
 _PROMPTS = '"a.jpg", prompts=[{"bbox": [10, 20, 100, 90]}, {"points": [[40, 60]]}]'
 _PREPROCESSING = re.compile(r"channel_order|value_range|input_size|resize_type|pad_value|intensity_|tile|clip_|frame_")
 _VIDEO_NETWORKS = ("r3d_18", "mc3_18")  # torchvision's, beside the one that has templates
 
 
-def readme(spec: ModelSpec) -> str:
+def readme(spec: ModelSpec, requirements: Sequence[str]) -> str:
+    uses = dict.fromkeys(requirements, "Every run")
+    for module, use in _OPTIONAL.items():
+        uses.setdefault(module.replace("_", "-"), f'{use}: `pip install "{REQUIREMENTS[module]}"`')
     pipeline, task = spec.pipeline, _task(spec)
     takes_clips = hasattr(pipeline, "window")
     return _README.format(
         name=_text(spec.template.name),
         task=task,
+        libraries="\n".join(f"| {name} | {use} | {library_licence(name)} |" for name, use in uses.items()),
         prompts=" --prompts PROMPTS.json" * pipeline.needs_prompts,
         inputs="a video, or a folder of videos or of frames"
         if takes_clips
@@ -84,8 +103,9 @@ def model_card(spec: ModelSpec) -> str:
     sections = {
         "Model": _table("Fact", facts | {"Trained with": f"otx {metadata.otx_version}"}),
         "Labels": _table("Index", dict(enumerate(pipeline.reported_labels())), "Name"),
-        "Preprocessing": "Images are turned upright and resized bilinearly, without antialiasing, to `input_size` "
-        "(height, width). The graph normalises.\n\n"
+        "Preprocessing": "Images are turned upright and resized bilinearly to `input_size` (height, width). "
+        + (_AVERAGING if pipeline.antialias else "There is no antialiasing.")
+        + " The graph normalises.\n\n"
         + _table("Setting", {key: value for key, value in info.items() if _PREPROCESSING.match(key)}),
         "Thresholds": _table("Threshold", thresholds or {"confidence_threshold": pipeline.threshold}),
         "Scores": "From 0 to 1, on the validation data that also chose the model and its thresholds, so new data may "

@@ -52,14 +52,13 @@ def package(model: Model, source: object) -> bytes:
         "LICENSE": _licence(),
     }
     files, cpp_section = _cpp(model)
-    files |= {
-        "README.md": (readme(spec) + cpp_section).encode(),
-        "MODEL_CARD.md": model_card(spec).encode(errors="replace"),
-    }
+    files["MODEL_CARD.md"] = model_card(spec).encode(errors="replace")
     files |= {f"{MODEL_FOLDER}/{name}": content for name, content in _model_files(model).items()}
     files |= {f"python/{name}": content for name, content in python.items()}
     loaded = _try_out(files, spec.template) if is_plugin(spec.template) else {}
-    files["python/requirements.txt"] = _pinned(requirements(python, loaded))
+    libraries = requirements(python, loaded, takes_video=hasattr(spec.pipeline, "window"))
+    files["python/requirements.txt"] = _pinned(libraries)
+    files["README.md"] = (readme(spec, libraries) + cpp_section).encode()
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name in sorted(files):

@@ -21,14 +21,12 @@ logger = logging.getLogger(__name__)
 
 _LIBRARIES = {
     "anyascii": "anyascii",
-    "av": "av",
     "cv2": "opencv-python-headless",
     "filelock": "filelock",
     "numpy": "numpy",
     "openvino": "openvino",
     "openvino_telemetry": "openvino-telemetry",  # an old one would not obey the switch that otx sets
     "PIL": "pillow",
-    "pi_heif": "pi-heif",
     "pycocotools": "pycocotools",
     "yaml": "pyyaml",
 }
@@ -91,12 +89,13 @@ def modules_loaded_by(statement: str, pipeline: str, folder: Path, environment: 
     return loaded
 
 
-def requirements(files: Files, loaded: Iterable[str] = ()) -> list[str]:
+def requirements(files: Files, loaded: Iterable[str], takes_video: bool) -> list[str]:
     """The runtime's libraries, and those of the `loaded` modules that do not travel as `files`."""
     carried = {Path(name).parts[0].removesuffix(".py") for name in files}
     others = {name.partition(".")[0] for name in loaded} - carried - _LIBRARIES.keys() - sys.stdlib_module_names
     providers = importlib.metadata.packages_distributions() if others else {}
-    return [*_LIBRARIES.values(), *sorted({each for name in others for each in providers.get(name, ())})]
+    further = {each for name in others for each in providers.get(name, ())} | ({"av"} if takes_video else set())
+    return [*_LIBRARIES.values(), *sorted(further)]
 
 
 def _python_files(folder: Path, place: str) -> Files:

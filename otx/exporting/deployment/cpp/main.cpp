@@ -56,7 +56,10 @@ int main(int count, char** values) try {
     const auto model = core.read_model(words[0]);
     const Names names = label_names(*model);
     // Left alone, OpenVINO picks 16 bits where it can, which is too few for coordinates.
-    for (const char* name : {"CPU", "GPU"}) core.set_property(name, ov::hint::inference_precision(ov::element::f32));
+    // Only a device that is present can be told so: a build for ARM has no GPU plugin.
+    for (const std::string& name : device == "CPU" ? Names{device} : core.get_available_devices())
+        if (const std::string kind = name.substr(0, 3); kind == "CPU" || kind == "GPU")
+            core.set_property(kind, ov::hint::inference_precision(ov::element::f32));
     ov::InferRequest request;
     try {
         request = core.compile_model(model, device).create_infer_request();
