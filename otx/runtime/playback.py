@@ -33,8 +33,9 @@ def video_writer(
         codec, options = ("libx264", {"preset": "veryfast"}) if "libx264" in av.codecs_available else ("mpeg4", {})
         stream: Any = container.add_stream(codec, rate=Fraction(rate).limit_denominator(1001), options=options)
         padding = [(0, side % 2) for side in first.shape[:2]]  # what players can show has even sides
-        stream.height, stream.width = (side + side % 2 for side in first.shape[:2])
-        stream.codec_context.time_base, last = Fraction(1, _TICKS), -1
+        encoder = stream.codec_context
+        encoder.height, encoder.width = (side + side % 2 for side in first.shape[:2])
+        encoder.time_base, last = Fraction(1, _TICKS), -1
 
         def write(pixels: Array, seconds: float) -> None:
             nonlocal last

@@ -89,7 +89,7 @@ def write_video(path: Path, frames: Iterable[Array], rate: int = 8, codec: str =
         stream: Any = container.add_stream(codec, rate=rate, options=options)
         for number, pixels in enumerate(frames):
             if not number:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         container.mux(stream.encode())
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import tarfile
 
+import av
 import pytest
 import torch
 
@@ -23,6 +24,7 @@ otx.eval(load_weights=run, test_data_roots=clips, output=output)
 """
 
 
+@pytest.mark.skipif(int(av.__version__.partition(".")[0]) >= 19, reason="that release cannot run on this PyAV")
 def test_a_released_action_classifier_scores_alike_and_resumes(tmp_path):
     archive = subprocess.run(["git", "archive", "ec4da06", "otx", "templates"], cwd=REPO, capture_output=True)
     if archive.returncode:
