@@ -45,8 +45,6 @@ from otx.runtime.seen_images import SeenImages
 
 logger = logging.getLogger(__name__)
 
-logger = logging.getLogger(__name__)
-
 
 class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
     def __init__(self, task_environment: TaskEnvironment) -> None:

@@ -48,6 +48,7 @@ def load_dataset(
     seed: int = 0,
     mem_cache_size: int | str = "100MB",
     schema: LabelSchemaEntity | None = None,
+    skip_unknown_classes: bool = False,
 ) -> tuple[DatasetEntity, LabelSchemaEntity]:
     """Read labelled folders as one dataset, whose images are decoded on use, and its labels.
 
@@ -59,6 +60,7 @@ def load_dataset(
         seed: Decides the split.
         mem_cache_size: Memory for decoded images.
         schema: A model's labels, to which the data's are matched by name.
+        skip_unknown_classes: Leave out what the test data has of other classes, which is otherwise an error.
     """
     if isinstance(task, str):
         if task.upper() not in TaskType.__members__:
@@ -74,7 +76,10 @@ def load_dataset(
         if task is None or schema is None:
             whole = check_data(test_data_roots, task)
             task, schema = whole.task, schema or whole.schema
-        loaded.append(load_test_data(test_data_roots, task, schema))
+        seen = SeenImages().extended(item for data in loaded for item in data.subsets["train"])
+        loaded.append(load_test_data(test_data_roots, task, schema, seen=seen))
+        if not skip_unknown_classes:
+            loaded[-1].check_known_classes("test")
     for data in loaded:
         data.raise_or_warn()
 

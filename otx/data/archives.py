@@ -1,26 +1,32 @@
 """ZIP and TAR files as downloaded, unpacked once into the user's cache."""
 
+import filecmp
 import hashlib
 import logging
 import lzma
+import re
 import shutil
 import tarfile
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from otx.api.errors import InputError
-from otx.data.files import subset_in, subset_named
-from otx.data.store import new_entry, store_folder
-from otx.runtime.inputs import is_litter
+from otx.data.documents import peek
+from otx.data.files import folders_in, subset_in, subset_named
+from otx.data.store import is_intact, keep_entry, mark_used, new_entry, store_folder
+from otx.runtime.inputs import is_litter, walk_files
 
 logger = logging.getLogger(__name__)
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1  # flags of a ZIP entry
 _DAMAGED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, NotImplementedError)
+_MOST_FILES, _MOST_GROWTH, _ALWAYS_ALLOWED_BYTES = 1_000_000, 100, 10**8
+PART_NUMBER = re.compile(r"([-_. ]\d{3}|[-_. ]?(part|vol|shard)[-_. ]?\d+([-_ ]?of[-_ ]?\d+)?| ?\(\d+\))$", re.I)
 
 
 def is_archive(path: Path) -> bool:
@@ -32,59 +38,88 @@ def is_unpacked(archive: Path) -> bool:
     return _stem(archive) == archive.parent.name or archive.with_name(_stem(archive)).is_dir()
 
 
-def unpack(source: Path) -> Path:
-    """The folder with the content of an archive, or of a folder whose archives are the parts of one dataset."""
-    entries = sorted(path for path in source.iterdir() if not is_litter(path.name)) if source.is_dir() else [source]
-    files = [path for path in entries if path.is_file()]
-    versions = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    key = hashlib.sha256(ascii((entries, versions)).encode()).hexdigest()[:16]
-    is_alone = len(entries) == 1
-    name = _stem(entries[0]) if is_alone else source.name
-    if not (store_folder() / key).is_dir():
+def unpack(source: Path, new: list[Path] | None = None) -> Path:
+    """The folder with the content of an archive, or of a folder whose archives are the parts of one dataset.
+
+    `new` gets the cache's entry if it had to be made.
+    """
+    paths = _listed(source) if source.is_dir() else [source]
+    # Copying tools keep a file's size and mtime, but cannot keep its ctime.
+    versions = [(path.stat().st_size, path.stat().st_ctime_ns, peek(path)) for path in paths if path.is_file()]
+    place, version = (hashlib.sha256(ascii(key).encode()).hexdigest()[:16] for key in (source, (paths, versions)))
+    entry, name = store_folder() / f"{place}-{version}", _stem(paths[0]) if len(paths) == 1 else source.name
+    if not is_intact(entry):
+        for outdated in set(store_folder().glob(f"{place}-*")) - {entry}:
+            shutil.rmtree(outdated, ignore_errors=True)
         with new_entry() as staging:
-            if is_alone:
-                _extract(entries[0], staging / name)
+            if len(paths) == 1:
+                _extract(paths[0], staging / name)
             else:
-                _assemble(entries, staging / name)
-            with suppress(OSError):  # another process was faster
-                staging.rename(store_folder() / key)
-        logger.info("Unpacked %s to %s.", source, store_folder() / key)
-    return store_folder() / key / name
+                _assemble(paths, staging / name, staging / ".parts")
+            keep_entry(staging, entry)
+        logger.info("Unpacked %s to %s.", source, entry)
+        if new is not None:
+            new.append(entry)
+    mark_used(entry / name)
+    return entry / name
+
+
+def _listed(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not is_litter(path.name))
 
 
 def _stem(archive: Path) -> str:
     return next(archive.name[: -len(end)] for end in ARCHIVE_SUFFIXES if archive.name.lower().endswith(end))
 
 
-def _assemble(entries: Sequence[Path], folder: Path) -> None:
+def _assemble(paths: Sequence[Path], folder: Path, scratch: Path) -> None:
     folder.mkdir()
-    for path in entries:
+    for path in paths:
         if path.is_dir():
             (folder / path.name).symlink_to(path, target_is_directory=True)
         elif not is_archive(path):
             shutil.copyfile(path, folder / path.name)
-    for archive in filter(is_archive, entries):
-        name, content = _stem(archive), folder / ".content"
-        _extract(archive, content)
-        inner = [path for path in content.iterdir() if not is_litter(path.name)]
+    contents = _join_parts(list(filter(is_archive, paths)), scratch)
+    divided = [content for content in contents if folders_in(content) and not subset_in(content.name)]
+    marks = Counter(
+        name for each in divided for name in {re.sub(r"\d", "", each.name), *(sub.name for sub in folders_in(each))}
+    )
+    if max(marks.values(), default=0) > 1:
+        raise InputError(
+            f"{paths[0].parent}: its archives are so alike that they may be classes or parts of one dataset. "
+            "Name parts as in photos-001.zip and photos-002.zip, or unpack them yourself."
+        )
+    for content in contents:
+        name, inner = content.name, _listed(content)
         # train.zip may hold train/ or train.csv, and those need no second folder. Its images/ does.
         is_wrapped = len(inner) == 1 and subset_named(name) in (None, subset_in(inner[0].name))
         target = folder / (inner[0].name if is_wrapped and not (folder / inner[0].name).exists() else name)
         if target.exists():
-            raise InputError(f"{archive}: {name} lies beside it already. Give the archive or that folder, not both.")
+            raise InputError(f"{paths[0].parent}: holds {name} and an archive of it. Keep one of the two.")
         (inner[0] if is_wrapped else content).rename(target)
-        shutil.rmtree(content, ignore_errors=True)
+    shutil.rmtree(scratch)
+
+
+def _join_parts(archives: Sequence[Path], scratch: Path) -> list[Path]:
+    """A folder for each archive, but one for all whose names differ only by the number of a part."""
+    names = [PART_NUMBER.sub("", _stem(archive)) or "parts" for archive in archives]
+    for archive, name in zip(archives, names, strict=True):
+        _extract(archive, part := scratch / ".part")
+        whole = scratch / (name if names.count(name) > 1 else _stem(archive))
+        for file in walk_files(part):
+            target = whole / file.relative_to(part)
+            if target.exists() and not filecmp.cmp(file, target, shallow=False):
+                raise InputError(f"{archive}: another part holds a different {file.name}. Unpack them yourself.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+        shutil.rmtree(part)
+    return _listed(scratch)
 
 
 def _extract(archive: Path, folder: Path) -> None:
-    folder.mkdir()
+    folder.mkdir(parents=True)
     try:
-        if archive.suffix.lower() == ".zip":
-            _extract_zip(archive, folder)
-        else:
-            with tarfile.open(archive) as tar:
-                _check_room(archive, sum(member.size for member in tar), folder)
-                tar.extractall(folder, filter="data")
+        (_extract_zip if archive.suffix.lower() == ".zip" else _extract_tar)(archive, folder)
     except tarfile.FilterError as error:
         raise InputError(f"{archive}: '{error.tarinfo.name}' is no plain file within it. Pack it again.") from error
     except _DAMAGED as error:
@@ -93,12 +128,27 @@ def _extract(archive: Path, folder: Path) -> None:
         raise InputError(f"{archive}: cannot be unpacked to {folder}: {error.strerror or 'it is damaged'}.") from error
 
 
+def _extract_tar(archive: Path, folder: Path) -> None:
+    size, free = 0, shutil.disk_usage(folder).free
+    with tarfile.open(archive) as tar:
+        for count, member in enumerate(tar, 1):
+            _check_limits(archive, count, size := size + member.size, free)
+            tar.extract(member, folder, set_attrs=False, filter="data")
+        # tarfile takes any damaged header for the end, and stops short of the checksum of a compressed file.
+        tar.fileobj.seek(tar.offset)
+        ending = tar.fileobj.read(2 * tarfile.RECORDSIZE)
+        if any(ending) or not tarfile.BLOCKSIZE <= len(ending) <= tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE:
+            raise EOFError
+
+
 def _extract_zip(archive: Path, folder: Path) -> None:
     with zipfile.ZipFile(archive) as zipped:
         members = zipped.infolist()
         if any(member.flag_bits & _ENCRYPTED for member in members):
             raise InputError(f"{archive}: needs a password. Unpack it yourself, and give its folder.")
-        _check_room(archive, sum(member.file_size for member in members), folder)
+        _check_limits(archive, len(members), sum(each.file_size for each in members), shutil.disk_usage(folder).free)
+        if twice := [name for name, count in Counter(zipped.namelist()).items() if count > 1 and name[-1] != "/"]:
+            raise InputError(f"{archive}: holds several files named {twice[0]}. Pack it again.")
         for member in members:
             if not member.flag_bits & _UTF8_NAME:  # macOS writes UTF-8 without saying so
                 with suppress(UnicodeError):
@@ -107,8 +157,11 @@ def _extract_zip(archive: Path, folder: Path) -> None:
             zipped.extract(member, folder)
 
 
-def _check_room(archive: Path, size: int, folder: Path) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
+def _check_limits(archive: Path, files: int, size: int, free: int) -> None:
+    if files > _MOST_FILES or size > max(_ALWAYS_ALLOWED_BYTES, _MOST_GROWTH * archive.stat().st_size):
+        limits = f"{_MOST_GROWTH} times its size, or {_MOST_FILES:,} files"
+        raise InputError(f"{archive}: unpacks to more than {limits}. If you trust it, unpack it yourself.")
+    if size > free:
         raise InputError(
             f"{archive}: unpacks to {size / 1e9:.1f} GB, but {store_folder()} has {free / 1e9:.1f} GB free. "
             "Set XDG_CACHE_HOME to a larger disk, or unpack it yourself."

@@ -1,5 +1,6 @@
 """Labelled data to another format, with an account of what that format cannot hold."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,9 @@ from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data.index_maps import PaintedMap, classes_present
 from otx.data.labelled import LabelledData
+from otx.data.labels import label_names
 from otx.data.loading import check_data, detect_task
+from otx.data.problems import REPEATED_IMAGE
 from otx.data.records import CLIP_KINDS, TASK_KINDS, Kind, kind_of
 from otx.data.writers.datasets import TARGETS, Subsets, holds_crowds, write_dataset
 from otx.runtime.items import IGNORED, Item
@@ -23,6 +26,9 @@ _SUBSTITUTES = {
     Kind.ANOMALY: {Kind.LABELS: "It holds no anomaly sets, so each image only has the label Normal or Anomalous."},
 }
 _WITHOUT_IGNORED_PIXELS = ("coco", "yolo", "cvat")
+# Every other kind of problem means that something of the source is left out or changed.
+_NOTHING_LOST = {"class not learned", "class not measured", "similar classes", "no label names", "no masks"}
+_NOTHING_LOST |= {"crowd region", "same image with other labels", "unused annotation", REPEATED_IMAGE}
 
 
 def convert_data(data: LabelledData, name: str, folder: Path) -> tuple[LabelledData, list[str]]:
@@ -37,7 +43,7 @@ def convert_data(data: LabelledData, name: str, folder: Path) -> tuple[LabelledD
     except InputError as error:
         cause = str(error).replace(str(folder), "the result")
         raise InputError(f"This data does not fit the format {name}, so nothing was written. {cause}") from error
-    losses += [*_known_losses(data, name), *_differences(data, written)]
+    losses += [*_known_losses(data, name), *_differences(data, written), *_unread_in_source(data)]
     if _default_kind(folder) is not kind:
         losses.append(f"It does not state the task. Give --task {data.task.name} with it.")
     return written, losses
@@ -98,6 +104,19 @@ def _known_losses(data: LabelledData, name: str) -> list[str]:
     return losses
 
 
+def _unread_in_source(data: LabelledData) -> list[str]:
+    """What the source's files hold beyond its items."""
+    losses = []
+    if data.unused:
+        listed = ", ".join(f"{name} ({count:,})" for name, count in data.unused.most_common())
+        hint = " --task INSTANCE_SEGMENTATION keeps the outlines." * ("outline" in data.unused)
+        losses.append(f"The source has more than {data.task.name} uses, which was not written: {listed}.{hint}")
+    for kind, count in Counter(each.kind for each in data.problems if each.kind not in _NOTHING_LOST).items():
+        first = next(each for each in data.problems if each.kind == kind)
+        losses.append(f"In the source, {kind} ({count:,}), such as {first.file}: {first.message}")
+    return losses
+
+
 def _differences(data: LabelledData, written: LabelledData) -> list[str]:
     found = []
     for subset, items in data.subsets.items():
@@ -111,6 +130,8 @@ def _differences(data: LabelledData, written: LabelledData) -> list[str]:
                 if after.get(label, 0) != count
             ]
             found += [f"In {subset}, counts changed: {', '.join(changed[:10])}."] * bool(changed)
+    if lost := [name for name in label_names(data.schema) if name not in label_names(written.schema)]:
+        found.append(f"These classes do not read back: {', '.join(lost[:10])}.")
     if data.task is TaskType.CLASSIFICATION and _structure(data) != _structure(written):
         found.append("It holds no groups or parents of labels.")
     return found

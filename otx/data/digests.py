@@ -5,10 +5,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from otx.data.cache import CachedSource
 from otx.runtime.clips import Clip
 from otx.runtime.images import FileSource
 from otx.runtime.items import Item, Source
+from otx.runtime.machine import usable_cpus
+from otx.runtime.threads import map_ahead
 
 
 def file_digest(path: Path | str) -> bytes:
@@ -30,9 +34,21 @@ def source_digest(source: Source) -> bytes:
         if source.video_source.digest:
             return source.video_source.digest + span
         return hashlib.sha256(source.frames([source.start, source.key, source.stop - 1]).tobytes()).digest() + span
-    return hashlib.sha256(source.read().tobytes()).digest()
+    return _hash_pixels(source)
 
 
 def with_digests(items: Iterable[Item]) -> list[Item]:
-    """The dataset readers set each item's digest. A host's items get theirs here."""
-    return [item if item.digest else replace(item, digest=source_digest(item.source)) for item in items]
+    """The items with the digests of their files and of their pixels, which takes a decoding of each that lacks one."""
+    return list(map_ahead(_add_digests, items, min(usable_cpus(), 8)))
+
+
+def _add_digests(item: Item) -> Item:
+    if item.pixel_digest:
+        return item
+    digest = item.digest or source_digest(item.source)
+    is_file = isinstance(item.source.source if isinstance(item.source, CachedSource) else item.source, FileSource)
+    return replace(item, digest=digest, pixel_digest=_hash_pixels(item.source) if is_file else digest)
+
+
+def _hash_pixels(source: Source) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(source.read()).data).digest()

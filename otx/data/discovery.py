@@ -2,18 +2,22 @@
 
 import logging
 import os
+import re
+import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from otx.api.errors import InputError, nearest_hint
 from otx.data import unexplained
-from otx.data.absent_subsets import State, state_of
-from otx.data.archives import ARCHIVE_SUFFIXES, is_archive, is_unpacked, unpack
+from otx.data.absent_subsets import is_present
+from otx.data.archives import is_archive, unpack
 from otx.data.files import IMAGE_FOLDERS, files_in, folders_in, has_images, subset_named
-from otx.data.formats import FORMATS, bridge, class_folders, coco, mask_folders, mvtec
-from otx.data.mask_pairs import is_named_as_mask
+from otx.data.formats import FORMATS, bridge, class_folders, coco, mask_folders
 from otx.data.records import CLIP_KINDS, TASK_KINDS, Format, Kind, Part
+from otx.data.store import mark_used
+from otx.runtime.inputs import walk_files
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +33,8 @@ class Dataset:
     root: Path
     format: Format
     parts: list[Part]
-    unread: list[Path] = field(default_factory=list)  # folders of images beside the subsets, or in another format
-    unread_files: list[Path] = field(default_factory=list)  # annotations among class folders
-    archives: list[Path] = field(default_factory=list)  # that lie in it unread
-    unlabelled: list[Part] = field(default_factory=list)  # subsets that count as absent
+    given: Path | None = None  # the folder whose files must be accounted for; None if annotation files were named
+    absent: Sequence[Part] = ()  # subsets that are empty or have no labels
 
     def subset(self, name: str | None) -> list[Part]:
         return [part for part in self.parts if part.subset == name]
@@ -51,43 +53,51 @@ def paths_of(roots: Roots | None) -> list[Path]:
         for piece in filter(None, [text] if whole else map(str.strip, text.split(","))):
             path = Path(os.path.abspath(Path(piece).expanduser()))  # noqa: PTH100 - a link keeps its own name
             if not os.path.exists(path):  # noqa: PTH110
+                if scheme := re.search(r"\b([a-z][a-z\d]+):[/\\]", piece):  # the rest may hold a password
+                    raise InputError(f"A data path is a URL ({scheme[1]}://...). Download the data, and give its path.")
                 hint = nearest_hint(path.name, [folder.name for folder in folders_in(path.parent)])
                 raise InputError(f"The data path {piece} does not exist. {hint}".strip())
             paths.append(path)
+            mark_used(path)
     return list(dict.fromkeys(paths))
 
 
-def folders_of(roots: Roots | None) -> list[Path]:
+def folders_of(roots: Roots | None, new: list[Path] | None = None) -> list[Path]:
     """The same, with each archive replaced by the folder that it is unpacked to."""
-    return [unpack(path) if is_archive(path) else path for path in paths_of(roots)]
+    return [unpack(path, new) if is_archive(path) else path for path in paths_of(roots)]
 
 
 def locate_all(roots: Roots, kind: Kind | None, with_test: bool, ann_files: Roots | None = None) -> list[Dataset]:
+    unpacked: list[Path] = []
     try:
-        folders, files = folders_of(roots), paths_of(ann_files)
+        folders, files = folders_of(roots, unpacked), paths_of(ann_files)
         if not folders:
             raise InputError("No data root was given. Give the folder of a dataset.")
         if not files:
-            return [_locate(folder, kind, with_test) for folder in folders]
+            return [_locate(folder, kind, with_test, unpacked) for folder in folders]
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    except InputError:
+        for entry in unpacked:
+            shutil.rmtree(entry, ignore_errors=True)
+        raise
     if len(folders) not in (1, len(files)):
         raise InputError(f"{len(files)} annotation files do not fit {len(folders)} data roots. Give one for each root.")
     pairs = zip(folders * len(files), files, strict=False)
     return [Dataset(folder, coco.FORMAT, [replace(coco.part(folder, file), subset=None)]) for folder, file in pairs]
 
 
-def _locate(root: Path, kind: Kind | None, with_test: bool, layers: int = 2) -> Dataset:
+def _locate(root: Path, kind: Kind | None, with_test: bool, unpacked: list[Path], layers: int = 2) -> Dataset:
     """`layers` is how often archives may still be unpacked, as a download can hold further ones."""
     if not root.is_dir():
-        raise InputError(
-            f"The data root {root} is a file. Give a ZIP or TAR archive, or a folder such as {root.parent}."
-        )
+        remedy = unexplained.why_unread(root) or f"Give a ZIP or TAR archive, or a folder such as {root.parent}."
+        raise InputError(f"The data root {root} is a file. {remedy}")
     found = _above(root, kind, with_test) or _at_or_below(root, kind, with_test, _DEEPEST)
     if len(found) == 1:
         if found[0].root != root:
             logger.info("Found the dataset at %s.", found[0].root)
-        return _without_unlabelled(_with_the_rest(found[0], root, kind), kind, with_test)
+        _check_surroundings(found[0], root, kind)
+        return _without_unlabelled(replace(found[0], given=root), kind, with_test)
     if found:
         listed = ", ".join(f"{dataset.root} ({dataset.format.name})" for dataset in found[:10])
         raise InputError(f"{root} holds {len(found)} datasets. Give one, or several separated by commas: {listed}.")
@@ -99,22 +109,17 @@ def _locate(root: Path, kind: Kind | None, with_test: bool, layers: int = 2) -> 
             f"It suits {tasks}. Choose another task or other data."
         )
     if layers and any(map(is_archive, root.iterdir())):
-        return _locate(unpack(root), kind, with_test, layers - 1)
+        return _locate(unpack(root, unpacked), kind, with_test, unpacked, layers - 1)
     raise InputError(f"No labelled dataset was found in {root}. {_advice(root)}")
 
 
-def _with_the_rest(dataset: Dataset, root: Path, kind: Kind | None) -> Dataset:
-    """Account for what else lies under the root that was given."""
+def _check_surroundings(dataset: Dataset, root: Path, kind: Kind | None) -> None:
+    """Refuse a dataset if the rest of the root shows that it is not what was meant."""
     if dataset.format is class_folders.IMAGES:
-        files = unexplained.annotation_files(root)
-        if files and kind is None:
-            raise unexplained.UnexplainedFiles(
-                f"{root} holds more than class folders. {unexplained.describe(files, root)}"
-            )
-        unexplained.check_images(
-            root, dataset.root, {part.path for part in dataset.parts}, is_asked_for=kind is not None
-        )
-        dataset = replace(dataset, unread_files=files)
+        if kind is None and (files := unexplained.annotation_files(root)):
+            cause = unexplained.describe(files, root)
+            raise unexplained.UnexplainedFiles(f"{root} holds more than class folders. {cause}")
+        unexplained.check_images(root, dataset.root, {part.path for part in dataset.parts}, kind is not None)
     wrappers = [folder for folder in dataset.root.parents if folder.is_relative_to(root)]
     beside = [sub for top in wrappers for sub in folders_in(top) if not dataset.root.is_relative_to(sub)]
     if files_in(dataset.root) and (peer := next((sub for sub in beside if files_in(sub)), None)):
@@ -122,8 +127,6 @@ def _with_the_rest(dataset: Dataset, root: Path, kind: Kind | None) -> Dataset:
             f"{root} is neither class folders nor one dataset: {dataset.root} has annotations in the "
             f"{dataset.format.name} format, and {peer} has none. Give the first as the data root."
         )
-    archives = [file for file in files_in(dataset.root, ARCHIVE_SUFFIXES) if not is_unpacked(file)]
-    return replace(dataset, unread=[*dataset.unread, *filter(has_images, beside)], archives=archives)
 
 
 def _without_unlabelled(dataset: Dataset, kind: Kind | None, with_test: bool) -> Dataset:
@@ -131,16 +134,16 @@ def _without_unlabelled(dataset: Dataset, kind: Kind | None, with_test: bool) ->
     if dataset.format.kinds <= CLIP_KINDS.keys() or len(dataset.parts) == 1:
         return dataset
     task = next((task for task, needed in TASK_KINDS.items() if needed is kind), None)
-    states = [
-        (part, State.LABELLED if part.subset == "test" and not with_test else state_of(part, dataset.root, task))
-        for part in dataset.parts
-    ]
-    kept = [part for part, state in states if state is State.LABELLED]
-    unlabelled = [part for part, state in states if state is State.UNLABELLED]
-    return replace(dataset, parts=kept, unlabelled=unlabelled) if kept else dataset
+    unopened = [] if with_test else dataset.subset("test")
+    kept = [part for part in dataset.parts if part in unopened or is_present(part, dataset.root, task)]
+    absent = [part for part in dataset.parts if part not in kept]
+    return replace(dataset, parts=kept, absent=absent) if kept else dataset
 
 
 def _advice(root: Path) -> str:
+    for file in () if has_images(root) else islice(walk_files(root), 1000):
+        if cause := unexplained.why_unread(file):
+            return f"It holds files such as {file.relative_to(root)}. {cause}"
     empty = [file for file in files_in(root, {".json", ".xml", ".csv"}) if not file.stat().st_size]
     if files := unexplained.annotation_files(root) or empty:
         return unexplained.describe(files, root)
@@ -210,7 +213,7 @@ def _above(root: Path, kind: Kind | None, with_test: bool) -> list[Dataset]:
         dataset = _at(folder, kind, with_test or subset == "test")
         if dataset and dataset.format is not class_folders.IMAGES:
             parts = [replace(part, subset=None) for part in dataset.subset(subset)] if subset else dataset.parts
-            return [replace(dataset, parts=parts, unread=[])] if parts else []
+            return [replace(dataset, parts=parts)] if parts else []
     return []
 
 
@@ -226,16 +229,17 @@ def _at(folder: Path, kind: Kind | None, with_test: bool) -> Dataset | None:
         if kind is not None and kind not in candidate.kinds:
             continue
         found = {sub: candidate.find(_unwrapped(sub), kind) for sub in divided}
-        if parts := [replace(part, subset=subset_named(sub.name)) for sub in divided for part in found[sub]]:
-            unread = [sub for sub in inner if not found.get(sub) and has_images(sub)]
-            if candidate is mvtec.FORMAT:
-                unread = [sub for sub in unread if not is_named_as_mask(sub.name)]
-            return Dataset(folder, candidate, parts, unread)
+        if parts := [_place_part(sub, part) for sub in divided for part in found[sub]]:
+            return Dataset(folder, candidate, parts)
         if parts := candidate.find(folder, kind):
-            subsets = {part.subset for part in parts}
-            unread = [sub for sub in divided if None not in subsets and subset_named(sub.name) not in subsets]
-            return Dataset(folder, candidate, parts, [sub for sub in unread if has_images(sub)])
+            return Dataset(folder, candidate, parts)
     return None
+
+
+def _place_part(folder: Path, part: Part) -> Part:
+    """A table in train/ may hold some of its rows out."""
+    subset = subset_named(folder.name)
+    return replace(part, subset=part.subset if subset in ("train", None) and part.subset in ("val", "test") else subset)
 
 
 def _unwrapped(subset: Path) -> Path:

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 _PEEKED_BYTES = 1 << 15
 _PEEKED_FILES = 20
 _SNIFFED_LINES = 20
+_COMMENT = re.compile(r"#(?!\d)")
 _PUNCTUATION = re.compile('[,;|"]')
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -37,30 +38,38 @@ def read_text(file: Path) -> str:
         return data.decode(declared[1].decode() if declared else "cp1252")
 
 
-def read_lines(file: Path, keep_tabs: bool = False) -> list[tuple[int, str]]:
-    """The numbered lines that hold something other than a comment. In a table, an outer tab is an empty cell."""
-    lines = (
-        line.strip(" \x1a\ufeff\xa0" if keep_tabs else " \t\x1a\ufeff\xa0") for line in read_text(file).splitlines()
-    )
-    return [(number, line) for number, line in enumerate(lines, 1) if line and not line.startswith("#")]
+def read_lines(file: Path, is_table: bool = False) -> list[tuple[int, str]]:
+    """The numbered lines that hold something other than a comment. `#8 screw` is a name, and `#screws` a comment.
+
+    In a table, an outer tab is an empty cell, and only `parse_table` can tell a comment from a row.
+    """
+    lines = (line.strip(" \x1a\ufeff\xa0" + "\t" * (not is_table)) for line in read_text(file).splitlines())
+    return [(number, line) for number, line in enumerate(lines, 1) if line and (is_table or not _COMMENT.match(line))]
 
 
 def read_table(file: Path, column: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The header of a CSV file, which is the first line that names `column`, and the numbered rows below it."""
-    lines = read_lines(file, keep_tabs=True)
-    start = next((position for position, (_, line) in enumerate(lines) if column in line.lower()), None)
-    if start is None:
+    lines = read_lines(file, is_table=True)
+    starts = [position for position, (_, line) in enumerate(lines) if column in line.lower()]
+    if not starts:
         raise KeyError(column)
-    return parse_table(lines[start:])
+    return parse_table(lines[min(starts, key=lambda start: lines[start][1].startswith("# ")) :])
 
 
 def parse_table(lines: Sequence[tuple[int, str]]) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The same for numbered lines, of which the first is the header."""
-    table = [line for _, line in lines]
-    cells = csv.reader((f"{line}\n" for line in table), delimiter=csv_delimiter(table), skipinitialspace=True)
-    header, *rows = ([cell.strip().replace("\n", " ") for cell in row] for row in cells)
-    numbered = zip((number for number, _ in lines[1:]), rows, strict=False)
-    return header, [(number, row) for number, row in numbered if any(row) and row != header]
+    delimiter = csv_delimiter([line for _, line in lines if not _COMMENT.match(line)] or [lines[0][1]])
+    reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=delimiter, skipinitialspace=True)
+    header, rows, start = [cell.strip() for cell in next(reader)], [], reader.line_num
+    for cells in reader:
+        (number, line), *further = lines[start : reader.line_num]
+        start, row = reader.line_num, [cell.strip().replace("\n", " ") for cell in cells]
+        # A cell may span lines, but not lines that are rows themselves.
+        if any(each.count(delimiter) >= len(header) - 1 for _, each in further):
+            raise Malformed(f"a quote on line {number} is not closed")
+        if any(row) and row != header and not (_COMMENT.match(line) and len(row) != len(header)):
+            rows.append((number, row))
+    return header, rows
 
 
 def csv_delimiter(lines: Sequence[str]) -> str:
@@ -111,6 +120,10 @@ def label_name(value: Any) -> str:
     return name
 
 
+def key_of(header: str) -> str:
+    return re.sub(r"[\W_]", "", header.lower())
+
+
 def row_fields(line: str) -> list[str]:
     """The fields of a row of numbers, whether spaces, commas, semicolons or bars separate them."""
     if not _PUNCTUATION.search(line):
@@ -126,6 +139,19 @@ def row_fields(line: str) -> list[str]:
 def is_set(flag: Any) -> bool:
     """Whether a flag such as `difficult` or `iscrowd` is on, however it is written."""
     return bool(flag) and str(flag).strip().lower() not in ("", "0", "0.0", "false", "no", "unspecified")
+
+
+def other_fields(entry: Mapping[str, Any] | Element, known: Set[str]) -> list[str]:
+    """The names of the further fields of a JSON object or an XML element that say something."""
+    if isinstance(entry, Element):
+        return [child.tag for child in entry if child.tag not in known and (len(child) or is_set(child.text))]
+    return [name for name, value in entry.items() if name not in known and is_set(value)]
+
+
+def check_one_subset(stated: Iterable[object]) -> None:
+    """A format with a file for each subset must not learn from entries that call themselves test data."""
+    if len(values := sorted(set(map(str, filter(None, stated))))) > 1:
+        raise Malformed(f"it mixes the subsets '{values[0]}' and '{values[1]}', which need a file each")
 
 
 def stated_size(height: Any, width: Any) -> tuple[int, int] | None:

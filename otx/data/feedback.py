@@ -1,18 +1,13 @@
 """Dividing the images that extend a trained model which takes feedback."""
 
 import logging
-from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
 
 from otx.api.errors import InputError
-from otx.data.discovery import Roots, paths_of
-from otx.data.files import subset_named
-from otx.data.formats.mvtec import is_good_name
 from otx.data.labelled import LabelledData
 from otx.data.labels import defect_labels
 from otx.data.problems import NO_GOOD_IMAGES, REPEATED_IMAGE
-from otx.runtime.images import file_of
+from otx.data.verdicts import check_presumed_good
 from otx.runtime.seen_images import SeenImages, image_id, image_ids
 
 logger = logging.getLogger(__name__)
@@ -33,6 +28,8 @@ def split_feedback(data: LabelledData, seen: SeenImages, test_fraction: float = 
     if data.has_errors:
         data.raise_or_warn()
     given, val, defects = data.subsets["train"], data.subsets.get("val", []), set(defect_labels(data.schema))
+    seen = seen.with_copies([*given, *val])
+    check_presumed_good(data.presumed_good, seen.ids)
     roles: dict[bytes, str] = {}
     if not seen.learned.isdisjoint(image_ids(given)):
         roles = dict.fromkeys(seen.set_aside, "test")
@@ -56,25 +53,3 @@ def split_feedback(data: LabelledData, seen: SeenImages, test_fraction: float = 
         skipped={"val": 0} | data.skipped,
         is_split=bool(held_out),
     )
-
-
-def check_good_folders(data: LabelledData, roots: Roots, seen: SeenImages) -> None:
-    """Refuse a root's lone subfolder of new images. It is read as good, but may well hold the defects that passed.
-
-    Args:
-        data: The training data.
-        roots: The folders that it was read from.
-        seen: The images of the model.
-    """
-    defects, by_folder = set(defect_labels(data.schema)), defaultdict(list)
-    for item in data.subsets.get("train", ()):
-        if (file := file_of(item.source)) and defects.isdisjoint(item.truth.labels.tolist()):
-            by_folder[Path(file.path).parent].append(item)
-    given = paths_of(roots)
-    for folder, items in by_folder.items():
-        is_named = subset_named(folder.name) or any(is_good_name(each.name) for each in (folder, folder.parent))
-        if folder.parent in given and not is_named and seen.learned.isdisjoint(image_ids(items)):
-            raise InputError(
-                f"{folder}: it is not clear whether these images are good or defective. If they are good, "
-                "name the folder good. If they are defects, make an empty folder named good beside it."
-            )

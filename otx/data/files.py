@@ -5,7 +5,8 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from operator import eq
 from pathlib import Path
 
 from otx.data.problems import Findings
@@ -14,6 +15,7 @@ from otx.runtime.inputs import IMAGE_SUFFIXES, is_litter, walk_files
 
 SUBSETS = ("train", "val", "test")
 IMAGE_FOLDERS = ("images", "JPEGImages", "image", "imgs", "img", "img_dir")
+OTHER_SUBSETS = re.compile(r"dev(el(opment)?)?|eval(uation)?|h[oe]ld[-_ ]?out", re.IGNORECASE)
 
 _SUBSET_WORDS = {"training": "train", "trainval": "train", "valid": "val", "validation": "val", "testing": "test"}
 _SUBSET_WORDS |= {subset: subset for subset in SUBSETS} | {f"{subset}set": subset for subset in SUBSETS}
@@ -30,6 +32,7 @@ def subset_in(name: str) -> str | None:
     return next((_SUBSET_WORDS[word] for word in words if word in _SUBSET_WORDS), None)
 
 
+@lru_cache(maxsize=1024)
 def subset_named(name: str) -> str | None:
     """The subset that a folder name stands for: Train, valid and test2017 do, "test tube" does not."""
     words = [word for word in re.findall(r"[^\W\d_]+", name.lower()) if word not in _FILLER_WORDS]
@@ -39,6 +42,18 @@ def subset_named(name: str) -> str | None:
 def subset_of(file: Path, root: Path) -> str | None:
     """The subset that a folder on the way from the root to the file stands for."""
     return next(filter(None, map(subset_named, file.parts[len(root.parts) : -1])), None)
+
+
+def inner_subsets(classes: Sequence[Path]) -> list[str]:
+    """The subsets of a tree that has cat/train and cat/test in place of train/cat and test/cat."""
+    named = [{subset_named(sub.name) for sub in folders_in(top) if has_images(sub)} - {None} for top in classes]
+    is_divided = all(named) or any(own - {"train"} for own in named)  # vehicles/train may be a kind of vehicle
+    return [subset for subset in SUBSETS if is_divided and subset in {"train"}.union(*named)]
+
+
+def inner_subset_of(file: Path, top: Path) -> str | None:
+    is_held_out = any(map(OTHER_SUBSETS.fullmatch, file.parts[len(top.parts) : -1]))
+    return subset_of(file, top) or (None if is_held_out else "train")
 
 
 def outside_test(files: Iterable[Path], root: Path) -> list[Path]:
@@ -144,9 +159,7 @@ def described_samples(
     """Samples of a format with one annotation file for each image, which `describe` reads from `Sample.origin`."""
     for image, file in pairs:
         sample = Sample(image, file or image)
-        if file is None:
-            findings.warn(image, "image without annotations", "It has no annotation file and counts as background.")
-        else:
+        if file:
             with findings.parsing(file):
                 describe(sample, findings)
         yield sample
@@ -160,56 +173,55 @@ class ImageFinder:
         tops = [top for top in (subfolder(root, *IMAGE_FOLDERS, "data"), root) if top]
         self.own = [f for top in tops for f in folders_in(top) if subset and subset_named(f.name) == subset]
         self.folders = [*filter(None, first), *self.own, *tops]
-        self.found: set[Path] = set()
+        self.found: dict[Path, list[str]] = {}  # each image, with the path that first named it
 
     def find(self, name: str, origin: Path) -> Path | None:
         """The image, or None after recording an error."""
         parts = [part for part in re.split(r"[\\/]", name.strip()) if part not in ("", ".", "..")]
         direct = (folder.joinpath(*parts) for folder in self.folders if ":" not in name)
-        exact = next((path for path in direct if path.is_file()), None)
-        matches = [exact] if exact else self._nearest([folded(part) for part in parts]) if parts else []
+        exact = next(filter(os.path.isfile, direct), None)
+        matches = [exact] if exact else self._nearest(parts) if parts else []
         if len(matches) == 1:
-            self.found.add(matches[0])
-            return matches[0]
-        if matches:
+            first = self.found.setdefault(matches[0], parts)
+            if first == parts or all(map(eq, _path_key(first), _path_key(parts))):
+                return matches[0]
+            message = f"'{name}' and '{'/'.join(first)}' fit only one image. Add the other, or write both alike."
+            self.findings.error(origin, "ambiguous image", message)
+        elif matches:
             choices = " or ".join(map(self.findings.name, matches[:3]))
             self.findings.error(origin, "ambiguous image", f"'{name}' could be {choices}. Give its relative path.")
         else:
             self.findings.error(origin, "missing image", f"The image '{name}' is missing. Add it or remove its entry.")
         return None
 
-    def report_unlisted(self, origin: Path) -> None:
-        """Warn of images that lie in this subset's own folder but that the annotations never named."""
-        for image in self.unlisted():
-            self.findings.warn(image, "image not in the annotations", f"{origin.name} does not list it; left out.")
-
-    def unlisted(self) -> list[Path]:
-        homes = self.own if self.subset else {image.parent for image in self.found}
-        found = set(map(str, self.found))
-        return sorted(image for home in homes for image in files_in(home) if str(image) not in found)
-
     def _nearest(self, parts: list[str]) -> list[Path]:
         """The images whose paths end most like the given one."""
-
-        def likeness(path: Path) -> tuple[int, bool]:
-            own = [folded(part) for part in reversed(path.parts)]
-            named = own[0] == parts[-1]
-            pairs = list(zip(own[1:], reversed(parts[:-1]), strict=False))
-            shared = next((depth for depth, (a, b) in enumerate(pairs) if a != b), len(pairs))
-            return named * (1 + shared), any(path.is_relative_to(folder) for folder in self.own)
-
-        last = Path(parts[-1])
-        candidates = self._by_stem.get(last.stem if last.suffix in IMAGE_SUFFIXES else last.name, [])
-        best = max(map(likeness, candidates), default=None)
-        return [path for path in candidates if likeness(path) == best]
+        key = _path_key(parts)
+        depth = next((depth for depth in range(len(key), 0, -1) if key[:depth] in self._by_ending), 0)
+        matches = self._by_ending.get(key[:depth], [])
+        if len(matches) > 1:
+            matches = [path for path in matches if folded(path.name) == folded(parts[-1])] or matches
+            matches = [path for path in matches if any(map(path.is_relative_to, self.own))] or matches
+        if len(matches) == 1 and depth < min(len(key), len(matches[0].parts) - len(self.root.parts)):
+            meant = matches[0].parents[depth] / parts[-depth - 1]
+            return [] if has_images(meant) else matches  # dog/1.jpg does not stand in for a missing cat/1.jpg
+        return matches
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[Path]]:
+    def _by_ending(self) -> dict[tuple[str, ...], list[Path]]:
         index = defaultdict(list)
         for path in files_under(self.root):
-            folders = path.parts[len(self.root.parts) : -1]
+            folders, key = path.parts[len(self.root.parts) : -1], _path_key(path.parts[len(self.root.parts) - 1 :])
             # Another subset's a.jpg, or the mask a.png, must not stand in for a missing image.
             foreign = self.subset and any(subset_named(name) not in (None, self.subset) for name in folders)
             if not foreign and not re.search("mask|segmentation|annotation|scribble", "/".join(folders[:1]).lower()):
-                index[folded(path.stem)].append(path)
-        return index
+                for depth in range(1, len(key) + 1):
+                    index[key[:depth]].append(path)
+        return dict(index)
+
+
+def _path_key(parts: Sequence[str]) -> tuple[str, ...]:
+    """An image's stem, and then its folders from the innermost."""
+    name, *folders = map(folded, reversed(parts))
+    stem, _, suffix = name.rpartition(".")
+    return stem if f".{suffix}" in IMAGE_SUFFIXES else name, *folders

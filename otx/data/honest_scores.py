@@ -21,6 +21,7 @@ def images_to_score(items: Sequence[Item], seen: SeenImages | None, include_trai
     """Without those that the model learned, and also without its validation images if its test part is here."""
     if seen is None:
         return _told(items, "The model does not list its training images, so any that are among these count too.")
+    seen = seen.with_copies(items)
     learned = sum(image_id(item) in seen.learned for item in items)
     if include_training_images:
         return _told(

@@ -1,9 +1,9 @@
 """Data that a program holds, written to the cache. A run can then be resumed, tuned or submitted like any other."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,15 +20,19 @@ from otx.data.digests import file_digest
 from otx.data.documents import label_name
 from otx.data.entities.from_entities import items_from_entities
 from otx.data.entities.item_dataset import ItemDataset
+from otx.data.formats.table_columns import carries_no_label
 from otx.data.labels import build_schema
 from otx.data.problems import MALFORMED, Malformed, cause_of
 from otx.data.records import ANOMALOUS, CLIP_KINDS, NORMAL, TASK_KINDS, Kind, kind_of
-from otx.data.store import new_entry, store_folder
+from otx.data.store import keep_entry, new_entry, store_folder
 from otx.data.writers.datasets import Subsets, write_dataset
 from otx.runtime import masks
 from otx.runtime.inputs import image_item
-from otx.runtime.items import Annotations, Item
+from otx.runtime.items import Annotations, Array, Item
 
+logger = logging.getLogger(__name__)
+
+_FIELDS = ("labels", "boxes", "masks", "iscrowd")
 _FORMATS = {
     Kind.ANOMALY: "mvtec",
     Kind.PIXELS: "common_semantic_segmentation",
@@ -62,8 +66,7 @@ def store(data: Any) -> Path:
         for file in sorted(path for path in folder.rglob("*") if path.is_file()):
             digest.update(os.fsencode(file.relative_to(folder)) + file_digest(file))
         entry = store_folder() / digest.hexdigest()[:16]
-        with suppress(OSError):  # it is there already
-            staging.rename(entry)
+        keep_entry(staging, entry)
     return entry / folder.name
 
 
@@ -173,14 +176,26 @@ def _with_objects(items: list[Item], entries: list[Any]) -> tuple[Subsets, Label
     number = {value: position for position, value in enumerate(names)}
     has_masks, truths = any("masks" in entry for entry in entries), []
     for item, entry, own in zip(items, entries, labels, strict=True):
-        regions = [masks.encode(np.asarray(mask)) for mask in entry.get("masks", ())] if has_masks else None
+        regions = [masks.encode(_region(mask, item)) for mask in entry.get("masks", ())] if has_masks else None
         boxes = np.asarray(entry["boxes"] if regions is None else list(map(masks.box, regions)), np.float32)
         if boxes.size != 4 * len(own):
             raise Malformed(f"{item.name} has {len(own)} labels, but not as many {'masks' if has_masks else 'boxes'}")
+        crowd = np.asarray(entry["iscrowd"], bool).ravel() if "iscrowd" in entry else None
         indices = np.array([number[label] for label in own], np.int64)
-        truths.append(Annotations(indices, boxes=boxes.reshape(-1, 4), masks=regions))
+        truths.append(Annotations(indices, boxes=boxes.reshape(-1, 4), masks=regions, crowd=crowd))
+    if others := {key for entry in entries for key in entry if key not in _FIELDS and not carries_no_label(key)}:
+        logger.warning("The labels' entries %s are not used.", ", ".join(sorted(others)))
     task = TaskType.INSTANCE_SEGMENTATION if has_masks else TaskType.DETECTION
     return _labelled(items, truths), build_schema(task, list(names.values()), {}, {}), task
+
+
+def _region(mask: Any, item: Item) -> Array:
+    """A model's soft mask counts from a half."""
+    values = np.asarray(mask)
+    values = values[0] if values.ndim == 3 and len(values) == 1 else values
+    if values.shape != (item.height, item.width) or not np.all(values >= 0):
+        raise Malformed(f"a mask of {item.name} is not of its size, or has values below 0")
+    return values > values.max(initial=1) / 2 if values.dtype.kind == "f" else values > 0
 
 
 def _labelled(items: list[Item], truths: list[Annotations]) -> Subsets:

@@ -1,8 +1,8 @@
 """A dataset after loading: its items, labels and faults."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
-from otx.api.errors import InputError
+from otx.api.errors import InputError, nearest_hint
 from otx.data.labels import label_names
 from otx.data.problems import Problem
 from otx.runtime.items import Item
@@ -30,6 +30,9 @@ class LabelledData:
     problems: list[Problem] = field(default_factory=list)
     skipped: dict[str, int] = field(default_factory=dict)  # unreadable images in each subset
     is_split: bool = False  # whether "val" was taken out of the training images
+    unused: Counter[str] = field(default_factory=Counter)  # how often the files hold each field that the items lack
+    unknown: dict[str, Counter[str]] = field(default_factory=dict)  # by subset, the classes that the schema lacks
+    presumed_good: dict[str, frozenset[bytes]] = field(default_factory=dict)  # image ids, by folders without a verdict
 
     @property
     def has_errors(self) -> bool:
@@ -58,6 +61,16 @@ class LabelledData:
                 for problem in self.problems
             ],
         }
+
+    def check_known_classes(self, subset: str, others: Collection[str] = ()) -> None:
+        """Scores that pass over a class look too good. Classes among `others` may be left out."""
+        for name, count in self.unknown.get(subset, Counter()).most_common():
+            if name not in others:
+                hint = nearest_hint(name, label_names(self.schema)) or "Correct the name."
+                raise InputError(
+                    f"The {subset} data has {count} examples of '{name}', which is not a class of the model. {hint} "
+                    "To score without them, add --skip-unknown-classes."
+                )
 
     def raise_or_warn(self) -> None:
         """Raise one InputError for all errors; with none, log one warning for each kind of problem."""

@@ -1,27 +1,34 @@
 """Data roots to labelled data: which subsets to read for checking, training and testing."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
+from pathlib import Path
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data import matching
+from otx.data.accounting import report_unread_files, report_unused_fields
 from otx.data.discovery import Dataset, Roots, locate_all
-from otx.data.files import SUBSETS, subset_named
+from otx.data.files import OTHER_SUBSETS, SUBSETS, subset_named
 from otx.data.incremental import EarlierLabels, mark_unchecked
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, role_of
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names
-from otx.data.problems import Findings, Problem
+from otx.data.problems import MALFORMED_ANNOTATION, Findings, Problem
 from otx.data.reading import Reader
 from otx.data.records import IGNORE_LABEL, Kind, Part, Sample, kind_of
 from otx.data.splits import SplitOptions, split_data
 from otx.data.unexplained import UnexplainedFiles
+from otx.data.verdicts import check_presumed_good
+from otx.runtime.inputs import IMAGE_SUFFIXES
+from otx.runtime.seen_images import SeenImages
 
 logger = logging.getLogger(__name__)
 
+_NOTHING_SEEN = SeenImages()
 _SAMPLES_TO_GUESS_FROM = 1000
 
 
@@ -38,17 +45,17 @@ def detect_task(roots: Roots) -> TaskType:
     return _suggested_task(samples, dataset.format.kinds)
 
 
-def check_data(roots: Roots, task: TaskType | None = None) -> LabelledData:
+def check_data(roots: Roots, task: TaskType | None = None, skip_unlabeled: bool = False) -> LabelledData:
     """Every subset, with all its faults in `problems`. Raises only if the roots hold no dataset for the task."""
     task = task or detect_task(roots)
     datasets = locate_all(roots, kind_of(task), with_test=True)
-    plan = _Plan(task, datasets)
+    plan = _Plan(task, datasets, with_test=True)
     for dataset in datasets:
         own_name = subset_named(dataset.root.name) if len(datasets) > 1 else None
         plan.add(own_name or "train", dataset, plan.training_parts(dataset))
         plan.add("val", dataset, dataset.subset("val"))
         plan.add("test", dataset, dataset.subset("test"))
-    return plan.load()
+    return plan.load(skip_unlabeled=skip_unlabeled, by_pixels=False)
 
 
 def load_training_data(
@@ -72,13 +79,14 @@ def read_training_data(
     val_ann_files: Roots | None = None,
     schema: LabelSchemaEntity | None = None,
     earlier: EarlierLabels | None = None,
+    skip_unlabeled: bool = False,
 ) -> LabelledData:
     """The "train" subset, and "val" if the data has one. With a `schema`, labels are matched to it by name."""
     task = task or (TaskType.DETECTION if train_ann_files else detect_task(train_roots))
     training = locate_all(train_roots, kind_of(task), False, train_ann_files)
     given = val_roots or (train_roots if val_ann_files else None)
     validation = locate_all(given, kind_of(task), False, val_ann_files) if given else []
-    plan = _Plan(task, [*training, *validation])
+    plan = _Plan(task, [*training, *validation], with_test=False)
     for dataset in training:
         parts = plan.training_parts(dataset)
         if not parts and not dataset.subset("val"):
@@ -95,7 +103,7 @@ def read_training_data(
         if not parts:
             plan.warn(dataset, "no validation subset", "It has no validation subset; none is taken from it.")
         plan.add("val", dataset, parts)
-    return plan.load(schema, earlier)
+    return plan.load(schema, earlier, skip_unlabeled)
 
 
 def load_test_data(
@@ -104,14 +112,16 @@ def load_test_data(
     schema: LabelSchemaEntity,
     *,
     ann_files: Roots | None = None,
-    has_test_part: bool = False,
+    seen: SeenImages = _NOTHING_SEEN,
+    skip_unlabeled: bool = False,
 ) -> LabelledData:
     """The "test" subset, with labels matched to a model's schema by name.
 
-    A model that `has_test_part` set it aside from the training images, so those are read too.
+    If the model has set images aside from its training images, as `seen` tells, those are read too.
     """
+    has_test_part = bool(seen.set_aside)
     datasets = locate_all(roots, kind_of(task), True, ann_files)
-    plan = _Plan(task, datasets)
+    plan = _Plan(task, datasets, with_test=True)
     for dataset in datasets:
         subset = next(name for name in ("test", "val", None, "train") if name in dataset.subsets)
         if has_test_part and subset == "val":
@@ -119,20 +129,30 @@ def load_test_data(
         elif subset in ("val", "train") and not has_test_part:
             plan.warn(dataset, "no test subset", f"It has no test subset, so its {subset} subset is scored.")
         plan.add("test", dataset, dataset.subset(subset))
-    return plan.load(schema)
+    data = plan.load(schema, skip_unlabeled=skip_unlabeled)
+    check_presumed_good(data.presumed_good, seen.with_copies(data.subsets["test"]).ids)
+    return data
 
 
 def load_validation_data(
-    roots: Roots, task: TaskType, schema: LabelSchemaEntity, ann_files: Roots | None = None
+    roots: Roots,
+    task: TaskType,
+    schema: LabelSchemaEntity,
+    ann_files: Roots | None = None,
+    *,
+    seen: SeenImages = _NOTHING_SEEN,
+    skip_unlabeled: bool = False,
 ) -> LabelledData:
     """A further "val" subset, with labels matched to the schema by name."""
     datasets = locate_all(roots, kind_of(task), False, ann_files)
-    plan = _Plan(task, datasets)
+    plan = _Plan(task, datasets, with_test=False)
     for dataset in datasets:
         if not (parts := dataset.subset("val") or dataset.subset(None) or dataset.subset("train")):
             raise InputError(f"{dataset.root} has only a test subset, which training never reads. Give other data.")
         plan.add("val", dataset, parts)
-    return plan.load(schema)
+    data = plan.load(schema, skip_unlabeled=skip_unlabeled)
+    check_presumed_good(data.presumed_good, seen.with_copies(data.subsets["val"]).ids)
+    return data
 
 
 def has_test_subset(roots: Roots) -> bool:
@@ -165,30 +185,31 @@ def _suggested_task(samples: Sequence[Sample], kinds: frozenset[Kind]) -> TaskTy
     return TaskType.INSTANCE_SEGMENTATION if len(outlined) == len(shapes) else TaskType.DETECTION
 
 
-def _report_unread(dataset: Dataset, findings: Findings) -> None:
-    for folder in dataset.unread:
-        message = f"It is no labelled subset of this {dataset.format.name} dataset, so its images are left out."
-        findings.warn(folder, "folder not read", message)
-    for part in dataset.unlabelled:
-        findings.warn(part.path, "subset without labels", f"The {part.subset} subset has no labels, so it is left out.")
-    for file in dataset.unread_files:
-        message = "It seems to describe the images, but the labels are taken from the class folders."
-        findings.warn(file, "annotation file not read", message)
-    for file in dataset.archives:
-        findings.warn(file, "archive not read", "Unpack it if it is a part of this dataset.")
-
-
 class _Plan:
     """The parts to read for each subset."""
 
-    def __init__(self, task: TaskType, datasets: Sequence[Dataset]) -> None:
-        self.task, self.first = task, datasets[0]
+    def __init__(self, task: TaskType, datasets: Sequence[Dataset], with_test: bool) -> None:
+        self.unopened = set() if with_test else {"test"}
+        self.task, self.first, self.datasets = task, datasets[0], datasets
         self.problems: list[Problem] = []
         self.parts: dict[str, list[tuple[Part, Findings]]] = {subset: [] for subset in SUBSETS}
-        roots = {dataset.root: dataset for dataset in datasets}
-        self.findings = {root: Findings(root, self.problems, f"{root.name}/" * (len(roots) > 1)) for root in roots}
-        for root, dataset in roots.items():
-            _report_unread(dataset, self.findings[root])
+        roots, accounted = {dataset.root: dataset for dataset in datasets}, set[str]()
+        self.findings = {
+            root: Findings(root, self.problems, f"{root.name}/" * (len(roots) > 1), accounted) for root in roots
+        }
+        for dataset in roots.values():
+            for part in dataset.absent:
+                self.leave_out(dataset, part, "subset without labels", f"The {part.subset} subset has no labels")
+
+    def leave_out(self, dataset: Dataset, part: Part, kind: str, cause: str) -> None:
+        """One warning stands for all the files of the part, if it has images."""
+        findings, quiet = self.findings[dataset.root], Findings(dataset.root, [])
+        with quiet.parsing(part.path):
+            for sample in part.read(quiet, self.task).samples:
+                quiet.use(sample.image, sample.origin, sample.mask)
+        findings.use(part.path, *map(Path, quiet.accounted))
+        if images := [file for file in map(Path, quiet.accounted) if file.suffix.lower() in IMAGE_SUFFIXES]:
+            findings.warn(part.path, kind, f"{cause}, so images such as {findings.name(min(images))} are left out.")
 
     def warn(self, dataset: Dataset, kind: str, message: str) -> None:
         self.findings[dataset.root].warn(dataset.root, kind, message)
@@ -199,36 +220,59 @@ class _Plan:
         self.parts[subset] += [(part, self.findings[dataset.root]) for part in ordered]
 
     def training_parts(self, dataset: Dataset) -> list[Part]:
-        named, unnamed = dataset.subset("train"), dataset.subset(None)
-        for part in unnamed if named else ():  # it may well hold the test images too
-            message = "Its name does not say train, val or test, so it is left out."
-            self.findings[dataset.root].warn(part.path, "subset not read", message)
-        return named or unnamed
+        unnamed = dataset.subset(None)
+        plain = [part for part in unnamed if not any(map(OTHER_SUBSETS.fullmatch, part.path.stem.split("_")))]
+        kept = dataset.subset("train") or plain or unnamed
+        for part in (part for part in unnamed if part not in kept):  # it may well hold the test images
+            self.leave_out(dataset, part, "subset not read", "Its name does not say train, val or test")
+        return kept
 
     def load(
         self,
         schema: LabelSchemaEntity | None = None,
         earlier: EarlierLabels | None = None,
+        skip_unlabeled: bool = False,
+        by_pixels: bool = True,
     ) -> LabelledData:
+        """`by_pixels` decodes each image in full, so that a copy in another file format is known as one."""
         known = schema or (earlier.schema if earlier else None)
-        reader, main = Reader(self.task, label_names(known) if known else ()), self.findings[self.first.root]
+        reader = Reader(self.task, label_names(known) if known else (), skip_unlabeled)
+        main = self.findings[self.first.root]
         for subset, parts in self.parts.items():
             for part, findings in parts:
                 reader.read(subset, part, findings)
+        unused = self._account_for_the_rest(reader)
+        if by_pixels and not any(problem.severity == "error" for problem in self.problems):
+            matching.identify_by_pixels(reader)
         reader.resolve_masks(None if schema is None else label_names(schema))
         new_model = schema is None
         schema = matching.schema_of(reader, main) if schema is None else schema
         own_names = label_names(schema)
         schema = earlier.merged(schema, self.task) if earlier else schema
-        matching.match_entries(reader, schema)
+        unknown = matching.match_entries(reader, schema)
         if earlier:
             mark_unchecked(reader, schema)
         matching.check_repeats(reader)
         subsets = {subset: [entry.item for entry in entries] for subset, entries in reader.entries.items()}
         data = LabelledData(self.task, self.first.format.name, schema, subsets, self.problems, reader.skipped)
+        data.unused, data.unknown, data.presumed_good = unused, unknown, matching.presumed_good(reader)
         for subset in subsets:
             findings = self.parts[subset][0][1] if self.parts[subset] else main
             matching.check_coverage(data, reader, subset, findings, new_model, own_names)
         if new_model and reader.kind is Kind.BOXES and reader.tally["outlined"]:
             logger.info("The objects have outlines too, so --task INSTANCE_SEGMENTATION is possible.")
         return data
+
+    def _account_for_the_rest(self, reader: Reader) -> Counter[str]:
+        """Report what the readers did not consume. Gives the count of each field that the items lack."""
+        read = [part for parts in self.parts.values() for part, _ in parts]
+        is_broken = any(problem.kind == MALFORMED_ANNOTATION for problem in self.problems)  # that would be the cause
+        for top, dataset in {each.given: each for each in self.datasets if not is_broken}.items():
+            own = [part for each in self.datasets if each.given == top for part in each.parts]
+            unread = {part.subset for part in own} - {part.subset for part in own if part in read}
+            report_unread_files(dataset, unread | self.unopened, self.findings[dataset.root])
+        unused = Counter({"outline": reader.tally["outlined"]} if reader.kind is Kind.BOXES else {})
+        for findings in self.findings.values():
+            report_unused_fields(findings)
+            unused += findings.unused
+        return +unused

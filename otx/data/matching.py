@@ -1,7 +1,7 @@
 """From entries to the items of a schema, with the checks that need the whole set."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,12 +9,14 @@ import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import nearest_hint
+from otx.data.digests import with_digests
 from otx.data.labelled import LabelledData
 from otx.data.labels import Hierarchy, build_schema, label_names, relabelled
 from otx.data.problems import NO_GOOD_IMAGES, REPEATED_IMAGE, Findings
 from otx.data.reading import Entry, Reader
 from otx.data.records import ANOMALOUS, NORMAL, SHAPE_KINDS, WHOLE_IMAGE_KINDS, Kind
 from otx.runtime.items import Annotations, Array
+from otx.runtime.seen_images import image_ids
 
 logger = logging.getLogger(__name__)
 
@@ -57,8 +59,9 @@ def _without_circles(parents: dict[str, str], names: Sequence[str], findings: Fi
     return kept
 
 
-def match_entries(reader: Reader, schema: LabelSchemaEntity) -> None:
-    """Make the entries' labels index the schema, by name, and leave out the images that it cannot describe."""
+def match_entries(reader: Reader, schema: LabelSchemaEntity) -> dict[str, Counter[str]]:
+    """Make the entries' labels index the schema, by name. Counts what is left out, for each subset and class."""
+    left_out: dict[str, Counter[str]] = {subset: Counter() for subset in reader.entries}
     old, new = reader.names, label_names(schema)
     if reader.kind is Kind.ANOMALY:  # a host names these two as it likes
         new = [ANOMALOUS if label.is_anomalous else NORMAL for label in schema.get_labels(include_empty=False)]
@@ -69,6 +72,7 @@ def match_entries(reader: Reader, schema: LabelSchemaEntity) -> None:
         for entry, item in zip(entries, relabelled([entry.item for entry in entries], old, new), strict=True):
             lost = Counter(label for label in entry.item.truth.labels.tolist() if label in unknown) if unknown else {}
             for label, count in lost.items():
+                left_out[subset][old[label]] += count
                 message = f"'{old[label]}' is not a class of the model or its training data; {count} left out."
                 entry.findings.warn(entry.image, "unknown class", f"{message} {unknown[label]}".strip())
             entry.item = item
@@ -79,6 +83,7 @@ def match_entries(reader: Reader, schema: LabelSchemaEntity) -> None:
             if hierarchy is None or _fits(entry, hierarchy, new):
                 kept.append(entry)
         reader.entries[subset] = kept
+    return left_out
 
 
 def _with_ignored(truth: Annotations, regions: Annotations, classes: int) -> Annotations:
@@ -114,6 +119,21 @@ def _fits(entry: Entry, hierarchy: Hierarchy, names: Sequence[str]) -> bool:
         truth = Annotations(np.array(kept, np.int64))
         entry.item = replace(entry.item, truth=truth, ignored_labels=tuple(sorted(ignored)))
     return bool(kept) or not hierarchy.needs_label
+
+
+def identify_by_pixels(reader: Reader) -> None:
+    """In data that will be split, files with the same pixels also get one digest, which makes them copies."""
+    entries, first = [entry for own in reader.entries.values() for entry in own], dict[bytes, bytes]()
+    for entry, item in zip(entries, with_digests(entry.item for entry in entries), strict=True):
+        shared = first.setdefault(item.pixel_digest, item.digest)
+        entry.item = replace(item, digest=shared) if "train" in reader.entries else item
+
+
+def presumed_good(reader: Reader) -> dict[str, frozenset[bytes]]:
+    by_folder = defaultdict(list)
+    for entry in (entry for own in reader.entries.values() for entry in own if entry.is_presumed_good):
+        by_folder[str(entry.image.parent)].append(entry.item)
+    return {folder: image_ids(items) for folder, items in by_folder.items()}
 
 
 def check_repeats(reader: Reader) -> None:

@@ -4,9 +4,10 @@ import csv
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 from xml.etree.ElementTree import ParseError
@@ -28,6 +29,7 @@ MALFORMED = (
 
 
 NO_GOOD_IMAGES = "no good images"
+MALFORMED_ANNOTATION = "malformed annotation"
 REPEATED_IMAGE = "image repeated across splits"
 
 
@@ -66,11 +68,14 @@ class Problem:
 
 @dataclass(frozen=True)
 class Findings:
-    """Adds the problems of one data root to a shared list."""
+    """What reading one data root has found, consumed and passed over. `accounting` reports all the rest."""
 
     root: Path
     problems: list[Problem]
     prefix: str = ""  # tells the files of several roots apart
+    accounted: set[str] = field(default_factory=set)  # the files that were used or reported
+    unused: Counter[str] = field(default_factory=Counter)  # how often each field or column was not used
+    first_unused: dict[str, Path] = field(default_factory=dict)
 
     def relative(self, file: Path) -> str:
         text, root = str(file), f"{self.root}{os.sep}"
@@ -80,15 +85,22 @@ class Findings:
         return str(file) if file == self.root else self.prefix + self.relative(file)
 
     def warn(self, file: Path, kind: str, message: str) -> None:
+        self.use(file)
         self.problems.append(Problem("warning", self.name(file), message, kind))
 
     def error(self, file: Path, kind: str, message: str) -> None:
+        self.use(file)
         self.problems.append(Problem("error", self.name(file), message, kind))
 
-    def unusable(self, file: Path, image: Path, what: str) -> None:
-        self.warn(
-            file, "unusable annotation", f"In {image.name}, an annotation ({what}) does not suit the task; left out."
-        )
+    def use(self, *files: Path | None) -> None:
+        """Record files as consumed. Those that a `Sample` names need no call."""
+        self.accounted.update(map(str, filter(None, files)))
+
+    def skip(self, file: Path, *fields: str) -> None:
+        """Record fields, columns or kinds of annotation that the file has and the task does not use."""
+        for name in fields:
+            self.unused[name] += 1
+            self.first_unused.setdefault(name, file)
 
     @contextmanager
     def parsing(self, file: Path, entry: str = "The file") -> Iterator[None]:
@@ -97,4 +109,4 @@ class Findings:
             yield
         except MALFORMED as error:
             cause = cause_of(error)
-            self.error(file, "malformed annotation", f"{entry} cannot be read: {cause}. Correct or export it again.")
+            self.error(file, MALFORMED_ANNOTATION, f"{entry} cannot be read: {cause}. Correct or export it again.")

@@ -22,12 +22,12 @@ from otx.data.problems import Findings, Malformed
 from otx.data.records import (
     IGNORE_LABEL,
     OBJECT_KINDS,
+    SHAPE_KINDS,
     WHOLE_IMAGE_KINDS,
     Kind,
     Legend,
     Part,
     Sample,
-    Shape,
     annotation_kind,
 )
 from otx.runtime.clips import Clip
@@ -51,6 +51,7 @@ class Entry:
     findings: Findings
     mask: tuple[Path, Scan, Legend | None] | None = None
     ignored: Annotations | None = None  # regions that count for no class
+    is_presumed_good: bool = False
 
 
 @dataclass(slots=True)
@@ -66,11 +67,12 @@ class _Inspection:
 class Reader:
     """Reads parts into entries, numbering label names as they come."""
 
-    def __init__(self, task: TaskType, known: Sequence[str] = ()) -> None:
+    def __init__(self, task: TaskType, known: Sequence[str] = (), skips_unlabeled: bool = False) -> None:
         """A name that differs from one of `known`, a model's labels, only by its Unicode form is taken as that."""
         self._spellings = {label_name(name): name for name in known} | {name: name for name in known}
         self._by_form = {_form(name): name for name in known}
         self.task, self.kind = task, annotation_kind(task)
+        self.skips_unlabeled = skips_unlabeled
         self.numbers: dict[str, int] = {}
         self.entries: dict[str, list[Entry]] = {}
         self.skipped: dict[str, int] = {}
@@ -89,6 +91,7 @@ class Reader:
         entries = self.entries.setdefault(subset, [])
         self.skipped.setdefault(subset, 0)
         tally: Counter[str] = Counter()
+        findings.use(part.path)
         declared = self.declared_by[findings.root]
         with findings.parsing(part.path, "The file" if part.path.is_file() else "The folder"):
             contents = part.read(findings, self.task)
@@ -99,7 +102,8 @@ class Reader:
                 self.declared |= dict.fromkeys(names)
                 self.groups |= {group: list(map(self._spelt, own)) for group, own in contents.groups.items()}
                 self.parents |= {self._spelt(name): self._spelt(top) for name, top in contents.parents.items()}
-            for inspection in _inspected(self._once(subset, contents.samples, findings)):
+            samples = self._once(subset, self._annotated(contents.samples, part, findings), findings)
+            for inspection in _inspected(samples):
                 sample = inspection.sample
                 if inspection.header is None:
                     self.skipped[subset] += 1
@@ -140,6 +144,26 @@ class Reader:
             else:
                 entry.item = replace(entry.item, truth=index_maps.objects_of(index_map()))
 
+    def _annotated(self, samples: Iterable[Sample], part: Part, findings: Findings) -> Iterator[Sample]:
+        """An image without an annotation file is background, unless most are such: then labelling is half done."""
+        total, bare = 0, 0
+        for sample in samples:
+            findings.use(sample.image, sample.origin, sample.mask, *sample.further_masks)
+            total += 1
+            if self.kind in SHAPE_KINDS and sample.origin is sample.image and not sample.clip:
+                effect = "is left out" if self.skips_unlabeled else "counts as background"
+                findings.warn(sample.image, "image without annotations", f"It has no annotations, and {effect}.")
+                if self.skips_unlabeled:
+                    continue
+                bare += 1
+            yield sample
+        if 2 * bare > total > 1:
+            message = (
+                f"{bare} of {total} images have no annotations. If they show no object, give each an empty annotation "
+                "file or row. If they are not labelled yet, add --skip-unlabeled-images."
+            )
+            findings.error(part.path, "mostly without annotations", message)
+
     def _once(self, subset: str, samples: Iterable[Sample], findings: Findings) -> Iterator[Sample]:
         for sample in samples:
             if (key := (subset, f"{sample.image} {_span(sample.clip)}")) in self.listed:
@@ -179,23 +203,21 @@ class Reader:
         size = self._annotated_size(inspection, header, findings)
         height, width = size or header.upright_size
         source = FileSource(sample.image, upright=(height, width) == header.upright_size)
-        item = Item(source, findings.relative(sample.image), width, height)
+        item = Item(source, findings.relative(sample.image), width, height, digest=inspection.digest)
         if isinstance(sample.clip, Clip):
-            item = sample.clip.item(item.name)
-        item = replace(item, digest=inspection.digest)
-        entry = Entry(item, sample.image, findings)
+            item = replace(sample.clip.item(item.name), digest=item.digest)
+        entry = Entry(item, sample.image, findings, is_presumed_good=sample.is_presumed_good)
         if size and sample.mask and inspection.scan and self.kind is not Kind.ANOMALY:
             entry.mask = sample.mask, inspection.scan, sample.legend
-        for foreign in sample.shapes if self.kind in WHOLE_IMAGE_KINDS else sample.tags:
-            what = f"the object '{foreign.label}'" if isinstance(foreign, Shape) else f"the image label '{foreign}'"
-            findings.unusable(sample.origin, sample.image, what)
         if self.kind in WHOLE_IMAGE_KINDS:
+            findings.skip(sample.origin, *("object" for _ in sample.shapes))
             labels = np.array([self._number(name) for name in dict.fromkeys(sample.tags)], np.int64)
             entry.item = replace(item, truth=Annotations(labels))
             if size and sample.mask and inspection.scan:
                 scans = {sample.mask: inspection.scan} | inspection.further_scans
                 entry.item = replace(entry.item, index_map=_defect_map(scans, int(labels[0]) + 1))
         elif size and not sample.mask:
+            findings.skip(sample.origin, *("image label" for _ in sample.tags))
             self._add_objects(entry, sample, tally)
         return entry
 

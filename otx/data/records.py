@@ -62,7 +62,10 @@ def annotation_kind(task: TaskType) -> Kind:
 
 
 class Shape(NamedTuple):
-    """One object, by whichever of its box, outlines and mask the file gives."""
+    """One object, by whichever of its box, outlines and mask the file gives.
+
+    Readers pass any other field, such as keypoints, to `Findings.skip`. To use one, add it here and to their `_FIELDS`.
+    """
 
     label: str
     box: Sequence[float] | None = None  # x1, y1, x2, y2
@@ -95,6 +98,7 @@ class Sample:
     further_masks: Sequence[Path] = ()  # of an image whose defects have a mask each
     legend: Legend | None = None
     clip: Clip | UnreadableImage | None = None  # `image` is then its video file or folder of frames
+    is_presumed_good: bool = False  # nothing says whether it is
 
 
 @dataclass
@@ -121,3 +125,4 @@ class Format:
     kinds: frozenset[Kind]
     find: Callable[[Path, Kind | None], list[Part]]  # looks at one folder, cheaply; empty if it is not of this format
     is_loose: bool = False  # a folder of several datasets could pass for it
+    companions: str = ""  # a pattern for the paths of files that say nothing beyond those that are read

@@ -26,7 +26,7 @@ def seen_in_training_data(model: Model, data: LabelledData) -> SeenImages:
     """What the model has seen. For an old one, the data is taken to be what it was trained on, perhaps with more."""
     metadata = model.spec.metadata
     if metadata.seen_images is not None:
-        return metadata.seen_images
+        return metadata.seen_images.with_copies([item for items in data.subsets.values() for item in items])
     if "val" in data.subsets:
         return SeenImages().extended(
             *model.pipeline.evaluator().split(data.subsets["train"], data.subsets["val"], metadata.seed)
@@ -47,7 +47,7 @@ def seen_in_test_data(model: Model, data: LabelledData, subset: str) -> SeenImag
     """
     metadata = model.spec.metadata
     if metadata.seen_images is not None:
-        return metadata.seen_images
+        return metadata.seen_images.with_copies(data.subsets[subset])
     if all(score == 1 for score in metadata.validation.values()):  # any easy images would give these
         return None
     divisions = _divisions(model, replace(data, subsets={"train": data.subsets[subset]}))

@@ -10,13 +10,13 @@ from otx.data.groups import LARGEST_SHARE, Group, image_groups, rarest_labels
 from otx.data.labelled import LabelledData
 from otx.data.labels import defect_labels
 from otx.data.problems import REPEATED_IMAGE, Problem
+from otx.data.verdicts import check_presumed_good
 from otx.runtime.items import Item
 from otx.runtime.seen_images import SeenImages, image_id, image_ids
 
 logger = logging.getLogger(__name__)
 
 VALIDATION_SHARE = 0.2
-LARGEST_TEST_FRACTION = 0.5
 # An image's own draw decides, so that added images move no other. Only a class far from its share is corrected.
 _VALIDATION_RANGE = (VALIDATION_SHARE / 3, VALIDATION_SHARE * 2)
 _FEW = 12  # images of a class, of which no more than two can be spared
@@ -39,13 +39,18 @@ def split_data(data: LabelledData, options: SplitOptions) -> LabelledData:
     if data.has_errors:
         return data
     train, val, problems = data.subsets["train"], data.subsets.get("val", []), list(data.problems)
+    defects = defect_labels(data.schema)
+    options = replace(options, seen=options.seen.with_copies([*train, *val]))
+    # A plain folder of images is enough to start, but not beside one that is named good, or for a trained model.
+    presumed = frozenset[bytes]().union(*data.presumed_good.values())
+    is_plain = all(_has_any(item, defects) or image_id(item) in presumed for item in train)
+    check_presumed_good(data.presumed_good, options.seen.ids or image_ids(train if is_plain else ()))
     if val and image_ids(train) <= image_ids(val):
         logger.warning("The training images are all in the validation data too, so the images are split.")
         train, val = [*train, *_without(val, image_ids(train))], []
         problems = [problem for problem in problems if problem.kind != REPEATED_IMAGE]
     train, val = apart(train, val, options.seen)
 
-    defects = defect_labels(data.schema)
     needs_validation = options.validates and all(_has_any(item, defects) for item in val)
     subsets = {"train": train, "val": [], "test": []}
     if needs_validation or options.test_fraction or options.seen.set_aside:
@@ -78,6 +83,7 @@ def split_items(items: Sequence[Item], defects: Collection[int], options: SplitO
 
 def apart(train: list[Item], val: list[Item], seen: SeenImages) -> tuple[list[Item], list[Item]]:
     """What the starting model learned leaves validation. Then what is in both leaves training."""
+    seen = seen.with_copies(val)
     if learned := [item for item in val if image_id(item) in seen.learned]:
         logger.warning("The model has learned %d of the validation images, so they count as training.", len(learned))
         train, val = [*train, *_without(learned, image_ids(train))], _without(val, seen.learned)

@@ -1,36 +1,27 @@
-"""The files of a tree that class folders do not account for. Almost any tree of images passes for class folders."""
+"""What the files are that no reader took, and the trees that must not pass for class folders, as almost any could."""
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 
 from otx.api.errors import InputError
+from otx.data.archives import PART_NUMBER
 from otx.data.documents import peek
-from otx.data.files import files_under, folded, subset_named, subset_of
+from otx.data.files import OTHER_SUBSETS, files_under, folded, subset_named, subset_of
 from otx.data.formats.tables import repeats_folders
 from otx.data.mask_pairs import are_plain, is_named_as_mask, masks_among
 from otx.runtime.inputs import IMAGE_SUFFIXES, walk_files
 
-_TEXT_SUFFIXES = {
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".manifest",
-    ".xml",
-    ".txt",
-    ".csv",
-    ".tsv",
-    ".geojson",
-    ".yaml",
-    ".yml",
-}
+_TEXT_SUFFIXES = {".json", ".jsonl", ".ndjson", ".manifest", ".geojson", ".labels"}
+_TEXT_SUFFIXES |= {".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml"}
 _BINARY_SUFFIXES = {".mat", ".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".pkl", ".h5", ".tfrecord"}
+_PART = re.compile(f"{PART_NUMBER.pattern}|^({OTHER_SUBSETS.pattern})$", re.IGNORECASE)
 _STRAY_IMAGES = 3  # or a tenth of all: what may lie outside the class folders, as previews do
 _NAMED = re.compile(r"annot|label|coco|train|truth|(?<![a-z])(gt|b?box(es)?|masks?)(?![a-z])", re.IGNORECASE)
 _ANNOTATING = re.compile(
-    r"annot|label|class|categor|tags|box|xmin|polygon|points|region|segment|pixels|mask", re.IGNORECASE
+    r"annot|label|class|categor|tags|box|xmin|polygon|points|region|segment|pixels|mask|split", re.IGNORECASE
 )
 _NUMBERS = re.compile(r"(?:[-\d.]+[ ,;\t]+){3}[-\d.]+")
 _OURS = re.compile(r'"format_version"|^format_version:', re.MULTILINE)
@@ -38,11 +29,16 @@ _OURS = re.compile(r'"format_version"|^format_version:', re.MULTILINE)
 # What gives a file's kind away, and what the user can do about it.
 _HINTS = (
     (r'"regions"\s*:|region_shape_attributes', "It looks like VIA's own format: export COCO from VIA."),
-    (
-        r'"(rectanglelabels|polygonlabels|choices|completed_by)"',
-        "It looks like Label Studio's JSON: export COCO, YOLO or CSV.",
-    ),
     (r"encodedpixels|\brle", "Masks as runs in a table are not read: the nearest layout is images/ beside masks/."),
+)
+# Why a file is not read, by the end of its name.
+_UNREAD_TYPES = (
+    (r"dcm|dicom|ima", "DICOM is not read. Convert it to 16-bit PNG, which keeps its depth."),
+    (r"nii(\.gz)?|nrrd|mh[ad]|czi|nd2|svs|ndpi|fits", "Volumes and slides are not read. Save slices as 16-bit PNG."),
+    (r"dng|cr[23]|nef|arw|raf|orf|rw2|raw|jxl|exr|hdr|svg|psd|tga", "This image type is not read. Convert it to PNG."),
+    (r"parquet|tfrecords?|h5|hdf5|np[yz]|mat|pkl", "Packed arrays are not read. Save each image as a file."),
+    (r"7z|rar|zst|gz|z\d\d|(zip|7z|tar|gz)\.(\d+|a[a-z]|part\w*)", "This kind of archive is not read. Unpack it."),
+    (r"part|partial|crdownload|download", "It is an unfinished download. Download it again."),
 )
 _NEAREST = {
     ".json": "coco (one file with images, annotations and categories) or label_me (a file for each image)",
@@ -75,6 +71,12 @@ def check_images(root: Path, home: Path, subsets: Collection[Path], is_asked_for
             f"{strays[0].relative_to(root)}, are in none. Move them into a folder for each class or out of the way, "
             "or add a CSV table with the columns image and label."
         )
+    tops = {top / each.relative_to(top).parts[0] for top in subsets for each in kept if top in each.parent.parents}
+    if not is_asked_for and len(tops) > 1 and (parts := sorted(top.name for top in tops if _PART.search(top.name))):
+        raise UnexplainedFiles(
+            f"{root}: {parts[0]} holds folders of images, and is named like a part or a subset and not like a class. "
+            "Merge the parts, or name the subsets train, val and test."
+        )
     named = [folder for folder, own in kept.items() if is_named_as_mask(folder.name) and are_plain(own)]
     if named and not all(map(are_plain, kept.values())) and not masks_among(images, root):
         raise InputError(
@@ -83,16 +85,35 @@ def check_images(root: Path, home: Path, subsets: Collection[Path], is_asked_for
         )
 
 
+def why_unread(file: Path) -> str | None:
+    """The cause and the remedy, for a file of a type that is known and is not read."""
+    is_dicom = not file.suffix[1:].isalpha() and "DICM" in peek(file)[:132]  # scanners name them by numbers alone
+    name = ".dcm" if is_dicom else file.name.lower()
+    return next((cause for ending, cause in _UNREAD_TYPES if re.search(rf"\.({ending})$", name)), None)
+
+
 def annotation_files(root: Path) -> list[Path]:
     """The files under the root that seem to describe its images."""
     files = [file for file in walk_files(root) if file.parts[len(root.parts)] != "outputs"]  # where commands write
-    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
-    names = {folded(name) for image in images for name in (image.name, image.stem)}
-    others = (file for file in files if file.suffix.lower() in _TEXT_SUFFIXES | _BINARY_SUFFIXES)
-    return [file for file in others if "submission" not in file.name.lower() and _annotates(file, names, root)]
+    others = list(filter(is_document, files))
+    names = image_names(file.name for file in files) if others else ()
+    return [file for file in others if annotates(file, names, root)]
 
 
-def _annotates(file: Path, images: Collection[str], root: Path) -> bool:
+def image_names(names: Iterable[str]) -> set[str]:
+    """The names and the stems of those that are images."""
+    split = (folded(name).rpartition(".") for name in names)
+    return {name for stem, _, end in split if f".{end}" in IMAGE_SUFFIXES for name in (stem, f"{stem}.{end}")}
+
+
+def is_document(file: Path) -> bool:
+    return file.suffix.lower() in _TEXT_SUFFIXES | _BINARY_SUFFIXES
+
+
+def annotates(file: Path, images: Collection[str], root: Path) -> bool:
+    """Whether a document seems to describe the images that have these names and stems."""
+    if "submission" in file.name.lower():
+        return False
     if folded(file.stem) in images:
         return True
     is_named = bool(_NAMED.search(file.stem) or subset_named(file.stem))

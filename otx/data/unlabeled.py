@@ -65,6 +65,7 @@ def load_unlabeled(
         elif inspected[0] not in seen:
             seen.add(inspected[0])
             items.append(Item(FileSource(file), findings.relative(file), *inspected[1][::-1], digest=inspected[0]))
+    items = without_held_out(items, [item for name in ("val", "test") for item in subsets.get(name, ())])
     if not items:
         where = ", ".join(map(str, lists or folders))
         raise InputError(f"{where}: every image is unreadable, or is a labelled or held-out one. Give other images.")
@@ -72,9 +73,9 @@ def load_unlabeled(
 
 
 def without_held_out(items: Sequence[Item], held_out: Sequence[Item]) -> list[Item]:
-    """The same check for a host's items."""
-    digests = {item.digest for item in with_digests(held_out)} if items else set()
-    kept = [item for item in with_digests(items) if item.digest not in digests]
+    """The same check by the pixels, and for a host's items."""
+    digests = {item.pixel_digest for item in with_digests(held_out)} if items else set()
+    kept = [item for item in with_digests(items) if item.pixel_digest not in digests]
     if len(kept) < len(items):
         logger.warning("%d unlabelled items are validation or test images too; left out.", len(items) - len(kept))
     return kept

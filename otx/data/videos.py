@@ -23,7 +23,9 @@ def frame_files(folder: Path) -> list[Path]:
 
 def opened(paths: Iterable[Path], findings: Findings) -> Iterator[VideoSource | UnreadableImage]:
     """For each video file or folder of frames, its footage or the reason why there is none."""
-    for video_source in map_ahead(_open, paths, usable_cpus()):
+    listed = list(paths)
+    for path, video_source in zip(listed, map_ahead(_open, listed, usable_cpus()), strict=True):
+        findings.use(path, *files_in(path))
         if isinstance(video_source, Video) and video_source.damage:
             findings.warn(video_source.path, "damaged video", video_source.damage)
         yield video_source

@@ -83,6 +83,7 @@ class Item:
     prompts: tuple[Prompt, ...] | None = None
     digest: bytes = b""  # equal for copies of one image; set for labelled data
     timestamp: float | None = None  # of a video file's frame, in seconds from its first
+    pixel_digest: bytes = b""  # equal for copies in other file formats too
 
 
 @dataclass(frozen=True, slots=True, eq=False)

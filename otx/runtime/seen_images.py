@@ -1,8 +1,8 @@
-"""Which images a model has learned and was validated on. Its metadata keeps a short hash of each."""
+"""Which images a model has learned and was validated on. Its metadata keeps short hashes of each."""
 
 import base64
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Self
 
@@ -15,7 +15,15 @@ def image_id(item: Item) -> bytes:
     """The same for every copy of an image, whatever its name."""
     if not item.digest:
         raise ValueError(f"{item.name} has no digest yet")
-    return hashlib.sha256(item.digest).digest()[:_ID_BYTES]
+    return _shorten(item.digest)
+
+
+def _shorten(digest: bytes) -> bytes:
+    return hashlib.sha256(digest).digest()[:_ID_BYTES]
+
+
+def _all_ids(items: Iterable[Item]) -> frozenset[bytes]:
+    return frozenset(_shorten(digest) for item in items for digest in (item.digest, item.pixel_digest) if digest)
 
 
 def image_ids(items: Iterable[Item]) -> frozenset[bytes]:
@@ -24,7 +32,7 @@ def image_ids(items: Iterable[Item]) -> frozenset[bytes]:
 
 @dataclass(frozen=True)
 class SeenImages:
-    """An image is in at most one of the three sets."""
+    """An image is in at most one of the three sets, by its file and by its pixels. Older models have only the first."""
 
     learned: frozenset[bytes] = frozenset()
     validated: frozenset[bytes] = frozenset()  # these chose the epoch and the thresholds
@@ -33,7 +41,16 @@ class SeenImages:
     def extended(
         self, learned: Iterable[Item] = (), validated: Iterable[Item] = (), set_aside: Iterable[Item] = ()
     ) -> Self:
-        return self | type(self)(image_ids(learned), image_ids(validated), image_ids(set_aside))
+        return self | type(self)(_all_ids(learned), _all_ids(validated), _all_ids(set_aside))
+
+    def with_copies(self, items: Collection[Item]) -> Self:
+        """With the `image_id` of each item that is another file of a listed image."""
+        sets = self.learned, self.validated, self.set_aside
+        return self.extended(*([item for item in items if _shorten(item.pixel_digest) in ids] for ids in sets))
+
+    @property
+    def ids(self) -> frozenset[bytes]:
+        return self.learned | self.validated | self.set_aside
 
     def __or__(self, other: Self) -> Self:
         learned = self.learned | other.learned

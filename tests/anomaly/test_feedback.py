@@ -128,7 +128,9 @@ def test_feedback_that_is_in_the_validation_data_too_is_learned(first, mistakes,
 def test_the_first_dataset_again_keeps_its_held_out_images(first, mistakes, stripes, tmp_path):
     run = otx.train(load_weights=first, train_data_roots=[stripes / "train", mistakes], output=tmp_path)
     before, after = (otx.load(each).spec.metadata.seen_images for each in (first, run))
-    assert after.validated == before.validated and len(after.learned) == len(before.learned) + 2
+    assert (
+        after.validated == before.validated and run.metrics["images"]["train"] == first.metrics["images"]["train"] + 2
+    )
 
 
 def test_a_host_feeds_back_through_entities(first, mistakes, stripes):
@@ -161,6 +163,12 @@ def test_a_lone_folder_of_defects_is_never_learned_as_good(first, mistakes, tmp_
     options = {"load_weights": first, "train_data_roots": tmp_path / "data", "output": tmp_path / "run"}
     with pytest.raises(InputError, match="dent: it is not clear whether these images are good"):
         otx.train(**options)
+    for root in (tmp_path / "data" / "dent", shutil.make_archive(str(tmp_path / "missed"), "zip", tmp_path / "data")):
+        for command, role in ((otx.train, "train"), (otx.calibrate, "val"), (otx.eval, "test")):
+            with pytest.raises(InputError, match="dent: it is not clear"):
+                command(load_weights=first, output=tmp_path / "run", **{f"{role}_data_roots": root})
+    named = shutil.copytree(mistakes / "dent", tmp_path / "defects")
+    assert otx.eval(load_weights=first, test_data_roots=named, output=tmp_path / "scores")["defects_caught"] == 0
     (tmp_path / "data" / "good").mkdir()
     assert is_flagged(otx.load(otx.train(**options)), mistakes / "dent" / "dented.png")
 

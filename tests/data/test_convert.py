@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data import load_dataset
 from otx.data.datumaro_calls import datumaro_warnings
+from otx.data.groups import image_groups
 from otx.data.in_memory import store
 from otx.data.loading import check_data, load_training_data
 from otx.data.records import Kind
@@ -103,6 +105,50 @@ def test_losses_are_reported(tmp_path):
     assert ["became its box" in result["losses"][0], "1 crowds" in result["losses"][1]] == [True, True]
 
 
+def test_what_the_task_does_not_use_is_a_loss(tmp_path):
+    coco(tmp_path / "a", [{"bbox": [1, 1, 5, 5]}, {"bbox": [2, 2, 7, 7], "segmentation": [[2, 2, 9, 2, 9, 9]]}])
+    image(tmp_path / "a/images/train/unlisted.png")
+    losses = otx.convert(tmp_path / "a", format="coco", output=tmp_path / "coco")["losses"]
+    assert ["outline (1)" in losses[0], "unlisted.png" in losses[1]] == [True, True]
+    losses = otx.convert(source(tmp_path / "b", Kind.ANOMALY), format="mvtec", output=tmp_path / "mvtec")["losses"]
+    assert "kind of defect (4)" in losses[0]
+
+
+@pytest.mark.parametrize("name", ["coco", "imagenet", "datumaro", "memory"])
+def test_the_frames_of_a_video_stay_a_group(tmp_path, name):
+    def groups(root):
+        items = check_data(root).subsets["train"]
+        return {frozenset(items[at].digest for at in group.positions) for group in image_groups(items, 0)}
+
+    tree(tmp_path / "in", *(f"{label}/{video}/frame_{{}}.png" for label in ("ok", "bad") for video in "abc"))
+    files = sorted(tmp_path.rglob("*.png"))
+    in_memory = store((files, [file.parts[-3] for file in files]))
+    result = (
+        in_memory if name == "memory" else otx.convert(tmp_path / "in", format=name, output=tmp_path / "out")["output"]
+    )
+    assert groups(result) == groups(tmp_path / "in") and len(groups(result)) == 6
+
+
+@pytest.mark.parametrize("name", [name for name, held in TARGETS.items() if Kind.LABELS in held])
+def test_a_class_name_is_never_a_path(tmp_path, name):
+    data = (pixels(2), [str(tmp_path / "outside"), "../../../../up"])
+    with suppress(InputError):
+        otx.convert(data, format=name, output=tmp_path / "out")
+    assert {path.name for path in tmp_path.iterdir()} <= {"out"}
+
+
+def test_voc_takes_an_image_without_instances(tmp_path):
+    coco(tmp_path / "in", [{"segmentation": [[2, 2, 9, 2, 9, 9]]}], images=["a.png", "b.png"])
+    result = otx.convert(tmp_path / "in", format="voc", output=tmp_path / "out")
+    assert result["subsets"] == {"train": {"images": 2, "labels": {"cat": 1}}}
+
+
+def test_force_does_not_mix_two_datasets(tmp_path):
+    tree(tmp_path / "out", "train/old/{}.png")
+    with pytest.raises(InputError, match="old"):
+        otx.convert(source(tmp_path / "in", Kind.LABELS), format="imagenet", output=tmp_path / "out", force=True)
+
+
 def test_an_image_that_was_labelled_without_its_exif_rotation_is_written_as_labelled(tmp_path):
     image(tmp_path / "in/images/train/a.jpg", orientation=6)
     coco(tmp_path / "in", [{"bbox": [20, 2, 8, 4]}], images=["a.jpg"])
@@ -138,9 +184,7 @@ def test_the_bridge_accounts_for_every_file(tmp_path):
     assert kinds(data) == {"folder not read": 1, "image not in the annotations": 1, "missing image": 1}
     assert logging.getLogger().handlers == handlers
     (tmp_path / "training/label_2/1.txt").write_text("Car 1 2")
-    assert [each.file for each in check_data(tmp_path).problems if each.severity == "error"] == [
-        "training/label_2/1.txt"
-    ]
+    assert kinds(check_data(tmp_path), "error") == {"malformed annotation": 1}
 
 
 def test_ade20k_without_the_parts_of_objects(tmp_path):
@@ -212,13 +256,21 @@ def test_entities_read_as_their_files(tmp_path, kind):
     assert sorted(summary(check_data(store(DatasetEntity(list(dataset))))).split()) == sorted(expected.split())
 
 
+def test_soft_masks_and_crowds_in_memory():
+    labels = [{"masks": [[stripes(0, 1, 0) * 0.9 + 0.02]], "labels": ["a"], "iscrowd": [flag]} for flag in (0, 1)]
+    data = check_data(store((pixels(2), labels)))
+    assert (objects(data), data.counts("train")) == ([("a", 10, 0, 20, HEIGHT)] * 2, {"a": 1})
+
+
 def test_a_datumaro_dataset_keeps_its_colours(tmp_path):
     with datumaro_warnings():
         import datumaro as dm
 
         [rgb] = pixels(1)
         item = dm.DatasetItem(
-            "a", media=dm.Image.from_numpy(rgb[..., ::-1]), annotations=[dm.Bbox(1, 2, 3, 4, label=0)]
+            "a",
+            media=dm.Image.from_numpy(rgb[..., ::-1]),
+            annotations=[dm.Bbox(1, 2, 3, 4, label=0)],
         )
         dataset = dm.Dataset.from_iterable([item], categories=["cat"])
     assert otx.check(dataset, output=tmp_path)["subsets"] == {"train": {"images": 1, "labels": {"cat": 1}}}

@@ -173,7 +173,7 @@ def test_cvat_shapes(tmp_path):
     data = check_data(tmp_path)
     assert objects(data) == [("m", 4, 5, 7, 7), ("p", 0, 0, 9, 9), ("e", 7, 4, 13, 16)]
     assert masks.decode(data.subsets["train"][0].truth.masks[0])[5:7, 4:7].tolist() == [[1, 1, 0], [1, 1, 1]]
-    assert kinds(data) == {"unusable annotation": 1}
+    assert kinds(data) == {"unused annotation": 1}
     write(file, CVAT.format('<box label="r" xtl="6" ytl="9" xbr="14" ybr="11" rotation="30"/>'))
     corners = check_data(tmp_path).subsets["train"][0].truth.corners[0]
     assert corners[1] - corners[0] == pytest.approx([8 * 0.866, 4], abs=0.01)

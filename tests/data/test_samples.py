@@ -8,6 +8,7 @@ import pytest
 
 import otx
 from otx.api.entities.task_type import TaskType
+from otx.api.errors import InputError
 from otx.data.loading import check_data, load_training_data
 from otx.runtime import masks
 from otx.runtime.items import IGNORED
@@ -18,7 +19,16 @@ pytestmark = pytest.mark.skipif(not (SHARED / "samples.py").is_file(), reason=".
 
 BOTH = "5: bolt 5, nut 5"
 GOOD = "train 6: Normal 6; val 2: Normal 2"
+SIX = "DETECTION train 6: bolt 6, nut 6"
 RESULTS = {
+    "coco_two_point_outlines": ("DETECTION train 4: bolt 4, nut 4", []),
+    "edge_impulse_export": (f"{SIX}; test 2: bolt 2, nut 2", []),
+    "hugging_face_imagefolder": (f"{SIX}; test 2: bolt 2, nut 2", []),
+    "tfod_csv": (f"{SIX}; test 2: bolt 2, nut 2", []),
+    "label_studio_csv_boxes": (SIX, []),
+    "label_studio_csv_choices": ("CLASSIFICATION train 6: bolt 4, nut 4", []),
+    "label_studio_json": (SIX, []),
+    "yolo_pose_without_shape": (SIX, []),
     "anomalib_folder": ("ANOMALY_CLASSIFICATION train 11: Normal 8, Anomalous 3", [384] * 3),
     "carvana_as_downloaded": ("SEGMENTATION train 6: object 6", [864] * 6),
     "cvat_brush_masks": ("INSTANCE_SEGMENTATION train 5: bolt 5", []),
@@ -44,6 +54,7 @@ RESULTS = {
     "zip_as_downloaded": (f"DETECTION train {BOTH}", []),
 }
 ERRORS = {
+    "smoothed_colour_masks": ("masks/part_0.png", "smoothing"),
     "labelimg_short_classes": ("class 1", "classes.txt"),
     "variant_empty_coco": ("_annotations.coco.json", "empty"),
 }
@@ -78,6 +89,17 @@ def test_shapes(cases):
     assert objects(check_data(cases / "variant_decimal_comma"))[0] == ("bolt", 12.5, 8, 36, 24)
     assert objects(check_data(cases / "zip_as_downloaded/parts.zip"))[1] == ("nut", 48, 32, 84, 56)
     assert masks.area(check_data(cases / "cvat_brush_masks").subsets["train"][0].truth.masks[0]) == 384
+
+
+@pytest.mark.parametrize("name", [name for name, (result, _) in RESULTS.items() if result.startswith(SIX)])
+def test_boxes_of_exports(cases, name):
+    shift = 1 if "studio" in name else 0
+    assert objects(check_data(cases / name))[2] == ("bolt", 12 + shift, 8, 36 + shift, 24)
+
+
+def test_dicom_is_named(cases):
+    with pytest.raises(InputError, match=r"DICOM is not read.*16-bit PNG"):
+        check_data(cases / "dicom_class_folders")
 
 
 def test_an_ignored_region_counts_for_no_class(cases):

@@ -16,6 +16,7 @@ CASES = """
 trashnet CLASSIFICATION imagenet 604:604 201:201 201:201
 dubai_multilabel CLASSIFICATION datumaro 210:723 84:273 84:240
 bccd DETECTION coco 224:3074 72:936 68:876
+horses DETECTION coco 220:220 70:70 70:70
 nuclei INSTANCE_SEGMENTATION coco 144:2797 48:1125 48:957
 nuclei_obb ROTATED_DETECTION dota 90:1770 30:715 30:578
 dubai_aerial SEGMENTATION common_semantic_segmentation 210:812 84:306 84:274
@@ -69,7 +70,7 @@ def test_counts(case):
     assert [found.get(name, "-") for name in ("train", "val", "test")] == expected
     assert kinds(data, "error") == {}
     if not folder.startswith("formats"):
-        assert kinds(data) == ({"empty box": 2} if folder == "bccd" else {})
+        assert kinds(data) == {"bccd": {"empty box": 2}, "horses": {"unused annotation": 1}}.get(folder, {})
 
 
 def test_the_panoptic_sample_has_one_mask_of_the_wrong_size():

@@ -142,6 +142,6 @@ def test_learned_images_never_validate(tmp_path):
     data = read_training_data(tmp_path)
     seen = SeenImages().extended([*data.subsets["train"], data.subsets["val"][0]])
     split = split_data(data, SplitOptions(seen=seen))
-    assert (image_ids(split.subsets["train"]), len(split.subsets["val"])) == (seen.learned, 5)
+    assert (SeenImages().extended(split.subsets["train"]).learned, len(split.subsets["val"])) == (seen.learned, 5)
     with pytest.raises(InputError, match="--val-data-roots"):
         split_data(read_training_data(tmp_path / "train"), SplitOptions(seen=seen))

@@ -22,6 +22,9 @@ TWO = "CLASSIFICATION train 2: a 1, b 1"
         ("Labels of 3 May\n\nFile Name;Class;Note\n0.jpg;a;\n1.jpg;b;blurred", TWO),
         ("\timage\tlabel\n0\tC:\\old\\0.jpg\ta\n1\tC:\\old\\1.jpg\tb", TWO),
         ("image,class_id,class_name\n0.jpg,7,a\n1.jpg,3,b", TWO),
+        ("# of May\nlabel,image\n#8,0.jpg\n# a remark\n# 9,1.jpg", "CLASSIFICATION train 2: # 9 1, #8 1"),
+        ('image,label,note\n0.jpg,a,"two\nlines"\n1.jpg,b,', TWO),
+        ('image,labels\n0.jpg,"[""men\'s""]"\n1.jpg,[\'a\']', "CLASSIFICATION train 2: a 1, men's 1"),
         ("image,a,b\n0.jpg,1,0\n1.jpg,0,1", TWO),
         ("image,label\n0.jpg,hex bolt\n1.jpg,bolt", "CLASSIFICATION train 2: bolt 1, hex bolt 1"),
         ("image,tags\n0.jpg,a b\n1.jpg,a", "CLASSIFICATION train 2: a 2, b 1"),
@@ -65,12 +68,49 @@ def test_boxes(tmp_path, rows):
         ('image,xmin,ymin,xmax,ymax\n0.jpg,1.5,2.0,"1,205.5",9.0', "'1,205.5' could be a fraction or over a"),
         ("image;xmin;ymin;xmax;ymax\n0.jpg;1.100;2;1.205;12", "'1.100' could be a fraction or over a thousand"),
         ("image,xmin,ymin,xmax,ymax\n0.jpg,1,2,3", "Line 2 cannot be read: its box does not have four numbers"),
+        ('image,label\n0.jpg,"a\n1.jpg,b', "a quote on line 2 is not closed"),
+        ("image,label,split\n0.jpg,a,train\n1.jpg,b,tset", "the column 'split' names the subset 'tset'"),
+        ("image,label,split\n0.jpg,a,train\n1.jpg,b,", "the column 'split' names the subset ''"),
+        ("image,label,true_label\n0.jpg,a,a\n1.jpg,a,b", "both 'label' and 'true_label'"),
+        ('image,label\n0.jpg,a\n1.jpg,"{""x"": 1}"', "'label' holds JSON"),
+        ('annotation_id,image,label\n1,0.jpg,"[{""points"": []}]"', "needs the COCO or YOLO export"),
+        ("annotation_id,image,choice\n1,0.jpg,a\n2,0.jpg,b", "0.jpg is annotated twice"),
         ("image,label\n0.jpg,a\n1.jpg,b\n2.jpg,a", "The image '2.jpg' is missing"),
     ],
 )
 def test_faulty_tables(tmp_path, rows, words):
     [problem] = [each for each in check_data(tree(tmp_path, "{}.jpg", a_csv=rows)).problems if each.severity == "error"]
     assert (problem.file, words in problem.message) == ("a.csv", True)
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "expected"),
+    [
+        ("split", "train dev test", "train val test"),
+        ("phase", "Train holdout test", "train val test"),
+        ("anything", "train holdout valid", "train test val"),
+        ("is_valid", "False True 0", "train val train"),
+        ("is_training", "1 0 1", "train test train"),
+        ("dataset", "web lab web", "train train train"),
+    ],
+)
+def test_the_subset_of_each_row(tmp_path, column, cells, expected):
+    rows = [f"{name}.jpg,1,{cell}" for name, cell in zip(("0", "1", "x0"), cells.split(), strict=True)]
+    data = check_data(tree(tmp_path, "{}.jpg", "x{}.jpg", a_csv="\n".join([f"image,label,{column}", *rows])))
+    subsets = {item.name: subset for subset, items in data.subsets.items() for item in items}
+    assert [subsets[name] for name in sorted(subsets)] == expected.split()
+
+
+def test_predictions_are_never_the_labels(tmp_path):
+    data = check_data(tree(tmp_path, "{}.jpg", a_csv="image,predicted_label,true_label\n0.jpg,b,a\n1.jpg,b,b"))
+    assert (summary(data), kinds(data)) == (TWO, {"unused annotation": 1})
+
+
+def test_edge_impulses_list_of_files(tmp_path):
+    rows = ("training/0.jpg", "training", "a"), ("training/1.jpg", "training", "b"), ("testing/0.jpg", "testing", "a")
+    files = [{"path": path, "category": own, "label": {"type": "label", "label": label}} for path, own, label in rows]
+    data = check_data(tree(tmp_path, "training/{}.jpg", "testing/{}.jpg", info_labels={"version": 1, "files": files}))
+    assert summary(data) == f"{TWO}; test 1: a 1"
 
 
 def test_the_classes_of_boxes_are_found_under_any_header(tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import otx
 from otx.algorithms.classification.pipeline import ClassificationPipeline
@@ -16,6 +17,7 @@ from otx.api.entities.model import ModelEntity
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.subset import Subset
 from otx.api.errors import InputError
+from otx.data.loading import load_training_data
 from otx.runtime.items import Annotations, Item, Prediction
 from tests.support import in_whole_contract, quick, read_json
 from tests.training.hosting import coloured_dataset, new_task
@@ -44,6 +46,33 @@ def test_eval_leaves_out_what_a_model_or_its_exports_learned(cli, train, draw):
     )
 
 
+def test_learned_images_are_known_by_their_pixels(cli, colour_run, colours, tmp_path):
+    files = sorted(colours.glob("train/*/*"))
+    for file in files:
+        (tmp_path / "copy" / file.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.open(file).save(tmp_path / "copy" / file.parent.name / f"{file.stem}.bmp")
+    in_memory = [Image.open(file) for file in files], [file.parent.name for file in files]
+    for data in (tmp_path / "copy", in_memory):
+        with pytest.raises(InputError, match=f"learned all {len(files)}"):
+            otx.eval(load_weights=colour_run, test_data_roots=data)
+    with pytest.raises(InputError, match="learned these images"):
+        otx.calibrate(load_weights=colour_run, val_data_roots=tmp_path / "copy")
+    split = load_training_data(colours / "train", tmp_path / "copy")
+    train, val = ({item.source.read().tobytes() for item in split.subsets[name]} for name in ("train", "val"))
+    assert val and not train & val
+
+
+def test_a_class_that_the_model_lacks_is_left_out_only_on_request(cli, colour_run, colours, tmp_path):
+    data = shutil.copytree(colours / "test", tmp_path / "misspelt")
+    (data / "grün").rename(data / "grun")
+    words = "--load-weights", colour_run.weights, "--test-data-roots", data
+    cli("eval", *words).assert_refused("'grun'", "Did you mean 'grün'", "--skip-unknown-classes")
+    cli("calibrate", *words[:2], "--val-data-roots", data).assert_refused("--skip-unknown-classes")
+    cli("compare", colour_run.weights, *words[1:]).assert_refused("--skip-unknown-classes")
+    kept = len([file for file in data.glob("*/*") if file.parent.name != "grun"])
+    assert f"Scored {kept} images" in cli("eval", *words, "--skip-unknown-classes").err
+
+
 def test_only_learned_images_cannot_score(cli, colour_run, colours):
     words = "--load-weights", colour_run.weights, "-o", "out"
     cli("eval", *words, "--test-data-roots", colours / "train").assert_refused("--include-training-images")
@@ -54,7 +83,7 @@ def test_only_learned_images_cannot_score(cli, colour_run, colours):
 def test_a_test_part_stays_aside_and_is_what_eval_scores(cli, train, draw, colours):
     train("--train-data-roots", draw(red=20, green=20), "--test-fraction", 0.25, "-o", "run")
     train("--train-data-roots", "photos", "--load-weights", "run", "-o", "again")
-    assert len(seen_by("run").set_aside) == 10 and seen_by("again").set_aside == seen_by("run").set_aside
+    assert seen_by("again").set_aside == seen_by("run").set_aside
     told = cli("eval", "--load-weights", "again", "--test-data-roots", "photos").err
     assert "Scored 10 images" in told and "chose the model" not in told
     assert cli("train", "--resume-from", "again").status == 0
@@ -80,7 +109,7 @@ def test_a_successor_validates_on_nothing_that_its_start_learned(train, draw):
     before, after = seen_by("run"), seen_by("again")
     assert before.validated <= after.validated and not before.learned & after.validated
     held_out = sum(fold["images"]["held_out"] for fold in read_json("again/metrics.json")["cross_validation"]["folds"])
-    assert held_out == 36 - len(before.learned)
+    assert held_out == 36 - read_json("run/metrics.json")["images"]["train"]
 
 
 def test_a_model_that_finds_a_rare_class_beats_one_that_never_answers_it():

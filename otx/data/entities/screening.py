@@ -76,6 +76,7 @@ def without_learned(
     items = item_of_each(list(truth.with_empty_annotations()), LabelSchemaEntity(), task)
     distinct = list(dict.fromkeys(filter(None, items)))
     hashed = dict(zip(distinct, with_digests(distinct), strict=True))
+    seen = seen.with_copies(hashed.values())
     is_meant = all(entity.subset is Subset.TRAINING for entity in truth) and image_ids(hashed.values()) <= seen.learned
     scored = set(images_to_score(list(hashed.values()), seen, include_training_images or is_meant).items)
     kept = [position for position, item in enumerate(items) if item is None or hashed[item] in scored]

@@ -2,12 +2,10 @@
 
 import csv
 import hashlib
-import io
 import re
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data.datumaro_calls import datumaro_warnings
-from otx.data.documents import is_set, label_name, mentions, peek, read_lines
+from otx.data.documents import is_set, label_name, mentions, other_fields, peek, read_lines
 from otx.data.files import child, files_in, files_under, subset_in
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, role_of, stored_values
 from otx.data.mask_pairs import alike_groups, are_flat, is_named_as_mask
@@ -42,6 +40,7 @@ from otx.runtime.files import write_bytes
 
 _CROWD_FLAGS = ("is_crowd", "is_group_of", "difficult", "ignored", "invalid")
 _OTHER_LAYERS = re.compile("annot|instance|semantic|semseg|panoptic|_parts_|depth|gtleft", re.IGNORECASE)
+_DOCUMENTS = r"\.(txt|csv|json|xml|datum|arrow|meta)$|-ubyte\.gz$|(^|/)(meta|train|test|\w*batch\w*)$"
 _LABELS = frozenset({Kind.LABELS})
 
 
@@ -108,28 +107,15 @@ def _cause(error: BaseException) -> str:
 
 
 def _refuse(name: str, error: Exception, findings: Findings, task: TaskType | None) -> Contents:
-    file = _file_being_read(error, findings.root)
     message = f"It cannot be read as {name}: {_cause(error)}. Correct or export it again."
-    findings.error(file or findings.root, "malformed annotation", message)
+    findings.error(findings.root, "malformed annotation", message)
     return Contents([])
-
-
-def _file_being_read(error: BaseException, root: Path) -> Path | None:
-    """Most of Datumaro's errors name no file, but the frame that raised one still holds it."""
-    while error.__cause__:
-        error = error.__cause__
-    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        for value in frame.f_locals.values():
-            if isinstance(value, io.IOBase) and str(getattr(value, "name", "")).startswith(str(root)):
-                return Path(getattr(value, "name", ""))
-    return None
 
 
 def _read(
     folder: Path, imported: _Imported, subset: str | None, is_first: bool, findings: Findings, task: TaskType | None
 ) -> Contents:
-    if is_first:
-        _reconcile(folder, imported, findings)
+    _reconcile(folder, imported, findings if is_first else replace(findings, problems=[]))
     kind = annotation_kind(task) if task else None
     samples = list(_samples(folder, imported.items[subset], imported, kind, findings))
     # These formats declare hundreds of classes, of which a task and a download have a few.
@@ -139,7 +125,7 @@ def _read(
 
 
 def _reconcile(folder: Path, imported: _Imported, findings: Findings) -> None:
-    """Report what Datumaro passed over, such as the second of a.jpg and a.png."""
+    """Datumaro does not say which files it has read, so masks and `_DOCUMENTS` count as used."""
     for fault in imported.faults:
         findings.error(folder, "malformed annotation", f"{fault} Correct or export it again.")
     for message in dict.fromkeys(imported.warnings):
@@ -147,9 +133,8 @@ def _reconcile(folder: Path, imported: _Imported, findings: Findings) -> None:
     read = {_file_of(item) for items in imported.items.values() for item in items}
     for group in alike_groups(file for file in files_under(folder) if file not in read):
         name = findings.relative(group[0])
-        if not (is_named_as_mask(name) or _OTHER_LAYERS.search(name) or are_flat(group)):
-            for image in group:
-                findings.warn(image, "image not in the annotations", "No annotation file covers it; left out.")
+        if is_named_as_mask(name) or _OTHER_LAYERS.search(name) or are_flat(group):
+            findings.use(*group)
 
 
 def _file_of(item: Any) -> Path | None:
@@ -214,12 +199,14 @@ def _describe(
         if number is not None and not 0 <= number < len(labels):
             raise Malformed(f"its class {number} is not among the {len(labels)} that are named")
         name = UNNAMED_CLASS if number is None else label_name(labels[number])
-        if form == "label":
+        findings.skip(sample.origin, *other_fields(each.attributes, {*_CROWD_FLAGS, "rotation"}))
+        if form == "label" and kind in (None, Kind.LABELS):
             # Open Images also lists the labels that were checked and are absent.
-            sample.tags += [name] * (kind in (None, Kind.LABELS) and each.attributes.get("score", 1) != 0)
-        elif form not in ("bbox", "polygon", "mask"):
-            findings.unusable(sample.origin, sample.image, form)
-        elif kind is not Kind.LABELS and not (form == "bbox" and each.group in outlined):
+            if each.attributes.get("score", 1) != 0:
+                sample.tags.append(name)
+        elif form not in ("bbox", "polygon", "mask") or kind is Kind.LABELS:
+            findings.skip(sample.origin, form)
+        elif not (form == "bbox" and each.group in outlined):
             if name == "DontCare" or role_of(name) == IGNORED_NAME:
                 name = IGNORE_LABEL
             if kind in (None, Kind.PIXELS) or role_of(name) != BACKGROUND_NAME:
@@ -312,4 +299,7 @@ _KNOWN = (
     ("datumaro_binary", SHAPE_KINDS | _LABELS, _has("annotations/*.datum"), None),
     ("arrow", SHAPE_KINDS | _LABELS, _has("datum-*.arrow"), None),
 )
-FORMATS = tuple(Format(name, kinds, partial(_find, name, is_here, task)) for name, kinds, is_here, task in _KNOWN)
+FORMATS = tuple(
+    Format(name, kinds, partial(_find, name, is_here, task), companions=_DOCUMENTS)
+    for name, kinds, is_here, task in _KNOWN
+)

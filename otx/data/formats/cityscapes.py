@@ -83,4 +83,4 @@ def _instances(
             yield Sample(sample.image, sample.origin, (values.shape[0], values.shape[1]), shapes=shapes)
 
 
-FORMAT = Format("cityscapes", SHAPE_KINDS, find)
+FORMAT = Format("cityscapes", SHAPE_KINDS, find, companions=r"_gt(fine|coarse)_[a-z]+\.(png|json)$")

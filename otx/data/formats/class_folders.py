@@ -1,7 +1,7 @@
 """A folder of images, or of video files, for each class."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,42 +10,35 @@ from otx.api.utils.image_files import UnreadableImage
 from otx.data.documents import label_name
 from otx.data.files import (
     IMAGE_FOLDERS,
-    SUBSETS,
+    OTHER_SUBSETS,
     files_in,
     files_under,
     folders_in,
     has_images,
+    inner_subset_of,
+    inner_subsets,
     subfolder,
     subset_in,
     subset_named,
-    subset_of,
 )
 from otx.data.mask_pairs import masks_among
 from otx.data.problems import Findings
 from otx.data.records import Contents, Format, Kind, Part, Sample
 from otx.data.videos import opened
 from otx.runtime.clips import Clip
-from otx.runtime.inputs import IMAGE_SUFFIXES, VIDEO_SUFFIXES, walk_files
+from otx.runtime.inputs import VIDEO_SUFFIXES
 
-_UNSUPPORTED_MEDIA = VIDEO_SUFFIXES | {".dng", ".cr2", ".nef", ".arw", ".dcm", ".jxl", ".exr", ".svg"}
-_NO_CLASS = re.compile(r"extra|data|predict(ions?)?|inference|eval(uation)?|dev|holdout", re.IGNORECASE)
+_NO_CLASS = re.compile(rf"extra|data|predict(ions?)?|inference|{OTHER_SUBSETS.pattern}", re.IGNORECASE)
 
 
 def _find_images(folder: Path, kind: Kind | None) -> list[Part]:
     classes = [sub for sub in _class_folders(folder) if has_images(sub)]
     if not classes or subfolder(folder, *IMAGE_FOLDERS[:2]):
         return []
-    # cat/train and cat/test, in place of train/cat and test/cat
-    divided = {subset_named(sub.name) for top in classes for sub in folders_in(top) if files_in(sub)} - {None}
-    if (
-        divided
-        and len(classes) > 1
-        and not subset_named(folder.name)
-        and all(subset_of(next(files_under(top)), top) for top in classes)
-    ):
-        read = partial(_read_images, folder)
-        return [Part(folder, name, partial(read, name), TaskType.CLASSIFICATION) for name in SUBSETS if name in divided]
-    return [Part(folder, None, partial(_read_images, folder, None), TaskType.CLASSIFICATION)]
+    subsets: Sequence[str | None] = inner_subsets(classes) if len(classes) > 1 and not subset_named(folder.name) else []
+    return [
+        Part(folder, name, partial(_read_images, folder, name), TaskType.CLASSIFICATION) for name in subsets or [None]
+    ]
 
 
 def _class_folders(folder: Path) -> list[Path]:
@@ -77,19 +70,9 @@ def _is_subset(name: str) -> bool:
 
 
 def _read_images(folder: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
-    classes = {sub: class_images(sub, findings) for sub in _class_folders(folder)}
-    if subset in (None, "train"):
-        for image in files_in(folder):
-            findings.warn(image, "image without a label", "It is in no class folder; left out.")
-        for sub in folders_in(folder):
-            if sub not in classes and has_images(sub):
-                findings.warn(
-                    sub, "folder not read", "Its name is not that of a class; left out. Rename it if it is one."
-                )
+    classes = {sub: list(files_under(sub)) for sub in _class_folders(folder)}
     if subset:
-        classes = {
-            sub: [file for file in own if (subset_of(file, sub) or "train") == subset] for sub, own in classes.items()
-        }
+        classes = {sub: [file for file in own if inner_subset_of(file, sub) == subset] for sub, own in classes.items()}
     masks = masks_among([image for images in classes.values() for image in images], folder)
     for mask in sorted(masks):
         findings.warn(mask, "mask among class folders", "It is the mask of another image; left out.")
@@ -100,16 +83,6 @@ def _read_images(folder: Path, subset: str | None, findings: Findings, task: Tas
         name = label_name(class_folder.name)
         samples += [Sample(image, image, tags=[name]) for image in images if image not in masks]
     return Contents(samples)
-
-
-def class_images(folder: Path, findings: Findings) -> list[Path]:
-    images = []
-    for file in walk_files(folder):
-        if file.suffix.lower() in IMAGE_SUFFIXES:
-            images.append(file)
-        elif file.suffix.lower() in _UNSUPPORTED_MEDIA:
-            findings.warn(file, "unsupported file type", "It is left out. Convert it to JPEG or PNG.")
-    return images
 
 
 def _find_videos(folder: Path, kind: Kind | None) -> list[Part]:
@@ -124,14 +97,10 @@ def _read_videos(folder: Path, findings: Findings, task: TaskType | None) -> Con
 
 
 def _video_samples(folder: Path, findings: Findings) -> Iterator[Sample]:
-    for video in files_in(folder, VIDEO_SUFFIXES):
-        findings.warn(video, "video without a label", "It is in no class folder; left out.")
     for class_folder in folders_in(folder):
         videos = list(files_under(class_folder, VIDEO_SUFFIXES))
         if not videos:
             findings.warn(class_folder, "empty class folder", "It holds no video.")
-        for image in files_under(class_folder):
-            findings.warn(image, "image among videos", "It is left out.")
         for video, video_source in zip(videos, opened(videos, findings), strict=True):
             clip = video_source if isinstance(video_source, UnreadableImage) else Clip.spanning(video_source)
             yield Sample(video, video, tags=[label_name(class_folder.name)], clip=clip)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.data.documents import is_set, label_name, matching, mentions, read_json, stated_size
+from otx.data.documents import (
+    check_one_subset,
+    is_set,
+    label_name,
+    matching,
+    mentions,
+    other_fields,
+    read_json,
+    stated_size,
+)
 from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, subfolder, subset_in, subset_named
 from otx.data.index_maps import IGNORED_NAME, stored_values
 from otx.data.objects import box_shape
@@ -27,6 +36,8 @@ _PREFERRED = {
     Kind.LABELS: ("labels",),
     Kind.PIXELS: ("panoptic", "stuff", "instances", ""),
 }
+_FIELDS = {"id", "image_id", "category_id", "bbox", "segmentation", "iscrowd", "area", "attributes", "num_keypoints"}
+_IMAGE_FIELDS = {"id", "file_name", "height", "width", "split", "subset"}
 _TASKS = {"panoptic": TaskType.SEGMENTATION, "stuff": TaskType.SEGMENTATION, "labels": TaskType.CLASSIFICATION}
 
 
@@ -77,7 +88,7 @@ def _purpose(file: Path) -> str:
 
 def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
     kind = TASK_KINDS[task] if task else None
-    document = read_json(file, partial(_compacted, kind not in (None, Kind.BOXES)))
+    document = read_json(file, partial(_compacted, kind not in (None, Kind.BOXES), partial(findings.skip, file)))
     if not isinstance(document, dict):
         raise Malformed("it is a list, as a model's results are, and not a dataset with images and categories")
     categories = sorted(document["categories"], key=lambda category: _order(_key(category["id"])))
@@ -90,13 +101,15 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
     if rows and all(_is_crowd_mask(row) for listed in rows.values() for row in listed):
         # Datumaro, too, marks each mask as a crowd. A set of nothing but crowds would hold nothing to learn.
         rows.update({key: [row._replace(crowd=0) for row in listed] for key, listed in rows.items()})
-    used = {_key(row.category) for listed in rows.values() for row in listed if isinstance(row, _Row)}
+    used = set(map(_key, {row.category for listed in rows.values() for row in listed if isinstance(row, _Row)}))
     if not names and used == {None}:  # VIA names no classes
         names[None] = UNNAMED_CLASS
     # Roboflow lists the project as a category, the parent of the real ones.
     parents = {category.get("supercategory") for category in categories}
     projects = {_key(c["id"]) for c in categories if c.get("supercategory") == "none" and c["name"] in parents}
     labels = [name for key, name in names.items() if key in used or key not in projects]
+    findings.skip(file, *("supercategory" for _ in parents - {None, "", "none", *names.values()}))
+    check_one_subset(image.get("split") or image.get("subset") for image in document["images"])
     return Contents(_samples(folder, file, document["images"], rows, names, kind, findings), labels)
 
 
@@ -118,6 +131,7 @@ def _samples(
                 raise Malformed(f"its id {key} is used twice")
             seen.add(key)
             listed = rows.pop(key, ())
+            findings.skip(file, *other_fields(image, _IMAGE_FIELDS))
             if path := finder.find(image["file_name"], file):
                 sample = Sample(path, file, stated_size(image.get("height"), image.get("width")))
                 for row in listed:
@@ -126,14 +140,13 @@ def _samples(
     for key, listed in rows.items():
         message = f"{len(listed)} annotations name the image id {key}, which the file does not list; dropped."
         findings.warn(file, "annotation without an image", message)
-    finder.report_unlisted(file)
 
 
 def _add(sample: Sample, row: Any, names: dict[Any, str], kind: Kind | None, findings: Findings) -> None:
     try:
         if not isinstance(row, _Row):
-            _add_panoptic(sample, row, names, kind)
-        elif (name := names.get(_key(row.category))) is None:
+            findings.use(_add_panoptic(sample, row, names, kind))
+        elif (name := names.get(row.category) or names.get(_key(row.category))) is None:
             if row.category is None:
                 raise Malformed("it has no class, since it lacks a category_id")
             raise Malformed(f"its category_id {row.category} is not among the categories")
@@ -169,7 +182,7 @@ def _polygons(segmentation: Any) -> list[Any]:
     polygons = [np.asarray(part, np.float32) for part in parts if len(part)]
     if any(polygon.size % 2 for polygon in polygons):
         raise Malformed("a polygon has an odd number of coordinates")
-    return polygons
+    return [polygon for polygon in polygons if polygon.size > 4]  # some tools repeat a box as two corners
 
 
 def checked_rle(counts: Any, height: Any, width: Any) -> Rle:
@@ -181,33 +194,38 @@ def checked_rle(counts: Any, height: Any, width: Any) -> Rle:
     return masks.from_runs(runs.tolist(), height, width)
 
 
-def _add_panoptic(sample: Sample, row: dict[str, Any], names: dict[Any, str], kind: Kind | None) -> None:
+def _add_panoptic(sample: Sample, row: dict[str, Any], names: dict[Any, str], kind: Kind | None) -> Path:
     file = sample.origin.with_suffix("") / Path(row["file_name"]).name
     # A segment's id is red + 256 green + 65536 blue.
     segments = {int.from_bytes(int(s["id"]).to_bytes(3, "little")): s for s in row["segments_info"]}
     classes = {colour: names[_key(segment["category_id"])] for colour, segment in segments.items()}
     if kind is Kind.PIXELS:
         sample.mask, sample.legend = file, Legend(colours={0: IGNORED_NAME} | classes)
-        return
+        return file
     values = stored_values(file)
     for colour, segment in segments.items():
         crowd = bool(segment.get("iscrowd"))
         sample.shapes.append(Shape(classes[colour], mask=masks.encode(values == colour), crowd=crowd))
+    return file
 
 
-def _compacted(keep_outlines: bool, entry: dict[str, Any]) -> Any:
+def _compacted(keep_outlines: bool, skip: Callable[..., None], entry: dict[str, Any]) -> Any:
     if "image_id" not in entry or "segments_info" in entry or "file_name" in entry:
         return entry
+    if not entry.keys() <= _FIELDS:
+        skip(*other_fields(entry, _FIELDS))
     box, segmentation = entry.get("bbox"), entry.get("segmentation")
     if segmentation and isinstance(segmentation, list):
         try:  # with a box present, keeping one point is enough to record that there was an outline
-            segmentation = _polygons(segmentation) if keep_outlines or not box else _SOME_OUTLINE * any(segmentation)
+            is_plain = box and isinstance(segmentation[0], list) and len(segmentation[0]) > 4
+            segmentation = _SOME_OUTLINE if is_plain and not keep_outlines else _polygons(segmentation)
         except MALFORMED:
             segmentation = tuple(segmentation)  # reported with its image later
     box = tuple(box) if isinstance(box, list) else box
     crowd, rotation = entry.get("iscrowd"), 0
     if isinstance(attributes := entry.get("attributes"), dict):
         rotation = attributes.get("rotation") or 0
+        skip(*other_fields(attributes, {"rotation"}))
         if "occluded" in attributes and isinstance(segmentation, dict):
             crowd = 0  # CVAT, which alone writes `occluded`, calls every brush mask a crowd
     return _Row(
@@ -215,7 +233,7 @@ def _compacted(keep_outlines: bool, entry: dict[str, Any]) -> Any:
     )
 
 
-_SOME_OUTLINE = (np.zeros(2, np.float32),)
+_SOME_OUTLINE = (np.zeros(6, np.float32),)
 
 
 def _key(identifier: Any) -> Any:

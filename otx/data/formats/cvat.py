@@ -11,7 +11,7 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import MAX_PIXELS
-from otx.data.documents import label_name, matching, read_xml, stated_size
+from otx.data.documents import label_name, matching, other_fields, read_xml, stated_size
 from otx.data.files import ImageFinder, files_in, subfolder, subset_in
 from otx.data.objects import box_shape, ellipse_outline, joined, turned
 from otx.data.problems import Findings, Malformed
@@ -33,6 +33,7 @@ def read(folder: Path, file: Path, subset: str | None, findings: Findings, task:
     root = read_xml(file)
     names = [label_name(name.text) for name in root.findall("meta/*/labels/label/name")]
     finder = ImageFinder(folder, subset, findings)
+    findings.skip(file, *(each.tag for each in root if each.tag not in ("version", "meta", "image")))
 
     def own(tag: str) -> list[Element]:
         return [e for e in root.findall(tag) if (subset_in(file.stem) or subset_in(e.get("subset", ""))) == subset]
@@ -44,7 +45,6 @@ def read(folder: Path, file: Path, subset: str | None, findings: Findings, task:
                     sample = Sample(path, file, stated_size(image.get("height"), image.get("width")))
                     _describe(sample, image, findings)
                     yield sample
-        finder.report_unlisted(file)
 
     return Contents(samples(), names)
 
@@ -71,8 +71,10 @@ def _describe(sample: Sample, image: Element, findings: Findings) -> None:
     grouped = []
     for element in sorted(image, key=lambda element: int(element.get("z_order", 0))):
         label = element.get("label", "").strip()
+        attributes = {each.get("name", ""): each.text for each in element.findall("attribute")}
+        findings.skip(sample.origin, *other_fields(attributes | {"occluded": element.get("occluded")}, set()))
         if not label or element.tag not in ("tag", "box", "polygon", "ellipse", "mask"):
-            findings.unusable(sample.origin, sample.image, element.tag + " without a label" * (not label))
+            findings.skip(sample.origin, element.tag + " without a label" * (not label))
         elif element.tag == "tag":
             sample.tags.append(label_name(label))
         else:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.data.documents import is_set, label_name, matching, read_json, stated_size
+from otx.data.documents import is_set, label_name, matching, other_fields, read_json, stated_size
 from otx.data.files import ImageFinder, files_in, subfolder, subset_in
 from otx.data.formats.coco import checked_rle
 from otx.data.objects import box_outline, box_shape, ellipse_outline, turned
 from otx.data.problems import Findings, Malformed
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+
+_FIELDS = {"is_crowd", "difficult", "rotation"}
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
@@ -46,20 +48,21 @@ def _samples(folder: Path, file: Path, items: Any, names: list[str], findings: F
             image = item.get("image") or item.get("media") or {}
             if path := finder.find(image.get("path") or str(item["id"]), file):
                 sample = Sample(path, file, stated_size(*image.get("size") or (0, 0)))
+                findings.skip(file, *other_fields(item.get("attr") or {}, {"frame"}))
                 for annotation in item.get("annotations") or ():
                     _add(sample, annotation, names, findings)
                 yield sample
-    finder.report_unlisted(file)
 
 
 def _add(sample: Sample, annotation: dict[str, Any], names: list[str], findings: Findings) -> None:
     form, number = annotation["type"], annotation.get("label_id")
     if number is None or form not in ("label", "bbox", "rotated_bbox", "polygon", "ellipse", "mask"):
-        findings.unusable(sample.origin, sample.image, form + " without a label" * (number is None))
+        findings.skip(sample.origin, form + " without a label" * (number is None))
         return
     if not 0 <= int(number) < len(names):
         raise Malformed(f"its label_id {number} is not among the {len(names)} labels")
     name, attributes = names[int(number)], annotation.get("attributes") or {}
+    findings.skip(sample.origin, *other_fields(attributes, _FIELDS))
     shape = Shape(name, crowd=is_set(attributes.get("is_crowd")) or is_set(attributes.get("difficult")))
     angle = float(attributes.get("rotation") or 0)
     if form == "label":

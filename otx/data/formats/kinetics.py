@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
-from otx.data.documents import label_name, mentions, read_json, read_table
+from otx.data.documents import check_one_subset, label_name, mentions, read_json, read_table
 from otx.data.files import files_in, files_under, folded, subfolder, subset_in, subset_named
 from otx.data.problems import Findings, Malformed
 from otx.data.records import Contents, Format, Kind, Part, Sample
@@ -44,6 +44,7 @@ def _subset(file: Path) -> str | None:
 
 
 def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
+    findings.use(file.with_suffix(".json"))
     return Contents(_samples(folder, file, findings))
 
 
@@ -100,6 +101,7 @@ def _rows(file: Path, findings: Findings) -> Iterator[_Row]:
                 yield _row(video, entry["annotations"]["label"], *entry["annotations"]["segment"])
         return
     header, lines = read_table(file, "youtube")
+    check_one_subset(dict(zip(map(str.lower, header), cells, strict=False)).get("split") for _, cells in lines)
     for number, cells in lines:
         with findings.parsing(file, f"Line {number}"):
             row = {name.lower().replace(" ", "_"): cell for name, cell in zip(header, cells, strict=False)}

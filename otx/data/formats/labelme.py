@@ -14,7 +14,17 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data import files
-from otx.data.documents import first_mentions, is_set, label_name, mentions, read_json, read_xml, stated_size, text_of
+from otx.data.documents import (
+    first_mentions,
+    is_set,
+    label_name,
+    mentions,
+    other_fields,
+    read_json,
+    read_xml,
+    stated_size,
+    text_of,
+)
 from otx.data.files import IMAGE_FOLDERS, files_in, files_under, subfolder
 from otx.data.index_maps import stored_values
 from otx.data.objects import box_shape, ellipse_outline, joined
@@ -24,6 +34,8 @@ from otx.runtime import masks
 
 _SUFFIXES = {".json", ".xml"}
 _MARK = r'"shapes"\s*:|<imagesize>|<pt>|<segm>'
+_FIELDS = {"label", "points", "group_id", "shape_type", "mask", "difficult", "direction", "flags"}
+_XML_FIELDS = {"name", "deleted", "verified", "type", "polygon", "segm", "parts"}
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
@@ -62,6 +74,7 @@ def _labelled(
             continue
         for sample in files.described_samples([(image, file)], describe, findings):
             if IGNORE_LABEL in sample.tags:
+                findings.use(file)
                 findings.warn(image, "image flagged to ignore", f"It has the flag {IGNORE_LABEL}; left out.")
             else:
                 yield sample
@@ -74,10 +87,11 @@ def _describe_json(sample: Sample, findings: Findings) -> None:
     grouped = []
     for position, entry in enumerate(document["shapes"], 1):
         with findings.parsing(sample.origin, f"Shape {position}"):
+            findings.skip(sample.origin, *other_fields(entry | (entry.get("flags") or {}), _FIELDS))
             if shape := _json_shape(entry, sample.size):
                 grouped.append((entry.get("group_id"), shape._replace(crowd=is_set(entry.get("difficult")))))
             else:
-                findings.unusable(sample.origin, sample.image, entry["shape_type"])
+                findings.skip(sample.origin, entry["shape_type"])
     sample.shapes = joined(grouped)
 
 
@@ -107,9 +121,10 @@ def _describe_xml(sample: Sample, mask_folder: Path, findings: Findings) -> None
             continue
         with findings.parsing(sample.origin, f"Object {position}"):
             name = label_name(element.findtext("name"))
+            findings.skip(sample.origin, *other_fields(element, _XML_FIELDS))
             if element.find("segm") is not None:
-                mask = stored_values(mask_folder / Path(text_of(element, "segm/mask")).name)
-                sample.shapes.append(Shape(name, mask=masks.encode(mask)))
+                findings.use(mask := mask_folder / Path(text_of(element, "segm/mask")).name)
+                sample.shapes.append(Shape(name, mask=masks.encode(stored_values(mask))))
             else:
                 points = [[float(text_of(point, axis)) for axis in "xy"] for point in element.findall("polygon/pt")]
                 rotation = re.search(r"\brotation=([-\d.]+)", element.findtext("attributes", ""))  # from CVAT
@@ -124,4 +139,4 @@ def _is_box(element: Element) -> bool:
     return element.findtext("type", "").strip() == "bounding_box"
 
 
-FORMAT = Format("label_me", SHAPE_KINDS | {Kind.LABELS}, find)
+FORMAT = Format("label_me", SHAPE_KINDS | {Kind.LABELS}, find, companions="(^|/)scribbles/")

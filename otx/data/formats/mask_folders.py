@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
-from otx.data.documents import label_name, read_json, read_lines, read_table
+from otx.data.documents import label_name, mentions, read_json, read_lines, read_table
 from otx.data.files import (
     IMAGE_FOLDERS,
     beside,
+    child,
+    files_in,
     files_under,
-    folders_in,
     has_images,
     outside_test,
     subfolder,
-    subset_named,
     subset_of,
     subset_pairs,
 )
@@ -50,9 +50,6 @@ def _find_by_name(folder: Path, kind: Kind | None) -> list[Part]:
 
 def _read(folder: Path, images: Path, masks: Path | None, findings: Findings, task: TaskType | None) -> Contents:
     legend = find_legend(folder, findings)
-    for other in folders_in(folder) if subset_named(images.name) in (None, "train") else ():
-        if masks and not any(path.is_relative_to(other) for path in (images, masks)) and has_images(other):
-            findings.warn(other, "folder not read", f"The masks are those in {findings.name(masks)}; left out.")
     samples = paired_samples(list(files_under(images)), list(files_under(masks)), folder, legend, findings)
     return Contents(samples, legend_labels(legend))
 
@@ -83,6 +80,19 @@ def _read_subset(folder: Path, subset: str | None, findings: Findings, task: Tas
     return Contents(paired_samples(own, sorted(masks), folder, legend, findings), legend_labels(legend))
 
 
+def _find_roboflows(folder: Path, kind: Kind | None) -> list[Part]:
+    file = child(folder, "_classes.csv")
+    is_legend = file is not None and mentions(file, "pixel value")
+    return [Part(file, None, partial(_read_roboflows, file), TaskType.SEGMENTATION)] if file and is_legend else []
+
+
+def _read_roboflows(file: Path, findings: Findings, task: TaskType | None) -> Contents:
+    legend = Legend({int(row[0]): label_name(row[1]) for _, row in read_table(file, "pixel value")[1]})
+    masks = [image for image in files_in(file.parent) if image.stem.lower().endswith("_mask")]
+    images = sorted(set(files_in(file.parent)) - set(masks))
+    return Contents(paired_samples(images, masks, file.parent, legend, findings), legend_labels(legend))
+
+
 def paired_samples(
     images: Sequence[Path], masks: Sequence[Path], root: Path, legend: Legend | None, findings: Findings
 ) -> Iterator[Sample]:
@@ -101,6 +111,7 @@ def paired_samples(
 
 def _with_objects(image: Path, masks: Sequence[Path], findings: Findings) -> Sample:
     sample = Sample(image, masks[0])
+    findings.use(*masks)
     # a_mask.png and a_mask_1.png count objects; a_road.png and a_water.png would name classes.
     kinds = {
         (mask.parent, re.sub(r"[\W\d_]", "", mask.stem) if mask.stem.startswith(image.stem) else "") for mask in masks
@@ -135,6 +146,7 @@ def legend_labels(legend: Legend | None) -> list[str]:
 
 def find_legend(folder: Path, findings: Findings) -> Legend | None:
     if file := beside(folder, *_LEGEND_FILES):
+        findings.use(file)
         with findings.parsing(file):
             return {".json": _json_legend, ".csv": _table_legend}.get(file.suffix.lower(), _text_legend)(file)
     return None
@@ -184,4 +196,5 @@ def _legend(names: dict[int, str], colours: dict[int, str]) -> Legend:
 
 
 BY_NAME = Format("common_semantic_segmentation", frozenset({Kind.PIXELS, Kind.INSTANCES}), _find_by_name)
+ROBOFLOW = Format("roboflow_masks", frozenset({Kind.PIXELS}), _find_roboflows)
 BY_CONTENT = Format(BY_NAME.name, BY_NAME.kinds, _find_by_content, is_loose=True)

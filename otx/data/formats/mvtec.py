@@ -3,19 +3,27 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
-from otx.data.files import files_in, files_under, folders_in, has_images, outside_test, subfolder, subset_named
-from otx.data.formats.class_folders import class_images, is_unlabelled
+from otx.data.files import (
+    files_in,
+    files_under,
+    folders_in,
+    has_images,
+    inner_subset_of,
+    inner_subsets,
+    outside_test,
+    subfolder,
+    subset_named,
+)
+from otx.data.formats.class_folders import is_unlabelled
 from otx.data.mask_pairs import Pairing, are_photos, is_named_as_mask, masks_among, pair_masks, sampled, texture
 from otx.data.problems import Findings
 from otx.data.records import ANOMALOUS, NORMAL, Contents, Format, Kind, Part, Sample
+from otx.data.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 
-_GOOD = re.compile(
-    r"(mt|train|test)?(good|normal|nominal|ok|pass|free|flawless|healthy|intact|(defect|anomaly|fault)free"
-    r"|(no|non|not|without)(defects?|defective|anomaly|anomalous))(images?|imgs|parts|samples|front|train|test)?"
-)
 _MASKS = re.compile(r"(.*[ _-])?(masks?|gt|ground[ _-]?truth)|annotations|labels", re.IGNORECASE)
 _DEEPEST = 2  # VisA has Data/Images/Normal
 
@@ -28,7 +36,7 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
     homes = _homes(folder, _DEEPEST)
     home = homes[0] if len(homes) == 1 else folder
     if kind is Kind.ANOMALY:
-        is_bare = in_dataset or bool(files_in(folder))
+        is_bare = in_dataset or bool(files_in(folder)) or any(stated_verdict(sub.name) for sub in folders_in(folder))
         recognised = (is_bare and not homes) or homes == [folder] or (home != folder and _has_defect_masks(dataset))
     else:  # folders named good and bad may be two ordinary classes
         training = next((sub for sub in folders_in(dataset) if subset_named(sub.name) == "train"), folder)
@@ -39,11 +47,9 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
             recognised = bool(folders_in(folder)) and (only_good or _mirrors_defects(folder, dataset))
     if not recognised:
         return []
-    return [Part(folder, None, partial(_read, folder, home, dataset), TaskType.ANOMALY_CLASSIFICATION)]
-
-
-def is_good_name(name: str) -> bool:
-    return _GOOD.fullmatch(re.sub("[^a-z]", "", name.lower())) is not None
+    subsets: Sequence[str | None] = inner_subsets(list(filter(_is_good, folders_in(home)))) if homes else []
+    read = partial(_read, folder, home, dataset)
+    return [Part(folder, name, partial(read, name), TaskType.ANOMALY_CLASSIFICATION) for name in subsets or [None]]
 
 
 def _is_good(folder: Path) -> bool:
@@ -88,32 +94,23 @@ def _by_verdict(images: Sequence[Path], dataset: Path) -> tuple[list[Path], list
     return [image for image in images if image.parent in good], [image for image in images if image.parent not in good]
 
 
-def _read(folder: Path, home: Path, dataset: Path, findings: Findings, task: TaskType | None) -> Contents:
-    files = class_images(folder, findings)
+def _read(
+    folder: Path, home: Path, dataset: Path, subset: str | None, findings: Findings, task: TaskType | None
+) -> Contents:
+    files = list(files_under(folder))
     if all(image.parent.parent == home and _is_good(image.parent) for image in files):
         masks = masks_among(files, dataset)  # blank ones can lie among the good images
     else:
         masks = _masks(folder, dataset)
-    by_folder = _by_folder([file for file in files if file not in masks], home, findings)
-    loose = by_folder.pop(None, [])
-    good = [sub for sub in by_folder if sub and _is_good(sub)]
-    pairing = _pairing(masks, folder, dataset)
-    names_good = any(map(_is_good, (sub for top in (home, *folders_in(dataset)) for sub in folders_in(top))))
-    if not names_good and any(image in pairing.masks for images in by_folder.values() for image in images):
-        mirrored = {part for mask in masks for part in mask.parent.relative_to(dataset).parts}
-        if any(sub and sub.name in mirrored for sub in by_folder):
-            good = [sub for sub in by_folder if sub and sub.name not in mirrored]
-        for sub in good:
-            findings.warn(sub, "folder taken as good", "There is no folder named good, and this one has no masks.")
-
-    samples = [Sample(image, image, tags=[NORMAL]) for sub in good for image in by_folder.pop(sub)]
-    samples += _loose_samples(loose, pairing, folder, bool(good), findings)
-    defects = [image for images in by_folder.values() for image in images]
+    findings.use(*masks)
+    pairing, images = _pairing(masks, folder, dataset), [file for file in files if file not in masks]
+    images = [image for image in images if not subset or inner_subset_of(image, folder) == subset]
+    samples = list(_judged_samples(images, pairing, folder, home, dataset, findings))
+    defects = [sample.image for sample in samples if sample.tags == [ANOMALOUS]]
     needs_masks = bool(task and task.is_local)
     if defects and needs_masks and not masks:
         findings.warn(folder, "no masks", "There are no masks of the defects, so only whole images are scored.")
     for image in defects:
-        samples.append(_defect(image, pairing))
         if masks and image not in pairing.masks:
             record = findings.error if needs_masks else findings.warn
             record(image, "missing mask", _why_no_mask(image, pairing, masks, findings))
@@ -123,16 +120,33 @@ def _read(folder: Path, home: Path, dataset: Path, findings: Findings, task: Tas
     return Contents(samples)
 
 
-def _by_folder(images: Sequence[Path], home: Path, findings: Findings) -> dict[Path | None, list[Path]]:
-    """The images of each folder in `home`, and under None those in none."""
-    by_folder: dict[Path | None, list[Path]] = {}
-    for image in images:
-        is_sorted = home in image.parent.parents
-        by_folder.setdefault(home / image.relative_to(home).parts[0] if is_sorted else None, []).append(image)
-    for sub in filter(is_unlabelled, folders_in(home)):
-        if by_folder.pop(sub, None):
-            findings.warn(sub, "folder not read", "Its images have no label; left out.")
-    return by_folder
+def _judged_samples(
+    images: Sequence[Path], pairing: Pairing, folder: Path, home: Path, dataset: Path, findings: Findings
+) -> Iterator[Sample]:
+    """The good images, and then the defects. Those that it leaves out are reported by `accounting`."""
+    by_names: dict[tuple[str, ...], list[Path]] = {}
+    for parent, group in groupby(images, lambda image: image.parent):
+        by_names.setdefault(parent.relative_to(home).parts if home in parent.parents else (), []).extend(group)
+    loose = by_names.pop((), [])
+    has_good = any(_is_good(sub) for top in (home, *folders_in(dataset)) for sub in folders_in(top))
+    unmasked = [names for names, own in by_names.items() if pairing.masks.keys().isdisjoint(own)]
+    for names in sorted(by_names, key=lambda names: judge(names, has_good) != NORMAL):
+        own, verdict = by_names[names], judge(names, has_good or names not in unmasked)
+        if is_unlabelled(home / names[0]):
+            continue
+        if verdict == ANOMALOUS:
+            findings.skip(own[0].parent, *["kind of defect"] * len(own) * (not stated_verdict(names[0])))
+            yield from (_defect(image, pairing) for image in own)
+        elif verdict:
+            yield from (Sample(image, image, tags=[NORMAL]) for image in own)
+        elif not has_good and unmasked == [names] and len(by_names) > 1:
+            findings.warn(own[0].parent, "folder taken as good", "No folder is named good, and only this has no masks.")
+            yield from (Sample(image, image, tags=[NORMAL], is_presumed_good=True) for image in own)
+        else:
+            findings.use(*own)
+            findings.error(own[0].parent, "unclear verdict", f"By its name, {unclear_verdict('folder')}")
+    if not any(map(_is_good, folders_in(home))):
+        yield from _loose_samples(loose, pairing, folder, findings)
 
 
 def _masks(folder: Path, dataset: Path) -> set[Path]:
@@ -158,19 +172,18 @@ def _pairing(masks: set[Path], folder: Path, dataset: Path) -> Pairing:
     return pair_masks(defective, sorted(masks), dataset, good)
 
 
-def _loose_samples(
-    images: Sequence[Path], pairing: Pairing, folder: Path, has_good: bool, findings: Findings
-) -> Iterator[Sample]:
-    """Images in neither a good nor a defect folder: their masks tell, or else they are the good ones to learn from."""
-    is_unlabelled_test = subset_named(folder.name) == "test" and folder != findings.root
+def _loose_samples(images: Sequence[Path], pairing: Pairing, folder: Path, findings: Findings) -> Iterator[Sample]:
+    """Images in no folder of a verdict: their masks tell, or the name of the folder that was given."""
+    verdict = stated_verdict(folder.name) or (NORMAL if _is_good(folder.parent) else None)
+    is_held_out = subset_named(folder.name) in ("val", "test") and folder != findings.root
     for image in images:
-        if image in pairing.masks and not has_good:
+        if image in pairing.masks:
             is_blank = all(each and each.is_blank for each in map(texture, pairing.masks[image]))
             yield Sample(image, image, tags=[NORMAL]) if is_blank else _defect(image, pairing)
-        elif has_good or is_unlabelled_test:
+        elif is_held_out:
             findings.warn(image, "image without a label", "It is in neither a good nor a defect folder; left out.")
         else:
-            yield Sample(image, image, tags=[NORMAL])
+            yield Sample(image, image, tags=[verdict or NORMAL], is_presumed_good=not verdict)
 
 
 def _defect(image: Path, pairing: Pairing) -> Sample:
@@ -189,4 +202,4 @@ def _why_no_mask(image: Path, pairing: Pairing, masks: set[Path], findings: Find
     return f"Its mask {expected} is missing. Add it or remove the image."
 
 
-FORMAT = Format("mvtec", frozenset({Kind.ANOMALY}), find)
+FORMAT = Format("mvtec", frozenset({Kind.ANOMALY}), find, companions=rf"(^|/)({_MASKS.pattern})/.*\.png$")

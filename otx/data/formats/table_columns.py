@@ -1,18 +1,20 @@
-"""What the columns of a label table mean, by their headers and their first rows."""
+"""What the columns of a label table mean, by their headers and their values."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from otx.data.documents import parse_table, read_lines
-from otx.data.files import subset_named
+from otx.data.documents import key_of, parse_table, read_lines
+from otx.data.files import OTHER_SUBSETS, subset_named
+from otx.data.formats.json_tables import STUDIO_COLUMN, flatten, read_records
 from otx.data.problems import Malformed
 from otx.runtime.inputs import IMAGE_SUFFIXES
 
 Row = list[str]
 
-MARKS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
+MARKS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no", ""), False)
 
 # Headers in lower case, without spaces or signs, in order of preference.
 _IMAGE = (
@@ -22,10 +24,16 @@ _IMAGE = (
 )
 _LABEL = (
     *("labelname", "classname", "categoryname", "label", "labels", "class", "classes", "category", "categories"),
-    *("tags", "tag", "breed", "species", "diagnosis", "dx", "target", "choice", "defect", "defecttype", "type"),
-    *("level", "grade", "classid", "labelid", "categoryid", "classindex"),
+    *("truelabel", "trueclass", "groundtruth", "truth", "gt", "classid", "labelid", "categoryid", "classindex"),
 )
-_SPLIT = ("split", "subset", "set", "dataset", "partition", "usage")
+_KIND_OF_LABEL = (
+    *("tags", "tag", "breed", "species", "diagnosis", "dx", "target", "choice", "defect", "defecttype", "type"),
+    *("level", "grade", "actual"),
+)
+_SPLIT = ("split", "subset", "datasplit", "splitname", "partition")
+_MAYBE_SPLIT = ("set", "dataset", "usage", "phase", "stage", "mode", "fold")
+_SPLIT_FLAG = re.compile("(?:is|in|for)?(train|val|test)(id|idation|ing)?(set)?")
+_SUBSETS = {"dev": "val", "devel": "val", "development": "val", "publictest": "val", "privatetest": "test"}
 _CORNERS = ("xmin ymin xmax ymax", "x1 y1 x2 y2", "left top right bottom", "xtl ytl xbr ybr", "minx miny maxx maxy")
 _CENTRES = ("xcenter ycenter", "xcentre ycentre", "centerx centery", "cx cy", "xc yc")
 _ORIGINS = ("x y", "left top", "xmin ymin")
@@ -35,8 +43,10 @@ _GEOMETRY = re.compile(
 )
 _NO_LABEL = re.compile(
     r"|unnamed\d*|index|.*(id|url|date|time|size|width|height|group|patient|fold|source|caption|text|note|comment"
-    r"|author|licen[cs]e|hash|score|valid|train|test)s?"
+    r"|author|licen[cs]e|hash|score|confidence|description|captured|(?:cre|upd)atedat|annotator|area|split)s?"
+    r"|occluded|truncated|pose|track|keyframe|colou?r|supercategory|kindofdefect|(file)?name|path|isbbox|metadata"
 )
+_PREDICTED = re.compile("(y|model)?(pred|guess).*|.*(pred|predicted|prediction)s?")
 _LIKE_LABEL = re.compile("class|label|categor|^cls$")
 _IMAGE_NAME = re.compile(rf"\w({'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?!\w)", re.IGNORECASE)
 _LISTED = re.compile(r'"?(.+?\.\w{3,4})"?\s+(\S.*)')
@@ -53,28 +63,36 @@ class Columns:
     box: Sequence[int] = ()  # four columns, or one that holds four numbers
     box_form: str = ""  # "corners", "centre" or "origin"; the last two with width and height
     size: Sequence[int] = ()  # the image's height and width
-    split: int | None = None
+    split: Sequence[int] = ()  # one column that names the subset, or flags such as is_valid
     ignored: int | None = None
     is_guessed: bool = False  # the header does not say that the column holds labels
+
+    @property
+    def used(self) -> set[int | None]:
+        return {self.image, self.label, self.ignored, *self.marks, *self.box, *self.size, *self.split}
 
     @property
     def is_labelled(self) -> bool:
         return self.label is not None or bool(self.marks or self.box)
 
 
-def key_of(header: str) -> str:
-    return re.sub(r"[\W_]", "", header.lower())
+def carries_no_label(name: str) -> bool:
+    """Whether a column or a field is known to hold only facts such as ids, dates and scores."""
+    return _NO_LABEL.fullmatch(key_of(name)) is not None
 
 
-def read_rows(file: Path, most: int | None = None) -> tuple[Row, list[tuple[int, Row]]]:
+def read_rows(file: Path) -> tuple[Row, list[tuple[int, Row]]]:
     """The header, made up if there is none, and the numbered rows. Titles above the header are passed over."""
-    lines = read_lines(file, keep_tabs=True)[:most]
+    if file.suffix.lower() not in (".csv", ".tsv", ".txt"):
+        return flatten(read_records(file))
+    lines = read_lines(file, is_table=file.suffix.lower() != ".txt")
     if not lines:
         raise Malformed("it is empty")
     if file.suffix.lower() == ".txt":  # Caffe's lists: a path, a space and a label
         matches = [(number, _LISTED.fullmatch(line.strip())) for number, line in lines]
         return ["image", "label"], [(number, list(match.groups()) if match else []) for number, match in matches]
-    start = next((at for at, (_, line) in enumerate(lines[:_TITLE_LINES]) if _is_header_or_row(line)), 0)
+    starts = [at for at, (_, line) in enumerate(lines[:_TITLE_LINES]) if _is_header_or_row(line)]
+    start = next((at for at in starts if not lines[at][1].startswith("#")), 0)
     if (
         start
         and _IMAGE_NAME.search(lines[start][1])
@@ -82,6 +100,8 @@ def read_rows(file: Path, most: int | None = None) -> tuple[Row, list[tuple[int,
     ):
         start -= 1
     header, rows = parse_table(lines[start:])
+    if STUDIO_COLUMN in header:
+        return flatten((number, dict(zip(header, row, strict=False))) for number, row in rows)
     if not any(map(_IMAGE_NAME.search, header)):
         return header, rows
     names = {2: ["image", "label"], 6: ["image", "xmin", "ymin", "xmax", "ymax", "label"]}  # the second is RetinaNet's
@@ -101,46 +121,90 @@ def _is_header_or_row(line: str) -> bool:
 def find_columns(header: Row, rows: Sequence[Row], is_image: Callable[[str], bool]) -> Columns | None:
     """None for a table that names no images, or whose annotations are of a kind that cannot be read."""
     keys = [key_of(name) for name in header]
-
-    def values(column: int) -> list[str]:
-        return [row[column] for row in rows if column < len(row) and row[column]]
-
-    def named(names: Sequence[str]) -> list[int]:
-        return [keys.index(name) for name in names if name in keys]
-
-    by_suffix = [at for at in (*named(_IMAGE), *range(len(keys))) if any(map(_IMAGE_NAME.search, values(at)[:5]))]
-    by_stem = (at for at in (*named(_IMAGE), 0) if 2 * sum(map(is_image, values(at))) > len(values(at)))
+    values = [[row[at] for row in rows if at < len(row) and row[at]] for at in range(len(keys))]
+    named = partial(_positions, keys)
+    by_suffix = [at for at in (*named(_IMAGE), *range(len(keys))) if any(map(_IMAGE_NAME.search, values[at][:5]))]
+    by_stem = (at for at in (*named(_IMAGE), 0) if 2 * sum(map(is_image, values[at][:500])) > len(values[at][:500]))
     image = by_suffix[0] if by_suffix else next(by_stem, None)
     if image is None:
         return None
-    split = next((at for at in named(_SPLIT) if values(at) and all(map(subset_named, values(at)))), None)
-    box, form = _box_columns(keys)
-    others = [at for at in range(len(keys)) if at not in (image, split, *box)]
-    unread = [at for at in others if _GEOMETRY.fullmatch(keys[at]) and not set(values(at)) <= MARKS.keys()]
+    distinct = {at: set(own) for at, own in enumerate(values) if at != image}
+    marked = [at for at, own in distinct.items() if keys[at] and own and all(each.lower() in MARKS for each in own)]
+    split, (box, form) = _split_columns(header, distinct), _box_columns(keys)
+    others = [at for at in distinct if at not in (*split, *box) and not _PREDICTED.fullmatch(keys[at])]
+    unread = [at for at in others if _GEOMETRY.fullmatch(keys[at]) and distinct[at] and at not in marked]
     if unread and (not box or any(keys[at] in ("angle", "rotation") for at in unread)):
         return None
-    label = next((at for at in named([*_LABEL, *["name"] * bool(box)]) if at in others), None)
-    if label is None:
-        label = next((at for at in others if _LIKE_LABEL.search(keys[at]) and set(values(at)) - MARKS.keys()), None)
-    possible = [at for at in others if not _NO_LABEL.fullmatch(keys[at])]
+    stated, kinds = ([at for at in named(names) if at in others] for names in (_LABEL, _KIND_OF_LABEL))
+    # Any word may be a class, even "tag" or "squid", where all the columns are marks.
+    marks = [at for at in others if keys[at] and keys[at] not in ("id", "index", "fold", "kfold")]
+    possible = [at for at in others if not _NO_LABEL.fullmatch(keys[at]) and at not in unread]
+    marks = marks if set(marks) <= set(marked) else [at for at in possible if at in marked and not kinds]
+    if len(marks) > 1 and not (box or stated):
+        return Columns(image, marks=marks, split=split)
+    label = _only_label(header, rows, stated or kinds or named(["name"] * bool(box)))
+    likely = [at for at in possible if _LIKE_LABEL.search(keys[at])]
     if box:
-        texts = [
-            at for at in possible if any(re.search(r"[^\W\d_]{2}", value) for value in values(at)) and at not in unread
-        ]
-        if label is None and len(texts) > 1:
-            return None
-        label = texts[0] if label is None and texts else label
+        likely = likely or [at for at in possible if any(re.search(r"[^\W\d_]{2}", each) for each in distinct[at])]
         size = [at for at in named(["imageheight", "imagewidth"]) or named(["height", "width"]) if at not in box]
         ignored = next(iter(named(["difficult", "iscrowd", "isgroupof"])), None)
+        label = _only_label(header, rows, likely) if label is None else label
         return Columns(image, label, (), box, form, size if len(size) == 2 else (), split, ignored)
-    is_marked = [at for at in others if keys[at] and values(at) and {v.lower() for v in values(at)} <= MARKS.keys()]
-    if len(is_marked) > 1 and len(is_marked) == sum(bool(keys[at]) for at in others):  # a class may be called "tag"
-        return Columns(image, marks=is_marked, split=split)
-    if label is None and len(marks := [at for at in possible if at in is_marked]) > 1:
-        return Columns(image, marks=marks, split=split)
-    if label is None and len(possible) == 1 and 2 * len(set(values(possible[0]))) <= len(rows):
+    if label is None and not likely and len(possible) == 1 and 2 * len(distinct[possible[0]]) <= len(rows):
         return Columns(image, possible[0], split=split, is_guessed=True)
-    return Columns(image, label, split=split)
+    return Columns(image, _only_label(header, rows, likely) if label is None else label, split=split)
+
+
+def _positions(keys: Sequence[str], names: Sequence[str]) -> list[int]:
+    return [at for name in names for at, key in enumerate(keys) if key == name]
+
+
+def _only_label(header: Row, rows: Sequence[Row], candidates: Sequence[int]) -> int | None:
+    """The first of the columns that could hold the labels, if the others only spell the same classes differently."""
+    for first, other in ((candidates[0], at) for at in candidates[1:]):
+        pairs = {(row[first], row[other]) for row in rows if max(first, other) < len(row)}
+        if not len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values())):
+            raise Malformed(
+                f"both '{header[first]}' and '{header[other]}' could hold the labels, so remove one of them"
+            )
+    return candidates[0] if candidates else None
+
+
+def _split_columns(header: Row, distinct: dict[int, set[str]]) -> list[int]:
+    keys = {at: key_of(header[at]) for at, own in distinct.items() if own}
+    found = [at for at, key in keys.items() if key in _SPLIT] or [
+        at
+        for at, key in keys.items()
+        if len(distinct[at]) < 10 and key not in _LABEL
+        if len(set(map(subset_named, distinct[at])) - {None}) > (key not in _MAYBE_SPLIT)
+        or (any(map(subset_named, distinct[at])) and any(map(OTHER_SUBSETS.fullmatch, distinct[at])))
+    ]
+    if len(found) > 1:
+        raise Malformed(f"both '{header[found[0]]}' and '{header[found[1]]}' name subsets, so remove one of them")
+    # "valid" alone may rate an image, and "train" among columns of marks is the vehicle.
+    others = {"valid"} if set(keys.values()) & set(_LABEL) else {"valid", "train"}
+    return found or [at for at, key in keys.items() if _SPLIT_FLAG.fullmatch(key) and key not in others]
+
+
+def stated_subset(header: Row, row: Row, columns: Sequence[int]) -> str:
+    """What a row's columns of the split say. Under `is_train`, a row without any flag is a test row."""
+    cells = {key_of(header[at]): row[at] if at < len(row) else "" for at in columns}
+    flags = {match[1]: cell for key, cell in cells.items() if (match := _SPLIT_FLAG.fullmatch(key))}
+    if unknown := [cell for cell in cells.values() if not flags or cell.lower() not in MARKS]:
+        return unknown[0]
+    unflagged = "test" if "train" in flags else "train"
+    return min((name for name, cell in flags.items() if MARKS[cell.lower()]), default=unflagged)
+
+
+def assign_subsets(names: Sequence[str], source: str) -> list[str]:
+    """The subset for each name. `dev` validates, and `holdout` or `eval` is whichever of test and val is lacking."""
+    subsets = {name: subset_named(name) or _SUBSETS.get(name.lower(), "") for name in dict.fromkeys(names)}
+    for name in [name for name, subset in subsets.items() if not subset]:
+        lacking = [subset for subset in ("test", "val") if subset not in subsets.values()]
+        if not (lacking and OTHER_SUBSETS.fullmatch(name)):
+            raise Malformed(f"{source} names the subset '{name}', which is none of train, val and test")
+        subsets[name] = lacking[0]
+    return [subsets[name] for name in names]
 
 
 def _box_columns(keys: Sequence[str]) -> tuple[list[int], str]:

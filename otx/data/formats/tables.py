@@ -5,14 +5,16 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
-from otx.data.documents import is_set, label_name, mentions, row_fields, stated_size
+from otx.data.documents import check_one_subset, is_set, key_of, label_name, mentions, row_fields, stated_size
 from otx.data.files import (
     IMAGE_FOLDERS,
+    OTHER_SUBSETS,
     ImageFinder,
+    child,
     files_in,
     files_under,
     folded,
@@ -22,10 +24,12 @@ from otx.data.files import (
     subset_named,
     subset_of,
 )
-from otx.data.formats.mvtec import is_good_name
-from otx.data.formats.table_columns import MARKS, Columns, Row, find_columns, key_of, read_rows
+from otx.data.formats import datumaro
+from otx.data.formats.json_tables import STUDIO_COLUMN, find_create_ml, find_exports
+from otx.data.formats.table_columns import MARKS, Columns, Row, assign_subsets, find_columns, read_rows, stated_subset
 from otx.data.problems import MALFORMED, Findings, Malformed
 from otx.data.records import ANOMALOUS, NORMAL, OBJECT_KINDS, UNNAMED_CLASS, Contents, Format, Kind, Part, Sample, Shape
+from otx.data.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 
 logger = logging.getLogger(__name__)
 
@@ -34,164 +38,204 @@ _MOST_TABLES = 20  # more are likely one for each image
 _ROBOFLOW = ("_annotations.csv", "_classes.csv")
 _RESULTS = re.compile("submission|prediction|mistakes|to_label|suspect", re.IGNORECASE)
 _LIST_ROW = r'\A[^\n]+\.(jpe?g|png|bmp|tiff?|webp)"?[ \t]+\d+[ \t]*(\r|\n|\Z)'
+_OF_IMAGES = r"\w\.(jpe?g|png|bmp|tiff?|webp)\b|\A[^\n]*(image|label|class)"
+_TEXT_TABLES = (".csv", ".tsv", ".txt", ".jsonl")
+_MISSING = ("NaN", "nan", "N/A", "#N/A", "<NA>", "NULL", "null")  # as programs write an empty cell
 _THOUSANDS = re.compile(r"[1-9]\d?[.,]\d{3}([.,]\d+)?")
 
 Rows = list[tuple[int, Row]]
 
 
-def _find(has_boxes: bool, of_roboflow: bool, folder: Path, kind: Kind | None) -> list[Part]:
-    homes = folder, subfolder(folder, "annotations", "labels", "metadata", "meta")
+class _Table:
+    """A file with its rows and the meaning of its columns. Parsed once, for all its subsets."""
+
+    def __init__(self, folder: Path, file: Path) -> None:
+        self.folder, self.file = folder, file
+        self.header, self.rows = read_rows(file)
+        self.columns = find_columns(self.header, [row for _, row in self.rows], self._is_stem)
+        # One that only divides the images of class folders counts too.
+        self.is_labelled = self.columns and (
+            self.columns.is_labelled or (self.columns.split and self.has_class_folders)
+        )
+
+    def _is_stem(self, cell: str) -> bool:
+        return folded(re.split(r"[\\/]", cell)[-1]) in self._stems
+
+    @cached_property
+    def _stems(self) -> set[str]:
+        return {folded(image.stem) for image in files_under(self.folder)}
+
+    @cached_property
+    def images(self) -> list[Path | None]:
+        """Each row's image, if it can be found."""
+        at = self.columns.image if self.columns else 0
+        find = cache(ImageFinder(self.folder, subset_in(self.file.stem), Findings(self.folder, [])).find)
+        return [find(row[at], self.file) if at < len(row) else None for _, row in self.rows]
+
+    @cached_property
+    def subsets(self) -> list[str]:
+        """Each row's subset, by a column or by its image's folder. Empty if neither divides the rows."""
+        if self.columns and (split := self.columns.split):
+            names = [stated_subset(self.header, row, split) for _, row in self.rows]
+            return assign_subsets(names, f"the column '{self.header[split[0]]}'")
+        if subset_in(self.file.stem) or not any(subset_of(image, self.folder) for image in files_under(self.folder)):
+            return []
+        paths = (image.parts[len(self.folder.parts) : -1] if image else () for image in self.images)
+        named = ([name for name in path if subset_named(name) or OTHER_SUBSETS.fullmatch(name)] for path in paths)
+        return assign_subsets([names[0] if names else "train" for names in named], "a folder of its images")
+
+    @cached_property
+    def repeats_folders(self) -> bool:
+        """Whether it says no more than the class folders that its images lie in."""
+        if self.columns is None or self.columns.box or (at := self.columns.label) is None or not self.has_class_folders:
+            return False
+        listed = zip(self.rows, self.images, strict=True)
+        pairs = {(row[at], image.parent.name) for (_, row), image in listed if image and at < len(row)}
+        labels, homes = {label for label, _ in pairs}, {home for _, home in pairs}
+        are_classes = not any(subset_named(home) or home in IMAGE_FOLDERS for home in homes)
+        is_one_to_one = 1 < len(pairs) == len(labels) == len(homes) and labels.isdisjoint(homes)
+        return are_classes and (is_one_to_one or (bool(pairs) and all(label == home for label, home in pairs)))
+
+    @cached_property
+    def has_class_folders(self) -> bool:
+        return len(_class_folders(files_under(self.folder))) > 1
+
+
+def _list_tables(folder: Path) -> list[Path]:
+    homes = folder, subfolder(folder, "annotations", "labels", "metadata", "meta", "data")
     files = [file for home in homes for file in files_in(home, {".csv", ".tsv"}) if not _RESULTS.search(file.name)]
-    files += [f for f in files_in(folder, {".txt"}) if not has_boxes and subset_in(f.stem) and _is_list(f)]
-    files = [file for file in files if (file.name.lower() in _ROBOFLOW) == of_roboflow]
+    files += [file for file in files_in(folder, {".txt"}) if subset_in(file.stem) and _is_list(file)]
+    return [file for file in files if file.name.lower() not in _ROBOFLOW] + find_exports(folder)
+
+
+def _list_roboflows(folder: Path) -> list[Path]:
+    return list(filter(None, [child(folder, *_ROBOFLOW)]))
+
+
+def _find(has_boxes: bool, list_files: Callable[[Path], list[Path]], folder: Path, kind: Kind | None) -> list[Part]:
+    files = [file for file in list_files(folder) if not (has_boxes and file.suffix.lower() == ".txt")]
     if not files or len(files) > _MOST_TABLES or not has_images(folder):
         return []
-    tested = [file for file in files if subset_in(file.stem) == "test"]
-    opened = [file for file in files if file not in tested] or files
+    opened = [file for file in files if subset_in(file.stem) != "test"] or files
     parts = [part for file in opened for part in _parts(folder, file, has_boxes)]
     # A table of a subset that is faulty is reported when it is read, and one of the test subset stays unopened.
-    others = [file for file in files if subset_named(file.stem) and file not in {part.path for part in parts}]
-    others += [file for file in tested if file not in (*others, *opened)]
-    missing = [file for file in others if parts and subset_in(file.stem) not in {part.subset for part in parts}]
-    return parts + [Part(f, subset_in(f.stem), partial(_read, folder, f, None), parts[0].task) for f in missing]
+    covered = {part.subset for part in parts} | {None}
+    missing = [file for file in files if parts and subset_in(file.stem) not in covered]
+    missing = [file for file in missing if file not in {part.path for part in parts}]
+    return parts + [Part(f, subset_in(f.stem), partial(_read_file, folder, f), parts[0].task) for f in missing]
 
 
 def _is_list(file: Path) -> bool:
     return subset_in(file.stem) == "test" or mentions(file, _LIST_ROW)
 
 
-def _columns(folder: Path, header: Row, rows: Rows) -> Columns | None:
-    stems = cache(lambda: {folded(image.stem) for image in files_under(folder)})
-    first = [row for _, row in rows[:_SNIFFED_ROWS]]
-    return find_columns(header, first, lambda cell: folded(re.split(r"[\\/]", cell)[-1]) in stems())
-
-
 def _parts(folder: Path, file: Path, has_boxes: bool) -> list[Part]:
     task = TaskType.DETECTION if has_boxes else TaskType.CLASSIFICATION
-    subsets: Sequence[str | None] = ()
-    with suppress(*MALFORMED):
-        columns = _columns(folder, *read_rows(file, _SNIFFED_ROWS))
-        if columns and columns.is_labelled and bool(columns.box) == has_boxes:
-            is_aside = columns.is_guessed and len(_class_folders(files_under(folder))) > 1
-            if is_aside or (columns.split is None and repeats_folders(folder, file)):
+    faulty = [Part(file, subset_in(file.stem), partial(_read_file, folder, file), task)]  # reading it says why
+    try:
+        table = _Table(folder, file)
+        if not (table.columns and table.is_labelled and bool(table.columns.box) == has_boxes):
+            return faulty if file.name.lower() == _ROBOFLOW[not has_boxes] else []
+        if (table.columns.is_guessed and table.has_class_folders) or table.repeats_folders:
+            if not table.columns.split:
                 return []
-            if columns.split is not None or not subset_in(file.stem):
-                subsets = _subsets(folder, file, columns)
-            if not any(subsets):
-                return [Part(file, subset_in(file.stem), partial(_read, folder, file, None), task)]
-    if not subsets and file.name.lower() == _ROBOFLOW[not has_boxes]:
-        return [Part(file, None, partial(_read, folder, file, None), task)]  # to say what is wrong with it
-    return [Part(file, subset, partial(_read, folder, file, subset), task) for subset in subsets]
+            table.columns = replace(table.columns, label=None)
+        subsets = dict.fromkeys(table.subsets or [""])
+        return [Part(file, each or subset_in(file.stem), partial(_read, table, each), task) for each in subsets]
+    except MALFORMED:
+        return faulty if file.name.lower() in _ROBOFLOW or mentions(file, _OF_IMAGES) else []
 
 
 def _class_folders(images: Iterable[Path]) -> set[str]:
     """The names of the images' folders that could be classes."""
-    names = {image.parent.name for image in images}
+    names = {image.parts[-2] for image in images}
     return {name for name in names if not subset_in(name) and name.lower() not in map(str.lower, IMAGE_FOLDERS)}
 
 
-def _subsets(folder: Path, file: Path, columns: Columns) -> list[str | None]:
-    """The subsets that a table's rows are in, by a column or by the folders of their images."""
-    if columns.split is None and not any(subset_of(image, folder) for image in files_under(folder)):
-        return []
-    finder = cache(ImageFinder(folder, None, Findings(folder, [])).find)
-    return list(dict.fromkeys(_subset(row, columns, finder, folder, file) for _, row in read_rows(file)[1]))
-
-
-def _subset(row: Row, columns: Columns, find: Callable[[str, Path], Path | None], folder: Path, file: Path) -> str:
-    """A row that cannot be placed counts as training, where its fault is reported."""
-    with suppress(IndexError):
-        if columns.split is not None:
-            return subset_named(row[columns.split]) or "train"
-        if image := find(row[columns.image], file):
-            return subset_of(image, folder) or "train"
-    return "train"
-
-
 def repeats_folders(folder: Path, file: Path) -> bool:
-    """Whether a table says no more than the class folders that its images lie in."""
     with suppress(*MALFORMED):
-        columns = _columns(folder, *read_rows(file, _SNIFFED_ROWS))
-        if columns is None or columns.box or columns.label is None:
-            return False
-        finder, pairs = ImageFinder(folder, subset_in(file.stem), Findings(folder, [])), set()
-        for _, row in read_rows(file)[1]:
-            if image := finder.find(row[columns.image], file):
-                pairs.add((row[columns.label], image.parent.name))
-        labels, homes = {label for label, _ in pairs}, {home for _, home in pairs}
-        are_classes = not any(subset_named(home) or home in IMAGE_FOLDERS for home in homes)
-        is_one_to_one = 1 < len(pairs) == len(labels) == len(homes)
-        return are_classes and (is_one_to_one or (bool(pairs) and all(label == home for label, home in pairs)))
+        return _Table(folder, file).repeats_folders
     return False
 
 
-def _read(folder: Path, file: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
+def _read_file(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
+    table = _Table(folder, file)
+    check_one_subset(table.subsets)
+    return _read(table, "", findings, task)
+
+
+def _read(table: _Table, subset: str, findings: Findings, task: TaskType | None) -> Contents:
     """With a `subset`, the table has the rows of others too."""
-    header, rows = read_rows(file)
-    columns = _columns(folder, header, rows)
-    if not (columns and columns.is_labelled):
-        if subset_in(file.stem) == "test" or (not rows and subset_in(file.stem) == "val"):
+    folder, file, header, columns = table.folder, table.file, table.header, table.columns
+    if not (columns and table.is_labelled):
+        if subset_in(file.stem) == "test" or (not table.rows and subset_in(file.stem) == "val"):
             return Contents([])
         raise Malformed(
             f"it needs a column of image names, and one of labels or four for a box, but has {', '.join(header)}"
         )
-    if subset:
-        place = cache(ImageFinder(folder, None, Findings(folder, [])).find)
-        rows = [(number, row) for number, row in rows if _subset(row, columns, place, folder, file) == subset]
+    rows = [row for row, own in zip(table.rows, table.subsets, strict=True) if own == subset] if subset else table.rows
     # Without a column for it, the images' own folders gave the subset.
-    own = subset_in(file.stem) if columns.split is None and not subset_named(folder.name) else None
-    finder = ImageFinder(folder, own, findings)
-    if columns.split is not None and any(subset_of(image, folder) == subset for image in files_under(folder)):
-        finder.folders[:0] = ImageFinder(folder, subset, findings).own
+    own = None if columns.split or subset_named(folder.name) else subset_in(file.stem)
+    finder = ImageFinder(folder, own, findings, *ImageFinder(folder, subset if columns.split else None, findings).own)
     if columns.label is not None:
         logger.info("The labels are those of the column '%s' of %s.", header[columns.label], file.name)
     elif columns.box:
         logger.info("%s has no column of labels, so its boxes are of one class, '%s'.", file.name, UNNAMED_CLASS)
+    for at in sorted(set(range(len(header))) - columns.used):
+        findings.skip(file, *[header[at]] * sum(at < len(row) and bool(row[at]) for _, row in rows))
     find = cache(finder.find)
     samples: dict[Path, Sample] = {}
-    add = _box_adder(columns, rows) if columns.box else _label_adder(header, columns, rows)
+    add = _box_adder(columns, table.rows) if columns.box else _label_adder(header, columns, table.rows, task)
     for number, row in rows:
-        with findings.parsing(file, f"Line {number}"):
+        with findings.parsing(file, f"{'Line' if file.suffix.lower() in _TEXT_TABLES else 'Entry'} {number}"):
             if len(row) > len(header) and any(row[len(header) :]):
                 raise Malformed(f"it has {len(row)} cells, but the header has {len(header)}")
             row = row + [""] * (len(header) - len(row))
             if image := find(row[columns.image], file):
                 add(samples.setdefault(image, Sample(image, file)), row)
     homes = _class_folders(samples)
-    if not columns.box and len(homes) > 1 and not repeats_folders(folder, file):
+    if columns.is_labelled and not columns.box and len(homes) > 1 and not table.repeats_folders:
         message = f"The labels are taken from it, and not from folders such as {' and '.join(sorted(homes)[:2])}."
         findings.warn(file, "table over class folders", message)
-    unlisted = [] if columns.split is not None else finder.unlisted()
     labels = [label_name(header[column]) for column in columns.marks]
-    return Contents([*samples.values(), *_unlisted(unlisted, file, bool(columns.box), findings)], labels)
+    return Contents([*samples.values(), *_without_boxes(table, finder)], labels)
 
 
-def _unlisted(images: Sequence[Path], file: Path, has_boxes: bool, findings: Findings) -> Iterator[Sample]:
-    """A table of boxes has no row for an image without objects."""
+def _without_boxes(table: _Table, finder: ImageFinder) -> Iterator[Sample]:
+    """A table of boxes has no row for an image without objects. A labelling tool's export has."""
+    file, columns = table.file, table.columns
     is_alone = bool(subset_in(file.stem)) or len(files_in(file.parent, {file.suffix.lower()})) == 1
-    for image in images:
-        if not (has_boxes and is_alone):
-            findings.warn(image, "image not in the annotations", f"{file.name} does not list it; left out.")
-            continue
-        if file.name.lower() not in _ROBOFLOW:
-            findings.warn(image, "image without annotations", f"{file.name} has no box for it; taken as background.")
-        yield Sample(image, file)
+    is_export = file.suffix.lower() not in (".csv", ".tsv") or STUDIO_COLUMN in table.header
+    if columns and columns.box and not columns.split and is_alone and not is_export:
+        homes = finder.own if finder.subset else sorted({image.parent for image in finder.found})
+        for image in (image for home in homes for image in files_in(home) if image not in finder.found):
+            yield Sample(image, file if file.name.lower() in _ROBOFLOW else image)
 
 
-def _label_adder(header: Row, columns: Columns, rows: Rows) -> Callable[[Sample, Row], None]:
+def _label_adder(header: Row, columns: Columns, rows: Rows, task: TaskType | None) -> Callable[[Sample, Row], None]:
     def add_marked(sample: Sample, row: Row) -> None:
         if wrong := [row[column] for column in columns.marks if row[column].lower() not in MARKS]:
             raise Malformed(f"'{wrong[0]}' is neither 0 nor 1")
         sample.tags += [label_name(header[column]) for column in columns.marks if MARKS[row[column].lower()]]
 
+    def add_folder(sample: Sample, _: Row) -> None:
+        sample.tags.append(label_name(sample.image.parent.name))
+
     if (column := columns.label) is None:
-        return add_marked
+        return add_marked if columns.marks else add_folder
     cells = {row[column] for _, row in rows if column < len(row)}
-    separator = _label_separator(key_of(header[column]), cells)
+    separator, verdicts = _label_separator(key_of(header[column]), cells), {}
+    of_one = stated_verdict(header[column]) or (None if columns.is_guessed else ANOMALOUS)  # as in is_good and label
+    if task and task.is_anomaly and of_one and all(cell.lower() in MARKS for cell in cells):
+        verdicts = {cell: NORMAL if MARKS[cell.lower()] == (of_one == NORMAL) else ANOMALOUS for cell in cells if cell}
 
     def add(sample: Sample, row: Row) -> None:
-        cell = row[column]
-        names = re.findall(r"""[^\[\],'"]+""", cell) if re.fullmatch(r"\[.*\]", cell) else re.split(separator, cell)
+        cell = "" if row[column] in _MISSING else verdicts.get(row[column], row[column])
+        if re.match(r"\[?\s*\{.*:", cell):
+            raise Malformed(f"its column '{header[column]}' holds JSON, and not the names of classes")
+        names = re.split(separator, cell)
+        if re.fullmatch(r"\[.*\]", cell):
+            names = ["".join(found) for found in re.findall(r"""'([^']*)'|"([^"]*)"|([^][,\s][^][,]*)""", cell)]
         sample.tags += [label_name(re.sub(r"^(\d+)\.0$", r"\1", name)) for name in names if name.strip()]
 
     return add
@@ -222,7 +266,7 @@ def _box_adder(columns: Columns, rows: Rows) -> Callable[[Sample, Row], None]:
 
     _refuse_grouped_digits([cell for _, row in rows for at, cell in enumerate(row) if at in columns.box])
     boxes: list[list[float]] = []
-    for _, row in rows[:_SNIFFED_ROWS]:
+    for _, row in rows[:: 1 + len(rows) // _SNIFFED_ROWS]:
         with suppress(*MALFORMED):
             boxes += filter(None, [numbers(row)])
     is_fractional = bool(boxes) and max(map(max, boxes)) <= 1.01
@@ -266,28 +310,35 @@ def _corners(box: Sequence[float], form: str) -> Sequence[float]:
 
 
 def _find_verdicts(folder: Path, kind: Kind | None) -> list[Part]:
-    """A table of labels as an anomaly set, where that is asked for."""
-    parts = [*_find(False, True, folder, kind), *_find(False, False, folder, kind)] if kind is Kind.ANOMALY else []
-    return [replace(part, read=partial(_read_verdicts, part)) for part in parts]
+    """Labelled images as an anomaly set, where that is asked for."""
+    if kind is not Kind.ANOMALY:
+        return []
+    parts = _find(False, _list_roboflows, folder, kind) or _find(False, _list_tables, folder, kind)
+    parts = parts or datumaro.find(folder, kind)
+    first = min(parts, key=lambda part: part.subset not in (None, "train"), default=None)
+    return [replace(part, read=partial(_read_verdicts, part, first or part)) for part in parts]
 
 
-def _read_verdicts(part: Part, findings: Findings, task: TaskType | None) -> Contents:
+def _read_verdicts(part: Part, training: Part, findings: Findings, task: TaskType | None) -> Contents:
     samples = list(part.read(findings, task).samples)
-    names = {tag for sample in samples for tag in sample.tags}
-    good = {name for name in names if is_good_name(name) or (name == "0" and names <= {"0", "1"})}
-    if samples and not good and part.subset in (None, "train"):
-        raise Malformed(f"none of its labels, such as '{min(names, default='')}', is good, normal, ok or 0")
+    learned = samples if training is part else training.read(Findings(findings.root, []), task).samples
+    has_good = any(map(is_good_name, {tag for sample in (*samples, *learned) for tag in sample.tags}))
     for sample in samples:
-        sample.tags = [NORMAL if set(sample.tags) <= good else ANOMALOUS] * bool(sample.tags)
         if not sample.tags:
             findings.warn(sample.image, "image without a label", "It has no label; left out.")
+        elif len(verdicts := {judge([tag], has_good) for tag in sample.tags}) > 1 or None in verdicts:
+            raise Malformed(f"of '{' and '.join(sample.tags)}', {unclear_verdict('label').rstrip('.')}")
+        else:
+            findings.skip(part.path, *("kind of defect" for tag in sample.tags if not stated_verdict(tag)))
+            sample.tags = list(filter(None, verdicts))
     return Contents([sample for sample in samples if sample.tags])
 
 
 VERDICTS = Format("label_table", frozenset({Kind.ANOMALY}), _find_verdicts)
 FORMATS = (
-    Format("roboflow_tensorflow", OBJECT_KINDS, partial(_find, True, True)),
-    Format("roboflow_multiclass", frozenset({Kind.LABELS}), partial(_find, False, True)),
-    Format("box_table", OBJECT_KINDS, partial(_find, True, False)),
-    Format("label_table", frozenset({Kind.LABELS}), partial(_find, False, False)),
+    Format("roboflow_create_ml", OBJECT_KINDS, partial(_find, True, find_create_ml)),
+    Format("roboflow_tensorflow", OBJECT_KINDS, partial(_find, True, _list_roboflows)),
+    Format("roboflow_multiclass", frozenset({Kind.LABELS}), partial(_find, False, _list_roboflows)),
+    Format("box_table", OBJECT_KINDS, partial(_find, True, _list_tables), companions=r"\.labels$"),
+    Format("label_table", frozenset({Kind.LABELS}), partial(_find, False, _list_tables), companions=r"\.labels$"),
 )

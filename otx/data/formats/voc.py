@@ -1,6 +1,5 @@
 """Pascal VOC: an XML file for each image, in Annotations or beside it, and optionally masks and subset lists."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,17 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data import files
-from otx.data.documents import first_mentions, is_set, label_name, mentions, read_lines, read_xml, stated_size, text_of
+from otx.data.documents import (
+    first_mentions,
+    is_set,
+    label_name,
+    mentions,
+    other_fields,
+    read_lines,
+    read_xml,
+    stated_size,
+    text_of,
+)
 from otx.data.files import IMAGE_FOLDERS, files_in, files_under, folded, subfolder, subset_named
 from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskReading, scan_mask, stored_values
@@ -22,9 +31,9 @@ from otx.data.records import SHAPE_KINDS, TASK_KINDS, Contents, Format, Kind, Le
 from otx.runtime import masks
 from otx.runtime.inputs import IMAGE_SUFFIXES
 
-logger = logging.getLogger(__name__)
-
 _MARK = r"<annotation[\s>]"
+_FIELDS = {"name", "bndbox", "robndbox", "polygon", "difficult", "attributes", "type"}
+_IMAGE_FIELDS = {"folder", "filename", "path", "source", "owner", "size", "segmented", "object"}
 _CLASSES = (
     "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person "
     "pottedplant sheep sofa train tvmonitor"
@@ -37,7 +46,6 @@ class _Layout:
     images: Path
     annotations: Path | None
     listing: Path | None = None
-    other_listings: tuple[Path, ...] | None = None  # set on the one subset that reports unlisted images
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
@@ -55,11 +63,7 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
     if list(lists.values()).count("train") > 1:
         lists = {file: subset for file, subset in lists.items() if file.stem.lower() != "trainval"}
     if images and lists:
-        last = max(lists, key=lambda file: lists[file] == "test")
-        layouts = [
-            (subset, _Layout(folder, images, annotations, file, tuple(lists) if file == last and not masked else None))
-            for file, subset in lists.items()
-        ]
+        layouts = [(subset, _Layout(folder, images, annotations, file)) for file, subset in lists.items()]
     else:
         pairs = files.subset_pairs(images or folder, annotations or folder)
         layouts = [(subset, _Layout(folder, own_images, own)) for subset, own_images, own in pairs]
@@ -72,8 +76,6 @@ def _read(layout: _Layout, findings: Findings, task: TaskType | None) -> Content
     legend = find_legend(layout.root, findings)
     described = any(files_under(layout.annotations, {".xml"}))
     if classes is None or (described and (kind in (None, Kind.BOXES) or (kind is not Kind.PIXELS and not objects))):
-        if layout.other_listings and any(files_under(objects)):
-            logger.info("The dataset has masks too, so --task INSTANCE_SEGMENTATION or SEGMENTATION is possible.")
         pairs = _pairs(layout, layout.annotations, {".xml"}, findings)
         return Contents(files.described_samples(pairs, _describe, findings), legend_labels(legend))
     if legend is None:
@@ -105,11 +107,6 @@ def _pairs(
             findings.error(
                 layout.listing, "missing image", f"The image '{line}' is missing. Add it or remove its line."
             )
-    if layout.other_listings:
-        listed = {stem.rpartition("/")[2] for listing in layout.other_listings for stem in _listed(listing)}
-        for stem, (image, _) in by_stem.items():
-            if stem.rpartition("/")[2] not in listed:
-                findings.warn(image, "image not in the annotations", "No file in ImageSets lists it; left out.")
 
 
 def _is_annotation(suffixes: frozenset[str] | set[str], file: Path) -> bool:
@@ -126,30 +123,37 @@ def _describe(sample: Sample, findings: Findings) -> None:
     if root.tag != "annotation":
         raise Malformed(f"it starts with <{root.tag}>, not <annotation>")
     sample.size = stated_size(root.findtext("size/height", "").strip(), root.findtext("size/width", "").strip())
+    findings.skip(sample.origin, *other_fields(root, _IMAGE_FIELDS))
     for position, element in enumerate(root.findall("object"), 1):
+        attributes = {each.findtext("name", ""): each.findtext("value") for each in element.iter("attribute")}
+        findings.skip(sample.origin, *other_fields(element, _FIELDS), *other_fields(attributes, {"rotation"}))
         with findings.parsing(sample.origin, f"Object {position}"):
-            sample.shapes.append(_shape(element)._replace(crowd=is_set(element.findtext("difficult"))))
+            sample.shapes.append(
+                _shape(element, attributes.get("rotation"))._replace(crowd=is_set(element.findtext("difficult")))
+            )
 
 
-def _shape(element: Element) -> Shape:
+def _shape(element: Element, rotation: str | None) -> Shape:
     def numbers(parent: str, *names: str) -> list[float]:
-        return [float(text_of(element, f"{parent}/{name}").replace(",", ".")) for name in names]
+        if (inner := element.find(parent)) is None:  # two plain names are found far sooner than one path
+            raise KeyError(parent)
+        return [float(text_of(inner, name).replace(",", ".")) for name in names]
 
     name = label_name(element.findtext("name"))
     if element.find("robndbox") is not None:
         x, y, width, height, angle = numbers("robndbox", "cx", "cy", "w", "h", "angle")
         outline = box_outline((x - width / 2, y - height / 2, x + width / 2, y + height / 2))
         return Shape(name, polygons=[turned(outline, degrees(angle))], rotated=True)
-    corners = len(element.findall("polygon/*")) // 2 if element.find("polygon/x1") is not None else 0
+    corners = len(points) // 2 if (points := element.find("polygon")) is not None and points.findtext("x1") else 0
     polygon = [numbers("polygon", f"x{corner}", f"y{corner}") for corner in range(1, corners + 1)]
     box = numbers("bndbox", "xmin", "ymin", "xmax", "ymax")
-    rotation = element.findtext("attributes/attribute[name='rotation']/value", "").strip()  # as CVAT writes it
-    return Shape(name, box, [polygon]) if polygon else box_shape(name, box, float(rotation or 0))
+    return Shape(name, box, [polygon]) if polygon else box_shape(name, box, float(rotation or 0))  # from CVAT
 
 
 def _with_instances(samples: Iterator[Sample], classes: Path, objects: Path, findings: Findings) -> Iterator[Sample]:
     """Replace each class mask by the objects of the mask with the same name in SegmentationObject."""
     for sample in samples:
+        findings.use(sample.origin)
         with findings.parsing(file := objects / sample.origin.relative_to(classes)):
             scan = scan_mask(sample.origin, declared=True)
             names = MaskReading([scan], None).names(scan, sample.legend)
@@ -177,4 +181,4 @@ def _standard_legend() -> Legend:
     return Legend(names, {_colour(index): name for index, name in names.items()})
 
 
-FORMAT = Format("voc", SHAPE_KINDS, find)
+FORMAT = Format("voc", SHAPE_KINDS, find, companions="(^|/)imagesets/")

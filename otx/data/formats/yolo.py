@@ -35,6 +35,15 @@ class _Names(NamedTuple):
     has_keypoints: bool = False
 
 
+class _TextLoader(yaml.BaseLoader):
+    """All values are text, so that a class named "no" does not become False."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        if len(mapping := super().construct_mapping(node, deep)) < len(node.value):
+            raise Malformed(f"the mapping from line {node.start_mark.line + 1} has a key twice")
+        return mapping
+
+
 def find(folder: Path, kind: Kind | None) -> list[Part]:
     if subset_named(folder.name) and _declared_subsets(folder.parent):
         return []  # the parent folder's files assign the images to subsets
@@ -57,7 +66,7 @@ def _settings_file(folder: Path) -> Path | None:
 
 def _settings(file: Path) -> Any:
     try:
-        return yaml.load(read_text(file), yaml.BaseLoader)  # all text: a class named "no" must not become False
+        return yaml.load(read_text(file), _TextLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise Malformed("it is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")) from error
@@ -66,7 +75,7 @@ def _settings(file: Path) -> Any:
 def _declared_subsets(folder: Path) -> list[tuple[str | None, Path]]:
     """The lists or folders of images for each subset, unless the folder names already say the same."""
     file = _settings_file(folder)
-    if not file and not child(folder, *_NAME_FILES, "obj.data"):
+    if not (file or child(folder, *_NAME_FILES, "obj.data") or any(files_under(subfolder(folder, "labels"), {".txt"}))):
         return []
     named = [listing for listing in files_in(folder, {".txt"}) if subset_named(listing.stem)]
     lists = [
@@ -139,6 +148,8 @@ def _names(folder: Path, labels: Path | None, findings: Findings) -> _Names:
                 if isinstance(listed, str) or not all(isinstance(name, str) for _, name in pairs):
                     raise Malformed("its names are neither a list of names nor a mapping from numbers to names")
                 by_number = dict(sorted((int(key), label_name(name)) for key, name in pairs))
+                if int(settings.get("nc") or len(pairs)) != len(pairs):
+                    raise Malformed(f"its nc is {settings['nc']}, but it has {len(pairs)} names")
                 return _Names(by_number, file.name, "kpt_shape" in settings)
         elif file := child(home, *_NAME_FILES) or next(iter(files_in(home, {".names"})), None):
             with findings.parsing(file):
@@ -166,13 +177,21 @@ def _describe(names: _Names, sample: Sample, findings: Findings) -> None:
                     f"the class {index:g} has no name in {names.file_name}, which has {count}, counted from 0"
                 )
             name = names.by_number.get(int(index), f"class_{index:.0f}")
-            if len(values) in (4, 5) or (names.has_keypoints and len(values) > 4):  # a fifth value is a confidence
+            if len(values) in (4, 5) or (len(values) > 5 and (names.has_keypoints or _are_keypoints(values[4:]))):
+                if len(values) > 4:
+                    findings.skip(sample.origin, "confidence" if len(values) == 5 else "keypoints")
                 x, y, width, height = values[:4]
                 sample.shapes.append(Shape(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2)))
             elif len(values) >= 6 and len(values) % 2 == 0:
                 sample.shapes.append(Shape(name, polygons=[values], rotated=len(values) == 8))
             else:
                 raise Malformed(f"it has {len(values)} numbers after the class, which is neither a box nor a polygon")
+
+
+def _are_keypoints(values: list[float]) -> bool:
+    """Whether they are triples of x, y and a visibility of 0, 1 or 2, which no polygon's corners could be."""
+    flags = set(values[2::3])
+    return not len(values) % 3 and flags <= {0, 1, 2} and bool(2 in flags or len(values) % 2 or not any(values))
 
 
 FORMAT = Format("yolo", SHAPE_KINDS, find)

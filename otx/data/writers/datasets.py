@@ -10,11 +10,13 @@ import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError, nearest_hint
+from otx.data.frame_sequences import path_of
 from otx.data.index_maps import BACKGROUND_NAME
 from otx.data.labels import defect_labels, label_names
-from otx.data.records import SHAPE_KINDS, Kind
+from otx.data.records import ANOMALOUS, SHAPE_KINDS, Kind
+from otx.data.verdicts import stated_verdict
 from otx.data.writers import through_datumaro
-from otx.data.writers.images import image_file, unique_stems
+from otx.data.writers.images import check_file_names, image_file, unique_stems
 from otx.data.writers.labelling_tools import WRITERS, Record, class_masks, image_folder
 from otx.runtime.items import IGNORED, Item, Prediction
 from otx.runtime.records import prediction_record
@@ -37,7 +39,7 @@ TARGETS: dict[str, Mapping[Kind, str | None]] = {
     "mvtec": {Kind.ANOMALY: None},
     "common_semantic_segmentation": {Kind.PIXELS: None},
     **{name: dict.fromkeys(_EVERY_KIND, name) for name in ("datumaro", "datumaro_binary")},
-    "label_me": dict.fromkeys((Kind.BOXES, Kind.INSTANCES), "label_me"),
+    "label_me": dict.fromkeys((Kind.BOXES, Kind.INSTANCES)),
     "dota": {Kind.ROTATED: "dota"},
     "kitti": {Kind.BOXES: "kitti_detection", Kind.PIXELS: "kitti_segmentation"},
     "camvid": {Kind.PIXELS: "camvid"},
@@ -56,7 +58,7 @@ def target_named(name: str) -> str:
 
 
 def holds_crowds(name: str, kind: Kind) -> bool:
-    return name == "coco" or through_datumaro.holds_crowds(TARGETS[name][kind] or "")
+    return name in ("coco", "label_me") or through_datumaro.holds_crowds(TARGETS[name][kind] or "")
 
 
 def write_dataset(subsets: Subsets, schema: LabelSchemaEntity, kind: Kind, name: str, folder: Path) -> None:
@@ -89,10 +91,10 @@ def _without_crowds(item: Item) -> Item:
     return item if item.truth.crowd is None else replace(item, truth=item.truth[~item.truth.crowd])
 
 
-def _named(subsets: Subsets) -> Iterator[tuple[str | None, Item, str]]:
+def _named(subsets: Subsets, labels: Sequence[str] = ()) -> Iterator[tuple[str | None, Item, str]]:
     """Each item with its subset, and a stem that no other in the subset has."""
     for subset, items in subsets.items():
-        yield from ((subset, item, stem) for item, stem in zip(items, unique_stems(items), strict=True))
+        yield from ((subset, item, stem) for item, stem in zip(items, unique_stems(items, labels), strict=True))
 
 
 def _image(item: Item, folder: str, stem: str) -> tuple[Path, bytes]:
@@ -102,15 +104,13 @@ def _image(item: Item, folder: str, stem: str) -> tuple[Path, bytes]:
 
 def _for_labelling_tool(subsets: Subsets, labels: Sequence[str], kind: Kind, name: str) -> Iterator[tuple[Path, bytes]]:
     records: dict[str | None, list[Record]] = {subset: [] for subset in subsets}
-    for subset, item, stem in _named(subsets):
+    for subset, item, stem in _named(subsets, labels):
         path, content = _image(item, image_folder(name, subset), stem)
         yield path, content
         record = {"image": path.name, "width": item.width, "height": item.height}
         records[subset].append(record | {"annotations": _entries(item, labels, kind)})
     for file, content in WRITERS[name](records, labels).items():
-        is_stuff = (
-            name == "coco" and kind is Kind.PIXELS
-        )  # the name tells readers that a mask is a class, not an object
+        is_stuff = name == "coco" and kind is Kind.PIXELS  # tells readers that a mask is a class, not an object
         yield Path(file.replace("/instances_", "/stuff_") if is_stuff else file), content
 
 
@@ -125,22 +125,28 @@ def _entries(item: Item, labels: Sequence[str], kind: Kind) -> list[Record]:
 
 
 def _class_folders(subsets: Subsets, labels: Sequence[str]) -> Iterator[tuple[Path, bytes]]:
-    if unfit := [name for name in labels if name.startswith(".") or set(name) & set("/\\\0")]:
-        raise InputError(f"The class '{unfit[0]}' cannot be a folder's name. Choose coco, cvat or datumaro.")
-    for subset, item, stem in _named(subsets):
+    check_file_names(labels)
+    by_folder: dict[str | None, list[Item]] = {}
+    for subset, item in ((subset, item) for subset, items in subsets.items() for item in items):
         if len(item.truth) != 1:
             message = f"{item.name} has {len(item.truth)} labels, but class folders hold one for each image."
             raise InputError(f"{message} Choose coco, cvat or datumaro.")
-        yield _image(item, f"{subset or '.'}/{labels[item.truth.labels[0]]}", stem)
+        by_folder.setdefault(f"{subset or '.'}/{labels[item.truth.labels[0]]}", []).append(item)
+    return (_image(item, str(folder), stem) for folder, item, stem in _named(by_folder))
 
 
 def _mvtec(subsets: Subsets, schema: LabelSchemaEntity) -> Iterator[tuple[Path, bytes]]:
-    defects = set(defect_labels(schema))
+    defects, names = set(defect_labels(schema)), label_names(schema)
     if not any(item.index_map for items in subsets.values() for item in items):
         # Without that folder, good/ and defect/ are two ordinary classes.
         yield Path("ground_truth/README.txt"), b"The defects of this anomaly set have no masks.\n"
-    for subset, item, stem in _named(subsets):
+    folders = {path_of(item).parent.name for items in subsets.values() for item in items}
+    for subset, item, stem in _named(subsets, list(filter(stated_verdict, folders))):
         is_defective = bool(defects & set(item.truth.labels.tolist()))
+        if not is_defective and all(stated_verdict(names[label]) == ANOMALOUS for label in item.truth.labels):
+            raise InputError(
+                f"{item.name}: is neither good nor defective. Give it a label with `is_anomalous` set right."
+            )
         # MVTec has the masks of all subsets in one folder, so each subset's defects need a name of their own.
         defect = {"train": "defect_1", "val": "defect_2"}.get(subset or "", "defect")
         yield _image(item, f"{subset or '.'}/{defect if is_defective else 'good'}", stem)

@@ -1,8 +1,10 @@
-"""COCO, YOLO and CVAT files, for converted datasets and for pre-labels.
+"""COCO, YOLO, CVAT and LabelMe files, for converted datasets and for pre-labels.
 
 Datumaro's writers mark each mask as a crowd in COCO, hold only boxes in YOLO, and mix the subsets' images in CVAT.
+For LabelMe they write a picture of the whole image for each object.
 """
 
+import base64
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
@@ -153,4 +155,34 @@ def _cvat_shape(entry: Record) -> tuple[str, Record]:
     return "box", {key: f"{value:.2f}" for key, value in edges.items()} | turn | {"occluded": 0}
 
 
+def _label_me(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
+    files = {}
+    for subset, record in ((subset, record) for subset, records in subsets.items() for record in records):
+        path, entries = PurePosixPath(image_folder("label_me", subset), record["image"]), record["annotations"]
+        content = {
+            "imagePath": path.name,
+            "imageData": None,
+            "imageHeight": record["height"],
+            "imageWidth": record["width"],
+        }
+        content["flags"] = {entry["label"]: True for entry in entries if "bbox" not in entry}
+        content["shapes"] = [_label_me_shape(entry) for entry in entries if "bbox" in entry]
+        files[str(path.with_suffix(".json"))] = json.dumps(content).encode()
+    return files
+
+
+def _label_me_shape(entry: Record) -> Record:
+    x, y, width, height = entry["bbox"]
+    shape = {"label": entry["label"], "difficult": bool(entry.get("iscrowd")), "shape_type": "rectangle"}
+    if "segmentation" in entry:
+        left, top, right, bottom = masks.box(entry["segmentation"]).astype(int).tolist()
+        window = masks.decode_window(entry["segmentation"], left, top, right, bottom).astype(np.uint8)
+        png = base64.b64encode(cv2.imencode(".png", window)[1].tobytes()).decode()
+        return shape | {"shape_type": "mask", "points": [[left, top], [right - 1, bottom - 1]], "mask": png}
+    if "polygon" in entry:
+        return shape | {"shape_type": "polygon", "points": entry["polygon"]}
+    return shape | {"points": [[x, y], [x + width, y + height]]}
+
+
 WRITERS: dict[str, Callable[[Records, Sequence[str]], dict[str, bytes]]] = {"coco": _coco, "yolo": _yolo, "cvat": _cvat}
+WRITERS["label_me"] = _label_me

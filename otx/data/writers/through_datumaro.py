@@ -14,7 +14,7 @@ from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME
 from otx.data.labels import label_names
 from otx.data.objects import box_outline
 from otx.data.records import Kind
-from otx.data.writers.images import image_file, unique_stems
+from otx.data.writers.images import check_file_names, image_file, unique_stems
 from otx.data.writers.labelling_tools import upright_box
 from otx.runtime import masks
 from otx.runtime.items import IGNORED, Item, Rle
@@ -33,8 +33,12 @@ def export(
 ) -> None:
     """Write with one of Datumaro's exporters. Its warnings are dropped: reading the result back shows more."""
     listed = [(subset, item) for subset, items in subsets.items() for item in items]
-    # Lists of images are split at spaces or commas.
-    stems = unique_stems((item for _, item in listed), keeps_spaces=exporter in _OWN_FORMATS)
+    names, keeps_spaces = label_names(schema), exporter in _OWN_FORMATS  # lists of images are split at spaces or commas
+    stems = [stem for items in subsets.values() for stem in unique_stems(items, names, keeps_spaces)]
+    if len(set(map(str.casefold, stems))) < len(stems):  # some formats have one folder for all subsets
+        stems = [f"{subset}_{stem}" for (subset, _), stem in zip(listed, stems, strict=True)]
+    if exporter == "voc_classification":
+        check_file_names(names)
     with datumaro_warnings(), tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
         import datumaro as dm
 
@@ -43,11 +47,11 @@ def export(
             suffix, content = image_file(item, keeps_exif=False)
             (file := Path(scratch, stem + suffix)).write_bytes(content)
             media = dm.Image.from_file(str(file), size=(item.height, item.width))
-            annotations = list(_annotations(dm, item, kind, exporter, len(label_names(schema))))
+            annotations = list(_annotations(dm, item, kind, exporter, len(names)))
             entries.append(dm.DatasetItem(stem, subset=subset or "default", media=media, annotations=annotations))
-        dataset = dm.Dataset.from_iterable(entries, categories=_categories(dm, schema, kind, exporter))
         options = {"label_map": "source"} if exporter.startswith(_WITH_LEGEND) else {}
         try:
+            dataset = dm.Dataset.from_iterable(entries, categories=_categories(dm, schema, kind, exporter))
             dataset.export(str(folder), exporter, save_media=True, **options)
         except (dm.errors.DatumaroError, ValueError, LookupError, AssertionError) as error:
             raise InputError(f"Datumaro cannot write this data as {exporter}. Choose coco or datumaro.") from error
@@ -76,7 +80,7 @@ def _categories(dm: Any, schema: LabelSchemaEntity, kind: Kind, exporter: str) -
 
 def _annotations(dm: Any, item: Item, kind: Kind, exporter: str, classes: int) -> Iterator[Any]:
     truth = item.truth
-    if kind is Kind.PIXELS:
+    if kind is Kind.PIXELS or (_has_background(kind, exporter) and not len(truth)):  # or it would have no mask file
         index_map = item.index_map() if item.index_map else np.zeros((item.height, item.width), np.int16)
         for index in np.unique(index_map).tolist():
             yield _mask(dm, masks.encode(index_map == index), label=classes + 1 if index == IGNORED else index)

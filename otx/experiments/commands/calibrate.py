@@ -46,6 +46,8 @@ def calibrate(
     precision: float | None = None,
     recall: float | None = None,
     false_alarm_rate: float | None = None,
+    skip_unknown_classes: bool = False,
+    skip_unlabeled_images: bool = False,
     device: str | None = None,
     output: PathLike | None = None,
     workspace: PathLike | None = None,
@@ -64,6 +66,8 @@ def calibrate(
         precision: Find as much as possible while this share of the answers is right.
         recall: Find this share of what there is, with as few false answers as possible.
         false_alarm_rate: Flag at most this share of the good images, or of those without a label.
+        skip_unknown_classes: Leave out the examples of classes that the model lacks, which are otherwise an error.
+        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
         device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
         output: Where to write. Default: a dated folder under outputs/.
         workspace: Default: the current folder, if it is one.
@@ -86,7 +90,9 @@ def calibrate(
         results.check(CALIBRATION_FILE)
         if (model := predictor.model) is None:
             raise _own_thresholds(predictor)
-        labelled, seen = _validation_data(paths, predictor, model)
+        labelled, seen = _validation_data(paths, predictor, model, skip_unlabeled_images)
+        if not skip_unknown_classes:
+            labelled.check_known_classes("val")
         labelled.raise_or_warn()
         items, done = _unlearned(labelled.subsets.get("val", []), seen), count(1)
 
@@ -150,13 +156,14 @@ def _own_thresholds(predictor: TaskPredictor) -> InputError:
 
 
 def _validation_data(
-    paths: DataPaths, predictor: TaskPredictor, model: Model
+    paths: DataPaths, predictor: TaskPredictor, model: Model, skip_unlabeled: bool
 ) -> tuple[LabelledData, SeenImages | None]:
     if "val_data_roots" not in paths:
-        adapter = training_data_of(predictor.environment, paths)
+        adapter = training_data_of(predictor.environment, paths, skip_unlabeled)
         return adapter.data, adapter.seen
     task, schema = model.spec.template.task_type, model.spec.schema
-    data = load_validation_data(paths["val_data_roots"], task, schema, paths.get("val_ann_files"))
+    roots, files, seen = paths["val_data_roots"], paths.get("val_ann_files"), model.spec.metadata.seen_images
+    data = load_validation_data(roots, task, schema, files, seen=seen or SeenImages(), skip_unlabeled=skip_unlabeled)
     return data, None if data.has_errors else seen_in_test_data(model, data, "val")
 
 

@@ -18,13 +18,19 @@ CHECK_FILE = "check.json"
 
 
 def check(
-    data: Paths, *, task: str | None = None, output: PathLike | None = None, force: bool = False
+    data: Paths,
+    *,
+    task: str | None = None,
+    skip_unlabeled_images: bool = False,
+    output: PathLike | None = None,
+    force: bool = False,
 ) -> dict[str, Any]:
     """Report every fault of a dataset and its class counts, in check.json, and show it on a page.
 
     Args:
         data: A dataset's folder or archive; several with commas between them.
         task: Such as classification or detection. Default: detected from the data.
+        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
         output: Where to write. Default: a dated folder under outputs/.
         force: Replace this command's earlier results.
 
@@ -35,7 +41,7 @@ def check(
     folder = output_folder(output, space, "check")
     check_writable(folder, [CHECK_FILE], force)
     roots = absolute_paths(data, Path(), "The data")
-    labelled = check_data(roots, None if task is None else parse_task_type(str(task)))
+    labelled = check_data(roots, None if task is None else parse_task_type(str(task)), skip_unlabeled_images)
     report = labelled.report()
     write_json(folder / CHECK_FILE, report)
     logger.info("Wrote %s.", folder / CHECK_FILE)

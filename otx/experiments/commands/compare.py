@@ -47,6 +47,8 @@ def compare(
     test_data_roots: Paths | None = None,
     test_ann_files: Paths | None = None,
     data: PathLike | None = None,
+    skip_unknown_classes: bool = False,
+    skip_unlabeled_images: bool = False,
     device: str | None = None,
     output: PathLike | None = None,
     workspace: PathLike | None = None,
@@ -61,6 +63,8 @@ def compare(
         test_data_roots: Test data: a whole dataset or one subset's folder; several with commas between them.
         test_ann_files: COCO annotations to use for testing.
         data: A data.yaml that names the data roots.
+        skip_unknown_classes: Leave out the examples of classes that both models lack, which are otherwise an error.
+        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
         device: Where both models run: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
         output: Where to write. Default: a dated folder under outputs/.
         workspace: Default: the current folder, if it is one.
@@ -80,7 +84,9 @@ def compare(
     predictors = [TaskPredictor.open(weights, None, plain_space, None, device) for weights in (a, b)]
     _check_comparable(*predictors)
 
-    sets = [held_out_data(paths, predictor.environment) for predictor in predictors]
+    sets = [held_out_data(paths, predictor.environment, skip_unlabeled_images) for predictor in predictors]
+    if not skip_unknown_classes:
+        sets[0][0].check_known_classes(sets[0][1], others=label_names(sets[1][0].schema))
     problems = list(dict.fromkeys(problem for labelled, _, _ in sets for problem in labelled.problems))
     replace(sets[0][0], problems=problems).raise_or_warn()
     pairs, notes = _shared_images([(labelled, subset) for labelled, subset, _ in sets])

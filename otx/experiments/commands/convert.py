@@ -7,20 +7,27 @@ from typing import Any
 
 from otx.api.errors import InputError
 from otx.api.templates import parse_task_type
+from otx.data.accounting import may_be_data
 from otx.data.conversion import convert_data
 from otx.data.loading import check_data
 from otx.data.writers.datasets import target_named
 from otx.experiments.outputs import PathLike, Paths, check_writable, output_folder
 from otx.experiments.settings import absolute_paths
 from otx.experiments.workspace import Workspace
-from otx.runtime.inputs import is_litter
+from otx.runtime.inputs import is_litter, walk_files
 from otx.runtime.output import Output
 
 logger = logging.getLogger(__name__)
 
 
 def convert(
-    data: Paths, *, format: str, task: str | None = None, output: PathLike | None = None, force: bool = False
+    data: Paths,
+    *,
+    format: str,
+    task: str | None = None,
+    skip_unlabeled_images: bool = False,
+    output: PathLike | None = None,
+    force: bool = False,
 ) -> dict[str, Any]:
     """Write a dataset in another format, with its images and subsets.
 
@@ -28,6 +35,7 @@ def convert(
         data: A dataset's folder or archive; several with commas between them.
         format: Such as coco, yolo, voc or cvat.
         task: The use of the data whose annotations are written. Default: detected from the data.
+        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
         output: Where to write. Default: a dated folder under outputs/.
         force: Replace this command's earlier results.
 
@@ -41,7 +49,8 @@ def convert(
     with Output(folder, "convert", force, inputs=roots) as results:
         # Files that are there would be read as part of the new dataset.
         check_writable(folder, [path.name for path in folder.iterdir() if not is_litter(path.name)], force)
-        labelled = check_data(roots, None if task is None else parse_task_type(str(task)))
+        results.check(*(file.relative_to(folder).as_posix() for file in walk_files(folder) if may_be_data(file)))
+        labelled = check_data(roots, None if task is None else parse_task_type(str(task)), skip_unlabeled_images)
         labelled.raise_or_warn()
         with tempfile.TemporaryDirectory(prefix=".otx-", dir=folder) as scratch:
             (staging := Path(scratch).absolute() / "dataset").mkdir()

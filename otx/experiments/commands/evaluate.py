@@ -43,6 +43,8 @@ def evaluate(
     test_ann_files: Paths | None = None,
     data: PathLike | None = None,
     include_training_images: bool = False,
+    skip_unknown_classes: bool = False,
+    skip_unlabeled_images: bool = False,
     device: str | None = None,
     output: PathLike | None = None,
     workspace: PathLike | None = None,
@@ -59,6 +61,8 @@ def evaluate(
         test_ann_files: COCO annotations to use for testing.
         data: A data.yaml that names the data roots.
         include_training_images: Also score the images that the model learned.
+        skip_unknown_classes: Leave out the examples of classes that the model lacks, which are otherwise an error.
+        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
         device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
         output: Where to write. Default: a dated folder under outputs/.
         workspace: Default: the current folder, if it is one.
@@ -78,7 +82,9 @@ def evaluate(
     predictor = TaskPredictor.open(load_weights, template, space, params, device)
     check_scorable(predictor.environment)
 
-    labelled, subset, seen = held_out_data(paths, predictor.environment)
+    labelled, subset, seen = held_out_data(paths, predictor.environment, skip_unlabeled_images)
+    if not skip_unknown_classes:
+        labelled.check_known_classes(subset)
     labelled.raise_or_warn()
     items = labelled.subsets[subset]
     if include_training_images and subset == "val":
@@ -143,28 +149,30 @@ def check_scorable(environment: TaskEnvironment) -> None:
         raise InputError(NO_LABELS)
 
 
-def held_out_data(paths: DataPaths, environment: TaskEnvironment) -> tuple[LabelledData, str, SeenImages | None]:
+def held_out_data(
+    paths: DataPaths, environment: TaskEnvironment, skip_unlabeled: bool = False
+) -> tuple[LabelledData, str, SeenImages | None]:
     """The test data that was named, else the training dataset's own, else what training held out."""
     roots, model = paths.get("test_data_roots") or paths["train_data_roots"], environment.model
     assert isinstance(model, FileModel)
     if "test_data_roots" in paths or has_test_subset(roots):
-        task, schema, ann_files = (
+        task, schema, files = (
             environment.model_template.task_type,
             environment.label_schema,
             paths.get("test_ann_files"),
         )
-        data = load_test_data(roots, task, schema, ann_files=ann_files, has_test_part=bool(model.seen.set_aside))
+        data = load_test_data(roots, task, schema, ann_files=files, seen=model.seen, skip_unlabeled=skip_unlabeled)
         if model.loaded and not data.has_errors:
             return data, "test", seen_in_test_data(model.loaded, data, "test")
         return data, "test", model.seen
-    adapter = training_data_of(environment, paths)
+    adapter = training_data_of(environment, paths, skip_unlabeled)
     if "test" in adapter.data.subsets:
         return adapter.data, "test", adapter.seen
     logger.warning("There is no test data, so the validation images are scored, on which the model was chosen.")
     return adapter.data, "val" if adapter.data.subsets.get("val") else "train", adapter.seen
 
 
-def training_data_of(environment: TaskEnvironment, paths: DataPaths) -> DatasetAdapter:
+def training_data_of(environment: TaskEnvironment, paths: DataPaths, skip_unlabeled: bool = False) -> DatasetAdapter:
     """With the model's labels, and split so that validation holds no image that it learned."""
     model = environment.model
     assert isinstance(model, FileModel)
@@ -175,6 +183,7 @@ def training_data_of(environment: TaskEnvironment, paths: DataPaths) -> DatasetA
         train_ann_files=paths.get("train_ann_files"),
         val_ann_files=paths.get("val_ann_files"),
         schema=environment.label_schema,
+        skip_unlabeled=skip_unlabeled,
     )
     seen, seed = model.seen, 0
     if model.loaded and not data.has_errors:

@@ -18,7 +18,7 @@ from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.templates import default_template, find_template, installed_template, installed_templates, parse_task_type
 from otx.api.utils.secrets import redacted
 from otx.data.adapter import DatasetAdapter
-from otx.data.feedback import check_good_folders, split_feedback
+from otx.data.feedback import split_feedback
 from otx.data.incremental import EarlierLabels
 from otx.data.labelled import LabelledData
 from otx.data.loading import detect_task, has_test_subset, read_training_data
@@ -122,7 +122,6 @@ def get_dataset_adapter(
         )
         if _is_feedback(config, settings, start):
             seen = start.seen if start else _seen_before(config, data, start, earlier)
-            check_good_folders(data, config.train_data_roots or (), seen)
             data = split_feedback(data, seen, config.test_fraction or 0)
         else:
             if data.has_errors:
