@@ -144,7 +144,7 @@ def _advice(root: Path) -> str:
     for file in () if has_images(root) else islice(walk_files(root), 1000):
         if cause := unexplained.why_unread(file):
             return f"It holds files such as {file.relative_to(root)}. {cause}"
-    empty = [file for file in files_in(root, {".json", ".xml", ".csv"}) if not file.stat().st_size]
+    empty = [file for file in files_in(root, {".json", ".jsonl", ".labels", ".xml", ".csv"}) if not file.stat().st_size]
     if files := unexplained.annotation_files(root) or empty:
         return unexplained.describe(files, root)
     if images := files_in(root):

@@ -62,10 +62,10 @@ def parse_table(lines: Sequence[tuple[int, str]]) -> tuple[list[str], list[tuple
     reader = csv.reader((f"{line}\n" for _, line in lines), delimiter=delimiter, skipinitialspace=True)
     header, rows, start = [cell.strip() for cell in next(reader)], [], reader.line_num
     for cells in reader:
-        (number, line), *further = lines[start : reader.line_num]
+        (number, line), spanned = lines[start], lines[start : reader.line_num]
         start, row = reader.line_num, [cell.strip().replace("\n", " ") for cell in cells]
         # A cell may span lines, but not lines that are rows themselves.
-        if any(each.count(delimiter) >= len(header) - 1 for _, each in further):
+        if sum(each.count(delimiter) >= len(header) - 1 for _, each in spanned) > 1:
             raise Malformed(f"a quote on line {number} is not closed")
         if any(row) and row != header and not (_COMMENT.match(line) and len(row) != len(header)):
             rows.append((number, row))

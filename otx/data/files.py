@@ -82,9 +82,7 @@ def files_in(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) ->
 
 
 def files_under(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) -> Iterator[Path]:
-    return (
-        file for file in (walk_files(folder) if folder and folder.is_dir() else ()) if file.suffix.lower() in suffixes
-    )
+    return walk_files(folder, endings=tuple(suffixes)) if folder and folder.is_dir() else iter(())
 
 
 def has_images(folder: Path) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from otx.api.errors import InputError
@@ -34,8 +35,10 @@ def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.casefold() in _LITTER
 
 
-def walk_files(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Every file under a folder but litter, in sorted order. Links are followed, except in circles."""
+def walk_files(
+    folder: Path, parents: frozenset[Path] = frozenset(), endings: tuple[str, ...] = ("",)
+) -> Iterator[Path]:
+    """Every file under a folder with one of the endings, sorted and without litter. Links are followed, except in circles."""
     real = folder.resolve()
     if real in parents:
         return
@@ -46,8 +49,8 @@ def walk_files(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator
         raise InputError(f"Cannot list the folder {folder}: {error.strerror}.") from error
     for name, is_folder in entries:
         if is_folder:
-            yield from walk_files(folder / name, parents | {real})
-        else:
+            yield from walk_files(folder / name, parents | {real}, endings)
+        elif name.lower().endswith(endings):
             yield folder / name
 
 
@@ -129,4 +132,4 @@ class InputReader:
 
     def item_of(self, image: Any) -> Item:
         """The one item that a caller of `Model.predict` means."""
-        return image_item(image)
+        return image_item(image.copy() if isinstance(image, np.ndarray) else image)  # a camera reuses its buffer

@@ -191,6 +191,8 @@ def _read(table: _Table, subset: str, findings: Findings, task: TaskType | None)
             if len(row) > len(header) and any(row[len(header) :]):
                 raise Malformed(f"it has {len(row)} cells, but the header has {len(header)}")
             row = row + [""] * (len(header) - len(row))
+            if not row[columns.image]:
+                raise Malformed("it names no image")
             if image := find(row[columns.image], file):
                 add(samples.setdefault(image, Sample(image, file)), row)
     homes = _class_folders(samples)
