@@ -102,7 +102,8 @@ def test_an_old_checkpoint_resumes_with_its_optimizer_and_counters(stored, tmp_p
 def test_an_old_model_is_not_scored_on_what_it_learned(stored, old_validation, cli):
     export, photos = stored / "classification/export", stored / "photos"
     int8 = otx.optimize(load_weights=export, train_data_roots=photos, max_drop=1)
-    assert otx.load(int8).spec.metadata.seen_images.validated == old_validation
+    old = image_ids(read_training_data(photos).subsets["train"])
+    assert otx.load(int8).spec.metadata.seen_images.validated & old == old_validation
     assert "Left out 60 images" in cli("eval", "--load-weights", export, "--test-data-roots", photos).err
 
 

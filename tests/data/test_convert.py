@@ -294,3 +294,10 @@ def test_training_and_scoring_take_arrays_and_archives(tmp_path, colours):
     from_archive = otx.eval(load_weights=run, test_data_roots=archive, output=tmp_path / "a")
     entities, _ = load_dataset(test_data_roots=colours / "test")
     assert otx.eval(load_weights=run, test_data_roots=entities, output=tmp_path / "b") == from_archive
+
+
+def test_a_result_keeps_the_frame_that_it_was_given(colour_run):
+    [frame] = pixels(1)
+    result, before = otx.load(colour_run).predict(frame), frame.copy()
+    frame[:] = 0
+    assert np.array_equal(result.image, before)
