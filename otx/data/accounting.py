@@ -28,6 +28,8 @@ def report_unread_files(dataset: Dataset, unread_subsets: Set[str | None], findi
     top = dataset.given or dataset.root
     files = list(walk_files(top))
     left = [file for file in files if str(file) not in findings.accounted]
+    if not left:
+        return
     in_use = {Path(folder) for folder in {path.rpartition(os.sep)[0] for path in findings.accounted}}
     if not dataset.given:  # other annotation files may well cover the other folders
         left = [file for file in left if file.parent in in_use and _is_media(file)]

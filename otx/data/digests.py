@@ -39,15 +39,16 @@ def source_digest(source: Source) -> bytes:
 
 def with_digests(items: Iterable[Item]) -> list[Item]:
     """The items with the digests of their files and of their pixels, which takes a decoding of each that lacks one."""
-    return list(map_ahead(_add_digests, items, min(usable_cpus(), 8)))
+    # A host's own media is read here, in its thread.
+    hashed = (item if item.digest else replace(item, digest=source_digest(item.source)) for item in items)
+    return list(map_ahead(_add_pixel_digest, hashed, min(usable_cpus(), 8)))
 
 
-def _add_digests(item: Item) -> Item:
+def _add_pixel_digest(item: Item) -> Item:
     if item.pixel_digest:
         return item
-    digest = item.digest or source_digest(item.source)
     is_file = isinstance(item.source.source if isinstance(item.source, CachedSource) else item.source, FileSource)
-    return replace(item, digest=digest, pixel_digest=_hash_pixels(item.source) if is_file else digest)
+    return replace(item, pixel_digest=_hash_pixels(item.source) if is_file else item.digest)
 
 
 def _hash_pixels(source: Source) -> bytes:

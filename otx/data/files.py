@@ -171,7 +171,7 @@ class ImageFinder:
         tops = [top for top in (subfolder(root, *IMAGE_FOLDERS, "data"), root) if top]
         self.own = [f for top in tops for f in folders_in(top) if subset and subset_named(f.name) == subset]
         self.folders = [*filter(None, first), *self.own, *tops]
-        self.found: dict[Path, list[str]] = {}  # each image, with the path that first named it
+        self.found: dict[str, list[str]] = {}  # each image, with the path that first named it
 
     def find(self, name: str, origin: Path) -> Path | None:
         """The image, or None after recording an error."""
@@ -180,7 +180,7 @@ class ImageFinder:
         exact = next(filter(os.path.isfile, direct), None)
         matches = [exact] if exact else self._nearest(parts) if parts else []
         if len(matches) == 1:
-            first = self.found.setdefault(matches[0], parts)
+            first = self.found.setdefault(str(matches[0]), parts)
             if first == parts or all(map(eq, _path_key(first), _path_key(parts))):
                 return matches[0]
             message = f"'{name}' and '{'/'.join(first)}' fit only one image. Add the other, or write both alike."

@@ -174,7 +174,7 @@ class Reader:
                 yield sample
 
     def _number(self, name: str) -> int:
-        return self.numbers.setdefault(self._spelt(name), len(self.numbers))
+        return self.numbers.setdefault(name if name in self.numbers else self._spelt(name), len(self.numbers))
 
     def _spelt(self, name: str) -> str:
         """The spelling in which the class came first."""

@@ -38,7 +38,7 @@ def is_litter(name: str) -> bool:
 def walk_files(
     folder: Path, parents: frozenset[Path] = frozenset(), endings: tuple[str, ...] = ("",)
 ) -> Iterator[Path]:
-    """Every file under a folder with one of the endings, sorted and without litter. Links are followed, except in circles."""
+    """The files under a folder that have one of the endings, sorted. Links are followed, except in circles."""
     real = folder.resolve()
     if real in parents:
         return

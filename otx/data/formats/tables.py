@@ -209,8 +209,8 @@ def _without_boxes(table: _Table, finder: ImageFinder) -> Iterator[Sample]:
     is_alone = bool(subset_in(file.stem)) or len(files_in(file.parent, {file.suffix.lower()})) == 1
     is_export = file.suffix.lower() not in (".csv", ".tsv") or STUDIO_COLUMN in table.header
     if columns and columns.box and not columns.split and is_alone and not is_export:
-        homes = finder.own if finder.subset else sorted({image.parent for image in finder.found})
-        for image in (image for home in homes for image in files_in(home) if image not in finder.found):
+        homes = finder.own if finder.subset else sorted({Path(image).parent for image in finder.found})
+        for image in (image for home in homes for image in files_in(home) if str(image) not in finder.found):
             yield Sample(image, file if file.name.lower() in _ROBOFLOW else image)
 
 
