@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from otx.runtime.images import reduce_source
+from otx.api.utils.image_files import has_8_bits
+from otx.runtime.images import file_of
 from otx.runtime.items import Array, Item
 from otx.runtime.machine import usable_cpus
 from otx.runtime.threads import map_ahead
@@ -46,7 +47,7 @@ def measure_window(items: Sequence[Item], headroom: float) -> tuple[list[float] 
     The window is the range of all the images, widened at each end by `headroom` times that range.
     """
     sample = np.linspace(0, len(items) - 1, min(len(items), _SAMPLED_IMAGES), dtype=int)
-    types = list(map_ahead(_pixel_type, [items[position] for position in sample], usable_cpus()))
+    types = [_pixel_type(items[position]) for position in sample]
     if 2 * types.count("uint8") >= len(types):
         return None, None
     pixel_type = max(("uint16", "float32"), key=types.count)
@@ -90,7 +91,8 @@ def spans_its_type(window: Sequence[float], pixel_type: str | None) -> bool:
 
 
 def _pixel_type(item: Item) -> str:
-    return reduce_source(item.source, 8).read().dtype.name  # a JPEG is decoded fastest so
+    file = file_of(item.source)
+    return "uint8" if file and has_8_bits(file.path) else item.source.read().dtype.name
 
 
 def _deep_range(item: Item) -> tuple[float, float] | None:

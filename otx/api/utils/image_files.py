@@ -118,6 +118,11 @@ def read_header(path: PathLike) -> Header:
         return header
 
 
+def has_8_bits(path: PathLike) -> bool:
+    with _opened(path) as (_, image, _):
+        return image is not None and image.mode not in _DEEP_MODES and not _is_deep_colour(image)
+
+
 def verify_image(path: PathLike) -> Header:
     """Decode the whole file as cheaply as its format allows, to prove that `read_image` will work."""
     with (
