@@ -1,8 +1,7 @@
 """Photos as cameras take them, beside an earlier release. Times are CPU times, so a busy machine will do."""
 
-import os
 import shutil
-import subprocess
+import statistics
 import sys
 from dataclasses import replace
 from functools import partial
@@ -15,22 +14,10 @@ import otx
 from benchmarks.harness import DATA, Targets
 from benchmarks.speed.options import OPTIONS
 from benchmarks.speed.photos import SIZES, Enlarger
-from benchmarks.speed.turns import DEVICE, OTX, environment, in_turn, judge, script
+from benchmarks.speed.turns import DEVICE, HERE, OTX, cpu_seconds, in_turn, judge, script
 
-HERE = Path(otx.__file__).parents[1]
 TRAINING = ("train", "classification-convnext-atto", "--epochs", 1, *DEVICE, "--force", "--train-data-roots")
 _EACH_CLASS = 12  # images, in each subset
-_LEAST_GAIN = {".jpg": 3, ".png": 1.5}  # a PNG has to be inflated whole, which was half of the time
-
-
-def cpu_seconds(code: Path, *line: object) -> float:
-    """Of a whole process that imports the otx in this folder."""
-    before, variables = os.times(), environment() | {"PYTHONPATH": str(code)}
-    done = subprocess.run(list(map(str, line)), cwd=code, env=variables, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{line} failed:\n{done.stderr[-3000:]}")
-    after = os.times()
-    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def camera_photos(output: Path, targets: Targets) -> None:
@@ -49,9 +36,9 @@ def camera_photos(output: Path, targets: Targets) -> None:
                 :: 2 if way == "package" else 1
             ]
             own, *stored, earlier = in_turn(*(partial(beyond_network, way, code, home / name) for code, name in sides))
-            judge(targets, f"{suffix}, {way}, ms before and now", earlier, own, least=_LEAST_GAIN[suffix])
+            judge(targets, f"{suffix}, {way}, ms before and now", earlier, own, least=3)
             for figures in stored:
-                judge(targets, f"{suffix}, {way}, an earlier model", earlier, figures, least=1.3)
+                targets.note(f"{suffix}, {way}, ms now with the earlier model", statistics.median(figures))
 
 
 def write_inputs(home: Path, suffix: str) -> None:

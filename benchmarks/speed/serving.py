@@ -12,7 +12,7 @@ import numpy as np
 
 import otx
 from benchmarks.harness import DATA, Targets
-from benchmarks.speed.turns import DEVICE, OTX, in_turn, judge, script, timed
+from benchmarks.speed.turns import DEVICE, HERE, OTX, cpu_seconds, in_turn, judge, script, timed
 from otx.api.utils.image_files import read_image
 
 CASES = {"classification": "trashnet", "detection": "bccd", "segmentation": "dubai_aerial"}
@@ -56,8 +56,23 @@ def folder(output: Path, targets: Targets) -> None:
             return IMAGES / timed(sys.executable, script("model_api_folder"), model, images)[0]
 
         own, bare, wrapped = in_turn(ours, queue, model_api)
-        judge(targets, f"{task}, images a second, beside the queue", own, bare, least=0.8)
+        judge(targets, f"{task}, images a second, beside the queue", own, bare, least=0.95)
         judge(targets, f"{task}, images a second, beside Model API", own, wrapped, least=1)
+
+
+def folder_cpu(output: Path, targets: Targets) -> None:
+    """As `folder`, in CPU time and without either side's start, so that a busy machine will do."""
+    for task in CASES:
+        model, images = prepared(output.resolve(), task)
+
+        def rate(*line: object, inputs: tuple[object, object]) -> float:
+            many, one = (cpu_seconds(HERE, *line, each) for each in inputs)
+            return (IMAGES - 1) / (many - one)
+
+        line = (*OTX, "predict", "--load-weights", model, "-o", output.resolve() / task, "--force", "--input")
+        ours = partial(rate, *line, inputs=(images, images / "0.jpg"))
+        queue = partial(rate, sys.executable, script("openvino_queue"), model, inputs=(IMAGES, 1))
+        judge(targets, f"{task}, images a CPU second, beside the queue", *in_turn(ours, queue), least=0.95)
 
 
 def one_image(output: Path, targets: Targets) -> None:

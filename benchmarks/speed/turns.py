@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.harness import Targets
 from benchmarks.speed.options import OPTIONS
 
+HERE = Path(__file__).resolve().parents[2]
 OTX = (sys.executable, "-m", "otx")
 DEVICE = ("--gpus", OPTIONS.gpus) if OPTIONS.gpus else ("--processes", 1)
 _LONG_RUN_SECONDS = 300
@@ -31,6 +32,16 @@ def timed(*line: object, **options: Any) -> tuple[float, str]:
     if done.returncode:
         raise RuntimeError(f"{line} failed:\n{done.stderr[-3000:]}")
     return time.perf_counter() - began, done.stdout
+
+
+def cpu_seconds(code: Path, *line: object) -> float:
+    """Of a whole process that imports the otx in this folder."""
+    before, variables = os.times(), environment() | {"PYTHONPATH": str(code)}
+    done = subprocess.run(list(map(str, line)), cwd=code, env=variables, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{line} failed:\n{done.stderr[-3000:]}")
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def script(name: str) -> Path:

@@ -102,19 +102,18 @@ class AnomalyPipeline(Pipeline):
             score = float(distances.max()) / (2 * limit)
             sure = min(score, 1.0)
             labels, scores = np.array([self.anomalous, 1 - self.anomalous]), np.array([sure, 1 - sure])
-            whole = resized(distances, (item.height, item.width))
-            # Resizing can flatten a peak below the threshold that it has just passed.
-            marked = whole >= min(pixel_limit, whole.max()) if score > 0.5 else np.zeros(whole.shape, bool)
-            whole = whole.copy() if whole is distances else whole
-            whole -= np.float32(pixel_limit)  # in place, since a photo's map takes 50 MB
-            whole /= np.float32(2 * limit)
-            whole += np.float32(0.5)
+            size = item.height, item.width
+            index_map = np.zeros(size, np.uint8)
+            if score > 0.5:  # resizing can flatten a peak below the threshold that it has just passed
+                whole = resized(distances, size)
+                index_map = (whole >= min(pixel_limit, whole.max())) * np.uint8(self.anomalous + 1)
+            scaled = (distances - np.float32(pixel_limit)) / np.float32(2 * limit) + np.float32(0.5)
             found.append(
                 Prediction(
                     Annotations(labels, scores)[slice(None, None, 1 if score > 0.5 else -1)],
-                    index_map=marked * np.uint8(self.anomalous + 1),
+                    index_map=index_map,
                     anomaly_score=score,
-                    anomaly_map=whole,
+                    anomaly_map=resized(scaled, size),
                     saliency=saliency[:1],
                 )
             )
