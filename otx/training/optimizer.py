@@ -190,6 +190,7 @@ class EMA:
     """An exponential moving average of the trainable weights: a settled model, however early a run stops."""
 
     def __init__(self, module: nn.Module) -> None:
+        # Checkpoints store these by position, so a new floating-point buffer in a model needs a migration.
         self._model_tensors = [weight.data for weight in module.parameters() if weight.requires_grad]
         self._model_tensors += [buffer for buffer in module.buffers() if buffer.is_floating_point()]
         self.values = [tensor.clone() for tensor in self._model_tensors]

@@ -22,7 +22,7 @@ class Crops(nn.Module):
 
     def __init__(self, input_size: Sequence[int]) -> None:
         super().__init__()
-        self.register_buffer("sides", torch.tensor(input_size[::-1], dtype=torch.float32), persistent=False)
+        self.register_buffer("sides", torch.tensor(input_size[::-1]), persistent=False)
 
     def forward(self, detail: Tensor, identities: list[Tensor], boxes: Tensor, cells: Tensor) -> Tensor:
         points = box_grid(boxes[..., :4], _CROP_SIDE) * 2 / self.sides - 1

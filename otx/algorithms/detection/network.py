@@ -29,7 +29,7 @@ class Grid(nn.Module):
     centres: Tensor  # cells x 2: x and y in input pixels
     strides: Tensor  # cells x 1
     limits: Tensor  # levels x 1 x 2: the columns and rows
-    density: Tensor  # the same shape: cells to a pixel of the input
+    sides: Tensor  # the input's width and height
 
     def __init__(self, input_size: Sequence[int], strides: Sequence[int]) -> None:
         super().__init__()
@@ -47,12 +47,12 @@ class Grid(nn.Module):
         self.register_buffer("centres", torch.cat(centres).flip(1), persistent=False)
         self.register_buffer("strides", sizes, persistent=False)
         self.register_buffer("limits", torch.tensor(self.shapes).flip(1)[:, None], persistent=False)
-        self.register_buffer("density", self.limits / torch.tensor([width, height]), persistent=False)
+        self.register_buffer("sides", torch.tensor([width, height]), persistent=False)
 
     def around(self, points: Tensor, reach: int) -> tuple[Tensor, Tensor]:
         """For each point, the square of cells around it on every level, and which of them exist."""
         steps = torch.arange(-reach, reach + 1, device=points.device)
-        own = (points[:, None, None] * self.density).long().clamp(min=0).minimum(self.limits - 1)
+        own = (points[:, None, None] * self.limits / self.sides).long().clamp(min=0).minimum(self.limits - 1)
         places = own + torch.cartesian_prod(steps, steps)  # points x levels x square x 2
         exist = ((places >= 0) & (places < self.limits)).all(dim=3)
         counts = self.limits.prod(dim=2)
