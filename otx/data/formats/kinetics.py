@@ -89,8 +89,8 @@ def _clip(video: Video, row: _Row, is_cut: bool) -> Clip | None:
     """A video that only one row names, and that is no longer than its stretch, has been cut to it already."""
     if is_cut and video.length / video.rate <= row.end - row.start + _SLACK_SECONDS:
         return Clip.spanning(video)
-    start = round(row.start * video.rate)
-    stop = min(video.length, max(start + 1, round(row.end * video.rate)))
+    start = video.position_at(row.start)
+    stop = min(video.length, max(start + 1, video.position_at(row.end)))
     return Clip.spanning(video, start, stop) if start < video.length else None
 
 
