@@ -25,8 +25,8 @@ Graphs = Mapping[str, Graph]
 
 MAIN_GRAPH = "model"
 # Resizing reads four pixels for each that it makes, so of a camera's photo it would pick noise. Blocks with these
-# sides are averaged first. Where less than the smaller fits, the result is that of Model API, which cannot do this.
-REDUCTIONS = (8, 4)
+# sides are averaged first. Smaller images stay as they are, and so get the same answers in Model API.
+REDUCTIONS, LARGEST_UNREDUCED = (8, 4), 1_000_000  # pixels
 
 _MOVED = {
     "planned": "Pipeline.from_dataset",
@@ -140,7 +140,9 @@ class Pipeline(ABC):
 
     def reduction(self, item: Item) -> int:
         """Return how many times shorter the sides of the item's view are. They stay as long as the input's."""
-        fitting = min(item.height // self.input_size[0], item.width // self.input_size[1]) if self.antialias else 1
+        if not self.antialias or item.height * item.width <= LARGEST_UNREDUCED:
+            return 1
+        fitting = min(item.height // self.input_size[0], item.width // self.input_size[1])
         return next((times for times in REDUCTIONS if times <= fitting), 1)
 
     def stacked(self, views: Sequence[Array]) -> Arrays:

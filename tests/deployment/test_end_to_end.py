@@ -101,7 +101,15 @@ def test_the_graph_resizes_as_the_pipeline_does(case, is_onnx, fields):
     (pipeline, draw), random = CASES[case], np.random.default_rng(0)
     pipeline = replace(pipeline, **fields)  # one pixel in 100,000 that is off shows in an INT8 model
     graph = _compiled(graph_before(end_to_end_of(pipeline), is_onnx), is_onnx)
-    for shape in [*SHAPES, (128, 192), (127, 999), (256, 384), (255, 384), *random.integers(1, 700, (12, 2))]:
+    for shape in [
+        *SHAPES,
+        (1000, 1000),
+        (1001, 1003),
+        (127, 9000),
+        (128, 9001),
+        (255, 4000),
+        *random.integers(1, 700, (12, 2)),
+    ]:
         image = random.integers(0, 256, (*shape, 3), np.uint8)
         _, expected = answer_and_input(pipeline, image_item(image), batch_of(draw(random)))
         np.testing.assert_array_equal(graph.run({"image": image})[NETWORK_PORT + "image"], expected)
@@ -254,7 +262,7 @@ def test_the_cpp_program_prints_the_answers_of_predict(detector, colour_export, 
         files.append(tmp_path / f"{name}.png")
         Image.merge("RGBA", [*colours_of.split(), picture.convert("L")]).save(files[-1])
     files.append(tmp_path / "large.png")
-    picture.resize((1003, 901)).save(files[-1])
+    picture.resize((1203, 901)).save(files[-1])
     rows = [line.split("\t") for line in run("../model/model.xml", *files, "--device", "AUTO").stdout.splitlines()]
     results = otx.load(int8).predict(files)
     assert [row[:2] for row in rows] == [

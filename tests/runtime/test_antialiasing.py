@@ -22,8 +22,8 @@ from otx.runtime.images import resized
 from otx.runtime.inputs import image_item
 from otx.runtime.model_metadata import ModelMetadata
 
-FIELDS = {"labels": ["a", "b"], "input_size": (30, 40), "antialias": True}
-NOISE = np.random.default_rng(0).integers(0, 256, (300, 400, 3), np.uint8)
+FIELDS = {"labels": ["a", "b"], "input_size": (100, 120), "antialias": True}
+NOISE = np.random.default_rng(0).integers(0, 256, (1000, 1200, 3), np.uint8)
 
 
 class Shown(Exception):
@@ -39,12 +39,11 @@ def network_input(pipeline, item):
     return raised.value.args[0]
 
 
-@pytest.mark.parametrize("shape", [(240, 320), (245, 327), (131, 900), (119, 900)])
+@pytest.mark.parametrize(("shape", "side"), [((1005, 1207), 8), ((799, 1300), 4), ((399, 2600), 1), ((1000, 1000), 1)])
 @pytest.mark.parametrize(("suffix", "levels"), [("png", 0), ("jpg", 1)])
-def test_a_file_its_bytes_and_its_array_are_averaged_alike(tmp_path, shape, suffix, levels):
+def test_a_file_its_bytes_and_its_array_are_averaged_alike(tmp_path, shape, side, suffix, levels):
     Image.fromarray(example_image(*shape, np.random.default_rng(0))).save(path := tmp_path / f"a.{suffix}", quality=95)
-    pipeline, cache, whole = AnomalyPipeline(**FIELDS), ImageCache(1 << 20), read_image(path)
-    side = 8 if shape[0] >= 240 else 4 if shape[0] >= 120 else 1
+    pipeline, cache, whole = AnomalyPipeline(**FIELDS), ImageCache(1 << 22), read_image(path)
     rows, columns = shape[0] // side, shape[1] // side
     means = whole[: rows * side, : columns * side].reshape(rows, side, columns, side, 3).mean((1, 3))
     assert all(np.abs(pipeline.view(image_item(given)) - means).max() <= 0.5 for given in (whole, path.read_bytes()))
@@ -57,7 +56,7 @@ def test_a_file_its_bytes_and_its_array_are_averaged_alike(tmp_path, shape, suff
 
 @pytest.mark.parametrize("family", [AnomalyPipeline, DetectionPipeline, SegmentationPipeline])
 def test_training_and_prediction_see_the_same_smooth_image(family):
-    pipeline, item = family(**FIELDS), replace(image_item(NOISE), index_map=lambda: np.zeros((300, 400), np.int16))
+    pipeline, item = family(**FIELDS), replace(image_item(NOISE), index_map=lambda: np.zeros((1000, 1200), np.int16))
     task = "detection" if family is DetectionPipeline else "segmentation"
     settings = installed_template(f"{task}-resnet18").default_settings()
     example = {
@@ -73,7 +72,7 @@ def test_training_and_prediction_see_the_same_smooth_image(family):
 
 @pytest.mark.parametrize("family", [DetectionPipeline, SegmentationPipeline])
 def test_tiles_are_cut_from_the_whole_image(family):
-    tiled = family(**FIELDS, tile_size=200)
+    tiled = family(**FIELDS, tile_size=900)
     item = image_item(NOISE)
     assert np.array_equal(network_input(tiled, item), network_input(replace(tiled, antialias=False), item))
 
@@ -82,6 +81,6 @@ def test_only_a_new_model_averages(colour_export):
     spec = otx.load(colour_export).spec
     stored = json.loads(spec.metadata.to_json()) | {"format_version": 2}
     del stored["pipeline"]["antialias"], stored["pipeline"]["training_image_size"]
-    old, photo = ModelMetadata.from_json(json.dumps(stored), "").open("").pipeline, np.tile(NOISE, (2, 2, 1))
+    old, photo = ModelMetadata.from_json(json.dumps(stored), "").open("").pipeline, NOISE
     assert np.array_equal(network_input(old, image_item(photo)), resized(photo, old.input_size).transpose(2, 0, 1))
     assert network_input(spec.pipeline, image_item(photo)).std() < 12

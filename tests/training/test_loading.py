@@ -20,9 +20,9 @@ from tests.support import quick
 @pytest.mark.parametrize(
     ("name", "zoom", "shape"),
     [
-        ("a.JPG", 0.1, (51, 38)),
-        ("a.jpg", 0.2, (101, 75)),
-        ("a.jpeg", 0.5, (201, 150)),
+        ("a.JPG", 0.1, (50, 37)),
+        ("a.jpg", 0.2, (100, 75)),
+        ("a.jpeg", 0.5, (200, 150)),
         ("a.jpg", 0.51, (401, 300)),
         ("a.png", 0.1, (401, 300)),
     ],

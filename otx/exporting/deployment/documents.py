@@ -64,8 +64,8 @@ Each line is one answer: the file, a label and its score, then any box as x1, y1
 Semantic segmentation prints the area of each class, and an anomaly model its score, of which above 0.5 is anomalous.
 """
 _AVERAGING = (
-    "Unless it is tiled, an 8-bit image whose sides are both at least 8, or else 4, times as long is first reduced by "
-    "that factor, to the means of its blocks."
+    "Unless it is tiled, an 8-bit image above a megapixel whose sides are both at least 8, or else 4, times as long is "
+    "first reduced by that factor, to the means of its blocks."
 )
 _PROMPTS = '"a.jpg", prompts=[{"bbox": [10, 20, 100, 90]}, {"points": [[40, 60]]}]'
 _PREPROCESSING = re.compile(r"channel_order|value_range|input_size|resize_type|pad_value|intensity_|tile|clip_|frame_")

@@ -20,7 +20,7 @@ from otx.runtime.pipeline import MAIN_GRAPH
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 0.02
-_SHAPES = ((480, 640), (333, 217), (61, 509), (40, 40))
+_SHAPES = ((961, 1283), (333, 217), (61, 509), (40, 40))
 _GREY_LEVELS = 1  # by which OpenCV's own resizing differs between processors
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from otx.exporting.end_to_end.builder import Value
-from otx.runtime.pipeline import REDUCTIONS
+from otx.runtime.pipeline import LARGEST_UNREDUCED, REDUCTIONS
 
 _WEIGHT_STEPS = 2048.0
 
@@ -35,7 +35,10 @@ def antialiased(image: Value, size: Sequence[int]) -> Value:
         means = op.Round(sums / (times * times).to(np.float32)).to(np.uint8)
         return op.Reshape(means, op.Concat(blocks, [3], axis=0))
 
-    return image.op.choose(fitting(image) >= min(REDUCTIONS), image, average, ["view_height", "view_width", 3])
+    is_large = image.op.ReduceProd(image.op.Shape(image).take([0, 1]), keepdims=0) > LARGEST_UNREDUCED
+    return image.op.choose(
+        is_large & (fitting(image) >= min(REDUCTIONS)), image, average, ["view_height", "view_width", 3]
+    )
 
 
 def resized(image: Value, size: Sequence[int], filled: Value | None = None, padding: int = 0) -> Value:
