@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import otx
+from otx.api.errors import InputError
 from otx.data.loading import read_training_data
 from otx.runtime.results import write_picture
 from otx.runtime.seen_images import image_ids
@@ -86,7 +87,8 @@ def test_weights_exports_and_checkpoints_still_work(stored, task, tmp_path):
     for epochs in (3, 4):
         resumed = otx.train(resume_from=run, params={"learning_parameters.num_iters": epochs})
         assert len(resumed.metrics["epochs"]) == epochs
-    otx.export(load_weights=run, output=run / "export", force=True)
+    with pytest.raises(InputError, match="--force spares it"):  # nothing shows that nobody has edited it
+        otx.export(load_weights=run, output=run / "export", force=True)
 
 
 def test_an_old_checkpoint_resumes_with_its_optimizer_and_counters(stored, tmp_path):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
@@ -18,10 +18,9 @@ from otx.api.errors import InputError
 from otx.exporting.export import quantized_networks
 from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import Quantized, check_quantizable, quantize
-from otx.exporting.quantizers import QUANTIZERS
 from otx.runtime.exported import open_files
 from otx.runtime.model_metadata import ModelMetadata
-from otx.runtime.writable import not_replaceable
+from otx.runtime.output import Output
 from otx.training.checkpoints import StoredModel, load_checkpoint, load_model
 from otx.training.events import EpochResult, Event, Listener, Progress
 from otx.training.launch import launch
@@ -29,6 +28,8 @@ from otx.training.learner import Learner
 from otx.training.state import CANCELLED
 
 logger = logging.getLogger(__name__)
+
+_TRAINING_FILES = (WEIGHTS_FILE.as_posix(), CHECKPOINT_FILE.as_posix())
 
 
 def to_int8(
@@ -40,43 +41,28 @@ def to_int8(
 ) -> Quantized | None:
     """None if cancelled. The options' folder holds the checkpoint until it has served."""
     exported = open_files(model.export(ExportOptions()), "The export", model.spec.template)
-    trained = None
-    if obstacle := _obstacle(model, data):
-        logger.info("There is no quantization-aware training, since %s.", obstacle)
-    elif (learner := _trained(model, data, options, listener, cancelled)) is None:
-        return None
-    else:
-        trained = quantized_networks(learner, model.pipeline)
-    result = quantize(
+    calibrate = partial(
+        quantize,
         check_quantizable(exported, "The export"),
         data.train,
         data.val,
         lambda activity, done, total: listener(Progress(activity, done, total)),
-        trained,
     )
-    if trained and options.folder:
-        _remove_training_files(options.folder)
+    if obstacle := _obstacle(model, data):
+        logger.info("There is no quantization-aware training, since %s.", obstacle)
+        return calibrate(None)
+    assert options.folder is not None
+    with Output(options.folder, "optimize", True, () if options.resume_from else _TRAINING_FILES) as output:
+        if not options.resume_from:
+            output.remove(_TRAINING_FILES)
+        output.manifest.claim(*_TRAINING_FILES)
+        if (learner := _trained(model, data, options, listener, cancelled)) is None:
+            return None
+        result = calibrate(quantized_networks(learner, model.pipeline))
+        output.remove(_TRAINING_FILES)
+    with suppress(OSError):
+        options.folder.rmdir()
     return result
-
-
-def _remove_training_files(folder: Path) -> None:
-    files = [file for file in (folder / WEIGHTS_FILE, folder / CHECKPOINT_FILE) if file.exists()]
-    for file in files:
-        if not _is_from_this_training(file):
-            raise not_replaceable(file, "optimize")
-    for file in files:
-        file.unlink()
-    for emptied in [*(file.parent for file in files), folder] if files else []:
-        with suppress(OSError):
-            emptied.rmdir()
-
-
-def _is_from_this_training(file: Path) -> bool:
-    with suppress(InputError):
-        if file.name == CHECKPOINT_FILE.name:
-            return QUANTIZERS in ModelMetadata.from_json(load_checkpoint(file)[1]["card"], file).architecture
-        return QUANTIZERS in load_model(file, file).metadata.architecture
-    return False
 
 
 def _obstacle(model: TorchModel, data: TrainingData) -> str:
@@ -116,7 +102,6 @@ def _trained(
             raise InputError(f"{options.resume_from}: was made from another model. Leave out --resume.")
         learner = restore_learner(StoredModel(metadata, run["weights"]), options.resume_from, template)
     else:
-        _remove_training_files(options.folder)
         learner = restore_learner(model.stored(), "The model", template)
         train, _ = model.pipeline.evaluator().split(data.train, data.val, options.seed)
         calibration = settings.pot_parameters

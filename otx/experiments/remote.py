@@ -175,7 +175,7 @@ def local_model(url: str) -> Path:
 class Mirror:
     """Uploads the listed files as they change, from a thread, so that a slow server never holds up training."""
 
-    def __init__(self, folder: Path, remote: Remote, listing: Callable[[Path], Sequence[Path]]) -> None:
+    def __init__(self, folder: Path, remote: Remote, listing: Callable[[Path], Sequence[str]]) -> None:
         self.folder, self.remote, self.listing = folder, remote, listing
         self.failure: str | None = None
         self._sent: dict[tuple[str, str], tuple[int, int]] = {}  # by the remote's root and the file's name
@@ -211,10 +211,10 @@ class Mirror:
     def _upload(self) -> bool:
         try:
             # Settings go first and results last, so that an upload that is cut short can still be resumed.
-            for file in sorted(
-                self.listing(self.folder), key=lambda file: (file.name not in _MARKS, file.name == "metrics.json")
+            for name in sorted(
+                self.listing(self.folder), key=lambda name: (name not in _MARKS, name == "metrics.json")
             ):
-                self._send(file)
+                self._send(name)
         except Exception as error:
             cause = redacted(str(error) or type(error).__name__)
             if self.failure is None:
@@ -226,9 +226,10 @@ class Mirror:
         self.failure = None
         return True
 
-    def _send(self, file: Path) -> None:
+    def _send(self, name: str) -> None:
+        file = self.folder / name
         try:
-            facts, name = file.stat(), file.relative_to(self.folder).as_posix()
+            facts = file.stat()
             if self._sent.get((self.remote.root, name)) != (facts.st_mtime_ns, facts.st_size):
                 self.remote.upload(file, name)
                 self._sent[self.remote.root, name] = facts.st_mtime_ns, facts.st_size

@@ -18,10 +18,11 @@ from otx.api.parameters import declared
 from otx.api.plugins import add_code_directory
 from otx.api.templates import TEMPLATE_FILE, code_beside
 from otx.api.utils.settings_files import read_settings
-from otx.experiments.outputs import OUTPUTS, PathLike, write_files
+from otx.experiments.outputs import OUTPUTS, PathLike
 from otx.experiments.run.config import STATED, TrainConfig
 from otx.experiments.settings import FORMAT_VERSION, absolute_paths, read_versioned
-from otx.runtime.writable import check_writable, not_replaceable
+from otx.runtime.files import write_bytes
+from otx.runtime.output import Output
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ class Workspace:
         config: TrainConfig,
         data: DataPaths,
         run: Mapping[str, Any] | None = None,
+        force: bool = False,
     ) -> Self:
         """`run` holds options such as the seed, which configuration.yaml keeps beside the config's parameters."""
         settings, stated = config.settings(template), config.stated(template)
@@ -87,7 +89,9 @@ class Workspace:
             + _commented_values(settings),
             DATA_FILE: _yaml({"format_version": FORMAT_VERSION, "data": subsets}),
         }
-        write_files(folder, {name: text.encode() for name, text in texts.items()})
+        with workspace_output(folder, force) as output:
+            for name, text in texts.items():
+                write_bytes(output.path(name), text.encode())
         return cls(folder)
 
     @cached_property
@@ -127,11 +131,8 @@ def is_workspace(folder: Path) -> bool:
     return (folder / TEMPLATE_FILE).is_file() and (folder / DATA_FILE).is_file()
 
 
-def check_workspace_folder(folder: Path, force: bool) -> None:
-    """A dataset may have a data.yaml too."""
-    check_writable(folder, FILES, force)
-    if not is_workspace(folder) and (taken := [folder / name for name in FILES if os.path.lexists(folder / name)]):
-        raise not_replaceable(taken[0], "build")
+def workspace_output(folder: Path, force: bool) -> Output:
+    return Output(folder, "build", force, FILES)
 
 
 def folder_for_run(template: ModelTemplate, data: DataPaths) -> Path:

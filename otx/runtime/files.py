@@ -10,7 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from otx.api.errors import OTXError
+from otx.api.errors import InputError, OTXError
+
+
+def check_folder_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"{nearest}: is not a folder, so nothing can be written there. Choose another output.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"{nearest}: is read-only. Choose another output folder.")
 
 
 @contextmanager

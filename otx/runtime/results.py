@@ -116,7 +116,7 @@ class InputRunner:
         with ExitStack() as stack:
             stack.enter_context(closing(candidates))
             log = stack.enter_context(closing(_StreamLog(output))) if self.feed.stream else None
-            file = stack.enter_context(atomic_write(output.path(PREDICTIONS_FILE, listed=False)))
+            file = stack.enter_context(atomic_write(output.path(PREDICTIONS_FILE)))
             file.write(b'{"format_version": %d, "labels": %s, "items": [' % (FORMAT_VERSION, _json(self.labels)))
             start = file.tell()
             try:
@@ -142,7 +142,7 @@ class _StreamLog:
 
     def __init__(self, output: Output) -> None:
         output.check(STREAM_FILE)
-        output.keep([STREAM_FILE])
+        output.manifest.claim(STREAM_FILE)
         self._folder = output.folder
         self._masks = f"{MASKS_FOLDER}/{datetime.now():%Y%m%d_%H%M%S_%f}"  # its own, so that no name is taken
         self._file: IO[bytes] | None = None

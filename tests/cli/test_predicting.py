@@ -74,7 +74,7 @@ def test_explain_writes_the_files_of_otx_1_6(cli, colours, colour_run, colour_ex
         cli("explain", "--load-weights", colour_export.weights, *image, "--process-saliency-maps", "-o", "a").status
         == 0
     )
-    assert {file.name: Image.open(file).size for file in Path("a").iterdir()} == {
+    assert {file.name: Image.open(file).size for file in Path("a").glob("[!.]*")} == {
         "0_青_saliency_map.png": (56, 40),
         "0_青_overlay_img.png": (56, 40),
     }

@@ -208,7 +208,7 @@ def test_nothing_is_overwritten_without_force(cli, colours, colour_run, colour_e
         tail = as_words(quick()) if line[0] == "train" else []
         cli(*line, "-o", line[0], *tail).assert_refused(precious, "--force")
         assert precious.read_text() == "mine"
-        if line[0] in ("train", "export", "optimize"):  # other programs use these names too
+        if line[0] not in ("check", "eval"):
             cli(*line, "-o", line[0], "--force", *tail).assert_refused(precious, "--force spares it")
             precious.unlink()
         for _ in range(2):

@@ -165,7 +165,7 @@ def test_a_users_own_file_in_the_output_is_never_replaced(cli, colours, idle_slu
     own.write_text("mine")
     tests = "--extra-code-directory", write_plugin(tmp_path / "code"), "--pytest-mark", "hopeless"
     outcome = cli(*train_words(colours, "run", "--submit", "slurm", "--force", *tests))
-    outcome.assert_refused(Path("run", name.partition("/")[0]), "is not from an earlier job")
+    outcome.assert_refused(Path("run", name), "Choose another output")
     assert own.read_text() == "mine"
 
 

@@ -151,4 +151,4 @@ def test_a_window_loops_until_escape_and_the_video_is_written_once(colour_export
         assert demo.poll() is None
         subprocess.run(["xdotool", "key", "Escape"], env=environment, check=True)
         assert demo.wait(60) == 0
-    assert [Video.open(file).length for file in tmp_path.iterdir()] == [9]
+    assert [Video.open(file).length for file in tmp_path.glob("[!.]*")] == [9]

@@ -136,7 +136,7 @@ def test_the_demo_skips_and_refuses_as_predict_does(archive, colours, cli, tmp_p
     folder, words = unpacked(archive), ("--input", images, "--output", tmp_path / "out")
     done = run_demo(folder, *words, "--no-pictures")
     assert (done.returncode, "Skipped 1 unreadable" in done.stderr) == (0, True)
-    assert [file.read_bytes() for file in (tmp_path / "out").iterdir()] == [
+    assert [file.read_bytes() for file in (tmp_path / "out").glob("[!.]*")] == [
         (tmp_path / "expected/predictions.json").read_bytes()
     ]
     again = run_demo(folder, *words)

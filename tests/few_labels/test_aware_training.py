@@ -42,7 +42,7 @@ def test_a_pth_is_trained_with_quantizers_and_runs_in_int8(template, tmp_path):
     words = {"train_data_roots": bench.data, "max_drop": 0.3, "params": BRIEF}
     result = otx.optimize(load_weights=bench.run, output=tmp_path / "int8", **words)
     assert result.metrics["recipe"] == recipes.TRAINED.name and runs_in_int8(result)
-    suffixes = sorted(file.suffix for file in result.output.iterdir())
+    suffixes = sorted(file.suffix for file in result.output.glob("[!.]*"))
     assert suffixes == [".bin", ".csv", ".html", *[".json"] * 4, ".xml"]
 
 

@@ -1,14 +1,22 @@
 """A command replaces only its own earlier results, and only once the new ones are whole."""
 
+import logging
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import otx
 from otx.api.errors import InputError
-from otx.training.events import EpochResult, Progress
+from otx.cli.main import COMMANDS
+from otx.experiments.outputs import write_files
+from otx.runtime.files import write_bytes
+from otx.runtime.output import Output
+from otx.training.events import EpochResult
 from tests.support import OTX, as_words, quick, read_json
 
 
@@ -105,16 +113,129 @@ def test_predict_replaces_its_own_files_but_no_true_or_corrected_ones(cli, segme
         Path("out", name).write_bytes(written)
 
 
-def test_a_second_predict_into_one_folder_is_refused(cli, colour_export, colours):
-    def race(event):
-        if event == Progress("Predicting", 1, 6):
-            cli(
-                "predict", "--load-weights", colour_export.weights, "-i", colours, "-o", "out", "--force"
-            ).assert_refused("is writing here")
+@pytest.fixture
+def lines(colour_run, colour_export, colours):
+    """Each command that writes, without its output."""
+    model, images = ["--load-weights", colour_export.weights], ["-i", colours / "test/grün"]
+    return {
+        "train": ["ResNet-18", "--train-data-roots", colours, "--check-labels", "--track-resource-usage", "cpu"],
+        "build": ["ResNet-18"],
+        "check": [colours],
+        "convert": [colours / "test", "--format", "coco"],
+        "eval": [*model, "--test-data-roots", colours],
+        "compare": [colour_export.weights, colour_export.weights, "--test-data-roots", colours],
+        "predict": [*model, *images, "--rank", "--annotation-format", "coco"],
+        "export": ["--load-weights", colour_run.weights],
+        "optimize": [*model, "--train-data-roots", colours, "--max-drop", 1],
+        "explain": [*model, *images],
+        "demo": [*model, *images, "--delay", -1],
+        "deploy": model,
+        "benchmark": [*model, "--seconds", 0.01],
+    }
 
-    otx.predict(load_weights=colour_export, input=colours / "test", output="out", progress=race)
-    assert len(read_json("out/predictions.json")["items"]) == 6
-    assert [path.name for path in Path("out").iterdir()] == ["predictions.json"]
+
+WRITING_COMMANDS = sorted(
+    COMMANDS.keys() - {"find", "runs", "jobs", "quickstart", "calibrate", "check", "eval", "compare"}
+)
+
+
+@pytest.mark.parametrize("command", WRITING_COMMANDS)
+def test_every_command_spares_edited_files_and_a_busy_folder(cli, lines, command):
+    def run(*flags):
+        return cli(command, *lines[command], "-o", "out", *flags, *(as_words(quick()) if command == "train" else ()))
+
+    with Output(Path("out"), "other", force=False):
+        run("--force").assert_refused("another otx command is writing here")
+    assert not Path("out").exists()
+    assert run().status == 0
+    run().assert_refused("add --force")
+    assert run("--force").status == 0
+    written = contents("out")
+    assert {Path("out", name) for name in read_json(f"out/.otx-{command}.json")["files"]} == written.keys()
+
+    reports = [path for path in written if path.name in ("report.html", "mistakes.csv")]
+    for path in reports:
+        path.write_text("annotated")
+    if reports:  # the new report takes other names
+        assert run("--force").status == 0 and Path(f"out/report_{command}.html").is_file()
+        assert {path.read_text() for path in reports} == {"annotated"}
+    before = contents("out")
+    results = sorted(path for path in before if not path.name.startswith(("report", "mistakes")))
+    for path in results if command == "train" else results[:: max(1, len(results) - 1)]:
+        path.write_bytes(edited := before[path] + b"\n")
+        run("--force").assert_refused(path, "--force spares it")
+        assert contents("out") == before | {path: edited}
+        path.write_bytes(before[path])
+
+
+def test_a_run_keeps_other_commands_out_but_not_its_hook(cli, colour_export, colours):
+    predict = "predict", "--load-weights", colour_export.weights, "-i", colours / "test", "-o", "run"
+
+    def race(event):
+        if isinstance(event, EpochResult):
+            cli(*predict).assert_refused("is writing here")
+
+    def hook(run):
+        logging.getLogger("otx").warning("This goes to the run's log.")
+        assert cli(*predict).status == 0
+
+    words = {"train_data_roots": colours, "output": "run", "params": quick(), "force": True}
+    otx.train("ResNet-18", **words, progress=race, deployment_hook=hook)
+    otx.train("ResNet-18", **words)
+    assert len(read_json("run/predictions.json")["items"]) == 6
+
+
+def test_a_resume_spares_an_edited_result_and_takes_edited_settings(cli, colour_run):
+    run = shutil.copytree(colour_run.output, Path("run"))
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("num_iters: 2", "num_iters: 3"))
+    (run / "cli_report.log").write_text("my remarks")
+    cli("train", "--resume-from", run).assert_refused("cli_report.log", "move it away")
+    (run / "cli_report.log").rename(run / "remarks.log")
+    assert len(otx.train(resume_from=run).metrics["epochs"]) == 3
+
+
+@pytest.mark.parametrize("fate", ["killed", "of an earlier release"])
+def test_a_run_without_a_finished_list_is_replaced(train, colour_run, colours, fate):
+    def copy_as_if_killed(event):
+        if isinstance(event, EpochResult) and not Path("run").exists():
+            shutil.copytree("first", "run")
+
+    if fate == "killed":
+        otx.train("ResNet-18", train_data_roots=colours, output="first", params=quick(), progress=copy_as_if_killed)
+    else:
+        shutil.copytree(colour_run.output, "run", ignore=shutil.ignore_patterns(".otx-*"))
+    Path("run/notes.txt").write_text("mine")
+    assert train("--train-data-roots", colours, "-o", "run", "--force", "--seed", 5).status == 0
+    assert read_json("run/run.json")["seed"] == 5
+    assert sorted(path.name for path in Path("run").glob("*.[ht]*")) == ["notes.txt", "report.html"]
+
+
+NAMES = st.sampled_from(["a.json", "[b].png", "sub/c.txt", "sub/deep/*.txt"])
+WRITERS = st.sampled_from(["eval", "predict", "user"])
+STEPS = st.tuples(WRITERS, st.sets(NAMES, min_size=1), st.booleans(), st.booleans())
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(STEPS, max_size=8))
+def test_a_file_is_replaced_or_removed_only_by_its_last_writer_with_force(tmp_path_factory, steps):
+    folder, writers = tmp_path_factory.mktemp("out"), {}
+    for number, (who, names, force, fails) in enumerate(steps):
+        before, content = contents(folder), b"%d" % number
+        if who == "user":
+            write_files(folder, dict.fromkeys(names, content))
+            writers |= dict.fromkeys(names, who)
+            continue
+        is_allowed = all(force and writers[name] == who for name in names & writers.keys())
+        with suppress(ZeroDivisionError, *[InputError] * (not is_allowed)), Output(folder, who, force) as output:
+            for name in names:
+                write_bytes(output.path(name), content)
+            if fails:
+                raise ZeroDivisionError
+        if is_allowed and not fails:
+            writers = {name: writer for name, writer in writers.items() if not (force and writer == who)}
+            writers |= dict.fromkeys(names, who)
+            before = {folder / name: content if name in names else before[folder / name] for name in writers}
+        assert contents(folder) == before
 
 
 def test_a_folder_of_exports_holds_one_model(cli, colour_run, segmenter):
@@ -125,7 +246,7 @@ def test_a_folder_of_exports_holds_one_model(cli, colour_run, segmenter):
     assert Path("out/openvino.xml").is_file()
     export(segmenter, "--export-type", "onnx").assert_refused("--force")
     assert export(segmenter, "--export-type", "onnx", "--force").status == 0
-    assert sorted(path.name for path in Path("out").iterdir()) == ["label_schema.json", "model.onnx"]
+    assert sorted(path.name for path in contents("out")) == ["label_schema.json", "model.onnx"]
     assert otx.load("out").labels == otx.load(segmenter).labels
 
 

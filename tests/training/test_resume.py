@@ -151,4 +151,4 @@ def test_two_runs_cannot_share_a_folder(colour_run, cli, tmp_path):
 
     outcomes = []
     otx.train(config=colour_run.output / "config.yaml", output=tmp_path, progress=resume_meanwhile)
-    outcomes[0].assert_refused("another run is training here")
+    outcomes[0].assert_refused("another otx command is writing here")

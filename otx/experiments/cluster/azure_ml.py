@@ -29,7 +29,10 @@ from otx.experiments.cluster.submission import (
     SUCCEEDED,
     Submission,
 )
-from otx.experiments.run.files import METRICS_FILE, REPLACEMENT, is_run_file, replace_run
+from otx.experiments.run.config import CONFIG_FILES
+from otx.experiments.run.files import METRICS_FILE, REPLACEMENT, RunOutput, is_run_file
+from otx.runtime.files import write_bytes
+from otx.runtime.inputs import walk_files
 
 logger = logging.getLogger(__name__)
 
@@ -103,18 +106,7 @@ class AzureML(Backend):
                 client.jobs.download(job.handle, download_path=name, output_name="run")
             for log in Path(name).glob("artifacts/user_logs/*.txt"):
                 log.replace(job.folder / f"{log.stem}.log")
-            run = Path(name, "named-outputs", "run")
-            replaces = (Path(job.output) / REPLACEMENT).is_dir()
-            home = Path(job.output) / REPLACEMENT if replaces else Path(job.output)
-            for path in run.rglob("*"):
-                # The settings that are here already name this machine's paths.
-                if path.is_file() and path not in (run / "config.yaml", run / "config.json"):
-                    name = path.relative_to(run).as_posix()
-                    target = (home if is_run_file(name) else Path(job.output)) / name
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    path.replace(target)
-        if replaces and (home / METRICS_FILE).is_file():
-            replace_run(Path(job.output))
+            self._put_in_place(Path(name, "named-outputs", "run"))
         if job.outcome():  # this attempt's last file, so all the others have come too
             (job.folder / _FETCHED).touch()
         elif self.state() == SUCCEEDED:
@@ -122,6 +114,22 @@ class AzureML(Backend):
                 f"The job {job.id} has succeeded, but Azure ML gave none of its results. Check that you may read "
                 f"otx/{job.id}/ in the datastore {self.settings.datastore}, then run: otx jobs results {job.id}"
             )
+
+    def _put_in_place(self, fetched: Path) -> None:
+        home = Path(self.job.output)
+        target = home / REPLACEMENT if (home / REPLACEMENT).is_dir() else home
+        with RunOutput(home, force=True, resumes=target == home) as output:
+            output.begin(target)
+            for path in walk_files(fetched) if fetched.is_dir() else ():
+                name = path.relative_to(fetched).as_posix()
+                if name in CONFIG_FILES:  # the settings that are here already name this machine's paths
+                    continue
+                if is_run_file(name):
+                    output.write(target, {name: path.read_bytes()})
+                else:  # the job's own records
+                    write_bytes(home / name, path.read_bytes())
+            if target != home and (target / METRICS_FILE).is_file():
+                output.finish(target)
 
     def show_log(self, output: Output, follow: bool) -> None:
         if self.state() not in ACTIVE:

@@ -141,7 +141,7 @@ class Cluster:
             for line in draft.describe().splitlines():
                 self._output(line)
             return JobRun.of(job, DRY_RUN)
-        backend = draft.submit(is_new=not run.is_in_place)
+        backend = draft.submit(run.output, is_new=not run.is_in_place)
         if run.workspace:
             run.make_workspace()
             run.workspace.mark_latest(run.home)

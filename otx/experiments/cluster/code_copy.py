@@ -33,7 +33,6 @@ def code_files(source: Path, left_out: Collection[str]) -> list[Path]:
 
 
 def copy_code(source: Path, files: Collection[Path], target: Path) -> None:
-    shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
     for path in files:
         (copy := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)

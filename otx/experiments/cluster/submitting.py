@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -15,16 +16,16 @@ from otx.api.templates import find_template
 from otx.api.utils.secrets import holds_secret, redacted, secret_variables_in
 from otx.experiments.cluster.backend import Backend, backend_for, needed
 from otx.experiments.cluster.code_copy import code_files, copy_code
-from otx.experiments.cluster.job_folder import JobFolder
 from otx.experiments.cluster.node import pytest_words
-from otx.experiments.cluster.submission import ACTIVE, CODE, JOB_FOLDER, Submission, index_folder
-from otx.experiments.outputs import check_writable, write_files
+from otx.experiments.cluster.submission import ACTIVE, CODE, JOB_FOLDER, JUNIT, RECORD, Submission, index_folder
 from otx.experiments.run.config import config_files
-from otx.experiments.run.files import REPLACEMENT, discard_replacement, exclusive, is_run
+from otx.experiments.run.files import RunOutput
 from otx.experiments.run.provenance import git_state
+from otx.runtime.files import check_folder_writable
+from otx.runtime.output import Output, find_names
 from otx.training.distributed.paths import paths_in, with_moves
 
-_CODE_KEY = "extra_code_directory"
+_CODE_KEY, _CODE_FOLDER = "extra_code_directory", f"{JOB_FOLDER}/{CODE}"
 _CODE_FILES = (".py", ".yaml", ".yml")  # hooks and templates travel; weights and annotations are inputs
 _BAD_USAGE, _NO_TESTS = 4, 5  # of pytest
 
@@ -58,26 +59,45 @@ class Draft:
         comment = textwrap.indent(f"Each node runs `{line}`{tests}. The settings:\n{settings}", "# ")
         return redacted(f"{self.backend.describe()}\n{comment}")
 
-    def submit(self, is_new: bool) -> Backend:
+    def submit(self, run: RunOutput, is_new: bool) -> Backend:
         job, output = self.job, Path(self.job.output)
-        check_writable(index_folder(), (), True)
-        earlier = JobFolder(output)
-        earlier.check_free_for(job)
+        check_folder_writable(index_folder())
         self.backend.check()
-        with exclusive(output):
-            is_replacement = is_run(output)
-            if is_new:
-                discard_replacement(output)
-                earlier.remove_attempts(keep_code=job.has_code)
-            earlier.remove_test_report()
-            job.save()  # first, as it shows whose the copy is
-            if job.code_source and self._files is not None:
-                copy_code(Path(job.code_source), self._files, self._copy)
-            if is_new:  # the job resumes from these settings, and so leaves an earlier run until it has finished
-                write_files(output / REPLACEMENT if is_replacement else output, config_files(job.config))
+        place = run.place_for_new_run()
+        with Output(output, "train-job", force=True) as files:
+            self._write_job(files, is_new)
+        if is_new:  # the job resumes from these settings, and so leaves an earlier run until it has finished
+            with run:
+                run.discard_replacement()
+                run.write(place, config_files(job.config))
         job.register()
         enqueue(self.backend)
         return self.backend
+
+    def _write_job(self, files: Output, is_new: bool) -> None:
+        job, home = self.job, files.folder
+        earlier = {path.parent: Submission.read(path) for path in home.glob(f"{JOB_FOLDER}/attempt-*/{RECORD}")}
+        had_code = any(each.has_code for each in earlier.values())
+        had_tests = any(each.pytest_mark for each in earlier.values())
+        # What the cluster wrote is on no list, so the attempts' records vouch for it.
+        patterns = [f"{_CODE_FOLDER}/**"] * had_code + [JUNIT] * had_tests
+        files.manifest.record(set(find_names(home, patterns)) - files.manifest.hashes.keys())
+        files.keep(files.manifest.hashes)
+        if job.folder not in earlier:
+            files.check_folder(job.folder.relative_to(home).as_posix() if earlier else JOB_FOLDER)
+        if job.pytest_mark:
+            files.check(JUNIT)
+        if self._files is not None or (is_new and had_code and not job.has_code):
+            files.check_folder(_CODE_FOLDER)
+            shutil.rmtree(self._copy, ignore_errors=True)
+        for folder in earlier if is_new else ():
+            shutil.rmtree(folder, ignore_errors=True)
+        files.remove([JUNIT])
+        job.save()  # first, as it shows whose the copy is
+        if job.code_source and self._files is not None:
+            copy_code(Path(job.code_source), self._files, self._copy)
+            files.manifest.record(copied := find_names(home, [f"{_CODE_FOLDER}/**"]))
+            files.keep(copied)
 
     def _take_code(self, source: Path) -> None:
         job = self.job

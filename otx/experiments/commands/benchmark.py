@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain, cycle, islice, takewhile
@@ -14,13 +14,14 @@ import psutil
 
 from otx.algorithms.model_files import FileModel
 from otx.api.errors import InputError
-from otx.experiments.outputs import PathLike, check_writable, output_folder
+from otx.experiments.outputs import PathLike, output_folder
 from otx.experiments.tasks import TaskPredictor
 from otx.experiments.workspace import Workspace
 from otx.runtime.files import write_json
 from otx.runtime.images import ArraySource, FileSource
 from otx.runtime.items import Item
 from otx.runtime.machine import usable_cpus
+from otx.runtime.output import Output
 from otx.runtime.plain import final_record
 from otx.runtime.streams import file_input
 
@@ -65,11 +66,17 @@ def benchmark(
         raise InputError(f"--seconds must be above 0, not {seconds}.")
     space = Workspace.find(workspace)
     folder = output_folder(output, space, "benchmark")
-    check_writable(folder, [BENCHMARK_FILE], force)
+    with Output(folder, "benchmark", force, [BENCHMARK_FILE]) as results:
+        figures = _measure(lambda: TaskPredictor.open(load_weights, template, space, params, device), input, seconds)
+        write_json(results.path(BENCHMARK_FILE), figures)
+    logger.info("Wrote %s.", folder / BENCHMARK_FILE)
+    return figures
 
+
+def _measure(load: Callable[[], TaskPredictor], input: PathLike | None, seconds: float) -> dict[str, Any]:
     with _watching_memory() as memory:
         began = time.perf_counter()
-        predictor = TaskPredictor.open(load_weights, template, space, params, device)
+        predictor = load()
         load_seconds = time.perf_counter() - began
         items = _items(predictor, input)
         load_seconds += _seconds_for(predictor, items[0])  # the first answer compiles the model
@@ -77,7 +84,7 @@ def benchmark(
     # Throughput compiles a second copy, which a device that answers one frame at a time never holds.
     images_per_second = _throughput(predictor, items, seconds)
 
-    figures = {
+    return {
         "format_version": FORMAT_VERSION,
         "latency_ms": float(np.median(latencies)),
         "latency_p95_ms": float(np.percentile(latencies, 95)),
@@ -90,9 +97,6 @@ def benchmark(
         "timed_calls": len(latencies),
         "image_sizes": [list(size) for size in sorted({(item.width, item.height) for item in items})],
     }
-    write_json(folder / BENCHMARK_FILE, figures)
-    logger.info("Wrote %s.", folder / BENCHMARK_FILE)
-    return figures
 
 
 def _items(predictor: TaskPredictor, source: PathLike | None) -> list[Item]:

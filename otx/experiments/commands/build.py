@@ -10,7 +10,7 @@ from otx.api.templates import default_template, find_template, parse_task_type
 from otx.data.loading import detect_task
 from otx.experiments.outputs import PathLike, Paths
 from otx.experiments.run.config import Layer, TrainConfig
-from otx.experiments.workspace import Workspace, check_workspace_folder, data_paths, default_folder
+from otx.experiments.workspace import Workspace, data_paths, default_folder
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def build(
         seed: Determines every random choice of training.
         deterministic: Use only GPU kernels that repeat exactly.
         params: The template's parameters, by dotted name.
-        force: Replace a workspace's settings.
+        force: Replace a workspace's settings, unless you have edited them.
 
     Returns:
         The workspace's folder.
@@ -91,6 +91,5 @@ def build(
     config = TrainConfig(layers=layers)
 
     folder = Path(workspace).expanduser() if workspace else default_folder(chosen)
-    check_workspace_folder(folder, force)
     run = {key: value for key, value in {"seed": seed, "deterministic": deterministic}.items() if value is not None}
-    return Workspace.create(folder, chosen, config, data, run).folder
+    return Workspace.create(folder, chosen, config, data, run, force).folder

@@ -12,7 +12,7 @@ from otx.api.entities.explain_parameters import ExplainParameters
 from otx.api.entities.result_media import ResultMediaEntity
 from otx.api.errors import InputError
 from otx.data.entities.item_dataset import Row
-from otx.experiments.outputs import PathLike, check_writable, output_folder
+from otx.experiments.outputs import PathLike, output_folder
 from otx.experiments.tasks import TaskPredictor
 from otx.experiments.workspace import Workspace
 from otx.runtime.items import Array
@@ -23,9 +23,6 @@ from otx.runtime.streams import file_input
 from otx.training.events import Listener, advancing, ignore
 
 logger = logging.getLogger(__name__)
-
-
-_PICTURES = ("*_saliency_map.tiff", "*_saliency_map.png", "*_overlay_img.png")
 
 
 def explain(
@@ -69,22 +66,23 @@ def explain(
         raise InputError(f"--overlay-weight must be from 0 to 1, not {overlay_weight}.")
     space, source = Workspace.find(workspace), file_input(input)
     folder = output_folder(output, space, "explain", "saliency_dump")
-    earlier = [path.relative_to(folder).as_posix() for pattern in _PICTURES for path in folder.rglob(pattern)]
-    check_writable(folder, earlier, force)
+    results = Output(folder, "explain", force, inputs=[source])
+    if not force:  # the earlier maps would pass for this model's
+        results.check(*results.manifest.hashes)
     predictor = TaskPredictor.open(load_weights, template, space, params, device)
     pipeline, names, written = predictor.pipeline, PictureNames(), []
     tally = Tally(source, pipeline.input_reader().count(source), advancing("Explaining", progress))
     options = ExplainParameters(explainer=method, explain_predicted_classes=not explain_all_classes)
     rows = predictor.rows(pipeline.input_reader().items(source), "explain", options, tally.skip)
 
-    with Output(folder, "explain", force, earlier, [source]) as results, closing(rows):
+    with results, closing(rows):
         for row in tally.through(rows):
             assert row.item is not None
             pixels = pipeline.pixels(row.item) if process_saliency_maps else None
             for media in _saliency_maps(row):
                 for (kind, suffix), picture in _pictures(media.numpy, pixels, overlay_weight).items():
                     name = names.new(row.item, media.label.name if media.label else method, kind, suffix=suffix)
-                    write_picture(results.path(name, listed=False), picture)
+                    write_picture(results.path(name), picture)
                     written.append(folder / name)
     if written:
         logger.info("Wrote %d pictures to %s.", len(written), folder)

@@ -1,12 +1,12 @@
 """`otx export`: a trained model as OpenVINO or ONNX files."""
 
 import copy
+import hashlib
+import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_files
 from otx.api.entities.model import ModelEntity, ModelPrecision
@@ -62,24 +62,19 @@ def export(
         raise InputError("An end-to-end file gives final answers only. Leave out --dump-features.")
     space = Workspace.find(workspace)
     folder = output_folder(output, space, "export", "openvino")
-    earlier = earlier_exports(folder, quantized=False)
-    with Output(folder, "export", force, [name for files in earlier for name in files.names]) as results:
-        results.check(*([onnx_name(MAIN_GRAPH)] if options.export_type == "onnx" else openvino_names(MAIN_GRAPH)))
+    names = [onnx_name(MAIN_GRAPH)] if options.export_type == "onnx" else openvino_names(MAIN_GRAPH)
+    with Output(folder, "export", force, names) as results:
         environment, stored = open_environment(load_weights, template, space, params, processes=1)  # on the CPU
         if stored.is_export:
             _check_reexport(stored.path, folder, options, end_to_end)
         assert isinstance(environment.model, FileModel)
         metadata = environment.model.loaded.spec.metadata if environment.model.loaded else None
-        for files in earlier:  # an export of another model would later be taken for this one's
-            if metadata and files.is_of(metadata):
-                results.keep(files.names)
-            else:
-                results.check(*files.names)
+        _keep_exports_of(metadata, results)
         if end_to_end:
             exported = _end_to_end(environment, None if stored.is_export else options)
         else:
             exported = export_model(environment, options)
-        weights = write_export(results, environment, exported, listed=stored.is_export)
+        weights = write_export(results, environment, exported)
     return Run(folder, weights, metadata.validation if metadata else {})
 
 
@@ -124,56 +119,19 @@ def _end_to_end(environment: TaskEnvironment, options: ExportOptions | None) -> 
     return whole
 
 
-@dataclass(frozen=True)
-class EarlierExport:
-    metadata: ModelMetadata
-    names: list[str]
-
-    def is_of(self, metadata: ModelMetadata) -> bool:
-        own = self.metadata
-        return (own.pipeline, own.label_schema, own.validation) == (
-            metadata.pipeline,
-            metadata.label_schema,
-            metadata.validation,
-        )
+def _keep_exports_of(metadata: ModelMetadata | None, results: Output) -> None:
+    """A folder may hold one model in several formats. Another model's export would later be taken for this one's."""
+    facts = metadata and [metadata.pipeline, metadata.label_schema, metadata.validation]
+    source, manifest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest(), results.manifest
+    if metadata and source == manifest.source:
+        results.keep(manifest.hashes)
+    else:
+        results.check(*manifest.hashes)
+    results.source = source
 
 
-def earlier_exports(folder: Path, quantized: bool) -> list[EarlierExport]:
-    """The models that `otx optimize`, or else `otx export`, has left in a folder under the names that it gives."""
-    found: list[EarlierExport] = []
-    for path in sorted([*folder.glob("*.xml"), *folder.glob("*.onnx")]):
-        if any(path.name in export.names for export in found) or not (metadata := _metadata_in(path)):
-            continue
-        if path.suffix == ".xml":
-            names = [name for graph in metadata.graphs for name in openvino_names(graph)]
-        else:
-            names = [onnx_name(graph) for graph in metadata.graphs]
-        if path.name in names and metadata.is_optimized == quantized:
-            found.append(EarlierExport(metadata, [*names, SCHEMA_FILE]))
-    return found
-
-
-def _metadata_in(path: Path) -> ModelMetadata | None:
-    """Without the weights, which may be the damaged part that a new export is to mend."""
-    try:
-        if path.suffix == ".xml":
-            text = ElementTree.parse(path).getroot().findall(f"rt_info/{METADATA_KEY}")[0].attrib["value"]
-        else:
-            import onnx
-
-            text = {each.key: each.value for each in onnx.load(path, load_external_data=False).metadata_props}[
-                METADATA_KEY
-            ]
-        return ModelMetadata.from_json(text, path)
-    except Exception:  # any file may bear these suffixes, and protobuf has errors of its own
-        return None
-
-
-def write_export(results: Output, environment: TaskEnvironment, exported: ModelEntity, listed: bool = False) -> Path:
-    """Write the files, and return the one that opens the model. Exports of one model may share a label schema.
-
-    `listed` is for files that the command would not know as its own by their content.
-    """
+def write_export(results: Output, environment: TaskEnvironment, exported: ModelEntity) -> Path:
+    """Write the files, and return the one that opens the model. Exports of one model may share a label schema."""
     source, files = environment.model, stored_files(exported)
     assert isinstance(source, FileModel)
     if not files:
@@ -200,7 +158,7 @@ def write_export(results: Output, environment: TaskEnvironment, exported: ModelE
         if name == SCHEMA_FILE and schema.is_file() and schema.read_bytes() == content:
             results.keep([name])
         else:
-            write_bytes(results.path(name, listed=listed or MODEL_LIST in files), content)
+            write_bytes(results.path(name), content)
     main = results.folder / next((name for name in files if name.endswith((".xml", ".onnx"))), MODEL_LIST)
     logger.info("Wrote %s (%.1f MB).", main, sum(map(len, files.values())) / 1e6)
     return main

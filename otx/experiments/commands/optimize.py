@@ -1,8 +1,6 @@
 """`otx optimize`: an INT8 OpenVINO model that keeps its accuracy."""
 
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
 from otx.api.usecases.tasks.interfaces.optimization_interface import OptimizationType
 from otx.experiments.commands.evaluate import check_scorable, training_data_of
-from otx.experiments.commands.export import earlier_exports, write_export
+from otx.experiments.commands.export import write_export
 from otx.experiments.models import StoredFiles
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
 from otx.experiments.reports.results import Results
@@ -87,11 +85,7 @@ def optimize(
     if "train_data_roots" not in paths:
         raise InputError("INT8 is calibrated on training images. Give --train-data-roots, or run in a workspace.")
     folder = output_folder(output, space, "optimize", "ptq")
-    known = [name for export in earlier_exports(folder, quantized=True) for name in export.names]
-    if (folder / PERFORMANCE_FILE).is_file():
-        known += [PERFORMANCE_FILE, TRAINED_PERFORMANCE_FILE, *([METRICS_FILE] if _is_ours(folder) else [])]
-    with Output(folder, "optimize", force, known) as results:
-        results.check(*openvino_names(MAIN_GRAPH), METRICS_FILE, PERFORMANCE_FILE)
+    with Output(folder, "optimize", force, [*openvino_names(MAIN_GRAPH), METRICS_FILE, PERFORMANCE_FILE]) as results:
         if max_drop is not None:
             params = {**(params or {}), "nncf_optimization.maximal_accuracy_degradation": 100 * max_drop}
         environment, stored = open_environment(load_weights, template, space, params, device, gpus, processes)
@@ -114,10 +108,10 @@ def optimize(
             else {"format_version": 2, "recipe": "by the task's own method", "after": {"metrics": scores}}
         )
         report = report | {"skipped_images": adapter.data.skipped}
-        write_json(results.path(METRICS_FILE, listed=False), report)
-        write_json(results.path(PERFORMANCE_FILE, listed=False), scores)
+        write_json(results.path(METRICS_FILE), report)
+        write_json(results.path(PERFORMANCE_FILE), scores)
         if not stored.is_export:
-            write_json(results.path(TRAINED_PERFORMANCE_FILE, listed=False), scores)
+            write_json(results.path(TRAINED_PERFORMANCE_FILE), scores)
     if result:
         shown = Results(result.model.pipeline, result.items, result.answers, scores, lambda: result.model)
         use = "for validation, which chose the model" if adapter.data.subsets["val"] else "of training"
@@ -164,10 +158,3 @@ class _Watcher(TaskCallback):
 
     def on_end(self, result: Quantized) -> None:
         self.result = result
-
-
-def _is_ours(folder: Path) -> bool:
-    """A training run has a metrics.json too."""
-    with suppress(OSError, ValueError, TypeError):
-        return "recipe" in json.loads((folder / METRICS_FILE).read_bytes())
-    return False

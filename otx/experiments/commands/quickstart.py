@@ -6,15 +6,22 @@ from typing import Any
 
 import otx
 from otx.data.loading import has_test_subset
-from otx.experiments.outputs import PathLike, check_writable
+from otx.experiments.outputs import PathLike
 from otx.experiments.samples import write_class_folders
 from otx.runtime.inputs import IMAGE_SUFFIXES, VIDEO_SUFFIXES, walk_files
-from otx.runtime.writable import not_replaceable
+from otx.runtime.output import Output
 from otx.training.events import Listener, ignore
 
 logger = logging.getLogger(__name__)
 
-_STEPS = ("train", "export", "int8", "eval-torch", "eval-int8", "predict")
+_STEPS = {  # the command that writes each folder
+    "train": "train",
+    "export": "export",
+    "int8": "optimize",
+    "eval-torch": "eval",
+    "eval-int8": "eval",
+    "predict": "predict",
+}
 
 
 def quickstart(
@@ -42,11 +49,14 @@ def quickstart(
         The scores of the torch and the INT8 model, and the paths of the latter and its predictions.
     """
     folder = Path(output).expanduser()
-    check_writable(folder, [*_STEPS, *(["data"] if data is None else [])], force)
+    for step, command in _STEPS.items():  # before the long work
+        results = Output(folder / step, command, force)
+        results.check(*results.manifest.hashes)
     if data is None:
-        if (folder / "data").exists() and not (folder / "data" / "train" / "disc").is_dir():
-            raise not_replaceable(folder / "data", "quickstart")
-        data = write_class_folders(folder / "data", {"train": 24, "val": 10, "test": 10}, side=128)
+        with Output(data := folder / "data", "quickstart", force) as sample:
+            sample.check_folder(".")
+            sample.manifest.claim("*/*/*.png")
+            write_class_folders(data, {"train": 24, "val": 10, "test": 10}, side=128)
         params = {"learning_parameters.num_iters": 2} | (params or {})
         logger.info("Drew a sample dataset in %s.", data)
     common: dict[str, Any] = {"force": force, "progress": progress}

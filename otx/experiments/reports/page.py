@@ -4,7 +4,7 @@ import base64
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from functools import cache
 from numbers import Integral, Real
@@ -15,8 +15,8 @@ import jinja2
 import otx
 from otx.api.utils.local_paths import without_local_paths
 from otx.experiments.reports.elements import MOST_ROWS, Section, overall
-from otx.experiments.reports.files import clear_report, report_paths
 from otx.runtime.files import write_bytes
+from otx.runtime.output import Output
 
 logger = logging.getLogger(__name__)
 
@@ -24,17 +24,25 @@ _LONGEST_TEXT = 240
 
 
 @contextmanager
-def reporting(folder: Path, command: str) -> Iterator[tuple[Path, Path]]:
-    """The paths of a new report. The command's results are saved by now, so a failure here is only a warning."""
+def reporting(folder: Path, command: str, held: Output | None = None) -> Iterator[tuple[Path, Path]]:
+    """Where to write the page and its mistakes. `held` is the command's output, if it still holds the folder.
+
+    The command's results are saved by now, so a failure here is only a warning.
+    """
     try:
-        clear_report(folder, command)
-        page, mistakes = report_paths(folder, command)
-        try:
-            yield page, mistakes
-        finally:
-            if not page.exists():
-                mistakes.unlink(missing_ok=True)
-        logger.info("Wrote %s.", page)
+        with nullcontext(held) if held else Output(folder, command, force=True) as output:
+            if not held:
+                output.keep(output.manifest.hashes)
+            names = "report.html", "mistakes.csv"
+            if not all(map(output.may_write, names)):  # several commands may share a folder
+                names = f"report_{command}.html", f"mistakes_{command}.csv"
+            page, mistakes = map(output.path, names)
+            try:
+                yield page, mistakes
+            finally:
+                if not page.exists():
+                    mistakes.unlink(missing_ok=True)
+        logger.info("Wrote %s.", folder / page.name)
     except Exception as error:
         logger.warning("%s: the results are saved, but no report (%s: %s).", folder, type(error).__name__, error)
         logger.debug("The report failed here:", exc_info=True)

@@ -1,7 +1,6 @@
 """The report of a training run."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from otx.api.entities.model_template import ModelTemplate
@@ -11,11 +10,12 @@ from otx.experiments.reports.elements import MOST_LINES, Chart, Section, Table, 
 from otx.experiments.reports.page import reporting, write_page
 from otx.experiments.reports.results import Results, data_warnings
 from otx.experiments.reports.scoring import dataset_name
+from otx.runtime.output import Output
 from otx.training.job import Job
 
 
 def report_training(
-    folder: Path,
+    output: Output,
     template: ModelTemplate,
     job: Job | None,
     data: LabelledData,
@@ -24,7 +24,7 @@ def report_training(
     roots: Sequence[str] = (),
 ) -> None:
     """`metrics` is the content of metrics.json. A task with a `train` of its own has no job and no results."""
-    with reporting(folder, "train") as (page, mistakes):
+    with reporting(output.folder, "train", output) as (page, mistakes):
         facts: dict[str, object] = {"Task": template.task_type, "Data": dataset_name(roots)}
         sections = experiment_sections(metrics)
         if job:

@@ -18,7 +18,7 @@ from otx.api.errors import InputError, OTXError
 from otx.api.parameters import flatten
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.data.adapter import DatasetAdapter
-from otx.experiments.outputs import OUTPUTS, Run, check_writable, logging_to, output_folder, write_files
+from otx.experiments.outputs import OUTPUTS, Run, logging_to, output_folder
 from otx.experiments.run import board, files, provenance
 from otx.experiments.run.config import TrainConfig, config_files, flag_of
 from otx.experiments.run.hooks import Hooks
@@ -28,7 +28,7 @@ from otx.experiments.run.results import RunResults, scores_before
 from otx.experiments.run.resume import EarlierRun, data_fingerprint
 from otx.experiments.run.upload import Upload
 from otx.experiments.trackers import TrackedRun, Tracking, tracker_classes
-from otx.experiments.workspace import Workspace, check_workspace_folder, folder_for_run, is_workspace
+from otx.experiments.workspace import Workspace, folder_for_run, is_workspace, workspace_output
 from otx.runtime.files import write_json
 from otx.training.devices import Devices
 from otx.training.events import Event, Listener, Progress
@@ -65,7 +65,10 @@ class RunDirectory(TaskCallback):
         if earlier:
             earlier.check_same_run(config, template)
         self.home, self.workspace = _place(config, template, workspace, earlier)
-        self.path, self.is_in_place = _training_folder(self.home, earlier, bool(config.force))
+        places = (self.home, self.home / files.REPLACEMENT)
+        resumed = next((place for place in places if earlier and earlier.folder == place.resolve()), None)
+        self.output = files.RunOutput(self.home, bool(config.force or resumed), resumes=resumed == self.home)
+        self.path, self.is_in_place = resumed or self.output.place_for_new_run(), resumed is not None
 
         self._record = provenance.read_record(earlier.folder) if earlier and earlier.folder else {}
         self.hooks = Hooks(config.post_cross_validation_hook, config.deployment_hook)
@@ -111,7 +114,7 @@ class RunDirectory(TaskCallback):
     def train_options(self, task: object) -> TrainOptions:
         """What the task's `train` gets."""
         self._results = self._lock.enter_context(
-            RunResults(self.path, self.home, self.config, self.template, self._adapter)
+            RunResults(self.path, self.output, self.config, self.template, self._adapter)
         )
         earlier = self.earlier
         if earlier and earlier.metadata:
@@ -147,13 +150,14 @@ class RunDirectory(TaskCallback):
         """Write the run's settings, with the parameters that the task really uses. The first call begins the run."""
         if not self._is_open:
             self.make_workspace()
-            self._lock.enter_context(files.exclusive(self.home))
+            self._lock.enter_context(self.output).begin(self.path)
             if not self.is_in_place:
-                files.discard_replacement(self.home)
+                self.output.discard_replacement()
                 if self.earlier and self.earlier.folder:
                     files.copy_stages(self.earlier.folder, self.path)
         self._entries, data = self.config.entries(self.template) | dict(parameters), self._adapter.data
-        write_files(self.path, config_files(self._entries) | {files.SCHEMA_FILE: label_schema_to_bytes(data.schema)})
+        schema = {files.SCHEMA_FILE: label_schema_to_bytes(data.schema)}
+        self.output.write(self.path, config_files(self._entries) | schema)
         write_json(self.path / files.CHECK_FILE, data.report())
         if not self._is_open:
             self._is_open = True
@@ -170,15 +174,18 @@ class RunDirectory(TaskCallback):
         run = self._results.write(task, model, self.devices, self.progress)
         self._tracking.summary = {f"best/{name}": value for name, value in run.metrics["validation"].items()}
         self._watchers.close()
-        if self.path != self.home:
-            files.replace_run(self.home)
+        self.output.finish(self.path)
+        self._lock.close()  # a hook may run another command in this folder
         if self.workspace:
             self.workspace.mark_latest(self.home)
 
-        with logging_to(self.home / files.LOG_FILE):
-            self.hooks.on_finish(run, self._regressions())
-        if failures := self.hooks.failures:
-            provenance.note_error(self.home, "\n".join(failures))
+        try:
+            with logging_to(self.home / files.LOG_FILE):
+                self.hooks.on_finish(run, self._regressions())
+            if failures := self.hooks.failures:
+                provenance.note_error(self.home, "\n".join(failures))
+        finally:
+            self.output.manifest.record([files.LOG_FILE, provenance.RECORD_FILE])
         if failures := [*failures, *(self.upload.finish(self.home) if self.upload else ())]:
             raise OTXError("\n".join([f"The run is finished and whole in {self.home}, but:", *failures]))
         return run
@@ -239,17 +246,7 @@ def _place(
     elif workspace is None and output is None:
         workspace = Workspace(folder_for_run(template, config.data_paths))
     if workspace and not is_workspace(workspace.folder):
-        check_workspace_folder(workspace.folder, bool(config.force))
+        workspace_output(workspace.folder, force=False)  # refuses now what would be in its way
     if output is None and workspace and config.run_id:
         output = workspace.folder / OUTPUTS / config.run_id
     return output_folder(output, workspace, "train"), workspace
-
-
-def _training_folder(home: Path, earlier: EarlierRun | None, force: bool) -> tuple[Path, bool]:
-    """Where the run trains, and whether it goes on where it was."""
-    for folder in (home, home / files.REPLACEMENT):
-        if earlier and earlier.folder == folder.resolve():
-            check_writable(home, [], force)
-            return folder, True
-    files.check_run_folder(home, force)
-    return home / files.REPLACEMENT if files.is_run(home) else home, False

@@ -1,13 +1,13 @@
 """Fetching a run from a remote folder, to resume it."""
 
+import glob
 import tempfile
 from pathlib import Path
 
 from otx.api.errors import InputError
 from otx.experiments.remote import Remote, run_url
 from otx.experiments.run.config import CONFIG_FILES, TrainConfig
-from otx.experiments.run.files import REPLACEMENT, check_run_folder, discard_replacement, exclusive, is_run, is_run_file
-from otx.runtime.files import write_bytes
+from otx.experiments.run.files import RunOutput, is_run_file
 
 _CONFIG = CONFIG_FILES[0]
 
@@ -20,19 +20,21 @@ def download_run(url: str, folder: Path, force: bool, stated: TrainConfig) -> Pa
     names = [name for name in remote.files() if is_run_file(name)]
     if _CONFIG not in names:
         raise InputError(f"{remote.url}: is not a training run, as it has no {_CONFIG}. Give a --remote-dir.")
-    check_run_folder(folder, force)
+    output = RunOutput(folder, force)
 
     with tempfile.TemporaryDirectory(prefix="otx-") as scratch:
         remote.download(_CONFIG, path := Path(scratch, _CONFIG))
         config, content = TrainConfig.read(path), path.read_bytes()
     _check_code(remote.url, config, stated)
-    with exclusive(folder):
-        discard_replacement(folder)
-        target = folder / REPLACEMENT if is_run(folder) else folder
+    with output:
+        output.discard_replacement()
+        output.begin(target := output.place_for_new_run())
         for name in names:
             if name != _CONFIG and not (target / name).exists():  # such as the report of another command
+                if target == folder:
+                    output.manifest.claim(glob.escape(name))
                 remote.download(name, target / name)
-        write_bytes(target / _CONFIG, content)  # last, so that half a copy is not a run
+        output.write(target, {_CONFIG: content})  # last, so that half a copy is not a run
     return target
 
 

@@ -25,11 +25,11 @@ from otx.data.adapter import DatasetAdapter
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabelled
 from otx.experiments.models import MODEL_LIST, model_file, with_list
-from otx.experiments.outputs import Run, write_files
+from otx.experiments.outputs import Run
 from otx.experiments.reports.results import PICTURE_SECONDS, Results
 from otx.experiments.reports.training import report_training
 from otx.experiments.run.config import CONFIG_FILES, TrainConfig
-from otx.experiments.run.files import METRICS_FILE, MODELS_FOLDER, SUMMARY_FILE
+from otx.experiments.run.files import METRICS_FILE, MODELS_FOLDER, SUMMARY_FILE, RunOutput
 from otx.experiments.tasks import call, scores_in
 from otx.experiments.tuning.stages import FOLDS_FILE, SEARCH_FILE, read_stage
 from otx.runtime.files import write_bytes, write_json
@@ -48,9 +48,10 @@ class RunResults(TaskCallback):
     """Spans the training, so that the trainer can leave the best epoch's predictions at `validation_path`."""
 
     def __init__(
-        self, folder: Path, home: Path, config: TrainConfig, template: ModelTemplate, adapter: DatasetAdapter
+        self, folder: Path, output: RunOutput, config: TrainConfig, template: ModelTemplate, adapter: DatasetAdapter
     ) -> None:
-        self.folder, self.home, self.config, self.template, self.adapter = folder, home, config, template, adapter
+        self.folder, self.output, self.home = folder, output, output.folder
+        self.config, self.template, self.adapter = config, template, adapter
         self.scores_before: dict[str, float] = {}
         self._job: Job | None = None
         self._state: RunState | None = None
@@ -81,7 +82,7 @@ class RunResults(TaskCallback):
         )
         results = partial(self._validation, task, metrics, progress) if self._state and metrics["validation"] else None
         roots = [*(self.config.train_data_roots or ()), *(self.config.val_data_roots or ())]
-        report_training(self.folder, self.template, self._job, self.adapter.data, metrics, results, roots)
+        report_training(self.output, self.template, self._job, self.adapter.data, metrics, results, roots)
         return Run(self.home, weights, metrics)
 
     def _write_model(self, task: Any, model: ModelEntity) -> str:
@@ -97,7 +98,7 @@ class RunResults(TaskCallback):
         content = with_list(
             content, self.template, "base", parameters, self.adapter.data.schema, seen, isinstance(task, OTXTask)
         )
-        write_files(self.folder / MODELS_FOLDER, content)
+        self.output.write(self.folder, {f"{MODELS_FOLDER}/{name}": data for name, data in content.items()})
         return model_file(self.folder / MODELS_FOLDER).name if isinstance(task, OTXTask) else MODEL_LIST
 
     def _metrics(self, model: ModelEntity) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from otx.algorithms.training_options import TaskCallback
 from otx.experiments.remote import Mirror, Remote
-from otx.experiments.run.files import is_run_file, run_files
+from otx.experiments.run.files import is_run_file, run_names
 from otx.training.events import EpochResult, Event
 
 
@@ -17,7 +17,7 @@ class Upload(TaskCallback):
         self.replaces = self.remote.check_writable(home, key, force)
 
     def mirroring(self, folder: Path) -> Mirror:
-        self._mirror = Mirror(folder, self.remote.replacement if self.replaces else self.remote, run_files)
+        self._mirror = Mirror(folder, self.remote.replacement if self.replaces else self.remote, run_names)
         return self._mirror
 
     def on_event(self, event: Event) -> None:
@@ -34,7 +34,7 @@ class Upload(TaskCallback):
             again = f"otx train --resume-from {shlex.quote(str(home))}"
             return [f"{self.remote.url} lacks some results ({mirror.failure}). To upload them: {again}"]
         if self.replaces:
-            own = {file.relative_to(home).as_posix() for file in run_files(home)}
+            own = set(run_names(home))
             self.remote.remove(lambda name: is_run_file(name) and name not in own)
             self.remote.replacement.remove(is_run_file)
         return []

@@ -18,6 +18,7 @@ from otx.experiments.tuning.pool import LocalExecutor
 from otx.experiments.tuning.search import DEFAULT_TIME_RATIO, Search
 from otx.experiments.tuning.space import SearchSpace
 from otx.experiments.tuning.training import Training, with_hyper_parameters
+from otx.runtime.output import Output
 from otx.training.devices import Devices, Gpus
 from otx.training.distributed.payload import portable_items
 from otx.training.events import Listener, ignore
@@ -93,7 +94,7 @@ def _training(
     """Images that only the host can produce are written out for the worker processes."""
     training = Training.of(environment, dataset, TrainOptions(folder=Path(output), devices=devices, seed=seed))
     data = training.data
-    with tempfile.TemporaryDirectory(prefix="otx-") as folder:
+    with Output(Path(output), "tuning", force=False), tempfile.TemporaryDirectory(prefix="otx-") as folder:
         train, val, unlabeled = portable_items([data.train, data.val, data.unlabeled], Path(folder))
         options = replace(training.options, run_info=RunInfo(data=data_fingerprint(train, val, unlabeled)))
         training = Training(training.environment, replace(data, train=train, val=val, unlabeled=unlabeled), options)
