@@ -12,6 +12,9 @@ class InputError(OTXError, ValueError):
     """Bad usage or bad input. The message names the file, the cause and the fix."""
 
 
+_MOST_CHOICES = 50  # of more, a list would hide the message
+
+
 def nearest_hint(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the valid name closest to a mistyped one. Empty if none is close."""
     by_folded = {candidate.casefold().lstrip("-"): candidate for candidate in valid}
@@ -19,3 +22,10 @@ def nearest_hint(name: str, valid: Iterable[str]) -> str:
     longer = sorted((each for each in by_folded if len(typed) > 2 and each.startswith(typed)), key=len)
     nearest = longer or difflib.get_close_matches(typed, by_folded, n=1, cutoff=0.65)
     return f"Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
+
+
+def choices_hint(name: str, valid: Iterable[str]) -> str:
+    """For a name from a closed list: the nearest one, and the list."""
+    choices = list(valid)
+    listed = f"Choose from: {', '.join(choices)}." if 0 < len(choices) <= _MOST_CHOICES else ""
+    return f"{nearest_hint(name, choices)} {listed}".strip()

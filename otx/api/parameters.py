@@ -287,7 +287,7 @@ def _unknown(key: str, known: Mapping[str, Declaration]) -> str:
         return f"{key} is a group. Give a value to one of its parameters, such as {inside[0]}."
     namesakes = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     hint = f"Did you mean '{namesakes[0]}'?" if len(namesakes) == 1 else nearest_hint(key, namesakes or known)
-    return f"there is no parameter '{key}'. {hint or '`params --help` lists them.'}"
+    return " ".join(filter(None, [f"there is no parameter '{key}'.", hint, "`params --help` lists them."]))
 
 
 def _replaced(settings: Any, changes: Mapping[str, Any], prefix: str) -> Any:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from otx.api.entities.model_template import ModelTemplate, TaskType, parse_model_template
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint, nearest_hint
 from otx.api.plugins import add_import_path, plugin_folders
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def parse_task_type(text: str) -> TaskType:
     tasks = {task.name.lower(): task for task in TaskType if task.is_trainable}
     name = text.strip().lower().replace("-", "_")
     if name not in tasks:
-        raise InputError(f"There is no task '{text}'. {nearest_hint(name, tasks)}")
+        raise InputError(f"There is no task '{text}'. {choices_hint(name, tasks)}")
     return tasks[name]
 
 

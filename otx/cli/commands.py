@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import otx
 from otx.api.errors import InputError
+from otx.cli.pipes import reconfigure_stdout
 from otx.cli.terminal import Terminal
 from otx.runtime.machine import tune_process
 
@@ -59,6 +60,7 @@ def train(terminal: Terminal, print_config: bool = False, **arguments: Any) -> N
     from otx.experiments.commands.train import config_text
 
     if print_config:
+        reconfigure_stdout(encoding="utf-8")  # as settings files are read
         print(config_text(**arguments), end="")
         return
     tune_process()
@@ -171,7 +173,9 @@ def runs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
 
 
 def jobs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
-    action, found = arguments.get("action", "").casefold(), otx.jobs(**arguments, job_output=terminal.say)
+    if (action := arguments.get("action", "").casefold()) == "logs" and as_json:
+        raise InputError("A job's log is text. Leave out --json.")
+    found = otx.jobs(**arguments, job_output=terminal.say)
     if action == "logs":
         return
     if as_json:

@@ -25,8 +25,9 @@ class _Parser(argparse.ArgumentParser):
 
 def add_flags(parser: AnyParser) -> AnyParser:
     parser.add_argument("--task", help="Only the templates of this task, such as classification.")
-    parser.add_argument("--template", action="store_true", help="List templates, which is the default.")
-    parser.add_argument("--backbone", nargs="*", metavar="TEXT", help="List the backbones whose names contain TEXT.")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--template", action="store_true", help="List templates, which is the default.")
+    kind.add_argument("--backbone", nargs="*", metavar="TEXT", help="List the backbones whose names contain TEXT.")
     parser.add_argument("--json", action="store_true", help="Print JSON in place of a table.")
     parser.add_argument("--extra-code-directory", metavar="DIR", help="A folder with your templates and code.")
     parser.add_argument("--debug", action="store_true", help="Log more, and show tracebacks.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import otx
-from otx.api.errors import InputError, OTXError, nearest_hint
+from otx.api.errors import InputError, OTXError, choices_hint
 from otx.api.utils.secrets import redacted
 from otx.cli.pipes import surviving_closed_pipes
 
@@ -74,7 +74,7 @@ def _run(words: list[str], debug: bool, started: float) -> int:
         print(completion_script(" ".join(words[1:]), COMMANDS))
         return 0
     if words[0] not in COMMANDS:
-        hint = nearest_hint(words[0], [*COMMANDS, "--help", "--version"]) or "`otx --help` lists them."
+        hint = choices_hint(words[0], [*COMMANDS, "--help", "--version"])
         raise InputError(f"There is no command '{words[0]}'. {hint}")
     from otx.cli.terminal import Terminal
 

@@ -5,6 +5,7 @@ The flags of `train` come from `TrainConfig`, and those of other commands from t
 
 import argparse
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from types import NoneType, UnionType
@@ -21,6 +22,7 @@ PARAMS = "params"
 HELP_FLAGS = ("-h", "--help")
 _NOT_FLAGS = (PARAMS, "progress", "job_output")
 _SHORT_FLAGS = {"output": ["-o"], "input": ["-i"]}
+_DATA_FLAG = re.compile(r"--\w+-(data-roots|ann-files|file-list)")  # of which the last would drop the others' images
 
 # What a signature cannot say, by the argument's name.
 _DETAILS: dict[str, dict[str, Any]] = {
@@ -73,7 +75,7 @@ class Parser(ArgumentParser):
     def arguments(self, words: Sequence[str]) -> dict[str, Any]:
         """Those that were given. `params --help` gives a true "params_help"."""
         flags, parameters = self._split_at_params(list(words))
-        self._refuse_unknown(flags)
+        self._check_flags(flags)
         given = {name: value for name, value in self.parse_args(flags).items() if value not in (None, [])}
         if any(word in HELP_FLAGS for word in parameters):
             return given | {"params_help": True}
@@ -139,10 +141,13 @@ class Parser(ArgumentParser):
                 return words[:position], words[position + 1 :]
         return words, []
 
-    def _refuse_unknown(self, words: Sequence[str]) -> None:
-        for flag in (word.partition("=")[0] for word in words):
+    def _check_flags(self, words: Sequence[str]) -> None:
+        flags = [word.partition("=")[0] for word in words]
+        for flag in flags:
+            if _DATA_FLAG.fullmatch(flag) and flags.count(flag) > 1:
+                raise InputError(f"{flag} is given twice. Give it once, with commas between the paths.")
             if flag.startswith("--") and flag != "--" and flag not in self._option_string_actions:
-                hint = nearest_hint(flag, self._option_string_actions) or f"See `{self.prog} --help`."
+                hint = f"{nearest_hint(flag, self._option_string_actions)} `{self.prog} --help` lists them.".strip()
                 if "." in flag and self.takes_params:
                     hint = f"Put it after the word {PARAMS}."
                 raise InputError(f"`{self.prog}` has no flag {flag}. {hint}")

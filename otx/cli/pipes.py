@@ -1,4 +1,4 @@
-"""Going on with the work when the reader of the output, such as `head`, has seen enough."""
+"""Going on with the work when the output is redirected: to a reader such as `head`, or in a narrow encoding."""
 
 import os
 import sys
@@ -31,8 +31,14 @@ class _Stream:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
 
+def reconfigure_stdout(**options: str) -> None:
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):  # a stand-in may take any text as it is
+        reconfigure(**options)
+
+
 @contextmanager
 def surviving_closed_pipes() -> Iterator[None]:
+    reconfigure_stdout(errors="backslashreplace")  # as for stderr; Windows redirects in a code page such as cp1252
     out: Any = _Stream(sys.stdout)
     err: Any = _Stream(sys.stderr)
     with redirect_stdout(out), redirect_stderr(err):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from otx.api.utils.secrets import redacted
 
 if TYPE_CHECKING:
-    from otx.training.events import Event
+    from otx.training.events import Event, Progress
 
 _SECONDS_BETWEEN_LINES = 15  # of progress, where there is no terminal to redraw
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -28,7 +28,8 @@ class Terminal(logging.Handler):
         super().__init__()
         self.debug, self.started, self.words = debug, started, words
         self._bars: Any = None
-        self._activity, self._began, self._done_at_first, self._said = "", 0.0, 0, time.monotonic()
+        self._first: Progress | None = None  # of the present activity
+        self._began, self._said = 0.0, time.monotonic()
         self._filters = warnings.catch_warnings()
 
     def __enter__(self) -> Self:
@@ -75,14 +76,12 @@ class Terminal(logging.Handler):
         if not isinstance(event, Progress):
             return
         now = time.monotonic()
-        if event.activity != self._activity:
-            self._activity, self._began, self._done_at_first = event.activity, now, event.done
-        pace = (now - self._began) / max(1, event.done - self._done_at_first)
-        left = f"{_clock(pace * (event.total - event.done))} left" if event.total and now - self._began > 1 else ""
+        if self._first is None or event.activity != self._first.activity or event.done < self._first.done:
+            self._first, self._began = event, now
+        step, run = seconds_left(self._first, event, now - self._began)
         count = f"{event.done}/{event.total}" if event.total else str(event.done)
-        # Early stopping can only shorten the run, so its estimate is an upper bound.
-        spent = time.time() - self.started
-        whole = f"at most {_clock(spent / event.overall - spent)} left" if event.overall > 0.01 else ""
+        left = "" if step is None else f"{_clock(step)} left"
+        whole = "" if run is None else f"{_clock(run)} left at this pace"
         if sys.stderr.isatty():
             self._draw(event, f"{count}  {left}", whole)
         elif now - self._said > _SECONDS_BETWEEN_LINES:
@@ -91,7 +90,7 @@ class Terminal(logging.Handler):
                 ", ".join(filter(None, [f"{event.activity} {count}", left, whole and f"run: {whole}"])), file=sys.stderr
             )
 
-    def _draw(self, event: "Any", note: str, whole: str) -> None:
+    def _draw(self, event: "Progress", note: str, whole: str) -> None:
         if self._bars is None:
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TextColumn
@@ -109,13 +108,27 @@ class Terminal(logging.Handler):
             visible=True,
         )
         self._bars.update(
-            self._run, description="Run", completed=event.overall, total=1, note=whole, visible=bool(whole)
+            self._run, description="Run", completed=event.overall, total=1, note=whole, visible=event.overall > 0
         )
 
     def _end_bars(self) -> None:
         if self._bars is not None:
             self._bars.stop()
             self._bars = None
+
+
+def seconds_left(first: "Progress", now: "Progress", seconds: float) -> tuple[float | None, float | None]:
+    """Of the present activity and of the run, both at the pace of the `seconds` since the activity's `first` event.
+
+    Earlier activities say nothing of what is to come: fitting a head is many times faster than an epoch.
+    """
+    if seconds <= 1 or not now.total or now.done <= first.done:
+        return None, None
+    step = seconds * (now.total - now.done) / (now.done - first.done)
+    if not first.overall < now.overall < 1:
+        return step, None
+    run = seconds * (1 - now.overall) / (now.overall - first.overall)
+    return min(step, run), run  # a time budget cuts the activity short
 
 
 def _clock(seconds: float) -> str:

@@ -13,7 +13,7 @@ from otx.api.parameters import declared, flatten
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.api.templates import find_template
 from otx.api.utils.versions import check_version
-from otx.experiments.outputs import PathLike
+from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest
 from otx.experiments.remote import is_url, local_model
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ MODEL_LIST = "otx_model.json"  # describes the files of a model that do not desc
 FORMAT_VERSION = 1
 _KINDS = "a .pth, .xml, .onnx or deployment .zip file"
 _FIXED = ("TRAINING", "ARCHITECTURE")
-_PLACES = ("models", "", "openvino", "ptq", "onnx", "model", "outputs/latest_trained_model/models")
+_PLACES = ("models", "", "openvino", "ptq", "onnx", "model", f"{OUTPUTS}/{LATEST}/models")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class StoredFiles:
 
 def model_file(path: PathLike) -> Path:
     """The model that a file is, or that the output folder of an earlier command holds."""
-    path = Path(local_model(str(path)) if is_url(path) else path).expanduser()
+    path = follow_latest(Path(local_model(str(path)) if is_url(path) else path).expanduser())
     if not path.exists():
         raise InputError(f"{path}: does not exist. Give {_KINDS}, or an earlier command's output.")
     if not path.is_dir():
@@ -77,7 +77,7 @@ def model_file(path: PathLike) -> Path:
         if not (is_listed or path.suffix.lower() in TORCH_SUFFIXES + EXPORT_SUFFIXES):
             raise InputError(f"{path}: is not a model file. Give {_KINDS}.")
         return path
-    for place in (path / name for name in _PLACES if (path / name).is_dir()):
+    for place in filter(Path.is_dir, (follow_latest(path / name) for name in _PLACES)):
         if not read_list(place).get("is_native", True):
             return place / MODEL_LIST
         files = sorted(file for file in place.iterdir() if not file.name.startswith("."))

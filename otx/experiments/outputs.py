@@ -18,7 +18,7 @@ from otx.runtime.files import check_folder_writable, write_bytes
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 
-OUTPUTS = "outputs"
+OUTPUTS, LATEST = "outputs", "latest_trained_model"
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,14 @@ class _QuietFileHandler(logging.FileHandler):
 
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, by the write that matters."""
+
+
+def follow_latest(path: Path) -> Path:
+    """Where links cannot be made, a workspace's LATEST is a file that holds the link's target, as in git."""
+    for link in (path, *path.parents):
+        if link.name == LATEST and link.is_file():
+            return link.parent / os.fsdecode(link.read_bytes().strip()) / path.relative_to(link)
+    return path
 
 
 def optional_path(path: PathLike | None) -> Path | None:

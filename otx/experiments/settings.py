@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from otx.api.configuration.configurable_parameters import GROUP_FIELDS, is_layout
 from otx.api.errors import InputError
 from otx.api.utils.settings_files import read_settings
 from otx.api.utils.versions import check_version
 
 FORMAT_VERSION = 2
-_GROUP_FACTS = ("type", "header", "description", "visible_in_ui", "id")
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -28,12 +28,11 @@ def without_version(entries: Mapping[str, Any], path: Path) -> tuple[int, dict[s
 
 def parameter_values(entries: dict[str, Any]) -> dict[str, Any]:
     """Plain values, from those or from the layout of OTX 1.6, in which each parameter is a mapping of its own."""
-    described = entries.get("type") in ("CONFIGURABLE_PARAMETERS", "PARAMETER_GROUP")
     values = {}
     for key, entry in entries.items():
         if isinstance(entry, dict) and ("value" in entry or "default_value" in entry):
             values[key] = entry.get("value", entry.get("default_value"))
-        elif not (described and key in _GROUP_FACTS):
+        elif not (is_layout(entries) and key in GROUP_FIELDS):
             values[key] = parameter_values(entry) if isinstance(entry, dict) else entry
     return values
 

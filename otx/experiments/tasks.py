@@ -64,13 +64,20 @@ def call(task: object, method: str, *arguments: Any, **options: Any) -> Any:
     return function(*arguments, **_accepted(function, options))
 
 
-def takes(function: Any, name: str) -> bool:
+def check_takes(task: object, method: str, **flags: object) -> None:
+    """Refuse a flag that was given, and that the task's method has no argument for."""
+    for name, value in flags.items():
+        if value is not None and hasattr(task, method) and not _takes(getattr(task, method), name):
+            raise InputError(f"The `{method}` of {type(task).__name__} takes no {name}. Leave out --{name}.")
+
+
+def _takes(function: Any, name: str) -> bool:
     parameters = inspect.signature(function).parameters
     return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def _accepted(function: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if takes(function, name)}
+    return {name: value for name, value in options.items() if _takes(function, name)}
 
 
 def scores_in(performance: Performance) -> dict[str, float]:

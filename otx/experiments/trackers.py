@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from otx.algorithms.training_options import TaskCallback
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.api.utils.importing import get_impl_class
 from otx.api.utils.secrets import redacted
 from otx.training.events import EpochResult, Event
@@ -161,7 +161,7 @@ def tracker_classes(names: Sequence[str]) -> dict[str, type[Tracker]]:
     classes = {}
     for name in (name if "." in name else name.lower() for name in names if name.lower() != "tensorboard"):
         if "." not in name and name not in TRACKERS:
-            raise InputError(f"There is no tracker '{name}'. {nearest_hint(name, TRACKERS)}")
+            raise InputError(f"There is no tracker '{name}'. {choices_hint(name, TRACKERS)}")
         try:
             classes[name] = kind = TRACKERS.get(name) or get_impl_class(name)
         except (ImportError, AttributeError) as error:

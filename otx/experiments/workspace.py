@@ -1,7 +1,6 @@
 """A folder that remembers a template, parameters and data, so that commands run in it need no flags."""
 
 import json
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,23 +12,20 @@ from typing import Any, Self
 import yaml
 
 from otx.api.entities.model_template import ModelTemplate, parse_model_template
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.api.parameters import declared
 from otx.api.plugins import add_code_directory
 from otx.api.templates import TEMPLATE_FILE, code_beside
 from otx.api.utils.settings_files import read_settings
-from otx.experiments.outputs import OUTPUTS, PathLike
+from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest, output_folder
 from otx.experiments.run.config import STATED, TrainConfig
 from otx.experiments.settings import FORMAT_VERSION, absolute_paths, read_versioned
 from otx.runtime.files import write_bytes
 from otx.runtime.output import Output
 
-logger = logging.getLogger(__name__)
-
 CONFIGURATION_FILE, DATA_FILE = "configuration.yaml", "data.yaml"
 FILES = (TEMPLATE_FILE, CONFIGURATION_FILE, DATA_FILE)
 _STATED_COMMENT = "# A value that equals its default overrules a trained model only if this list names it.\n"
-LATEST = "latest_trained_model"
 _DATA_KEYS = {
     **dict.fromkeys(("train", "val", "test"), ("data-roots", "ann-files")),
     "unlabeled": ("data-roots", "file-list"),
@@ -109,7 +105,7 @@ class Workspace:
         return TrainConfig.read(path) if path.is_file() else TrainConfig()
 
     def latest_model(self) -> Path:
-        link = self.folder / OUTPUTS / LATEST
+        link = follow_latest(self.folder / OUTPUTS / LATEST)
         if not link.exists():
             raise InputError(
                 f"{self.folder.absolute()}: has no trained model yet. Run `otx train`, or give --load-weights."
@@ -119,12 +115,20 @@ class Workspace:
     def mark_latest(self, run: Path) -> None:
         link = self.folder / OUTPUTS / LATEST
         link.parent.mkdir(exist_ok=True)
-        fresh = link.with_name(f".{LATEST}.{os.getpid()}")
+        fresh, target, outputs = link.with_name(f".{LATEST}.{os.getpid()}"), run.resolve(), link.parent.resolve()
+        if target == outputs / LATEST:
+            return
+        if link.is_dir() and not link.is_symlink():  # a copy of the workspace has made the link a run of its own
+            link.rename(output_folder(None, self, "train"))
+        if target.drive == outputs.drive:
+            target = Path(os.path.relpath(target, outputs))
         try:
-            fresh.symlink_to(os.path.relpath(run.resolve(), link.parent.resolve()), target_is_directory=True)
+            fresh.symlink_to(target, target_is_directory=True)
             fresh.replace(link)
-        except OSError as error:
-            logger.warning("%s could not be linked (%s). Name the model with --load-weights.", link, error.strerror)
+        except OSError:  # such as on Windows, a FAT card or a network share
+            for path in filter(Path.is_symlink, (fresh, link)):
+                path.unlink()
+            write_bytes(link, os.fsencode(target.as_posix()))
 
 
 def is_workspace(folder: Path) -> bool:
@@ -183,7 +187,7 @@ def _checked(entries: Any, valid: Any, path: Path, where: str) -> dict[str, Any]
         raise InputError(f"In {path}, {where} must be a mapping with the keys {', '.join(valid)}.")
     for key in entries or {}:
         if key not in valid:
-            raise InputError(f"In {path}, {where} has the unknown key '{key}'. {nearest_hint(key, valid)}")
+            raise InputError(f"In {path}, {where} has the unknown key '{key}'. {choices_hint(key, valid)}")
     return entries or {}
 
 

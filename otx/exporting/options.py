@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 
 EXPORT_TYPES = ("openvino", "onnx")
 OPSETS = range(14, 21)
@@ -28,7 +28,7 @@ class ExportOptions:
     def __post_init__(self) -> None:
         if self.export_type not in EXPORT_TYPES:
             raise InputError(
-                f"There is no export type '{self.export_type}'. {nearest_hint(self.export_type, EXPORT_TYPES)}"
+                f"There is no export type '{self.export_type}'. {choices_hint(self.export_type, EXPORT_TYPES)}"
             )
         if self.opset not in OPSETS:
             raise InputError(f"--opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset}.")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint, nearest_hint
 from otx.api.utils.versions import check_version
 from otx.runtime.items import Array, Item, Prompt
 from otx.runtime.pipeline import Pipeline
@@ -73,7 +73,7 @@ def box_prompt(label: str, box: Array) -> Prompt:
 
 def _prompt(entry: Mapping[str, Any], item: Item, default_label: str) -> Prompt:
     for key in entry.keys() - {*_KEYS, *_CARRIED_KEYS}:
-        raise ValueError(f"has the unknown key '{key}'. {nearest_hint(str(key), _KEYS)}")
+        raise ValueError(f"has the unknown key '{key}'. {choices_hint(str(key), _KEYS)}")
     sides = np.array([item.width, item.height])
     outside = f"lies outside the image of {item.width} x {item.height}. Give pixels of the upright image."
     on, off = (_numbers(entry, key, 2) for key in ("points", "background_points"))

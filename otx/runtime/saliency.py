@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.runtime.items import Array, Prediction
 
 CLASS_WISE, ACTIVATION_MAP, EIGEN_CAM = METHODS = ("ClassWiseSaliencyMap", "ActivationMap", "EigenCAM")
@@ -16,7 +16,7 @@ def parse_method(text: str) -> str:
     for method in METHODS:
         if text.casefold() in (method.casefold(), ""):
             return method
-    raise InputError(f"There is no explain algorithm '{text}'. {nearest_hint(text, METHODS)}")
+    raise InputError(f"There is no explain algorithm '{text}'. {choices_hint(text, METHODS)}")
 
 
 def chosen_maps(

@@ -1,4 +1,5 @@
 import codecs
+import shutil
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,29 @@ def test_inside_a_workspace_commands_need_no_flags(cli, colours, monkeypatch):
     assert read_json(runs[1] / "config.json")["seed"] == 3
     assert "Validation Accuracy: 1.0000" in (runs[1] / "cli_report.log").read_text()
     assert read_json(next(Path("outputs").glob("*_eval")) / "performance.json")["Accuracy"] == 1
+
+
+def test_a_workspace_needs_no_right_to_make_links(cli, colours, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    space = otx.build("ResNet-18", train_data_roots=colours, params=quick(num_iters=1))
+    otx.train(workspace=space, run_id="linked")
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    otx.train(workspace=space, run_id="青", seed=7)
+    assert otx.train(resume_from=space / "outputs/latest_trained_model", epochs=2).output.name == "青"
+    latest = space.rename("moved") / "outputs/latest_trained_model"
+    for model in ("moved", latest, latest / "models/weights.pth"):
+        assert otx.load(model).spec.metadata.seed == 7
+    assert cli("eval", "--workspace", "moved").status == 0
+
+
+def test_a_copy_of_a_workspace_that_has_lost_its_link_gets_a_new_one(cli, colours):
+    space = otx.build("ResNet-18", train_data_roots=colours, params=quick(num_iters=1))
+    otx.train(workspace=space, run_id="first")
+    otx.train(workspace=shutil.copytree(space, "copy"), seed=7)
+    assert otx.load("copy").spec.metadata.seed == 7
+    assert len(list(Path("copy/outputs").glob("2*/models/weights.pth"))) == 2
 
 
 def test_training_without_an_output_makes_a_workspace_for_its_data(cli, colours):

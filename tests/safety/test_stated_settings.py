@@ -1,11 +1,13 @@
 """A value that someone stated applies, even if it equals the default."""
 
+import shutil
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import otx
@@ -15,13 +17,13 @@ from otx.api.configuration.helper import convert, create, substitute_values
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
-from otx.api.parameters import stated_in, values_of, with_values
+from otx.api.parameters import declared, stated_in, values_of, with_values
 from otx.api.templates import find_template
 from otx.api.utils.importing import get_impl_class
 from otx.experiments.run.config import TrainConfig
 from otx.runtime.items import Annotations, Item, Prediction
 from otx.testing.datasets import WRITERS, write_coco
-from tests.support import quick, tiny_backbone
+from tests.support import REPO, quick, tiny_backbone
 from tests.training.hosting import new_task
 
 TILING, RATE = "tiling_parameters.enable_tiling", "postprocessing.false_alarm_rate"
@@ -113,12 +115,57 @@ def test_what_a_host_assigned_survives_saving_and_copying():
     assert found == [{TILING}, {TILING}, set()]
 
 
-def test_in_a_listing_of_version_1_only_changed_values_are_stated(tmp_path):
-    template = find_template("detection-resnet18")
-    listing = values_of(with_values(template.default_settings(), {"learning_parameters.num_iters": 2}, ""))
-    for content, expected in ((listing, "learning_parameters.num_iters"), ({TILING: False}, TILING)):
-        (path := tmp_path / "config.yaml").write_text(yaml.safe_dump({"format_version": 1} | content))
-        assert TrainConfig.read(path).stated(template) == {expected}
+DETECTOR = find_template("detection-resnet18")
+DEFAULTS = {name: leaf.value for name, leaf in declared(DETECTOR.default_settings()).items() if not leaf.stands_for}
+
+
+@settings(derandomize=True, deadline=None, max_examples=12)
+@given(st.integers(1, len(DEFAULTS)), st.randoms(use_true_random=False))
+@example(len(DEFAULTS), Random(0))
+def test_values_stay_stated_however_many_they_are(tmp_path_factory, count, random):
+    values = {name: DEFAULTS[name] for name in random.sample(sorted(DEFAULTS), count)}
+    (path := tmp_path_factory.mktemp("stated") / "config.yaml").write_text(yaml.safe_dump(values))
+    for config in (TrainConfig.from_arguments({}, values), TrainConfig.read(path)):
+        assert config.stated(DETECTOR) == values.keys()
+        assert TrainConfig.from_entries(config.entries(DETECTOR), path).stated(DETECTOR) == values.keys()
+
+
+def test_a_host_states_all_the_plain_values_that_it_substitutes():
+    parameters = create(DETECTOR.hyper_parameters.data)
+    substitute_values(parameters, values_of(DETECTOR.default_settings()))
+    assert stated_in(DETECTOR.default_settings(), parameters) >= DEFAULTS.keys()
+
+
+def test_in_a_listing_only_changed_and_marked_values_are_stated(tmp_path):
+    epochs, parameters = "learning_parameters.num_iters", create(DETECTOR.hyper_parameters.data)
+    parameters.learning_parameters.num_iters, parameters.tiling_parameters.enable_tiling = 2, False
+    version_1 = {"format_version": 1} | values_of(with_values(DETECTOR.default_settings(), {epochs: 2}, ""))
+    layout = convert(parameters, dict, True, True)
+    short_layout = {name: layout[name] for name in ("type", "tiling_parameters")}
+    for content, expected in ((version_1, {epochs}), (layout, {epochs, TILING}), (short_layout, {TILING})):
+        (path := tmp_path / "config.yaml").write_text(yaml.safe_dump(content))
+        assert TrainConfig.read(path).stated(DETECTOR) == expected
+
+
+def test_a_task_that_takes_no_seed_refuses_one_but_repeats_its_run(cli, colours):
+    words = "train", REPO / "tests/plugins/mean_colour/template.yaml", "--train-data-roots", colours, "-o", "run"
+    for flags in (["--seed", 0], ["--seed", 1], ["--deterministic"]):
+        cli(*words, *flags).assert_refused(f"Leave out {flags[0]}")
+    assert not Path("run").exists()
+    assert cli(*words).status == cli("train", "--config", "run/config.yaml", "-o", "again").status == 0
+
+
+def test_a_stored_run_with_an_idle_option_resumes(colour_run, tmp_path):
+    path = shutil.copytree(colour_run.output, tmp_path / "run") / "config.yaml"
+    path.write_text(path.read_text().replace("hpo_time_ratio: null", "hpo_time_ratio: 2"))
+    assert len(otx.train(resume_from=path.parent, epochs=3).metrics["epochs"]) == 3
+    with pytest.raises(InputError, match="--hpo-time-ratio has no effect"):
+        otx.train(resume_from=path.parent, hpo_time_ratio=3)
+
+
+def test_a_rate_that_no_epoch_used_is_named(colours, tmp_path, caplog):
+    otx.train("ResNet-18", train_data_roots=colours, output=tmp_path, lr=0.1, params=quick(num_iters=1))
+    assert "--lr and --batch-size had no effect" in caplog.text
 
 
 @pytest.mark.parametrize(

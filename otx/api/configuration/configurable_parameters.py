@@ -1,13 +1,19 @@
 """The tree of parameters that a host reads and assigns to."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from otx.api.configuration.enums import ConfigElementType
 from otx.api.configuration.leaves import assigned
 from otx.api.entities.id import ID
-from otx.api.errors import nearest_hint
+from otx.api.errors import choices_hint
 
 GROUP_FIELDS = ("header", "description", "visible_in_ui", "id", "type")
+
+
+def is_layout(entries: Mapping[str, Any]) -> bool:
+    """Whether a group is in the layout of configuration.yaml, which lists chosen and unchosen values alike."""
+    return entries.get("type") in (ConfigElementType.CONFIGURABLE_PARAMETERS, ConfigElementType.PARAMETER_GROUP)
 
 
 class ParameterGroup:
@@ -69,7 +75,7 @@ class ParameterGroup:
             raise AttributeError(self._unknown(name))
 
     def _unknown(self, name: str) -> str:
-        return f"'{self.header}' has no parameter '{name}'. {nearest_hint(name, self._members)}".strip()
+        return f"'{self.header}' has no parameter '{name}'. {choices_hint(name, self._members)}".strip()
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._members]

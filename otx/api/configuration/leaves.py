@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from otx.api.configuration.enums import AutoHPOState, ConfigElementType, ModelLifecycle, option_member
-from otx.api.errors import nearest_hint
+from otx.api.errors import choices_hint
 from otx.api.utils.values import as_option, as_type, check_range, readable
 
 _NO_LIMITS = {"min_value": None, "max_value": None}
@@ -42,7 +42,7 @@ def complete_metadata(name: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     kind, _, own = _KINDS[element]
     given = {key: value for key, value in entry.items() if key not in ("value", "assigned")}
     for key in given.keys() - _COMMON.keys() - own.keys():
-        raise ValueError(f"has the unknown key '{key}'. {nearest_hint(key, [*_COMMON, *own])}")
+        raise ValueError(f"has the unknown key '{key}'. {choices_hint(key, [*_COMMON, *own])}")
     if "default_value" not in given:
         raise ValueError("needs a default_value.")
     metadata = copy.deepcopy({**_COMMON, "header": readable(name), **own, **given, "type": element})

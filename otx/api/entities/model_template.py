@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from otx.api.entities.task_type import TargetDevice, TaskType, task_type_to_label_domain
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.api.utils.importing import get_impl_class
 from otx.api.utils.settings_files import read_settings
 from otx.api.utils.templates_v1 import moved_since_v1
@@ -229,7 +229,7 @@ def _warn_once(path: str, keys: tuple[str, ...]) -> None:
 def _check_keys(entries: Mapping[str, Any], valid: Collection[str], required: Collection[str], where: str) -> None:
     for key in entries:
         if key not in valid:
-            raise InputError(f"{where} has the unknown key '{key}'. {nearest_hint(key, valid)}")
+            raise InputError(f"{where} has the unknown key '{key}'. {choices_hint(key, valid)}")
     if missing := [key for key in required if entries.get(key) is None]:
         raise InputError(f"{where} needs {' and '.join(missing)}.")
 

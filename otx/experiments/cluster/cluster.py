@@ -61,6 +61,9 @@ class Cluster:
             if self._backend
             else ClusterEnvironment.detect(config.rdzv_endpoint, config.base_rank, config.world_size)
         )
+        # With a port of this machine, OTX 1.6 kept two runs apart, which they are anyway.
+        if config.rdzv_endpoint and not (self._place or config.rdzv_endpoint.startswith(("localhost", "127."))):
+            raise InputError("--rdzv-endpoint has no effect without --world-size. Add that, or leave it out.")
         self._settings = self._job_settings(self._backend) if self._backend else None
         self._rendezvous: Rendezvous | None = None
 

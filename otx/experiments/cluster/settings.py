@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self, get_args, get_origin
 
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.api.utils.secrets import holds_secret, is_secret_variable, redacted, secret_variables_in
 from otx.api.utils.values import as_type, check_range
 from otx.training.parameters import parse_duration
@@ -29,7 +29,7 @@ class JobSettings:
         kinds, changes = {each.name: each.type for each in fields(self)}, {}
         for key, value in values.items():
             if key not in kinds:
-                raise InputError(f"{where}{key} is not a setting. {nearest_hint(key, kinds)}")
+                raise InputError(f"{where}{key} is not a setting. {choices_hint(key, kinds)}")
             if value is None:
                 continue
             try:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from otx.api.errors import InputError
+from otx.api.parameters import flatten
 from otx.api.templates import default_template, find_template, parse_task_type
 from otx.data.loading import detect_task
 from otx.experiments.outputs import PathLike, Paths
@@ -71,6 +72,8 @@ def build(
         "unlabeled_data_roots": unlabeled_data_roots,
         "unlabeled_file_list": unlabeled_file_list,
     }
+    if template and model:
+        raise InputError("--model is another name for the template. Leave out one of them.")
     data = data_paths(given, None, None)
     for name, paths in data.items():
         if missing := [path for path in paths if not Path(path).exists()]:
@@ -87,8 +90,10 @@ def build(
     else:
         raise InputError("Say what the workspace is for: give a template, --task or --train-data-roots.")
     flags = {"algo_backend.train_type": train_type, "model.backbone": backbone}
-    layers = [Layer("the flags", {key: value for key, value in flags.items() if value}), Layer("params", params or {})]
-    config = TrainConfig(layers=layers)
+    stated = {key: value for key, value in flags.items() if value}
+    for name in stated.keys() & flatten(params or {}).keys():
+        raise InputError(f"{name} is given both by its flag and after params. Leave out one of them.")
+    config = TrainConfig(layers=[Layer("the flags", stated), Layer("params", params or {})])
 
     folder = Path(workspace).expanduser() if workspace else default_folder(chosen)
     run = {key: value for key, value in {"seed": seed, "deterministic": deterministic}.items() if value is not None}

@@ -33,7 +33,7 @@ def explain(
     explain_algorithm: str = CLASS_WISE,
     process_saliency_maps: bool = False,
     explain_all_classes: bool = False,
-    overlay_weight: float = 0.5,
+    overlay_weight: float | None = None,
     device: str | None = None,
     output: PathLike | None = None,
     workspace: PathLike | None = None,
@@ -50,7 +50,7 @@ def explain(
         explain_algorithm: ClassWiseSaliencyMap, ActivationMap or EigenCAM.
         process_saliency_maps: Write coloured maps and overlays as PNG.
         explain_all_classes: Also explain the classes that were not predicted.
-        overlay_weight: The map's share of an overlay.
+        overlay_weight: The map's share of an overlay. Default: 0.5.
         device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
         output: Where to write. Default: a dated folder under outputs/.
         workspace: Default: the current folder, if it is one.
@@ -62,6 +62,11 @@ def explain(
         The files that were written.
     """
     method = parse_method(explain_algorithm)
+    if overlay_weight is not None and not process_saliency_maps:
+        raise InputError("--overlay-weight has no effect without --process-saliency-maps. Add that, or leave it out.")
+    if explain_all_classes and method != CLASS_WISE:
+        raise InputError(f"{method} gives one map for all classes. Leave out --explain-all-classes.")
+    overlay_weight = 0.5 if overlay_weight is None else overlay_weight
     if not 0 <= overlay_weight <= 1:
         raise InputError(f"--overlay-weight must be from 0 to 1, not {overlay_weight}.")
     space, source = Workspace.find(workspace), file_input(input)

@@ -16,7 +16,7 @@ from otx.api.parameters import from_configurable, values_of
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.experiments.models import MODEL_LIST, SCHEMA_FILE, with_list
 from otx.experiments.outputs import PathLike, Run, output_folder
-from otx.experiments.tasks import call, create_task, open_environment, takes
+from otx.experiments.tasks import call, check_takes, create_task, open_environment
 from otx.experiments.workspace import Workspace
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
 from otx.runtime.files import write_bytes
@@ -81,8 +81,7 @@ def export(
 def export_model(environment: TaskEnvironment, options: ExportOptions) -> ModelEntity:
     task = create_task(environment.model_template.entrypoints.base, environment)
     opset = {} if options.opset == DEFAULT_OPSET else {"opset": options.opset}
-    if opset and hasattr(task, "export") and not takes(task.export, "opset"):
-        raise InputError(f"The `export` of {type(task).__name__} takes no opset. Leave out --opset.")
+    check_takes(task, "export", **opset)
     export_type = ExportType.ONNX if options.export_type == "onnx" else ExportType.OPENVINO
     precision = ModelPrecision.FP16 if options.half_precision else ModelPrecision.FP32
     exported = ModelEntity(None, environment.get_model_configuration())

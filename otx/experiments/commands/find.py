@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from otx.api.entities.model_template import ModelStatus
+from otx.api.errors import InputError
 from otx.api.templates import installed_templates, parse_task_type
 from otx.exporting.deployment.licences import timm_licence
 
@@ -25,6 +26,8 @@ def find(*, task: str | None = None, backbone: Sequence[str] | str | None = None
         backbone: List the backbones whose names contain one of these texts.
     """
     wanted = None if task is None else parse_task_type(str(task))
+    if backbone is not None and wanted:
+        raise InputError("Backbones are not listed by task. Leave out --task.")
     if backbone is not None:
         return _backbones([backbone] if isinstance(backbone, str) else backbone)
     measured = json.loads(FIGURES_FILE.read_bytes())["templates"]

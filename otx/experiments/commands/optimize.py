@@ -11,6 +11,7 @@ from otx.api.entities.model_template import OPTIMIZING_TASK
 from otx.api.entities.optimization_parameters import OptimizationParameters
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
+from otx.api.parameters import flatten
 from otx.api.usecases.tasks.interfaces.optimization_interface import OptimizationType
 from otx.experiments.commands.evaluate import check_scorable, training_data_of
 from otx.experiments.commands.export import write_export
@@ -18,7 +19,7 @@ from otx.experiments.models import StoredFiles
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
 from otx.experiments.reports.results import Results
 from otx.experiments.reports.scoring import report_scores
-from otx.experiments.tasks import call, create_task, open_environment, scores_in
+from otx.experiments.tasks import call, check_takes, create_task, open_environment, scores_in
 from otx.experiments.workspace import Workspace, data_paths
 from otx.exporting.quantize import Quantized, check_quantizable
 from otx.runtime.files import write_json
@@ -29,6 +30,7 @@ from otx.training.events import Event, Listener, ignore
 
 METRICS_FILE, PERFORMANCE_FILE = "metrics.json", "ptq_performance.json"
 TRAINED_PERFORMANCE_FILE, TRAINING_FOLDER = "nncf_performance.json", "quantization-aware-training"
+_MAX_DROP = "nncf_optimization.maximal_accuracy_degradation"
 
 
 def optimize(
@@ -74,6 +76,8 @@ def optimize(
     """
     if max_drop is not None and not 0 <= max_drop <= 1:
         raise InputError(f"--max-drop must be from 0 to 1, where 0.01 is one point; not {max_drop}.")
+    if max_drop is not None and _MAX_DROP in flatten(params or {}):
+        raise InputError(f"--max-drop is short for {_MAX_DROP}, which is given too. Leave out one of them.")
     space = Workspace.find(workspace)
     given = {
         "train_data_roots": train_data_roots,
@@ -87,7 +91,7 @@ def optimize(
     folder = output_folder(output, space, "optimize", "ptq")
     with Output(folder, "optimize", force, [*openvino_names(MAIN_GRAPH), METRICS_FILE, PERFORMANCE_FILE]) as results:
         if max_drop is not None:
-            params = {**(params or {}), "nncf_optimization.maximal_accuracy_degradation": 100 * max_drop}
+            params = {**(params or {}), _MAX_DROP: 100 * max_drop}
         environment, stored = open_environment(load_weights, template, space, params, device, gpus, processes)
         if device is not None and not stored.is_export:
             raise InputError(f"{stored.path}: is quantized by training it, which takes --gpus. Leave out --device.")
@@ -145,7 +149,9 @@ def _task(
         raise InputError(
             f"{options.checkpoint_folder}: holds no checkpoint, so there is nothing to resume. Leave out --resume."
         )
-    return create_task(entrypoints.nncf, environment, gpus=gpus, processes=processes), OptimizationType.NNCF
+    task = create_task(entrypoints.nncf, environment, gpus=gpus, processes=processes)
+    check_takes(task, "__init__", gpus=gpus, processes=processes)
+    return task, OptimizationType.NNCF
 
 
 class _Watcher(TaskCallback):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import otx
+from otx.api.parameters import flatten
 from otx.data.loading import has_test_subset
 from otx.experiments.outputs import PathLike
 from otx.experiments.samples import write_class_folders
@@ -29,7 +30,7 @@ def quickstart(
     *,
     template: PathLike | None = None,
     output: PathLike = "otx-quickstart",
-    time_budget: str | float = "2m",
+    time_budget: str | float | None = None,
     force: bool = False,
     params: dict[str, Any] | None = None,
     progress: Listener = ignore,
@@ -40,7 +41,7 @@ def quickstart(
         data: A dataset's folder. Default: generated shapes.
         template: A template's id, name or path. Default: chosen from the data.
         output: Gets a folder for each step.
-        time_budget: The most time to train for.
+        time_budget: The most time to train for. Default: 2m.
         force: Replace this command's earlier results.
         params: The template's parameters, by dotted name.
         progress: Gets the events of `otx.training.events`.
@@ -59,6 +60,8 @@ def quickstart(
             write_class_folders(data, {"train": 24, "val": 10, "test": 10}, side=128)
         params = {"learning_parameters.num_iters": 2} | (params or {})
         logger.info("Drew a sample dataset in %s.", data)
+    if time_budget is None and "learning_parameters.time_budget" not in flatten(params or {}):
+        time_budget = "2m"
     common: dict[str, Any] = {"force": force, "progress": progress}
     run = otx.train(
         template, train_data_roots=data, output=folder / "train", time_budget=time_budget, params=params, **common

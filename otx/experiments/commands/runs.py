@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.api.parameters import flatten
 from otx.experiments.outputs import PathLike, Paths
 from otx.experiments.run.config import CONFIG_FILES
@@ -39,6 +39,8 @@ def runs(
             found.append(_described(folder))
         except InputError as error:
             logger.warning("%s", error)
+    if compare and tag:
+        raise InputError("--compare names its runs, so --tag has no effect. Leave it out.")
     if compare:
         return [_named(str(name), found) for name in compare]
     wanted = {tag} if isinstance(tag, str) else set(tag)
@@ -113,5 +115,5 @@ def _named(name: str, found: Sequence[dict[str, Any]]) -> dict[str, Any]:
     if len(matches) > 1:
         raise InputError(f"Several runs have the id {name}. Name one of {', '.join(run['folder'] for run in matches)}.")
     if not matches:
-        raise InputError(f"There is no run '{name}'. {nearest_hint(name, [run['run_id'] for run in found])}")
+        raise InputError(f"There is no run '{name}'. {choices_hint(name, [run['run_id'] for run in found])}")
     return matches[0]

@@ -14,6 +14,7 @@ from otx.experiments.parameter_checks import check_settings
 from otx.experiments.run import inputs
 from otx.experiments.run.config import TrainConfig, config_files
 from otx.experiments.run.directory import RunDirectory
+from otx.experiments.run.idle_options import applicable, check_splits, check_task_applies
 from otx.experiments.run.resume import EarlierRun
 from otx.experiments.run.tuning import tune
 from otx.experiments.tasks import call, create_task
@@ -71,17 +72,20 @@ def config_text(
 
 def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: float, command: Sequence[str]) -> Run:
     workspace = Workspace.for_training(config.workspace)
-    config, earlier = EarlierRun.find(config, workspace)
-    config = inputs.over_stored(config, earlier, workspace)
+    given, earlier = EarlierRun.find(config, workspace)
+    config = inputs.over_stored(given, earlier, workspace)
     inputs.check_has_data(config)
     devices = cluster.devices(config)
     start = inputs.starting_model(config, earlier, devices)
     template, config = inputs.resolve_template(config, start, devices)
     if earlier is None:
         check_settings(template, config.settings(template))
+    config = applicable(config, given, earlier, template)
 
     with RunDirectory(config, template, workspace, earlier, devices, progress, started, command) as run:
         adapter = inputs.get_dataset_adapter(config, template, start, earlier)
+        if earlier is None:
+            check_splits(config, adapter.data)
         dataset = adapter.get_otx_dataset()
         parameters = hyper_parameters(
             template.hyper_parameters.data, config.settings(template), config.stated(template)
@@ -94,6 +98,7 @@ def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: f
             environment = tune(run, environment, dataset, cluster.executor())
 
         task = create_task(template.entrypoints.base, environment, output_path=str(run.path))
+        check_task_applies(task, config, given)
         model = ModelEntity(dataset, environment.get_model_configuration())
         call(
             task, "train", dataset, model, run.train_options(task), seed=config.seed, deterministic=config.deterministic

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.data.writers import labelling_tools
 from otx.data.writers.images import image_file
 from otx.data.writers.labelling_tools import WRITERS, Record, image_folder
@@ -20,7 +20,7 @@ Writer = Callable[[Sequence[Record], Sequence[str]], dict[str, bytes]]
 def writer_for(name: str, whole_image: bool) -> Writer:
     """The function that turns records and label names into the files of a format, by their paths."""
     if name.lower() not in WRITERS:
-        raise InputError(f"There is no annotation format '{name}'. {nearest_hint(name, WRITERS)}")
+        raise InputError(f"There is no annotation format '{name}'. {choices_hint(name, WRITERS)}")
     if whole_image and name.lower() == "yolo":
         raise InputError("YOLO's files cannot hold labels for whole images. Choose coco or cvat.")
     return partial(_files, name.lower())

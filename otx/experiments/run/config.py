@@ -8,15 +8,17 @@ from typing import Any, Self
 
 import yaml
 
+from otx.api.configuration.configurable_parameters import is_layout
 from otx.api.entities.model_template import ModelTemplate
-from otx.api.errors import InputError, nearest_hint
-from otx.api.parameters import checked_values, declared, values_of, with_values
+from otx.api.errors import InputError, choices_hint
+from otx.api.parameters import checked_values, declared, flatten, values_of, with_values
 from otx.api.templates import installed_templates
 from otx.api.utils.secrets import redacted
+from otx.api.utils.settings_files import read_settings
 from otx.experiments.cluster.settings import SECTIONS
 from otx.experiments.run import option_types as types
 from otx.experiments.run.hooks import Hook, hook_name
-from otx.experiments.settings import FORMAT_VERSION, absolute_paths, parameter_values, read_versioned
+from otx.experiments.settings import FORMAT_VERSION, absolute_paths, parameter_values, without_version
 
 CONFIG_FILES = ("config.yaml", "config.json")
 STATED = "stated"
@@ -38,16 +40,17 @@ class Layer:
 
     source: str
     values: Mapping[str, Any]
-    listed_as_stated: Sequence[str] | None = None  # in a file that otx wrote, which lists every value
+    # Only for a file that lists every value, as those that otx writes do: the names that it marks as chosen.
+    marked: Sequence[str] | None = None
 
     def stated(self, defaults: Any) -> tuple[set[str], set[str]]:
         """The names that it gives, and those of them that someone chose."""
         known, values = declared(defaults), checked_values(defaults, self.values, self.source)
-        # A file of version 1, or of OTX 1.6, lists every value too, but does not say which were chosen.
-        if self.listed_as_stated is None and 2 * len(values) <= len(known):
+        if self.marked is None:
             return set(values), set(values)
-        listed = self.listed_as_stated or ()
-        return set(values), {name for name, value in values.items() if name in listed or value != known[name].value}
+        return set(values), {
+            name for name, value in values.items() if name in self.marked or value != known[name].value
+        }
 
 
 def option(
@@ -260,26 +263,34 @@ class TrainConfig(
         for name in arguments.keys() - _options().keys():
             raise TypeError(f"train() got an unexpected keyword argument '{name}'")
         stated = cls._read(arguments, Path(), flag_of)
-        return cls(**stated, layers=[*_short_names(stated, flag_of), Layer("params", params or {})])
+        short_names, values = _short_names(stated, flag_of), flatten(params or {})
+        for layer in short_names:
+            for name, value in layer.values.items():
+                if str(values.get(name, value)) != str(value):
+                    raise InputError(f"{layer.source} is short for {name}, which has another value. Leave one out.")
+        return cls(**stated, layers=[*short_names, Layer("params", params or {})])
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.from_entries(read_versioned(path), path)
+        return cls.from_entries(read_settings(path), path)
 
     @classmethod
     def from_entries(cls, entries: Mapping[str, Any], path: Path) -> Self:
         """Options and parameter groups stand side by side. Relative paths start at the file's folder."""
+        version, entries = without_version(entries, path)
         own = [name for name, each in _options().items() if each.metadata["place"] != CALL]
         groups = {key: value for key, value in entries.items() if key not in (*own, *SECTIONS, STATED)}
         for key, value in groups.items():
             if "." not in key and not isinstance(value, dict | None) and "type" not in groups:
-                advice = f"Give it as {flag_of(key)}." if key in _options() else nearest_hint(key, own)
+                advice = f"Give it as {flag_of(key)}." if key in _options() else choices_hint(key, own)
                 raise InputError(f"In {path}, there is no setting '{key}'. {advice}")
         stated = cls._read({key: entries.get(key) for key in own}, path.parent, lambda key: f"In {path}, {key}")
-        names = None
+        marked = None
         if STATED in entries:
-            names = types.converted(types.texts, entries[STATED] or [], path, f"In {path}, {STATED}")
-        layers = [Layer(str(path), parameter_values(groups), names), *_short_names(stated, lambda _: str(path))]
+            marked = types.converted(types.texts, entries[STATED] or [], path, f"In {path}, {STATED}")
+        elif version == 1 or is_layout(groups):  # these list every value too
+            marked = [name.removesuffix(".assigned") for name in flatten(groups) if name.endswith(".assigned")]
+        layers = [Layer(str(path), parameter_values(groups), marked), *_short_names(stated, lambda _: str(path))]
         return cls(**stated, layers=layers)
 
     @staticmethod

@@ -14,13 +14,13 @@ from otx.algorithms.training_options import TaskCallback, TrainOptions
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.entities.task_environment import TaskEnvironment
-from otx.api.errors import InputError, OTXError
+from otx.api.errors import OTXError
 from otx.api.parameters import flatten
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.data.adapter import DatasetAdapter
 from otx.experiments.outputs import OUTPUTS, Run, logging_to, output_folder
 from otx.experiments.run import board, files, provenance
-from otx.experiments.run.config import TrainConfig, config_files, flag_of
+from otx.experiments.run.config import TrainConfig, config_files
 from otx.experiments.run.hooks import Hooks
 from otx.experiments.run.regression import DEFAULT_TOLERANCE, Expectations
 from otx.experiments.run.resources import ResourceUsage
@@ -35,9 +35,6 @@ from otx.training.events import Event, Listener, Progress
 from otx.training.job import Job, RunInfo
 
 logger = logging.getLogger(__name__)
-
-_NEEDS = {"post_cross_validation_hook": "cross_validation", "hpo_config": "enable_hpo"}
-_NEED_OTX_TASK = ("gpus", "processes", "resume_from", "teacher", "validation_set", "world_size")
 
 
 class RunDirectory(TaskCallback):
@@ -59,9 +56,6 @@ class RunDirectory(TaskCallback):
     ) -> None:
         self.config, self.template, self.earlier, self.devices = config, template, earlier, devices
         self.progress, self._command = progress, command
-        for name, needed in _NEEDS.items():
-            if getattr(config, name) and getattr(config, needed) is None:
-                raise InputError(f"{name} has no effect without {flag_of(needed)}. Add that, or leave it out.")
         if earlier:
             earlier.check_same_run(config, template)
         self.home, self.workspace = _place(config, template, workspace, earlier)
@@ -130,9 +124,6 @@ class RunDirectory(TaskCallback):
         )
         if isinstance(task, OTXTask):
             return options
-        for name in _NEED_OTX_TASK:
-            if getattr(self.config, name) is not None:
-                raise InputError(f"{flag_of(name)} needs a task that is built on OTXTask. Leave it out.")
         self._start({})
         return replace(options, update_progress=lambda done, **_: self.progress(Progress("Training", int(done), 100)))
 

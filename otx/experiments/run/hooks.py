@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.api.utils.secrets import redacted
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def load_hook(reference: str | Hook, setting: str) -> Hook:
         raise InputError(f"{setting}: {place} cannot be imported ({error!r}). {advice}") from error
     if not callable(function := getattr(module, name, None)):
         functions = [each for each, value in vars(module).items() if callable(value)]
-        raise InputError(f"{setting}: {place} has no function '{name}'. {nearest_hint(name, functions)}")
+        raise InputError(f"{setting}: {place} has no function '{name}'. {choices_hint(name, functions)}")
     return function
 
 

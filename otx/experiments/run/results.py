@@ -71,6 +71,8 @@ class RunResults(TaskCallback):
     def on_end(self, result: RunState) -> None:
         self._state = result
         logger.info("Stopped after epoch %d: %s.", result.epoch, result.stop_reason)
+        if (self.config.lr or self.config.batch_size) and {epoch.stage for epoch in result.results()} == {"head"}:
+            logger.warning("--lr and --batch-size had no effect, as only the head was fitted. Give more --epochs.")
 
     def write(self, task: Any, model: ModelEntity, devices: Devices, progress: Listener) -> Run:
         name = self._write_model(task, model)

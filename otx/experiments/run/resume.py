@@ -13,7 +13,7 @@ from otx.api.errors import InputError
 from otx.api.parameters import declared
 from otx.api.utils.secrets import redacted
 from otx.api.utils.settings_files import read_settings
-from otx.experiments.outputs import PathLike, output_folder
+from otx.experiments.outputs import PathLike, follow_latest, output_folder
 from otx.experiments.remote import is_url
 from otx.experiments.run.config import CONFIG_FILES, TrainConfig
 from otx.experiments.run.download import download_run
@@ -61,7 +61,7 @@ class EarlierRun:
     @classmethod
     def at(cls, reference: PathLike) -> Self:
         """From a run's folder, its checkpoint, or its weights as in OTX 1.6."""
-        path = Path(reference).expanduser()
+        path = follow_latest(Path(reference).expanduser())
         if not path.exists():
             raise InputError(f"{path}: does not exist. Give the output folder of the run to resume.")
         path = path.resolve()
@@ -121,8 +121,7 @@ class EarlierRun:
 
 def _config(entries: Mapping[str, Any], path: Path) -> TrainConfig:
     """A run of version 1 goes on with the split that it began with."""
-    version, entries = without_version(entries, path)
-    config = TrainConfig.from_entries(entries, path)
+    version, config = without_version(entries, path)[0], TrainConfig.from_entries(entries, path)
     return replace(config, split_version=1) if version == 1 else config
 
 

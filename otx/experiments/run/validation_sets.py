@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.data.labelled import LabelledData
 from otx.data.loading import load_validation_data
 from otx.data.splits import apart
@@ -20,7 +20,7 @@ def with_validation_sets(
     named, skipped = config.validation_set or {}, config.skip_validation or []
     for name in filter(None, (config.select_on, *skipped)):
         if name != USUAL and name not in named:
-            raise InputError(f"There is no validation set '{name}'. {nearest_hint(name, [USUAL, *named])}")
+            raise InputError(f"There is no validation set '{name}'. {choices_hint(name, [USUAL, *named])}")
     if config.select_on in skipped:
         raise InputError(
             f"The validation set {config.select_on} is skipped, so it cannot choose the model. Select another."

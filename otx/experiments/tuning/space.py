@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint, nearest_hint
 from otx.api.parameters import Declaration, declared
 from otx.api.utils.values import as_option, as_type, check_range
 from otx.experiments.settings import read_versioned
@@ -139,7 +139,7 @@ def _setting(key: str, value: Any, settings: Any) -> dict[str, Any]:
     if key == "hp_space":
         return {"ranges": _stated_ranges(value or {}, declared(settings))}
     if key not in (known := ["hp_space", "metric", *_NUMBERS, *_OPTIONS]):
-        raise ValueError(f"there is no setting '{key}'. {nearest_hint(key, known)}")
+        raise ValueError(f"there is no setting '{key}'. {choices_hint(key, known)}")
     try:
         if key in _OPTIONS:  # pruning is always on, so two of these are only checked
             option = as_option(_OPTIONS[key], value)
@@ -163,7 +163,8 @@ def _stated_ranges(entries: Any, known: Mapping[str, Declaration]) -> dict[str, 
     ranges = {}
     for name, entry in entries.items():
         if name not in known:
-            raise ValueError(f"hp_space names '{name}', which is no parameter. {nearest_hint(name, known)}")
+            hint = nearest_hint(name, known) or "`params --help` lists them."
+            raise ValueError(f"hp_space names '{name}', which is no parameter. {hint}")
         today = known[name].stands_for or name
         try:
             if known[today].unused or today in ranges:
@@ -178,7 +179,7 @@ def _stated_range(entry: Any, leaf: Declaration) -> Range:
     if not isinstance(entry, dict) or "param_type" not in entry:
         raise ValueError("needs a param_type and a range.")
     if unknown := [key for key in entry if key not in _ENTRY_KEYS]:
-        raise ValueError(f"has the unknown key '{unknown[0]}'. {nearest_hint(unknown[0], _ENTRY_KEYS)}")
+        raise ValueError(f"has the unknown key '{unknown[0]}'. {choices_hint(unknown[0], _ENTRY_KEYS)}")
     kind = as_option(_KINDS, entry["param_type"])
     named = entry.get("choice_list") if kind == "choice" else [entry[k] for k in ("min", "max", "step") if k in entry]
     values = entry.get("range", named)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from otx.api.configuration.configurable_parameters import GROUP_FIELDS, ParameterGroup
+from otx.api.configuration.configurable_parameters import GROUP_FIELDS, ParameterGroup, is_layout
 from otx.api.configuration.helper.convert import convert
 from otx.api.configuration.helper.create import Layout, read_layout
 from otx.api.configuration.leaves import converted
@@ -20,15 +20,9 @@ def substitute_values(
     given = convert(value_input, dict) if isinstance(value_input, ParameterGroup) else value_input
     layout, _ = read_layout(given, "the values")
     changes = list(_changes(config, layout, allow_missing_values, prefix=""))
-    # When the input lists every parameter, the unchanged ones do not count as assigned.
-    is_listing = len(changes) == _parameter_count(config)
     for group, name, value, is_assigned in changes:
-        if is_assigned or not is_listing or value != getattr(group, name):
+        if is_assigned or not is_layout(layout) or value != getattr(group, name):
             setattr(group, name, value)
-
-
-def _parameter_count(group: ParameterGroup) -> int:
-    return len(group.parameters) + sum(_parameter_count(getattr(group, name)) for name in group.groups)
 
 
 def _changes(
