@@ -45,6 +45,7 @@ class Findings:
     trade_off: dict[str, Array] = field(default_factory=dict)  # rates at each of THRESHOLDS
     threshold: float | None = None  # the model's own
     rule: str = ""  # what a threshold does, and what counts as right
+    unmeasured: Sequence[str] = ()  # what these images cannot show. Default: the labels that they lack
     advice: Sequence[str] = ()  # next steps that only the family can tell from its numbers
 
 

@@ -24,8 +24,9 @@ from otx.experiments.reports.results import Results, data_warnings
 from otx.experiments.reports.training import experiment_sections
 from otx.runtime.images import ArraySource
 from otx.runtime.items import Annotations, Item, Prediction
+from otx.testing.datasets import write_mvtec
 from tests.reports.pages import Page, rows_of
-from tests.support import quick, read_json
+from tests.support import quick, read_json, tiny_backbone
 
 ODD_LABELS = {"red one": "<img src=x onerror=alert(1)>", "grün": '=1+1,"x"', "青": "{{ 7 * 7 }} &amp; 青"}
 CELLS_OUT_OF_VIEW = """[...document.querySelectorAll("td.number")]
@@ -99,6 +100,57 @@ def test_a_browser_shows_the_page_offline(odd_run, tmp_path):
             assert tab.locator(".scroll").evaluate("box => (box.scrollLeft = 9999, box.scrollLeft)") > 0
             name, last = (tab.locator(f"tr:nth-child(2) > :{end}-child").bounding_box() for end in ("first", "last"))
             assert 0 <= name["x"] < name["x"] + name["width"] < width / 2 < last["x"] < width
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not on the PATH")
+def test_long_paths_and_their_causes_stay_in_view(colours, tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    for label in ODD_LABELS:
+        folder = shutil.copytree(colours / "train" / label, tmp_path / "data" / label / ("long_name_" * 15))
+        (folder / f"{'empty' * 12}.png").touch()
+    otx.check(tmp_path / "data", output=tmp_path / "out")
+    with playwright.sync_playwright() as driver:
+        tab = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page(offline=True)
+        tab.goto((tmp_path / "out/report.html").as_uri())
+        for width in (390, 768, 1280):
+            tab.set_viewport_size({"width": width, "height": 800})
+            assert tab.evaluate("document.documentElement.scrollWidth") <= width
+            assert tab.evaluate("[...document.querySelectorAll('.scroll')].every(b => b.scrollWidth <= b.clientWidth)")
+            cause = tab.get_by_text("the file is empty").first.bounding_box()
+            assert cause["width"] > 100 and cause["x"] + cause["width"] <= width
+
+
+def test_an_anomaly_report_says_first_which_kind_of_image_it_lacks(tmp_path, caplog):
+    def text_of(folder):
+        return Page(tmp_path / folder / "report.html").text.partition("@media print")[2]
+
+    caplog.set_level("INFO")
+    write_mvtec(data := tmp_path / "cloth")
+    words = {"train_data_roots": data / "train", "output": tmp_path / "run", "params": tiny_backbone()}
+    run = otx.train("anomaly-segmentation-padim", **words)
+    text, distance = text_of("run"), f"is a distance of {otx.load(run).pipeline.image_threshold:.4g}"
+    assert text.index("No defective image was scored") < text.index("good_passed")
+    assert "which cannot show every kind" in text and "Score the model on defective images" in text
+    assert "Precision" not in text and "F1" not in text
+    assert distance in text and distance in caplog.text and "No defective image was scored" in caplog.text
+
+    otx.eval(load_weights=run, test_data_roots=data, output=tmp_path / "whole")
+    assert "Not measured" not in text_of("whole") and "run/models/weights.pth" in text_of("whole")
+    shutil.rmtree(data / "ground_truth")
+    shutil.rmtree(data / "test/good")
+    otx.eval(load_weights=run, test_data_roots=data, output=tmp_path / "defects")
+    assert "No good image was scored" in text_of("defects") and "No defect has a mask" in text_of("defects")
+
+
+def test_a_report_names_the_classes_and_the_runs_that_were_not_measured(colour_export, colours, tmp_path):
+    shutil.copytree(colours / "test", data := tmp_path / "data", ignore=shutil.ignore_patterns("青"))
+    otx.eval(load_weights=colour_export, test_data_roots=data, output=tmp_path / "eval")
+    otx.compare(colour_export, colour_export, test_data_roots=data, output=tmp_path / "compare")
+    for folder in ("eval", "compare"):
+        assert "Not measured. No image shows '青'" in Page(tmp_path / folder / "report.html").text
+    words = {"train_data_roots": colours, "skip_validation": "val", "params": quick(num_iters=1)}
+    text = Page(otx.train("ResNet-18", **words, output=tmp_path / "run").output / "report.html").text
+    assert "Not measured. This run has no validation scores" in text and "the results are of" not in text
 
 
 def test_a_resumed_run_without_a_better_epoch_reports_the_same(odd_run, tmp_path):

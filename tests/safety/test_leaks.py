@@ -149,7 +149,7 @@ def test_a_reports_data_warnings_name_no_local_folder(colours, tmp_path):
     shutil.rmtree(data / "val" / "grün")
     run = otx.train("ResNet-18", train_data_roots=data, output=tmp_path / "Jane Doe" / "run", params=quick(num_iters=1))
     page = (run.output / "report.html").read_text(encoding="utf-8")
-    assert "<td>my photos</td>" in page
+    assert ">my photos</td>" in page
     assert "Doe" not in page + (run.output / "mistakes.csv").read_text(encoding="utf-8")
 
 
@@ -171,4 +171,4 @@ def test_a_trials_note_names_no_local_folder(tmp_path, note, shown):
     trial["note"] = note.replace("{}", str(tmp_path))
     search = {"trials": [trial], "best_trial": 0, "seconds": 1, "budget_seconds": 1}
     write_page(tmp_path / "page.html", "train", "", {}, {}, experiment_sections({"hpo": search, "main_metric": "F1"}))
-    assert f"<td>{shown}</td>" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert f">{shown}</td>" in (tmp_path / "page.html").read_text(encoding="utf-8")

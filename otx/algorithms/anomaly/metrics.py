@@ -107,7 +107,9 @@ class AnomalyEvaluator(Evaluator["AnomalyPipeline"]):
         else:
             basis = f"a false-alarm rate of {self.pipeline.false_alarm_rate:g} on {good.sum()} held-out good images"
             basis += ", extrapolated since they are few" * bool((good.sum() + 1) * self.pipeline.false_alarm_rate < 1)
-        logger.info("The anomaly threshold is %.4g, from %s.", tuned.image_threshold, basis)
+        logger.info(
+            "The anomaly threshold, a score of 0.5, is a distance of %.4g, from %s.", tuned.image_threshold, basis
+        )
         return tuned
 
     def weighted_score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> WeightedScore:

@@ -28,7 +28,7 @@ def next_steps(results: Results, data: LabelledData) -> Section:
     weakest = [label for label in ranked[:_WEAKEST] if scores[label][1] < 1]
     steps = [*_threshold_step(results), *findings.advice]
     if learns_labels:
-        steps += [*_data_step(results, weakest, trained_on), *_confusion_step(findings)]
+        steps += [*_data_step(results, weakest, trained_on), *_confusion_step(findings, results.examples)]
     if results.interval and (width := results.interval[1] - results.interval[0]) > _WIDE_INTERVAL:
         steps.append(
             f"Score on more images. With {len(results.items):,}, the interval is {width:.2f} wide; "
@@ -41,7 +41,7 @@ def next_steps(results: Results, data: LabelledData) -> Section:
 def _table(results: Results, weakest: list[str], trained_on: Mapping[str, int]) -> Table | str:
     if not weakest:
         return ""
-    scores, examples = results.label_scores(), _examples(results.findings)
+    scores, examples = results.label_scores(), results.examples
     metrics = " or ".join(dict.fromkeys(scores[label][0] for label in weakest))
     columns = {metrics: {label: scores[label][1] for label in weakest}, results.findings.unit.capitalize(): examples}
     if trained_on:
@@ -49,12 +49,6 @@ def _table(results: Results, weakest: list[str], trained_on: Mapping[str, int]) 
         columns[f"Training {unit}"] = trained_on
     rows = [[label, *(column.get(label) for column in columns.values())] for label in weakest]
     return Table(["Weakest labels", *columns], rows)
-
-
-def _examples(findings: Findings) -> Mapping[str, float]:
-    """A family's first column counts each label's examples."""
-    counts = next(iter(findings.by_label.values()), None)
-    return {} if counts is None else dict(zip(findings.labels, counts.tolist(), strict=True))
 
 
 def _threshold_step(results: Results) -> Iterator[str]:
@@ -72,7 +66,7 @@ def _threshold_step(results: Results) -> Iterator[str]:
 
 
 def _data_step(results: Results, weakest: list[str], trained_on: Mapping[str, int]) -> Iterator[str]:
-    scores, examples = results.label_scores(), _examples(results.findings)
+    scores, examples = results.label_scores(), results.examples
     best = max(score for _, score in scores.values())
     measured = [label for label in weakest if examples.get(label, 0) >= _FEWEST_EXAMPLES]
     behind = [label for label in measured if scores[label][1] <= best - _CLEAR_GAP]
@@ -87,8 +81,8 @@ def _data_step(results: Results, weakest: list[str], trained_on: Mapping[str, in
         yield f"Label more images of every kind, since no label scores above {best:.2f}. {advice}"
 
 
-def _confusion_step(findings: Findings) -> Iterator[str]:
-    examples, no_label = _examples(findings), {NOTHING, findings.background}
+def _confusion_step(findings: Findings, examples: Mapping[str, float]) -> Iterator[str]:
+    no_label = {NOTHING, findings.background}
     mixed = Counter({pair: n for pair, n in findings.confusion.items() if len(set(pair) - no_label) == 2})
     for (true, given), count in mixed.most_common(1):
         if count >= max(_FEWEST_EXAMPLES, _CLEAR_GAP * examples[true]):

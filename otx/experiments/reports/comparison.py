@@ -53,7 +53,8 @@ def report_comparison(
             ]
         metric = summary["metric"]
         tiles = {"B - A": summary["b"] - summary["a"], f"{metric} of A": summary["a"], f"{metric} of B": summary["b"]}
-        write_page(page, "compare", "Comparison of two models", tiles, facts, sections, summary["interval"])
+        unmeasured = results[1].unmeasured if results else ()
+        write_page(page, "compare", "Comparison of two models", tiles, facts, sections, summary["interval"], unmeasured)
 
 
 def _rows(a: Mapping[str, float], b: Mapping[str, float]) -> list[list[Any]]:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -34,6 +35,12 @@ class Table:
         fitting = max(1, _PHONE_LETTERS // (1 + max(map(len, words))))
         columns = len(self.header) - 1
         return math.ceil(columns / math.ceil(columns / fitting))
+
+    @cached_property
+    def has_prose(self) -> bool:
+        """Whether its texts are too long to stand side by side on a phone."""
+        texts = ("".join(cell for cell in row if isinstance(cell, str)) for row in self.rows[:MOST_ROWS])
+        return any(len(text) > _PHONE_LETTERS // 2 for text in texts)
 
     @classmethod
     def of_metrics(cls, corner: str, rows: Mapping[Any, Mapping[str, Any]]) -> "Table":

@@ -56,12 +56,19 @@ def write_page(
     facts: Mapping[str, object],
     sections: Sequence[Section],
     interval: Sequence[float] | None = None,
+    unmeasured: Sequence[str] = (),
 ) -> None:
-    """`interval` is the 95% interval of the first of `metrics`."""
+    """`interval` is the 95% interval of the first of `metrics`. `unmeasured` stands above them."""
     facts = {**facts, "Written": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}, by otx {otx.__version__}"}
     sections = [section for section in sections if any(section.elements)]
     text = _template().render(
-        command=command, title=title, metrics=overall(metrics), facts=facts, sections=sections, interval=interval
+        command=command,
+        title=title,
+        metrics=overall(metrics),
+        facts=facts,
+        sections=sections,
+        interval=interval,
+        unmeasured=unmeasured,
     )
     write_bytes(path, text.encode(errors="backslashreplace"))
 

@@ -47,7 +47,7 @@ logger = logging.getLogger(__name__)
 
 PICTURE_SECONDS = 30.0
 CSV_HEADER = ("image", "frame", "kind", "truth", "predicted", "score", "x", "y", "width", "height", "pixels")
-_MOST_WARNINGS = 20
+_MOST_WARNINGS, _MOST_NAMED = 20, 10
 _ANOMALY_MAP = "Anomaly map"
 
 Group = tuple[str, str, str]  # a `Mistake.group`
@@ -71,7 +71,26 @@ class Results:
         weighted = self.pipeline.evaluator().weighted_score(self.items, self.answers)
         return score_interval(next(iter(self.metrics.values())), weighted, len(self.items))
 
-    def log_interval(self) -> None:
+    @property
+    def unmeasured(self) -> Sequence[str]:
+        """What the scores say nothing of, as sentences."""
+        findings = self.findings
+        absent = [name for name, count in self.examples.items() if not count and name != findings.background]
+        if findings.unmeasured or not absent:
+            return findings.unmeasured
+        names = ", ".join(f"'{name}'" for name in absent[:_MOST_NAMED])
+        names += f" and {len(absent) - _MOST_NAMED:,} more" * (len(absent) > _MOST_NAMED)
+        return [f"No image shows {names}, so nothing here says whether the model finds that."]
+
+    @property
+    def examples(self) -> Mapping[str, float]:
+        """How many each label has. A family's first column counts them."""
+        counts = next(iter(self.findings.by_label.values()), None)
+        return {} if counts is None else dict(zip(self.findings.labels, counts.tolist(), strict=True))
+
+    def log_summary(self) -> None:
+        for sentence in self.unmeasured:
+            logger.info("%s", sentence)
         if self.interval:
             message = "%s is %.3f, with a 95%% interval of %.3f to %.3f from %d images."
             logger.info(message, *next(iter(self.metrics.items())), *self.interval, len(self.items))
@@ -146,7 +165,8 @@ class Results:
         worst = sorted(severities, key=lambda position: -severities[position])
         write_csv(path, self._rows(worst))
         if not worst:
-            return Section("Mistakes", [f"There are none in these {len(self.items):,} images."])
+            limit = ", which cannot show every kind" if self.unmeasured else ""
+            return Section("Mistakes", [f"There are none in these {len(self.items):,} images{limit}."])
 
         pictures, unshown, deadline = [], kinds.copy(), time.monotonic() + self.picture_seconds
         for number, (position, group) in enumerate(_varied(groups).items(), 1):
@@ -206,7 +226,8 @@ def data_warnings(data: LabelledData) -> Section:
         )
         for kind, problems in kinds.items()
     ]
-    return Section("Data warnings", tables or ["There are none."])
+    is_checked = data.format != "entities"  # a host reads its data itself
+    return Section("Data warnings", tables or ["There are none." if is_checked else "The data was not checked."])
 
 
 def _precision_and_recall(findings: Findings) -> Chart:

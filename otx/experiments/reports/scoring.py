@@ -37,11 +37,11 @@ def report_scores(
             "Task": str(template.task_type),
             "Data": dataset_name(roots),
             "Images": images,
-            "Model": weights.name or "The task's own",
+            "Model": _model_name(weights) or "The task's own",
         }
         sections, interval = [], results.interval if results else None
         if results:
-            results.log_interval()
+            results.log_summary()
             metadata = results.model().spec.metadata
             facts["Task"] += f", at {' x '.join(map(str, results.pipeline.input_size))}"
             facts["Model"] += f" ({metadata.precision})"
@@ -50,8 +50,9 @@ def report_scores(
                 _beside_the_original(weights.parent / "metrics.json", metadata),
                 *results.sections(mistakes),
             ]
+        unmeasured = results.unmeasured if results else ()
         title = f"{_TITLES[command]} {template.model_template_id}"
-        write_page(page, command, title, metrics, facts, [*sections, data_warnings(data)], interval)
+        write_page(page, command, title, metrics, facts, [*sections, data_warnings(data)], interval, unmeasured)
 
 
 def dataset_name(roots: Sequence[str]) -> str:
@@ -63,6 +64,11 @@ def dataset_name(roots: Sequence[str]) -> str:
             name = f"{above.pop()}/{name}"
         names.append(name)
     return ", ".join(names)
+
+
+def _model_name(weights: Path) -> str:
+    """With the folder that tells one model from another, since their files have the same names."""
+    return "/".join(weights.parts[-3 if weights.parent.name == "models" else -2 :])
 
 
 def _beside_the_original(record: Path, metadata: ModelMetadata) -> Section:

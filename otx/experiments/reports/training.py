@@ -13,6 +13,8 @@ from otx.experiments.reports.scoring import dataset_name
 from otx.runtime.output import Output
 from otx.training.job import Job
 
+_NO_VALIDATION = "This run has no validation scores, so nothing here says how good the model is."
+
 
 def report_training(
     output: Output,
@@ -30,22 +32,21 @@ def report_training(
         if job:
             facts |= {
                 "Task": f"{template.task_type}, at {' x '.join(map(str, job.pipeline.input_size))}",
-                "Images": f"{len(job.train):,} for training; the results are of {len(job.val):,} for validation",
+                "Images": f"{len(job.train):,} for training"
+                + f"; the results are of {len(job.val):,} for validation, which chose the model" * bool(job.val),
                 "Epochs": f"{len(metrics['epochs'])} in {metrics['seconds']:,.0f} s",
                 "Stopped by": metrics["stop_reason"],
                 "Best epoch": metrics["best_epoch"] or "None: no epoch beat the starting model",
             }
             sections.insert(0, _learning_curves(metrics["epochs"], metrics["best_epoch"]))
-        interval = None
+        interval, unmeasured = None, [] if metrics["validation"] else [_NO_VALIDATION]
         if results:
             validation = results()
-            validation.log_interval()
-            sections, interval = (
-                [next_steps(validation, data), *sections, *validation.sections(mistakes)],
-                validation.interval,
-            )
-        title = f"Training of {template.model_template_id}"
-        write_page(page, "train", title, metrics["validation"], facts, [*sections, data_warnings(data)], interval)
+            validation.log_summary()
+            sections = [next_steps(validation, data), *sections, *validation.sections(mistakes)]
+            interval, unmeasured = validation.interval, list(validation.unmeasured)
+        title, sections = f"Training of {template.model_template_id}", [*sections, data_warnings(data)]
+        write_page(page, "train", title, metrics["validation"], facts, sections, interval, unmeasured)
 
 
 def _learning_curves(epochs: Sequence[Mapping[str, Any]], best: int) -> Section:
