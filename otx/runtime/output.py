@@ -83,10 +83,8 @@ class Output:
         force: bool,
         names: Collection[str] = (),
         inputs: Iterable[Path | None] = (),
-        recognises: object = None,
     ) -> None:
         self.folder, self.command, self.force = folder, command, force
-        self.recognises = recognises
         self._names, self._inputs = names, [path.resolve() for path in inputs if path]
         self._staging = folder / ".otx.partial"
         self._staged: dict[str, Path] = {}

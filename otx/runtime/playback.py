@@ -19,7 +19,7 @@ _TICKS = 60_000  # in a second. The usual frame rates divide it, and MPEG-4 allo
 
 @contextmanager
 def video_writer(
-    path: Path, rate: float, first: Array, comment: str = "", endless: bool = False
+    path: Path, rate: float, first: Array, endless: bool = False
 ) -> Iterator[Callable[[Array, float], None]]:
     """Gives a function that takes a frame and its time in seconds. The file is MP4, with the size of `first`."""
     require("av", "Writing a video")
@@ -29,7 +29,6 @@ def video_writer(
         {"movflags": "frag_keyframe+empty_moov+delay_moov"} if endless else {}
     )  # or the index of all frames stays in memory
     with atomic_write(path) as file, av.open(file, "w", format="mp4", options=layout) as container:
-        container.metadata["comment"] = comment
         codec, options = ("libx264", {"preset": "veryfast"}) if "libx264" in av.codecs_available else ("mpeg4", {})
         stream: Any = container.add_stream(codec, rate=Fraction(rate).limit_denominator(1001), options=options)
         padding = [(0, side % 2) for side in first.shape[:2]]  # what players can show has even sides

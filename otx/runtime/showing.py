@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path, PurePosixPath
 
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from otx.runtime.clip_inputs import one_video
 from otx.runtime.clips import Clip
@@ -29,8 +29,6 @@ logger = logging.getLogger(__name__)
 
 _FRAMES_RATE = 25.0  # of a folder of frames, which states none
 _LIVE_RATE = 30.0
-_MARK = "Drawn by otx demo"
-_MARK_REACH = 4096  # bytes from either end of a file
 
 
 @dataclass(frozen=True)
@@ -130,7 +128,7 @@ class Visualizer:
                         frame.item.name,
                         self._claimed(names.new(replace(frame.item, frame=None), suffix=".mp4")),
                     )
-                    write = video.enter_context(video_writer(path, frame.rate, picture, _MARK, endless=live))
+                    write = video.enter_context(video_writer(path, frame.rate, picture, endless=live))
                 write(picture, frame.seconds)
 
     def report(self) -> Shown:
@@ -165,21 +163,12 @@ class Visualizer:
         assert self.output is not None
         name = str(PurePosixPath(self.subfolder, name))
         self.shown.files.append(self.output.folder / name)
-        return self.output.path(name, listed=self.output.recognises is None)
-
-
-def is_drawing(path: Path) -> bool:
-    """Whether a picture or video was written here. Its name, which follows the input's, cannot tell."""
-    with path.open("rb") as file:
-        start = file.read(_MARK_REACH)
-        file.seek(max(0, path.stat().st_size - _MARK_REACH))
-        return _MARK.encode() in start + file.read()
+        return self.output.path(name)
 
 
 def _write_drawing(path: Path, pixels: Array) -> None:
     with atomic_write(path, sync=False) as file:
         if path.suffix == ".png":
-            (notes := PngImagePlugin.PngInfo()).add_text("Comment", _MARK)
-            Image.fromarray(pixels).save(file, "PNG", pnginfo=notes, compress_level=1)
+            Image.fromarray(pixels).save(file, "PNG", compress_level=1)
         else:
-            Image.fromarray(pixels).save(file, "JPEG", comment=_MARK, quality=95)
+            Image.fromarray(pixels).save(file, "JPEG", quality=95)

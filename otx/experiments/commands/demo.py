@@ -10,15 +10,16 @@ from typing import Any
 
 from otx.api.errors import InputError
 from otx.experiments.commands.predict import for_feed
-from otx.experiments.outputs import PathLike, check_writable, optional_path, output_folder
+from otx.experiments.outputs import PathLike, optional_path, output_folder
 from otx.experiments.tasks import TaskPredictor
 from otx.experiments.workspace import Workspace
 from otx.runtime.feed import Feed
+from otx.runtime.files import check_folder_writable
 from otx.runtime.model import check_threshold
 from otx.runtime.output import Output
 from otx.runtime.playback import Window
 from otx.runtime.results import InputRunner
-from otx.runtime.showing import Shown, Visualizer, frames_of, is_drawing
+from otx.runtime.showing import Shown, Visualizer, frames_of
 from otx.runtime.streams import RECONNECT_SECONDS, open_input
 from otx.training.events import Listener, advancing, ignore
 
@@ -78,7 +79,7 @@ def demo(
     space = Workspace.find(workspace)
     folder = output_folder(output, space, "demo")
     if output is not None:
-        check_writable(folder, [], force)
+        check_folder_writable(folder)
     model = replace(TaskPredictor.open(load_weights, template, space, params, device), threshold=threshold)
     # The limit counts drawn frames, of which an action model has several for each answer.
     runner = partial(
@@ -99,11 +100,7 @@ def demo(
         if feed.stream:
             logger.info("Press %s to stop.", "Esc" if window else "Ctrl-C")
         is_kept = output is not None or not window
-        with (
-            Output(folder, "demo", force, inputs=[feed.path], recognises=is_drawing)
-            if is_kept
-            else nullcontext() as kept
-        ):
+        with Output(folder, "demo", force, inputs=[feed.path]) if is_kept else nullcontext() as kept:
             visualizer = Visualizer(model.pipeline, kept, "", threshold, fit_to_size, display_perf, window, delay)
             draw(first, visualizer)
         while window and loop and not feed.stream and not window.closed:

@@ -12,14 +12,14 @@ from otx.api.errors import InputError
 from otx.data.records import Kind, annotation_kind
 from otx.experiments.labelling.annotation_files import Writer, with_shapes, write_image, writer_for
 from otx.experiments.labelling.ranking import RANKING_FILE, LabelRanking
-from otx.experiments.outputs import PathLike, check_writable, optional_path, output_folder
+from otx.experiments.outputs import PathLike, optional_path, output_folder
 from otx.experiments.tasks import TaskPredictor
 from otx.experiments.workspace import Workspace
 from otx.runtime.feed import Feed
 from otx.runtime.files import write_bytes
 from otx.runtime.model import check_threshold
 from otx.runtime.output import Output
-from otx.runtime.results import PREDICTIONS_FILE, STREAM_FILE, InputRunner, Predicts
+from otx.runtime.results import PREDICTIONS_FILE, InputRunner, Predicts
 from otx.runtime.streams import RECONNECT_SECONDS, open_input
 from otx.training.events import Listener, advancing, ignore
 
@@ -74,11 +74,12 @@ def predict(
         raise InputError("A stream's frames are not kept, so they cannot be labelled. Record a video, and give that.")
     folder = output_folder(output, space, "predict")
     prompts_file = optional_path(prompts)
-    with Output(folder, "predict", force, [PREDICTIONS_FILE, STREAM_FILE], [feed.path, prompts_file]) as results:
-        results.check(PREDICTIONS_FILE, *([RANKING_FILE] if rank else []))
-        check_writable(folder, [annotation_format.lower()] if annotation_format else [], force)
+    names = [PREDICTIONS_FILE, RANKING_FILE] if rank else [PREDICTIONS_FILE]
+    with Output(folder, "predict", force, names, [feed.path, prompts_file]) as results:
         predictor = replace(TaskPredictor.open(load_weights, template, space, params, device), threshold=threshold)
         writer = _annotation_writer(annotation_format, predictor) if annotation_format else None
+        if annotation_format:
+            results.check_folder(annotation_format.lower())
         _predict(
             InputRunner(for_feed(predictor, feed), feed, prompts_file, threshold),
             results,

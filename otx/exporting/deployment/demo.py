@@ -15,7 +15,7 @@ from otx.runtime.machine import tune_process
 from otx.runtime.model import Model
 from otx.runtime.output import Output
 from otx.runtime.packaged import MODEL_FOLDER, load_unpacked
-from otx.runtime.results import PREDICTIONS_FILE, STREAM_FILE, InputRunner
+from otx.runtime.results import PREDICTIONS_FILE, InputRunner
 from otx.runtime.showing import Visualizer, frames_of
 from otx.runtime.streams import RECONNECT_SECONDS, open_input
 
@@ -31,9 +31,7 @@ def load(folder: str | Path = HERE.parent / MODEL_FOLDER, device: str = "CPU") -
 
 def run(options: argparse.Namespace) -> None:
     feed = Feed(open_input(options.input, options.reconnect), options.frame_step, options.max_frames)
-    known, inputs = [PREDICTIONS_FILE, STREAM_FILE], [feed.path, options.prompts]
-    with Output(options.output, "predict", options.force, known, inputs) as output:
-        output.check(PREDICTIONS_FILE)
+    with Output(options.output, "predict", options.force, [PREDICTIONS_FILE], [feed.path, options.prompts]) as output:
         model = load(options.models, options.device)
         runner = InputRunner(model, feed, options.prompts, options.threshold)
         with runner.until_stopped(), closing(runner.written(runner.candidates(), output)) as answers:
