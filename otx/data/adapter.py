@@ -85,4 +85,6 @@ def load_dataset(
 
     cache, adapter = ImageCache(parse_size(mem_cache_size)), DatasetAdapter(loaded[0])
     subsets = {name: cache.wrap(items) for data in loaded for name, items in data.subsets.items()}
-    return adapter.dataset_of(subsets), adapter.get_label_schema()
+    dataset = adapter.dataset_of(subsets)
+    dataset.problems = [problem for data in loaded for problem in data.problems]
+    return dataset, adapter.get_label_schema()

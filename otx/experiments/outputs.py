@@ -11,9 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
-from otx.api.errors import InputError
 from otx.api.utils.secrets import redacted
-from otx.runtime.files import check_folder_writable, write_bytes
+from otx.runtime.files import write_bytes
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -46,12 +45,6 @@ def output_folder(output: PathLike | None, workspace: HasFolder | None, command:
     stem = f"{datetime.now():%Y%m%d_%H%M%S}_{command}"
     names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
     return next(folder for name in names if not (folder := home / OUTPUTS / name).exists()) / inside
-
-
-def check_writable(folder: Path, names: Sequence[str], force: bool) -> None:
-    check_folder_writable(folder)
-    if not force and (taken := next((folder / name for name in names if os.path.lexists(folder / name)), None)):
-        raise InputError(f"{taken}: exists already. Choose another output folder, or add --force to replace it.")
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:

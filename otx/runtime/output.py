@@ -147,7 +147,7 @@ class Output:
         if folder.is_dir():
             self.check(*(file.relative_to(self.folder).as_posix() for file in walk_files(folder)))
 
-    def path(self, name: str, listed: bool = True) -> Path:
+    def path(self, name: str) -> Path:
         """Where to write the file of this name for now. One that is left unwritten is passed over."""
         self.check(name)
         self.add(name, self._staging / name)

@@ -140,6 +140,7 @@ def test_bash_completes_commands_and_flags(cli):
         ("train --train-data-roots DATA --tracker zzz", "Choose from: mlflow, wandb, comet."),
         ("train --train-data-roots DATA --select-on zzz", "Choose from: val."),
         ("train --train-data-roots DATA --train-type zzz", "one of Incremental,"),
+        ("convert DATA --format zzz", "Choose from: "),
         ("export --export-type zzz", "Choose from: openvino, onnx."),
         ("explain -i DATA --explain-algorithm zzz", "Choose from: ClassWiseSaliencyMap, ActivationMap, EigenCAM."),
         ("train --train-data-roots DATA --hpo-time-ratio 2", "no effect without --enable-hpo"),
@@ -234,9 +235,8 @@ def test_nothing_is_overwritten_without_force(cli, colours, colour_run, colour_e
         tail = as_words(quick()) if line[0] == "train" else []
         cli(*line, "-o", line[0], *tail).assert_refused(precious, "--force")
         assert precious.read_text() == "mine"
-        if line[0] not in ("check", "eval"):
-            cli(*line, "-o", line[0], "--force", *tail).assert_refused(precious, "--force spares it")
-            precious.unlink()
+        cli(*line, "-o", line[0], "--force", *tail).assert_refused(precious, "--force spares it")
+        precious.unlink()
         for _ in range(2):
             assert cli(*line, "-o", line[0], "--force", *tail).status == 0
         assert precious.read_bytes() != b"mine"

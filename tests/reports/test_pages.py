@@ -13,8 +13,18 @@ import otx
 from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.detection.metrics import DetectionEvaluator
 from otx.algorithms.detection.pipeline import DetectionPipeline
+from otx.api.configuration.helper import create
+from otx.api.entities.annotation import Annotation, AnnotationSceneEntity, AnnotationSceneKind
+from otx.api.entities.dataset_item import DatasetItemEntity
+from otx.api.entities.datasets import DatasetEntity
+from otx.api.entities.image import Image
 from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.model import ModelEntity
+from otx.api.entities.scored_label import ScoredLabel
+from otx.api.entities.shapes.rectangle import Rectangle
+from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.entities.task_type import TaskType
+from otx.api.utils.importing import get_impl_class
 from otx.data.labelled import LabelledData
 from otx.data.problems import Problem
 from otx.experiments.reports import results as results_module
@@ -151,6 +161,23 @@ def test_a_report_names_the_classes_and_the_runs_that_were_not_measured(colour_e
     words = {"train_data_roots": colours, "skip_validation": "val", "params": quick(num_iters=1)}
     text = Page(otx.train("ResNet-18", **words, output=tmp_path / "run").output / "report.html").text
     assert "Not measured. This run has no validation scores" in text and "the results are of" not in text
+
+
+def test_a_hosts_report_names_its_images_folders_and_claims_no_check(colour_run, colours, tmp_path):
+    template, schema = (spec := otx.load(colour_run).spec).template, spec.schema
+    environment = TaskEnvironment(template, None, create(template.hyper_parameters.data), schema)
+    environment.model = ModelEntity(None, environment.get_model_configuration())
+    environment.model.set_data("weights.pth", colour_run.weights.read_bytes())
+    green = next(label for label in environment.get_labels() if label.name == "grün")
+    scene = AnnotationSceneEntity(
+        [Annotation(Rectangle.generate_full_box(), [ScoredLabel(green)])], AnnotationSceneKind.ANNOTATION
+    )
+    item = DatasetItemEntity(Image(file_path=str(colours / "test/青/0.png")), scene)
+    task = get_impl_class(template.entrypoints.base)(environment)
+    otx.write_report(task, DatasetEntity([item]), tmp_path, model_name="Model <7>", dataset_name="line 2")
+    text = Page(tmp_path / "report.html").text
+    assert "Model <7> (FP32)" in text and "line 2" in text and "The data was not checked." in text
+    assert [row["image"] for row in rows_of(tmp_path / "mistakes.csv")] == ["青/0.png"]
 
 
 def test_a_resumed_run_without_a_better_epoch_reports_the_same(odd_run, tmp_path):

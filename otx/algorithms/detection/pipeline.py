@@ -17,7 +17,7 @@ from otx.algorithms.detection.stitching import stitched
 from otx.algorithms.detection.suppression import ALWAYS, AUTO, survives_across_labels
 from otx.api.configuration.helper import config_to_bytes
 from otx.api.entities.label_schema import LabelSchemaEntity
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.api.parameters import to_configurable
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.iou import IoU, box_areas, box_iou, boxes_of, clipped, nms
@@ -82,7 +82,7 @@ class DetectionPipeline(Pipeline):
         adapts_overlap = tiling.enable_adaptive_params and tiling.adaptive_overlap
         by_class = parse_class_thresholds(chosen.class_thresholds)
         for name in by_class.keys() - self.labels:
-            hint = nearest_hint(name, self.labels)
+            hint = choices_hint(name, self.labels)
             raise InputError(f"postprocessing.class_thresholds: the model has no label '{name}'. {hint}")
         return replace(
             self,

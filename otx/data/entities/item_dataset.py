@@ -17,6 +17,7 @@ from otx.api.entities.subset import Subset
 from otx.api.entities.task_type import TaskType
 from otx.data.entities.to_entities import entity_from_item
 from otx.data.labels import label_names
+from otx.data.problems import Problem
 from otx.runtime.items import Annotations, Item, Prediction
 from otx.runtime.seen_images import SeenImages
 
@@ -43,6 +44,8 @@ class ItemDataset(DatasetEntity):
     `seen` is set where the subsets were checked and divided for one starting model, whose images it lists. A task then
     trains on them as they are.
     """
+
+    problems: list[Problem] | None = None  # those that were found in its files, for a report
 
     def __init__(
         self, rows: Iterable[Row], schema: LabelSchemaEntity, task: TaskType, seen: SeenImages | None = None

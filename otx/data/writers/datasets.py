@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
-from otx.api.errors import InputError, nearest_hint
+from otx.api.errors import InputError, choices_hint
 from otx.data.frame_sequences import path_of
 from otx.data.index_maps import BACKGROUND_NAME
 from otx.data.labels import defect_labels, label_names
@@ -52,7 +52,7 @@ TARGETS: dict[str, Mapping[Kind, str | None]] = {
 
 def target_named(name: str) -> str:
     if (key := name.lower()) not in TARGETS:
-        hint = nearest_hint(key, TARGETS)
+        hint = choices_hint(key, TARGETS)
         raise InputError(f"There is no writer for the format '{name}'. {hint}")
     return key
 

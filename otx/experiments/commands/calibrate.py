@@ -87,7 +87,6 @@ def calibrate(
     predictor = TaskPredictor.open(load_weights, template, space, params, device)
     check_scorable(predictor.environment)
     with Output(folder, "calibrate", force, [CALIBRATION_FILE], [predictor.path]) as results:
-        results.check(CALIBRATION_FILE)
         if (model := predictor.model) is None:
             raise _own_thresholds(predictor)
         labelled, seen = _validation_data(paths, predictor, model, skip_unlabeled_images)
@@ -119,7 +118,7 @@ def calibrate(
             "before": evaluator.score(items, before.answers),
             "after": metrics,
         }
-        write_json(results.path(CALIBRATION_FILE, listed=False), summary)
+        write_json(results.path(CALIBRATION_FILE), summary)
     report_scores(
         "calibrate",
         folder,

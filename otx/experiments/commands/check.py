@@ -6,11 +6,12 @@ from typing import Any
 
 from otx.api.templates import parse_task_type
 from otx.data.loading import check_data
-from otx.experiments.outputs import PathLike, Paths, check_writable, output_folder
+from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.reports.dataset import report_dataset
 from otx.experiments.settings import absolute_paths
 from otx.experiments.workspace import Workspace
 from otx.runtime.files import write_json
+from otx.runtime.output import Output
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +40,12 @@ def check(
     """
     space = Workspace.find(None)
     folder = output_folder(output, space, "check")
-    check_writable(folder, [CHECK_FILE], force)
+    results = Output(folder, "check", force, [CHECK_FILE])
     roots = absolute_paths(data, Path(), "The data")
     labelled = check_data(roots, None if task is None else parse_task_type(str(task)), skip_unlabeled_images)
     report = labelled.report()
-    write_json(folder / CHECK_FILE, report)
+    with results:  # only now, as the folder may lie within the data
+        write_json(results.path(CHECK_FILE), report)
     logger.info("Wrote %s.", folder / CHECK_FILE)
     report_dataset(folder, labelled)
     return report

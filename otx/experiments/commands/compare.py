@@ -18,7 +18,7 @@ from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabelled
 from otx.experiments.commands.evaluate import check_scorable, held_out_data
 from otx.experiments.intervals import FEWEST_IMAGES, Interval, paired_interval
-from otx.experiments.outputs import PathLike, Paths, check_writable, output_folder
+from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.reports.comparison import changes, report_comparison
 from otx.experiments.reports.pictures import name_of
 from otx.experiments.reports.scoring import dataset_name
@@ -28,6 +28,7 @@ from otx.experiments.tasks import TaskPredictor
 from otx.experiments.workspace import Workspace, data_paths
 from otx.runtime.files import write_json
 from otx.runtime.items import Item
+from otx.runtime.output import Output
 from otx.runtime.seen_images import SeenImages, image_id
 from otx.training.events import Listener, Progress, ignore
 
@@ -79,7 +80,7 @@ def compare(
     if not paths.keys() & {"test_data_roots", "train_data_roots"}:
         raise InputError("There is no data to score. Give --test-data-roots, or run the command in a workspace.")
     folder = output_folder(output, space, "compare")
-    check_writable(folder, [COMPARISON_FILE], force)
+    written = Output(folder, "compare", force, [COMPARISON_FILE])
     plain_space = space and _WithoutParameters(space.folder)
     predictors = [TaskPredictor.open(weights, None, plain_space, None, device) for weights in (a, b)]
     _check_comparable(*predictors)
@@ -96,21 +97,22 @@ def compare(
         logger.warning("%s", note)
 
     items, done = [list(own) for own in zip(*pairs, strict=True)], count(1)
-    first, second = (
-        score(predictor, own, lambda _: progress(Progress("Scoring", next(done), 2 * len(pairs))))
-        for predictor, own in zip(predictors, items, strict=True)
-    )
-    summary: dict[str, Any] = _difference(first, second, len(pairs)) | {"images": len(pairs), "notes": notes}
-    names, latencies = [_short_name(each) for each in (a, b)], _latencies_ms(predictors, items)
-    described = map(_described, names, predictors, (first, second), latencies)
-    summary["models"] = dict(zip("ab", described, strict=True))
-    results = (first.results, second.results) if first.results and second.results else None
-    if results:
-        for key, positions in zip(("fixed", "newly_wrong"), changes(*results), strict=True):
-            summary[key] = [without_folders(name_of(items[0][position])) for position in positions]
-        fewer, more = len(summary["fixed"]), len(summary["newly_wrong"])
-        summary["verdict"] += f" B has fewer mistakes in {fewer:,} of them, and more in {more:,}."
-    write_json(folder / COMPARISON_FILE, summary)
+    with written:
+        first, second = (
+            score(predictor, own, lambda _: progress(Progress("Scoring", next(done), 2 * len(pairs))))
+            for predictor, own in zip(predictors, items, strict=True)
+        )
+        summary: dict[str, Any] = _difference(first, second, len(pairs)) | {"images": len(pairs), "notes": notes}
+        names, latencies = [_short_name(each) for each in (a, b)], _latencies_ms(predictors, items)
+        described = map(_described, names, predictors, (first, second), latencies)
+        summary["models"] = dict(zip("ab", described, strict=True))
+        results = (first.results, second.results) if first.results and second.results else None
+        if results:
+            for key, positions in zip(("fixed", "newly_wrong"), changes(*results), strict=True):
+                summary[key] = [without_folders(name_of(items[0][position])) for position in positions]
+            fewer, more = len(summary["fixed"]), len(summary["newly_wrong"])
+            summary["verdict"] += f" B has fewer mistakes in {fewer:,} of them, and more in {more:,}."
+        write_json(written.path(COMPARISON_FILE), summary)
     logger.info("Wrote %s.", folder / COMPARISON_FILE)
 
     facts = {

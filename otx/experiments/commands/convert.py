@@ -11,10 +11,10 @@ from otx.data.accounting import may_be_data
 from otx.data.conversion import convert_data
 from otx.data.loading import check_data
 from otx.data.writers.datasets import target_named
-from otx.experiments.outputs import PathLike, Paths, check_writable, output_folder
+from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.settings import absolute_paths
 from otx.experiments.workspace import Workspace
-from otx.runtime.inputs import is_litter, walk_files
+from otx.runtime.inputs import walk_files
 from otx.runtime.output import Output
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,6 @@ def convert(
         raise InputError(f"{folder}: lies in the dataset {inside}, and would become part of it. Choose another output.")
     with Output(folder, "convert", force, inputs=roots) as results:
         # Files that are there would be read as part of the new dataset.
-        check_writable(folder, [path.name for path in folder.iterdir() if not is_litter(path.name)], force)
         results.check(*(file.relative_to(folder).as_posix() for file in walk_files(folder) if may_be_data(file)))
         labelled = check_data(roots, None if task is None else parse_task_type(str(task)), skip_unlabeled_images)
         labelled.raise_or_warn()

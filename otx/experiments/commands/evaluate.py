@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,21 @@ from otx.api.errors import InputError
 from otx.data.adapter import DatasetAdapter
 from otx.data.digests import with_digests
 from otx.data.entities.from_entities import items_from_entities
+from otx.data.entities.item_dataset import ItemDataset
 from otx.data.honest_scores import images_to_score
 from otx.data.labelled import LabelledData
 from otx.data.loading import has_test_subset, load_test_data, read_training_data
 from otx.data.seen_v1 import seen_in_test_data, seen_in_training_data
 from otx.data.splits import SplitOptions, split_data
-from otx.experiments.outputs import PathLike, Paths, check_writable, output_folder
+from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.reports.scoring import report_scores
 from otx.experiments.scoring import score
 from otx.experiments.tasks import TaskPredictor
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
 from otx.runtime.files import write_json
+from otx.runtime.images import FileSource
 from otx.runtime.items import Item
+from otx.runtime.output import Output
 from otx.runtime.seen_images import SeenImages
 from otx.training.events import Listener, Progress, ignore
 
@@ -77,8 +81,7 @@ def evaluate(
     paths = data_paths({"test_data_roots": test_data_roots, "test_ann_files": test_ann_files}, data, space)
     if not paths.keys() & {"test_data_roots", "train_data_roots"}:
         raise InputError("There is no data to score. Give --test-data-roots, or run the command in a workspace.")
-    folder = output_folder(output, space, "eval")
-    check_writable(folder, [PERFORMANCE_FILE], force)
+    results = Output(output_folder(output, space, "eval"), "eval", force, [PERFORMANCE_FILE])
     predictor = TaskPredictor.open(load_weights, template, space, params, device)
     check_scorable(predictor.environment)
 
@@ -92,12 +95,19 @@ def evaluate(
     skipped = labelled.skipped.get(subset, 0)
     roots = paths.get("test_data_roots") or paths["train_data_roots"]
     return _score_and_report(
-        predictor, items, seen, include_training_images, labelled, skipped, folder, progress, roots
+        predictor, items, seen, include_training_images, labelled, skipped, results, progress, roots
     )
 
 
 def write_report(
-    task: Any, dataset: DatasetEntity, output: PathLike, *, include_training_images: bool = False, force: bool = False
+    task: Any,
+    dataset: DatasetEntity,
+    output: PathLike,
+    *,
+    include_training_images: bool = False,
+    model_name: str = "",
+    dataset_name: str = "",
+    force: bool = False,
 ) -> dict[str, float]:
     """Do for a host's task and dataset what `otx eval` does for files.
 
@@ -106,18 +116,32 @@ def write_report(
         dataset: The labelled items to score.
         output: Gets performance.json, report.html and mistakes.csv.
         include_training_images: Also score the images that the model learned.
+        model_name: What the report calls the model.
+        dataset_name: What it calls the data.
         force: Replace an earlier performance.json.
 
     Returns:
         The content of performance.json.
     """
-    folder, predictor = Path(output).expanduser(), TaskPredictor(task, task.task_environment)
-    check_writable(folder, [PERFORMANCE_FILE], force)
+    results = Output(Path(output).expanduser(), "eval", force, [PERFORMANCE_FILE])
+    predictor = TaskPredictor(task, task.task_environment)
     blank = predictor.dataset_of([])
-    items = with_digests(items_from_entities(dataset, blank.schema, blank.task))
+    loaded = dataset if isinstance(dataset, ItemDataset) and dataset.task is blank.task else None
+    items = loaded and loaded.items(blank.schema)
+    items = with_digests(items or list(map(_with_folder, items_from_entities(dataset, blank.schema, blank.task))))
     seen = model.spec.metadata.seen_images if (model := predictor.model) else None
     data = LabelledData(blank.task, "entities", blank.schema, {"test": items})
-    return _score_and_report(predictor, items, seen, include_training_images, data, 0, folder, ignore)
+    if loaded and loaded.problems is not None:
+        data = replace(data, format="folders", problems=loaded.problems)
+    names = {"Model": model_name, "Data": dataset_name}
+    return _score_and_report(predictor, items, seen, include_training_images, data, 0, results, ignore, names=names)
+
+
+def _with_folder(item: Item) -> Item:
+    """Each class's folder may have a file of the same name."""
+    if not isinstance(item.source, FileSource):
+        return item
+    return replace(item, name=f"{Path(item.source.path).parent.name}/{item.name}")
 
 
 def _score_and_report(
@@ -127,20 +151,22 @@ def _score_and_report(
     include_training_images: bool,
     data: LabelledData,
     skipped: int,
-    folder: Path,
+    results: Output,
     progress: Listener,
     roots: Sequence[str] = (),
+    names: Mapping[str, str] | None = None,
 ) -> dict[str, float]:
     scored = images_to_score(items, seen, include_training_images)
     total, done, began = len(scored.items), count(1), time.perf_counter()
-    scores = score(predictor, scored.items, lambda _: progress(Progress("Scoring", next(done), total)))
-    logger.info("Scored %d images, at %.1f a second.", total, total / (time.perf_counter() - began))
-    metrics = scores.metrics | ({"skipped_images": skipped} if skipped else {})
-    write_json(folder / PERFORMANCE_FILE, metrics)
-    logger.info("Wrote %s.", folder / PERFORMANCE_FILE)
+    with results:
+        scores = score(predictor, scored.items, lambda _: progress(Progress("Scoring", next(done), total)))
+        logger.info("Scored %d images, at %.1f a second.", total, total / (time.perf_counter() - began))
+        metrics = scores.metrics | ({"skipped_images": skipped} if skipped else {})
+        write_json(results.path(PERFORMANCE_FILE), metrics)
+    logger.info("Wrote %s.", results.folder / PERFORMANCE_FILE)
     images = f"{total:,}. {scored.note}" if scored.note else f"{total:,} for testing"
     template = predictor.environment.model_template
-    report_scores("eval", folder, template, metrics, scores.results, predictor.path, data, images, roots)
+    report_scores("eval", results.folder, template, metrics, scores.results, predictor.path, data, images, roots, names)
     return metrics
 
 

@@ -30,8 +30,9 @@ def report_scores(
     data: LabelledData,
     images: str,
     roots: Sequence[str] = (),
+    names: Mapping[str, str] | None = None,
 ) -> None:
-    """Without `results`, the page has only the metrics and the data's warnings."""
+    """Without `results`, the page has only the metrics and the data's warnings. `names` are a host's."""
     with reporting(folder, command) as (page, mistakes):
         facts = {
             "Task": str(template.task_type),
@@ -39,6 +40,7 @@ def report_scores(
             "Images": images,
             "Model": _model_name(weights) or "The task's own",
         }
+        facts |= {fact: name for fact, name in (names or {}).items() if name}
         sections, interval = [], results.interval if results else None
         if results:
             results.log_summary()
