@@ -78,6 +78,7 @@ def model_routes(studio: Studio) -> APIRouter:
     routes = APIRouter(prefix="/api/models")
     routes.get("")(studio.store.models)
     routes.post("/{model_id}/int8", status_code=202)(studio.quantize)
+    routes.post("/{model_id}/test", status_code=202)(studio.test)
     routes.get("/{model_id}/settings")(studio.settings)
     routes.delete("/{model_id}")(studio.delete)
 
@@ -91,9 +92,9 @@ def model_routes(studio: Studio) -> APIRouter:
         name = f"model-{model_id}-{precision.lower().replace(' ', '-')}.zip"
         return Response(package, headers=_saved_as(name), media_type="application/zip")
 
-    @routes.get("/{model_id}/report/{name}")
-    def report(model_id: int, name: str) -> Response:
-        content = studio.report_file(model_id, name)
+    @routes.get("/{model_id}/{kind}/{name}")
+    def report(model_id: int, kind: str, name: str) -> Response:
+        content = studio.report_file(model_id, kind, name)
         if name == REPORT_PAGE:
             return Response(content, headers={"Content-Security-Policy": REPORT_POLICY}, media_type="text/html")
         return Response(content, headers=_saved_as(f"model-{model_id}-{name}"), media_type="text/csv")

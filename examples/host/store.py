@@ -11,7 +11,7 @@ from guards import Refused
 
 FORMAT_VERSION = 1
 # The kinds of a model's files. Those of a quantized one are stored as "int8", whatever precision it came to have.
-TRAINED, QUANTIZED, REPORT = "trained", "int8", "report"
+TRAINED, QUANTIZED, REPORT, TEST_REPORT = "trained", "int8", "report", "test_report"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE models (id INTEGER PRIMARY KEY AUTOINCREMENT, facts TEXT NOT NULL);

@@ -14,8 +14,8 @@ from forms import filled_form, hyper_parameters, in_form_terms
 from guards import Refused, inside, is_inside
 from pictures import answer, uploaded_item
 from records import QuantizingRecord, TrainingRecord
-from store import QUANTIZED, REPORT, TRAINED, Store
-from suitability import describe_dataset
+from store import QUANTIZED, REPORT, TEST_REPORT, TRAINED, Store
+from suitability import check_dataset, describe_dataset
 from worker import Stopped, Worker
 
 import otx
@@ -133,12 +133,42 @@ class Studio:
         self.worker.last_stage("Writing the report")
         try:
             if len(validation):
-                otx.write_report(task, validation, folder)
+                self._write_report(model_id, task, validation, folder, "validation")
         except OTXError as error:
             self.worker.warn(f"The model has no report. {error}")
+        self._keep_report(model_id, REPORT, folder, {})
+
+    def _write_report(
+        self, model_id: int, task: Any, items: DatasetEntity, folder: Path, part: str
+    ) -> dict[str, float]:
+        dataset_name = f"{self.store.facts(model_id)['dataset']}, its {part} part"
+        return otx.write_report(task, items, folder, model_name=f"Model {model_id}", dataset_name=dataset_name)
+
+    def _keep_report(self, model_id: int, kind: str, folder: Path, facts: Mapping[str, Any]) -> None:
         paths = (folder / name for name in (REPORT_PAGE, _MISTAKES, _DOUBTS))
         files = {path.name: path.read_bytes() for path in paths if path.exists()}
-        self.store.extend(model_id, {"report": list(files)}, REPORT, files)
+        self.store.extend(model_id, {**facts, kind: list(files)}, kind, files)
+
+    def test(self, model_id: int) -> None:
+        """Score the dataset's test part. Validation chose the model, and may lack the defects that matter."""
+        dataset_name, worker = self.store.facts(model_id)["dataset"], self.worker
+        root = inside(self.data_folder, dataset_name)
+
+        def job() -> None:
+            worker.stage("Reading the dataset")
+            environment = self._environment(model_id, TRAINED)
+            template = environment.model_template
+            if "test" not in check_dataset(root, template.task_type.name)["subsets"]:
+                raise Refused(f"'{dataset_name}' has no test part. Add a subset named test, of new images.")
+            items, _ = load_dataset(test_data_roots=root, task=template.task_type, schema=environment.label_schema)
+            worker.stage("Loading the model")
+            with tempfile.TemporaryDirectory() as folder, _task(template.entrypoints.base, environment) as task:
+                worker.last_stage("Scoring the test part", logging.WARNING)
+                name, value = next(iter(self._write_report(model_id, task, items, Path(folder), "test").items()))
+                self._keep_report(model_id, TEST_REPORT, Path(folder), {"test_score": {"name": name, "value": value}})
+            worker.made(model_id, f"Model {model_id} has {name} {value:.3g} on the test part.")
+
+        worker.start(f"Testing model {model_id}", job)
 
     def quantize(self, model_id: int) -> None:
         root, worker = inside(self.data_folder, self.store.facts(model_id)["dataset"]), self.worker
@@ -190,10 +220,10 @@ class Studio:
                     used["learning_parameters.input_size"] = "x".join(map(str, model.pipeline.input_size))
         return filled_form(environment.model_template, used, self.store.facts(model_id)["parameters"])
 
-    def report_file(self, model_id: int, name: str) -> bytes:
-        if name not in self.store.facts(model_id).get("report", ()):
+    def report_file(self, model_id: int, kind: str, name: str) -> bytes:
+        if kind not in (REPORT, TEST_REPORT) or name not in self.store.facts(model_id).get(kind, ()):
             raise Refused(f"Model {model_id} has no {name}.", 404)
-        return self.store.files(model_id, REPORT)[name]
+        return self.store.files(model_id, kind)[name]
 
     def package(self, model_id: int) -> tuple[str, bytes]:
         """The quantized model's precision, and that model with the code that runs it."""

@@ -18,16 +18,16 @@ _ALSO = {
 
 def describe_dataset(root: Path) -> dict[str, Any]:
     """The result of `otx.check`, with the suitable `tasks`, the likeliest first."""
-    report = _check(root)
+    report = check_dataset(root)
     tasks = [report["task"]]
     if report["task"] == "CLASSIFICATION":
         with suppress(InputError):  # unless one of the classes is that of the good images
-            if not _has_errors(_check(root, "ANOMALY_CLASSIFICATION")):
+            if not _has_errors(check_dataset(root, "ANOMALY_CLASSIFICATION")):
                 tasks.append("ANOMALY_CLASSIFICATION")
     return report | {"tasks": [*tasks, *_ALSO.get(tasks[-1], ())], "has_errors": _has_errors(report)}
 
 
-def _check(root: Path, task: str | None = None) -> dict[str, Any]:
+def check_dataset(root: Path, task: str | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         return otx.check(root, task=task, output=scratch)
 

@@ -89,11 +89,11 @@ class Worker(logging.Handler):
             self._state.stage, self._state.detail, self._state.percent = name, "", percent
             self._on_cancel, self._shown_from = on_cancel, shown_from
 
-    def last_stage(self, name: str) -> None:
+    def last_stage(self, name: str, shown_from: int = logging.ERROR) -> None:
         """One that follows a cancel too, and that runs to its end."""
         with self._changing:
             self._state.status, self._state.can_cancel = "running", False
-            self.stage(name, shown_from=logging.ERROR)
+            self.stage(name, shown_from=shown_from)
 
     def progress(self, percent: float) -> None:
         self._state.percent = percent

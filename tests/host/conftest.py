@@ -25,6 +25,7 @@ class Server:
         self.folder, self.data = folder, folder / "data"
         self.hub, self.port = Hub(), 0
         self.quick = quick() | {"model.pretrained_weights": "tiny.pth"}
+        self.tiny = {name: value for name, value in self.quick.items() if name.startswith("model.")}
 
     def start(self):
         """With no pretrained weights at hand, and no hub but ours."""
@@ -63,6 +64,12 @@ def server(colours, tmp_path_factory):
     shutil.move(server.data / server.dataset / "test/red one/0.png", server.data / server.dataset / server.mislabelled)
     write_coco(server.data / "outlines")
     write_mvtec(server.data / "stripes")
+    parts = shutil.copytree(
+        server.data / "stripes", server.data / "good only", ignore=shutil.ignore_patterns("val", "ground_truth")
+    )
+    for subset in ("train", "test"):
+        (parts / subset / "good/empty.png").touch()
+    shutil.move(min((parts / "test/blot").iterdir()), parts / "test/good/flawed.png")
     (server.data / "void").mkdir()
     shutil.copytree(colours, server.folder / "private")
     shutil.copy(quick()["model.pretrained_weights"], server.data)

@@ -315,6 +315,47 @@ def test_a_model_links_to_its_report(server, page, trained):
     screenshot(page, "report")
 
 
+@on_both_screens
+def test_a_model_that_saw_no_defect_says_so_and_is_scored_on_the_test_part(server, page, screen):
+    body = {"dataset": "good only", "template": "anomaly-classification-padim", "parameters": server.tiny}
+    if not (models := [each for each in server.ask("GET", "models")[1] if each["dataset"] == body["dataset"]]):
+        visit(page, server, screen)
+        assert server.ask("POST", "train", body)[0] == 202
+        expect(page.locator("#job-title")).to_contain_text("good only")
+        models = [{"id": finished(page, server, "Done")}]
+    visit(page, server, screen)
+    row = page.locator(f"#model-{models[0]['id']}")
+    expect(row).to_contain_text("No defect was scored: good_passed")
+    with page.expect_response(re.compile("/test$")):
+        row.get_by_role("button", name="Test").click()
+    expect(row).to_contain_text(re.compile(r"image_AUROC [\d.]+ on the test part"))
+    expect(row.get_by_role("button", name="Test")).to_be_enabled()
+    row.scroll_into_view_if_needed()
+    assert_in_view(page, row.get_by_role("link", name="Test results"))
+    screenshot(page, "tested")
+
+    links = {name: row.get_by_role("link", name=name).get_attribute("href") for name in ("Report", "Test results")}
+    for name, part, folder in (("Report", "validation", "train"), ("Test results", "test", "test")):
+        page.goto(server.url + links[name])
+        expect(page.locator(".facts")).to_contain_text(re.compile(f"good only, its {part} part.*Model \\d+", re.DOTALL))
+        expect(page.locator(".unmeasured")).to_have_count(int(part == "validation"))
+        expect(page.locator("section", has_text="Data warnings")).to_contain_text(f"{folder}/good/empty.png")
+        assert page.evaluate("document.documentElement.scrollWidth") <= screen["width"]
+        screenshot(page, f"{part}-report")
+    mistakes = page.request.get(server.url + links["Test results"].replace("report.html", "mistakes.csv")).text()
+    assert "test/good/flawed.png" in mistakes
+
+
+def test_a_dataset_without_a_test_part_cannot_be_tested(server, page, trained):
+    visit(page, server)
+    aside = (server.data / server.dataset / "test").rename(server.folder / "aside")
+    try:
+        page.locator(f"#model-{trained}").get_by_role("button", name="Test").click()
+        expect(page.locator("#job-error")).to_contain_text("has no test part")
+    finally:
+        aside.rename(server.data / server.dataset / "test")
+
+
 def test_a_cancelled_run_is_kept_and_a_refusal_ends_with_the_run(server, page, trained):
     open_form(page, server)
     train(page, server.quick | ENDLESS)

@@ -10,6 +10,9 @@ let opened = null; // the id of the model whose card is shown, and that card
 let mostUploaded;
 
 const scored = ({ name, value }) => `${name} ${figures(value)}`;
+// An anomaly model has one of these as its main metric if it was scored on only one kind of image.
+const UNMEASURED = { good_passed: "No defect was scored: ", defects_caught: "No good image was scored: " };
+const scoreOn = (part, score) => html("div", { class: "score" }, `${UNMEASURED[score.name] ?? ""}${scored(score)} on ${part}`);
 
 export function setUpModels(choices) {
   mostUploaded = choices.most_uploaded;
@@ -43,19 +46,23 @@ function showRows() {
 }
 
 function row(model) {
-  const { id, template, dataset, created, score, report, int8: quantized } = model;
+  const { id, template, dataset, created, score, report, test_score: tested, int8: quantized } = model;
   const [isOpen, error] = [id === opened?.id, html("p", { class: "error", role: "alert" })];
   const button = (text, action, disabled) => html("button", { disabled, onclick: reporting(error, action) }, text);
   const quantize = () => api("POST", `models/${id}/int8`).then(followJob);
+  const test = () => api("POST", `models/${id}/test`).then(followJob);
   const remove = () => confirm(`Delete model ${id}?`) && api("DELETE", `models/${id}`).then(() => loadModels());
   const about = [
     html("h3", {}, `${id}: ${template}`),
-    html("div", { class: "score" }, score ? `${scored(score)} on validation` : "No validation score"),
+    score ? scoreOn("validation", score) : html("div", { class: "score" }, "No validation score"),
+    tested && scoreOn("the test part", tested),
     note(`${dataset}, ${new Date(created).toLocaleString()}`),
     quantized && note(quantizedFacts(quantized)),
   ];
   const actions = [
     report?.includes("report.html") && html("a", { href: `api/models/${id}/report/report.html`, target: "_blank" }, "Report"),
+    tested && html("a", { href: `api/models/${id}/test_report/report.html`, target: "_blank" }, "Test results"),
+    button("Test", test, isBusy()),
     quantized ? html("a", { href: `api/models/${id}/int8` }, `Download ${precisionOf(quantized)}`) : button("Quantize", quantize, isBusy()),
     button(isOpen ? "Close" : "Open", () => showModel(isOpen ? null : id)),
     button("Delete", remove, isBusy()),
