@@ -29,6 +29,7 @@ from otx.api.errors import InputError
 from otx.api.parameters import declared, values_of, warn_of_unused
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.data.labels import label_names
+from otx.exporting.int8_backbone import build_int8_encoder
 from otx.runtime.items import Item
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec, pipeline_class, pipeline_fields
 from otx.runtime.seen_images import SeenImages, image_ids
@@ -118,6 +119,7 @@ def job_for(spec: ModelSpec, learner: Learner, data: TrainingData, options: Trai
     return Job(
         build=(lambda: learner) if options.devices.is_alone else for_ranks,
         build_teacher=_teacher(options.teacher, spec, learner) if options.teacher else None,
+        build_int8_encoder=build_int8_encoder if loop.head_int8 else None,
         settings=loop,
         pipeline=spec.pipeline,
         metadata=metadata,

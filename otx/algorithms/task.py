@@ -45,7 +45,7 @@ from otx.runtime.items import Annotations, Item
 from otx.runtime.machine import release_memory
 from otx.training.checkpoints import StoredModel, load_model
 from otx.training.devices import Devices
-from otx.training.events import EpochResult, Event, Listener
+from otx.training.events import EpochResult, Event, FirstModel, Listener
 from otx.training.job import Job
 from otx.training.launch import launch
 from otx.training.learner import Blueprint, Learner
@@ -304,12 +304,12 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
                 options.update_curves(event.epoch, event.curves())
                 scores = {name.casefold(): value for name, value in (event.curves() | event.validation).items()}
                 options.update_progress(percent, **({"score": scores[wanted]} if wanted in scores else {}))
-                if event.is_best:
-                    self._model, self._newest = None, weights_path
-                    options.save_model()
             else:
                 percent = 100 * event.overall
                 options.update_progress(percent)
+            if isinstance(event, FirstModel) or (isinstance(event, EpochResult) and event.is_best):
+                self._model, self._newest = None, weights_path
+                options.save_model()
             for callback in options.callbacks:
                 callback.on_event(event)
 

@@ -75,12 +75,15 @@ def quantized_networks(learner: Learner, pipeline: Pipeline) -> dict[str, Any]:
     """
     from openvino._offline_transformations import compress_quantize_weights_transformation
 
+    from otx.exporting.pointwise import convert_linear_layers
+
     networks = {}
     for name, reference in _references(learner, pipeline, with_features=False).items():
         frozen = copy.deepcopy(reference.graph.module)
         freeze_for_export(frozen)
         networks[name] = reference.tracer(frozen).to_openvino_through_onnx(DEFAULT_OPSET)
         compress_quantize_weights_transformation(networks[name])
+        convert_linear_layers(networks[name])
     return networks
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,7 +10,13 @@ from otx.exporting.layers import WEIGHTED, first_layers, float_layers, is_like_a
 from otx.exporting.quiet import quiet_nncf
 from otx.runtime.items import Arrays
 
+if TYPE_CHECKING:
+    from openvino import Model
+
 INT8, INT8_WEIGHTS, FP16 = "INT8", "INT8 weights", "FP16"
+# SmoothQuant's share of the outliers that moves into the weights. NNCF's 0.95 is too much for weights of 7 bits: it
+# gives the last maps of ConvNeXt-T and DINOv2 over one and a half times the error.
+_SMOOTHING = 0.6
 
 
 @dataclass(frozen=True)
@@ -60,9 +66,14 @@ def apply_recipe(
         if recipe.float_share:
             ranked = by_sensitivity()
             in_float += layers_sharing_input(layers, ranked[: max(1, round(len(ranked) * recipe.float_share))])
-        quantized = _quantize(network.clone(), inputs, in_float, settings)
+        quantized = _quantize(network.clone(), inputs, in_float, settings.preset, settings.clip_activations)
     _store_float_weights_in_8_bits(quantized)
     return quantized
+
+
+def quantize_all_layers(network: "Model", inputs: list[Arrays]) -> "Model":
+    """The first recipe with its default settings, for a graph that is run at once and never stored."""
+    return _quantize(network, inputs, first_layers(network.get_ordered_ops()))
 
 
 def advanced_parameters(nncf: Any, clip_activations: bool) -> Any:
@@ -76,19 +87,29 @@ def advanced_parameters(nncf: Any, clip_activations: bool) -> Any:
     return advanced
 
 
-def _quantize(network: Any, inputs: list[Arrays], in_float: list[str], settings: Any) -> Any:
-    types = {port.any_name: port.element_type.to_dtype() for port in network.inputs}
-    transformer = is_like_a_transformer(network.get_ordered_ops())
+def _quantize(
+    network: "Model", inputs: list[Arrays], in_float: list[str], preset: str = "Performance", clip: bool = True
+) -> "Model":
+    from otx.exporting.pointwise import convert_linear_layers
+
+    layers, types = network.get_ordered_ops(), {port.any_name: port.element_type.to_dtype() for port in network.inputs}
+    transformer = is_like_a_transformer(layers)
+    # OpenVINO fuses attention in floating point, which without VNNI is faster than its parts in INT8.
+    attention = [layer.friendly_name for layer in layers if layer.get_type_name() == "ScaledDotProductAttention"]
     with quiet_nncf() as nncf:
-        return nncf.quantize(
+        advanced = advanced_parameters(nncf, clip)
+        advanced.smooth_quant_alphas.matmul = _SMOOTHING
+        quantized = nncf.quantize(
             network,
             nncf.Dataset(inputs, lambda row: {name: np.ascontiguousarray(row[name], types[name]) for name in types}),
-            preset=nncf.QuantizationPreset("mixed" if transformer else settings.preset.lower()),
+            preset=nncf.QuantizationPreset("mixed" if transformer else preset.lower()),
             subset_size=len(inputs),
             model_type=nncf.ModelType.TRANSFORMER if transformer else None,
-            ignored_scope=nncf.IgnoredScope(names=in_float, validate=False),
-            advanced_parameters=advanced_parameters(nncf, settings.clip_activations),
+            ignored_scope=nncf.IgnoredScope(names=in_float + attention, validate=False),
+            advanced_parameters=advanced,
         )
+    convert_linear_layers(quantized)
+    return quantized
 
 
 def _compress_matrices(network: Any, in_float: list[str]) -> Any:

@@ -94,13 +94,13 @@ def for_one_row(model: Any) -> Any:
 
 
 class OpenVINOGraph(ExportedGraph):
-    def __init__(self, model: Any, throughput: bool = False, device: str = CPU) -> None:
+    def __init__(self, model: Any, throughput: bool = False, device: str = CPU, threads: int = 0) -> None:
         import openvino
 
         # Left alone, OpenVINO picks bf16 or f16 where it can, and the results are no longer those that were checked.
         # An NPU has no f32.
         core, exact = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32"}
-        core.set_property(CPU, exact | {"INFERENCE_NUM_THREADS": usable_cpus(), "ENABLE_CPU_PINNING": False})
+        core.set_property(CPU, exact | {"INFERENCE_NUM_THREADS": threads or usable_cpus(), "ENABLE_CPU_PINNING": False})
         if device != CPU and any(name.startswith("GPU") for name in core.available_devices):
             core.set_property("GPU", exact)
         try:

@@ -22,6 +22,11 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class FirstModel(Progress):
+    """A first model has been saved, part of the way through a long head warm-up."""
+
+
+@dataclass(frozen=True)
 class EpochResult:
     """A finished epoch. It is sent once its checkpoint is written.
 

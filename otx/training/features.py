@@ -121,10 +121,11 @@ class FeatureCache:
 
 
 def _config_hash(job: Job) -> str:
-    """A hash of all settings that may change a feature. Of the trainer's own, only the precision does."""
+    """A hash of all settings that may change a feature. Of the trainer's own, only those of precision do."""
     ignored = {f"learning_parameters.{each.name}" for each in fields(TrainerParameters)}
     parameters = {name: value for name, value in flatten(job.metadata.parameters).items() if name not in ignored}
-    config = [job.metadata.template_id, parameters, job.metadata.pipeline, job.seed, job.settings.mixed_precision]
+    precision = [job.settings.mixed_precision, job.settings.head_int8]
+    config = [job.metadata.template_id, parameters, job.metadata.pipeline, job.seed, precision]
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -1,11 +1,14 @@
 """The head warm-up: an epoch that trains all other layers on cached features of the frozen backbone."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
+from torch import Tensor, nn
 
 from otx.runtime.threads import chunks, map_ahead
 from otx.training.features import FeatureCache, FeatureStore, StoredFeatures
@@ -22,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _BACKBONE_BATCH = 8
 _FEWEST_READS = 1.25  # of each entry on average, for a cache on disk to save work
+_FEWEST_FOR_INT8, _LEAST_SECONDS_FOR_INT8 = 250, 120  # views, and a time budget: quantizing takes about 20 s
 _HALF_MAX = torch.finfo(torch.float16).max
 # Of the epoch's time, the most to spend on features. A plain view of every image matters more than anything else.
 _PLAIN_VIEW_SHARE, _AUGMENTED_VIEWS_SHARE = 0.95, 0.6
@@ -35,6 +39,16 @@ class HeadEpoch:
     views: range  # of each example: 0 is the plain one, and the others are augmented
     deadline: float = 0.95  # the fraction of the time budget by which the epoch ends
     initialises_head: bool = False  # whether `Learner.before_head_warmup` is called
+
+
+@dataclass(frozen=True)
+class _Round:
+    """Features, and then steps with a schedule of their own."""
+
+    steps: range
+    start: float  # this and the end are shares of the epoch
+    end: float
+    deadline: float
 
 
 def views_for_rank(examples: int, views: range, most: int, ranks: Ranks, seed: int) -> list[tuple[int, int]]:
@@ -55,32 +69,39 @@ class HeadWarmup:
         if job.shared_features and state.epoch == 0:  # in a later epoch, each job may have items of its own
             self.cache = FeatureCache(job.shared_features, job)
 
-    def run(self, epoch: HeadEpoch, memory_bytes: int) -> None:
-        most = self.settings.head_steps * self.settings.head_batch_size  # the head would never see more
-        pairs = views_for_rank(self.data.main.size, epoch.views, most, self.ranks, self.job.seed)
-        trainable = [weight for weight in self.backbone.parameters() if weight.requires_grad]
+    def run(self, epoch: HeadEpoch, memory_bytes: int, save_first_model: Callable[[], None]) -> None:
+        """With `head_preview`, in two rounds. The first has that share of the views and steps, and gives a model."""
+        settings = self.settings
+        most = settings.head_steps * settings.head_batch_size  # the head would never see more
+        planned = views_for_rank(self.data.main.size, epoch.views, most, self.ranks, self.job.seed)
         self.job.checkpoint_path.parent.mkdir(parents=True, exist_ok=True)
-        spills = most / self.ranks.size / len(pairs) >= _FEWEST_READS
+        spills = most / self.ranks.size / len(planned) >= _FEWEST_READS
+        self._computes_many = len(planned) >= _FEWEST_FOR_INT8
+        first_steps = int(settings.head_preview * settings.head_steps) if epoch.initialises_head else 0
+        rounds = [steps for steps in (range(first_steps), range(first_steps, settings.head_steps)) if steps]
         with closing(FeatureStore(memory_bytes, self.job.checkpoint_path.parent, spills)) as store:
-            self._fill(store, pairs, epoch.deadline)
-            if not store.is_full:  # the time budget may have cut it short
-                pairs = pairs[: len(store)]
-            if epoch.initialises_head:
-                self._initialise_head(store, pairs, epoch.deadline)
-            self.backbone.requires_grad_(False)
-            self._train_head(store, pairs, epoch.deadline)
-            for weight in trainable:
-                weight.requires_grad_(True)
+            for steps in rounds:
+                share = steps.stop / settings.head_steps
+                self._round = _Round(steps, steps.start / settings.head_steps, share, share * epoch.deadline)
+                pairs = planned[: math.ceil(share * len(planned))]
+                self._fill(store, pairs)
+                if not store.is_full:  # the time budget may have cut it short
+                    pairs = pairs[: len(store)]
+                if epoch.initialises_head and steps.start == 0:
+                    self._initialise_head(store, pairs)
+                self._train_head(store, pairs)
+                if share < 1:
+                    save_first_model()
 
-    def _initialise_head(self, store: FeatureStore, pairs: list[tuple[int, int]], deadline: float) -> None:
+    def _initialise_head(self, store: FeatureStore, pairs: list[tuple[int, int]]) -> None:
         def entry(position: int) -> Entry:
             return next(self._entries(store, pairs, [[position]], 0))[0]
 
         train = map(entry, range(len(pairs)))
-        self.learner.choose_on_validation(train, self._validation_entries(deadline), self.ranks)
+        self.learner.choose_on_validation(train, self._validation_entries(), self.ranks)
         self.learner.before_head_warmup(StoredFeatures(len(pairs), entry), self.ranks)
 
-    def _validation_entries(self, deadline: float) -> Iterator[Entry]:
+    def _validation_entries(self) -> Iterator[Entry]:
         """This rank's share of them in a random order, while the time budget leaves enough to fit the head."""
         if not self.job.val:
             return
@@ -89,16 +110,16 @@ class HeadWarmup:
         batches = list(chunks(own, _BACKBONE_BATCH))
         self.backbone.eval()
         for done, batch in enumerate(batches):
-            if ranks.cancel_requested() or self.budget.used() >= _CHOOSING_SHARE * deadline:
+            if ranks.cancel_requested() or self.budget.used() >= _CHOOSING_SHARE * self._round.deadline:
                 return
-            self.budget.report_progress("Computing validation features", done, len(batches), 0.6)
+            self._report("Computing validation features", done, len(batches), 0.6)
             yield from split_on_out_of_memory(self._encode, [stream.example(index, None) for index in batch])
 
-    def _fill(self, store: FeatureStore, pairs: list[tuple[int, int]], deadline: float) -> None:
+    def _fill(self, store: FeatureStore, pairs: list[tuple[int, int]]) -> None:
         """Add the features of the pairs to the store, in order, for as long as its room and the time budget allow."""
-        budget, ranks = self.budget, self.ranks
+        budget, ranks, deadline, before = self.budget, self.ranks, self._round.deadline, len(store)
         began, used_before, computed = budget.seconds, budget.used(), 0
-        batches = list(chunks(pairs, _BACKBONE_BATCH))
+        batches = [] if store.is_full else list(chunks(pairs[before:], _BACKBONE_BATCH))
         self.backbone.eval()
         with closing(map_ahead(self._load, batches, loader_threads(self.settings, ranks.device))) as loading:
             for batch, entries in zip(batches, loading, strict=True):
@@ -108,7 +129,8 @@ class HeadWarmup:
                 if not newly_computed and not store.is_full:
                     continue
                 computed += newly_computed
-                budget.report_progress("Computing features", len(store), len(pairs), 0.6 * len(store) / len(pairs))
+                done, total = len(store) - before, len(pairs) - before
+                self._report("Computing features", done, total, 0.6 * done / total)
                 if self.state.epoch == 0:  # an estimate, until the first validation has been timed
                     seconds_each = (budget.seconds - began) / max(1, computed)
                     self.state.validation_seconds = seconds_each * len(self.job.val) / ranks.size
@@ -118,7 +140,8 @@ class HeadWarmup:
                 if is_late or store.is_full or ranks.cancel_requested():
                     break
         ranks.stop_if_cancelled()
-        if not store.is_full and len(store) < len(pairs) and pairs[len(store)][0] == 0:
+        is_cut_short = not store.is_full and len(store) < len(pairs) and pairs[len(store)][0] == 0
+        if is_cut_short and self._round.end == 1:
             logger.warning("The time budget lets the head see only %d%% of the images.", 100 * len(store) / len(pairs))
 
     def _entries(
@@ -153,36 +176,66 @@ class HeadWarmup:
                     self.cache.put(*pairs[position], entry)
         return len(missing)
 
+    @cached_property
+    def _encoder(self) -> Callable[[Tensor], list[Tensor]]:
+        """Built at its first use, since a shared cache may hold every view already."""
+        build, main, limit = self.job.build_int8_encoder, self.data.main, self.budget.limit
+        if (
+            not build
+            or not self._computes_many
+            or self.ranks.device.type != "cpu"
+            or 0 < limit < _LEAST_SECONDS_FOR_INT8
+        ):
+            return self.backbone
+        self._report("Quantizing the backbone", 0, 1, 0)
+        random = generator(self.job.seed)
+        examples = [main.example(index, random) for index in random.integers(main.size, size=_BACKBONE_BATCH).tolist()]
+        return build(self.backbone, torch.stack([example["image"] for example in examples]).float())
+
     def _encode(self, examples: Sequence[Example]) -> list[Entry]:
         device = self.ranks.device
         # Never in float16, where an overflow would go unnoticed.
         in_bfloat16 = self.settings.mixed_precision and half_precision_type(device) == torch.bfloat16
-        images = collate([{"image": example["image"]} for example in examples], device)["image"]
+        images, encoder = collate([{"image": example["image"]} for example in examples], device)["image"], self._encoder
         with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=in_bfloat16):
-            levels = [level.float().clamp(-_HALF_MAX, _HALF_MAX).half().cpu() for level in self.backbone(images)]
+            levels = [level.float().clamp(-_HALF_MAX, _HALF_MAX).half().cpu() for level in encoder(images)]
         entries = []
         for row, example in enumerate(examples):
             targets: Entry = {key: value for key, value in example.items() if key != "image"}
             entries.append(targets | {"features": [level[row].clone() for level in levels]})
         return entries
 
-    def _train_head(self, store: FeatureStore, pairs: list[tuple[int, int]], deadline: float) -> None:
-        settings, ranks, steps = self.settings, self.ranks, self.settings.head_steps
+    def _train_head(self, store: FeatureStore, pairs: list[tuple[int, int]]) -> None:
+        settings, ranks, seed = self.settings, self.ranks, self.job.seed
+        first, steps = self._round.steps.start, len(self._round.steps)
         batch = rank_batch_size(settings.head_batch_size, self.data.main.size * settings.head_views, ranks)
         examples = [index for _, index in pairs]
-        order = self.data.sampler.order(steps * batch, generator(self.job.seed, 0, ranks.rank), examples)
-        optimizer = OptimizerWrapper(self.learner, settings, ranks)
+        order = self.data.sampler.order(steps * batch, generator(seed, first, ranks.rank), examples)
         (used_before,) = ranks.all_reduce_max(self.budget.used())
         time_done = 0.0
         threads = loader_threads(settings, ranks.device) if store.is_full else 0
-        for step, entries in enumerate(self._entries(store, pairs, order.reshape(steps, batch).tolist(), threads)):
-            learning_rate = settings.head_learning_rate * warmup_cosine(step, steps // 20, max(step / steps, time_done))
-            inputs = {self.data.main_name: entries}
-            self.state.add_losses(optimizer.step(inputs, learning_rate, (self.job.seed, 0, step)))
-            self.budget.report_progress("Fitting the head", step + 1, steps, 0.6 + 0.25 * (step + 1) / steps)
-            cancelled, used = ranks.all_reduce_max(ranks.cancel_requested(), self.budget.used())
-            if cancelled:
-                raise Cancelled
-            time_done = (used - used_before) / max(deadline - used_before, 0.05)
-            if time_done >= 1:
-                break
+        with _frozen(self.backbone):
+            optimizer = OptimizerWrapper(self.learner, settings, ranks)
+            for step, entries in enumerate(self._entries(store, pairs, order.reshape(steps, batch).tolist(), threads)):
+                rate = settings.head_learning_rate * warmup_cosine(step, steps // 20, max(step / steps, time_done))
+                self.state.add_losses(optimizer.step({self.data.main_name: entries}, rate, (seed, 0, first + step)))
+                self._report("Fitting the head", step + 1, steps, 0.6 + 0.25 * (step + 1) / steps)
+                cancelled, used = ranks.all_reduce_max(ranks.cancel_requested(), self.budget.used())
+                if cancelled:
+                    raise Cancelled
+                time_done = (used - used_before) / max(self._round.deadline - used_before, 0.05)
+                if time_done >= 1:
+                    break
+
+    def _report(self, activity: str, done: int, total: int, of_round: float) -> None:
+        start, end = self._round.start, self._round.end
+        self.budget.report_progress(activity, done, total, start + of_round * (end - start))
+
+
+@contextmanager
+def _frozen(module: nn.Module) -> Iterator[None]:
+    trainable = [weight for weight in module.parameters() if weight.requires_grad]
+    module.requires_grad_(False)
+    yield
+    for weight in trainable:
+        weight.requires_grad_(True)

@@ -11,6 +11,8 @@ from otx.runtime.pipeline import Pipeline
 from otx.training.parameters import TrainerParameters
 
 if TYPE_CHECKING:  # a task for exports knows this module, and imports no torch
+    from torch import Tensor, nn
+
     from otx.training.learner import Learner
 
 
@@ -28,6 +30,8 @@ class RunInfo:
 class Job:
     build: Callable[[], "Learner"]
     build_teacher: Callable[[], "Learner"] | None = None
+    # From a frozen backbone and images to calibrate on, to a faster function in its place.
+    build_int8_encoder: Callable[["nn.Module", "Tensor"], Callable[["Tensor"], list["Tensor"]]] | None = None
     settings: TrainerParameters
     pipeline: Pipeline
     metadata: ModelMetadata

@@ -34,7 +34,7 @@ def launch(job: Job, devices: Devices, listener: Listener, cancel_requested: Cal
         else:
             state = run_in_ranks(job, devices, listener, stop)
     if termination.is_set() or (state.stop_reason == CANCELLED and not cancel_requested()):
-        if state.epoch == 0:
+        if state.epoch == 0 and not state.first_model_seconds:
             job.weights_path.unlink(missing_ok=True)  # it has learned too little to be taken for a model
         raise Terminated
     return state

@@ -45,6 +45,10 @@ class TrainerParameters:
     head_views: int = setting(
         1, "Cached views of each image: the plain one, then augmented ones.", low=1, high=100, header="Cached views"
     )
+    head_preview: float = setting(
+        0.0, "The share of the head's views and steps after which a first model is saved; 0 for none.", low=0, high=0.5
+    )
+    head_int8: bool = setting(False, "On a CPU, compute the cached views in INT8, if there are enough to save time.")
     sampling: str = setting(
         UNIFORM,
         "Stratified gives each batch the classes' shares of the data. Balanced draws every class equally often.",

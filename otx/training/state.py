@@ -22,6 +22,7 @@ class RunState:
     fine_tune_steps: int = 0  # over all epochs
     seconds: float = 0.0
     validation_seconds: float = 0.0
+    first_model_seconds: float = 0.0  # when a model was saved before the end of the first epoch, if one was
     fine_tune_began: float = 0.0  # the value of `seconds` when fine-tuning began
     best_score: list[float] = field(default_factory=list)  # the monitored metric, then a tiebreak
     best_tiebreak: float | None = None  # of any epoch

@@ -1,5 +1,6 @@
 """The training loop. It runs the same on every rank, and knows of a model only its examples and its losses."""
 
+import logging
 import math
 import pickle
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.threads import chunks, map_ahead
 from otx.training.checkpoints import StoredModel, load_checkpoint, save_checkpoint
-from otx.training.events import EpochResult
+from otx.training.events import EpochResult, FirstModel
 from otx.training.frozen_blocks import FrozenBlockCache
 from otx.training.hardware import lay_out_channels_last, loader_threads
 from otx.training.head_warmup import HeadEpoch, HeadWarmup
@@ -27,8 +28,11 @@ from otx.training.seeding import seeded_torch
 from otx.training.state import CANCELLED, RunState, TimeBudget
 from otx.training.validation import Validation, evaluate, validate
 
+logger = logging.getLogger(__name__)
+
 HEAD, FINE_TUNE, COLLECT = "head", "fine-tune", "collect"  # the stages of an epoch
 CHECKPOINT_SECONDS = 300  # between checkpoints within a long epoch
+_FIRST_MODEL_IMAGES = 16
 
 
 class Callback:
@@ -165,11 +169,24 @@ class Trainer:
     def _run_epoch(self) -> EpochResult:
         if self.stage == HEAD:
             warmup = HeadWarmup(self.job, self.learner, self.data, self.state, self.budget, self.ranks)
-            warmup.run(self.head_epochs[self.state.epoch], self.cache_bytes)
+            warmup.run(self.head_epochs[self.state.epoch], self.cache_bytes, self._save_first_model)
             return self._finish_epoch(HEAD, self.settings.head_learning_rate)
         if self.stage == FINE_TUNE:
             return self._fine_tune_epoch()
         return self._collect_epoch()
+
+    def _save_first_model(self) -> None:
+        """Its thresholds come from a sample of the validation images. The first epoch's model replaces it."""
+        if self.best is not None:
+            return
+        items, ranks = self.val_items, self.ranks
+        sample = stratified_sample(items, _FIRST_MODEL_IMAGES / max(1, len(items)), self.job.seed)
+        ranks.broadcast(self.learner.buffers())
+        validation = validate(self.learner, self.job.pipeline, sample, ranks) if sample else None
+        self.keep_as_best(self.job.metadata, validation)
+        self.state.first_model_seconds = self.budget.seconds
+        logger.info("Saved a first model after %.0f s. Stopping from now on keeps it.", self.budget.seconds)
+        ranks.listener(FirstModel("Saving a first model", 1, 1, ranks.overall))
 
     def _fine_tune_epoch(self) -> EpochResult:
         state, settings, ranks, data = self.state, self.settings, self.ranks, self.data

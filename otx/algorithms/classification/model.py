@@ -118,7 +118,8 @@ class ClassificationLearner(Classifier):
         self.scales_each_channel = False
 
     def build(self, blueprint: Blueprint) -> None:
-        self.backbone = backbone = PooledBackbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)
+        size, dropout = self.pipeline.input_size, self.settings.learning_parameters.patch_dropout
+        self.backbone = backbone = PooledBackbone(self.settings.model, size, blueprint.pretrained, dropout)
         self.head = Head(backbone.width, len(self.pipeline.labels))
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:

@@ -16,8 +16,11 @@ _REFERENCE_WIDTH = 256
 
 
 class PooledBackbone(nn.Module):
-    def __init__(self, settings: ModelParameters, input_size: Sequence[int], pretrained: bool) -> None:
+    def __init__(
+        self, settings: ModelParameters, input_size: Sequence[int], pretrained: bool, patch_dropout: float = 0
+    ) -> None:
         super().__init__()
+        self.patch_dropout = patch_dropout
         self.body = Backbone(settings, input_size, pretrained, _STAGES, blocks=_BLOCKS)
         self.width = sum(self.body.channels) * (2 if self.body.has_class_token else 1)
 
@@ -26,7 +29,8 @@ class PooledBackbone(nn.Module):
 
     def maps_and_vector(self, image: Tensor) -> tuple[list[Tensor], Tensor]:
         """The vector begins with the mean of each map, in order."""
-        maps, tokens = self.body.maps_and_tokens(image)
+        drops = self.training and self.patch_dropout
+        maps, tokens = self.body.sample_tokens(image, self.patch_dropout) if drops else self.body.maps_and_tokens(image)
         return maps, torch.cat([level.mean((2, 3)) for level in maps] + tokens, dim=1)
 
 

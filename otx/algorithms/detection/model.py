@@ -75,7 +75,7 @@ class Detector(Learner):
         maps = self.features(batch)
         if self.earlier:
             self.earlier.hold_statistics()
-        dense = self.head(maps[-len(self.grid.shapes) :], self.grid.shapes)
+        dense = self.head(maps, self.grid.shapes)
         logits, codes = by_cell(dense.logits), by_cell(dense.codes)
         shapes = self.geometry.shapes(codes, self.grid.centres, self.grid.strides)
         images = torch.cat([torch.full_like(labels, image) for image, labels in enumerate(batch["labels"])])
@@ -86,7 +86,7 @@ class Detector(Learner):
             return self.losses(step) | self.distillation_losses(step)
         if self.earlier is None:
             return self.losses(step)
-        before = self.earlier(maps[-len(self.grid.shapes) :], self.grid.shapes)
+        before = self.earlier(maps, self.grid.shapes)
         return self.losses(step) | {"memory": self.memory_loss(step, before, self.earlier.labels)}
 
     def losses(self, step: Step) -> dict[str, Tensor]:
@@ -154,7 +154,7 @@ class Detector(Learner):
         assert self.teacher is not None
         teacher = self.teacher.learner
         wanted = teacher.head(
-            self.teacher.features(step.batch["image"])[-len(teacher.grid.shapes) :], teacher.grid.shapes
+            self.teacher.features(step.batch["image"]), teacher.grid.shapes
         )
         own_strides, its_strides = self.architecture["strides"], teacher.architecture["strides"]
 
@@ -203,7 +203,7 @@ class DetectorGraph(nn.Module):
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         maps = self.backbone(image)
-        dense = self.head(maps[-len(self.shapes) :], self.shapes)
+        dense = self.head(maps, self.shapes)
         outputs, cells = self.decode(dense.logits, dense.codes)
         if self.mask_head is not None:
             outputs["masks"] = self.mask_head(maps[0], dense, outputs["boxes"], cells).sigmoid()

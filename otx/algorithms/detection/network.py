@@ -99,7 +99,7 @@ class Head(nn.Module):
     def forward(self, maps: Sequence[Tensor], shapes: Sequence[tuple[int, int]]) -> Dense:
         features: list[Tensor] = []
         above = None
-        for name, level, shape in reversed(list(zip(self.laterals, maps, shapes, strict=True))):
+        for name, level, shape in reversed(list(zip(self.laterals, maps[-len(shapes) :], shapes, strict=True))):
             merged = self.laterals[name](level)
             if merged.shape[2:] != shape:  # a plain transformer's maps all have one stride
                 merged = functional.interpolate(merged, shape, mode="bilinear")
