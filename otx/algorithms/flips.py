@@ -15,6 +15,7 @@ from itertools import combinations
 import cv2
 import numpy as np
 import torch
+from timm.models import VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -53,7 +54,7 @@ def find_unsafe_flips(learner: nn.Module, pipeline: Pipeline, items: Sequence[It
     crops = torch.stack([_crop(pipeline, items[region.image], region.box) for region in regions])
     truth = torch.tensor([[label in region.labels for label in range(len(pipeline.labels))] for region in regions])
     folds = torch.tensor([region.image for region in regions]).unique(return_inverse=True)[1] % _FOLDS
-    extract = _build_extractor(learner)
+    extract = _build_extractor(learner, pipeline.input_size)
     plain, unsafe = extract(crops), []
     for flip in flips:
         scores = _cross_predict(plain, extract(crops.flip(FLIP_AXES[flip])), truth, folds)
@@ -105,19 +106,24 @@ def _crop(pipeline: Pipeline, item: Item, box: Array) -> Tensor:
     return torch.from_numpy(crop).movedim(2, 0)
 
 
-def _build_extractor(learner: nn.Module) -> Callable[[Tensor], Tensor]:
+def _build_extractor(learner: nn.Module, input_size: tuple[int, int]) -> Callable[[Tensor], Tensor]:
     """A vector for each crop, from two thirds of the learner's backbone. Without a timm backbone, from the pixels."""
     found = next((module for module in learner.modules() if isinstance(module, Backbone)), None)
     if found is None:
         return lambda crops: functional.adaptive_avg_pool2d(crops.float(), 8).flatten(1)
     backbone = copy.deepcopy(found).eval()
     backbone.levels = [min(backbone.levels[-1], 2 * len(backbone.network.feature_info) // 3)]
-    if hasattr(backbone.network, "set_input_size"):
-        backbone.network.set_input_size((_CROP_SIDE, _CROP_SIDE))
+    network, size = backbone.network, (_CROP_SIDE, _CROP_SIDE)
+    if isinstance(network, VisionTransformer):
+        patch = network.feature_info[-1]["reduction"]
+        network.set_input_size(size := (patch * max(1, round(_CROP_SIDE / patch)),) * 2)
+    elif network.pretrained_cfg.get("fixed_input_size"):
+        size = input_size
 
     @torch.no_grad()
     def extract(crops: Tensor) -> Tensor:
-        found = [backbone.maps_and_tokens(batch.float()) for batch in crops.split(16)]
+        batches = (functional.interpolate(batch.float(), size, mode="bilinear") for batch in crops.split(16))
+        found = [backbone.maps_and_tokens(batch) for batch in batches]
         return torch.cat([torch.cat([maps[0].mean((2, 3)), *tokens], dim=1) for maps, tokens in found])
 
     return extract

@@ -52,3 +52,10 @@ def test_a_resumed_run_keeps_the_choice_and_a_stated_flip_wins(tmp_path):
     run = train("classification", data, tmp_path / "run")
     assert not mirrors(otx.train(resume_from=run.output, params={"learning_parameters.num_iters": 2}))
     assert mirrors(train("classification", data, tmp_path / "stated", **{"augmentation.horizontal_flip": True}))
+
+
+@pytest.mark.parametrize("backbone", ["test_vit", "test_convnext", "swin_tiny_patch4_window7_224"])
+def test_any_kind_of_backbone_can_decide(backbone, tmp_path):
+    data = write_wedges(tmp_path / "data", "classification", flip=None)
+    untrained = {"model.backbone": backbone, "model.pretrained": False, "model.pretrained_weights": ""}
+    assert mirrors(train("classification", data, tmp_path / "run", **untrained))
