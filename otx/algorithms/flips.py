@@ -106,7 +106,7 @@ def _crop(pipeline: Pipeline, item: Item, box: Array) -> Tensor:
     return torch.from_numpy(crop).movedim(2, 0)
 
 
-def _build_extractor(learner: nn.Module, input_size: tuple[int, int]) -> Callable[[Tensor], Tensor]:
+def _build_extractor(learner: nn.Module, input_size: Sequence[int]) -> Callable[[Tensor], Tensor]:
     """A vector for each crop, from two thirds of the learner's backbone. Without a timm backbone, from the pixels."""
     found = next((module for module in learner.modules() if isinstance(module, Backbone)), None)
     if found is None:
@@ -118,7 +118,7 @@ def _build_extractor(learner: nn.Module, input_size: tuple[int, int]) -> Callabl
         patch = network.feature_info[-1]["reduction"]
         network.set_input_size(size := (patch * max(1, round(_CROP_SIDE / patch)),) * 2)
     elif network.pretrained_cfg.get("fixed_input_size"):
-        size = input_size
+        size = (input_size[0], input_size[1])
 
     @torch.no_grad()
     def extract(crops: Tensor) -> Tensor:

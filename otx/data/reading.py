@@ -160,7 +160,7 @@ class Reader:
         if 2 * bare > total > 1:
             message = (
                 f"{bare} of {total} images have no annotations. If they show no object, give each an empty annotation "
-                "file or row. If not, leave them out: check, convert and scoring take --skip-unlabeled-images."
+                "file or row. If not, leave them out with --skip-unlabeled-images."
             )
             findings.error(part.path, "mostly without annotations", message)
 

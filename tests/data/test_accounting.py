@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+from functools import partial
 
 import pytest
 
@@ -12,6 +13,7 @@ from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data.loading import check_data, load_training_data
 from tests.data.builders import coco, image, kinds, names_of, objects, summary, tree, write
+from tests.support import quick
 
 SUBSETS = ("train", "val")
 NAMES = [f"{subset[0]}{letter}x.png" for subset in SUBSETS for letter in "abcd"]
@@ -245,3 +247,13 @@ def test_yolo_settings_that_contradict_themselves(tmp_path, text, cause):
 def test_a_url_is_not_repeated():
     with pytest.raises(InputError, match=r"^A data path is a URL \(http://\.\.\.\)\. Download[^@]*$"):
         otx.check("http://admin:secret@127.0.0.1/d.zip")
+
+
+def test_training_can_leave_out_the_images_without_label_files(tmp_path):
+    labels = {f"labels/{number}_txt": "0 .5 .5 .2 .2" for number in range(2)}
+    data = tree(tmp_path / "data", "images/{}.jpg", "images/x{}.jpg", "images/y{}.jpg", classes_txt="a", **labels)
+    train = partial(otx.train, "detection-resnet18", train_data_roots=data, params=quick(num_iters=1, head_steps=1))
+    with pytest.raises(InputError, match="4 of 6 images have no annotations"):
+        train(output=tmp_path / "refused")
+    train(output=tmp_path / "run", skip_unlabeled_images=True)
+    assert "Images: 1 train, 1 val" in (tmp_path / "run" / "cli_report.log").read_text()

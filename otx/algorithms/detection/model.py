@@ -153,9 +153,7 @@ class Detector(Learner):
         """The teacher's scores in every cell, and its boxes where it is sure, on the levels that both have."""
         assert self.teacher is not None
         teacher = self.teacher.learner
-        wanted = teacher.head(
-            self.teacher.features(step.batch["image"]), teacher.grid.shapes
-        )
+        wanted = teacher.head(self.teacher.features(step.batch["image"]), teacher.grid.shapes)
         own_strides, its_strides = self.architecture["strides"], teacher.architecture["strides"]
 
         def shared(levels: Sequence[Tensor], strides: Sequence[int]) -> Tensor:

@@ -120,6 +120,7 @@ class DataOptions:
         absolute_paths, "Use only the unlabelled images that this lists.", "FILE"
     )
     data: str | None = option(types.as_given, "A data.yaml that names the data roots.", "FILE", place=CALL)
+    skip_unlabeled_images: bool | None = switch("Leave out images without an annotation file, else background.")
     test_fraction: float | None = option(
         types.scalar(float, low=0, high=0.5), "Set this share of the images aside for `otx eval`, such as 0.2.", "SHARE"
     )

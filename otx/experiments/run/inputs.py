@@ -119,6 +119,7 @@ def get_dataset_adapter(
             train_ann_files=config.train_ann_files,
             val_ann_files=config.val_ann_files,
             earlier=_earlier_labels(config, settings, start, earlier),
+            skip_unlabeled=bool(config.skip_unlabeled_images),
         )
         if _is_feedback(config, settings, start):
             seen = start.seen if start else _seen_before(config, data, start, earlier)

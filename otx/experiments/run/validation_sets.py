@@ -34,7 +34,9 @@ def with_validation_sets(
     if USUAL in skipped:
         del sets[USUAL]
     for name in (name for name in named if name not in skipped):
-        more = load_validation_data(named[name], data.task, data.schema)
+        more = load_validation_data(
+            named[name], data.task, data.schema, skip_unlabeled=bool(config.skip_unlabeled_images)
+        )
         sets[name] = more.subsets[USUAL]
         data.problems += [replace(problem, file=f"{name}: {problem.file}") for problem in more.problems]
         if config.split_version != 1:
