@@ -13,7 +13,7 @@ left_out="fp16 or deployment or model_api or int8"
 python3 -c 'import otx, openvino' 2>/dev/null || left_out+=" or openvino or through_entities"
 # NCCL comes first, since nothing else tests it. A run that is cut short still reports what it has found.
 timeout --signal=INT --kill-after=10 400 python3 -m pytest --numprocesses auto --maxprocesses 8 --dist load \
-    tests/clusters/test_nccl.py tests/training/test_cuda.py tests/test_contract.py -k "not ($left_out)" "$@"
+    tests/cluster/test_nccl.py tests/training/test_cuda.py tests/test_contract.py -k "not ($left_out)" "$@"
 tested=$?
 
 output=$(mktemp -d)

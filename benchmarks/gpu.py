@@ -16,7 +16,7 @@ import torch
 
 import otx
 from benchmarks.harness import Targets, run_parts
-from otx.algorithms.backbones import timm_name
+from otx.algorithms.common.backbones import timm_name
 from otx.api.templates import installed_template
 from otx.data.loading import load_training_data
 from otx.runtime.files import write_bytes

@@ -15,9 +15,9 @@ from otx.algorithms.anomaly.pipeline import AnomalyPipeline
 from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline
-from otx.experiments.intervals import paired_interval, score_interval
-from otx.runtime.images import ArraySource
+from otx.reports.intervals import paired_interval, score_interval
 from otx.runtime.items import Annotations, Item, Prediction
+from otx.runtime.media.images import ArraySource
 from otx.runtime.pipeline import Pipeline
 
 LABELS, SHARES = ["a", "b", "c"], [0.6, 0.3, 0.1]

@@ -25,7 +25,7 @@ import otx as library
 from benchmarks.harness import DATA, Targets, otx, run_parts
 from otx.data.loading import load_test_data
 from otx.exporting.end_to_end.checking import whole_graph
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.items import Annotations, Arrays, Item, Prediction
 from otx.runtime.model import Model
 from tests.runtime.cameras import HttpCamera

@@ -24,11 +24,11 @@ from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import OTXError
 from otx.api.parameters import declared
 from otx.api.templates import installed_templates
-from otx.experiments.commands.find import FIGURES_FILE
+from otx.commands.find import FIGURES_FILE
 from otx.experiments.tasks import create_task
 from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import quantize
-from otx.runtime.exported import open_files
+from otx.runtime.engines.exported import open_files
 from otx.runtime.files import write_bytes
 from otx.testing.bench import Bench
 

@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from otx.api.plugins import add_code_directory as add_code_directory
-    from otx.experiments.cluster.managing import jobs as jobs
-    from otx.experiments.commands.benchmark import benchmark as benchmark
-    from otx.experiments.commands.build import build as build
-    from otx.experiments.commands.calibrate import calibrate as calibrate
-    from otx.experiments.commands.check import check as check
-    from otx.experiments.commands.compare import compare as compare
-    from otx.experiments.commands.convert import convert as convert
-    from otx.experiments.commands.demo import demo as demo
-    from otx.experiments.commands.deploy import deploy as deploy
-    from otx.experiments.commands.evaluate import evaluate as evaluate
-    from otx.experiments.commands.evaluate import write_report as write_report
-    from otx.experiments.commands.explain import explain as explain
-    from otx.experiments.commands.export import export as export
-    from otx.experiments.commands.find import find as find
-    from otx.experiments.commands.optimize import optimize as optimize
-    from otx.experiments.commands.predict import predict as predict
-    from otx.experiments.commands.quickstart import quickstart as quickstart
-    from otx.experiments.commands.runs import runs as runs
-    from otx.experiments.commands.train import train as train
+    from otx.cluster.managing import jobs as jobs
+    from otx.commands.benchmark import benchmark as benchmark
+    from otx.commands.build import build as build
+    from otx.commands.calibrate import calibrate as calibrate
+    from otx.commands.check import check as check
+    from otx.commands.compare import compare as compare
+    from otx.commands.convert import convert as convert
+    from otx.commands.demo import demo as demo
+    from otx.commands.deploy import deploy as deploy
+    from otx.commands.evaluate import evaluate as evaluate
+    from otx.commands.evaluate import write_report as write_report
+    from otx.commands.explain import explain as explain
+    from otx.commands.export import export as export
+    from otx.commands.find import find as find
+    from otx.commands.optimize import optimize as optimize
+    from otx.commands.predict import predict as predict
+    from otx.commands.quickstart import quickstart as quickstart
+    from otx.commands.runs import runs as runs
+    from otx.commands.train import train as train
     from otx.experiments.models import load as load
     from otx.experiments.parameter_checks import check_parameters as check_parameters
     from otx.experiments.tuning.hosting import cross_validate as cross_validate
@@ -45,29 +45,29 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 # Each function is imported on first use, so that only those that need torch pay for it.
 _MODULES = {
     "add_code_directory": "api.plugins",
-    "benchmark": "experiments.commands.benchmark",
-    "build": "experiments.commands.build",
-    "check": "experiments.commands.check",
+    "benchmark": "commands.benchmark",
+    "build": "commands.build",
+    "check": "commands.check",
     "check_parameters": "experiments.parameter_checks",
-    "convert": "experiments.commands.convert",
-    "calibrate": "experiments.commands.calibrate",
-    "compare": "experiments.commands.compare",
-    "demo": "experiments.commands.demo",
+    "convert": "commands.convert",
+    "calibrate": "commands.calibrate",
+    "compare": "commands.compare",
+    "demo": "commands.demo",
     "cross_validate": "experiments.tuning.hosting",
     "run_hpo": "experiments.tuning.hosting",
-    "write_report": "experiments.commands.evaluate",
-    "deploy": "experiments.commands.deploy",
-    "evaluate": "experiments.commands.evaluate",
-    "explain": "experiments.commands.explain",
-    "export": "experiments.commands.export",
-    "find": "experiments.commands.find",
-    "jobs": "experiments.cluster.managing",
+    "write_report": "commands.evaluate",
+    "deploy": "commands.deploy",
+    "evaluate": "commands.evaluate",
+    "explain": "commands.explain",
+    "export": "commands.export",
+    "find": "commands.find",
+    "jobs": "cluster.managing",
     "load": "experiments.models",
-    "optimize": "experiments.commands.optimize",
-    "predict": "experiments.commands.predict",
-    "quickstart": "experiments.commands.quickstart",
-    "runs": "experiments.commands.runs",
-    "train": "experiments.commands.train",
+    "optimize": "commands.optimize",
+    "predict": "commands.predict",
+    "quickstart": "commands.quickstart",
+    "runs": "commands.runs",
+    "train": "commands.train",
 }
 __all__ = list(_MODULES)  # without `eval`, which would hide the built-in
 

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from otx.algorithms.parameters import AugmentationParameters
 from otx.data.cache import reduced
-from otx.runtime.images import resized
+from otx.runtime.geometry.rectangles import box_corners
 from otx.runtime.items import IGNORED, Array, Item
+from otx.runtime.media.images import resized
 from otx.runtime.pipeline import Pipeline
-from otx.runtime.rectangles import box_corners
 
 FILL = 114
 _LUMA = np.array([0.299, 0.587, 0.114])

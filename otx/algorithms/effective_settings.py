@@ -7,12 +7,12 @@ from typing import Any
 
 import timm
 
-from otx.algorithms.backbones import timm_name
-from otx.algorithms.flips import FLIP_AXES
+from otx.algorithms.common.backbones import timm_name
+from otx.algorithms.common.flips import FLIP_AXES
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import declared, with_switches_for, with_values
-from otx.runtime.input_sizes import AUTOMATIC
+from otx.runtime.geometry.input_sizes import AUTOMATIC
 from otx.runtime.model_metadata import ModelSpec
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizati
 from otx.exporting.deployment.package import package
 from otx.exporting.quantize import Quantized, check_quantizable, quantize
 from otx.exporting.recipes import INT8_WEIGHTS, RECIPES
-from otx.runtime.exported import ExportedModel, OpenVINOModel, open_files
+from otx.runtime.engines.exported import ExportedModel, OpenVINOModel, open_files
 from otx.runtime.machine import release_memory
 from otx.runtime.model import Model
 from otx.training.events import Progress

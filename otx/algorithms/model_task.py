@@ -36,11 +36,11 @@ from otx.data.entities.screening import check_known_labels, readable_only, witho
 from otx.data.entities.to_entities import attach
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabelled
-from otx.data.seen_v1 import seen_in_training_data
-from otx.data.splits import SplitOptions, split_data
+from otx.data.splitting.seen_v1 import seen_in_training_data
+from otx.data.splitting.splits import SplitOptions, split_data
+from otx.runtime.drawing.saliency import CLASS_WISE, chosen_maps, coloured, parse_method
 from otx.runtime.items import Item, Prediction
 from otx.runtime.model import Answer, Model
-from otx.runtime.saliency import CLASS_WISE, chosen_maps, coloured, parse_method
 from otx.runtime.seen_images import SeenImages
 
 logger = logging.getLogger(__name__)

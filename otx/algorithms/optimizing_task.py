@@ -14,7 +14,7 @@ from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
 from otx.exporting.options import DEFAULT_OPSET
 from otx.exporting.packing import Files
-from otx.runtime.exported import open_files
+from otx.runtime.engines.exported import open_files
 from otx.runtime.model import Model
 from otx.training.events import Event, Progress
 from otx.training.learner import Blueprint, Learner

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from otx.api.parameters import group, setting
 from otx.data.sizes import parse_size
-from otx.runtime.input_sizes import parse_input_size
-from otx.runtime.intensity import checked_intensity_range
+from otx.runtime.geometry.input_sizes import parse_input_size
+from otx.runtime.media.intensity import checked_intensity_range
 from otx.training.parameters import TrainerParameters
 
 INCREMENTAL, SEMI_SUPERVISED, SELF_SUPERVISED = "Incremental", "Semisupervised", "Selfsupervised"

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from otx.algorithms import adapted_backbones
+from otx.algorithms.common import adapted_backbones
+from otx.algorithms.common.flips import FLIP_AXES, find_unsafe_flips
 from otx.algorithms.effective_settings import (
     continued_settings,
     effective_settings,
@@ -18,7 +19,6 @@ from otx.algorithms.effective_settings import (
     with_planned_epochs,
     without_head_warmup,
 )
-from otx.algorithms.flips import FLIP_AXES, find_unsafe_flips
 from otx.algorithms.parameters import SEMI_SUPERVISED, FewLabelsBackend
 from otx.algorithms.torch_model import build_learner, restore_learner
 from otx.algorithms.training_data import TrainingData

@@ -8,9 +8,9 @@ from functools import partial
 
 import numpy as np
 
+from otx.algorithms.common.quantized_backbones import add_quantizers, can_train_quantized
 from otx.algorithms.parameters import INCREMENTAL
 from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE, job_for
-from otx.algorithms.quantized_backbones import add_quantizers, can_train_quantized
 from otx.algorithms.torch_model import TorchModel, restore_learner
 from otx.algorithms.training_data import TrainingData
 from otx.algorithms.training_options import TrainOptions
@@ -18,7 +18,7 @@ from otx.api.errors import InputError
 from otx.exporting.export import quantized_networks
 from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import Quantized, check_quantizable, quantize
-from otx.runtime.exported import open_files
+from otx.runtime.engines.exported import open_files
 from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.output import Output
 from otx.training.checkpoints import StoredModel, load_checkpoint, load_model

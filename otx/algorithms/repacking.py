@@ -8,8 +8,8 @@ from otx.algorithms.model_files import WEIGHTS_KEY
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.exporting.deployment.package import ARCHIVE, package
 from otx.exporting.packing import SCHEMA_FILE, Files, pack_onnx, pack_openvino
-from otx.runtime.exported import OnnxModel, OpenVINOModel
-from otx.runtime.graphs import onnx_name
+from otx.runtime.engines.exported import OnnxModel, OpenVINOModel
+from otx.runtime.engines.graphs import onnx_name
 from otx.runtime.model import Model
 from otx.runtime.model_metadata import ModelSpec
 

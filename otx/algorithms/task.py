@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from otx.algorithms.adapted_backbones import is_self_supervised
+from otx.algorithms.common.adapted_backbones import is_self_supervised
 from otx.algorithms.label_issues import LABEL_ISSUES_FILE, write_label_issues
 from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_keys
 from otx.algorithms.model_task import ModelTask

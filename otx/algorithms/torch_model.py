@@ -6,19 +6,19 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from otx.algorithms.backbones import Backbone, ClipBackbone
-from otx.algorithms.quantized_backbones import restore_quantizers
+from otx.algorithms.common.backbones import Backbone, ClipBackbone
+from otx.algorithms.common.quantized_backbones import restore_quantizers
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
 from otx.exporting.options import ExportOptions
 from otx.exporting.packing import Files
 from otx.exporting.quantizers import QUANTIZERS
+from otx.runtime.drawing.saliency import CLASS_WISE, EIGEN_CAM
 from otx.runtime.items import Arrays
 from otx.runtime.model import Model
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs
-from otx.runtime.saliency import CLASS_WISE, EIGEN_CAM
 from otx.training.checkpoints import StoredModel
 from otx.training.devices import Devices
 from otx.training.graphs import as_input, torch_graphs

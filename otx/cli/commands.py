@@ -54,10 +54,10 @@ def build(terminal: Terminal, **arguments: Any) -> None:
 
 
 def train(terminal: Terminal, print_config: bool = False, **arguments: Any) -> None:
-    from otx.experiments.cluster.cluster import LentRanks
-    from otx.experiments.cluster.managing import JobRun
-    from otx.experiments.cluster.submission import ACTIVE
-    from otx.experiments.commands.train import config_text
+    from otx.cluster.cluster import LentRanks
+    from otx.cluster.managing import JobRun
+    from otx.commands.train import config_text
+    from otx.experiments.run.submission import ACTIVE
 
     if print_config:
         reconfigure_stdout(encoding="utf-8")  # as settings files are read
@@ -155,7 +155,7 @@ def benchmark(terminal: Terminal, **arguments: Any) -> None:
 
 
 def runs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
-    from otx.experiments.commands.runs import caveat, differences
+    from otx.commands.runs import caveat, differences
 
     found = otx.runs(**arguments)
     if as_json:
@@ -199,7 +199,7 @@ def jobs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
 
 def list_parameters(terminal: Terminal, command: str, arguments: dict[str, Any]) -> None:
     """`params --help`: the parameters of the template that the command would use."""
-    from otx.experiments.commands.parameters import parameters_of
+    from otx.commands.parameters import parameters_of
 
     template, parameters = parameters_of(arguments, for_training=command in ("train", "build", "quickstart"))
     terminal.say(f"The parameters of {template.model_template_id}, with their present values:\n")

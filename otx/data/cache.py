@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from otx.runtime.clips import Clip
-from otx.runtime.images import ArraySource, FileSource, reduce_source
 from otx.runtime.items import Array, Item, Source
+from otx.runtime.media.clips import Clip
+from otx.runtime.media.images import ArraySource, FileSource, reduce_source
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
+from otx.data.checks.problems import REPEATED_IMAGE
 from otx.data.index_maps import PaintedMap, classes_present
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names
 from otx.data.loading import check_data, detect_task
-from otx.data.problems import REPEATED_IMAGE
 from otx.data.records import CLIP_KINDS, TASK_KINDS, Kind, kind_of
 from otx.data.writers.datasets import TARGETS, Subsets, holds_crowds, write_dataset
 from otx.runtime.items import IGNORED, Item

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from otx.data.cache import CachedSource
-from otx.runtime.clips import Clip
-from otx.runtime.images import FileSource
 from otx.runtime.items import Item, Source
 from otx.runtime.machine import usable_cpus
+from otx.runtime.media.clips import Clip
+from otx.runtime.media.images import FileSource
 from otx.runtime.threads import map_ahead
 
 

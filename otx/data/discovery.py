@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 
 from otx.api.errors import InputError, nearest_hint
-from otx.data import unexplained
-from otx.data.absent_subsets import is_present
 from otx.data.archives import is_archive, unpack
+from otx.data.checks import unexplained
+from otx.data.checks.absent_subsets import is_present
 from otx.data.files import IMAGE_FOLDERS, files_in, folders_in, has_images, subset_named
 from otx.data.formats import FORMATS, bridge, class_folders, coco, mask_folders
 from otx.data.records import CLIP_KINDS, TASK_KINDS, Format, Kind, Part

@@ -13,8 +13,8 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from otx.api.utils.settings_files import decode_text
+from otx.data.checks.problems import Malformed
 from otx.data.files import subset_in, subset_named
-from otx.data.problems import Malformed
 
 logger = logging.getLogger(__name__)
 

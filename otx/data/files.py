@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from operator import eq
 from pathlib import Path
 
-from otx.data.problems import Findings
+from otx.data.checks.problems import Findings
 from otx.data.records import Sample
 from otx.runtime.inputs import IMAGE_SUFFIXES, is_litter, walk_files
 

@@ -7,8 +7,8 @@ from itertools import count
 from otx.api.entities.id import ID
 from otx.api.entities.label_schema import LabelGroup, LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.reading import Reader
 from otx.data.labels import build_schema, label_names
-from otx.data.reading import Reader
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 
 from otx.api.utils.image_files import read_mask
 from otx.data.records import UNNAMED_CLASS, Legend
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Array, Rle
 
 logger = logging.getLogger(__name__)

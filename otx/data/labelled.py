@@ -11,8 +11,8 @@ import numpy as np
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, nearest_hint
+from otx.data.checks.problems import Problem
 from otx.data.labels import label_names
-from otx.data.problems import Problem
 from otx.runtime.items import Item
 
 logger = logging.getLogger(__name__)

@@ -9,20 +9,20 @@ from pathlib import Path
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
-from otx.data import matching
-from otx.data.accounting import report_unread_files, report_unused_fields
+from otx.data.checks import matching
+from otx.data.checks.accounting import report_unread_files, report_unused_fields
+from otx.data.checks.problems import MALFORMED_ANNOTATION, Findings, Problem
+from otx.data.checks.reading import Reader
+from otx.data.checks.unexplained import UnexplainedFiles
+from otx.data.checks.verdicts import check_presumed_good
 from otx.data.discovery import Dataset, Roots, locate_all
 from otx.data.files import OTHER_SUBSETS, SUBSETS, subset_named
 from otx.data.incremental import EarlierLabels, mark_unchecked
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, role_of
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names
-from otx.data.problems import MALFORMED_ANNOTATION, Findings, Problem
-from otx.data.reading import Reader
 from otx.data.records import IGNORE_LABEL, Kind, Part, Sample, kind_of
-from otx.data.splits import SplitOptions, split_data
-from otx.data.unexplained import UnexplainedFiles
-from otx.data.verdicts import check_presumed_good
+from otx.data.splitting.splits import SplitOptions, split_data
 from otx.runtime.inputs import IMAGE_SUFFIXES
 from otx.runtime.seen_images import SeenImages
 

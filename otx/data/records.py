@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
-from otx.data.problems import Findings
-from otx.runtime.clips import Clip
+from otx.data.checks.problems import Findings
 from otx.runtime.items import Rle
+from otx.runtime.media.clips import Clip
 
 NORMAL, ANOMALOUS = "Normal", "Anomalous"
 IGNORE_LABEL = "__ignore__"  # of a region in which no class is learned or scored

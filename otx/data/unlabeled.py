@@ -11,16 +11,16 @@ from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage, verify_image
+from otx.data.checks.problems import MALFORMED, Findings, Problem
 from otx.data.digests import file_digest, with_digests
 from otx.data.discovery import Roots, folders_of, locate_all, paths_of
 from otx.data.documents import read_lines
 from otx.data.files import files_under, folded, subset_named
 from otx.data.labelled import LabelledData
-from otx.data.problems import MALFORMED, Findings, Problem
 from otx.data.records import kind_of
-from otx.runtime.images import FileSource
 from otx.runtime.items import Item
 from otx.runtime.machine import usable_cpus
+from otx.runtime.media.images import FileSource
 from otx.runtime.threads import map_ahead
 
 logger = logging.getLogger(__name__)

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from otx.api.utils.image_files import UnreadableImage, verify_image
+from otx.data.checks.problems import Findings
 from otx.data.digests import file_digest
 from otx.data.files import files_in
-from otx.data.problems import Findings
-from otx.runtime.clips import FrameSequence, VideoSource, in_frame_order
-from otx.runtime.images import FileSource
 from otx.runtime.machine import usable_cpus
+from otx.runtime.media.clips import FrameSequence, VideoSource, in_frame_order
+from otx.runtime.media.images import FileSource
+from otx.runtime.media.video import Video
 from otx.runtime.threads import map_ahead
-from otx.runtime.video import Video
 
 EMPTY_FRAME = "EmptyFrame"  # OTX 1.6's label for a frame that only serves as context
 

@@ -176,8 +176,8 @@ def load_native(
     """`devices` are those of a training run, and `device` is the one that a user has named for inference."""
     if is_torch_file(path):
         return _load_torch(path, template, devices, device)
-    from otx.runtime.exported import load_exported
-    from otx.runtime.packaged import load_archive
+    from otx.runtime.engines.exported import load_exported
+    from otx.runtime.engines.packaged import load_archive
 
     model = load_archive(path, template) if path.suffix.lower() == ".zip" else load_exported(path, template)
     if device is not None:

@@ -74,7 +74,7 @@ def _backbone_problem(template: ModelTemplate, model: Any, default: Any) -> str:
     is_shipped = template.entrypoints.base.startswith("otx.algorithms.")
     if not is_shipped or model.backbone in (default.backbone, *getattr(model, "other_backbones", ())):
         return ""
-    from otx.algorithms.backbones import name_problem  # which imports torch
+    from otx.algorithms.common.backbones import name_problem  # which imports torch
 
     takes_timm_names = not name_problem(default.backbone)
     return name_problem(model.backbone) if takes_timm_names else ""

@@ -12,8 +12,8 @@ from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.subset import Subset
 from otx.api.errors import OTXError
 from otx.data.entities.item_dataset import ItemDataset, Row
-from otx.experiments.reports.results import Results
 from otx.experiments.tasks import TaskPredictor, call, scores_in
+from otx.reports.results import Results
 from otx.runtime.evaluator import WeightedScore, by_repeating
 from otx.runtime.items import Item, Prediction
 

@@ -15,8 +15,8 @@ from otx.exporting.packing import Files, pack_onnx, pack_openvino
 from otx.exporting.quantizers import freeze_for_export
 from otx.exporting.recording import record_inputs
 from otx.exporting.tracing import FIRST_DYNAMO_OPSET, Tracer
-from otx.runtime.exported import ExportedModel, OpenVINOModel, open_files
-from otx.runtime.graphs import OpenVINOGraph
+from otx.runtime.engines.exported import ExportedModel, OpenVINOModel, open_files
+from otx.runtime.engines.graphs import OpenVINOGraph
 from otx.runtime.items import Arrays
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import Pipeline

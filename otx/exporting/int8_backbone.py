@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from otx.api.errors import OTXError
 from otx.exporting.recipes import quantize_all_layers
 from otx.exporting.tracing import Tracer
-from otx.runtime.graphs import OpenVINOGraph
+from otx.runtime.engines.graphs import OpenVINOGraph
 
 logger = logging.getLogger(__name__)
 

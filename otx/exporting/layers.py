@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from otx.api.errors import OTXError
-from otx.runtime.graphs import OpenVINOGraph, for_one_row
+from otx.runtime.engines.graphs import OpenVINOGraph, for_one_row
 from otx.runtime.items import Array, Arrays
 
 if TYPE_CHECKING:

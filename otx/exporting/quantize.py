@@ -15,7 +15,7 @@ from otx.exporting.layers import layers_by_sensitivity
 from otx.exporting.packing import Files, pack_openvino
 from otx.exporting.recipes import INT8, RECIPES, TRAINED, Recipe, apply_recipe
 from otx.exporting.recording import record_inputs
-from otx.runtime.exported import ExportedModel, OpenVINOModel, open_files
+from otx.runtime.engines.exported import ExportedModel, OpenVINOModel, open_files
 from otx.runtime.items import Arrays, Item, Prediction
 from otx.runtime.model_metadata import ModelSpec
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.runtime.evaluator import AnyPipeline
-from otx.runtime.images import ArraySource
 from otx.runtime.items import Array, Arrays, Item
+from otx.runtime.media.images import ArraySource
 
 _SIZES = ((240, 320), (333, 217), (96, 96))
 

@@ -11,8 +11,8 @@ from typing import TypeVar
 from otx.api.errors import InputError
 from otx.runtime.inputs import frame_items, is_video
 from otx.runtime.items import Item
+from otx.runtime.media.streams import Stream
 from otx.runtime.pipeline import Pipeline
-from otx.runtime.streams import Stream
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from PIL import Image
 
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size, read_image
-from otx.runtime.images import ArraySource, FileSource
 from otx.runtime.items import Array, Item
-from otx.runtime.streams import file_input
-from otx.runtime.video import Video
+from otx.runtime.media.images import ArraySource, FileSource
+from otx.runtime.media.streams import file_input
+from otx.runtime.media.video import Video
 
 logger = logging.getLogger(__name__)
 

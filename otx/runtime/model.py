@@ -10,15 +10,15 @@ from typing import Any
 
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
+from otx.runtime.drawing.saliency import CLASS_WISE
 from otx.runtime.feed import Feed
 from otx.runtime.items import Item, Prediction
+from otx.runtime.media.streams import RECONNECT_SECONDS, file_input, open_input
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import Graphs, Pipeline
 from otx.runtime.prompts import check_prompts, parsed_prompts
 from otx.runtime.result import Result
-from otx.runtime.saliency import CLASS_WISE
 from otx.runtime.seen_images import SeenImages
-from otx.runtime.streams import RECONNECT_SECONDS, file_input, open_input
 from otx.runtime.threads import chunks, map_ahead
 
 logger = logging.getLogger(__name__)

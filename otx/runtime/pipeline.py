@@ -13,10 +13,10 @@ from otx.api.utils.removed_names import refuse_removed_names
 from otx.runtime.error_analysis import Reviewer
 from otx.runtime.evaluator import Evaluator
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.images import reduce_source
 from otx.runtime.inputs import InputReader
-from otx.runtime.intensity import measure_window, parse_intensity_range, spans_its_type, to_uint8
 from otx.runtime.items import Array, Arrays, Item, Prediction
+from otx.runtime.media.images import reduce_source
+from otx.runtime.media.intensity import measure_window, parse_intensity_range, spans_its_type, to_uint8
 from otx.runtime.pseudo_labels import PseudoLabeller
 from otx.runtime.records import prediction_record
 

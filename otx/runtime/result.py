@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from otx.runtime import masks as rle
-from otx.runtime.drawing import draw_prediction
+from otx.runtime.drawing.predictions import draw_prediction
+from otx.runtime.geometry import masks as rle
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline
 

@@ -24,8 +24,8 @@ from otx.api.usecases.adapters.model_adapter import ModelAdapter
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.api.utils.importing import get_impl_class
 from otx.data.loading import load_training_data
-from otx.runtime.graphs import onnx_name, openvino_names
-from otx.runtime.saliency import ACTIVATION_MAP, CLASS_WISE, EIGEN_CAM
+from otx.runtime.drawing.saliency import ACTIVATION_MAP, CLASS_WISE, EIGEN_CAM
+from otx.runtime.engines.graphs import onnx_name, openvino_names
 from otx.testing.bench import Bench, read_json
 from otx.testing.deployment import check_package
 from otx.testing.predictions import assert_same_answers, without_nms

@@ -11,7 +11,17 @@ import otx
 from otx.runtime.inputs import walk_files
 from otx.testing.bench import Bench
 
-_ABSENT = ("torch", "timm", "nncf", "onnx", "otx.algorithms.task", "otx.data", "otx.experiments", "otx.training")
+_ABSENT = (
+    "torch",
+    "timm",
+    "nncf",
+    "onnx",
+    "otx.algorithms.task",
+    "otx.data",
+    "otx.commands",
+    "otx.experiments",
+    "otx.training",
+)
 # In place of a fresh environment: this interpreter, unable to import what a package must do without.
 ISOLATED = (
     sys.executable,

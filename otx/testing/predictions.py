@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from otx.algorithms.detection.pipeline import DetectionPipeline
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.pipeline import Pipeline
 from otx.testing.bench import read_json
 

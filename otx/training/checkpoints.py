@@ -12,9 +12,9 @@ from torch import Tensor
 
 from otx.api.errors import InputError
 from otx.api.utils.versions import check_version
+from otx.runtime.engines.packaged import unpacking_fault
 from otx.runtime.files import atomic_write
 from otx.runtime.model_metadata import ModelMetadata
-from otx.runtime.packaged import unpacking_fault
 
 WEIGHTS, CHECKPOINT = "otx-weights", "otx-checkpoint"
 FORMAT_VERSIONS = {WEIGHTS: 1, CHECKPOINT: 2}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from otx.api.errors import InputError
-from otx.data.groups import NO_LABEL, rarest_labels
+from otx.data.splitting.groups import NO_LABEL, rarest_labels
 from otx.runtime.items import Array, Item
 from otx.runtime.threads import map_ahead
 from otx.training.learner import Batch, Example, Learner, Stream

@@ -15,10 +15,10 @@ from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data import load_dataset
 from otx.data.datumaro_calls import datumaro_warnings
-from otx.data.groups import image_groups
 from otx.data.in_memory import store
 from otx.data.loading import check_data, load_training_data
 from otx.data.records import Kind
+from otx.data.splitting.groups import image_groups
 from otx.data.writers.datasets import TARGETS
 from tests.data.builders import (
     HEIGHT,

@@ -22,9 +22,9 @@ from otx.data import load_dataset
 from otx.data.entities.from_entities import items_from_entities
 from otx.data.entities.to_entities import attach, entity_from_item
 from otx.data.labels import build_schema
-from otx.runtime import masks
-from otx.runtime.images import ArraySource
+from otx.runtime.geometry import masks
 from otx.runtime.items import Annotations, Item, Prediction
+from otx.runtime.media.images import ArraySource
 from tests.data.builders import class_folders, coco, quick, save, stripes
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 40, 3), np.uint8)

@@ -9,7 +9,7 @@ import pytest
 
 from otx.api.entities.task_type import TaskType
 from otx.data.loading import check_data, load_training_data
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from tests.data.builders import image, kinds, objects, save, stripes, write
 
 NAME = "café chat"

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
+from otx.data.checks.objects import box_outline, rotated_box, turned
 from otx.data.loading import check_data, load_test_data, load_training_data, read_training_data
-from otx.data.objects import box_outline, rotated_box, turned
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from tests.data.builders import HEIGHT, WIDTH, coco, image, kinds, objects, quick, write
 
 BOX = {"bbox": [1, 2, 3, 4]}

@@ -10,7 +10,7 @@ import otx
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data.loading import check_data, load_training_data
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED
 from tests.data.builders import kinds, names_of, objects, summary
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from otx.api.errors import InputError
 from otx.data.digests import with_digests
 from otx.data.loading import load_training_data, read_training_data
-from otx.data.splits import SplitOptions, split_data, split_items
-from otx.runtime.images import ArraySource
+from otx.data.splitting.splits import SplitOptions, split_data, split_items
 from otx.runtime.items import Annotations, Item
+from otx.runtime.media.images import ArraySource
 from otx.runtime.results import write_picture
 from otx.runtime.seen_images import SeenImages, image_ids
 

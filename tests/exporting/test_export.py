@@ -16,8 +16,8 @@ import otx
 from otx.api.errors import OTXError
 from otx.exporting.options import ExportOptions
 from otx.exporting.tracing import Tracer
-from otx.runtime.exported import open_files
-from otx.runtime.graphs import OnnxGraph
+from otx.runtime.engines.exported import open_files
+from otx.runtime.engines.graphs import OnnxGraph
 from tests.training.hosting import new_task
 
 TORCHSCRIPT_OPSET = 17

@@ -14,7 +14,7 @@ from torch import nn
 
 import otx
 from otx.algorithms.classification.network import ClassifierGraph
-from otx.algorithms.quantized_backbones import add_quantizers, can_train_quantized
+from otx.algorithms.common.quantized_backbones import add_quantizers, can_train_quantized
 from otx.api.errors import OTXError
 from otx.data.loading import load_training_data
 from otx.exporting import quantize
@@ -22,8 +22,8 @@ from otx.exporting.export import quantized_networks
 from otx.exporting.layers import WEIGHTED, float_layers
 from otx.exporting.options import ExportOptions
 from otx.exporting.tracing import Tracer
-from otx.runtime.exported import open_files
-from otx.runtime.graphs import OpenVINOGraph
+from otx.runtime.engines.exported import open_files
+from otx.runtime.engines.graphs import OpenVINOGraph
 from tests.support import REPO, python, quick
 
 RELEASE = "ec4da06"

@@ -10,8 +10,8 @@ from otx.data.loading import load_training_data
 from otx.exporting import quantize, recipes
 from otx.exporting.layers import layers_by_sensitivity
 from otx.exporting.options import ExportOptions
-from otx.runtime.exported import open_files
-from otx.runtime.graphs import OpenVINOGraph, for_one_row
+from otx.runtime.engines.exported import open_files
+from otx.runtime.engines.graphs import OpenVINOGraph, for_one_row
 from tests.support import python
 
 

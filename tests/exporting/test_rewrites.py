@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from otx.exporting.tracing import Tracer
-from otx.runtime.graphs import OnnxGraph, OpenVINOGraph
+from otx.runtime.engines.graphs import OnnxGraph, OpenVINOGraph
 
 BATCH = {0: "batch"}
 

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.results import write_mask
 from otx.testing.predictions import assert_same_answers
 

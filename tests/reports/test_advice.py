@@ -11,12 +11,12 @@ from otx.algorithms.segmentation.pipeline import SegmentationPipeline
 from otx.api.entities.task_type import TaskType
 from otx.data.labelled import LabelledData
 from otx.data.labels import build_schema
-from otx.experiments.reports.advice import next_steps
-from otx.experiments.reports.results import Results
-from otx.experiments.reports.scoring import dataset_name
-from otx.runtime.drawing import Mark, draw_prediction, label_colour
-from otx.runtime.images import ArraySource
+from otx.reports.advice import next_steps
+from otx.reports.results import Results
+from otx.reports.scoring import dataset_name
+from otx.runtime.drawing.predictions import Mark, draw_prediction, label_colour
 from otx.runtime.items import Annotations, Item, Prediction
+from otx.runtime.media.images import ArraySource
 
 NAMES = ["a", "b", "c"]
 FLAT = ClassificationPipeline(labels=NAMES, input_size=(8, 8), exclusive=[[0, 1, 2]], independent=[], parents=[-1] * 3)

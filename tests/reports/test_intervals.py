@@ -12,8 +12,8 @@ from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.detection.metrics import DetectionEvaluator
 from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline
-from otx.experiments.commands.compare import verdict
-from otx.experiments.intervals import paired_interval, score_interval
+from otx.commands.compare import verdict
+from otx.reports.intervals import paired_interval, score_interval
 from otx.runtime.evaluator import Evaluator
 from otx.runtime.items import Annotations, Item, Prediction
 

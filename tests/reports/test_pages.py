@@ -25,15 +25,15 @@ from otx.api.entities.shapes.rectangle import Rectangle
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.importing import get_impl_class
+from otx.data.checks.problems import Problem
 from otx.data.labelled import LabelledData
-from otx.data.problems import Problem
-from otx.experiments.reports import results as results_module
-from otx.experiments.reports.elements import Axis, Matrix, Section
-from otx.experiments.reports.page import write_page
-from otx.experiments.reports.results import Results, data_warnings
-from otx.experiments.reports.training import experiment_sections
-from otx.runtime.images import ArraySource
+from otx.reports import results as results_module
+from otx.reports.elements import Axis, Matrix, Section
+from otx.reports.page import write_page
+from otx.reports.results import Results, data_warnings
+from otx.reports.training import experiment_sections
 from otx.runtime.items import Annotations, Item, Prediction
+from otx.runtime.media.images import ArraySource
 from otx.testing.datasets import write_mvtec
 from tests.reports.pages import Page, rows_of
 from tests.support import quick, read_json, tiny_backbone

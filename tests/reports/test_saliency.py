@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline
-from otx.runtime.images import ArraySource
+from otx.runtime.drawing.saliency import EIGEN_CAM, chosen_maps
 from otx.runtime.items import Item, Prediction
-from otx.runtime.saliency import EIGEN_CAM, chosen_maps
+from otx.runtime.media.images import ArraySource
 
 RAMP = np.arange(4.0).reshape(1, 2, 2)
 

@@ -18,8 +18,8 @@ from otx.api.templates import installed_template
 from otx.api.utils.image_files import read_image
 from otx.data.cache import ImageCache
 from otx.runtime.export_spec import example_image
-from otx.runtime.images import resized
 from otx.runtime.inputs import image_item
+from otx.runtime.media.images import resized
 from otx.runtime.model_metadata import ModelMetadata
 
 FIELDS = {"labels": ["a", "b"], "input_size": (100, 120), "antialias": True}

@@ -4,10 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otx.algorithms.detection.pipeline import DetectionPipeline
-from otx.runtime import lettering, masks
-from otx.runtime.drawing import GREY, draw_prediction, draw_truth, label_colour
-from otx.runtime.images import ArraySource
+from otx.runtime.drawing import fonts as lettering
+from otx.runtime.drawing.predictions import GREY, draw_prediction, draw_truth, label_colour
+from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Item, Prediction
+from otx.runtime.media.images import ArraySource
 
 PIPELINE = DetectionPipeline(labels=["grün", "青"], input_size=(32, 32))
 

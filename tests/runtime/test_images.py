@@ -17,10 +17,10 @@ from pycocotools import mask as coco
 
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size, read_image, read_mask, verify_image
-from otx.runtime import masks
-from otx.runtime.images import FileSource, resized
+from otx.runtime.geometry import masks
 from otx.runtime.inputs import image_item, input_items
-from otx.runtime.intensity import measure_window, to_uint8
+from otx.runtime.media.images import FileSource, resized
+from otx.runtime.media.intensity import measure_window, to_uint8
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)

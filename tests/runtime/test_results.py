@@ -11,7 +11,7 @@ import otx
 from otx.algorithms.detection.instance_pipeline import InstancePipeline
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline
 from otx.api.errors import InputError
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.inputs import image_item
 from otx.runtime.items import Annotations, Prediction
 from otx.runtime.result import Result

@@ -20,7 +20,7 @@ from otx.training import devices, validation
 from otx.training.devices import Devices
 from otx.training.ranks import Ranks
 from otx.training.trainer import Trainer
-from tests.detection.scenes import scene, schema_of
+from tests.algorithms.detection.scenes import scene, schema_of
 from tests.support import quick
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from otx.algorithms.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.parameters import ModelParameters
 from otx.training.frozen_blocks import FrozenBlockCache
 

@@ -12,8 +12,8 @@ import otx
 from otx.algorithms.detection.dataset import object_stream
 from otx.algorithms.segmentation.dataset import PixelExamples
 from otx.data.cache import ImageCache, reduced
-from otx.runtime.images import FileSource
-from tests.detection.scenes import planned, scene
+from otx.runtime.media.images import FileSource
+from tests.algorithms.detection.scenes import planned, scene
 from tests.support import quick
 
 

@@ -10,8 +10,8 @@ from torch.nn import functional
 from torchvision import models
 
 from otx.algorithms.action.parameters import VIDEO_NETWORKS, ClipModelParameters
-from otx.algorithms.backbones import Backbone, ClipBackbone
-from otx.algorithms.pretrained import read_weights
+from otx.algorithms.common.backbones import Backbone, ClipBackbone
+from otx.algorithms.common.pretrained import read_weights
 from otx.api.errors import InputError
 
 MOTION_WIDTH = 64

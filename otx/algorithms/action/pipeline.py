@@ -16,12 +16,12 @@ from otx.api.configuration.helper import config_to_bytes
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.api.parameters import to_configurable
-from otx.runtime.clip_inputs import array_video, one_video, videos_in
-from otx.runtime.clips import Clip, FrameSequence, VideoSource
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.images import ArraySource
 from otx.runtime.inputs import InputReader
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
+from otx.runtime.media.clip_inputs import array_video, one_video, videos_in
+from otx.runtime.media.clips import Clip, FrameSequence, VideoSource
+from otx.runtime.media.images import ArraySource
 from otx.runtime.pipeline import Graphs, Pipeline
 from otx.runtime.pseudo_labels import PseudoLabeller
 

@@ -19,8 +19,8 @@ from otx.algorithms.anomaly.thresholds import (
 from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Goal
 from otx.runtime.evaluator import Evaluator, WeightedScore
-from otx.runtime.images import resized
 from otx.runtime.items import Array, Item, Prediction
+from otx.runtime.media.images import resized
 from otx.runtime.ranking_metrics import auroc, f1_by_cut, weighted_auroc
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from otx.algorithms.anomaly.region import region_mask
 from otx.algorithms.augment import whole_image
-from otx.algorithms.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Blueprint, Example, Learner, Stream

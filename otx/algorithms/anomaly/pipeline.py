@@ -14,9 +14,9 @@ from otx.algorithms.anomaly.thresholds import CEILING_FACTOR, LEAST_SPREAD, TINY
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.images import resized
-from otx.runtime.input_sizes import choose_input_size
+from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.items import Annotations, Item, Prediction
+from otx.runtime.media.images import resized
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 
 

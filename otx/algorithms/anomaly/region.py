@@ -7,7 +7,7 @@ import numpy as np
 
 from otx.api.errors import InputError
 from otx.api.utils.image_files import read_image
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.items import Array
 
 _PREFIX = "runs:"

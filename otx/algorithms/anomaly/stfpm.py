@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from otx.algorithms.anomaly.model import BLOCKS, AnomalyLearner, frozen_backbone, resampled, unit
-from otx.algorithms.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone
 from otx.training.learner import Batch, Blueprint
 
 _STAGES = (-4, -3, -2)

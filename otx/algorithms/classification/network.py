@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.parameters import ModelParameters
 
 # The last layer is specialised to its pretraining; earlier ones add the texture and shape that new classes may need.

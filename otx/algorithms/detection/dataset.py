@@ -14,10 +14,9 @@ from otx.algorithms.detection.parameters import ObjectParameters
 from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.detection.planning import objects_in_windows
 from otx.algorithms.detection.rotated_pipeline import RotatedPipeline
-from otx.runtime import masks
-from otx.runtime.iou import box_areas, boxes_of, clipped
-from otx.runtime.items import Annotations, Array, Item, Rle
-from otx.runtime.rectangles import (
+from otx.runtime.geometry import masks
+from otx.runtime.geometry.iou import box_areas, boxes_of, clipped
+from otx.runtime.geometry.rectangles import (
     bounds,
     box_corners,
     corners_of,
@@ -25,7 +24,8 @@ from otx.runtime.rectangles import (
     part_within,
     polygon_areas,
 )
-from otx.runtime.tiling import View
+from otx.runtime.geometry.tiling import View
+from otx.runtime.items import Annotations, Array, Item, Rle
 from otx.training.learner import Example, Stream
 
 MASK_TARGET_SIDE = 56

@@ -9,9 +9,9 @@ from otx.algorithms.detection.pipeline import _LEAST_SCORE, DetectionPipeline
 from otx.exporting.end_to_end.base import IMAGE_SHAPE, EndToEnd, Outputs
 from otx.exporting.end_to_end.builder import Value
 from otx.exporting.end_to_end.resizing import resized
-from otx.runtime import masks
+from otx.runtime.geometry import masks
+from otx.runtime.geometry.tiling import PAD_VALUE
 from otx.runtime.items import Arrays, Item, Prediction
-from otx.runtime.tiling import PAD_VALUE
 
 _X_AND_Y = [1, 0, 1, 0]  # from a height and a width to the layout of a box
 _SAME_PIXELS, _SAME_SCORE = 0.5, 0.01

@@ -18,7 +18,7 @@ from otx.runtime.error_analysis import (
     Reviewer,
     more_detail,
 )
-from otx.runtime.iou import box_areas, boxes_of, clipped
+from otx.runtime.geometry.iou import box_areas, boxes_of, clipped
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.ranking_metrics import Scored, rates
 

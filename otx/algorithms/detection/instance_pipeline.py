@@ -8,10 +8,10 @@ import numpy as np
 from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
-from otx.runtime import masks
-from otx.runtime.iou import IoU, box_iou, clipped, mask_iou
+from otx.runtime.geometry import masks
+from otx.runtime.geometry.iou import IoU, box_iou, clipped, mask_iou
+from otx.runtime.geometry.tiling import View
 from otx.runtime.items import Annotations, Array, Arrays, Item, Rle
-from otx.runtime.tiling import View
 
 
 @dataclass(frozen=True, kw_only=True)

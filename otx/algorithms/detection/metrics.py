@@ -11,7 +11,7 @@ from otx.algorithms.detection.suppression import SURVIVES, reported, survives_ac
 from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Goal, choose_by_label
 from otx.runtime.evaluator import Evaluator, WeightedScore
-from otx.runtime.iou import IoU, touching
+from otx.runtime.geometry.iou import IoU, touching
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import Scored, mean_of_known

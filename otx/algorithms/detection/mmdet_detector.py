@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from otx.algorithms.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone
+from otx.algorithms.common.pretrained import read_weights
 from otx.algorithms.detection.borrowed import (
     IMPOSSIBLE,
     BorrowedDetector,
@@ -19,7 +20,6 @@ from otx.algorithms.detection.borrowed import (
 )
 from otx.algorithms.detection.borrowed_parameters import OWN_BACKBONE
 from otx.algorithms.detection.mmdet_configs import build_layers, library, read_config
-from otx.algorithms.pretrained import read_weights
 from otx.algorithms.task import OTXTask
 from otx.api.errors import InputError
 from otx.runtime.pipeline import MAIN_GRAPH

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.detection.assignment import Assignment, Objects, assign
 from otx.algorithms.detection.dataset import object_stream
 from otx.algorithms.detection.decoding import Peaks, RotatedOutputs, UprightOutputs

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from otx.algorithms.detection.planning import common_labels, counted
-from otx.runtime.iou import boxes_of
+from otx.runtime.geometry.iou import boxes_of
 from otx.runtime.items import Array, Item
 from otx.training.learner import Example
 

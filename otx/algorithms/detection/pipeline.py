@@ -20,12 +20,12 @@ from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError, choices_hint
 from otx.api.parameters import to_configurable
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.iou import IoU, box_areas, box_iou, boxes_of, clipped, nms
+from otx.runtime.geometry.iou import IoU, box_areas, box_iou, boxes_of, clipped, nms
+from otx.runtime.geometry.tiling import PAD_VALUE, SaliencyCanvas, View, tile_windows
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 from otx.runtime.pseudo_labels import PseudoLabeller
 from otx.runtime.threads import chunks
-from otx.runtime.tiling import PAD_VALUE, SaliencyCanvas, View, tile_windows
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from otx.api.errors import InputError
-from otx.runtime.input_sizes import choose_input_size
-from otx.runtime.iou import box_areas, boxes_of
+from otx.runtime.geometry.input_sizes import choose_input_size
+from otx.runtime.geometry.iou import box_areas, boxes_of
+from otx.runtime.geometry.tiling import tile_windows
 from otx.runtime.items import Annotations, Array, Item
-from otx.runtime.tiling import tile_windows
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from otx.runtime.iou import box_iou, boxes_of, touching
+from otx.runtime.geometry.iou import box_iou, boxes_of, touching
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.pseudo_labels import Answers, LabelIssue, PseudoLabeller
 

@@ -9,11 +9,11 @@ from otx.algorithms.detection.instance_pipeline import as_mask_rcnn
 from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
-from otx.runtime import masks
-from otx.runtime.iou import IoU, box_iou, boxes_of, rotated_iou, touching
+from otx.runtime.geometry import masks
+from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, rotated_iou, touching
+from otx.runtime.geometry.rectangles import box_corners, canonical, corners_of, enclosing_rectangle
+from otx.runtime.geometry.tiling import View
 from otx.runtime.items import Annotations, Array, Arrays, Item, Rle
-from otx.runtime.rectangles import box_corners, canonical, corners_of, enclosing_rectangle
-from otx.runtime.tiling import View
 
 _TIE = 1e-3  # of two scores this close, either may lead in another runtime
 _DUPLICATE_WEIGHT = 0.05  # still enough to show a graph that suppresses nothing

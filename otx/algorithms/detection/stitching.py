@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from otx.runtime import masks
-from otx.runtime.iou import box_areas, boxes_of, clipped, touching
+from otx.runtime.geometry import masks
+from otx.runtime.geometry.iou import box_areas, boxes_of, clipped, touching
+from otx.runtime.geometry.rectangles import bounds, corners_of, enclosing_rectangle, part_within
 from otx.runtime.items import Annotations, Array
-from otx.runtime.rectangles import bounds, corners_of, enclosing_rectangle, part_within
 
 _EDGE_MARGIN = 0.01  # of a tile's side: a box that ends this near to the edge was cut by it
 _SAME_OBJECT = 0.5

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from otx.runtime.iou import box_iou, nms
+from otx.runtime.geometry.iou import box_iou, nms
 from otx.runtime.items import Annotations, Array, Prediction
 
 AUTO, ALWAYS, NEVER = "Auto", "Always", "Never"

@@ -7,8 +7,8 @@ from typing import Any
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
-from otx.algorithms.pretrained import WEIGHTS_FILE
-from otx.algorithms.transformers_library import checkpoint_file, harmless, library, quiet, read_json
+from otx.algorithms.common.pretrained import WEIGHTS_FILE
+from otx.algorithms.common.transformers_library import checkpoint_file, harmless, library, quiet, read_json
 from otx.api.errors import InputError
 
 _FROM_SCRATCH = (

@@ -8,9 +8,9 @@ from itertools import groupby
 import cv2
 import numpy as np
 
-from otx.runtime.images import resized
+from otx.runtime.geometry.tiling import SaliencyCanvas
 from otx.runtime.items import Array, Arrays, Prediction
-from otx.runtime.tiling import SaliencyCanvas
+from otx.runtime.media.images import resized
 
 BAND_BYTES = 1 << 27
 _LONGEST_SALIENCY_SIDE = 256

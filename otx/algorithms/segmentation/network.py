@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.parameters import ModelParameters
 
 _DETAIL_STRIDES = (4, 8)

@@ -16,13 +16,13 @@ from otx.algorithms.segmentation.pseudo_labels import PixelLabeller
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.images import resized
-from otx.runtime.input_sizes import choose_input_size
+from otx.runtime.geometry.input_sizes import choose_input_size
+from otx.runtime.geometry.tiling import tile_windows
 from otx.runtime.items import IGNORED, Array, Arrays, Item, Prediction
+from otx.runtime.media.images import resized
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 from otx.runtime.pseudo_labels import PseudoLabeller
 from otx.runtime.threads import chunks
-from otx.runtime.tiling import tile_windows
 
 BACKGROUND = "background"
 _VIEWS_AT_ONCE = 4

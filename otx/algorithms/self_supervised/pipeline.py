@@ -8,9 +8,9 @@ from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.runtime.evaluator import Evaluator
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.images import resized
-from otx.runtime.input_sizes import choose_input_size
+from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.items import Item, Prediction
+from otx.runtime.media.images import resized
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 
 NO_LABELS = "A self-supervised backbone has no labels to be scored on. Train a task from it with --load-weights."

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from otx.algorithms.augment import whole_image
-from otx.algorithms.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.task import OTXTask
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH

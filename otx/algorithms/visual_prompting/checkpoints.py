@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from otx.algorithms.pretrained import WEIGHTS_FILE
-from otx.algorithms.transformers_library import checkpoint_file, harmless, library, quiet, read_json
+from otx.algorithms.common.pretrained import WEIGHTS_FILE
+from otx.algorithms.common.transformers_library import checkpoint_file, harmless, library, quiet, read_json
 from otx.api.errors import InputError
 
 _SECTIONS = ("vision_config", "prompt_encoder_config", "mask_decoder_config")

@@ -9,9 +9,9 @@ from otx.algorithms.detection.instance_pipeline import InstancePipeline
 from otx.algorithms.detection.metrics import matches, reviewable
 from otx.algorithms.detection.planning import counted
 from otx.api.errors import InputError
-from otx.runtime import masks
 from otx.runtime.evaluator import Evaluator
-from otx.runtime.iou import mask_iou
+from otx.runtime.geometry import masks
+from otx.runtime.geometry.iou import mask_iou
 from otx.runtime.items import Annotations, Item, Prediction
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from otx.algorithms.visual_prompting.checkpoints import build_sam, checkpoint_co
 from otx.algorithms.visual_prompting.network import Decoder, DecoderGraph, Encoder, EncoderGraph
 from otx.algorithms.visual_prompting.pipeline import DECODER, ENCODER, FINDER, MASK_STRIDE, true_objects
 from otx.algorithms.visual_prompting.references import FinderGraph, References
-from otx.runtime import masks
-from otx.runtime.iou import box_areas, boxes_of, clipped
+from otx.runtime.geometry import masks
+from otx.runtime.geometry.iou import box_areas, boxes_of, clipped
+from otx.runtime.geometry.rectangles import bounds, box_corners
 from otx.runtime.items import Array, Item, Prompt
-from otx.runtime.rectangles import bounds, box_corners
 from otx.training.learner import Batch, Blueprint, Example, Learner, Stream, with_rows_by_label
 from otx.training.ranks import Ranks
 

@@ -12,13 +12,13 @@ from otx.algorithms.detection.error_analysis import ObjectReviewer
 from otx.algorithms.visual_prompting.metrics import PromptingEvaluator, true_objects
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
-from otx.runtime import masks
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.input_sizes import AUTOMATIC
+from otx.runtime.geometry import masks
+from otx.runtime.geometry.input_sizes import AUTOMATIC
+from otx.runtime.geometry.tiling import View
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction, Prompt, Rle
 from otx.runtime.pipeline import Graphs, Pipeline
 from otx.runtime.prompts import box_prompt
-from otx.runtime.tiling import View
 
 # The names under which OTX 1.6 stores these graphs.
 ENCODER, DECODER, FINDER = (f"visual_prompting_{name}" for name in ("image_encoder", "decoder", "prompt_getter"))

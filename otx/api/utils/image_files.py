@@ -160,7 +160,7 @@ def as_rgb(image: Array | Image.Image) -> Array:
 
 
 def for_display(pixels: Array) -> Array:
-    """Deep pixels stretched over their own range, from 0 to 255. A model needs `otx.runtime.intensity`."""
+    """Deep pixels stretched over their own range, from 0 to 255. A model needs `otx.runtime.media.intensity`."""
     if pixels.dtype == np.uint8:
         return pixels
     low, high = map(float, _finite_range(pixels))

@@ -9,8 +9,8 @@ from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.metadata import video_metadata
 from otx.api.errors import InputError
 from otx.data.entities.media import source_of
-from otx.runtime.clips import Clip, FrameSequence
 from otx.runtime.items import Item
+from otx.runtime.media.clips import Clip, FrameSequence
 
 
 def clip_items(

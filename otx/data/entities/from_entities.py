@@ -18,14 +18,14 @@ from otx.api.entities.shapes.polygon import Polygon
 from otx.api.entities.shapes.shape import Shape as ShapeEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, nearest_hint
+from otx.data.checks.objects import box_outline, checked_objects, ellipse_outline
 from otx.data.entities.frames import clip_items
 from otx.data.entities.mask_polygons import IgnoredRegion, MaskPolygon
 from otx.data.entities.media import CroppedSource, source_of
 from otx.data.index_maps import PaintedMap, classes_present
 from otx.data.labels import Hierarchy
-from otx.data.objects import box_outline, checked_objects, ellipse_outline
 from otx.data.records import CLIP_KINDS, OBJECT_KINDS, Kind, Shape, annotation_kind, kind_of
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Rle
 
 logger = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.problems import Problem
 from otx.data.entities.to_entities import entity_from_item
 from otx.data.labels import label_names
-from otx.data.problems import Problem
 from otx.runtime.items import Annotations, Item, Prediction
 from otx.runtime.seen_images import SeenImages
 

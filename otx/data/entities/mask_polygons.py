@@ -8,8 +8,8 @@ import numpy as np
 from otx.api.entities.label import LabelEntity
 from otx.api.entities.shapes.polygon import Point, Polygon
 from otx.api.entities.shapes.shape import Move
-from otx.data.objects import box_outline
-from otx.runtime import masks
+from otx.data.checks.objects import box_outline
+from otx.runtime.geometry import masks
 from otx.runtime.items import Array, Rle
 
 _INSET = 0.001  # keeps a point inside its pixel

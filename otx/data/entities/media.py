@@ -7,8 +7,8 @@ from otx.api.entities.image import Image
 from otx.api.entities.media import IMedia2DEntity
 from otx.api.utils.image_files import as_rgb, read_header
 from otx.data.cache import CachedSource
-from otx.runtime.images import FileSource
 from otx.runtime.items import Array, Item, Source
+from otx.runtime.media.images import FileSource
 
 
 class SourceImage(Image):

@@ -9,9 +9,9 @@ from otx.api.entities.label import LabelEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import OTXError
 from otx.api.utils.label_positions import label_positions
+from otx.data.checks.objects import rotated_box
 from otx.data.entities.from_entities import RoiView
 from otx.data.index_maps import PaintedMap
-from otx.data.objects import rotated_box
 from otx.data.records import WHOLE_IMAGE_KINDS, Kind, annotation_kind
 from otx.runtime.items import Annotations, Prediction
 

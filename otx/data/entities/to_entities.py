@@ -19,14 +19,14 @@ from otx.api.entities.shapes.shape import Shape
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_type import TaskType
 from otx.api.entities.tensor import TensorEntity
+from otx.data.checks.objects import box_outline
 from otx.data.entities.mask_polygons import IgnoredRegion, MaskPolygon
 from otx.data.entities.media import SourceImage
 from otx.data.index_maps import regions
-from otx.data.objects import box_outline
 from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
-from otx.runtime import masks
-from otx.runtime.clips import Clip
+from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Prediction
+from otx.runtime.media.clips import Clip
 
 if TYPE_CHECKING:
     from otx.api.entities.model import ModelEntity

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
+from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import csv_delimiter, label_name, mentions, read_lines, read_text
 from otx.data.files import files_in, files_under, folded, folders_in, subfolder, subset_in
-from otx.data.problems import Findings, Malformed
 from otx.data.records import Contents, Format, Kind, Part, Sample, Shape
 from otx.data.videos import frame_files, opened
-from otx.runtime.clips import Clip, VideoSource
 from otx.runtime.inputs import VIDEO_SUFFIXES
-from otx.runtime.video import Video
+from otx.runtime.media.clips import Clip, VideoSource
+from otx.runtime.media.video import Video
 
 logger = logging.getLogger(__name__)
 

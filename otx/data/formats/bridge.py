@@ -14,13 +14,13 @@ import cv2
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.mask_pairs import alike_groups, are_flat, is_named_as_mask
+from otx.data.checks.objects import box_shape, joined
+from otx.data.checks.problems import Findings, Malformed, cause_of
 from otx.data.datumaro_calls import datumaro_warnings
 from otx.data.documents import is_set, label_name, mentions, other_fields, peek, read_lines
 from otx.data.files import child, files_in, files_under, subset_in
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, role_of, stored_values
-from otx.data.mask_pairs import alike_groups, are_flat, is_named_as_mask
-from otx.data.objects import box_shape, joined
-from otx.data.problems import Findings, Malformed, cause_of
 from otx.data.records import (
     IGNORE_LABEL,
     OBJECT_KINDS,
@@ -35,8 +35,8 @@ from otx.data.records import (
     annotation_kind,
 )
 from otx.data.store import store_folder
-from otx.runtime import masks
 from otx.runtime.files import write_bytes
+from otx.runtime.geometry import masks
 
 _CROWD_FLAGS = ("is_crowd", "is_group_of", "difficult", "ignored", "invalid")
 _OTHER_LAYERS = re.compile("annot|instance|semantic|semseg|panoptic|_parts_|depth|gtleft", re.IGNORECASE)

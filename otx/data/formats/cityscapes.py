@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.mask_pairs import sampled
+from otx.data.checks.problems import Findings
 from otx.data.files import files_under, folded, subfolder, subset_named, subset_pairs
 from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
 from otx.data.index_maps import IGNORED_NAME, stored_values
-from otx.data.mask_pairs import sampled
-from otx.data.problems import Findings
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 
 _CLASSES = (
     "unlabeled,ego vehicle,rectification border,out of roi,static,dynamic,ground,road,sidewalk,parking,rail track,"

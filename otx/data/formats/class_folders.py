@@ -7,6 +7,8 @@ from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
+from otx.data.checks.mask_pairs import masks_among
+from otx.data.checks.problems import Findings
 from otx.data.documents import label_name
 from otx.data.files import (
     IMAGE_FOLDERS,
@@ -21,12 +23,10 @@ from otx.data.files import (
     subset_in,
     subset_named,
 )
-from otx.data.mask_pairs import masks_among
-from otx.data.problems import Findings
 from otx.data.records import Contents, Format, Kind, Part, Sample
 from otx.data.videos import opened
-from otx.runtime.clips import Clip
 from otx.runtime.inputs import VIDEO_SUFFIXES
+from otx.runtime.media.clips import Clip
 
 _NO_CLASS = re.compile(rf"extra|data|predict(ions?)?|inference|{OTHER_SUBSETS.pattern}", re.IGNORECASE)
 

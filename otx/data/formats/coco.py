@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.objects import box_shape
+from otx.data.checks.problems import MALFORMED, Findings, Malformed
 from otx.data.documents import (
     check_one_subset,
     is_set,
@@ -22,10 +24,8 @@ from otx.data.documents import (
 )
 from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, subfolder, subset_in, subset_named
 from otx.data.index_maps import IGNORED_NAME, stored_values
-from otx.data.objects import box_shape
-from otx.data.problems import MALFORMED, Findings, Malformed
 from otx.data.records import SHAPE_KINDS, TASK_KINDS, UNNAMED_CLASS, Contents, Format, Kind, Legend, Part, Sample, Shape
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.items import Rle
 
 # The file prefixes to look for, in order of preference. "" stands for any other name.

@@ -11,12 +11,12 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import MAX_PIXELS
+from otx.data.checks.objects import box_shape, ellipse_outline, joined, turned
+from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import label_name, matching, other_fields, read_xml, stated_size
 from otx.data.files import ImageFinder, files_in, subfolder, subset_in
-from otx.data.objects import box_shape, ellipse_outline, joined, turned
-from otx.data.problems import Findings, Malformed
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:

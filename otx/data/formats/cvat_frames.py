@@ -8,13 +8,13 @@ from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
+from otx.data.checks.problems import Findings
 from otx.data.documents import mentions
 from otx.data.files import IMAGE_FOLDERS, child, folders_in, subfolder, subset_named
 from otx.data.formats import cvat
-from otx.data.problems import Findings
 from otx.data.records import CLIP_KINDS, Contents, Format, Kind, Part, Sample
 from otx.data.videos import EMPTY_FRAME, frame_files, opened
-from otx.runtime.clips import Clip, VideoSource
+from otx.runtime.media.clips import Clip, VideoSource
 
 _FILE = "annotations.xml"
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.objects import box_outline, box_shape, ellipse_outline, turned
+from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import is_set, label_name, matching, other_fields, read_json, stated_size
 from otx.data.files import ImageFinder, files_in, subfolder, subset_in
 from otx.data.formats.coco import checked_rle
-from otx.data.objects import box_outline, box_shape, ellipse_outline, turned
-from otx.data.problems import Findings, Malformed
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 
 _FIELDS = {"is_crowd", "difficult", "rotation"}

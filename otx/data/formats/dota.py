@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import label_name, mentions, read_lines, row_fields
 from otx.data.files import IMAGE_FOLDERS, described_samples, files_under, paired, subfolder, subset_pairs
-from otx.data.problems import Findings, Malformed
 from otx.data.records import OBJECT_KINDS, Contents, Format, Kind, Part, Sample, Shape
 
 _ROW = r"(?m)^\s*(?:[-+\d.e]+[\s,;|]+){8}\S"

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from otx.data.checks.problems import Malformed
 from otx.data.documents import mentions, read_json, read_lines
 from otx.data.files import child, files_in
-from otx.data.problems import Malformed
 
 Record = dict[str, Any]
 

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
+from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import check_one_subset, label_name, mentions, read_json, read_table
 from otx.data.files import files_in, files_under, folded, subfolder, subset_in, subset_named
-from otx.data.problems import Findings, Malformed
 from otx.data.records import Contents, Format, Kind, Part, Sample
 from otx.data.videos import opened
-from otx.runtime.clips import Clip
 from otx.runtime.inputs import VIDEO_SUFFIXES
-from otx.runtime.video import Video
+from otx.runtime.media.clips import Clip
+from otx.runtime.media.video import Video
 
 _SLACK_SECONDS = 0.5  # how much longer than its stretch a video that was cut to it may be
 _CUT_SUFFIX = r"_\d{6}_\d{6}$"  # the usual downloaders append the stretch's seconds to the id

@@ -14,6 +14,8 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data import files
+from otx.data.checks.objects import box_shape, ellipse_outline, joined
+from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import (
     first_mentions,
     is_set,
@@ -27,10 +29,8 @@ from otx.data.documents import (
 )
 from otx.data.files import IMAGE_FOLDERS, files_in, files_under, subfolder
 from otx.data.index_maps import stored_values
-from otx.data.objects import box_shape, ellipse_outline, joined
-from otx.data.problems import Findings, Malformed
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 
 _SUFFIXES = {".json", ".xml"}
 _MARK = r'"shapes"\s*:|<imagesize>|<pt>|<segm>'

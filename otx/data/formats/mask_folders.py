@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.mask_pairs import masks_among, pair_masks
+from otx.data.checks.problems import Findings
 from otx.data.documents import label_name, mentions, read_json, read_lines, read_table
 from otx.data.files import (
     IMAGE_FOLDERS,
@@ -20,10 +22,8 @@ from otx.data.files import (
     subset_pairs,
 )
 from otx.data.index_maps import BACKGROUND_NAME, class_names, packed, role_of, stored_values
-from otx.data.mask_pairs import masks_among, pair_masks
-from otx.data.problems import Findings
 from otx.data.records import UNNAMED_CLASS, Contents, Format, Kind, Legend, Part, Sample, Shape
-from otx.runtime.masks import encode
+from otx.runtime.geometry.masks import encode
 
 _LEGEND_FILES = (
     "dataset_meta.json",

@@ -7,6 +7,9 @@ from itertools import groupby
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.mask_pairs import Pairing, are_photos, is_named_as_mask, masks_among, pair_masks, sampled, texture
+from otx.data.checks.problems import Findings
+from otx.data.checks.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 from otx.data.files import (
     files_in,
     files_under,
@@ -19,10 +22,7 @@ from otx.data.files import (
     subset_named,
 )
 from otx.data.formats.class_folders import is_unlabelled
-from otx.data.mask_pairs import Pairing, are_photos, is_named_as_mask, masks_among, pair_masks, sampled, texture
-from otx.data.problems import Findings
 from otx.data.records import ANOMALOUS, NORMAL, Contents, Format, Kind, Part, Sample
-from otx.data.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 
 _MASKS = re.compile(r"(.*[ _-])?(masks?|gt|ground[ _-]?truth)|annotations|labels", re.IGNORECASE)
 _DEEPEST = 2  # VisA has Data/Images/Normal

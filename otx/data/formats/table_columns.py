@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from otx.data.checks.problems import Malformed
 from otx.data.documents import key_of, parse_table, read_lines
 from otx.data.files import OTHER_SUBSETS, subset_named
 from otx.data.formats.json_tables import STUDIO_COLUMN, flatten, read_records
-from otx.data.problems import Malformed
 from otx.runtime.inputs import IMAGE_SUFFIXES
 
 Row = list[str]

@@ -9,6 +9,8 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.problems import MALFORMED, Findings, Malformed
+from otx.data.checks.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 from otx.data.documents import check_one_subset, is_set, key_of, label_name, mentions, row_fields, stated_size
 from otx.data.files import (
     IMAGE_FOLDERS,
@@ -27,9 +29,7 @@ from otx.data.files import (
 from otx.data.formats import datumaro
 from otx.data.formats.json_tables import STUDIO_COLUMN, find_create_ml, find_exports
 from otx.data.formats.table_columns import MARKS, Columns, Row, assign_subsets, find_columns, read_rows, stated_subset
-from otx.data.problems import MALFORMED, Findings, Malformed
 from otx.data.records import ANOMALOUS, NORMAL, OBJECT_KINDS, UNNAMED_CLASS, Contents, Format, Kind, Part, Sample, Shape
-from otx.data.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 
 logger = logging.getLogger(__name__)
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data import files
+from otx.data.checks.objects import box_outline, box_shape, turned
+from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import (
     first_mentions,
     is_set,
@@ -25,10 +27,8 @@ from otx.data.documents import (
 from otx.data.files import IMAGE_FOLDERS, files_in, files_under, folded, subfolder, subset_named
 from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskReading, scan_mask, stored_values
-from otx.data.objects import box_outline, box_shape, turned
-from otx.data.problems import Findings, Malformed
 from otx.data.records import SHAPE_KINDS, TASK_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.inputs import IMAGE_SUFFIXES
 
 _MARK = r"<annotation[\s>]"

@@ -11,6 +11,7 @@ import yaml
 
 from otx.api.entities.task_type import TaskType
 from otx.data import files
+from otx.data.checks.problems import MALFORMED, Findings, Malformed
 from otx.data.documents import (
     first_mentions,
     label_name,
@@ -22,7 +23,6 @@ from otx.data.documents import (
     row_fields,
 )
 from otx.data.files import IMAGE_FOLDERS, ImageFinder, child, files_in, files_under, subfolder, subset_named
-from otx.data.problems import MALFORMED, Findings, Malformed
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 
 _ROW = r"(?m)^[\s\"]*\d+(?:\.0*)?(?:[ \t\xa0,;|\"]+[-+\d.e]+){4}"

@@ -10,11 +10,11 @@ import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError, choices_hint
-from otx.data.frame_sequences import path_of
+from otx.data.checks.verdicts import stated_verdict
 from otx.data.index_maps import BACKGROUND_NAME
 from otx.data.labels import defect_labels, label_names
 from otx.data.records import ANOMALOUS, SHAPE_KINDS, Kind
-from otx.data.verdicts import stated_verdict
+from otx.data.splitting.frame_sequences import path_of
 from otx.data.writers import through_datumaro
 from otx.data.writers.images import check_file_names, image_file, unique_stems
 from otx.data.writers.labelling_tools import WRITERS, Record, class_masks, image_folder

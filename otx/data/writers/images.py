@@ -11,10 +11,10 @@ import numpy as np
 from otx.api.errors import InputError
 from otx.api.utils.image_files import read_header
 from otx.data.cache import CachedSource
-from otx.data.frame_sequences import path_of
-from otx.runtime.clips import Clip
-from otx.runtime.images import FileSource
+from otx.data.splitting.frame_sequences import path_of
 from otx.runtime.items import Item
+from otx.runtime.media.clips import Clip
+from otx.runtime.media.images import FileSource
 
 _COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 

@@ -16,8 +16,8 @@ import numpy as np
 import yaml
 
 from otx.api.errors import InputError
-from otx.data.objects import box_outline
-from otx.runtime import masks
+from otx.data.checks.objects import box_outline
+from otx.runtime.geometry import masks
 from otx.runtime.items import Array
 
 Record = dict[str, Any]  # an item of predictions.json

@@ -9,14 +9,14 @@ import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
+from otx.data.checks.objects import box_outline
 from otx.data.datumaro_calls import datumaro_warnings
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME
 from otx.data.labels import label_names
-from otx.data.objects import box_outline
 from otx.data.records import Kind
 from otx.data.writers.images import check_file_names, image_file, unique_stems
 from otx.data.writers.labelling_tools import upright_box
-from otx.runtime import masks
+from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Item, Rle
 
 _OWN_FORMATS = ("datumaro", "datumaro_binary")

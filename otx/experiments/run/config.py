@@ -15,9 +15,9 @@ from otx.api.parameters import checked_values, declared, flatten, values_of, wit
 from otx.api.templates import installed_templates
 from otx.api.utils.secrets import redacted
 from otx.api.utils.settings_files import read_settings
-from otx.experiments.cluster.settings import SECTIONS
 from otx.experiments.run import option_types as types
 from otx.experiments.run.hooks import Hook, hook_name
+from otx.experiments.run.job_settings import SECTIONS
 from otx.experiments.settings import FORMAT_VERSION, absolute_paths, parameter_values, without_version
 
 CONFIG_FILES = ("config.yaml", "config.json")

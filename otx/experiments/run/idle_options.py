@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from otx.algorithms.adapted_backbones import is_self_supervised
+from otx.algorithms.common.adapted_backbones import is_self_supervised
 from otx.algorithms.task import OTXTask
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError

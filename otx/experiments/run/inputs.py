@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from otx.algorithms import adapted_backbones
+from otx.algorithms.common import adapted_backbones
 from otx.algorithms.model_files import FileModel
 from otx.algorithms.parameters import INCREMENTAL, SELF_SUPERVISED, SEMI_SUPERVISED
 from otx.api.entities.model_template import ModelTemplate
@@ -18,13 +18,13 @@ from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.templates import default_template, find_template, installed_template, installed_templates, parse_task_type
 from otx.api.utils.secrets import redacted
 from otx.data.adapter import DatasetAdapter
-from otx.data.feedback import split_feedback
 from otx.data.incremental import EarlierLabels
 from otx.data.labelled import LabelledData
 from otx.data.loading import detect_task, has_test_subset, read_training_data
-from otx.data.seen_v1 import seen_in_training_data
-from otx.data.splits import SplitOptions, split_data
-from otx.data.splits_v1 import split_data_v1
+from otx.data.splitting.feedback import split_feedback
+from otx.data.splitting.seen_v1 import seen_in_training_data
+from otx.data.splitting.splits import SplitOptions, split_data
+from otx.data.splitting.splits_v1 import split_data_v1
 from otx.data.unlabeled import load_unlabeled, without_held_out
 from otx.experiments.models import StoredFiles, model_file
 from otx.experiments.outputs import Paths

@@ -18,7 +18,7 @@ import otx
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import HIDDEN, is_secret_name, redacted
 from otx.api.utils.versions import check_version
-from otx.experiments.cluster.submission import origin_of_this_job
+from otx.experiments.run.submission import origin_of_this_job
 from otx.runtime.files import write_json
 
 if TYPE_CHECKING:

@@ -26,12 +26,12 @@ from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabelled
 from otx.experiments.models import MODEL_LIST, model_file, with_list
 from otx.experiments.outputs import Run
-from otx.experiments.reports.results import PICTURE_SECONDS, Results
-from otx.experiments.reports.training import report_training
 from otx.experiments.run.config import CONFIG_FILES, TrainConfig
 from otx.experiments.run.files import METRICS_FILE, MODELS_FOLDER, SUMMARY_FILE, RunOutput
 from otx.experiments.tasks import call, scores_in
 from otx.experiments.tuning.stages import FOLDS_FILE, SEARCH_FILE, read_stage
+from otx.reports.results import PICTURE_SECONDS, Results
+from otx.reports.training import report_training
 from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Item
 from otx.training.devices import Devices

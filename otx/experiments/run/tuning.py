@@ -8,7 +8,7 @@ from pathlib import Path
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
-from otx.data.splits import SplitOptions
+from otx.data.splitting.splits import SplitOptions
 from otx.experiments.run.directory import RunDirectory
 from otx.experiments.tuning.cross_validation import Fold, folds_of, run_folds
 from otx.experiments.tuning.pool import Executor, LocalExecutor

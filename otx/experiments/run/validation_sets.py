@@ -5,7 +5,7 @@ from dataclasses import replace
 from otx.api.errors import InputError, choices_hint
 from otx.data.labelled import LabelledData
 from otx.data.loading import load_validation_data
-from otx.data.splits import apart
+from otx.data.splitting.splits import apart
 from otx.experiments.run.config import TrainConfig
 from otx.runtime.items import Item
 from otx.runtime.seen_images import SeenImages

@@ -14,11 +14,11 @@ from otx.algorithms.preparing import CHECKPOINT_FILE
 from otx.algorithms.training_data import TrainingData
 from otx.api.errors import InputError, OTXError
 from otx.data.entities.item_dataset import Row
-from otx.data.folds import stratified_folds
-from otx.data.groups import image_groups
 from otx.data.labels import defect_labels
-from otx.data.splits import SplitOptions, split_items
-from otx.data.splits_v1 import groups_v1, split_groups_v1
+from otx.data.splitting.folds import stratified_folds
+from otx.data.splitting.groups import image_groups
+from otx.data.splitting.splits import SplitOptions, split_items
+from otx.data.splitting.splits_v1 import groups_v1, split_groups_v1
 from otx.data.unlabeled import without_held_out
 from otx.experiments.scoring import score
 from otx.experiments.tasks import TaskPredictor

@@ -10,7 +10,7 @@ from typing import Any
 from otx.algorithms.training_options import TrainOptions
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.task_environment import TaskEnvironment
-from otx.data.splits import SplitOptions
+from otx.data.splitting.splits import SplitOptions
 from otx.experiments.outputs import PathLike
 from otx.experiments.run.resume import data_fingerprint
 from otx.experiments.tuning.cross_validation import folds_of, run_folds

@@ -14,7 +14,7 @@ from otx.api.utils.values import as_option, as_type, check_range
 from otx.experiments.settings import read_versioned
 from otx.experiments.tuning.stages import SEARCH_FILE, read_stage
 from otx.experiments.tuning.training import Training
-from otx.runtime.input_sizes import AUTOMATIC
+from otx.runtime.geometry.input_sizes import AUTOMATIC
 from otx.training.job import Job
 
 logger = logging.getLogger(__name__)

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import redacted
+from otx.runtime.drawing.visualizer import Visualizer, frames_of
+from otx.runtime.engines.packaged import MODEL_FOLDER, load_unpacked
 from otx.runtime.feed import Feed
 from otx.runtime.machine import tune_process
+from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
 from otx.runtime.model import Model
 from otx.runtime.output import Output
-from otx.runtime.packaged import MODEL_FOLDER, load_unpacked
 from otx.runtime.results import PREDICTIONS_FILE, InputRunner
-from otx.runtime.showing import Visualizer, frames_of
-from otx.runtime.streams import RECONNECT_SECONDS, open_input
 
 HERE = Path(__file__).resolve().parent
 

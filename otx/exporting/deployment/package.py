@@ -19,11 +19,11 @@ from otx.api.templates import shipped_folder
 from otx.exporting.deployment.documents import cpp_readme, model_card, readme
 from otx.exporting.deployment.sources import code_for, is_plugin, modules_loaded_by, requirements
 from otx.exporting.packing import Files, pack_openvino, portable
-from otx.runtime.exported import OpenVINOModel
-from otx.runtime.graphs import openvino_names
+from otx.runtime.engines.exported import OpenVINOModel
+from otx.runtime.engines.graphs import openvino_names
+from otx.runtime.engines.packaged import MODEL_FOLDER
 from otx.runtime.model import Model
 from otx.runtime.model_metadata import ModelSpec
-from otx.runtime.packaged import MODEL_FOLDER
 from otx.runtime.pipeline import MAIN_GRAPH
 
 logger = logging.getLogger(__name__)

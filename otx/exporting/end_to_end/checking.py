@@ -9,10 +9,10 @@ from otx.api.errors import OTXError
 from otx.exporting.end_to_end.base import EndToEnd, end_to_end_of
 from otx.exporting.end_to_end.joining import graph_after, graph_before, openvino_of
 from otx.exporting.packing import Files
-from otx.runtime.end_to_end import IMAGE, NETWORK_PORT
+from otx.runtime.engines.end_to_end import IMAGE, NETWORK_PORT
+from otx.runtime.engines.exported import ExportedModel
+from otx.runtime.engines.graphs import ExportedGraph, OnnxGraph, OpenVINOGraph, onnx_name, openvino_names, read_openvino
 from otx.runtime.export_spec import example_image
-from otx.runtime.exported import ExportedModel
-from otx.runtime.graphs import ExportedGraph, OnnxGraph, OpenVINOGraph, onnx_name, openvino_names, read_openvino
 from otx.runtime.inputs import image_item
 from otx.runtime.items import Array, Arrays
 from otx.runtime.pipeline import MAIN_GRAPH

@@ -6,7 +6,7 @@ import onnx
 
 from otx.exporting.end_to_end.checking import check_end_to_end
 from otx.exporting.packing import Files, pack_onnx, pack_openvino
-from otx.runtime.exported import ExportedModel, OnnxModel, OpenVINOModel
+from otx.runtime.engines.exported import ExportedModel, OnnxModel, OpenVINOModel
 
 
 def end_to_end_files(model: ExportedModel) -> Files:

@@ -15,9 +15,9 @@ from typing import Any, Self
 import numpy as np
 
 from otx.api.errors import InputError
-from otx.runtime.clips import Clip, FrameSequence, VideoSource
-from otx.runtime.images import file_of
 from otx.runtime.items import Array, Item, Source
+from otx.runtime.media.clips import Clip, FrameSequence, VideoSource
+from otx.runtime.media.images import file_of
 from otx.training.distributed.paths import DataPaths, moved, paths_in
 from otx.training.job import Job
 

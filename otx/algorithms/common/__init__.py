@@ -1,0 +1,1 @@
+"""Backbones, and what else several families share."""

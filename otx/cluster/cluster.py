@@ -1,0 +1,202 @@
+"""What `train` does about clusters: share its run with other nodes, or submit it."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from otx.api.entities.datasets import DatasetEntity
+from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.errors import InputError
+from otx.api.plugins import add_code_directory
+from otx.api.utils.secrets import redacted
+from otx.api.utils.values import as_option
+from otx.cluster.backend import Output
+from otx.cluster.managing import JobFailed, JobRun, wait_for
+from otx.experiments.outputs import Run
+from otx.experiments.remote import is_url
+from otx.experiments.run import tuning
+from otx.experiments.run.config import TrainConfig, flag_of
+from otx.experiments.run.directory import RunDirectory
+from otx.experiments.run.job_settings import SECTIONS, SETTINGS, JobSettings
+from otx.experiments.run.submission import QUEUED, SUCCEEDED, Submission, new_id
+from otx.experiments.settings import read_versioned
+from otx.experiments.tuning.training import Training
+from otx.training.devices import Devices
+from otx.training.distributed.environment import ClusterEnvironment
+from otx.training.distributed.paths import paths_in
+from otx.training.distributed.rendezvous import SETUP, Rendezvous
+from otx.training.distributed.supervisor import run_other_node
+
+if TYPE_CHECKING:
+    from otx.experiments.tuning.pool import Executor
+
+logger = logging.getLogger(__name__)
+
+DRY_RUN = "not submitted"
+_OF_NODES = ("rdzv_endpoint", "base_rank", "world_size")
+_OF_JOBS = ("num_nodes", "max_run_duration", "wait", "dry_run", "pytest_mark")
+
+
+@dataclass(frozen=True)
+class LentRanks(Run):
+    """What `train` returns on a node other than the first, which has no files and no metrics."""
+
+    ranks: range = range(0)
+
+
+class Cluster:
+    def __init__(self, config: TrainConfig, output: Output) -> None:
+        """`config` holds the call's own options. `output` takes the lines of a job's log, or of a dry run."""
+        self._config, self._output = config, output
+        self._earlier = Submission.find(config.run_recovery_id) if config.run_recovery_id else None
+        self._backend = self._chosen_backend()
+        for name in _OF_NODES if self._backend else _OF_JOBS:
+            if getattr(config, name) is not None and getattr(config, name) is not False:
+                advice = "does not go with a submitted job: give --num-nodes" if self._backend else "needs --submit"
+                raise InputError(f"{flag_of(name)} {advice}.")
+        self._place = (
+            None
+            if self._backend
+            else ClusterEnvironment.detect(config.rdzv_endpoint, config.base_rank, config.world_size)
+        )
+        # With a port of this machine, OTX 1.6 kept two runs apart, which they are anyway.
+        if config.rdzv_endpoint and not (self._place or config.rdzv_endpoint.startswith(("localhost", "127."))):
+            raise InputError("--rdzv-endpoint has no effect without --world-size. Add that, or leave it out.")
+        self._settings = self._job_settings(self._backend) if self._backend else None
+        self._rendezvous: Rendezvous | None = None
+
+    def __enter__(self) -> Self:
+        if self._place and self._place.port and self._place.total > 1 and not self.follows:
+            self._rendezvous = Rendezvous.at(self._place)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._place and self._rendezvous:
+            # After an early error, nodes that were started together with this one may still be on their way.
+            is_early = isinstance(error, Exception) and not self._rendezvous.get(SETUP)
+            expected = self._place.total - 1 if is_early and not self._place.has_agent_store else 0
+            self._rendezvous.close(error, expected)
+
+    @property
+    def follows(self) -> bool:
+        return self._place is not None and self._place.position > 0
+
+    @property
+    def submits(self) -> bool:
+        return self._backend is not None
+
+    def follow(self) -> Run:
+        """Of its settings, a node other than the first takes only what concerns its own machine."""
+        assert self._place is not None
+        config = self._config
+        for path in filter(Path.exists, reversed(config.files)):
+            config = config.over(TrainConfig.read(path))
+        paths = paths_in({name: value for name, value in vars(config).items() if name not in ("layers", "files")})
+        for folder in filter(os.path.isdir, paths.get("extra_code_directory", ())):
+            add_code_directory(folder)
+        return LentRanks(Path(), Path(), ranks=run_other_node(self._place, config.gpus, config.processes, paths))
+
+    def devices(self, config: TrainConfig) -> Devices:
+        if self._place is None:
+            return Devices.chosen(config.gpus, config.processes, here=not self.submits)
+        devices = Devices.at(self._place, config.gpus, config.processes)
+        for name in ("enable_hpo", "cross_validation") if devices.place else ():
+            if getattr(config, name):
+                advice = "Use --submit, which makes them jobs."
+                raise InputError(f"{flag_of(name)} does not share its trainings between nodes. {advice}")
+        if not (devices.place and self._rendezvous):
+            return devices
+        self._rendezvous.stated_devices = config.gpus, config.processes
+        return replace(devices, rendezvous=self._rendezvous)
+
+    def executor(self) -> "Executor | None":
+        """What runs trials and folds as jobs, if this run is itself one."""
+        from otx.cluster.fan_out import JobStarter
+
+        return JobStarter.of_this_job()
+
+    def with_run_to_resume(self, config: TrainConfig) -> TrainConfig:
+        if self._earlier is None:
+            return config
+        if config.resume_from is not None:
+            raise InputError("Give --run-recovery-id to go on in a new job, or --resume-from, but not both.")
+        return replace(config, resume_from=self._earlier.output, submit=self._backend)
+
+    def submit(self, run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> Run:
+        """Check the run as far as this machine can, and hand it to the cluster."""
+        from otx.cluster.submitting import Draft, refuse_if_active
+
+        assert self._backend is not None
+        config, entries = run.config, _job_entries(run, environment, dataset)
+        if run.earlier and not run.is_in_place:
+            raise InputError("A submitted run goes on only in its own folder. Leave out --output.")
+        refuse_if_active(earlier := Submission.latest_in(run.home))
+        job = Submission(new_id(), self._backend, self._settings, str(run.home.absolute()), entries)
+        if earlier and run.is_in_place:
+            job.id, job.attempt = earlier.id, earlier.attempt + 1
+            job.code_source, job.pytest_mark = earlier.code_source, earlier.pytest_mark
+        job.pytest_mark = config.pytest_mark or job.pytest_mark
+        job.replaces_remote = bool(run.upload and run.upload.replaces)
+        draft = Draft(job)
+        if config.dry_run:
+            for line in draft.describe().splitlines():
+                self._output(line)
+            return JobRun.of(job, DRY_RUN)
+        backend = draft.submit(run.output, is_new=not run.is_in_place)
+        if run.workspace:
+            run.make_workspace()
+            run.workspace.mark_latest(run.home)
+        self._output(f"Submitted to {job.backend} as {job.handle}. Recovery id: {job.id}")
+        if not config.wait:
+            return JobRun.of(job, QUEUED)
+        if (result := wait_for(backend, self._output)).state != SUCCEEDED:
+            raise JobFailed(result)
+        return result
+
+    def _chosen_backend(self) -> str | None:
+        stated = self._config.submit
+        try:
+            backend = None if stated is None else as_option(SECTIONS, stated)
+        except ValueError as error:
+            raise InputError(f"--submit {error}") from None
+        return backend or (self._earlier.backend if self._earlier else None)
+
+    def _job_settings(self, backend: str) -> JobSettings:
+        earlier = self._earlier
+        settings = earlier.settings if earlier and earlier.backend == backend else SETTINGS[backend]()
+        for path in self._config.files:
+            entries = read_versioned(path)
+            if not isinstance(section := entries.get(backend) or {}, dict):
+                raise InputError(f"In {path}, {backend} must hold settings, such as 'num_nodes: 2'.")
+            if isinstance(section.get("data"), dict):
+                section["data"] = {
+                    str(path.absolute().parent / Path(key).expanduser()): uri for key, uri in section["data"].items()
+                }
+            settings = settings.updated(section, f"In {path}, {backend}.")
+        return settings.updated({name: getattr(self._config, name) for name in ("num_nodes", "max_run_duration")}, "--")
+
+
+def _job_entries(run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> dict[str, Any]:
+    """The settings with which a cluster does the run in our place."""
+    config = run.config
+    job = tuning.check(run, Training.of(environment, dataset, run.options))
+    entries = config.entries(run.template)
+    if not run.options.resume_from:  # values derived from a checkpoint, such as its input size, would count as changes
+        entries |= job.metadata.parameters
+    for name in ("post_cross_validation_hook", "deployment_hook"):
+        if getattr(config, name) and entries[name] is None:
+            raise InputError(f"A job cannot import this {name}. Name it as file.py:function.")
+    for name in ("load_weights", "remote_dir"):
+        if is_url(url := getattr(config, name)) and redacted(url) != url:
+            raise InputError(
+                f"{flag_of(name)} has a login or a query, which cannot be saved with a job. Take it out, and give the "
+                "job its credentials as docs/clusters.md says under Secrets."
+            )
+    space = tuning.space_file(run) if config.enable_hpo else None  # a job does not run in the workspace
+    return entries | {
+        "hpo_config": space and str(space),
+        "run_id": config.run_id,
+        "remote_dir": run.upload and run.upload.remote.url,
+    }

@@ -1,0 +1,89 @@
+"""The copy of the extra code directory that a job runs, so that later edits do not reach a job in the queue."""
+
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from otx.api.errors import InputError
+from otx.cluster.gitignore import ignore_filter
+
+MOST_BYTES = 300 * 2**20
+_NOT_CODE = ("__pycache__", "node_modules", "outputs")
+_MARKS = ("pyvenv.cfg", "conda-meta", "checkpoints/last.pth", "job/attempt-1")  # of an environment or a run
+
+
+def code_files(source: Path, left_out: Collection[str]) -> list[Path]:
+    """All but what git ignores, hidden files, environments, runs and the paths in `left_out`.
+
+    A link stands for what it leads to, which must itself be part of the code.
+    """
+    root = source.resolve()
+    tree = _code_tree(root, {Path(each).resolve() for each in left_out} - {root})
+    files, size = [], 0
+    for path in _files_in(tree, root, source, ()):
+        files.append(path)
+        size += path.stat().st_size
+        if size > MOST_BYTES:
+            raise InputError(
+                f"{source}: holds more than {MOST_BYTES >> 20} MiB, and would be copied with the job. Move data and "
+                "models out of the extra code directory, or list them in its .gitignore."
+            )
+    return files
+
+
+def copy_code(source: Path, files: Collection[Path], target: Path) -> None:
+    target.mkdir(parents=True)
+    for path in files:
+        (copy := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+
+
+def _code_tree(root: Path, left_out: set[Path]) -> dict[Path, list[Path]]:
+    """What each folder holds of the code. No link is followed, and git is asked once for each depth."""
+    tree: dict[Path, list[Path]] = {}
+    folders = [root]
+    with ignore_filter(root) as ignored:
+        while folders:
+            tree |= {folder: [] for folder in folders}
+            entries = [path for folder in folders for path in _listed(folder) if _is_code(path, left_out)]
+            entries = sorted(set(entries) - ignored(entries))
+            for path in entries:
+                tree[path.parent].append(path)
+            folders = [path for path in entries if path.is_dir() and not path.is_symlink()]
+    return tree
+
+
+def _listed(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError as error:
+        raise InputError(
+            f"{folder}: cannot be copied with the job ({error.strerror}). Make it readable, or list it in .gitignore."
+        ) from error
+
+
+def _is_code(path: Path, left_out: set[Path]) -> bool:
+    if path.name.startswith(".") or Path(os.path.realpath(path)) in left_out:
+        return False
+    if path.is_dir():
+        return path.name not in _NOT_CODE and not any(os.path.lexists(path / mark) for mark in _MARKS)
+    return path.is_file() or path.is_symlink()
+
+
+def _files_in(tree: dict[Path, list[Path]], folder: Path, name: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """`name` is the path by which the folder was reached, and `above` the folders on that way."""
+    for entry in tree[folder]:
+        target = Path(os.path.realpath(entry))
+        if target in (folder, *above):  # a link that leads back has nothing new
+            continue
+        if target in tree:
+            yield from _files_in(tree, target, name / entry.name, (folder, *above))
+        elif not entry.is_symlink() or (target in tree.get(target.parent, ()) and target.is_file()):
+            yield name / entry.name
+        else:
+            raise InputError(
+                f"{name / entry.name}: is a link to {target}, which is outside the extra code directory or left out "
+                "of its copy. Put a copy in the link's place, or list the link in .gitignore if the job does not "
+                "need it."
+            )

@@ -1,0 +1,180 @@
+"""`otx benchmark`: a model's size, memory and speed on this machine."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import chain, cycle, islice, takewhile
+from typing import Any
+
+import numpy as np
+import psutil
+
+from otx.algorithms.model_files import FileModel
+from otx.api.errors import InputError
+from otx.experiments.outputs import PathLike, output_folder
+from otx.experiments.tasks import TaskPredictor
+from otx.experiments.workspace import Workspace
+from otx.runtime.files import write_json
+from otx.runtime.items import Item
+from otx.runtime.machine import usable_cpus
+from otx.runtime.media.images import ArraySource, FileSource
+from otx.runtime.media.streams import file_input
+from otx.runtime.output import Output
+from otx.runtime.plain import final_record
+
+logger = logging.getLogger(__name__)
+
+BENCHMARK_FILE = "benchmark.json"
+FORMAT_VERSION = 1
+_MOST_IMAGES = 16
+_WARM_UP_CALLS, _FEWEST_CALLS = 2, 5
+_SAMPLING_SECONDS = 0.01
+
+
+def benchmark(
+    template: PathLike | None = None,
+    *,
+    load_weights: PathLike | None = None,
+    input: PathLike | None = None,
+    seconds: float = 3.0,
+    device: str | None = None,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
+    force: bool = False,
+    params: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Measure a model on this machine, from decoded pixels to final answers, and write benchmark.json.
+
+    Args:
+        template: A template's id, name or path. Default: the model's own.
+        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
+        input: An image, a folder or a video, of which the first 16 images are used. Default: generated images.
+        seconds: For how long to measure the latency, and then the throughput.
+        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
+        output: Where to write. Default: a dated folder under outputs/.
+        workspace: Default: the current folder, if it is one.
+        force: Replace this command's earlier results.
+        params: Parameters of inference, by dotted name.
+
+    Returns:
+        The content of benchmark.json.
+    """
+    if not 0 < seconds < np.inf:
+        raise InputError(f"--seconds must be above 0, not {seconds}.")
+    space = Workspace.find(workspace)
+    folder = output_folder(output, space, "benchmark")
+    with Output(folder, "benchmark", force, [BENCHMARK_FILE]) as results:
+        figures = _measure(lambda: TaskPredictor.open(load_weights, template, space, params, device), input, seconds)
+        write_json(results.path(BENCHMARK_FILE), figures)
+    logger.info("Wrote %s.", folder / BENCHMARK_FILE)
+    return figures
+
+
+def _measure(load: Callable[[], TaskPredictor], input: PathLike | None, seconds: float) -> dict[str, Any]:
+    with _watching_memory() as memory:
+        began = time.perf_counter()
+        predictor = load()
+        load_seconds = time.perf_counter() - began
+        items = _items(predictor, input)
+        load_seconds += _seconds_for(predictor, items[0])  # the first answer compiles the model
+        latencies = 1000 * np.array(_latencies(predictor, items, seconds))
+    # Throughput compiles a second copy, which a device that answers one frame at a time never holds.
+    images_per_second = _throughput(predictor, items, seconds)
+
+    return {
+        "format_version": FORMAT_VERSION,
+        "latency_ms": float(np.median(latencies)),
+        "latency_p95_ms": float(np.percentile(latencies, 95)),
+        "images_per_second": images_per_second,
+        "size_bytes": _size_bytes(predictor),
+        "load_seconds": load_seconds,
+        "peak_memory_bytes": memory[0],
+        "device": str(getattr(predictor.model, "device", "the task's own")),
+        "cpus": usable_cpus(),
+        "timed_calls": len(latencies),
+        "image_sizes": [list(size) for size in sorted({(item.width, item.height) for item in items})],
+    }
+
+
+def _items(predictor: TaskPredictor, source: PathLike | None) -> list[Item]:
+    """Decoded beforehand, since a camera's frames are too."""
+    pipeline = predictor.pipeline
+    if source is None:
+        return pipeline.export_spec().example_inputs()
+    if pipeline.needs_prompts:
+        raise InputError("A model that needs prompts is measured on generated ones. Leave out --input.")
+    items = islice(pipeline.input_reader().items(file_input(source)), _MOST_IMAGES)
+    return [
+        replace(item, source=ArraySource(item.source.read())) if isinstance(item.source, FileSource) else item
+        for item in items
+    ]
+
+
+def _seconds_for(predictor: TaskPredictor, item: Item) -> float:
+    """The work of `Model.predict`, or of a task that has no such model."""
+    model, began = predictor.model, time.perf_counter()
+    if model:
+        model.result(item, model.pipeline.predict([item], model.graphs())[0])
+    else:
+        final_record(predictor.pipeline, *next(predictor.candidates([item])))
+    return time.perf_counter() - began
+
+
+def _latencies(predictor: TaskPredictor, items: Sequence[Item], seconds: float) -> list[float]:
+    endless, times = cycle(items), list[float]()
+    for item in islice(endless, _WARM_UP_CALLS):
+        _seconds_for(predictor, item)
+    end = time.perf_counter() + seconds
+    while len(times) < _FEWEST_CALLS or time.perf_counter() < end:
+        times.append(_seconds_for(predictor, next(endless)))
+    return times
+
+
+def _throughput(predictor: TaskPredictor, items: Sequence[Item], seconds: float) -> float:
+    """With as many images at once as `otx predict` takes."""
+    runner, pipeline = predictor.model or predictor, predictor.pipeline
+
+    def rate(duration: float) -> float:
+        began, done = time.perf_counter(), 0
+        timely = takewhile(lambda _: time.perf_counter() < began + duration, cycle(items))
+        with closing(runner.candidates(chain(items[:1], timely))) as answers:
+            for answer in answers:
+                final_record(pipeline, *answer)
+                done += 1
+        return done / (time.perf_counter() - began)
+
+    rate(0)
+    return rate(seconds)
+
+
+def _size_bytes(predictor: TaskPredictor) -> int:
+    """Of an archive, that of the model in it."""
+    if size := getattr(predictor.model, "size_bytes", 0):
+        return size
+    stored = predictor.environment.model
+    assert isinstance(stored, FileModel)
+    paths = [adapter.data_source.path for adapter in stored.model_adapters.values()]
+    if predictor.model:  # another export may share the folder
+        paths = [path for path in paths if path.suffix == predictor.path.suffix]
+    return sum(path.stat().st_size for path in paths)
+
+
+@contextmanager
+def _watching_memory() -> Iterator[list[int]]:
+    """Gives a list that holds the process's largest resident size. The system's own peak may be from before."""
+    process, done = psutil.Process(), threading.Event()
+    peak = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(_SAMPLING_SECONDS):
+            peak[0] = max(peak[0], process.memory_info().rss)
+
+    (watcher := threading.Thread(target=watch, name="otx-memory")).start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()

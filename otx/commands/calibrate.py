@@ -1,0 +1,209 @@
+"""`otx calibrate`: a model's thresholds, chosen again on new images without training."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from otx.algorithms.model_files import stored_files
+from otx.algorithms.repacking import repacked, with_spec
+from otx.api.errors import InputError
+from otx.commands.evaluate import check_scorable, training_data_of
+from otx.data.labelled import LabelledData
+from otx.data.loading import load_validation_data
+from otx.data.splitting.seen_v1 import seen_in_test_data
+from otx.experiments.models import MODEL_LIST, is_torch_file, read_list
+from otx.experiments.outputs import PathLike, Paths, Run, output_folder
+from otx.experiments.scoring import score
+from otx.experiments.tasks import TaskPredictor
+from otx.experiments.workspace import DataPaths, Workspace, data_paths
+from otx.reports.results import Results
+from otx.reports.scoring import report_scores
+from otx.runtime.calibration import ENOUGH_EXAMPLES, Calibration, Goal
+from otx.runtime.files import write_bytes, write_json
+from otx.runtime.items import Item
+from otx.runtime.model import Model
+from otx.runtime.output import Output
+from otx.runtime.ranking_metrics import FALSE_ALARM_RATE
+from otx.runtime.seen_images import SeenImages, image_id
+from otx.training.events import Listener, Progress, ignore
+
+logger = logging.getLogger(__name__)
+
+CALIBRATION_FILE = "calibration.json"
+FORMAT_VERSION = 1
+
+
+def calibrate(
+    template: PathLike | None = None,
+    *,
+    load_weights: PathLike | None = None,
+    val_data_roots: Paths | None = None,
+    val_ann_files: Paths | None = None,
+    data: PathLike | None = None,
+    precision: float | None = None,
+    recall: float | None = None,
+    false_alarm_rate: float | None = None,
+    skip_unknown_classes: bool = False,
+    skip_unlabeled_images: bool = False,
+    device: str | None = None,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
+    force: bool = False,
+    params: Mapping[str, Any] | None = None,
+    progress: Listener = ignore,
+) -> Run:
+    """Choose a model's thresholds on labelled images, for the best F1 or a stated rate. The weights stay as they are.
+
+    Args:
+        template: A template's id, name or path. Default: the model's own.
+        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
+        val_data_roots: The images: a whole dataset or one subset's folder; several with commas between them.
+        val_ann_files: COCO annotations to use for them.
+        data: A data.yaml that names the data roots.
+        precision: Find as much as possible while this share of the answers is right.
+        recall: Find this share of what there is, with as few false answers as possible.
+        false_alarm_rate: Flag at most this share of the good images, or of those without a label.
+        skip_unknown_classes: Leave out the examples of classes that the model lacks, which are otherwise an error.
+        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
+        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
+        output: Where to write. Default: a dated folder under outputs/.
+        workspace: Default: the current folder, if it is one.
+        force: Replace this command's earlier results.
+        params: Other parameters of inference, by dotted name.
+        progress: Gets the events of `otx.training.events`.
+
+    Returns:
+        The model in the format that was given, with the content of calibration.json as its `metrics`.
+    """
+    goal = _goal({"Precision": precision, "Recall": recall, FALSE_ALARM_RATE: false_alarm_rate})
+    space = Workspace.find(workspace)
+    paths = data_paths({"val_data_roots": val_data_roots, "val_ann_files": val_ann_files}, data, space)
+    if not paths.keys() & {"val_data_roots", "train_data_roots"}:
+        raise InputError("There are no images to calibrate on. Give --val-data-roots, or run in a workspace.")
+    folder = output_folder(output, space, "calibrate")
+    predictor = TaskPredictor.open(load_weights, template, space, params, device)
+    check_scorable(predictor.environment)
+    with Output(folder, "calibrate", force, [CALIBRATION_FILE], [predictor.path]) as results:
+        if (model := predictor.model) is None:
+            raise _own_thresholds(predictor)
+        labelled, seen = _validation_data(paths, predictor, model, skip_unlabeled_images)
+        if not skip_unknown_classes:
+            labelled.check_known_classes("val")
+        labelled.raise_or_warn()
+        items, done = _unlearned(labelled.subsets.get("val", []), seen), count(1)
+
+        def advance(_: object) -> None:
+            progress(Progress("Calibrating", next(done), 2 * len(items)))
+
+        if (before := score(predictor, items, advance).results) is None:
+            raise _own_thresholds(predictor)
+        evaluator = model.pipeline.evaluator()
+        calibration = evaluator.calibrate(items, before.answers, goal)
+        goal, calibrated = calibration.goal, _calibrated(model, calibration)
+        answers = calibrated.scorable(items, advance)  # anew, since what `condense` keeps may depend on a threshold
+        metrics = calibrated.pipeline.evaluator().score(items, answers)
+        images = seen.extended(validated=items).to_json() if seen else None
+        metadata = replace(calibrated.spec.metadata, validation=metrics, images=images, calibrated_for=str(goal))
+        calibrated = with_spec(calibrated, replace(calibrated.spec, metadata=metadata))
+
+        weights = _write_model(results, calibrated, predictor)
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "goal": str(goal),
+            "images": len(items),
+            "thresholds": _thresholds(calibration),
+            "before": evaluator.score(items, before.answers),
+            "after": metrics,
+        }
+        write_json(results.path(CALIBRATION_FILE), summary)
+    report_scores(
+        "calibrate",
+        folder,
+        predictor.environment.model_template,
+        metrics,
+        Results(calibrated.pipeline, items, answers, metrics, lambda: calibrated),
+        weights,
+        labelled,
+        f"{len(items):,}, which chose the thresholds for {goal}",
+        paths.get("val_data_roots") or paths["train_data_roots"],
+    )
+    return Run(folder, weights, summary)
+
+
+def _goal(rates: Mapping[str, float | None]) -> Goal:
+    stated = {name: value for name, value in rates.items() if value is not None}
+    if len(stated) > 1:
+        raise InputError(
+            "A threshold can meet only one goal. Give one of --precision, --recall and --false-alarm-rate."
+        )
+    for name, value in stated.items():
+        most = 0.5 if name == FALSE_ALARM_RATE else 1
+        if not 0 < value <= most:
+            flag = f"--{name.lower().replace(' ', '-')}"
+            raise InputError(f"{flag} must be above 0 and at most {most}, where 0.01 is 1%; not {value:g}.")
+        return Goal(name, value)
+    return Goal()
+
+
+def _own_thresholds(predictor: TaskPredictor) -> InputError:
+    return InputError(
+        f"{predictor.path}: its task has its own `infer`, whose thresholds otx cannot choose. Set them with `params`."
+    )
+
+
+def _validation_data(
+    paths: DataPaths, predictor: TaskPredictor, model: Model, skip_unlabeled: bool
+) -> tuple[LabelledData, SeenImages | None]:
+    if "val_data_roots" not in paths:
+        adapter = training_data_of(predictor.environment, paths, skip_unlabeled)
+        return adapter.data, adapter.seen
+    task, schema = model.spec.template.task_type, model.spec.schema
+    roots, files, seen = paths["val_data_roots"], paths.get("val_ann_files"), model.spec.metadata.seen_images
+    data = load_validation_data(roots, task, schema, files, seen=seen or SeenImages(), skip_unlabeled=skip_unlabeled)
+    return data, None if data.has_errors else seen_in_test_data(model, data, "val")
+
+
+def _unlearned(items: Sequence[Item], seen: SeenImages | None) -> list[Item]:
+    """A model is too sure of what it learned, and its test part must choose nothing."""
+    if seen is None:
+        logger.warning("The model does not list its training images, so any that are among these count too.")
+        return list(items)
+    barred = seen.learned | seen.set_aside
+    kept = [item for item in items if image_id(item) not in barred]
+    if not kept:
+        raise InputError(
+            "The model learned these images, or set them aside for testing. Give others with --val-data-roots."
+        )
+    if len(kept) < len(items):
+        logger.warning("Left out %d images that the model learned or set aside for testing.", len(items) - len(kept))
+    return kept
+
+
+def _calibrated(model: Model, calibration: Calibration) -> Model:
+    spec = model.spec.with_parameters(calibration.params, "the calibration")
+    pipeline = replace(spec.pipeline, **calibration.fields)
+    return with_spec(model, replace(spec, metadata=spec.metadata.with_pipeline(pipeline), pipeline=pipeline))
+
+
+def _thresholds(calibration: Calibration) -> list[dict[str, Any]]:
+    if 0 < (examples := sum(choice.examples for choice in calibration.choices)) < ENOUGH_EXAMPLES:
+        logger.warning("%d examples are few to choose a threshold by, so the rates may differ on new images.", examples)
+    return [
+        choice._asdict() | {"rates": {name: rate for name, rate in choice.rates.items() if rate == rate}}
+        for choice in calibration.choices
+    ]
+
+
+def _write_model(results: Output, model: Model, predictor: TaskPredictor) -> Path:
+    """Gives the file that opens it. What a plugin's task stored beside the model goes along."""
+    source, stored = predictor.path, stored_files(predictor.environment.model)
+    files = repacked(model, source, stored)
+    if source.name in (listed := read_list(source.parent).get("files", ())):
+        files |= {name: source.with_name(name).read_bytes() for name in [*listed, MODEL_LIST] if name not in files}
+    inside = "models/" if is_torch_file(source) else ""  # as in a training run
+    for name, content in files.items():
+        write_bytes(results.path(inside + name), content)
+    return results.folder / inside / next(iter(files))

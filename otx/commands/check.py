@@ -1,0 +1,51 @@
+"""`otx check`: every fault of a dataset, in one pass."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from otx.api.templates import parse_task_type
+from otx.data.loading import check_data
+from otx.experiments.outputs import PathLike, Paths, output_folder
+from otx.experiments.settings import absolute_paths
+from otx.experiments.workspace import Workspace
+from otx.reports.dataset import report_dataset
+from otx.runtime.files import write_json
+from otx.runtime.output import Output
+
+logger = logging.getLogger(__name__)
+
+CHECK_FILE = "check.json"
+
+
+def check(
+    data: Paths,
+    *,
+    task: str | None = None,
+    skip_unlabeled_images: bool = False,
+    output: PathLike | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Report every fault of a dataset and its class counts, in check.json, and show it on a page.
+
+    Args:
+        data: A dataset's folder or archive; several with commas between them.
+        task: Such as classification or detection. Default: detected from the data.
+        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
+        output: Where to write. Default: a dated folder under outputs/.
+        force: Replace this command's earlier results.
+
+    Returns:
+        The content of check.json. Faults are listed there, and not raised.
+    """
+    space = Workspace.find(None)
+    folder = output_folder(output, space, "check")
+    results = Output(folder, "check", force, [CHECK_FILE])
+    roots = absolute_paths(data, Path(), "The data")
+    labelled = check_data(roots, None if task is None else parse_task_type(str(task)), skip_unlabeled_images)
+    report = labelled.report()
+    with results:  # only now, as the folder may lie within the data
+        write_json(results.path(CHECK_FILE), report)
+    logger.info("Wrote %s.", folder / CHECK_FILE)
+    report_dataset(folder, labelled)
+    return report

@@ -1,0 +1,261 @@
+"""`otx compare`: whether one model is better than another, on the same images."""
+
+import logging
+import os
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count, cycle, islice
+from pathlib import Path
+from typing import Any
+
+from otx.algorithms.model_files import stored_files
+from otx.api.errors import InputError
+from otx.api.utils.local_paths import without_folders
+from otx.api.utils.secrets import redacted
+from otx.commands.evaluate import check_scorable, held_out_data
+from otx.data.labelled import LabelledData
+from otx.data.labels import label_names, relabelled
+from otx.experiments.outputs import PathLike, Paths, output_folder
+from otx.experiments.run.config import TrainConfig
+from otx.experiments.scoring import Scores, score
+from otx.experiments.tasks import TaskPredictor
+from otx.experiments.workspace import Workspace, data_paths
+from otx.reports.comparison import changes, report_comparison
+from otx.reports.intervals import FEWEST_IMAGES, Interval, paired_interval
+from otx.reports.pictures import name_of
+from otx.reports.scoring import dataset_name
+from otx.runtime.files import write_json
+from otx.runtime.items import Item
+from otx.runtime.output import Output
+from otx.runtime.seen_images import SeenImages, image_id
+from otx.training.events import Listener, Progress, ignore
+
+logger = logging.getLogger(__name__)
+
+COMPARISON_FILE = "comparison.json"
+FORMAT_VERSION = 1
+_FEWEST_TURNS, _MOST_TURNS, _TIMING_SECONDS = 4, 30, 3.0
+
+Pair = tuple[Item, Item]  # one image, with its labels as each model numbers them
+
+
+def compare(
+    a: PathLike,
+    b: PathLike,
+    *,
+    test_data_roots: Paths | None = None,
+    test_ann_files: Paths | None = None,
+    data: PathLike | None = None,
+    skip_unknown_classes: bool = False,
+    skip_unlabeled_images: bool = False,
+    device: str | None = None,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
+    force: bool = False,
+    progress: Listener = ignore,
+) -> dict[str, Any]:
+    """Score two models on the images that neither learned, and say whether the difference is more than chance.
+
+    Args:
+        a: The earlier model: a .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
+        b: The model that is to be better, likewise.
+        test_data_roots: Test data: a whole dataset or one subset's folder; several with commas between them.
+        test_ann_files: COCO annotations to use for testing.
+        data: A data.yaml that names the data roots.
+        skip_unknown_classes: Leave out the examples of classes that both models lack, which are otherwise an error.
+        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
+        device: Where both models run: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
+        output: Where to write. Default: a dated folder under outputs/.
+        workspace: Default: the current folder, if it is one.
+        force: Replace this command's earlier results.
+        progress: Gets the events of `otx.training.events`.
+
+    Returns:
+        The content of comparison.json.
+    """
+    space = Workspace.find(workspace)
+    paths = data_paths({"test_data_roots": test_data_roots, "test_ann_files": test_ann_files}, data, space)
+    if not paths.keys() & {"test_data_roots", "train_data_roots"}:
+        raise InputError("There is no data to score. Give --test-data-roots, or run the command in a workspace.")
+    folder = output_folder(output, space, "compare")
+    written = Output(folder, "compare", force, [COMPARISON_FILE])
+    plain_space = space and _WithoutParameters(space.folder)
+    predictors = [TaskPredictor.open(weights, None, plain_space, None, device) for weights in (a, b)]
+    _check_comparable(*predictors)
+
+    sets = [held_out_data(paths, predictor.environment, skip_unlabeled_images) for predictor in predictors]
+    if not skip_unknown_classes:
+        sets[0][0].check_known_classes(sets[0][1], others=label_names(sets[1][0].schema))
+    problems = list(dict.fromkeys(problem for labelled, _, _ in sets for problem in labelled.problems))
+    replace(sets[0][0], problems=problems).raise_or_warn()
+    pairs, notes = _shared_images([(labelled, subset) for labelled, subset, _ in sets])
+    pairs, seen_notes = _new_to_both(pairs, dict(zip("AB", (seen for _, _, seen in sets), strict=True)))
+    notes += seen_notes
+    for note in notes:
+        logger.warning("%s", note)
+
+    items, done = [list(own) for own in zip(*pairs, strict=True)], count(1)
+    with written:
+        first, second = (
+            score(predictor, own, lambda _: progress(Progress("Scoring", next(done), 2 * len(pairs))))
+            for predictor, own in zip(predictors, items, strict=True)
+        )
+        summary: dict[str, Any] = _difference(first, second, len(pairs)) | {"images": len(pairs), "notes": notes}
+        names, latencies = [_short_name(each) for each in (a, b)], _latencies_ms(predictors, items)
+        described = map(_described, names, predictors, (first, second), latencies)
+        summary["models"] = dict(zip("ab", described, strict=True))
+        results = (first.results, second.results) if first.results and second.results else None
+        if results:
+            for key, positions in zip(("fixed", "newly_wrong"), changes(*results), strict=True):
+                summary[key] = [without_folders(name_of(items[0][position])) for position in positions]
+            fewer, more = len(summary["fixed"]), len(summary["newly_wrong"])
+            summary["verdict"] += f" B has fewer mistakes in {fewer:,} of them, and more in {more:,}."
+        write_json(written.path(COMPARISON_FILE), summary)
+    logger.info("Wrote %s.", folder / COMPARISON_FILE)
+
+    facts = {
+        key.upper(): f"{each['name']} ({each['template']}, {each['format']})" for key, each in summary["models"].items()
+    }
+    facts["Data"] = dataset_name(paths.get("test_data_roots") or paths["train_data_roots"])
+    facts["Images"] = " ".join([f"{len(pairs):,}.", *notes]) if notes else f"{len(pairs):,}"
+    report_comparison(folder, summary, facts, results)
+    return summary
+
+
+class _WithoutParameters(Workspace):
+    """Each model runs as it was saved. The workspace's threshold or tiling would hide how they differ."""
+
+    def configuration(self) -> TrainConfig:
+        return TrainConfig(extra_code_directory=super().configuration().extra_code_directory)
+
+
+def verdict(metric: str, difference: float, interval: Interval, images: int) -> str:
+    """A plain sentence on B minus A."""
+    low, high = interval
+    evidence = (
+        f"{metric} changes by {difference:+z.3f} (95% interval {low:+z.3f} to {high:+z.3f}, on {images:,} images)."
+    )
+    if images < FEWEST_IMAGES:
+        return f"There are too few images to tell. {evidence}"
+    if low > 0 or high < 0:
+        return f"B is {'better' if low > 0 else 'worse'} than A. {evidence}"
+    return f"There is no clear difference between A and B. {evidence}"
+
+
+def _check_comparable(a: TaskPredictor, b: TaskPredictor) -> None:
+    for predictor in (a, b):
+        check_scorable(predictor.environment)
+    first, second = (predictor.environment.model_template.task_type for predictor in (a, b))
+    if first is not second and not (first.is_anomaly and second.is_anomaly):
+        raise InputError(f"{a.path} is for {first}, but {b.path} is for {second}. Give two models of one task.")
+    if not first.is_anomaly and not set(a.pipeline.labels) & set(b.pipeline.labels):
+        raise InputError(f"{a.path} and {b.path} have no class in common. Give two models of the same classes.")
+
+
+def _shared_images(sets: Sequence[tuple[LabelledData, str]]) -> tuple[list[Pair], list[str]]:
+    """The images that both models can be scored on, with only the classes that both know."""
+    names, notes = [label_names(data.schema) for data, _ in sets], []
+    first, second = (data.subsets[subset] for data, subset in sets)
+    if not sets[0][0].task.is_anomaly and (unshared := set(names[0]) ^ set(names[1])):
+        notes.append(f"Only one model knows these classes, so they are not scored: {', '.join(sorted(unshared))}.")
+        first, second = _without_labels(first, names[0], unshared), _without_labels(second, names[1], unshared)
+    others = {(item.name, item.frame, item.digest): item for item in second}
+    pairs = [(item, others[key]) for item in first if (key := (item.name, item.frame, item.digest)) in others]
+    if not pairs:
+        raise InputError("The two models have no test image in common. Give some with --test-data-roots.")
+    if unpaired := len(first) + len(second) - 2 * len(pairs):
+        notes.append(f"Left out {unpaired} images that only one model can be scored on.")
+    return pairs, notes
+
+
+def _without_labels(items: Sequence[Item], names: Sequence[str], unshared: set[str]) -> list[Item]:
+    kept = [name for name in names if name not in unshared]
+    ignored = {label for label, name in enumerate(names) if name in unshared}
+    return [
+        replace(item, ignored_labels=tuple(sorted(ignored.union(item.ignored_labels))))
+        for item in relabelled(relabelled(items, names, kept), kept, names)
+    ]
+
+
+def _new_to_both(pairs: list[Pair], seen: Mapping[str, SeenImages | None]) -> tuple[list[Pair], list[str]]:
+    """Without what either model learned, nor what either was validated on if a test part is among the images."""
+    known = {name: images for name, images in seen.items() if images is not None}
+    notes = [
+        f"{name} does not list its training images, so any among these count too." for name in seen if name not in known
+    ]
+    ids = [image_id(item) for item, _ in pairs]
+    left_out = {each for each in ids if any(each in images.learned for images in known.values())}
+    if left_out.issuperset(ids):
+        raise InputError(
+            f"A or B learned each of these {len(ids)} images, so they cannot tell which is better. Give other images."
+        )
+    if left_out:
+        notes.append(f"Left out {sum(each in left_out for each in ids)} images that A or B learned.")
+    validated = {name: images.validated.intersection(ids) - left_out for name, images in known.items()}
+    either = frozenset[bytes]().union(*validated.values())
+    has_test_part = any(images.set_aside.intersection(ids) - left_out - either for images in known.values())
+    if either and has_test_part:
+        notes.append(f"Left out {len(either)} validation images, and scored the test part.")
+        left_out |= either
+    elif either:
+        counts = " and ".join(f"{len(own)} chose {name}" for name, own in validated.items() if own)
+        notes.append(f"Of these images, {counts} as validation images, which favours that model a little.")
+    return [pair for pair, each in zip(pairs, ids, strict=True) if each not in left_out], notes
+
+
+def _difference(first: Scores, second: Scores, images: int) -> dict[str, Any]:
+    (metric, a), (other_metric, b) = (next(iter(scores.metrics.items())) for scores in (first, second))
+    if metric != other_metric:
+        raise InputError(f"A is scored by {metric}, but B by {other_metric}. Give two models with one main metric.")
+    interval = paired_interval(b - a, first.weighted_score(), second.weighted_score(), images)
+    return {
+        "format_version": FORMAT_VERSION,
+        "metric": metric,
+        "a": a,
+        "b": b,
+        "interval": list(interval),
+        "verdict": verdict(metric, b - a, interval, images),
+    }
+
+
+def _described(name: str, predictor: TaskPredictor, scores: Scores, latency_ms: float) -> dict[str, Any]:
+    model, path = predictor.model, predictor.path
+    files = stored_files(predictor.environment.model)
+    by_label = scores.results.label_scores() if scores.results else {}
+    return {
+        "name": name,
+        "template": predictor.environment.model_template.model_template_id,
+        "format": f"{path.suffix} {model.spec.metadata.precision}" if model else "its task's own files",
+        "size_bytes": path.stat().st_size if path.suffix.lower() == ".zip" else sum(map(len, files.values())),
+        "latency_ms": latency_ms,
+        "metrics": scores.metrics,
+        "by_label": {f"{metric}/{label}": value for label, (metric, value) in by_label.items()},
+    }
+
+
+def _short_name(weights: PathLike) -> str:
+    """As typed, but an absolute path keeps only what tells one run from another."""
+    typed = redacted(os.fspath(weights))
+    if without_folders(typed) == typed:
+        return typed
+    path = Path(typed)
+    return "/".join(path.parts[-3 if path.parent.name == "models" else -2 if path.is_file() else -1 :])
+
+
+def _latencies_ms(predictors: Sequence[TaskPredictor], items: Sequence[Sequence[Item]]) -> list[float]:
+    """The median time from a file to its answer. The models take turns, so that a busy machine slows both alike."""
+    times: list[list[float]] = [[] for _ in predictors]
+    end = time.perf_counter() + _TIMING_SECONDS
+    for turn, pair in enumerate(islice(cycle(zip(*items, strict=True)), _MOST_TURNS), 1):
+        for predictor, item, own in zip(predictors, pair, times, strict=True):
+            model, began = predictor.model, time.perf_counter()
+            if model:
+                model.pipeline.predict([item], model.graphs())  # tuned for one image, where `infer` is for many
+            else:
+                list(predictor.candidates([item]))
+            own.append(time.perf_counter() - began)
+        if turn >= _FEWEST_TURNS and time.perf_counter() > end:
+            break
+    return [1000 * statistics.median(own[1:]) for own in times]  # the first call compiles

@@ -1,0 +1,57 @@
+"""`otx deploy`: a model with the code that runs it, as one archive."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from otx.algorithms.model_files import FileModel
+from otx.api.entities.model import ModelEntity
+from otx.api.errors import OTXError
+from otx.commands.export import export_model
+from otx.experiments.outputs import PathLike, Run, output_folder
+from otx.experiments.tasks import call, create_task, open_environment
+from otx.experiments.workspace import Workspace
+from otx.exporting.deployment.package import ARCHIVE
+from otx.exporting.options import ExportOptions
+from otx.runtime.files import write_bytes
+from otx.runtime.output import Output
+
+logger = logging.getLogger(__name__)
+
+
+def deploy(
+    template: PathLike | None = None,
+    *,
+    load_weights: PathLike | None = None,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
+    force: bool = False,
+    params: Mapping[str, Any] | None = None,
+) -> Run:
+    """Pack a model with its runtime and a demo, as openvino.zip. A .pth is exported first.
+
+    Args:
+        template: A template's id, name or path. Default: the model's own.
+        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
+        output: Where to write. Default: a dated folder under outputs/.
+        workspace: Default: the current folder, if it is one.
+        force: Replace this command's earlier results.
+        params: Parameters of inference, such as a threshold, to store in the package.
+    """
+    space = Workspace.find(workspace)
+    folder = output_folder(output, space, "deploy")
+    with Output(folder, "deploy", force, [ARCHIVE]) as results:
+        environment, stored = open_environment(load_weights, template, space, params)
+        assert isinstance(environment.model, FileModel)
+        loaded = environment.model.loaded
+        if not stored.is_export:
+            logger.info("Exporting %s in FP32. To deploy INT8, give the output of `otx optimize`.", stored.path)
+            environment.model = export_model(environment, ExportOptions())
+
+        task = create_task(environment.model_template.entrypoints.openvino, environment)
+        call(task, "deploy", packed := ModelEntity(None, environment.get_model_configuration()))
+        if (content := packed.exportable_code) is None:
+            raise OTXError(f"{type(task).__name__}.deploy has not set the output model's exportable_code.")
+        write_bytes(results.path(ARCHIVE), content)
+    logger.info("Wrote %s (%.1f MB).", folder / ARCHIVE, len(content) / 1e6)
+    return Run(folder, folder / ARCHIVE, loaded.spec.metadata.validation if loaded else {})

@@ -1,0 +1,217 @@
+"""`otx eval`: a model's metrics on labelled data."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from otx.algorithms.model_files import FileModel
+from otx.algorithms.self_supervised.pipeline import NO_LABELS
+from otx.api.entities.datasets import DatasetEntity
+from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.errors import InputError
+from otx.data.adapter import DatasetAdapter
+from otx.data.digests import with_digests
+from otx.data.entities.from_entities import items_from_entities
+from otx.data.entities.item_dataset import ItemDataset
+from otx.data.labelled import LabelledData
+from otx.data.loading import has_test_subset, load_test_data, read_training_data
+from otx.data.splitting.honest_scores import images_to_score
+from otx.data.splitting.seen_v1 import seen_in_test_data, seen_in_training_data
+from otx.data.splitting.splits import SplitOptions, split_data
+from otx.experiments.outputs import PathLike, Paths, output_folder
+from otx.experiments.scoring import score
+from otx.experiments.tasks import TaskPredictor
+from otx.experiments.workspace import DataPaths, Workspace, data_paths
+from otx.reports.scoring import report_scores
+from otx.runtime.files import write_json
+from otx.runtime.items import Item
+from otx.runtime.media.images import FileSource
+from otx.runtime.output import Output
+from otx.runtime.seen_images import SeenImages
+from otx.training.events import Listener, Progress, ignore
+
+logger = logging.getLogger(__name__)
+
+PERFORMANCE_FILE = "performance.json"
+
+
+def evaluate(
+    template: PathLike | None = None,
+    *,
+    load_weights: PathLike | None = None,
+    test_data_roots: Paths | None = None,
+    test_ann_files: Paths | None = None,
+    data: PathLike | None = None,
+    include_training_images: bool = False,
+    skip_unknown_classes: bool = False,
+    skip_unlabeled_images: bool = False,
+    device: str | None = None,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
+    force: bool = False,
+    params: Mapping[str, Any] | None = None,
+    progress: Listener = ignore,
+) -> dict[str, float]:
+    """Score a model on labelled images, and write performance.json and a report.
+
+    Args:
+        template: A template's id, name or path. Default: the model's own.
+        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
+        test_data_roots: Test data: a whole dataset or one subset's folder; several with commas between them.
+        test_ann_files: COCO annotations to use for testing.
+        data: A data.yaml that names the data roots.
+        include_training_images: Also score the images that the model learned.
+        skip_unknown_classes: Leave out the examples of classes that the model lacks, which are otherwise an error.
+        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
+        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
+        output: Where to write. Default: a dated folder under outputs/.
+        workspace: Default: the current folder, if it is one.
+        force: Replace this command's earlier results.
+        params: Parameters of inference, by dotted name.
+        progress: Gets the events of `otx.training.events`.
+
+    Returns:
+        The content of performance.json: metrics from 0 to 1, the main one first.
+    """
+    space = Workspace.find(workspace)
+    paths = data_paths({"test_data_roots": test_data_roots, "test_ann_files": test_ann_files}, data, space)
+    if not paths.keys() & {"test_data_roots", "train_data_roots"}:
+        raise InputError("There is no data to score. Give --test-data-roots, or run the command in a workspace.")
+    results = Output(output_folder(output, space, "eval"), "eval", force, [PERFORMANCE_FILE])
+    predictor = TaskPredictor.open(load_weights, template, space, params, device)
+    check_scorable(predictor.environment)
+
+    labelled, subset, seen = held_out_data(paths, predictor.environment, skip_unlabeled_images)
+    if not skip_unknown_classes:
+        labelled.check_known_classes(subset)
+    labelled.raise_or_warn()
+    items = labelled.subsets[subset]
+    if include_training_images and subset == "val":
+        items = [*labelled.subsets["train"], *items]
+    skipped = labelled.skipped.get(subset, 0)
+    roots = paths.get("test_data_roots") or paths["train_data_roots"]
+    return _score_and_report(
+        predictor, items, seen, include_training_images, labelled, skipped, results, progress, roots
+    )
+
+
+def write_report(
+    task: Any,
+    dataset: DatasetEntity,
+    output: PathLike,
+    *,
+    include_training_images: bool = False,
+    model_name: str = "",
+    dataset_name: str = "",
+    force: bool = False,
+) -> dict[str, float]:
+    """Do for a host's task and dataset what `otx eval` does for files.
+
+    Args:
+        task: A task with a model, whose `task_environment` is the environment that it was built from.
+        dataset: The labelled items to score.
+        output: Gets performance.json, report.html and mistakes.csv.
+        include_training_images: Also score the images that the model learned.
+        model_name: What the report calls the model.
+        dataset_name: What it calls the data.
+        force: Replace an earlier performance.json.
+
+    Returns:
+        The content of performance.json.
+    """
+    results = Output(Path(output).expanduser(), "eval", force, [PERFORMANCE_FILE])
+    predictor = TaskPredictor(task, task.task_environment)
+    blank = predictor.dataset_of([])
+    loaded = dataset if isinstance(dataset, ItemDataset) and dataset.task is blank.task else None
+    items = loaded and loaded.items(blank.schema)
+    items = with_digests(items or list(map(_with_folder, items_from_entities(dataset, blank.schema, blank.task))))
+    seen = model.spec.metadata.seen_images if (model := predictor.model) else None
+    data = LabelledData(blank.task, "entities", blank.schema, {"test": items})
+    if loaded and loaded.problems is not None:
+        data = replace(data, format="folders", problems=loaded.problems)
+    names = {"Model": model_name, "Data": dataset_name}
+    return _score_and_report(predictor, items, seen, include_training_images, data, 0, results, ignore, names=names)
+
+
+def _with_folder(item: Item) -> Item:
+    """Each class's folder may have a file of the same name."""
+    if not isinstance(item.source, FileSource):
+        return item
+    return replace(item, name=f"{Path(item.source.path).parent.name}/{item.name}")
+
+
+def _score_and_report(
+    predictor: TaskPredictor,
+    items: list[Item],
+    seen: SeenImages | None,
+    include_training_images: bool,
+    data: LabelledData,
+    skipped: int,
+    results: Output,
+    progress: Listener,
+    roots: Sequence[str] = (),
+    names: Mapping[str, str] | None = None,
+) -> dict[str, float]:
+    scored = images_to_score(items, seen, include_training_images)
+    total, done, began = len(scored.items), count(1), time.perf_counter()
+    with results:
+        scores = score(predictor, scored.items, lambda _: progress(Progress("Scoring", next(done), total)))
+        logger.info("Scored %d images, at %.1f a second.", total, total / (time.perf_counter() - began))
+        metrics = scores.metrics | ({"skipped_images": skipped} if skipped else {})
+        write_json(results.path(PERFORMANCE_FILE), metrics)
+    logger.info("Wrote %s.", results.folder / PERFORMANCE_FILE)
+    images = f"{total:,}. {scored.note}" if scored.note else f"{total:,} for testing"
+    template = predictor.environment.model_template
+    report_scores("eval", results.folder, template, metrics, scores.results, predictor.path, data, images, roots, names)
+    return metrics
+
+
+def check_scorable(environment: TaskEnvironment) -> None:
+    if not environment.get_labels():
+        raise InputError(NO_LABELS)
+
+
+def held_out_data(
+    paths: DataPaths, environment: TaskEnvironment, skip_unlabeled: bool = False
+) -> tuple[LabelledData, str, SeenImages | None]:
+    """The test data that was named, else the training dataset's own, else what training held out."""
+    roots, model = paths.get("test_data_roots") or paths["train_data_roots"], environment.model
+    assert isinstance(model, FileModel)
+    if "test_data_roots" in paths or has_test_subset(roots):
+        task, schema, files = (
+            environment.model_template.task_type,
+            environment.label_schema,
+            paths.get("test_ann_files"),
+        )
+        data = load_test_data(roots, task, schema, ann_files=files, seen=model.seen, skip_unlabeled=skip_unlabeled)
+        if model.loaded and not data.has_errors:
+            return data, "test", seen_in_test_data(model.loaded, data, "test")
+        return data, "test", model.seen
+    adapter = training_data_of(environment, paths, skip_unlabeled)
+    if "test" in adapter.data.subsets:
+        return adapter.data, "test", adapter.seen
+    logger.warning("There is no test data, so the validation images are scored, on which the model was chosen.")
+    return adapter.data, "val" if adapter.data.subsets.get("val") else "train", adapter.seen
+
+
+def training_data_of(environment: TaskEnvironment, paths: DataPaths, skip_unlabeled: bool = False) -> DatasetAdapter:
+    """With the model's labels, and split so that validation holds no image that it learned."""
+    model = environment.model
+    assert isinstance(model, FileModel)
+    data = read_training_data(
+        paths["train_data_roots"],
+        paths.get("val_data_roots"),
+        environment.model_template.task_type,
+        train_ann_files=paths.get("train_ann_files"),
+        val_ann_files=paths.get("val_ann_files"),
+        schema=environment.label_schema,
+        skip_unlabeled=skip_unlabeled,
+    )
+    seen, seed = model.seen, 0
+    if model.loaded and not data.has_errors:
+        seen, seed = seen_in_training_data(model.loaded, data), model.loaded.spec.metadata.seed
+    return DatasetAdapter(split_data(data, SplitOptions(seed, seen)), seen)

@@ -1,0 +1,110 @@
+"""`otx explain`: saliency maps as image files."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import cv2
+
+from otx.api.entities.explain_parameters import ExplainParameters
+from otx.api.entities.result_media import ResultMediaEntity
+from otx.api.errors import InputError
+from otx.data.entities.item_dataset import Row
+from otx.experiments.outputs import PathLike, output_folder
+from otx.experiments.tasks import TaskPredictor
+from otx.experiments.workspace import Workspace
+from otx.runtime.drawing.saliency import CLASS_WISE, coloured, parse_method
+from otx.runtime.items import Array
+from otx.runtime.media.streams import file_input
+from otx.runtime.output import Output
+from otx.runtime.results import PictureNames, Tally, write_picture
+from otx.training.events import Listener, advancing, ignore
+
+logger = logging.getLogger(__name__)
+
+
+def explain(
+    template: PathLike | None = None,
+    *,
+    input: PathLike,
+    load_weights: PathLike | None = None,
+    explain_algorithm: str = CLASS_WISE,
+    process_saliency_maps: bool = False,
+    explain_all_classes: bool = False,
+    overlay_weight: float | None = None,
+    device: str | None = None,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
+    force: bool = False,
+    params: Mapping[str, Any] | None = None,
+    progress: Listener = ignore,
+) -> list[Path]:
+    """Write a saliency map for each image and predicted class.
+
+    Args:
+        template: A template's id, name or path. Default: the model's own.
+        input: An image, a folder or a video.
+        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
+        explain_algorithm: ClassWiseSaliencyMap, ActivationMap or EigenCAM.
+        process_saliency_maps: Write coloured maps and overlays as PNG.
+        explain_all_classes: Also explain the classes that were not predicted.
+        overlay_weight: The map's share of an overlay. Default: 0.5.
+        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
+        output: Where to write. Default: a dated folder under outputs/.
+        workspace: Default: the current folder, if it is one.
+        force: Replace this command's earlier results.
+        params: Parameters of inference, by dotted name.
+        progress: Gets the events of `otx.training.events`.
+
+    Returns:
+        The files that were written.
+    """
+    method = parse_method(explain_algorithm)
+    if overlay_weight is not None and not process_saliency_maps:
+        raise InputError("--overlay-weight has no effect without --process-saliency-maps. Add that, or leave it out.")
+    if explain_all_classes and method != CLASS_WISE:
+        raise InputError(f"{method} gives one map for all classes. Leave out --explain-all-classes.")
+    overlay_weight = 0.5 if overlay_weight is None else overlay_weight
+    if not 0 <= overlay_weight <= 1:
+        raise InputError(f"--overlay-weight must be from 0 to 1, not {overlay_weight}.")
+    space, source = Workspace.find(workspace), file_input(input)
+    folder = output_folder(output, space, "explain", "saliency_dump")
+    results = Output(folder, "explain", force, inputs=[source])
+    if not force:  # the earlier maps would pass for this model's
+        results.check(*results.manifest.hashes)
+    predictor = TaskPredictor.open(load_weights, template, space, params, device)
+    pipeline, names, written = predictor.pipeline, PictureNames(), []
+    tally = Tally(source, pipeline.input_reader().count(source), advancing("Explaining", progress))
+    options = ExplainParameters(explainer=method, explain_predicted_classes=not explain_all_classes)
+    rows = predictor.rows(pipeline.input_reader().items(source), "explain", options, tally.skip)
+
+    with results, closing(rows):
+        for row in tally.through(rows):
+            assert row.item is not None
+            pixels = pipeline.pixels(row.item) if process_saliency_maps else None
+            for media in _saliency_maps(row):
+                for (kind, suffix), picture in _pictures(media.numpy, pixels, overlay_weight).items():
+                    name = names.new(row.item, media.label.name if media.label else method, kind, suffix=suffix)
+                    write_picture(results.path(name), picture)
+                    written.append(folder / name)
+    if written:
+        logger.info("Wrote %d pictures to %s.", len(written), folder)
+    else:
+        logger.warning("The model predicted nothing, so no map was written. Add --explain-all-classes.")
+    return written
+
+
+def _saliency_maps(row: Row) -> list[ResultMediaEntity]:
+    data = (each.data for each in row.entity.get_metadata()) if row.entity else ()
+    return [each for each in data if isinstance(each, ResultMediaEntity) and each.type == "saliency_map"]
+
+
+def _pictures(saliency: Array, pixels: Array | None, overlay_weight: float) -> dict[tuple[str, str], Array]:
+    """By the end of their names: the map as it is, or coloured and laid over the image's pixels."""
+    if pixels is None:
+        return {("saliency_map", ".tiff"): saliency}
+    heat = coloured(saliency, *pixels.shape[:2])
+    overlay = cv2.addWeighted(heat, overlay_weight, pixels, 1 - overlay_weight, 0)
+    return {("saliency_map", ".png"): heat, ("overlay_img", ".png"): overlay}

@@ -1,0 +1,166 @@
+"""`otx optimize`: an INT8 OpenVINO model that keeps its accuracy."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from otx.algorithms.model_files import FileModel
+from otx.algorithms.training_options import TaskCallback
+from otx.api.entities.model import ModelEntity
+from otx.api.entities.model_template import OPTIMIZING_TASK
+from otx.api.entities.optimization_parameters import OptimizationParameters
+from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.errors import InputError
+from otx.api.parameters import flatten
+from otx.api.usecases.tasks.interfaces.optimization_interface import OptimizationType
+from otx.commands.evaluate import check_scorable, training_data_of
+from otx.commands.export import write_export
+from otx.experiments.models import StoredFiles
+from otx.experiments.outputs import PathLike, Paths, Run, output_folder
+from otx.experiments.tasks import call, check_takes, create_task, open_environment, scores_in
+from otx.experiments.workspace import Workspace, data_paths
+from otx.exporting.quantize import Quantized, check_quantizable
+from otx.reports.results import Results
+from otx.reports.scoring import report_scores
+from otx.runtime.engines.graphs import openvino_names
+from otx.runtime.files import write_json
+from otx.runtime.output import Output
+from otx.runtime.pipeline import MAIN_GRAPH
+from otx.training.events import Event, Listener, ignore
+
+METRICS_FILE, PERFORMANCE_FILE = "metrics.json", "ptq_performance.json"
+TRAINED_PERFORMANCE_FILE, TRAINING_FOLDER = "nncf_performance.json", "quantization-aware-training"
+_MAX_DROP = "nncf_optimization.maximal_accuracy_degradation"
+
+
+def optimize(
+    template: PathLike | None = None,
+    *,
+    load_weights: PathLike | None = None,
+    train_data_roots: Paths | None = None,
+    val_data_roots: Paths | None = None,
+    train_ann_files: Paths | None = None,
+    val_ann_files: Paths | None = None,
+    data: PathLike | None = None,
+    max_drop: float | None = None,
+    device: str | None = None,
+    gpus: str | Sequence[int] | None = None,
+    processes: int | None = None,
+    resume: bool = False,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
+    force: bool = False,
+    params: Mapping[str, Any] | None = None,
+    progress: Listener = ignore,
+) -> Run:
+    """Quantize a model to INT8: an OpenVINO export as it is, or a .pth by training it.
+
+    Args:
+        template: A template's id, name or path. Default: the model's own.
+        load_weights: An OpenVINO export or a .pth: the file, a command's output folder, or a URL.
+        train_data_roots: Training data: a whole dataset or one subset's folder; several with commas between them.
+        val_data_roots: Validation data. Default: the dataset's own, else a split.
+        train_ann_files: COCO annotations to use for training.
+        val_ann_files: COCO annotations to use for validation.
+        data: A data.yaml that names the data roots.
+        max_drop: How far the main metric may fall, where 0.01 is one point. Default: 0.01, or one validation image.
+        device: For an export: the OpenVINO device on which the models are scored and timed.
+        gpus: For a .pth: one rank on each of these GPUs.
+        processes: For a .pth: this many CPU ranks.
+        resume: For a .pth: go on from the checkpoint in the output folder.
+        output: Where to write. Default: a dated folder under outputs/.
+        workspace: Default: the current folder, if it is one.
+        force: Replace this command's earlier results.
+        params: Parameters of inference and quantization, by dotted name.
+        progress: Gets the events of `otx.training.events`.
+    """
+    if max_drop is not None and not 0 <= max_drop <= 1:
+        raise InputError(f"--max-drop must be from 0 to 1, where 0.01 is one point; not {max_drop}.")
+    if max_drop is not None and _MAX_DROP in flatten(params or {}):
+        raise InputError(f"--max-drop is short for {_MAX_DROP}, which is given too. Leave out one of them.")
+    space = Workspace.find(workspace)
+    given = {
+        "train_data_roots": train_data_roots,
+        "val_data_roots": val_data_roots,
+        "train_ann_files": train_ann_files,
+        "val_ann_files": val_ann_files,
+    }
+    paths = data_paths(given, data, space)
+    if "train_data_roots" not in paths:
+        raise InputError("INT8 is calibrated on training images. Give --train-data-roots, or run in a workspace.")
+    folder = output_folder(output, space, "optimize", "ptq")
+    with Output(folder, "optimize", force, [*openvino_names(MAIN_GRAPH), METRICS_FILE, PERFORMANCE_FILE]) as results:
+        if max_drop is not None:
+            params = {**(params or {}), _MAX_DROP: 100 * max_drop}
+        environment, stored = open_environment(load_weights, template, space, params, device, gpus, processes)
+        if device is not None and not stored.is_export:
+            raise InputError(f"{stored.path}: is quantized by training it, which takes --gpus. Leave out --device.")
+        check_scorable(environment)
+        watcher = _Watcher(progress)
+        options = OptimizationParameters(resume, callbacks=[watcher], checkpoint_folder=folder / TRAINING_FOLDER)
+        task, kind = _task(environment, stored, options, gpus, processes)
+        adapter = training_data_of(environment, paths)
+        adapter.data.raise_or_warn()
+        dataset, optimized = adapter.get_otx_dataset(), ModelEntity(None, environment.get_model_configuration())
+        call(task, "optimize", kind, dataset, optimized, options)
+
+        weights, result = write_export(results, environment, optimized), watcher.result
+        scores = result.report["after"]["metrics"] if result else scores_in(optimized.performance)
+        report = (
+            result.report
+            if result
+            else {"format_version": 2, "recipe": "by the task's own method", "after": {"metrics": scores}}
+        )
+        report = report | {"skipped_images": adapter.data.skipped}
+        write_json(results.path(METRICS_FILE), report)
+        write_json(results.path(PERFORMANCE_FILE), scores)
+        if not stored.is_export:
+            write_json(results.path(TRAINED_PERFORMANCE_FILE), scores)
+    if result:
+        shown = Results(result.model.pipeline, result.items, result.answers, scores, lambda: result.model)
+        use = "for validation, which chose the model" if adapter.data.subsets["val"] else "of training"
+        template_used, images = environment.model_template, f"{len(result.items):,} {use}"
+        roots = paths.get("val_data_roots") or paths["train_data_roots"]
+        report_scores("optimize", folder, template_used, scores, shown, weights, adapter.data, images, roots)
+    return Run(folder, weights, report)
+
+
+def _task(
+    environment: TaskEnvironment,
+    stored: StoredFiles,
+    options: OptimizationParameters,
+    gpus: str | Sequence[int] | None,
+    processes: int | None,
+) -> tuple[Any, OptimizationType]:
+    """A .pth is quantized by training it, and an export as it is."""
+    entrypoints = environment.model_template.entrypoints
+    if stored.is_export:
+        if gpus is not None or processes is not None or options.resume:
+            advice = "Leave out --gpus, --processes and --resume."
+            raise InputError(f"{stored.path}: an export is quantized without training. {advice}")
+        if isinstance(environment.model, FileModel) and environment.model.loaded:
+            check_quantizable(environment.model.loaded, stored.path)
+        return create_task(entrypoints.openvino, environment), OptimizationType.POT
+    if stored.is_foreign and entrypoints.nncf == OPTIMIZING_TASK:
+        raise InputError(
+            f"{stored.path}: can be read only by its own task. Name one that optimizes it as entrypoints.nncf."
+        )
+    if options.resume and not any(Path(options.checkpoint_folder or "").glob("checkpoints/*.pth")):
+        raise InputError(
+            f"{options.checkpoint_folder}: holds no checkpoint, so there is nothing to resume. Leave out --resume."
+        )
+    task = create_task(entrypoints.nncf, environment, gpus=gpus, processes=processes)
+    check_takes(task, "__init__", gpus=gpus, processes=processes)
+    return task, OptimizationType.NNCF
+
+
+class _Watcher(TaskCallback):
+    def __init__(self, progress: Listener) -> None:
+        self.progress = progress
+        self.result: Quantized | None = None
+
+    def on_event(self, event: Event) -> None:
+        self.progress(event)
+
+    def on_end(self, result: Quantized) -> None:
+        self.result = result

@@ -1,0 +1,134 @@
+"""`otx predict`: a model's answers for images without labels."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from otx.algorithms.model_task import ModelTask
+from otx.api.errors import InputError
+from otx.data.records import Kind, annotation_kind
+from otx.experiments.labelling.annotation_files import Writer, with_shapes, write_image, writer_for
+from otx.experiments.labelling.ranking import RANKING_FILE, LabelRanking
+from otx.experiments.outputs import PathLike, optional_path, output_folder
+from otx.experiments.tasks import TaskPredictor
+from otx.experiments.workspace import Workspace
+from otx.runtime.feed import Feed
+from otx.runtime.files import write_bytes
+from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
+from otx.runtime.model import check_threshold
+from otx.runtime.output import Output
+from otx.runtime.results import PREDICTIONS_FILE, InputRunner, Predicts
+from otx.training.events import Listener, advancing, ignore
+
+logger = logging.getLogger(__name__)
+
+
+def predict(
+    template: PathLike | None = None,
+    *,
+    input: PathLike | int,
+    load_weights: PathLike | None = None,
+    threshold: float | None = None,
+    prompts: PathLike | None = None,
+    rank: bool = False,
+    annotation_format: str | None = None,
+    frame_step: int = 1,
+    max_frames: int | None = None,
+    reconnect: float = RECONNECT_SECONDS,
+    device: str | None = None,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
+    force: bool = False,
+    params: Mapping[str, Any] | None = None,
+    progress: Listener = ignore,
+) -> Path:
+    """Run a model on an image, a folder, a video or a stream, and write predictions.json.
+
+    Args:
+        template: A template's id, name or path. Default: the model's own.
+        input: An image, a folder, a video, a camera's number, or an rtsp:// or http:// address.
+        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
+        threshold: Keep what scores at least this; 0 keeps every candidate. Default: the model's own.
+        prompts: A JSON file with boxes or points, for a visual prompting model.
+        rank: List the images by how much labelling them would help.
+        annotation_format: Also write files for a labelling tool: coco, yolo or cvat.
+        frame_step: Use one frame in this many, of a video or a stream.
+        max_frames: Stop after this many frames or images.
+        reconnect: For how many seconds to try again after losing a camera or a stream.
+        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
+        output: Where to write. Default: a dated folder under outputs/.
+        workspace: Default: the current folder, if it is one.
+        force: Replace this command's earlier results.
+        params: Parameters of inference, by dotted name.
+        progress: Gets the events of `otx.training.events`.
+
+    Returns:
+        The path of predictions.json.
+    """
+    check_threshold(threshold)
+    space, feed = Workspace.find(workspace), Feed(open_input(input, reconnect), frame_step, max_frames)
+    if feed.stream and (rank or annotation_format):
+        raise InputError("A stream's frames are not kept, so they cannot be labelled. Record a video, and give that.")
+    folder = output_folder(output, space, "predict")
+    prompts_file = optional_path(prompts)
+    names = [PREDICTIONS_FILE, RANKING_FILE] if rank else [PREDICTIONS_FILE]
+    with Output(folder, "predict", force, names, [feed.path, prompts_file]) as results:
+        predictor = replace(TaskPredictor.open(load_weights, template, space, params, device), threshold=threshold)
+        writer = _annotation_writer(annotation_format, predictor) if annotation_format else None
+        if annotation_format:
+            results.check_folder(annotation_format.lower())
+        _predict(
+            InputRunner(for_feed(predictor, feed), feed, prompts_file, threshold),
+            results,
+            rank,
+            annotation_format,
+            writer,
+            progress,
+        )
+    feed.raise_if_lost()
+    return folder / PREDICTIONS_FILE
+
+
+def for_feed(predictor: TaskPredictor, feed: Feed) -> Predicts:
+    """Each call of `infer` reads the parameters anew, which is too slow for single frames. A plugin's own is kept."""
+    model = predictor.model
+    return model if feed.stream and model and type(predictor.task).infer is ModelTask.infer else predictor
+
+
+def _predict(
+    runner: InputRunner,
+    results: Output,
+    rank: bool,
+    annotation_format: str | None,
+    writer: Writer | None,
+    progress: Listener,
+) -> None:
+    pipeline, labels, records = runner.pipeline, runner.labels, []
+    ranking = LabelRanking(pipeline.pseudo_labeller()) if rank else None
+    answers = runner.written(runner.candidates(advancing("Predicting", progress), rank), results)
+    with runner.until_stopped(), closing(answers):
+        for answer in answers:
+            if ranking:
+                ranking.add(*answer)
+            if annotation_format:
+                records.append(with_shapes(runner.record(answer), labels))
+                write_image(answer[0], records[-1], annotation_format, results.path)
+    if ranking:
+        ranking.write(results.path(RANKING_FILE))
+        logger.info("The images that are most worth labelling come first in %s.", results.folder / RANKING_FILE)
+    if writer and annotation_format:
+        shown = labels[
+            len(pipeline.reported_labels()) - len(pipeline.labels) :
+        ]  # without a semantic model's background
+        for name, content in writer(records, shown).items():
+            write_bytes(results.path(f"{annotation_format.lower()}/{name}"), content)
+
+
+def _annotation_writer(name: str, runner: TaskPredictor) -> Writer:
+    task = runner.environment.model_template.task_type
+    if task.is_anomaly or not runner.labels:
+        raise InputError("This model's answers are not annotations to correct. Leave out --annotation-format.")
+    return writer_for(name, whole_image=annotation_kind(task) is Kind.LABELS)

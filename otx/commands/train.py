@@ -1,0 +1,106 @@
+"""`otx train`: from options and data to a run's folder."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from otx.api.entities.model import ModelEntity
+from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.parameters import hyper_parameters
+from otx.cluster.cluster import Cluster
+from otx.experiments.outputs import PathLike, Paths, Run
+from otx.experiments.parameter_checks import check_settings
+from otx.experiments.run import inputs
+from otx.experiments.run.config import TrainConfig, config_files
+from otx.experiments.run.directory import RunDirectory
+from otx.experiments.run.idle_options import applicable, check_splits, check_task_applies
+from otx.experiments.run.resume import EarlierRun
+from otx.experiments.run.tuning import tune
+from otx.experiments.tasks import call, create_task
+from otx.experiments.workspace import Workspace
+from otx.training.devices import Devices
+from otx.training.events import Listener, ignore
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    template: PathLike | None = None,
+    *,
+    config: Paths = (),
+    params: Mapping[str, Any] | None = None,
+    progress: Listener = ignore,
+    job_output: Callable[[str], None] = logger.info,
+    started: float | None = None,
+    command: Sequence[str] = (),
+    **options: Any,
+) -> Run:
+    """Train a model.
+
+    Args:
+        template: A template's id, name or path. Default: chosen from the data and the device.
+        config: Settings files; later ones win.
+        params: The template's parameters, by dotted name.
+        progress: Gets the events of `otx.training.events`.
+        job_output: Gets the lines of a submitted job's log, or of a dry run.
+        started: The `time.time()` from which the time budget counts. Default: now.
+        command: What the run's record gives as its origin.
+        **options: The flags of `otx train --help` with underscores, such as `train_data_roots`, `output` and `epochs`.
+            `otx.experiments.run.config.TrainConfig` declares them.
+    """
+    started = started or time.time()
+    given = inputs.given_config(options | {"template": template}, params, config)
+    with Cluster(given, job_output) as cluster:  # around all of it, so that other nodes learn of any error
+        if cluster.follows:
+            return cluster.follow()
+        return _train(inputs.over_files(cluster.with_run_to_resume(given)), cluster, progress, started, command)
+
+
+def config_text(
+    template: PathLike | None = None, *, config: Paths = (), params: Mapping[str, Any] | None = None, **options: Any
+) -> str:
+    """The config.yaml that `train` would write for these arguments, before it derives values from the data."""
+    given = inputs.over_files(inputs.given_config(options | {"template": template}, params, config))
+    workspace = Workspace.for_training(given.workspace)
+    given, earlier = EarlierRun.find(given, workspace)
+    given = inputs.over_stored(given, earlier, workspace)
+    devices = Devices.chosen(given.gpus, given.processes)
+    resolved, given = inputs.resolve_template(given, inputs.starting_model(given, earlier, devices), devices)
+    return config_files(given.entries(resolved))["config.yaml"].decode()
+
+
+def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: float, command: Sequence[str]) -> Run:
+    workspace = Workspace.for_training(config.workspace)
+    given, earlier = EarlierRun.find(config, workspace)
+    config = inputs.over_stored(given, earlier, workspace)
+    inputs.check_has_data(config)
+    devices = cluster.devices(config)
+    start = inputs.starting_model(config, earlier, devices)
+    template, config = inputs.resolve_template(config, start, devices)
+    if earlier is None:
+        check_settings(template, config.settings(template))
+    config = applicable(config, given, earlier, template)
+
+    with RunDirectory(config, template, workspace, earlier, devices, progress, started, command) as run:
+        adapter = inputs.get_dataset_adapter(config, template, start, earlier)
+        if earlier is None:
+            check_splits(config, adapter.data)
+        dataset = adapter.get_otx_dataset()
+        parameters = hyper_parameters(
+            template.hyper_parameters.data, config.settings(template), config.stated(template)
+        )
+        environment = TaskEnvironment(template, start, parameters, adapter.get_label_schema())
+        run.take_inputs(adapter, environment)
+        if cluster.submits:
+            return cluster.submit(run, environment, dataset)
+        if config.enable_hpo or config.cross_validation:
+            environment = tune(run, environment, dataset, cluster.executor())
+
+        task = create_task(template.entrypoints.base, environment, output_path=str(run.path))
+        check_task_applies(task, config, given)
+        model = ModelEntity(dataset, environment.get_model_configuration())
+        call(
+            task, "train", dataset, model, run.train_options(task), seed=config.seed, deterministic=config.deterministic
+        )
+        return run.save(task, model)

@@ -1,0 +1,1 @@
+"""The checks that every format shares, and the faults that they find."""

@@ -1,0 +1,182 @@
+"""From entries to the items of a schema, with the checks that need the whole set."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.errors import nearest_hint
+from otx.data.checks.problems import NO_GOOD_IMAGES, REPEATED_IMAGE, Findings
+from otx.data.checks.reading import Entry, Reader
+from otx.data.digests import with_digests
+from otx.data.labelled import LabelledData
+from otx.data.labels import Hierarchy, build_schema, label_names, relabelled
+from otx.data.records import ANOMALOUS, NORMAL, SHAPE_KINDS, WHOLE_IMAGE_KINDS, Kind
+from otx.runtime.items import Annotations, Array
+from otx.runtime.seen_images import image_ids
+
+logger = logging.getLogger(__name__)
+
+
+def schema_of(reader: Reader, findings: Findings) -> LabelSchemaEntity:
+    """The labels that the first subset declares or uses."""
+    if reader.kind is Kind.ANOMALY:
+        return build_schema(reader.task, [NORMAL, ANOMALOUS], {}, {})
+    known, first = reader.names, next(iter(reader.entries.values()), [])
+    used = {known[label] for entry in first for label in entry.item.truth.labels.tolist()}
+    names = [*reader.declared, *sorted(used - set(reader.declared))]
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            findings.warn(findings.root, "similar classes", f"'{other}' and '{name}' are taken as two classes.")
+    if reader.kind is not Kind.LABELS:
+        return build_schema(reader.task, names, {}, {})
+    groups, parents = dict(reader.groups), _without_circles(reader.parents, names, findings)
+    fitted = [entry for subset in ("train", "val") for entry in reader.entries.get(subset, ())]
+    if parents and not groups:  # siblings exclude one another
+        for name in names:
+            group = f"kinds of {parents[name]}" if name in parents else "labels"
+            groups[group] = [*groups.get(group, ()), name]
+    elif not groups and any(len(entry.item.truth) > 1 for entry in fitted):
+        logger.info("Some images have several labels, so the task is multi-label classification.")
+        groups = {name: [name] for name in names}
+    return build_schema(reader.task, names, groups, parents)
+
+
+def _without_circles(parents: dict[str, str], names: Sequence[str], findings: Findings) -> dict[str, str]:
+    kept: dict[str, str] = {}
+    for name, parent in parents.items():
+        top = parent
+        while top in kept:
+            top = kept[top]
+        if top == name:
+            findings.error(findings.root, "circular labels", f"'{name}' is its own ancestor. Correct its parent.")
+        elif parent in names:
+            kept[name] = parent
+    return kept
+
+
+def match_entries(reader: Reader, schema: LabelSchemaEntity) -> dict[str, Counter[str]]:
+    """Make the entries' labels index the schema, by name. Counts what is left out, for each subset and class."""
+    left_out: dict[str, Counter[str]] = {subset: Counter() for subset in reader.entries}
+    old, new = reader.names, label_names(schema)
+    if reader.kind is Kind.ANOMALY:  # a host names these two as it likes
+        new = [ANOMALOUS if label.is_anomalous else NORMAL for label in schema.get_labels(include_empty=False)]
+    unknown = {number: nearest_hint(old[number], new) for number in range(len(old)) if old[number] not in new}
+    hierarchy = Hierarchy(schema) if reader.kind is Kind.LABELS else None
+    for subset, entries in reader.entries.items():
+        kept = []
+        for entry, item in zip(entries, relabelled([entry.item for entry in entries], old, new), strict=True):
+            lost = Counter(label for label in entry.item.truth.labels.tolist() if label in unknown) if unknown else {}
+            for label, count in lost.items():
+                left_out[subset][old[label]] += count
+                message = f"'{old[label]}' is not a class of the model or its training data; {count} left out."
+                entry.findings.warn(entry.image, "unknown class", f"{message} {unknown[label]}".strip())
+            entry.item = item
+            if entry.ignored and new:
+                entry.item = replace(item, truth=_with_ignored(item.truth, entry.ignored, len(new)))
+            if lost and not len(item.truth) and reader.kind in WHOLE_IMAGE_KINDS:
+                continue
+            if hierarchy is None or _fits(entry, hierarchy, new):
+                kept.append(entry)
+        reader.entries[subset] = kept
+    return left_out
+
+
+def _with_ignored(truth: Annotations, regions: Annotations, classes: int) -> Annotations:
+    """A region that counts for no class is a crowd of each."""
+    copies = regions[np.repeat(np.arange(len(regions)), classes)]
+    crowd = np.zeros(len(truth), bool) if truth.crowd is None else truth.crowd
+
+    def joined(name: str) -> Array | None:
+        own = getattr(truth, name)
+        return None if own is None else np.concatenate([own, getattr(copies, name)])
+
+    return Annotations(
+        labels=np.concatenate([truth.labels, np.tile(np.arange(classes), len(regions))]),
+        boxes=joined("boxes"),
+        corners=joined("corners"),
+        masks=None if truth.masks is None else [*truth.masks, *(copies.masks or ())],
+        crowd=np.concatenate([crowd, np.ones(len(copies), bool)]),
+    )
+
+
+def _fits(entry: Entry, hierarchy: Hierarchy, names: Sequence[str]) -> bool:
+    """Complete an image's whole-image labels, and say whether it can be used."""
+    given = entry.item.truth.labels.tolist()
+    labels = hierarchy.completed(given)
+    ignored = hierarchy.undecidable(labels)
+    if ignored:
+        clashing = ", ".join(f"'{names[label]}'" for label in sorted(labels & ignored))
+        entry.findings.warn(entry.image, "conflicting labels", f"{clashing} exclude one another; they are left out.")
+    elif not labels and hierarchy.needs_label:
+        entry.findings.warn(entry.image, "image without a label", "It has no label; left out.")
+    kept = sorted(labels - ignored)
+    if kept != given:
+        truth = Annotations(np.array(kept, np.int64))
+        entry.item = replace(entry.item, truth=truth, ignored_labels=tuple(sorted(ignored)))
+    return bool(kept) or not hierarchy.needs_label
+
+
+def identify_by_pixels(reader: Reader) -> None:
+    """In data that will be split, files with the same pixels also get one digest, which makes them copies."""
+    entries, first = [entry for own in reader.entries.values() for entry in own], dict[bytes, bytes]()
+    for entry, item in zip(entries, with_digests(entry.item for entry in entries), strict=True):
+        shared = first.setdefault(item.pixel_digest, item.digest)
+        entry.item = replace(item, digest=shared) if "train" in reader.entries else item
+
+
+def presumed_good(reader: Reader) -> dict[str, frozenset[bytes]]:
+    by_folder = defaultdict(list)
+    for entry in (entry for own in reader.entries.values() for entry in own if entry.is_presumed_good):
+        by_folder[str(entry.image.parent)].append(entry.item)
+    return {folder: image_ids(items) for folder, items in by_folder.items()}
+
+
+def check_repeats(reader: Reader) -> None:
+    first: dict[bytes, tuple[str, Entry]] = {}
+    for subset, entries in reader.entries.items():
+        for entry in entries:
+            home, twin = first.setdefault(entry.item.digest, (subset, entry))
+            if twin is entry:
+                continue
+            other = twin.findings.name(twin.image)
+            if home != subset:
+                message = f"This {subset} image is also in {home} as {other}. An image is not both learned and scored."
+                entry.findings.warn(entry.image, REPEATED_IMAGE, message)
+            elif reader.kind in WHOLE_IMAGE_KINDS and not np.array_equal(
+                twin.item.truth.labels, entry.item.truth.labels
+            ):
+                entry.findings.warn(entry.image, "same image with other labels", f"It is the same image as {other}.")
+
+
+def check_coverage(
+    data: LabelledData, reader: Reader, subset: str, findings: Findings, new_model: bool, own_names: Sequence[str]
+) -> None:
+    """Whether a subset has what it takes to learn or to measure each class."""
+    counts, root, training = data.counts(subset), findings.root, subset == "train"
+    if data.has_errors:
+        return  # whatever is missing now may only follow from that error
+    if not data.subsets[subset]:
+        causes = ", ".join(dict.fromkeys(problem.kind for problem in data.problems)) or "none found"
+        message = f"The {subset} data has no usable image ({causes}). Check the data root and the task."
+        record = findings.warn if subset == "test" and new_model else findings.error  # training needs no test set
+        record(root, "no images", message)
+    elif reader.kind is Kind.ANOMALY:
+        normal = [label.name for label in data.schema.get_labels(include_empty=False) if not label.is_anomalous]
+        if training and not any(counts[name] for name in normal):
+            findings.error(root, NO_GOOD_IMAGES, "Training needs good images. Put them in a folder named good.")
+    elif training and reader.kind in SHAPE_KINDS and not any(counts.values()):
+        only_boxes = reader.tally["objects"] and not reader.tally["outlined"] and reader.kind is not Kind.BOXES
+        remedy = "It has only boxes: use --task DETECTION." if only_boxes else "Label some, or choose another task."
+        findings.error(root, "no objects", f"The training data has no object for {data.task}. {remedy}")
+    elif training and new_model and reader.kind is Kind.LABELS and len(counts) < 2:
+        message = f"Classification needs two classes or more, but the training data has {list(counts)}."
+        findings.error(root, "too few classes", f"{message} Add a class, or try {root.parent} as the data root.")
+    else:
+        kind, effect = ("class not learned", "learned") if training else ("class not measured", "measured")
+        for name in [name for name, count in counts.items() if not count and (name in own_names or not training)]:
+            findings.warn(root, kind, f"The {subset} data has no example of '{name}', so it is not {effect}.")

@@ -1,0 +1,1 @@
+"""Which images are learned, and which may score a model."""

@@ -1,0 +1,110 @@
+"""Groups of images that must stay on one side of a split, since a model that learned one would know the others."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from otx.data.splitting.frame_sequences import frame_sequences, roboflow_photo
+from otx.data.splitting.group_rules import group_names
+from otx.runtime.items import Item
+from otx.runtime.media.clips import Clip
+
+NO_LABEL = -1
+LARGEST_SHARE = 0.6  # of a class's images, the most that one held-out group may take
+_MOST_COPIES = 50  # Roboflow makes no more of one photo, so a commoner name is one such as "image"
+_STRETCHES = 10
+# Of the names that a group has, the kind that comes first is least likely to change as images are added.
+_STATED, _VIDEO, _PHOTO, _CONTENT = range(4)
+
+Link = tuple[tuple[int, str], Sequence[int]]  # a kind of name with the name, and the positions that share it
+
+
+@dataclass(frozen=True)
+class Group:
+    positions: list[int]
+    draw: float  # from 0 to 1, by the seed and the group's name alone; the lowest validate
+
+
+def rarest_labels(labels: Sequence[Collection[int]]) -> list[int]:
+    """The stratum of each example: of its labels, the one that the fewest examples have."""
+    counts = Counter(label for present in labels for label in present)
+    return [min(present, key=lambda label: (counts[label], label), default=NO_LABEL) for present in labels]
+
+
+def image_groups(items: Sequence[Item], seed: int, group_by: str | None = None) -> list[Group]:
+    """Identical files, Roboflow's copies of a photo, the frames or clips of a video, and the groups of `group_by`.
+
+    A video that is most of its class would leave nothing to train or to validate on. It is cut into stretches, of
+    which the last validate.
+    """
+    labels = [set(item.truth.labels.tolist()) or {NO_LABEL} for item in items]
+    strata = rarest_labels(labels)
+    images_with = Counter(label for present in labels for label in present)
+    links = list(_links(items, group_by))
+    videos = [((_VIDEO, name), frames) for name, frames in frame_sequences(items, strata)]
+    time_of = {position: time for time, position in enumerate(at for _, frames in videos for at in frames)}
+    copies_from = {members[0]: members for _, members in connected(len(items), links)}
+
+    groups = []
+    for name, members in connected(len(items), [*links, *videos]):
+        own = Counter(label for position in members for label in labels[position])
+        is_most = all(count > LARGEST_SHARE * images_with[label] for label, count in own.items())
+        if is_most or len(members) > LARGEST_SHARE * len(items):
+            in_order = sorted(members, key=lambda position: time_of.get(position, 0))
+            parts = [copies_from[position] for position in in_order if position in copies_from]
+            groups += _stretches(parts) if len(parts) > 1 else [Group(members, _draw(seed, name))]
+        else:
+            groups.append(Group(members, _draw(seed, name)))
+    return groups
+
+
+def _links(items: Sequence[Item], group_by: str | None) -> Iterator[Link]:
+    sharing: dict[tuple[int, str], list[int]] = defaultdict(list)
+    first_clips: dict[object, Item] = {}
+    for position, item in enumerate(items):
+        sharing[_CONTENT, item.digest.hex()].append(position)
+        if isinstance(item.source, Clip):
+            video_source = item.source.video_source
+            digest = video_source.digest or first_clips.setdefault(video_source, item).digest  # a host's video has none
+            sharing[_VIDEO, digest.hex()].append(position)
+        elif photo := roboflow_photo(item):
+            sharing[_PHOTO, photo].append(position)
+    for position, name in enumerate(group_names(items, group_by) if group_by else ()):
+        sharing[_STATED, name].append(position)
+    return ((name, members) for name, members in sharing.items() if name[0] != _PHOTO or len(members) <= _MOST_COPIES)
+
+
+def connected(count: int, links: Iterable[Link]) -> list[tuple[str, list[int]]]:
+    """The smallest sets of positions that part no link, each with the first of its links' names."""
+    leader, links = list(range(count)), sorted(links)
+
+    def find(position: int) -> int:
+        while leader[position] != position:
+            leader[position] = leader[leader[position]]
+            position = leader[position]
+        return position
+
+    for _, (first, *others) in links:
+        for position in others:
+            leader[find(position)] = find(first)
+    names: dict[int, str] = {}
+    for (_, name), linked in links:
+        names.setdefault(find(linked[0]), name)
+    members = defaultdict(list)
+    for position in range(count):
+        members[find(position)].append(position)
+    return [(names[root], positions) for root, positions in members.items()]
+
+
+def _stretches(parts: Sequence[list[int]]) -> list[Group]:
+    count = min(_STRETCHES, len(parts))
+    stretches = [Group([], 1 - (number + 0.5) / count) for number in range(count)]
+    for place, part in enumerate(parts):
+        stretches[place * count // len(parts)].positions.extend(part)
+    return stretches
+
+
+def _draw(seed: int, name: str) -> float:
+    digest = hashlib.sha256(f"{seed} {name}".encode(errors="backslashreplace")).digest()
+    return int.from_bytes(digest[:8]) / 2**64

@@ -1,0 +1,1 @@
+"""Predictions as pictures, videos and a window."""

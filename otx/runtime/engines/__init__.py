@@ -1,0 +1,1 @@
+"""Loading exports, and running their graphs in OpenVINO or ONNX Runtime."""

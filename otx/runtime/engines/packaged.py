@@ -1,0 +1,72 @@
+"""The model of a deployment package: in its archive, or unpacked beside a copy of this runtime."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from otx.api.entities.model_template import ModelTemplate, parse_model_template
+from otx.api.errors import InputError
+from otx.api.serialization.label_mapper import LabelSchemaMapper
+from otx.runtime.engines.exported import ExportedModel, OpenVINOModel, open_files, read_beside, read_networks
+from otx.runtime.model_metadata import ModelSpec, pipeline_class
+
+MODEL_FOLDER = "model"
+MOST_UNPACKED_BYTES = 2 << 30  # every export passes through ONNX, which holds no more
+_MOST_RATIO, _ANY_RATIO_BYTES = 20, 100 << 20  # weights hardly compress, but a small file of text or zeros may
+
+
+def load_archive(path: Path, template: ModelTemplate | None = None) -> ExportedModel:
+    """Only the graphs are read, and in memory. The archive's code is never run."""
+    files = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name: member for member in archive.infolist() if (name := _graph_file_name(member))}
+            if fault := unpacking_fault(members.values(), path.stat().st_size, MOST_UNPACKED_BYTES):
+                raise InputError(f"{path}: {fault}. If you trust it, unpack it and give its folder.")
+            for name, member in members.items():
+                with archive.open(member) as file:
+                    files[name] = file.read(member.file_size)  # without a size, it unpacks past a header that lies
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
+        raise InputError(f"{path}: is not a zip archive, or is damaged. Run `otx deploy` again.") from error
+    if not any(name.endswith(".xml") for name in files):
+        raise InputError(f"{path}: holds no {MODEL_FOLDER}/model.xml. Give the openvino.zip that `otx deploy` wrote.")
+    return open_files(files, path, template)
+
+
+def unpacking_fault(members: Collection[zipfile.ZipInfo], archive_bytes: int, most_bytes: float = math.inf) -> str:
+    """Why these members of a model's zip archive must not be read, going by their headers. Empty if they may be."""
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+        return "is compressed by a method other than deflate, whose unpacked size cannot be limited"
+    size = sum(member.file_size for member in members)
+    limit = min(most_bytes, max(_ANY_RATIO_BYTES, _MOST_RATIO * archive_bytes))
+    if size > limit:
+        return (
+            f"would unpack to {size / 2**20:,.0f} MiB, and the limit for a file of its size is {limit / 2**20:,.0f} MiB"
+        )
+    return ""
+
+
+def load_unpacked(folder: Path, template_path: Path) -> OpenVINOModel:
+    """The pipeline's stored fields are all that inference needs, so the family's parameters stay behind."""
+    first = min(folder.glob("[!.]*.xml"), default=None)
+    if first is None:
+        raise InputError(f"{folder}: holds no model. Unpack the whole archive, and keep its folders together.")
+    metadata, networks, size_bytes = read_networks(first.name, partial(read_beside, first), first)
+    template = parse_model_template(template_path)
+    if metadata.template_id != template.model_template_id:
+        raise InputError(
+            f"{first}: is a {metadata.template_id} model, but this package runs {template.model_template_id}. "
+            "Use the package that was made for it."
+        )
+    schema, pipeline = LabelSchemaMapper.backward(metadata.label_schema), pipeline_class(template)(**metadata.pipeline)
+    return OpenVINOModel(ModelSpec(metadata, template, None, schema, pipeline), networks, size_bytes)
+
+
+def _graph_file_name(member: zipfile.ZipInfo) -> str | None:
+    place = PurePosixPath(member.filename.replace("\\", "/"))
+    suffix = place.suffix.lower()
+    is_graph = place.parent.name.lower() == MODEL_FOLDER and suffix in (".xml", ".bin") and place.name[0] != "."
+    return place.stem + suffix if is_graph else None

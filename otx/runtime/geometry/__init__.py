@@ -1,0 +1,1 @@
+"""Boxes, rotated rectangles, masks, tiles and input sizes."""

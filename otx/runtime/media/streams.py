@@ -1,0 +1,348 @@
+"""Cameras and network streams, whose frames come whether or not a model is ready for them."""
+
+import logging
+import math
+import os
+import re
+import ssl
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import cv2
+
+from otx.api.errors import InputError, OTXError
+from otx.api.utils.optional import require
+from otx.runtime.items import Array, Item
+from otx.runtime.media.clips import Clip, FrameSequence
+from otx.runtime.media.hls import SegmentFetcher
+from otx.runtime.media.images import ArraySource
+from otx.runtime.media.video import open_container, upright_pixels
+
+logger = logging.getLogger(__name__)
+
+RECONNECT_SECONDS = 30.0
+SCHEMES = ("rtsp", "rtsps", "http", "https")
+_SILENCE_SECONDS = 10.0  # after which a connection counts as lost
+_RETRY_SECONDS = 0.5
+_FFMPEG_OPTIONS = {
+    "protocol_whitelist": "http,https,tcp,tls,rtp,udp,crypto,httpproxy",  # so a playlist cannot name a local file
+    "rtsp_transport": "tcp",  # UDP loses packets, and with them parts of frames
+    "tls_verify": "1",
+    "analyzeduration": "500000",  # microseconds; the default holds back the first answer for five seconds
+}
+_PLAYLISTS = {"hls", "dash", "concat", "imf"}  # FFmpeg's formats that open further addresses, without those options
+_END_SECONDS = 0.2  # by which a file's last packet may end before the length that it states
+
+Pixels = Callable[[], Array]  # converts a frame to RGB, which a dropped one is spared
+Connection = Generator[tuple[Pixels, float | None], None, None]  # each frame with its timestamp, if that is a file's
+
+
+class _Lost(Exception):
+    """A source gives no more frames. The text holds nothing of its address."""
+
+
+@dataclass(frozen=True)
+class _Frame:
+    number: int
+    time: float
+    pixels: Pixels
+    timestamp: float | None
+
+
+_Window = list[_Frame]
+
+
+class Stream(ABC):
+    """A source of frames. Its `str` and its `name` are safe to show."""
+
+    name: str  # in results, and for files
+    is_live = True  # or else a file on a server, of which no frame is dropped; known from the first frame on
+    rate = 0.0  # of such a file
+
+    def __init__(self, reconnect: float = RECONNECT_SECONDS) -> None:
+        self.reconnect = reconnect
+        self.time = 0.0  # when the frame of the latest item arrived, in seconds since 1970
+        self.dropped = 0
+        self.wanted_size: Sequence[int] | None = None  # the height and width to ask a camera for
+        self.loss: OTXError | None = None  # why the items have ended early, to raise once their results are kept
+
+    @abstractmethod
+    def _connection(self) -> Connection:
+        """The frames of one connection. Raises `_Lost`, unless the source ends in order."""
+
+    @abstractmethod
+    def _unreachable(self, cause: str) -> InputError:
+        """The error for a source that has never given a frame."""
+
+    def items(self, step: int = 1, window: int | None = None) -> Generator[Item, None, None]:
+        """An item for every `step`-th frame. Of a live source, those that the caller is too slow for are dropped.
+
+        Args:
+            step: The distance between the frames that are offered.
+            window: For an action model: each item is a clip of this many frames, the last that came.
+        """
+        stop, first = threading.Event(), None
+        try:
+            with closing(self._windows(step, window or 1, stop)) as windows:
+                first = next(windows)
+                wanted = (
+                    self._newest(first, windows, stop) if self.is_live else (one for one in chain([first], windows))
+                )
+                with closing(wanted):
+                    yield from (self._item(frames, window) for frames in wanted)
+        except _Lost as error:
+            if first is None:
+                raise self._unreachable(str(error)) from None
+            outcome = "has not come back. A longer --reconnect, or inf, waits for it" if self.is_live else "broke off"
+            self.loss = OTXError(f"Stopped, since {self} {outcome}. The cause: {error}.")
+
+    def _newest(self, first: _Window, rest: Iterator[_Window], stop: threading.Event) -> Generator[_Window, None, None]:
+        """Reads a source in a thread, and holds only what came last."""
+        waiting, arrived, ending = deque([first], maxlen=1), threading.Event(), Future[None]()
+
+        def read() -> None:
+            try:
+                for frames in rest:
+                    self.dropped += len(waiting)
+                    waiting.append(frames)
+                    arrived.set()
+                ending.set_result(None)
+            except Exception as error:
+                ending.set_exception(error)
+            arrived.set()
+
+        (thread := threading.Thread(target=read, name="otx-stream", daemon=True)).start()
+        try:
+            while not ending.done() or waiting:
+                arrived.wait(0 if waiting else _RETRY_SECONDS)  # on Windows, an endless wait ignores Ctrl-C
+                arrived.clear()
+                if waiting:
+                    yield waiting.pop()
+            ending.result()
+        finally:
+            stop.set()
+            thread.join()
+
+    def _item(self, frames: _Window, window: int | None) -> Item:
+        self.time = frames[-1].time
+        sources = {frame.number: ArraySource(frame.pixels()) for frame in frames}
+        start, stop = frames[0].number, frames[-1].number + 1
+        height, width = sources[stop - 1].pixels.shape[:2]
+        if window is None:
+            return Item(sources[start], self.name, width, height, frame=start, timestamp=frames[0].timestamp)
+        clip = Clip.spanning(FrameSequence(sources, height, width, stop), start, stop)
+        return replace(clip.item(self.name), timestamp=frames[clip.key - start].timestamp)
+
+    def _windows(self, step: int, length: int, stop: threading.Event) -> Generator[_Window, None, None]:
+        recent: deque[_Frame] = deque(maxlen=length)
+        with closing(self._frames(stop)) as frames:
+            for number, frame in enumerate(frames):
+                recent.append(_Frame(number, time.time(), *frame))
+                if len(recent) == length and (number + 1 - length) % step == 0:
+                    yield list(recent)
+                if stop.is_set():
+                    return
+        if len(recent) < length:
+            yield list(recent)
+
+    def _frames(self, stop: threading.Event) -> Connection:
+        """Those of one connection after another."""
+        has_given, lost_at = False, None
+        while not stop.is_set():
+            cause = "it has ended"
+            try:
+                with closing(self._connection()) as connection:
+                    for frame in connection:
+                        if lost_at is not None:
+                            logger.info("Reconnected to %s.", self)
+                        has_given, lost_at = True, None
+                        yield frame
+                if has_given and not self.is_live:
+                    return
+            except _Lost as error:
+                cause = str(error)
+            if not (has_given and self.is_live):
+                raise _Lost(cause)
+            if lost_at is None:
+                lost_at = time.monotonic()
+                logger.warning("Lost %s: %s. Trying again for %g s.", self, cause, self.reconnect)
+            if time.monotonic() - lost_at >= self.reconnect:
+                raise _Lost(cause)
+            stop.wait(_RETRY_SECONDS)
+
+
+class Camera(Stream):
+    def __init__(self, number: int, reconnect: float = RECONNECT_SECONDS) -> None:
+        super().__init__(reconnect)
+        self.number, self.name = number, f"camera{number}"
+
+    def __str__(self) -> str:
+        return f"camera {self.number}"
+
+    def _connection(self) -> Connection:
+        camera, size = cv2.VideoCapture(self.number), None
+        try:
+            if self.wanted_size:  # its driver takes the nearest that it has; unasked, that is 640 x 480
+                camera.set(cv2.CAP_PROP_FRAME_WIDTH, self.wanted_size[1])
+                camera.set(cv2.CAP_PROP_FRAME_HEIGHT, self.wanted_size[0])
+            while (grabbed := camera.read())[0]:
+                if size != (size := grabbed[1].shape[1::-1]):
+                    asked = " The training images have {1}x{0}.".format(*self.wanted_size) if self.wanted_size else ""
+                    logger.info("The frames of %s have %dx%d pixels.%s", self, *size, asked)
+                yield partial(cv2.cvtColor, grabbed[1], cv2.COLOR_BGR2RGB), None
+        finally:
+            camera.release()
+        raise _Lost("it gives no picture")
+
+    def _unreachable(self, cause: str) -> InputError:
+        return InputError(
+            f"There is no file '{self.number}', and {self} gives no picture. "
+            "Check that it is connected and not in use, or give an image, a folder or a video."
+        )
+
+
+class NetworkStream(Stream):
+    """Cameras take passwords in the login, the path and the query, so no more than the host is ever shown."""
+
+    name = "stream"
+
+    def __init__(self, url: str, reconnect: float = RECONNECT_SECONDS) -> None:
+        super().__init__(reconnect)
+        scheme, _, rest = url.partition("://")
+        scheme = scheme.lower()
+        if scheme not in SCHEMES:
+            raise InputError(f"A {scheme}:// address cannot be read. Give one that starts with rtsp:// or http://.")
+        self._url, self._shown = f"{scheme}://{rest}", f"the {scheme} stream"
+        try:
+            parts = urlsplit(self._url)
+            is_clear = parts.hostname and parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment
+        except ValueError:
+            is_clear = False
+        if is_clear:  # or else a password with a slash may have been taken for the host
+            self._shown = f"{scheme}://{parts.netloc.rpartition('@')[2]}"
+
+    def __str__(self) -> str:
+        return self._shown
+
+    def _connection(self) -> Connection:
+        require("av", f"Reading {self}")
+        import av
+
+        self._segments: SegmentFetcher | None = None
+        try:
+            with self._open() as container:
+                yield from self._decode(container)
+        except av.error.ExitError:
+            raise _Lost(f"it has been silent for {_SILENCE_SECONDS:g} s") from None
+        except (av.FFmpegError, OSError) as error:  # whose text holds the whole address
+            self._check_segments()
+            raise _Lost(str(error.strerror).lower()) from None
+
+    def _open(self) -> Any:
+        import av
+
+        trusted = ssl.get_default_verify_paths().cafile  # the FFmpeg in a wheel does not know where this system's are
+        options = _FFMPEG_OPTIONS | ({"ca_file": trusted} if trusted else {})
+        open_url = partial(open_container, timeout=_SILENCE_SECONDS)
+        try:
+            formats = ",".join(av.formats_available - _PLAYLISTS)
+            return open_url(self._url, options=options | {"format_whitelist": formats})
+        except av.error.ArgumentError:  # its format is not on the list
+            if not self._url.startswith("http"):
+                raise
+        self._segments = SegmentFetcher(self._url, _SILENCE_SECONDS)
+        options |= {"http_persistent": "0", "http_multiple": "0"}
+        return open_url(self._segments.url, format="hls", options=options, io_open=self._segments)
+
+    def _decode(self, container: Any) -> Connection:
+        if not container.streams.video:
+            raise _Lost("it has no picture")
+        video, start = container.streams.video[0], None
+        self.is_live, self.rate = not _is_file(container), float(video.average_rate or video.guessed_rate or 0)
+        for packet in chain(self._packets(container), [None]):  # None flushes the decoder
+            for frame in _decoded(video, packet):
+                start = frame.time if start is None else start
+                is_timed = not self.is_live and frame.time is not None
+                yield partial(upright_pixels, frame), frame.time - start if is_timed else None
+
+    def _packets(self, container: Any) -> Iterator[Any]:
+        import av
+
+        end = 0.0
+        try:
+            for packet in container.demux():
+                self._check_segments()
+                if packet.size:
+                    end = max(end, ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * packet.time_base)
+                if packet.size and packet.stream is container.streams.video[0]:
+                    yield packet
+        except av.error.OSError:
+            # To FFmpeg, every file without Content-Length ends in an error. Its duration tells whether it is whole.
+            missing = (container.duration or math.inf) / av.time_base - end
+            if self.is_live or (container.size or 0) > 0 or missing > _END_SECONDS:
+                raise
+        self._check_segments()
+
+    def _check_segments(self) -> None:
+        if self._segments and self._segments.fault:
+            raise _Lost(self._segments.fault) from None
+
+    def _unreachable(self, cause: str) -> InputError:
+        return InputError(
+            f"Cannot read {self}: {cause}. "
+            "Check the address, any certificate, and the login, in which / ? # and @ need percent-encoding."
+        )
+
+
+def _is_file(container: Any) -> bool:
+    """A live playlist has a size too, and a live MP4 has the duration of its first fragment."""
+    if container.format.name != "hls" and (container.size or 0) > 0:
+        return True
+    return bool(container.streams.video[0].frames if "mp4" in container.format.name else container.duration)
+
+
+def _decoded(video: Any, packet: Any) -> list[Any]:
+    import av
+
+    try:
+        return video.decode(packet)
+    except av.error.InvalidDataError:  # a stream that is joined midway starts with pieces of frames
+        return []
+
+
+def is_address(source: object) -> bool:
+    return isinstance(source, str) and re.match(r"[A-Za-z][\w+.-]+://", source) is not None
+
+
+def file_input(source: str | os.PathLike[str]) -> Path:
+    """For what reads no streams. An address must not become a path, which an error would show with its password."""
+    if is_address(source):
+        raise InputError("Only `predict`, `demo` and a model's `stream` read an address. Give a file or a folder.")
+    return Path(source).expanduser()
+
+
+def open_input(source: str | os.PathLike[str] | int, reconnect: float = RECONNECT_SECONDS) -> Path | Stream:
+    """What a user's input names. Nothing is connected to yet.
+
+    Args:
+        source: A path, an address, /dev/videoN, or a camera's number unless a file or folder has that name.
+        reconnect: For how many seconds to try again after losing a live source.
+    """
+    if not reconnect >= 0:
+        raise InputError(f"--reconnect takes seconds from 0 up, or inf; not {reconnect}.")
+    if is_address(source):
+        return NetworkStream(str(source), reconnect)
+    path = Path(str(source) if isinstance(source, int) else source).expanduser()
+    match = re.fullmatch(r"(/dev/video)?([0-9]{1,4})", str(path))
+    return Camera(int(match[2]), reconnect) if match and (match[1] or not path.exists()) else path

@@ -1,0 +1,168 @@
+"""Video files, decoded with PyAV, and only from the key frame before the frames that are asked for."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self
+
+import numpy as np
+
+from otx.api.utils.image_files import UnreadableImage, oriented
+from otx.api.utils.optional import require
+from otx.runtime.items import Array
+from otx.runtime.media.images import resized
+
+_USUAL_RATE = 25.0
+_HASHED_BYTES = 256  # of each packet: enough to tell videos apart
+
+
+class UnreadableVideo(UnreadableImage):
+    def __str__(self) -> str:
+        advice = self._advice_if_absent() or " Copy or encode it again."
+        return f"Cannot decode the video {self.path}: {self.cause}.{advice}"
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    path: Path
+    height: int
+    width: int
+    length: int  # the frames that are really there, whatever the header says
+    rate: float
+    times: Array | None  # of the frames, in the stream's units; None if seeking cannot be trusted
+    unit: float  # in seconds
+    digest: bytes
+    damage: str = ""
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Counts the packets, and decodes the two ends. Only if they disagree is the whole file decoded."""
+        with _stream(path) as stream:
+            stated, rate = stream.frames, float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+            unit, digest, stamps = float(stream.time_base), hashlib.sha256(), []
+            for packet in _packets(stream):
+                if packet.size:
+                    digest.update(memoryview(packet)[:_HASHED_BYTES])
+                    stated -= packet.is_discard
+                    stamps += [packet.pts] * (not packet.is_discard)
+        with _stream(path) as stream, closing(_decoded(stream)) as frames:
+            if (first := next(frames, None)) is None:
+                raise UnreadableVideo(path, "it has no frame that decodes")
+            (height, width), first_time = upright_pixels(first).shape[:2], first.pts
+        stated = max(stated, len(stamps))
+        times = _rising(sorted(stamps)) if None not in stamps else None
+        if times is None or first_time != times[0] or _last_time(path, int(times[-1])) != times[-1]:
+            with _stream(path) as stream:
+                stamps = [frame.pts for frame in _decoded(stream)]
+            times = _rising(stamps)
+        damage = f"Only {len(stamps)} of its {stated} frames decode, and are used." * (stated > len(stamps) + 1)
+        return cls(path, height, width, len(stamps), rate, times, unit, digest.digest(), damage)
+
+    def timestamp(self, position: int) -> float:
+        """Seconds from the first frame. Phones vary their frame rate, so `rate` is only the average."""
+        if self.times is None:
+            return position / self.rate
+        return float(self.times[position] - self.times[0]) * self.unit
+
+    def position_at(self, seconds: float) -> int:
+        """The frame nearest in time. Beyond the video's ends, the position is beyond them too."""
+        within = min(max(seconds, 0), self.timestamp(self.length - 1))
+        starts = np.arange(self.length) / self.rate if self.times is None else (self.times - self.times[0]) * self.unit
+        return round(
+            round(float(np.interp(within, starts, np.arange(self.length))) + (seconds - within) * self.rate, 3)
+        )
+
+    def frames(self, positions: Sequence[int]) -> Iterator[Array]:
+        """The frames at rising positions. For one that does not decode, its neighbour stands in."""
+        done, frame = 0, None
+        with closing(self._numbered(positions[0])) as numbered:
+            for position, frame in numbered:
+                while done < len(positions) and positions[done] <= position:
+                    yield resized(upright_pixels(frame), (self.height, self.width))
+                    done += 1
+                if done == len(positions):
+                    return
+        if frame is None:
+            raise UnreadableVideo(self.path, "it has changed since it was opened")
+        yield from [resized(upright_pixels(frame), (self.height, self.width))] * (len(positions) - done)
+
+    def _numbered(self, start: int) -> Any:
+        """Frames with their positions, from `start` or earlier."""
+        if self.times is not None and start:
+            with _stream(self.path) as stream, closing(_decoded(stream, int(self.times[start]))) as frames:
+                first = next(frames, None)
+                if first is not None and first.pts is not None and first.pts <= self.times[start]:  # not overshot
+                    yield self._position(first, 0), first
+                    yield from ((self._position(frame, 0), frame) for frame in frames)
+                    return
+        with _stream(self.path) as stream:
+            yield from ((self._position(frame, count), frame) for count, frame in enumerate(_decoded(stream)))
+
+    def _position(self, frame: Any, counted: int) -> int:
+        return counted if self.times is None or frame.pts is None else int(np.searchsorted(self.times, frame.pts))
+
+
+def open_container(source: IO[bytes] | str, **options: Any) -> Any:
+    import av
+
+    if int(av.__version__.partition(".")[0]) < 19:  # these refuse a title that is not UTF-8; later ones lack the option
+        options["metadata_errors"] = "ignore"
+    return av.open(source, "r", **options)
+
+
+@contextmanager
+def _stream(path: Path) -> Iterator[Any]:
+    require("av", f"The video {path}")
+    import av
+
+    try:
+        # Without protocols, a playlist that is named like a video cannot make FFmpeg open anything else.
+        options = {"protocol_whitelist": "none"}
+        with path.open("rb") as file, open_container(file, options=options) as container:
+            if not container.streams.video:
+                raise UnreadableVideo(path, "it has no picture")
+            yield container.streams.video[0]
+    except (av.FFmpegError, OSError) as error:
+        raise UnreadableVideo(path, str(error.strerror).lower()) from error
+
+
+def _packets(stream: Any) -> Iterator[Any]:
+    import av
+
+    with suppress(av.FFmpegError):  # a file that is cut short ends here
+        yield from stream.container.demux(stream)
+
+
+def _decoded(stream: Any, start_time: int | None = None) -> Any:
+    import av
+
+    if start_time is not None:
+        with suppress(av.FFmpegError):
+            stream.container.seek(start_time, stream=stream)
+    for packet in _packets(stream):
+        with suppress(av.FFmpegError):
+            yield from packet.decode()
+
+
+def _last_time(path: Path, expected: int) -> int | None:
+    with _stream(path) as stream:
+        return max((frame.pts for frame in _decoded(stream, expected) if frame.pts is not None), default=None)
+
+
+def _rising(stamps: Sequence[int | None]) -> Array | None:
+    times = np.array(stamps)
+    return times if len(times) and None not in stamps and (np.diff(times) > 0).all() else None
+
+
+def upright_pixels(frame: Any) -> Array:
+    """Phones store video sideways, and a front camera's mirrored, with a matrix that says how to show it."""
+    from av.sidedata.sidedata import SideDataContainer  # before PyAV 18.1.1, `frame.side_data` keeps the frame alive
+
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    pixels = frame.to_ndarray(format="rgb24")
+    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
+    if abs(a) >= abs(b):  # x becomes a x + c y, and y becomes b x + d y
+        return oriented(pixels, ((1, 2), (4, 3))[d < 0][a < 0])
+    return oriented(pixels, ((5, 6), (8, 7))[b < 0][c < 0])

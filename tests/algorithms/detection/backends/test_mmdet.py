@@ -1,0 +1,169 @@
+import json
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from otx.algorithms.detection.mmdet_configs import library, read_config
+from otx.algorithms.torch_model import TorchModel
+from otx.api.errors import InputError
+from otx.exporting.options import ExportOptions
+from otx.exporting.quantize import quantize
+from otx.runtime.engines.exported import open_files
+from otx.testing.contract import TaskContract
+from tests.support import tiny_backbone
+
+needs_mmdet = pytest.mark.skipif(not find_spec("mmdet"), reason="needs the environment of .ci/create-mmdet-env.sh")
+
+ATSS, YOLOX = "detection-mmdet-atss", "detection-mmdet-yolox"
+NARROW = {"neck.out_channels": 64, "bbox_head.in_channels": 64, "bbox_head.feat_channels": 64}
+NARROW |= {"bbox_head.stacked_convs": 1}
+CONFIGS = [
+    "atss/atss_r50_fpn_1x_coco.py",
+    "yolox/yolox_tiny_8xb8-300e_coco.py",
+    "rtmdet/rtmdet_tiny_8xb32-300e_coco.py",
+    "retinanet/retinanet_r18_fpn_1x_coco.py",
+    "fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py",
+]
+
+
+@pytest.fixture
+def tiny(new_model):
+    return lambda template, **fields: new_model(template, **{"backbone": "test_resnet", "overrides": NARROW} | fields)
+
+
+def test_without_mmdet_the_error_says_how_to_install_it(tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mmcv", None)
+    library.cache_clear()
+    with pytest.raises(InputError, match=r"create-mmdet-env\.sh"):
+        tiny(ATSS)
+
+
+@needs_mmdet
+@pytest.mark.parametrize("template", [ATSS, YOLOX])
+def test_it_learns_exports_and_quantizes(tiny, scene, loss_of, template):
+    model = tiny(template)
+    optimizer = torch.optim.Adam(model.learner.parameters(), 0.003)
+    for step in range(120):
+        optimizer.zero_grad()
+        loss_of(model.learner, [scene(4 * step + row) for row in range(4)]).backward()
+        optimizer.step()
+    model, unseen = TorchModel.restored(model.stored(), "the test"), [scene(seed) for seed in range(900, 916)]
+    scores = model.score(unseen)
+    assert scores["AP50"] > 0.9
+
+    for export_type in ("onnx", "openvino"):
+        exported = open_files(model.export(ExportOptions(export_type, dump_features=True)), "the test")
+        assert exported.score(unseen)["mAP"] == pytest.approx(scores["mAP"], abs=0.005)
+    quantized = quantize(exported, [scene(seed) for seed in range(16)], unseen, lambda *_: None)
+    assert quantized.report["recipe"] == "all layers"
+    assert quantized.model.score(unseen)["AP50"] > 0.9
+
+
+@needs_mmdet
+@pytest.mark.parametrize("config", CONFIGS)
+def test_candidates_are_those_of_mmdets_own_decoding(tiny, scene, loss_of, config, capfd):
+    from mmengine import ConfigDict
+
+    model = tiny(ATSS, config=config, size=(60, 90))
+    learner = model.learner
+    assert capfd.readouterr() == ("", "")
+    for objects in (0, 2):
+        learner.zero_grad()
+        loss_of(learner, [scene(0, objects), scene(1, 0)]).backward()
+        assert all(weight.grad.isfinite().all() for weight in learner.parameters() if weight.requires_grad)
+    torch.optim.Adam(learner.parameters(), 0.02).step()  # so that no two scores tie
+
+    image = torch.from_numpy(scene(2).source.read()[:60, :90]).permute(2, 0, 1)[None].float()
+    with torch.no_grad():
+        found = learner.eval().graphs(False)["model"](image)
+        outputs = learner.bbox_head(learner.neck(learner.backbone(image)))
+        (wanted,) = learner.bbox_head.predict_by_feat(
+            *outputs, batch_img_metas=[{"img_shape": None}], cfg=ConfigDict(score_thr=0, nms_pre=9999), with_nms=False
+        )
+    best = wanted.scores.argmax()
+    assert found["labels"][0, 0] == wanted.labels[best]
+    assert torch.allclose(found["boxes"][0, 0], torch.cat([wanted.bboxes[best], wanted.scores[best, None]]), atol=1e-4)
+    assert model.export(ExportOptions("onnx"))["model.onnx"]
+
+
+@needs_mmdet
+def test_an_unchecked_label_is_not_taught_to_be_absent(tiny, scene, loss_of):
+    learner = tiny(ATSS).learner
+    loss_of(learner, [scene(seed, 1, ignored_labels=(1,)) for seed in (0, 1)]).backward()
+    assert (learner.bbox_head.atss_cls.bias.grad != 0).tolist() == [True, False]
+
+
+@needs_mmdet
+def test_an_mmdet_checkpoint_predicts_as_in_mmdet(new_model, scene, tmp_path):
+    from mmengine import ConfigDict, DefaultScope
+
+    config = read_config(CONFIGS[1])
+    config["bbox_head"]["num_classes"] = 3
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        original = library().registry.MODELS.build(ConfigDict(type="YOLOX", **config)).eval()
+    notes = {"dataset_meta": {"classes": ("dog", "car", "cat")}}
+    torch.save({"meta": notes, "state_dict": original.state_dict()}, tmp_path / "yolox.pth")
+    named = {"backbone": "config", "pretrained": True, "pretrained_weights": str(tmp_path / "yolox.pth")}
+
+    learner = new_model(YOLOX, **named).learner
+
+    image = torch.from_numpy(scene(0).source.read()).permute(2, 0, 1)[None].float()
+    with torch.no_grad():
+        wanted, found = original(image.flip(1)), learner.bbox_head(learner.neck(learner.backbone(image)))
+    assert torch.allclose(found[0][0], wanted[0][0][:, [2, 0]])
+    assert torch.allclose(found[1][0], wanted[1][0])
+    with pytest.raises(InputError, match="Name the matching checkpoint"):
+        new_model(ATSS, overrides=NARROW, config=CONFIGS[3], **named)
+
+
+@needs_mmdet
+def test_adopting_keeps_class_rows_for_every_anchor(tiny):
+    old, new = (tiny(ATSS, config=CONFIGS[3], labels=names).learner for names in (("a", "b", "c"), ("c", "d")))
+    new.adopt(old.state_dict(), ("a", "b", "c"))
+    assert torch.equal(new.bbox_head.retina_cls.weight[::2], old.bbox_head.retina_cls.weight[2::3])
+
+
+@needs_mmdet
+def test_configs_are_data(tiny, tmp_path):
+    (tmp_path / "own.json").write_text(json.dumps({"model": read_config(CONFIGS[0])}))
+    stored = tiny(ATSS, config=str(tmp_path / "own.json")).stored()
+    (tmp_path / "own.json").unlink()
+    assert TorchModel.restored(stored, "the file").labels == ["cat", "dog"]
+
+    (tmp_path / "own.py").write_text("model = {}")
+    with pytest.raises(InputError, match="is a program"):
+        tiny(ATSS, config=str(tmp_path / "own.py"))
+    for name in ("this", "collections.Counter", "KnowledgeDistillationSingleStageDetector"):
+        stored.metadata.architecture["config"]["neck"]["type"] = name
+        with pytest.raises(InputError, match="not one of mmdet's layers"):
+            TorchModel.restored(stored, "the file")
+
+
+@needs_mmdet
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"config": "atss/atss_r50_fpn.py"}, "Did you mean 'atss/atss_r50_fpn_1x_coco.py'"),
+        ({"config": "faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"}, "single-stage"),
+        ({"config": "gfl/gfl_r50_fpn_1x_coco.py"}, "GFLHead decodes"),
+        ({"backbone": "test_vit"}, "no pyramid"),
+        ({"overrides": {"nek.out_channels": 8}}, "no section 'nek'"),
+    ],
+)
+def test_what_cannot_work_is_explained(tiny, fields, message):
+    with pytest.raises(InputError, match=message):
+        tiny(ATSS, **fields)
+
+
+@needs_mmdet
+class TestAtss(TaskContract):
+    template = ATSS
+    params = tiny_backbone() | {"model.config_overrides": json.dumps(NARROW)}
+
+
+class TestYolox(TestAtss):
+    template = YOLOX
+    # Its scores start at 0.0001, so it has to learn something before it has any candidate.
+    params = TestAtss.params | {"learning_parameters.head_steps": 100, "learning_parameters.head_learning_rate": 0.01}

@@ -1,0 +1,80 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from otx.algorithms.detection.model import Detector, RotatedDetector
+from otx.algorithms.detection.segmenter import Segmenter
+from otx.training.graphs import torch_graphs
+from otx.training.learner import Blueprint
+from otx.training.loaders import collate
+from tests.algorithms.detection.scenes import LABELS, TINY, planned, scene
+
+CPU = torch.device("cpu")
+LEARNERS = {"detection-resnet18": Detector, "rotated-resnet18": RotatedDetector, "instance-resnet18": Segmenter}
+ITEM = scene(64, 96, [(24, 24, 30, 16, 0.5), (70, 40, 24, 24, 0), (5.5, 58.5, 1, 1, 0)])
+
+
+def built(template, values=None, names=LABELS):
+    fixed = {"learning_parameters.input_size": "64x96", "model.trainable_fraction": 1}
+    settings, pipeline = planned(template, [ITEM], TINY | fixed | (values or {}), names)
+    return LEARNERS[template](Blueprint(settings, pipeline, False, {}))
+
+
+def losses_on(learner, items):
+    stream = learner.streams(items)["labeled"]
+    return learner({"labeled": collate([stream.example(index, None) for index in range(stream.size)], CPU)})
+
+
+@pytest.mark.parametrize("template", LEARNERS)
+@pytest.mark.parametrize("items", [[scene(64, 96, [])] * 2, [scene(64, 96, []), ITEM]], ids=["empty", "mixed"])
+@pytest.mark.parametrize("half", [False, True])
+def test_every_weight_gets_a_gradient_with_or_without_objects(template, items, half):
+    learner = built(template)
+    with torch.autocast("cpu", torch.bfloat16, enabled=half):
+        losses = losses_on(learner, items)
+    sum(losses.values()).backward()
+    assert [name for name, weight in learner.named_parameters() if weight.grad is None] == []
+    assert all(weight.grad.isfinite().all() for weight in learner.parameters())
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"model.backbone": "test_vit"},
+        {"model.backbone": "test_convnext", "learning_parameters.input_size": "70x110", "model.adaptive_depth": False},
+        {"model.backbone": "test_efficientnet", "learning_parameters.input_size": "200x300"},
+    ],
+    ids=lambda values: values["model.backbone"],
+)
+def test_other_backbones_and_odd_sizes_train_and_predict(values):
+    learner = built("instance-resnet18", values)
+    assert sum(losses_on(learner, [ITEM, ITEM]).values()).isfinite()
+    (found,) = learner.pipeline.predict([ITEM], torch_graphs(learner, CPU, with_features=True))
+    assert len(found.saliency) == len(LABELS) and found.feature_vector.shape == (learner.backbone.channels[-1],)
+
+
+def test_a_label_that_was_not_checked_for_is_not_learned_as_background():
+    learner = built("detection-resnet18")
+    losses_on(learner, [replace(scene(64, 96, []), ignored_labels=(1,))] * 2)["score"].backward()
+    assert (learner.head.classifier.bias.grad != 0).tolist() == [True, False]
+
+
+def test_adopting_keeps_class_rows_by_name():
+    old, new = built("detection-resnet18"), built("detection-resnet18", names=["blue", *LABELS[::-1]])
+    fresh = new.head.classifier.weight[0].clone()
+    new.adopt(old.state_dict(), LABELS)
+    assert torch.equal(new.head.classifier.weight, torch.stack([fresh, *old.head.classifier.weight.flip(0)]))
+    assert torch.equal(new.head.regressor.weight, old.head.regressor.weight)
+
+
+@pytest.mark.parametrize("angle", np.linspace(-np.pi / 2, np.pi / 2, 9))
+@pytest.mark.parametrize("ratio", [1, 6])
+def test_the_rotated_code_holds_squares_and_long_boxes_at_every_angle(angle, ratio):
+    geometry, wanted = RotatedDetector.geometry, torch.tensor([0, 0, 4 * ratio**0.5, 4 / ratio**0.5, angle]).float()
+    turns = np.log(ratio) * np.exp(2j * angle), np.exp(4j * angle)
+    code = torch.tensor([0, 0, 0, *(part for turn in turns for part in (turn.real, turn.imag))]).float()
+    shape = geometry.shapes(code, torch.zeros(2), torch.ones(1))
+    assert geometry.loss(code, shape, wanted) < 0.01
+    assert torch.sin(2 * (shape[4] - angle)).abs() < 1e-4
