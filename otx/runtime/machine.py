@@ -1,6 +1,5 @@
 """What the process may use of the machine."""
 
-import atexit
 import ctypes
 import gc
 import math
@@ -24,9 +23,9 @@ def usable_cpus() -> int:
 
 def tune_process() -> None:
     """This affects the whole process, so only the programs of otx call it, never the library."""
-    # The collector would walk the million objects of torch many times while they are imported, and again at exit.
+    # The collector would walk the million objects of torch many times while they are imported. It must still run at
+    # exit, or else the Triton of torch 2.16 prints a page about leaks.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
     warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds limit")  # Pillow's; otx has its own
     # glibc would hand large buffers back after every step, only to fault them in again.
     if platform.libc_ver()[0] == "glibc":
