@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from otx.api.errors import InputError
-from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size, read_image
+from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size
 from otx.runtime.items import Array, Item
-from otx.runtime.media.images import ArraySource, FileSource
+from otx.runtime.media.images import ArraySource, BytesSource, FileSource
 from otx.runtime.media.streams import file_input
 from otx.runtime.media.video import Video
 
@@ -60,7 +60,10 @@ def image_item(image: str | os.PathLike[str] | bytes | Image.Image | Array) -> I
         path = file_input(image)
         height, width = image_size(path)
         return Item(FileSource(path), path.name, width, height)
-    pixels = read_image(bytes(image)) if isinstance(image, bytes | bytearray | memoryview) else as_rgb(image)
+    if isinstance(image, bytes | bytearray | memoryview):
+        height, width = image_size(content := bytes(image))
+        return Item(BytesSource(content), "image", width, height)
+    pixels = as_rgb(image)
     return Item(ArraySource(pixels), "image", pixels.shape[1], pixels.shape[0])
 
 

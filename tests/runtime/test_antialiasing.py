@@ -46,8 +46,8 @@ def test_a_file_its_bytes_and_its_array_are_averaged_alike(tmp_path, shape, side
     pipeline, cache, whole = AnomalyPipeline(**FIELDS), ImageCache(1 << 22), read_image(path)
     rows, columns = shape[0] // side, shape[1] // side
     means = whole[: rows * side, : columns * side].reshape(rows, side, columns, side, 3).mean((1, 3))
-    assert all(np.abs(pipeline.view(image_item(given)) - means).max() <= 0.5 for given in (whole, path.read_bytes()))
-    items = image_item(path), *cache.wrap([image_item(path)])
+    assert np.abs(pipeline.view(image_item(whole)) - means).max() <= 0.5
+    items = image_item(path), image_item(path.read_bytes()), *cache.wrap([image_item(path)])
     views = [pipeline.view(item) for item in items]
     assert all(np.array_equal(view, views[0]) for view in views)
     assert np.abs(views[0] - means.round()).mean() <= levels

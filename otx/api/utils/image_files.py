@@ -108,12 +108,12 @@ def read_mask(path: PathLike) -> tuple[Array, Array | None]:
         return np.array(values), None
 
 
-def image_size(path: PathLike) -> tuple[int, int]:
+def image_size(path: PathLike | bytes) -> tuple[int, int]:
     """The upright height and width, from the header alone."""
     return read_header(path).upright_size
 
 
-def read_header(path: PathLike) -> Header:
+def read_header(path: PathLike | bytes) -> Header:
     with _opened(path) as (*_, header):
         return header
 

@@ -28,6 +28,20 @@ class FileSource:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class BytesSource:
+    """An image file's content, decoded just as the file would be."""
+
+    content: bytes
+    reduction: int = 1
+
+    def read(self) -> Array:
+        return read_image(self.content, reduction=self.reduction)
+
+    def reduce(self, times: int) -> Self:
+        return replace(self, reduction=times)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class ArraySource:
     """RGB pixels that are already in memory."""
 
