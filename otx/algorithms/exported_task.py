@@ -63,7 +63,7 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
         Args:
             output_model: Gets the files, in the format and precision of this task's model.
         """
-        from otx.exporting.end_to_end.files import end_to_end_files  # onnx is slow to import
+        from otx.exporting.end_to_end.checking import end_to_end_files  # onnx is slow to import
 
         model = self._current_model()
         assert isinstance(model, ExportedModel)

@@ -21,11 +21,10 @@ from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs
 from otx.training.checkpoints import StoredModel
 from otx.training.devices import Devices
-from otx.training.graphs import as_input, torch_graphs
 from otx.training.hardware import prediction_threads
 from otx.training.learner import Blueprint, Learner
 from otx.training.seeding import seeded_torch
-from otx.training.validation import BATCH
+from otx.training.validation import BATCH, as_input, torch_graphs
 
 
 def build_learner(spec: ModelSpec, pretrained: bool) -> Learner:

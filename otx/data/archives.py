@@ -1,23 +1,25 @@
-"""ZIP and TAR files as downloaded, unpacked once into the user's cache."""
+"""The store in the user's cache, for data without files of its own, and unpacking ZIP and TAR files into it."""
 
 import filecmp
 import hashlib
 import logging
 import lzma
+import os
 import re
 import shutil
 import tarfile
+import tempfile
+import time
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from otx.api.errors import InputError
 from otx.data.documents import peek
 from otx.data.files import folders_in, subset_in, subset_named
-from otx.data.store import is_intact, keep_entry, mark_used, new_entry, store_folder
 from otx.runtime.inputs import is_litter, walk_files
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,8 @@ _UTF8_NAME, _ENCRYPTED = 0x800, 0x1  # flags of a ZIP entry
 _DAMAGED = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, NotImplementedError)
 _MOST_FILES, _MOST_GROWTH, _ALWAYS_ALLOWED_BYTES = 1_000_000, 100, 10**8
 PART_NUMBER = re.compile(r"([-_. ]\d{3}|[-_. ]?(part|vol|shard)[-_. ]?\d+([-_ ]?of[-_ ]?\d+)?| ?\(\d+\))$", re.I)
+_SEAL = ".seal"  # describes an entry's files as they were written, and is touched on each use
+_KEPT_SECONDS = 14 * 24 * 3600
 
 
 def is_archive(path: Path) -> bool:
@@ -166,3 +170,58 @@ def _check_limits(archive: Path, files: int, size: int, free: int) -> None:
             f"{archive}: unpacks to {size / 1e9:.1f} GB, but {store_folder()} has {free / 1e9:.1f} GB free. "
             "Set XDG_CACHE_HOME to a larger disk, or unpack it yourself."
         )
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+
+
+def store_folder() -> Path:
+    return cache_home() / "otx" / "datasets-v1"
+
+
+@contextmanager
+def new_entry() -> Iterator[Path]:
+    """A hidden folder in the store. Give it to `keep_entry` when it is whole; otherwise it is removed."""
+    try:
+        store_folder().mkdir(parents=True, exist_ok=True)
+        staging = Path(tempfile.mkdtemp(prefix=".", dir=store_folder()))
+    except OSError as error:
+        raise InputError(f"Cannot write to {store_folder()}: {error.strerror}. Set XDG_CACHE_HOME.") from error
+    try:
+        yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def keep_entry(staging: Path, entry: Path) -> None:
+    """Make the folder this entry, unless another process has, and remove the entries that are long out of use."""
+    (staging / _SEAL).write_text(_describe_files(staging))
+    if not is_intact(entry):
+        shutil.rmtree(entry, ignore_errors=True)
+        with suppress(OSError):
+            staging.rename(entry)
+    for seal in store_folder().glob(f"*/{_SEAL}"):
+        with suppress(OSError):
+            if seal.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                shutil.rmtree(seal.parent)
+
+
+def is_intact(entry: Path) -> bool:
+    """Cleaning tools remove single files from a cache, and people edit them there."""
+    try:
+        return (entry / _SEAL).read_text() == _describe_files(entry)
+    except OSError:
+        return False
+
+
+def mark_used(path: Path) -> None:
+    """Keep the entry that holds this path, if one does."""
+    for entry in (folder for folder in path.parents if folder.parent == store_folder()):
+        with suppress(OSError):
+            os.utime(entry / _SEAL)
+
+
+def _describe_files(entry: Path) -> str:
+    found = [os.lstat(f"{top}/{name}") for top, _, names in os.walk(entry) for name in names if name != _SEAL]
+    return f"{len(found)} {sum(each.st_size for each in found)} {sum(each.st_mtime_ns for each in found)}"

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, nearest_hint
-from otx.data.archives import is_archive, unpack
+from otx.data.archives import is_archive, mark_used, unpack
 from otx.data.checks import unexplained
-from otx.data.checks.absent_subsets import is_present
+from otx.data.checks.problems import Findings
 from otx.data.files import IMAGE_FOLDERS, files_in, folders_in, has_images, subset_named
 from otx.data.formats import FORMATS, bridge, class_folders, coco, mask_folders
-from otx.data.records import CLIP_KINDS, TASK_KINDS, Format, Kind, Part
-from otx.data.store import mark_used
+from otx.data.records import CLIP_KINDS, TASK_KINDS, Format, Kind, Part, Sample
 from otx.runtime.inputs import walk_files
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,9 @@ logger = logging.getLogger(__name__)
 Roots = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _INNER_FOLDERS = {name.lower() for name in IMAGE_FOLDERS} | {"annotations", "labels", "labeltxt", "masks"}
+_PEEKED_BYTES = 1 << 20  # a larger file is not parsed twice
+
+
 _INNER_FOLDERS |= {"imagesets", "gtfine", "leftimg8bit"}
 _DEEPEST = 3
 
@@ -247,3 +250,23 @@ def _unwrapped(subset: Path) -> Path:
     inner = folders_in(subset)
     is_doubled = len(inner) == 1 and inner[0].name == subset.name and not files_in(subset)
     return inner[0] if is_doubled else subset
+
+
+def is_present(part: Part, root: Path, task: TaskType | None) -> bool:
+    """Whether it is labelled or faulty. Reads up to the first labelled sample, and decodes no image."""
+    if part.subset not in ("val", "test"):
+        return part.path.is_file() or any(walk_files(part.path))
+    if part.path.is_file() and part.path.stat().st_size > _PEEKED_BYTES:
+        return True
+    findings = Findings(root, [])
+    with findings.parsing(part.path):
+        if any(_is_labelled(sample, part) for sample in part.read(findings, task or part.task).samples):
+            return True
+    return any(problem.severity == "error" for problem in findings.problems)
+
+
+def _is_labelled(sample: Sample, part: Part) -> bool:
+    """An annotation file that shows nothing in an image labels it too, except a mere list of the test images."""
+    if sample.origin == part.path and (part.subset == "test" or part.path.is_dir()):
+        return bool(sample.tags or sample.shapes or sample.mask)
+    return bool(sample.tags) or sample.origin != sample.image

@@ -15,16 +15,16 @@ from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data.adapter import SUBSETS
+from otx.data.archives import keep_entry, new_entry, store_folder
 from otx.data.checks.problems import MALFORMED, Malformed, cause_of
-from otx.data.datumaro_calls import datumaro_warnings
 from otx.data.digests import file_digest
 from otx.data.documents import label_name
 from otx.data.entities.from_entities import items_from_entities
 from otx.data.entities.item_dataset import ItemDataset
+from otx.data.formats.bridge import datumaro_warnings
 from otx.data.formats.table_columns import carries_no_label
 from otx.data.labels import build_schema
 from otx.data.records import ANOMALOUS, CLIP_KINDS, NORMAL, TASK_KINDS, Kind, kind_of
-from otx.data.store import keep_entry, new_entry, store_folder
 from otx.data.writers.datasets import Subsets, write_dataset
 from otx.runtime.geometry import masks
 from otx.runtime.inputs import image_item

@@ -20,8 +20,8 @@ from otx.runtime.engines.graphs import OpenVINOGraph
 from otx.runtime.items import Arrays
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import Pipeline
-from otx.training.graphs import TorchGraph, as_input, torch_graphs
 from otx.training.learner import Learner
+from otx.training.validation import TorchGraph, as_input, torch_graphs
 
 logger = logging.getLogger(__name__)
 

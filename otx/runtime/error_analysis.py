@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from otx.api.errors import InputError
-from otx.runtime.evaluator import AnyPipeline
+from otx.runtime.evaluator import Evaluator
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.ranking_metrics import Scored
 
@@ -56,6 +56,13 @@ def more_detail(shrinking: float, is_tiled: bool) -> str:
     if shrinking >= 3:  # an input large enough would cost nine times as much, and more memory than tiles do
         return "Train with tiling: params --tiling_parameters.enable_tiling true."
     return "Train with a larger --input-size."
+
+
+class _Scores(Protocol):
+    def evaluator(self) -> Evaluator[Any]: ...
+
+
+AnyPipeline = TypeVar("AnyPipeline", bound=_Scores)
 
 
 class Reviewer(Generic[AnyPipeline]):

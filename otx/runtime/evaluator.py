@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -12,10 +12,7 @@ from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Goal
 from otx.runtime.items import Array, Item, Prediction
 
-if TYPE_CHECKING:
-    from otx.runtime.pipeline import Pipeline
-
-AnyPipeline = TypeVar("AnyPipeline", bound="Pipeline")
+AnyPipeline = TypeVar("AnyPipeline")  # without a bound, since `Pipeline` imports this module
 
 # From how often each item is drawn in each resample (resamples x items), to each one's main metric, or NaN.
 WeightedScore = Callable[[Array], Array]
@@ -61,7 +58,7 @@ class Evaluator(ABC, Generic[AnyPipeline]):
         """Return the changes that make the thresholds meet a goal on these items."""
         raise InputError("This task has no threshold that `otx calibrate` can choose. Use the model as it is.")
 
-    def inherit_thresholds(self, earlier: "Pipeline", labels: Sequence[str]) -> AnyPipeline:
+    def inherit_thresholds(self, earlier: AnyPipeline, labels: Sequence[str]) -> AnyPipeline:
         """Return the pipeline with an earlier model's thresholds for `labels`, which this data cannot choose again."""
         return self.pipeline
 

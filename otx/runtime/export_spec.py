@@ -2,17 +2,30 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import cv2
 import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
-from otx.runtime.evaluator import AnyPipeline
 from otx.runtime.items import Array, Arrays, Item
 from otx.runtime.media.images import ArraySource
 
 _SIZES = ((240, 320), (333, 217), (96, 96))
+
+
+class _TakesImages(Protocol):
+    """What the defaults read of a pipeline."""
+
+    @property
+    def input_size(self) -> Sequence[int]: ...
+    @property
+    def intensity(self) -> Sequence[float] | None: ...
+    @property
+    def pixel_type(self) -> str | None: ...
+
+
+AnyPipeline = TypeVar("AnyPipeline", bound=_TakesImages)
 
 
 class ExportSpec(Generic[AnyPipeline]):

@@ -42,13 +42,13 @@ class Feed:
 
     def items(self, pipeline: Pipeline) -> Iterable[Item]:
         """Files are checked at once. A stream is connected to when its first item is asked for."""
-        window = getattr(pipeline, "window", None)
+        window = pipeline.window
         if self.frame_step > 1 and window:
             raise InputError("An action model needs every frame. Use `params --postprocessing.window_step` instead.")
         if isinstance(self.source, Stream):
-            step = (getattr(pipeline, "window_step", 0) or window) if window else self.frame_step
+            step = (pipeline.window_step or window) if window else self.frame_step
             self.source.wanted_size = pipeline.training_image_size
-            return self._limited(self.source.items(step, window))
+            return self._limited(self.source.items(step, window or None))
         if self.frame_step == 1 or not self.source.exists():
             return islice(pipeline.input_reader().items(self.source), self.max_frames)
         if not is_video(self.source):

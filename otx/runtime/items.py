@@ -1,7 +1,8 @@
 """What every task computes on: images, and their annotations as parallel arrays."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from itertools import chain
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -23,34 +24,53 @@ class Source(Protocol):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Annotations:
-    """One row for each whole-image label or object, in pixels of the upright image."""
+    """One row for each whole-image label or object, in pixels of the upright image.
+
+    To add a column, add a field. Checking, slicing and joining go over all of them.
+    """
 
     labels: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # positions in the list of label names
-    scores: Array | None = None
-    boxes: Array | None = None  # N x 4: x1, y1, x2, y2; None for whole-image labels
-    corners: Array | None = None  # N x 4 x 2, for rotated boxes
+    scores: Array | None = field(default=None, metadata={"row": ()})
+    boxes: Array | None = field(default=None, metadata={"row": (4,)})  # x1, y1, x2, y2; None for whole-image labels
+    corners: Array | None = field(default=None, metadata={"row": (4, 2)})  # of rotated boxes
     masks: list[Rle] | None = None  # each of the image's size
-    crowd: Array | None = None  # True for a region of many objects, which is neither learned nor counted as missed
+    # True for a region of many objects, which is neither learned nor counted as missed.
+    crowd: Array | None = field(default=None, metadata={"row": ()})
 
     def __post_init__(self) -> None:
         rows = len(self.labels)
-        for name, shape in {"scores": (), "boxes": (4,), "corners": (4, 2), "crowd": ()}.items():
-            column = getattr(self, name)
-            if column is not None and column.shape != (rows, *shape):
-                raise ValueError(f"{name} has shape {column.shape}, but {rows} labels need {(rows, *shape)}")
-        if self.masks is not None and len(self.masks) != rows:
-            raise ValueError(f"there are {len(self.masks)} masks for {rows} labels")
+        for name, column in self.columns().items():
+            if (row := _ROW_SHAPES[name]) is not None and (shape := np.asarray(column).shape) != (rows, *row):
+                raise ValueError(f"{name} has shape {shape}, but {rows} labels need {(rows, *row)}")
+            if len(column) != rows:
+                raise ValueError(f"there are {len(column)} {name} for {rows} labels")
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Array | slice) -> Self:
         """The rows that a slice, an index array or a boolean array selects."""
-        columns = {name: getattr(self, name) for name in ("labels", "scores", "boxes", "corners", "crowd")}
-        chosen: dict[str, Any] = {name: column[rows] for name, column in columns.items() if column is not None}
-        if self.masks is not None:
-            chosen["masks"] = [self.masks[row] for row in np.arange(len(self))[rows]]
-        return replace(self, **chosen)
+        chosen: dict[str, Any] = {
+            name: [column[row] for row in np.arange(len(self))[rows]] if isinstance(column, list) else column[rows]
+            for name, column in self.columns().items()
+        }
+        return type(self)(**chosen)
+
+    def columns(self) -> dict[str, Array | list[Rle]]:
+        """The fields that are set, by name."""
+        return {name: column for name in _ROW_SHAPES if (column := getattr(self, name)) is not None}
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """The rows of all parts, with the columns of the first."""
+        joined: dict[str, Any] = {}
+        for name, first in parts[0].columns().items():
+            columns = [getattr(part, name) for part in parts]
+            joined[name] = list(chain(*columns)) if isinstance(first, list) else np.concatenate(columns)
+        return cls(**joined)
+
+
+_ROW_SHAPES = {column.name: column.metadata.get("row") for column in fields(Annotations)}
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -9,7 +9,6 @@ import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
-from otx.api.utils.removed_names import refuse_removed_names
 from otx.runtime.error_analysis import Reviewer
 from otx.runtime.evaluator import Evaluator
 from otx.runtime.export_spec import ExportSpec
@@ -27,29 +26,6 @@ MAIN_GRAPH = "model"
 # Resizing reads four pixels for each that it makes, so of a camera's photo it would pick noise. Blocks with these
 # sides are averaged first. Smaller images stay as they are, and so get the same answers in Model API.
 REDUCTIONS, LARGEST_UNREDUCED = (8, 4), 1_000_000  # pixels
-
-_MOVED = {
-    "planned": "Pipeline.from_dataset",
-    "decided": "Pipeline.apply_threshold",
-    "labeller": "Pipeline.pseudo_labeller",
-    "check_prompts": "Pipeline.takes_prompts",
-    "performance": "the task's evaluate",
-    "score": "Evaluator.score",
-    "condensed": "Evaluator.condense",
-    "tuned": "Evaluator.fit_thresholds",
-    "tiebreak": "Evaluator.tiebreak",
-    "arranged": "Evaluator.split",
-    "model_info": "ExportSpec.model_info",
-    "extra_files": "ExportSpec.extra_files",
-    "probes": "ExportSpec.example_inputs",
-    "check_exported": "ExportSpec.check_exported",
-    "free_axes": "ExportSpec.free_axes",
-    "mismatch": "ExportSpec.mismatch",
-    "dynamic_batch": "ExportSpec.dynamic_batch",
-    "inputs": "InputReader.items",
-    "input_count": "InputReader.count",
-    "item_of": "InputReader.item_of",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +48,11 @@ class Pipeline(ABC):
     explainable: ClassVar[bool] = True  # whether predictions can come with saliency
     takes_prompts: ClassVar[bool] = False
     headroom: ClassVar[float] = 0.25  # at each end of a measured `intensity`, in ranges of the training images
+
+    # These are not stored. A family that tiles, or that takes clips, makes them fields or properties.
+    tile_size = 0  # in the image's pixels; 0 without tiling
+    window = 0  # how many frames one answer takes; 0 for still images
+    window_step = 0  # frames from one answer to the next; 0 for a window's length
 
     @classmethod
     @abstractmethod
@@ -150,9 +131,6 @@ class Pipeline(ABC):
         return {"image": np.stack(views).transpose(0, 3, 1, 2)}
 
     # The rest serves subclasses and their callers, and is seldom overridden.
-
-    def __init_subclass__(cls) -> None:
-        refuse_removed_names(cls, {old: f"Override {new} instead." for old, new in _MOVED.items()})
 
     @classmethod
     def from_dataset(

@@ -6,17 +6,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
 from otx.runtime.files import atomic_write
 from otx.runtime.items import Item, Prediction
 from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.pseudo_labels import Answers
 from otx.training.checkpoints import StoredModel
-from otx.training.distillation import Distillation
 from otx.training.events import EpochResult
+from otx.training.hardware import lay_out_channels_last, limited_gpu_memory, within_cpu_limit
 from otx.training.head_warmup import HeadEpoch
-from otx.training.seeding import generator
-from otx.training.trainer import HEAD, Callback, Trainer
+from otx.training.job import Job
+from otx.training.learner import Learner, Teacher
+from otx.training.ranks import Ranks
+from otx.training.seeding import deterministic_kernels, generator, seeded_torch
+from otx.training.state import RunState
+from otx.training.trainer import FINE_TUNE, HEAD, Callback, Trainer
 from otx.training.validation import predict_on_ranks, validate
 
 logger = logging.getLogger(__name__)
@@ -26,6 +32,7 @@ _TEACHER_DEADLINE, _FIRST_ROUND_DEADLINE, _LAST_ROUND_DEADLINE = 0.4, 0.65, 0.95
 _LABELLED_SHARE = 0.3  # of an epoch's examples, at the least
 _MOST_LABELLED_NEIGHBOURS = 1000
 _MOST_LABEL_ISSUES = 10_000
+_UNLABELLED_PER_LABELLED = 3  # in an epoch, at the most
 
 
 def build_callbacks(trainer: Trainer) -> list[Callback]:
@@ -200,3 +207,39 @@ def _predict(
     return predict_on_ranks(
         learner, pipeline, items, ranks, labeller.kept, activity, labeller.uses_features, should_continue
     )
+
+
+class Distillation(Callback):
+    """Knowledge distillation: a trained model sees the student's augmented views, and its outputs are the targets.
+
+    It also adds unlabelled items, for which those outputs are the only loss.
+    """
+
+    def __init__(self, build_teacher: Callable[[], Learner], unlabeled: Sequence[Item]) -> None:
+        self.build_teacher, self.unlabeled = build_teacher, unlabeled
+
+    def before_train(self, trainer: Trainer) -> None:
+        with seeded_torch(torch.device("cpu"), trainer.job.seed):
+            teacher = self.build_teacher().to(trainer.ranks.device)
+        lay_out_channels_last(teacher)
+        trainer.learner.teacher = Teacher(teacher.eval().requires_grad_(False))
+
+    def before_epoch(self, trainer: Trainer) -> None:
+        if trainer.stage != FINE_TUNE or not self.unlabeled:
+            return
+        order = generator(trainer.job.seed, trainer.state.epoch).permutation(len(self.unlabeled))
+        drawn = order[: _UNLABELLED_PER_LABELLED * len(trainer.train_items)]
+        labeller, labels = trainer.job.pipeline.pseudo_labeller(), len(trainer.job.pipeline.labels)
+        unknown = [labeller.unknown(self.unlabeled[index], labels) for index in drawn]
+        trainer.set_train_items([*trainer.train_items, *unknown])
+
+
+def run_job(job: Job, ranks: Ranks) -> RunState:
+    with (
+        deterministic_kernels(ranks.device, job.deterministic),
+        limited_gpu_memory(ranks.device, job.settings.gpu_memory_fraction),
+        within_cpu_limit(),
+        torch.enable_grad(),
+    ):
+        trainer = Trainer(job, ranks)
+        return trainer.run(build_callbacks(trainer))

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from otx.training.callbacks import run_job
 from otx.training.devices import Devices
 from otx.training.distributed.supervisor import run_in_ranks
 from otx.training.events import Listener
 from otx.training.job import Job
-from otx.training.rank_job import run_job
 from otx.training.ranks import Ranks
 from otx.training.signals import Terminated, deferring_termination
 from otx.training.state import CANCELLED, RunState

@@ -1,27 +1,21 @@
 """The torch half of a task family: all that the trainer knows about a model."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from otx.api.utils.removed_names import refuse_removed_names
 from otx.runtime.items import Item
 from otx.training.ranks import Ranks
 
 Example = dict[str, Tensor]
 Entry = dict[str, Any]  # an example with "features", a list of tensors, in place of its "image"
 Batch = dict[str, Any]  # "image" is stacked, as floats from 0 to 255; every other key is a list over the examples
-
-_REMOVED_NAMES = {
-    "after_step": "Do that work at the start of `forward`, or in `after_epoch`.",
-    "before_head_fit": "Rename it to `before_head_warmup`.",
-    "remember": "Rename it to `prepare_replay`.",
-    "slow_weights": "Rename it to `backbone_parameters`.",
-}
 
 
 @dataclass(frozen=True)
@@ -90,10 +84,6 @@ class Learner(nn.Module, ABC):
     backbone: nn.Module | None
     pipeline: Any
     teacher: Teacher | None = None
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        refuse_removed_names(cls, _REMOVED_NAMES)
 
     def __init__(self) -> None:
         super().__init__()
@@ -201,3 +191,22 @@ def with_rows_by_label(
         if name in weights and weights[name].shape[1:] == value.shape[1:]:
             merged[name][list(kept)] = weights[name][list(kept.values())].to(value)
     return merged
+
+
+class TeacherHead:
+    """Keeps classes that have no examples, by asking a copy of the head as it was.
+
+    It is not a module, so that it stays out of the weights and the optimizer.
+    """
+
+    def __init__(self, head: nn.Module, labels: Sequence[int]) -> None:
+        self.labels = list(labels)
+        self._head, self._copy = head, copy.deepcopy(head).eval().requires_grad_(False)
+
+    def __call__(self, *inputs: Any) -> Any:
+        with torch.no_grad():
+            return self._copy(*inputs)
+
+    def hold_statistics(self) -> None:
+        """Call before each step. Those of the new images alone would shift every old class's features."""
+        self._head.eval()

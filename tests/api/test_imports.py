@@ -26,7 +26,8 @@ def test_no_module_imports_torch():
 
 def test_the_modules_form_no_circle_even_for_type_checking():
     graph = pytest.importorskip("grimp").build_graph("otx", cache_dir=None)
-    modules = graph.find_descendants("otx.api")
+    # The top level only names the commands, which it imports on first use.
+    modules = {name for name in graph.find_descendants("otx") if not name.startswith("otx.algorithms.anomaly.")}
     graphlib.TopologicalSorter({name: graph.find_modules_directly_imported_by(name) for name in modules}).prepare()
 
 

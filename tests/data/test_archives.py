@@ -10,16 +10,15 @@ import numpy as np
 import pytest
 
 from otx.api.errors import InputError
-from otx.data.archives import unpack
+from otx.data.archives import store_folder, unpack
 from otx.data.in_memory import store
 from otx.data.loading import check_data
-from otx.data.store import store_folder
 from tests.data.builders import class_folders, summary, tree
 
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("otx.data.store.cache_home", lambda: tmp_path / "cache")
+    monkeypatch.setattr("otx.data.archives.cache_home", lambda: tmp_path / "cache")
 
 
 def pack(tmp_path, kind="zip", **archives):

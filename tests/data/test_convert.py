@@ -14,7 +14,7 @@ from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data import load_dataset
-from otx.data.datumaro_calls import datumaro_warnings
+from otx.data.formats.bridge import datumaro_warnings
 from otx.data.in_memory import store
 from otx.data.loading import check_data, load_training_data
 from otx.data.records import Kind

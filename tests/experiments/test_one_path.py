@@ -1,20 +1,16 @@
 """Commands and hosts reach a model only through its task's public methods."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import otx
-from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.classification.task import ClassificationTask
 from otx.api.configuration.helper import create
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_environment import TaskEnvironment
-from otx.api.errors import InputError
 from otx.api.parameters import assign
 from otx.api.templates import find_template
 from otx.api.utils.image_files import read_image
@@ -82,12 +78,3 @@ def test_a_host_gets_a_search_and_a_report(colours, tmp_path):
     task.evaluate(results)
     assert read_json(tmp_path / "scores/performance.json")["Accuracy"] == results.performance.score.value
     assert "Accuracy" in (tmp_path / "scores/report.html").read_text(encoding="utf-8")
-
-
-def test_a_pipeline_that_overrides_a_method_which_has_moved_is_refused():
-    with pytest.raises(InputError, match=r"Own defines `score`.*Override Evaluator\.score instead"):
-
-        @dataclass(frozen=True, kw_only=True)
-        class Own(ClassificationPipeline):
-            def score(self, truth, found):
-                return {}

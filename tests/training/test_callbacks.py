@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from otx.api.errors import InputError
-from otx.training import launch, rank_job
+from otx.training import callbacks as rank_job
+from otx.training import launch
 from otx.training.events import Progress
-from otx.training.learner import Learner
 from otx.training.trainer import Callback
 
 
@@ -46,24 +45,6 @@ def test_a_callback_sees_each_epoch_changes_the_items_and_stops_the_run(train, m
         "after epoch 2, 2 steps",
         "after_train: enough",
     ]
-
-
-@pytest.mark.parametrize(
-    ("old", "advice"),
-    [
-        ("after_step", "after_epoch"),
-        ("before_head_fit", "before_head_warmup"),
-        ("remember", "prepare_replay"),
-        ("slow_weights", "backbone_parameters"),
-    ],
-)
-def test_a_learner_that_overrides_a_removed_name_is_refused(old, advice):
-    methods = {old: lambda self: None}
-    assert hasattr(Learner, advice)
-    with pytest.raises(InputError, match=rf"Own defines `{old}`.*`{advice}`"):
-        type("Own", (Learner,), methods)
-    with pytest.raises(InputError, match=rf"Mixed defines `{old}`"):
-        type("Mixed", (type("Mixin", (), methods), Learner), {})
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import yaml
 import otx
 from otx.testing.distributed import in_ranks
 from otx.training import optimizer
-from otx.training.graphs import TorchGraph
+from otx.training.validation import TorchGraph
 from tests.support import last_state, needs_gpu, python
 from tests.training import odd_tasks
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import otx
-from otx.algorithms.classification.memory import FeatureMemory
+from otx.algorithms.classification.network import FeatureMemory
 from otx.api.errors import OTXError
 from otx.training import features, optimizer
 from otx.training.checkpoints import load_checkpoint, load_model

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from otx.training.checkpoints import load_checkpoint
-from otx.training.muon import Muon, orthogonalized, suits_muon
+from otx.training.optimizer import Muon, orthogonalized, suits_muon
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -39,7 +39,7 @@ class ClipPipeline(Pipeline):
     window_step: int = 0  # frames from one prediction to the next; 0 for a window's length
 
     @property
-    def window(self) -> int:
+    def window(self) -> int:  # type: ignore[override]
         return self.clip_length * self.frame_step
 
     def positions(self, clip: Clip, random: np.random.Generator | None = None) -> list[int]:

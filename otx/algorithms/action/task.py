@@ -1,7 +1,6 @@
 """The tasks that the action templates name."""
 
-from otx.algorithms.action.classifier import ActionClassifier
-from otx.algorithms.action.detector import ActionDetector
+from otx.algorithms.action.model import ActionClassifier, ActionDetector
 from otx.algorithms.task import OTXTask
 from otx.training.learner import Blueprint, Learner
 

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from otx.algorithms.classification.metrics import LabelGroups
 from otx.runtime.error_analysis import (
     FALSE_POSITIVE,
     MISSED,
@@ -19,11 +19,8 @@ from otx.runtime.error_analysis import (
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.ranking_metrics import Scored, rates
 
-if TYPE_CHECKING:
-    from otx.algorithms.classification.pipeline import ClassificationPipeline  # noqa: F401
 
-
-class ClassReviewer(Reviewer["ClassificationPipeline"]):
+class ClassReviewer(Reviewer[LabelGroups]):
     def findings(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Findings:
         pipeline, names = self.pipeline, self.pipeline.labels
         present, probabilities, chosen = pipeline.evaluator().as_arrays(truth, found)

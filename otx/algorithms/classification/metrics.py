@@ -1,7 +1,8 @@
-"""Accuracy, mAP and F1 of label groups."""
+"""Label groups, and their accuracy, mAP and F1."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,13 +10,66 @@ from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Goal, choose_by_label
 from otx.runtime.evaluator import Evaluator, WeightedScore
 from otx.runtime.items import Array, Item, Prediction
+from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import Scored, average_precision, mean_of_known, weighted_average_precision
 
-if TYPE_CHECKING:
-    from otx.algorithms.classification.pipeline import ClassificationPipeline  # noqa: F401
+NO_PARENT = -1
 
 
-class ClassificationEvaluator(Evaluator["ClassificationPipeline"]):
+@dataclass(frozen=True, kw_only=True)
+class LabelGroups(Pipeline):
+    """The part of the pipeline that scoring needs: which labels are true of an image, and which the model gives.
+
+    The logits hold each exclusive group's slice, then one logit for each independent label.
+    """
+
+    exclusive: Sequence[Sequence[int]]  # groups of which one label applies
+    independent: Sequence[int]  # labels that are present or absent on their own
+    parents: Sequence[int]
+
+    @cached_property
+    def logit_labels(self) -> Array:
+        """The label of each logit."""
+        return np.array([label for group in self.exclusive for label in group] + list(self.independent))
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        """The logits of each exclusive group."""
+        ends = np.cumsum([len(group) for group in self.exclusive], dtype=int).tolist()
+        return [slice(end - len(group), end) for end, group in zip(ends, self.exclusive, strict=True)]
+
+    @property
+    def is_multi_class(self) -> bool:
+        return len(self.exclusive) == 1 and not self.independent
+
+    def present(self, item: Item) -> Array:
+        """Which labels are true of an item: its own, and their ancestors."""
+        present = np.zeros(len(self.labels), bool)
+        for label in item.truth.labels:
+            while label != NO_PARENT and not present[label]:
+                present[label] = True
+                label = self.parents[label]
+        return present
+
+    def chosen(self, probabilities: Array) -> Array:
+        chosen = probabilities > self.thresholds()
+        for group in self.exclusive:
+            chosen[list(group)] = False
+            chosen[group[int(probabilities[list(group)].argmax())]] = True
+        return self.without_orphans(chosen)
+
+    def without_orphans(self, chosen: Array) -> Array:
+        """The chosen labels whose ancestors are all chosen too."""
+        parents, chosen = np.array(self.parents), chosen.copy()
+        while (orphans := chosen & (parents != NO_PARENT) & ~chosen[parents]).any():
+            chosen &= ~orphans
+        return chosen
+
+    def evaluator(self) -> "ClassificationEvaluator":
+        return ClassificationEvaluator(self)
+
+
+class ClassificationEvaluator(Evaluator[LabelGroups]):
     def condense(self, item: Item, found: Prediction) -> Prediction:
         return Prediction(probabilities=found.probabilities)
 

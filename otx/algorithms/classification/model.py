@@ -13,8 +13,7 @@ from torch.nn import functional
 
 from otx.algorithms.augment import whole_image
 from otx.algorithms.classification.feature_scaling import channel_divisor, channel_scaling_wins, common_divisor
-from otx.algorithms.classification.memory import FeatureMemory
-from otx.algorithms.classification.network import ClassifierGraph, Head, PooledBackbone
+from otx.algorithms.classification.network import ClassifierGraph, FeatureMemory, Head, PooledBackbone
 from otx.algorithms.classification.parameters import ClassificationParameters
 from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.runtime.items import Item

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from otx.algorithms.classification.error_analysis import ClassReviewer
-from otx.algorithms.classification.metrics import ClassificationEvaluator
+from otx.algorithms.classification.metrics import NO_PARENT, LabelGroups
 from otx.algorithms.classification.pseudo_labels import ClassLabeller
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
@@ -17,20 +16,12 @@ from otx.runtime.export_spec import ExportSpec, single_words
 from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.media.images import resized
-from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
+from otx.runtime.pipeline import MAIN_GRAPH, Graphs
 from otx.runtime.pseudo_labels import PseudoLabeller
-
-NO_PARENT = -1
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassificationPipeline(Pipeline):
-    """The logits hold each exclusive group's slice, then one logit for each independent label."""
-
-    exclusive: Sequence[Sequence[int]]  # groups of which one label applies
-    independent: Sequence[int]  # labels that are present or absent on their own
-    parents: Sequence[int]
-
+class ClassificationPipeline(LabelGroups):
     @classmethod
     def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         labels = schema.get_labels(include_empty=False)
@@ -54,21 +45,6 @@ class ClassificationPipeline(Pipeline):
             "independent": [group[0] for group in groups if len(group) == 1],
             "parents": [position.get(schema.get_parent(label), NO_PARENT) for label in labels],
         }
-
-    @cached_property
-    def logit_labels(self) -> Array:
-        """The label of each logit."""
-        return np.array([label for group in self.exclusive for label in group] + list(self.independent))
-
-    @cached_property
-    def slices(self) -> list[slice]:
-        """The logits of each exclusive group."""
-        ends = np.cumsum([len(group) for group in self.exclusive], dtype=int).tolist()
-        return [slice(end - len(group), end) for end, group in zip(ends, self.exclusive, strict=True)]
-
-    @property
-    def is_multi_class(self) -> bool:
-        return len(self.exclusive) == 1 and not self.independent
 
     def configured(self, settings: Any) -> Self:
         threshold = settings.postprocessing.confidence_threshold
@@ -104,18 +80,6 @@ class ClassificationPipeline(Pipeline):
     def reviewer(self) -> ClassReviewer:
         return ClassReviewer(self)
 
-    def present(self, item: Item) -> Array:
-        """Which labels are true of an item: its own, and their ancestors."""
-        present = np.zeros(len(self.labels), bool)
-        for label in item.truth.labels:
-            while label != NO_PARENT and not present[label]:
-                present[label] = True
-                label = self.parents[label]
-        return present
-
-    def evaluator(self) -> "ClassificationEvaluator":
-        return ClassificationEvaluator(self)
-
     def export_spec(self) -> "ClassificationExport":
         return ClassificationExport(self)
 
@@ -125,20 +89,6 @@ class ClassificationPipeline(Pipeline):
             powers = np.exp(logits[:, part] - logits[:, part].max(1, keepdims=True))
             probabilities[:, part] = powers / powers.sum(1, keepdims=True)
         return probabilities
-
-    def chosen(self, probabilities: Array) -> Array:
-        chosen = probabilities > self.thresholds()
-        for group in self.exclusive:
-            chosen[list(group)] = False
-            chosen[group[int(probabilities[list(group)].argmax())]] = True
-        return self.without_orphans(chosen)
-
-    def without_orphans(self, chosen: Array) -> Array:
-        """The chosen labels whose ancestors are all chosen too."""
-        parents, chosen = np.array(self.parents), chosen.copy()
-        while (orphans := chosen & (parents != NO_PARENT) & ~chosen[parents]).any():
-            chosen &= ~orphans
-        return chosen
 
 
 class ClassificationExport(ExportSpec[ClassificationPipeline]):

@@ -1,15 +1,12 @@
 """Label help for classification. With few or wrong labels, an image's neighbours know more than the model's head."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from otx.algorithms.classification.metrics import LabelGroups
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pseudo_labels import Answers, LabelIssue, PseudoLabeller, at_unit_length
-
-if TYPE_CHECKING:
-    from otx.algorithms.classification.pipeline import ClassificationPipeline
 
 _NEIGHBOURS, _SPREAD, _ROUNDS = 6, 0.9, 30
 _DIRECTIONS, _REFINEMENTS = 128, 3
@@ -23,7 +20,7 @@ class ClassLabeller(PseudoLabeller):
     uses_features = True
     fine_tunes = False  # a backbone that learns the wrong guesses does worse than the head alone
 
-    def __init__(self, pipeline: "ClassificationPipeline") -> None:
+    def __init__(self, pipeline: LabelGroups) -> None:
         self.pipeline = pipeline
 
     def kept(self, item: Item, found: Prediction) -> Prediction:

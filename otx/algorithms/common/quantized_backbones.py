@@ -11,8 +11,8 @@ from otx.exporting import quantizers
 from otx.exporting.layers import float_modules
 from otx.runtime.items import Item
 from otx.runtime.pipeline import Pipeline
-from otx.training.graphs import torch_graphs
 from otx.training.learner import Learner
+from otx.training.validation import torch_graphs
 
 
 class Intermediates(nn.Module):

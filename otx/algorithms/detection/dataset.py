@@ -9,10 +9,9 @@ import torch
 
 from otx.algorithms.augment import Warp, coarse_view, image_tensor, varied_image
 from otx.algorithms.detection.instance_pipeline import InstancePipeline
-from otx.algorithms.detection.mosaic import Anchors, joined, quarters
 from otx.algorithms.detection.parameters import ObjectParameters
 from otx.algorithms.detection.pipeline import DetectionPipeline
-from otx.algorithms.detection.planning import objects_in_windows
+from otx.algorithms.detection.planning import common_labels, counted, objects_in_windows
 from otx.algorithms.detection.rotated_pipeline import RotatedPipeline
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.iou import box_areas, boxes_of, clipped
@@ -36,6 +35,10 @@ _SHIFT = 0.05  # of the input's sides
 _OUTLINE_POINTS = 64  # along each side of a mask: enough to box it closely
 
 Tile = tuple[Item, Array]
+Place = tuple[tuple[int, int], tuple[int, int]]  # the left and top, then the height and width
+
+_LARGEST_OBJECT = 0.5  # of the input's sides, so that it fits a quarter
+_FEWEST_FITTING = 0.5  # of a class's objects. With less, mosaics would teach the other classes at its cost.
 
 
 def object_stream(items: Sequence[Item], pipeline: DetectionPipeline, settings: ObjectParameters) -> Stream:
@@ -61,8 +64,8 @@ def object_stream(items: Sequence[Item], pipeline: DetectionPipeline, settings: 
 
     def example(index: int, random: np.random.Generator | None) -> Example:
         if random is not None and anchors and random.random() < settings.augmentation.mosaic:
-            places = quarters(pipeline.input_size)
-            return joined([quarter(size, random) for _, size in places], places, pipeline.input_size, random)
+            places = split_into_quarters(pipeline.input_size)
+            return join_mosaic([quarter(size, random) for _, size in places], places, pipeline.input_size, random)
         item, window = choices[index][0 if random is None else random.integers(len(choices[index]))]
         view = View(window, pipeline.input_size)
         plain = _plain_warp(view)
@@ -171,3 +174,57 @@ def _moved_mask(mask: Rle, warp: Warp) -> tuple[Array, Array, float] | None:
 
 def _frame(warp: Warp) -> Array:
     return np.array([0, 0, *warp.size[::-1]], np.float32)
+
+
+class Anchors:
+    """The objects that a crop can be centred on. False if too few of some class fit one."""
+
+    def __init__(self, items: Sequence[Item], input_size: Sequence[int]) -> None:
+        objects = [counted(item.truth) for item in items]
+        self._items = items
+        self._owners = np.repeat(np.arange(len(items)), [len(rows) for rows in objects])
+        self._boxes = np.concatenate([boxes_of(rows) for rows in objects])
+        labels = np.concatenate([rows.labels for rows in objects])
+        zooms = np.array([min(input_size[0] / item.height, input_size[1] / item.width) for item in items])
+        sides = (self._boxes[:, 2:] - self._boxes[:, :2]) * zooms[self._owners, None]
+        fits = (sides <= _LARGEST_OBJECT * np.array(input_size[::-1])).all(axis=1)
+        # A class is drawn by the square root of its count: fully balanced, a few rare objects would be memorised.
+        self._cumulative = np.cumsum(fits / np.sqrt(np.bincount(labels)[labels]))
+        fitting_shares = [float(fits[labels == label].mean()) for label in common_labels(labels)]
+        self._enough_fit = min(fitting_shares, default=0) >= _FEWEST_FITTING
+
+    def __bool__(self) -> bool:
+        return self._enough_fit
+
+    def draw(self, random: np.random.Generator) -> tuple[Item, Array]:
+        """An item, and the box of one of its objects."""
+        row = np.searchsorted(self._cumulative, random.random() * self._cumulative[-1], side="right")
+        return self._items[self._owners[row]], self._boxes[row]
+
+
+def split_into_quarters(input_size: Sequence[int]) -> list[Place]:
+    height, width = input_size
+    rows = [(0, height // 2), (height // 2, height - height // 2)]
+    columns = [(0, width // 2), (width // 2, width - width // 2)]
+    return [((left, top), (tall, wide)) for top, tall in rows for left, wide in columns]
+
+
+def join_mosaic(
+    parts: Sequence[Example], places: Sequence[Place], input_size: Sequence[int], random: np.random.Generator
+) -> Example:
+    """One example from four of `object_stream`, each a crop around an object that has the size of its place.
+
+    A CPU has time for few steps, and most of a photo is background. A mosaic shows several times as many objects for
+    the same work, and shows rare classes more often.
+    """
+    image = torch.empty((3, *input_size), dtype=torch.uint8)
+    for part, ((left, top), (height, width)) in zip(parts, places, strict=True):
+        image[:, top : top + height, left : left + width] = part.pop("image")
+        for name in ("boxes", "ignored_boxes"):
+            part[name] += torch.tensor([left, top, left, top])
+        if "rectangles" in part:
+            part["rectangles"][:, :2] += torch.tensor([left, top])
+    targets = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    order = torch.from_numpy(random.permutation(len(targets["labels"])))  # a loss may take the first few
+    by_object = {name: rows[order] for name, rows in targets.items() if not name.startswith("ignored_")}
+    return {"image": image} | targets | by_object

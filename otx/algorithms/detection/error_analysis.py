@@ -2,12 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from otx.algorithms.detection.metrics import IOU_LEVELS, UNMATCHED
-from otx.algorithms.detection.suppression import reported
+from otx.algorithms.detection.metrics import IOU_LEVELS, UNMATCHED, drop_suppressed
 from otx.runtime.error_analysis import (
     FALSE_POSITIVE,
     MISSED,
@@ -20,26 +18,24 @@ from otx.runtime.error_analysis import (
 )
 from otx.runtime.geometry.iou import box_areas, boxes_of, clipped
 from otx.runtime.items import Annotations, Array, Item, Prediction
+from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import Scored, rates
-
-if TYPE_CHECKING:
-    from otx.runtime.pipeline import Pipeline
 
 _SMALL_SIDE = 24  # in pixels of the network's input
 _FEWEST_SMALL_MISSES = 5
 
 
-class ObjectReviewer(Reviewer["Pipeline"]):
+class ObjectReviewer(Reviewer[Pipeline]):
     """Without `thresholded`, every prediction counts, however unsure."""
 
-    def __init__(self, pipeline: "Pipeline", thresholded: bool = True) -> None:
+    def __init__(self, pipeline: Pipeline, thresholded: bool = True) -> None:
         super().__init__(pipeline)
         self.thresholded = thresholded
         self.limits = pipeline.thresholds() if thresholded else np.full(len(pipeline.labels), -np.inf)
 
     def findings(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Findings:
         names, count = self.pipeline.labels, len(self.pipeline.labels)
-        found = [reported(self.pipeline, one) for one in found]
+        found = [drop_suppressed(self.pipeline, one) for one in found]
         judged = (_judged(item, one) for item, one in zip(truth, found, strict=True))
         labels, scores, right, false = map(np.concatenate, zip(*judged, strict=True))
         wanted = np.bincount(np.concatenate([item.truth.labels[_wanted(item)] for item in truth]), minlength=count)
@@ -67,7 +63,7 @@ class ObjectReviewer(Reviewer["Pipeline"]):
 
     def mistakes(self, item: Item, found: Prediction) -> list[Mistake]:
         """Each also names what the other side has in its place, which shows a wrong label or a second box."""
-        found = reported(self.pipeline, found)
+        found = drop_suppressed(self.pipeline, found)
         names, matches = self.pipeline.labels, found.tallies["matches"]
         labels, scores, right, false = _judged(item, found)
         passed = scores >= self.limits[labels]
@@ -111,7 +107,7 @@ class ObjectReviewer(Reviewer["Pipeline"]):
 
     def _size_advice(self, truth: Sequence[Item], found: Sequence[Prediction]) -> list[str]:
         """If objects that are small at the network's input are missed often, and twice as often as the others."""
-        tile, input_size = getattr(self.pipeline, "tile_size", 0), np.array(self.pipeline.input_size)
+        tile, input_size = self.pipeline.tile_size, np.array(self.pipeline.input_size)
         shrinking, sides, misses = [], [], []
         for item, one in zip(truth, found, strict=True):
             shrinking.append(float((np.minimum((item.height, item.width), tile or np.inf) / input_size).max()))

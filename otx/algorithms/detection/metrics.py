@@ -1,23 +1,20 @@
 """COCO's average precision for any measure of overlap, and the F1 score that thresholds are chosen by."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
 from otx.algorithms.detection.planning import counted
-from otx.algorithms.detection.suppression import SURVIVES, reported, survives_across_labels
+from otx.algorithms.detection.thresholds import ALWAYS, AUTO, SURVIVES, survives_across_labels
 from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Goal, choose_by_label
 from otx.runtime.evaluator import Evaluator, WeightedScore
-from otx.runtime.geometry.iou import IoU, touching
+from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, touching
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import Scored, mean_of_known
-
-if TYPE_CHECKING:
-    from otx.algorithms.detection.pipeline import DetectionPipeline
 
 IOU_LEVELS = np.linspace(0.5, 0.95, 10)
 FALSE, HIT, IGNORED_MATCH = 0, 1, -1
@@ -120,7 +117,45 @@ def _weighted_average_precision(ranking: Ranking, counts: Array, objects: Array)
     return np.where(objects > 0, total / len(_RECALL_LEVELS) / len(IOU_LEVELS), np.nan)
 
 
-class DetectionEvaluator(Evaluator["DetectionPipeline"]):
+@dataclass(frozen=True, kw_only=True)
+class ObjectThresholds(Pipeline):
+    """The part of the pipeline that scoring needs: what is true of an image, and which candidates are reported."""
+
+    nms_threshold: float = 0.5
+    prefers_agnostic_nms: bool = False  # on validation
+    stated_agnostic_nms: str = AUTO
+    fixed_threshold: bool = False
+    inherited_thresholds: Mapping[str, float] = field(default_factory=dict)  # of old classes that had no new data
+
+    # What predictions are scored by, under the prefix of the metrics' names. The first is the task's own.
+    ious: ClassVar[dict[str, IoU]] = {"": box_iou}
+
+    @classmethod
+    def truth_of(cls, item: Item) -> Annotations:
+        """The item's objects, with the geometry that this task learns and scores."""
+        if len(item.truth) and item.truth.boxes is None:
+            raise InputError(f"{item.name}: has labels for the whole image, but no objects. Give data with shapes.")
+        return replace(item.truth, boxes=boxes_of(item.truth))
+
+    @property
+    def class_agnostic_nms(self) -> bool:
+        return self.prefers_agnostic_nms if self.stated_agnostic_nms == AUTO else self.stated_agnostic_nms == ALWAYS
+
+    def thresholds(self) -> Array:
+        by_name = {**({} if self.fixed_threshold else self.inherited_thresholds), **self.class_thresholds}
+        return np.array([by_name.get(name, self.threshold) for name in self.labels])
+
+    def apply_threshold(self, found: Prediction, threshold: float | None = None) -> Prediction:
+        if self.class_agnostic_nms:
+            objects = found.annotations
+            found = replace(found, annotations=objects[survives_across_labels(objects, self.nms_threshold)])
+        return super().apply_threshold(found, threshold)
+
+    def evaluator(self) -> "DetectionEvaluator":
+        return DetectionEvaluator(self)
+
+
+class DetectionEvaluator(Evaluator[ObjectThresholds]):
     def condense(self, item: Item, found: Prediction) -> Prediction:
         truth, ranked = self.pipeline.truth_of(item), found.annotations
         ranked = ranked[~np.isin(ranked.labels, item.ignored_labels)]
@@ -166,7 +201,7 @@ class DetectionEvaluator(Evaluator["DetectionPipeline"]):
             choices,
         )
 
-    def fit_thresholds(self, truth: Sequence[Item], found: Sequence[Prediction]) -> "DetectionPipeline":
+    def fit_thresholds(self, truth: Sequence[Item], found: Sequence[Prediction]) -> ObjectThresholds:
         """Also chooses between NMS within and across labels, unless some labels have no validation data."""
         if self.pipeline.inherited_thresholds:
             return self._with_best_threshold(truth, found)
@@ -176,17 +211,17 @@ class DetectionEvaluator(Evaluator["DetectionPipeline"]):
         ]
         return max(options, key=lambda option: option.evaluator()._reported(truth, found).f1(option.thresholds()))
 
-    def inherit_thresholds(self, earlier: Pipeline, labels: Sequence[str]) -> "DetectionPipeline":
+    def inherit_thresholds(self, earlier: Pipeline, labels: Sequence[str]) -> ObjectThresholds:
         chosen = dict(zip(earlier.labels, replace(earlier, class_thresholds={}).thresholds().tolist(), strict=True))
         threshold = self.pipeline.threshold if self.pipeline.fixed_threshold else earlier.threshold
         return replace(
             self.pipeline,
             threshold=threshold,
             inherited_thresholds={name: chosen[name] for name in labels},
-            prefers_agnostic_nms=getattr(earlier, "prefers_agnostic_nms", False),
+            prefers_agnostic_nms=isinstance(earlier, ObjectThresholds) and earlier.prefers_agnostic_nms,
         )
 
-    def _with_best_threshold(self, truth: Sequence[Item], found: Sequence[Prediction]) -> "DetectionPipeline":
+    def _with_best_threshold(self, truth: Sequence[Item], found: Sequence[Prediction]) -> ObjectThresholds:
         if self.pipeline.fixed_threshold:
             return self.pipeline
         with_own = self.pipeline.inherited_thresholds.keys() | self.pipeline.class_thresholds.keys()
@@ -199,7 +234,7 @@ class DetectionEvaluator(Evaluator["DetectionPipeline"]):
         return Ranking.of([one.annotations for one in found], [one.tallies[prefix] for one in found], objects)
 
     def _reported(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Ranking:
-        return self._ranking(truth, [reported(self.pipeline, one) for one in found])
+        return self._ranking(truth, [drop_suppressed(self.pipeline, one) for one in found])
 
     def _objects(self, truth: Sequence[Item]) -> Array:
         """Images x labels: how many there are to find."""
@@ -213,3 +248,12 @@ class DetectionEvaluator(Evaluator["DetectionPipeline"]):
 def reviewable(ranked: Annotations, matches: Array, tallies: dict[str, Array]) -> Prediction:
     """A condensed prediction, from the result of `matches`."""
     return Prediction(replace(ranked, corners=None, masks=None), tallies=tallies | {"matches": matches[:, 0].copy()})
+
+
+def drop_suppressed(pipeline: Pipeline, condensed: Prediction) -> Prediction:
+    """A condensed prediction without the rows that the pipeline suppresses across labels."""
+    if not (isinstance(pipeline, ObjectThresholds) and pipeline.class_agnostic_nms and SURVIVES in condensed.tallies):
+        return condensed
+    rows = condensed.tallies[SURVIVES]
+    tallies = {name: values[rows] for name, values in condensed.tallies.items()}
+    return replace(condensed, annotations=condensed.annotations[rows], tallies=tallies)

@@ -13,11 +13,10 @@ from otx.algorithms.detection.dataset import object_stream
 from otx.algorithms.detection.decoding import Peaks, RotatedOutputs, UprightOutputs
 from otx.algorithms.detection.geometry import Geometry, Rotated, Upright
 from otx.algorithms.detection.network import STRIDES, Dense, Grid, Head, by_cell, choose_strides
-from otx.algorithms.teacher import TeacherHead
 from otx.api.errors import InputError
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
-from otx.training.learner import Batch, Blueprint, Learner, Stream, with_rows_by_label
+from otx.training.learner import Batch, Blueprint, Learner, Stream, TeacherHead, with_rows_by_label
 
 _BOX_WEIGHT, _CLASS_WEIGHT = 2.0, 0.5
 _MEMORY_WEIGHT = 4.0

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from otx.algorithms.detection.class_thresholds import checked_class_thresholds
-from otx.algorithms.detection.suppression import ALWAYS, AUTO, NEVER
+from otx.algorithms.detection.thresholds import ALWAYS, AUTO, NEVER, checked_class_thresholds
 from otx.algorithms.parameters import (
     AugmentationParameters,
     BackendParameters,

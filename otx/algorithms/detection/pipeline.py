@@ -1,29 +1,28 @@
 """Upright boxes. Rotated boxes and instance masks extend this pipeline."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
-from otx.algorithms.detection.class_thresholds import parse_class_thresholds
 from otx.algorithms.detection.error_analysis import ObjectReviewer
-from otx.algorithms.detection.metrics import DetectionEvaluator
+from otx.algorithms.detection.metrics import ObjectThresholds
 from otx.algorithms.detection.planning import COCO_OBJECT_LIMIT, plan_for_objects
 from otx.algorithms.detection.pseudo_labels import ObjectLabeller
 from otx.algorithms.detection.stitching import stitched
-from otx.algorithms.detection.suppression import ALWAYS, AUTO, survives_across_labels
+from otx.algorithms.detection.thresholds import parse_class_thresholds
 from otx.api.configuration.helper import config_to_bytes
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError, choices_hint
 from otx.api.parameters import to_configurable
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.geometry.iou import IoU, box_areas, box_iou, boxes_of, clipped, nms
+from otx.runtime.geometry.iou import box_areas, box_iou, boxes_of, clipped, nms
 from otx.runtime.geometry.tiling import PAD_VALUE, SaliencyCanvas, View, tile_windows
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
-from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
+from otx.runtime.pipeline import MAIN_GRAPH, Graphs
 from otx.runtime.pseudo_labels import PseudoLabeller
 from otx.runtime.threads import chunks
 
@@ -33,7 +32,7 @@ _LEAST_SCORE = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
-class DetectionPipeline(Pipeline):
+class DetectionPipeline(ObjectThresholds):
     """The graph gives its N best candidates, in any order, before non-maximum suppression.
 
     `boxes` is batch x N x 5 (x1, y1, x2, y2 in input pixels, then the score) and `labels` is batch x N.
@@ -42,39 +41,20 @@ class DetectionPipeline(Pipeline):
     object_sides: Sequence[float] = (32.0, 256.0)  # of small and of large training objects, in input pixels
     planned_limit: int = COCO_OBJECT_LIMIT  # objects in an image, or in a tile
     stated_limit: int = 0
-    nms_threshold: float = 0.5
-    prefers_agnostic_nms: bool = False  # on validation
-    stated_agnostic_nms: str = AUTO
-    fixed_threshold: bool = False
-    inherited_thresholds: Mapping[str, float] = field(default_factory=dict)  # of old classes that had no new data
     planned_tile_size: int = 400
     planned_tile_overlap: float = 0.2
     tile_size: int = 0  # 0 without tiling
     tile_overlap: float = 0.0
     views_at_once: int = 4
 
-    # What predictions are scored by, under the prefix of the metrics' names. The first is the task's own.
-    ious: ClassVar[dict[str, IoU]] = {"": box_iou}
-
     @classmethod
     def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         planned = plan_for_objects(settings, [replace(item, truth=cls.truth_of(item)) for item in items])
         return planned | {"threshold": settings.postprocessing.confidence_threshold, "antialias": True}
 
-    @classmethod
-    def truth_of(cls, item: Item) -> Annotations:
-        """The item's objects, with the geometry that this task learns and scores."""
-        if len(item.truth) and item.truth.boxes is None:
-            raise InputError(f"{item.name}: has labels for the whole image, but no objects. Give data with shapes.")
-        return replace(item.truth, boxes=boxes_of(item.truth))
-
     @property
     def object_limit(self) -> int:
         return self.stated_limit or self.planned_limit
-
-    @property
-    def class_agnostic_nms(self) -> bool:
-        return self.prefers_agnostic_nms if self.stated_agnostic_nms == AUTO else self.stated_agnostic_nms == ALWAYS
 
     def configured(self, settings: Any) -> Self:
         chosen, tiling = settings.postprocessing, settings.tiling_parameters
@@ -96,16 +76,6 @@ class DetectionPipeline(Pipeline):
             tile_overlap=self.planned_tile_overlap if adapts_overlap else tiling.tile_overlap,
             views_at_once=settings.learning_parameters.inference_batch_size,
         )
-
-    def thresholds(self) -> Array:
-        by_name = {**({} if self.fixed_threshold else self.inherited_thresholds), **self.class_thresholds}
-        return np.array([by_name.get(name, self.threshold) for name in self.labels])
-
-    def apply_threshold(self, found: Prediction, threshold: float | None = None) -> Prediction:
-        if self.class_agnostic_nms:
-            objects = found.annotations
-            found = replace(found, annotations=objects[survives_across_labels(objects, self.nms_threshold)])
-        return super().apply_threshold(found, threshold)
 
     def oversize(self, item: Item) -> float:
         return 1.0 if self.tile_size else min(item.height, item.width) / self.planned_tile_size
@@ -153,9 +123,6 @@ class DetectionPipeline(Pipeline):
 
     def reviewer(self) -> ObjectReviewer:
         return ObjectReviewer(self)
-
-    def evaluator(self) -> "DetectionEvaluator":
-        return DetectionEvaluator(self)
 
     def export_spec(self) -> "DetectionExport":
         return DetectionExport(self)

@@ -3,16 +3,13 @@
 import math
 from collections import Counter
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from otx.algorithms.detection.metrics import ObjectThresholds
 from otx.runtime.geometry.iou import box_iou, boxes_of, touching
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.pseudo_labels import Answers, LabelIssue, PseudoLabeller
-
-if TYPE_CHECKING:
-    from otx.algorithms.detection.pipeline import DetectionPipeline
 
 _UNSURE_FROM = 0.5  # of a label's threshold
 _LOWEST_BAR = 0.3  # likewise
@@ -20,7 +17,7 @@ _SAME_OBJECT = 0.5
 
 
 class ObjectLabeller(PseudoLabeller):
-    def __init__(self, pipeline: "DetectionPipeline") -> None:
+    def __init__(self, pipeline: ObjectThresholds) -> None:
         self.pipeline = pipeline
 
     def kept(self, item: Item, found: Prediction) -> Prediction:

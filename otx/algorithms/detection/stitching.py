@@ -1,9 +1,7 @@
 """Objects found in overlapping tiles, merged into those of the whole image."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
-from itertools import chain
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,7 +23,7 @@ def stitched(tiles: Sequence[Annotations], windows: Array) -> Annotations:
     """
     if len(tiles) == 1:
         return tiles[0]
-    objects, seams = concatenated(tiles), _Seams(tiles, windows)
+    objects, seams = Annotations.concatenate(tiles), _Seams(tiles, windows)
     scores = objects.scores
     assert scores is not None
     links = [link for own, other in seams.neighbours for link in seams.links(own, other)]
@@ -34,18 +32,9 @@ def stitched(tiles: Sequence[Annotations], windows: Array) -> Annotations:
         witnesses = group[~seams.cut[group].any(axis=1) & (scores[group] >= scores[group].max() / 2)]
         pieces = witnesses[[scores[witnesses].argmax()]] if len(witnesses) else group
         merged.append(_joined(objects[pieces], windows[seams.home[pieces]]))
-    found = concatenated(merged)
+    found = Annotations.concatenate(merged)
     assert found.scores is not None
     return found[np.argsort(-found.scores, kind="stable")]
-
-
-def concatenated(parts: Sequence[Annotations]) -> Annotations:
-    columns: dict[str, Any] = {}
-    for name in (column.name for column in fields(Annotations)):
-        values = [getattr(part, name) for part in parts]
-        if values[0] is not None:
-            columns[name] = list(chain(*values)) if name == "masks" else np.concatenate(values)
-    return Annotations(**columns)
 
 
 class _Seams:

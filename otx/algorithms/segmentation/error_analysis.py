@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,17 +17,15 @@ from otx.runtime.error_analysis import (
     more_detail,
 )
 from otx.runtime.items import IGNORED, Array, Item, Prediction
+from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import Scored, rates
-
-if TYPE_CHECKING:
-    from otx.algorithms.segmentation.pipeline import SegmentationPipeline  # noqa: F401
 
 _SAMPLED_PIXELS = 1 << 14
 _LEVELS = 100
 _SMALL_SHARE, _LOW_RECALL, _MUCH_SHRINKING = 0.02, 0.7, 1.5
 
 
-class PixelReviewer(Reviewer["SegmentationPipeline"]):
+class PixelReviewer(Reviewer[Pipeline]):
     def findings(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Findings:
         names = self.pipeline.reported_labels()
         confusion = np.zeros((len(names),) * 2, np.int64)

@@ -1,7 +1,6 @@
 """IoU and Dice of classes, from a confusion matrix of pixels."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,15 +9,13 @@ from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Choice, Goal, choose_threshold
 from otx.runtime.evaluator import Evaluator, WeightedScore
 from otx.runtime.items import IGNORED, Array, Item, Prediction
+from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import mean_of_known
-
-if TYPE_CHECKING:
-    from otx.algorithms.segmentation.pipeline import SegmentationPipeline  # noqa: F401
 
 _PIXELS_AT_ONCE = 1 << 22
 
 
-class SegmentationEvaluator(Evaluator["SegmentationPipeline"]):
+class SegmentationEvaluator(Evaluator[Pipeline]):
     def condense(self, item: Item, found: Prediction) -> Prediction:
         """The cells of the image's confusion matrix that are not empty: true class, predicted class, pixels."""
         classes, predicted = len(self.pipeline.labels) + 1, self.pipeline.apply_threshold(found).index_map

@@ -7,10 +7,9 @@ from torch import Tensor, nn
 
 from otx.algorithms.segmentation.dataset import PixelExamples
 from otx.algorithms.segmentation.network import Decoder, Encoder, SegmentationGraph, enlarged
-from otx.algorithms.teacher import TeacherHead
 from otx.runtime.items import IGNORED, Item
 from otx.runtime.pipeline import MAIN_GRAPH
-from otx.training.learner import Batch, Blueprint, Learner, Stream, with_rows_by_label
+from otx.training.learner import Batch, Blueprint, Learner, Stream, TeacherHead, with_rows_by_label
 
 _TEMPERATURE = 2.0
 _LOSS_STRIDE = 3  # finer than the logits, and odd, so that a sample is at a pixel's centre

@@ -1,7 +1,6 @@
 """Dice of the masks that prompts give, by object and by label."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from otx.runtime.evaluator import Evaluator
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.iou import mask_iou
 from otx.runtime.items import Annotations, Item, Prediction
-
-if TYPE_CHECKING:
-    from otx.algorithms.visual_prompting.pipeline import PromptingPipeline  # noqa: F401
+from otx.runtime.pipeline import Pipeline
 
 
-class PromptingEvaluator(Evaluator["PromptingPipeline"]):
+class PromptingEvaluator(Evaluator[Pipeline]):
     def condense(self, item: Item, found: Prediction) -> Prediction:
         """Each true object's Dice, and for each label the pixels that are shared, true and predicted."""
         truth, drawn = true_objects(item), self.pipeline.apply_threshold(found).annotations

@@ -9,8 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from otx.algorithms.augment import Warp, colour_jitter, image_tensor
-from otx.algorithms.visual_prompting.checkpoints import build_sam, checkpoint_config
-from otx.algorithms.visual_prompting.network import Decoder, DecoderGraph, Encoder, EncoderGraph
+from otx.algorithms.visual_prompting.network import (
+    Decoder,
+    DecoderGraph,
+    Encoder,
+    EncoderGraph,
+    build_sam,
+    checkpoint_config,
+)
 from otx.algorithms.visual_prompting.pipeline import DECODER, ENCODER, FINDER, MASK_STRIDE, true_objects
 from otx.algorithms.visual_prompting.references import FinderGraph, References
 from otx.runtime.geometry import masks

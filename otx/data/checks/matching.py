@@ -15,7 +15,7 @@ from otx.data.digests import with_digests
 from otx.data.labelled import LabelledData
 from otx.data.labels import Hierarchy, build_schema, label_names, relabelled
 from otx.data.records import ANOMALOUS, NORMAL, SHAPE_KINDS, WHOLE_IMAGE_KINDS, Kind
-from otx.runtime.items import Annotations, Array
+from otx.runtime.items import Annotations
 from otx.runtime.seen_images import image_ids
 
 logger = logging.getLogger(__name__)
@@ -90,18 +90,8 @@ def _with_ignored(truth: Annotations, regions: Annotations, classes: int) -> Ann
     """A region that counts for no class is a crowd of each."""
     copies = regions[np.repeat(np.arange(len(regions)), classes)]
     crowd = np.zeros(len(truth), bool) if truth.crowd is None else truth.crowd
-
-    def joined(name: str) -> Array | None:
-        own = getattr(truth, name)
-        return None if own is None else np.concatenate([own, getattr(copies, name)])
-
-    return Annotations(
-        labels=np.concatenate([truth.labels, np.tile(np.arange(classes), len(regions))]),
-        boxes=joined("boxes"),
-        corners=joined("corners"),
-        masks=None if truth.masks is None else [*truth.masks, *(copies.masks or ())],
-        crowd=np.concatenate([crowd, np.ones(len(copies), bool)]),
-    )
+    copies = replace(copies, labels=np.tile(np.arange(classes), len(regions)), crowd=np.ones(len(copies), bool))
+    return Annotations.concatenate([replace(truth, crowd=crowd), copies])
 
 
 def _fits(entry: Entry, hierarchy: Hierarchy, names: Sequence[str]) -> bool:

@@ -1,9 +1,10 @@
 """Dataset entities to items."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 import cv2
@@ -13,13 +14,13 @@ from otx.api.entities.annotation import Annotation
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.label import LabelEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.metadata import video_metadata
 from otx.api.entities.shapes.ellipse import Ellipse
 from otx.api.entities.shapes.polygon import Polygon
 from otx.api.entities.shapes.shape import Shape as ShapeEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, nearest_hint
 from otx.data.checks.objects import box_outline, checked_objects, ellipse_outline
-from otx.data.entities.frames import clip_items
 from otx.data.entities.mask_polygons import IgnoredRegion, MaskPolygon
 from otx.data.entities.media import CroppedSource, source_of
 from otx.data.index_maps import PaintedMap, classes_present
@@ -27,6 +28,7 @@ from otx.data.labels import Hierarchy
 from otx.data.records import CLIP_KINDS, OBJECT_KINDS, Kind, Shape, annotation_kind, kind_of
 from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Rle
+from otx.runtime.media.clips import Clip, FrameSequence
 
 logger = logging.getLogger(__name__)
 
@@ -170,3 +172,60 @@ class _Converter:
 
     def _warn(self, item: Item, kind: str, message: str) -> None:
         self.warnings.setdefault(kind, []).append(f"In {item.name}, {message}")
+
+
+def clip_items(
+    entities: Sequence[DatasetItemEntity], convert: Callable[[DatasetItemEntity, int], Item], whole_clips: bool
+) -> list[Item | None]:
+    """For each entity its clip, or None for an empty frame, which only serves its neighbours as context.
+
+    With `whole_clips`, consecutive frames that have the same labels share one item. Otherwise each is a key frame.
+    """
+    items: list[Item | None] = [None] * len(entities)
+    videos = defaultdict(list)
+    for position, entity in enumerate(entities):
+        frame = video_metadata(entity)
+        if not (frame and frame.is_empty_frame):
+            items[position] = item = convert(entity, position)
+            if isinstance(source_of(entity.media)[0], Clip):  # from `load_dataset`: it brings its own frames
+                if not isinstance(item.source, Clip):
+                    raise InputError(f"{item.name} is a clip, which cannot have an ROI. Give its frames as items.")
+                continue
+        if frame is None:
+            raise InputError(f"Item {position} has no VideoMetadata. An action task needs it on every frame.")
+        videos[frame.video_id].append((frame.frame_idx, position))
+    for video, frames in videos.items():
+        positions = [position for _, position in sorted(frames)]
+        own = [items[position] for position in positions]
+        clips = _clips(str(video), own, [entities[position] for position in positions], whole_clips)
+        for position, clip in zip(positions, clips, strict=True):
+            items[position] = clip
+    return items
+
+
+def _clips(
+    name: str, frames: Sequence[Item | None], entities: Sequence[DatasetItemEntity], whole_clips: bool
+) -> list[Item | None]:
+    first = next(filter(None, frames), None)
+    if first is None:
+        return list(frames)
+    sources = [item.source if item else source_of(each.media)[0] for item, each in zip(frames, entities, strict=True)]
+    video_source = FrameSequence.of(sources, first.height, first.width)
+
+    def together(position: int) -> object:
+        item = frames[position]
+        return item and (item.truth.labels.tolist() if whole_clips else position)
+
+    clips: list[Item | None] = []
+    for _, members in groupby(range(len(frames)), together):
+        run = list(members)
+        item = frames[run[0]]
+        if item and (item.height, item.width) != (first.height, first.width):
+            raise InputError(f"The frames of the video '{name}' differ in size. Give each video one size and ROI.")
+        clip = (
+            Clip.spanning(video_source, run[0], run[-1] + 1)
+            if whole_clips
+            else Clip(video_source, 0, len(frames), run[0])
+        )
+        clips += [item and replace(item, source=clip, name=name, frame=clip.key)] * len(run)
+    return clips

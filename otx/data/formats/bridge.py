@@ -2,9 +2,12 @@
 
 import csv
 import hashlib
+import logging
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +17,10 @@ import cv2
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
+from otx.data.archives import store_folder
 from otx.data.checks.mask_pairs import alike_groups, are_flat, is_named_as_mask
 from otx.data.checks.objects import box_shape, joined
 from otx.data.checks.problems import Findings, Malformed, cause_of
-from otx.data.datumaro_calls import datumaro_warnings
 from otx.data.documents import is_set, label_name, mentions, other_fields, peek, read_lines
 from otx.data.files import child, files_in, files_under, subset_in
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, role_of, stored_values
@@ -34,7 +37,6 @@ from otx.data.records import (
     Shape,
     annotation_kind,
 )
-from otx.data.store import store_folder
 from otx.runtime.files import write_bytes
 from otx.runtime.geometry import masks
 
@@ -303,3 +305,24 @@ FORMATS = tuple(
     Format(name, kinds, partial(_find, name, is_here, task), companions=_DOCUMENTS)
     for name, kinds, is_here, task in _KNOWN
 )
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.thread, self.messages = threading.get_ident(), list[str]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == "root" and threading.get_ident() == self.thread:
+            self.messages.append(record.getMessage())
+
+
+@contextmanager
+def datumaro_warnings() -> Iterator[list[str]]:
+    """Collect what Datumaro logs in the block. Import it there too: it gives a bare root logger a handler."""
+    collector = _Collector()
+    logging.getLogger().addHandler(collector)
+    try:
+        yield collector.messages
+    finally:
+        logging.getLogger().removeHandler(collector)

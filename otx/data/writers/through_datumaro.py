@@ -10,7 +10,7 @@ import numpy as np
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.data.checks.objects import box_outline
-from otx.data.datumaro_calls import datumaro_warnings
+from otx.data.formats.bridge import datumaro_warnings
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME
 from otx.data.labels import label_names
 from otx.data.records import Kind

@@ -70,7 +70,7 @@ def package(model: Model, source: object) -> bytes:
 
 def _cpp(model: OpenVINOModel) -> tuple[Files, str]:
     """The C++ program, with an end-to-end copy of a model that is not one; and its part of the README."""
-    from otx.exporting.end_to_end.files import end_to_end_files  # onnx is slow to import
+    from otx.exporting.end_to_end.checking import end_to_end_files  # onnx is slow to import
 
     try:
         whole = end_to_end_files(model)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -11,11 +11,11 @@ from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
 from otx.exporting.end_to_end.builder import Shape, Value
 from otx.exporting.end_to_end.resizing import antialiased, resized
-from otx.runtime.evaluator import AnyPipeline
 from otx.runtime.items import Arrays, Item, Prediction
 from otx.runtime.pipeline import Pipeline
 
 Outputs = dict[str, tuple[Value, Any, Shape]]  # each with its type and shape
+AnyPipeline = TypeVar("AnyPipeline", bound=Pipeline)
 IMAGE_SHAPE = ("height", "width")
 
 
@@ -29,7 +29,7 @@ class EndToEnd(ABC, Generic[AnyPipeline]):
         """Return why this model's steps do not fit in a graph, if they do not."""
         if self.pipeline.intensity is not None:
             return "it is for 16-bit or float images, and the graph takes bytes"
-        if getattr(self.pipeline, "tile_size", 0):
+        if self.pipeline.tile_size:
             return "it uses tiling, and the number of tiles and their stitching depend on the image"
         return None
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from otx.runtime.engines.end_to_end import ADDED
+from otx.runtime.engines.graphs import ADDED
 
 Shape = Sequence[int | str]  # a name stands for a length that varies
 

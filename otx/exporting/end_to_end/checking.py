@@ -1,17 +1,27 @@
-"""An end-to-end file, run as any other program would run it, against the pipeline of `otx predict`."""
+"""Making an export end to end, and checking the file against the pipeline of `otx predict`."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 
 from otx.api.errors import OTXError
 from otx.exporting.end_to_end.base import EndToEnd, end_to_end_of
 from otx.exporting.end_to_end.joining import graph_after, graph_before, openvino_of
-from otx.exporting.packing import Files
-from otx.runtime.engines.end_to_end import IMAGE, NETWORK_PORT
-from otx.runtime.engines.exported import ExportedModel
-from otx.runtime.engines.graphs import ExportedGraph, OnnxGraph, OpenVINOGraph, onnx_name, openvino_names, read_openvino
+from otx.exporting.packing import Files, pack_onnx, pack_openvino
+from otx.runtime.engines.exported import ExportedModel, OnnxModel, OpenVINOModel
+from otx.runtime.engines.graphs import (
+    IMAGE,
+    NETWORK_PORT,
+    ExportedGraph,
+    OnnxGraph,
+    OpenVINOGraph,
+    onnx_name,
+    openvino_names,
+    read_openvino,
+)
 from otx.runtime.export_spec import example_image
 from otx.runtime.inputs import image_item
 from otx.runtime.items import Array, Arrays
@@ -22,6 +32,25 @@ logger = logging.getLogger(__name__)
 TOLERANCE = 0.02
 _SHAPES = ((961, 1283), (333, 217), (61, 509), (40, 40))
 _GREY_LEVELS = 1  # by which OpenCV's own resizing differs between processors
+
+
+def end_to_end_files(model: ExportedModel) -> Files:
+    """Put an export's pre- and post-processing into its graph, and check the result.
+
+    Args:
+        model: An OpenVINO or ONNX export of any precision, with its parameters as they are to be stored.
+
+    Returns:
+        The content of each file, by name.
+    """
+    spec = replace(model.spec, metadata=replace(model.spec.metadata, end_to_end=True, has_features=False))
+    if isinstance(model, OpenVINOModel):
+        files = pack_openvino({name: network.clone() for name, network in model.networks.items()}, spec)
+    else:
+        assert isinstance(model, OnnxModel)
+        files = pack_onnx({name: onnx.load_from_string(model.content_of(name)) for name in spec.metadata.graphs}, spec)
+    check_end_to_end(files, model)
+    return files
 
 
 def whole_graph(files: Files) -> ExportedGraph:

@@ -9,8 +9,7 @@ import onnx
 from otx.exporting.end_to_end.base import IMAGE_SHAPE, EndToEnd, end_to_end_of
 from otx.exporting.end_to_end.builder import Builder
 from otx.exporting.options import DEFAULT_OPSET
-from otx.runtime.engines.end_to_end import ADDED, IMAGE, NETWORK_PORT, rename_onnx_values
-from otx.runtime.engines.graphs import for_one_row
+from otx.runtime.engines.graphs import ADDED, IMAGE, NETWORK_PORT, for_one_row, rename_onnx_values
 from otx.runtime.pipeline import Pipeline
 
 Ports = Mapping[str, tuple[Any, Sequence[int]]]  # the type and shape of each output of a network

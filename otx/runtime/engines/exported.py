@@ -13,7 +13,6 @@ from typing import Any, Self
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.runtime.drawing.saliency import CLASS_WISE
-from otx.runtime.engines.end_to_end import keep_onnx_network, openvino_network_in
 from otx.runtime.engines.graphs import (
     CPU,
     METADATA_KEY,
@@ -21,9 +20,11 @@ from otx.runtime.engines.graphs import (
     OnnxGraph,
     OpenVINOGraph,
     for_one_row,
+    keep_onnx_network,
     onnx_name,
     openvino_device,
     openvino_names,
+    openvino_network_in,
     read_openvino,
 )
 from otx.runtime.model import Model

@@ -1,5 +1,6 @@
 """Cameras and network streams, whose frames come whether or not a model is ready for them."""
 
+import io
 import logging
 import math
 import os
@@ -9,15 +10,17 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from http.client import HTTPException
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib import request
+from urllib.parse import unquote, urljoin, urlsplit
 
 import cv2
 
@@ -25,7 +28,6 @@ from otx.api.errors import InputError, OTXError
 from otx.api.utils.optional import require
 from otx.runtime.items import Array, Item
 from otx.runtime.media.clips import Clip, FrameSequence
-from otx.runtime.media.hls import SegmentFetcher
 from otx.runtime.media.images import ArraySource
 from otx.runtime.media.video import open_container, upright_pixels
 
@@ -46,6 +48,8 @@ _END_SECONDS = 0.2  # by which a file's last packet may end before the length th
 
 Pixels = Callable[[], Array]  # converts a frame to RGB, which a dropped one is spared
 Connection = Generator[tuple[Pixels, float | None], None, None]  # each frame with its timestamp, if that is a file's
+_MOST_BYTES = 1 << 28  # of one segment
+_ADDRESSES = re.compile(r'(?m)^[^#\s].*?(?=\s*$)|(?<=URI=")[^"]+')  # in a playlist
 
 
 class _Lost(Exception):
@@ -346,3 +350,42 @@ def open_input(source: str | os.PathLike[str] | int, reconnect: float = RECONNEC
     path = Path(str(source) if isinstance(source, int) else source).expanduser()
     match = re.fullmatch(r"(/dev/video)?([0-9]{1,4})", str(path))
     return Camera(int(match[2]), reconnect) if match and (match[1] or not path.exists()) else path
+
+
+class SegmentFetcher:
+    """Fetches an HLS stream's playlists and segments, since FFmpeg would not check their certificates.
+
+    It serves as PyAV's `io_open`. A failure is kept in `fault`, since FFmpeg would skip the segment and go on.
+    """
+
+    def __init__(self, url: str, timeout: float) -> None:
+        parts, logins = urlsplit(url), request.HTTPPasswordMgrWithDefaultRealm()
+        host = parts.netloc.rpartition("@")[2]
+        if parts.username:
+            logins.add_password(
+                None, f"{parts.scheme}://{host}", unquote(parts.username), unquote(parts.password or "")
+            )
+        self.url, self.fault, self._timeout = parts._replace(netloc=host).geturl(), "", timeout
+        self._opener = request.build_opener(request.HTTPBasicAuthHandler(logins), request.HTTPDigestAuthHandler(logins))
+
+    def __call__(self, url: str, flags: int, options: Mapping[str, str]) -> io.BytesIO:
+        if not url.startswith(("http://", "https://")):
+            self.fault = self.fault or "its segments are encrypted, or are not on an HTTP server"
+        try:
+            return io.BytesIO(b"" if self.fault else self._fetch(url, options))
+        except OSError as error:
+            self.fault = f"a part of it cannot be fetched ({getattr(error, 'reason', error)})"
+        except (HTTPException, ValueError):  # whose text may hold the address
+            self.fault = "a part of it is cut short, too large, or has an invalid address"
+        return io.BytesIO()
+
+    def _fetch(self, url: str, options: Mapping[str, str]) -> bytes:
+        span = {"Range": f"bytes={options['offset']}-{int(options['end_offset']) - 1}"} if "offset" in options else {}
+        with self._opener.open(request.Request(url, headers=span), timeout=self._timeout) as response:
+            content = response.read(_MOST_BYTES)
+            if response.length or response.read(1) or (span and response.status != 206):
+                raise HTTPException
+        if not content.startswith(b"#EXTM3U"):
+            return content
+        # Relative addresses start from where a redirection ended, which FFmpeg cannot know.
+        return _ADDRESSES.sub(lambda found: urljoin(response.url, found[0]), content.decode()).encode()

@@ -15,6 +15,7 @@ import torch
 from torch import distributed
 
 from otx.api.errors import InputError, OTXError
+from otx.training.callbacks import run_job
 from otx.training.devices import Devices, check_gpu
 from otx.training.distributed.environment import timeout_seconds
 from otx.training.distributed.nccl_rules import NCCL_RULES, enforcing_nccl_rules
@@ -23,7 +24,6 @@ from otx.training.distributed.payload import Payload
 from otx.training.distributed.rendezvous import FIRST_NODE, STARTED, wait_until
 from otx.training.distributed.store import StoreAddress, interface_towards
 from otx.training.job import Job
-from otx.training.rank_job import run_job
 from otx.training.ranks import Ranks
 from otx.training.signals import Terminated
 from otx.training.state import RunState

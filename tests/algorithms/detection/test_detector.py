@@ -6,9 +6,9 @@ import torch
 
 from otx.algorithms.detection.model import Detector, RotatedDetector
 from otx.algorithms.detection.segmenter import Segmenter
-from otx.training.graphs import torch_graphs
 from otx.training.learner import Blueprint
 from otx.training.loaders import collate
+from otx.training.validation import torch_graphs
 from tests.algorithms.detection.scenes import LABELS, TINY, planned, scene
 
 CPU = torch.device("cpu")

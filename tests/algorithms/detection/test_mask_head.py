@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from otx.algorithms.detection.geometry import box_grid
-from otx.algorithms.detection.mask_head import MASK_SIDE, sampled, sampled_by_products
+from otx.algorithms.detection.segmenter import MASK_SIDE, sampled, sampled_by_products
 
 
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import otx
-from otx.algorithms.visual_prompting.checkpoints import build_sam, checkpoint_config
-from otx.algorithms.visual_prompting.network import Decoder, Encoder
+from otx.algorithms.visual_prompting.network import Decoder, Encoder, build_sam, checkpoint_config
 from otx.testing.datasets import write_coco
 from otx.training.checkpoints import load_model
 from tests.support import as_words, tiny_sam

@@ -31,7 +31,7 @@ from otx.api.utils.image_files import read_image
 from otx.exporting.end_to_end.base import end_to_end_of
 from otx.exporting.end_to_end.checking import _compiled
 from otx.exporting.end_to_end.joining import graph_after, graph_before
-from otx.runtime.engines.end_to_end import NETWORK_PORT
+from otx.runtime.engines.graphs import NETWORK_PORT
 from otx.runtime.inputs import image_item
 from otx.testing.bench import Bench
 from otx.testing.deployment import unpacked
