@@ -1,13 +1,14 @@
 """Each task's default on all of its datasets, from the folder to INT8: python -m benchmarks.suite OUTPUT [TASK ...]
 
 A set that is finished in OUTPUT is not run again, so the suite can be stopped and continued.
+With `--baseline`, it also prints the ratios of time and score to another release's, in one run on this machine.
 Choose defaults with `--split val`. The test split is for the final figures, and scores the same models.
 """
 
 import argparse
 import json
-import os
 from collections.abc import Sequence
+from contextlib import chdir
 from pathlib import Path
 from statistics import mean
 
@@ -21,10 +22,17 @@ SUITES = {
     "segmentation": ("mIoU", ["dubai_aerial", "clothing"]),
     "anomaly_segmentation": ("image_AUROC", ["ball_screw", "marble"]),
 }
-LEAST_MEAN = {"classification": 0.94, "anomaly_segmentation": 0.985}
-LEAST_GAIN = {"detection": 0.08, "instance_segmentation": 0.05, "segmentation": 0.04}  # of the mean, over the baseline
+LEAST_MEAN = {
+    "classification": 0.94,
+    "detection": 0.536,
+    "instance_segmentation": 0.382,
+    "segmentation": 0.682,
+    "anomaly_segmentation": 0.995,
+}
 LEAST_OF_A_SET = {"grocery": ("Accuracy", 0.9), "cards": ("AP50", 0.92), "aquarium": ("AP50", 0.5)}
-MOST_LOSS, MOST_SIZE_RATIO = 0.01, 0.3
+MOST_SIZE_RATIO, LEAST_SPEED_UP = 0.3, 1.6
+# Beside the baseline: shares of its training's CPU time, and what that may cost.
+MOST_TIME, MOST_LOSS, MOST_FAST_TIME, MOST_FAST_LOSS = 0.5, 0.005, 0.25, 0.05
 MOST_SECONDS, MOST_ANOMALY_SECONDS, FIRST_CLASSIFIER_SECONDS = 900, 180, 90
 RESULT_FILE = "result.json"
 
@@ -34,17 +42,19 @@ def run_set(folder: Path, task: str, name: str, split: str, words: Sequence[str]
     saved = folder / RESULT_FILE
     result = json.loads(saved.read_text()) if saved.is_file() else trained(folder, task, name, words, quantizes)
     saved.write_text(json.dumps(result))
-    if split not in result:
-        result[split] = score(folder / ("int8" if quantizes else "train"), DATA / name, folder / "test")
+    model = "int8" if quantizes else "train"
+    if f"{model} {split}" not in result:
+        result[f"{model} {split}"] = score(folder / model, DATA / name, folder / "test")
         saved.write_text(json.dumps(result))
-    return result | {"scores": result[split]}
+    return result | {"scores": result[f"{model} {split}"]}
 
 
 def trained(folder: Path, task: str, name: str, words: Sequence[str], quantizes: bool) -> dict:
     data, words = DATA / name, [word.replace("{set}", name) for word in words]
     run = otx("train", folder / "train", "--task", task, "--train-data-roots", data, *words)
     metrics = run.read("metrics.json")
-    result = {"seconds": run.seconds, "cpu_seconds": run.cpu_seconds, "val": metrics["validation"]}
+    result = {"seconds": run.seconds, "cpu_seconds": run.cpu_seconds, "train val": metrics["validation"]}
+    result["train_cpu_seconds"] = run.cpu_seconds
     result["first_model_seconds"] = metrics["epochs"][0]["seconds"]
     if quantizes:
         export = otx("export", folder / "export", "--load-weights", run.output)
@@ -52,36 +62,43 @@ def trained(folder: Path, task: str, name: str, words: Sequence[str], quantizes:
         result["seconds"] += export.seconds + int8.seconds
         result["cpu_seconds"] += export.cpu_seconds + int8.cpu_seconds
         result["optimize"] = int8.read("metrics.json")
-        result["val"] = result["optimize"]["after"]["metrics"]
+        result["int8 val"] = result["optimize"]["after"]["metrics"]
     return result
 
 
-def baseline_scores(checkout: Path, folder: Path, task: str, names: Sequence[str], split: str) -> dict[str, float]:
-    """The main metric of another checkout's default, in FP32."""
-    here = Path.cwd()
-    os.chdir(checkout)  # `python -m otx` takes the code in the current folder
-    try:
-        results = {name: run_set(folder / name, task, name, split, (), quantizes=False) for name in names}
-    finally:
-        os.chdir(here)
-    return {name: result["scores"][SUITES[task][0]] for name, result in results.items()}
+def judge_against(
+    checkout: Path, folder: Path, task: str, results: dict[str, dict], split: str, targets: Targets
+) -> None:
+    """Train another checkout's default, and ours at the fast effort. All are scored in FP32."""
+    metric = SUITES[task][0]
+    with chdir(checkout):  # `python -m otx` takes the code in the current folder
+        baseline = [run_set(folder / "baseline" / name, task, name, split, (), quantizes=False) for name in results]
+    fast = [
+        run_set(folder / "fast" / name, task, name, split, ["--effort", "fast"], quantizes=False) for name in results
+    ]
+    own = [run_set(folder / name, task, name, split, (), quantizes=False) for name in results]
+    times, scores = (
+        [mean(map(figure, runs)) for runs in (baseline, own, fast)]
+        for figure in (lambda run: run["train_cpu_seconds"], lambda run: run["scores"][metric])
+    )
+    targets.at_most(f"{task}: share of the baseline's time", times[1] / times[0], MOST_TIME)
+    targets.at_least(f"{task}: mean {metric}, over the baseline's", scores[1] - scores[0], -MOST_LOSS)
+    targets.at_most(f"{task}: fast, share of the baseline's time", times[2] / times[0], MOST_FAST_TIME)
+    targets.at_least(f"{task}: fast, mean {metric} over the standard's", scores[2] - scores[1], -MOST_FAST_LOSS)
 
 
-def judge(task: str, results: dict[str, dict], baseline: dict[str, float], targets: Targets) -> None:
+def judge(task: str, results: dict[str, dict], targets: Targets) -> None:
     metric, names = SUITES[task]
     for name, result in results.items():
         before, after = result["optimize"]["before"], result["optimize"]["after"]
         print(f"{name}: quantized {result['optimize']['recipe']}")
-        if baseline:
-            targets.at_least(f"{name}: {metric}", result["scores"][metric], baseline[name] - MOST_LOSS)
-        else:
-            targets.note(f"{name}: {metric}", result["scores"][metric])
+        targets.note(f"{name}: {metric}", result["scores"][metric])
         if name in LEAST_OF_A_SET:
             own_metric, least = LEAST_OF_A_SET[name]
             targets.at_least(f"{name}: {own_metric}", result["scores"][own_metric], least)
         most_seconds = MOST_ANOMALY_SECONDS if task.startswith("anomaly") else MOST_SECONDS
         targets.at_most(f"{name}: seconds, to INT8", result["seconds"], most_seconds)
-        targets.note(f"{name}: CPU seconds", result["cpu_seconds"])
+        targets.note(f"{name}: CPU seconds of training", result["train_cpu_seconds"])
         if task == "classification":
             targets.at_most(
                 f"{name}: seconds to a first model", result["first_model_seconds"], FIRST_CLASSIFIER_SECONDS
@@ -89,12 +106,11 @@ def judge(task: str, results: dict[str, dict], baseline: dict[str, float], targe
         targets.note(f"{name}: INT8 MB", after["size_bytes"] / 1e6)
         targets.at_most(f"{name}: its share of FP32", after["size_bytes"] / before["size_bytes"], MOST_SIZE_RATIO)
         targets.note(f"{name}: INT8 ms", after["latency_ms"])
-        targets.note(f"{name}: FP32 ms", before["latency_ms"])
+        targets.at_least(f"{name}: speed-up over FP32", before["latency_ms"] / after["latency_ms"], LEAST_SPEED_UP)
 
     score_mean = mean(result["scores"][metric] for result in results.values())
-    least = LEAST_MEAN.get(task) or (mean(baseline.values()) + LEAST_GAIN[task] if baseline else None)
-    if least is not None and len(results) == len(names):
-        targets.at_least(f"{task}: mean {metric}", score_mean, least)
+    if len(results) == len(names):
+        targets.at_least(f"{task}: mean {metric}", score_mean, LEAST_MEAN[task])
     else:
         targets.note(f"{task}: mean {metric}", score_mean)
 
@@ -105,7 +121,7 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"Of {', '.join(SUITES)}. Default: all.")
     parser.add_argument("--sets", nargs="+", help="Only these datasets.")
     parser.add_argument("--split", choices=["test", "val"], default="test")
-    parser.add_argument("--baseline", type=Path, help="A checkout of the release to compare with.")
+    parser.add_argument("--baseline", type=Path, help="A checkout of 0.2.0, to compare times and scores with.")
     parser.add_argument(
         "--train",
         nargs=argparse.REMAINDER,
@@ -118,13 +134,12 @@ def main() -> None:
         folder = options.output.absolute()
         if not names:
             continue
-        baseline = options.baseline and baseline_scores(
-            options.baseline, folder / "baseline", task, names, options.split
-        )
         results = {
             name: run_set(folder / name, task, name, options.split, options.train, quantizes=True) for name in names
         }
-        judge(task, results, baseline or {}, targets)
+        judge(task, results, targets)
+        if options.baseline:
+            judge_against(options.baseline, folder, task, results, options.split, targets)
     targets.finish()
 
 
