@@ -9,6 +9,7 @@ import timm
 
 from otx.algorithms.common.backbones import timm_name
 from otx.algorithms.common.flips import FLIP_AXES
+from otx.algorithms.parameters import BY_DEVICE, FAST, STANDARD, THOROUGH
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import declared, with_switches_for, with_values
@@ -24,7 +25,9 @@ EPOCHS, _MIN_EPOCHS = "learning_parameters.num_iters", "learning_parameters.min_
 _DISTILLATION_EPOCHS = 4
 _VIEW_COST = 0.5  # of a fine-tuning epoch, since a cached view needs no backward pass
 MEGAPIXELS, BATCH_SIZE, RATE = (f"learning_parameters.{name}" for name in ("megapixels", "batch_size", "learning_rate"))
-_GPU_BUDGET = 10  # times a CPU's megapixels
+_EFFORT, _VIEWS, _PREVIEW = (f"learning_parameters.{name}" for name in ("effort", "head_views", "head_preview"))
+_WORK = {FAST: 0.25, STANDARD: 1, THOROUGH: 4}  # times that of the template's recipe
+_BATCHES_PER_GPU = 4  # of a CPU's size, since a GPU would mostly wait with one
 _FEWEST_STEPS = 50  # of an epoch, below which a batch does not grow with the number of GPUs
 _A1_WEIGHT_SIZE = 10  # timm's `a1` weights are about this many times the usual size, and need a learning rate to match
 
@@ -41,25 +44,43 @@ def effective_settings(template: ModelTemplate, settings: Any, stated: Collectio
     return with_switches_for(_unless_stated(settings, values, stated), stated)
 
 
-def with_gpu_budget(template: ModelTemplate, settings: Any, stated: Collection[str], images: int, gpus: int) -> Any:
-    """GPUs train a CPU's recipe on more pixels. Each takes a whole batch, if the data is large enough for that."""
-    if not gpus:
-        return settings
+def with_effort(settings: Any, stated: Collection[str], has_gpu: bool) -> Any:
+    """The template's recipe, with a quarter of its work or four times as much."""
+    learning = settings.learning_parameters
+    effort = learning.effort if learning.effort != BY_DEVICE else THOROUGH if has_gpu else STANDARD
+    work = _WORK[effort]
+    scaled = {MEGAPIXELS: learning.megapixels * work} if learning.megapixels else {EPOCHS: learning.num_iters * work}
+    scaled[_MIN_EPOCHS] = learning.min_epochs * min(work, 1)
+    if learning.head_preview:  # such a head does most of the learning
+        scaled |= {_HEAD_STEPS: learning.head_steps * work, _VIEWS: learning.head_views * work**0.5}
+    leaves = declared(settings)
+    values = {name: min(math.ceil(value), leaves[name].high or math.inf) for name, value in scaled.items()}
+    values[_PREVIEW] = learning.head_preview / work if work >= 1 else 0
+    return with_values(_unless_stated(settings, values, stated), {_EFFORT: effort}, "the parameters", quiet=True)
+
+
+def with_gpu_batch(template: ModelTemplate, settings: Any, stated: Collection[str], images: int, gpus: int) -> Any:
+    """Each GPU takes several of a CPU's batches at once, if the data is large enough for that."""
     defaults = template.default_settings().learning_parameters
-    values: dict[str, float] = {MEGAPIXELS: min(defaults.megapixels * _GPU_BUDGET, 10**9)}
     steps = images * settings.learning_parameters.train_fraction / defaults.batch_size
-    batches = min(gpus, int(steps / _FEWEST_STEPS), 2048 // defaults.batch_size)
-    if batches > 1 and BATCH_SIZE not in stated:
-        # Adam's learning rate goes with the square root of the batch size.
-        values |= {BATCH_SIZE: defaults.batch_size * batches, RATE: min(defaults.learning_rate * batches**0.5, 1.0)}
+    batches = min(gpus * _BATCHES_PER_GPU, int(steps / _FEWEST_STEPS), 2048 // defaults.batch_size)
+    if batches <= 1 or BATCH_SIZE in stated:
+        return settings
+    # Adam's learning rate goes with the square root of the batch size.
+    values = {BATCH_SIZE: defaults.batch_size * batches, RATE: min(defaults.learning_rate * batches**0.5, 1.0)}
     return _unless_stated(settings, values, stated)
 
 
 def with_budget_of(earlier: Any, settings: Any, stated: Collection[str]) -> Any:
-    """A resumed run keeps the budget and the flips that it began with, on whichever devices it goes on."""
-    old = declared(earlier)
-    kept = {name: old[name].value for name in (MEGAPIXELS, BATCH_SIZE, RATE, _HEAD_STEPS, *FLIP_AXES)}
-    return _unless_stated(settings, kept | {_MIN_EPOCHS: old[EPOCHS].value}, stated)
+    """A resumed run keeps its recipe, on whichever devices it goes on. Another effort changes how long it goes on."""
+    old = {name: leaf.value for name, leaf in declared(earlier).items()}
+    if settings.learning_parameters.effort == BY_DEVICE:
+        settings = with_values(settings, {_EFFORT: old[_EFFORT]}, "the parameters", quiet=True)
+    settings = with_effort(settings, stated, has_gpu=False)
+    kept = {name: old[name] for name in (BATCH_SIZE, RATE, _HEAD_STEPS, *FLIP_AXES)}
+    if settings.learning_parameters.effort == old[_EFFORT].replace(BY_DEVICE, STANDARD):
+        kept[MEGAPIXELS] = old[MEGAPIXELS]
+    return _unless_stated(settings, kept | {_MIN_EPOCHS: old[EPOCHS]}, stated)
 
 
 def with_epochs_for(settings: Any, stated: Collection[str], has_unlabeled: bool, has_teacher: bool) -> Any:
@@ -77,7 +98,7 @@ def with_planned_epochs(settings: Any, stated: Collection[str], images: int, inp
     views = min(learning.head_views, max(1, math.ceil(passes / _VIEW_COST)))
     epochs = 1 + round((passes - views * _VIEW_COST) / learning.train_fraction)
     planned = {
-        "learning_parameters.head_views": views,
+        _VIEWS: views,
         EPOCHS: min(learning.num_iters, max(learning.min_epochs, epochs)),
     }
     return _unless_stated(settings, planned, stated)

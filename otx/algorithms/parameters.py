@@ -9,6 +9,7 @@ from otx.runtime.media.intensity import checked_intensity_range
 from otx.training.parameters import TrainerParameters
 
 INCREMENTAL, SEMI_SUPERVISED, SELF_SUPERVISED = "Incremental", "Semisupervised", "Selfsupervised"
+BY_DEVICE, FAST, STANDARD, THOROUGH = "Auto", "Fast", "Standard", "Thorough"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class ModelParameters:
 
 @dataclass(frozen=True)
 class LearningParameters(TrainerParameters):
+    effort: str = setting(
+        BY_DEVICE,
+        "Fast does a quarter of the standard work, and Thorough four times as much. Auto is Thorough on a GPU.",
+        options=(BY_DEVICE, FAST, STANDARD, THOROUGH),
+    )
     input_size: str = setting(
         "Default",
         "HEIGHTxWIDTH, such as 256x256. Default and Auto choose it from the data.",

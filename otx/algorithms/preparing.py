@@ -14,8 +14,9 @@ from otx.algorithms.effective_settings import (
     continued_settings,
     effective_settings,
     with_budget_of,
+    with_effort,
     with_epochs_for,
-    with_gpu_budget,
+    with_gpu_batch,
     with_planned_epochs,
     without_head_warmup,
 )
@@ -71,9 +72,9 @@ def prepare_job(
     elif start:
         settings = adapted_backbones.with_adapted_backbone(settings, stated, start)
     gpus = options.devices.world_size if options.devices and options.devices.gpus else 0
-    settings = with_gpu_budget(template, settings, stated, len(data.train), gpus)
+    settings = with_gpu_batch(template, with_effort(settings, stated, bool(gpus)), stated, len(data.train), gpus)
     settings = with_epochs_for(settings, stated, bool(data.unlabeled), bool(options.teacher))
-    spec = _new_spec(template, effective_settings(template, settings, stated), stated, data, options.seed, earlier)
+    spec = plan_model(template, effective_settings(template, settings, stated), stated, data, options.seed, earlier)
     learner = _build_starting_learner(spec, start, earlier, source)
     flips = [name for name in FLIP_AXES if name not in stated and declared(spec.settings)[name].value]
     if unsafe := find_unsafe_flips(learner, spec.pipeline, data.train, flips):
@@ -174,7 +175,7 @@ def _check(settings: Any, data: TrainingData, seed: int) -> None:
         )
 
 
-def _new_spec(
+def plan_model(
     template: ModelTemplate,
     settings: Any,
     stated: frozenset[str],

@@ -15,6 +15,7 @@ from otx.experiments.run import inputs
 from otx.experiments.run.config import TrainConfig, config_files
 from otx.experiments.run.directory import RunDirectory
 from otx.experiments.run.idle_options import applicable, check_splits, check_task_applies
+from otx.experiments.run.latency_limit import fit_latency
 from otx.experiments.run.resume import EarlierRun
 from otx.experiments.run.tuning import tune
 from otx.experiments.tasks import call, create_task
@@ -86,6 +87,7 @@ def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: f
         adapter = inputs.get_dataset_adapter(config, template, start, earlier)
         if earlier is None:
             check_splits(config, adapter.data)
+            run.template, run.config = template, config = fit_latency(config, template, adapter.data)
         dataset = adapter.get_otx_dataset()
         parameters = hyper_parameters(
             template.hyper_parameters.data, config.settings(template), config.stated(template)

@@ -134,6 +134,14 @@ def quantize(
     return Quantized(files, quantized, summary, val, found)
 
 
+def quantize_unchecked(model: OpenVINOModel, items: Sequence[Item]) -> OpenVINOModel:
+    """The first recipe, calibrated on the items. It shows how fast INT8 is, and nothing of how accurate."""
+    inputs = record_inputs(model.pipeline, model.graphs(), items, len(items))
+    recipe, networks = next(_candidates(model, inputs, None, lambda *_: None))
+    metadata = replace(model.spec.metadata, precision=recipe.precision)
+    return _saved(networks, replace(model.spec, metadata=metadata), model.device)[1]
+
+
 def allowed_drop(limits: Any, validation_images: int) -> float:
     """How far the main metric, from 0 to 1, may fall.
 

@@ -4,6 +4,8 @@ name: DINOv2-small
 task_type: CLASSIFICATION
 model_category: BALANCE
 is_default_for_task: true
+lighter: classification-convnext-atto
+lighter_below: 0.5
 weights_licence: Apache-2.0
 summary: Accurate from few images, at a size that a CPU can train.
 capabilities: [compute_representations, compute_uncertainty_score]
@@ -13,4 +15,4 @@ entrypoints:
   parameters: otx.algorithms.classification.parameters.ClassificationParameters
 hyper_parameters:
   model: {backbone: facebook/dinov2-small, trainable_fraction: 0.35}
-  learning_parameters: {learning_rate: 0.0002, megapixels: 125}
+  learning_parameters: {learning_rate: 0.0002, megapixels: 110, patch_dropout: 0.65}

@@ -4,6 +4,8 @@ name: Detector-ConvNeXt-T
 task_type: DETECTION
 model_category: BALANCE
 is_default_for_task: true
+lighter: detection-convnext-atto
+lighter_below: 0.8
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
 summary: Finds boxes. Accurate from few images, and a CPU can train it.
 capabilities: [compute_representations]
@@ -16,6 +18,8 @@ hyper_parameters:
   learning_parameters:
     # The frozen features are good, so a CPU spends its budget on views for the head, unless the data is very small.
     use_muon: true
+    head_int8: true
+    head_preview: 0.25
     head_views: 8
     head_steps: 1000
     head_batch_size: 4

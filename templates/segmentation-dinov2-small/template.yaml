@@ -13,6 +13,8 @@ stands_in_for:
 task_type: SEGMENTATION
 model_category: ACCURACY
 is_default_for_task: true
+lighter: segmentation-convnext-atto
+lighter_below: 0.6
 weights_licence: Apache-2.0
 summary: A light feature pyramid on DINOv2. Accurate from few images, and a CPU can train it.
 capabilities: [compute_representations]
@@ -25,10 +27,13 @@ hyper_parameters:
   learning_parameters:
     # The frozen features are good, so a CPU spends its budget on views for the head, unless the data is very small.
     use_muon: true
-    head_views: 6
-    head_steps: 800
+    head_int8: true
+    head_preview: 0.25
+    head_views: 4
+    head_steps: 900
+    head_batch_size: 4
     head_learning_rate: 0.004
-    megapixels: 36
+    megapixels: 26
     min_epochs: 1
     num_iters: 30
     batch_size: 4

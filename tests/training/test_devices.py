@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import otx
-from otx.algorithms.effective_settings import with_gpu_budget
+from otx.algorithms.effective_settings import with_gpu_batch
 from otx.algorithms.preparing import prepare_job
 from otx.algorithms.training_data import TrainingData
 from otx.algorithms.training_options import TrainOptions
@@ -105,21 +105,21 @@ def test_a_gpu_has_the_default_template_of_a_cpu():
 @pytest.mark.parametrize(
     ("gpus", "steps", "stated", "factors"),
     [
-        (0, 1000, (), (1, 1, 1)),
-        (1, 1000, (), (10, 1, 1)),
-        (4, 1000, (), (10, 4, 2)),
-        (8, 200, (), (10, 4, 2)),
-        (8, 20, (), (10, 1, 1)),
-        (4, 1000, ("batch_size", "megapixels"), (1, 1, 1)),
-        (4, 1000, ("learning_rate",), (10, 4, 1)),
+        (0, 1000, (), (1, 1)),
+        (1, 1000, (), (4, 2)),
+        (4, 1000, (), (16, 4)),
+        (8, 200, (), (4, 2)),
+        (8, 20, (), (1, 1)),
+        (4, 1000, ("batch_size",), (1, 1)),
+        (4, 1000, ("learning_rate",), (16, 1)),
     ],
 )
-def test_gpus_get_more_pixels_and_a_batch_each_unless_stated(gpus, steps, stated, factors):
+def test_gpus_get_larger_batches_unless_stated(gpus, steps, stated, factors):
     template = installed_template("detection-resnet18")
     settings = with_values(template.default_settings(), {"learning_parameters.train_fraction": 1}, "the test")
     usual, stated = settings.learning_parameters, {f"learning_parameters.{name}" for name in stated}
-    own = with_gpu_budget(template, settings, stated, steps * usual.batch_size, gpus).learning_parameters
-    names = ("megapixels", "batch_size", "learning_rate")
+    own = with_gpu_batch(template, settings, stated, steps * usual.batch_size, gpus).learning_parameters
+    names = ("batch_size", "learning_rate")
     assert [getattr(own, name) / getattr(usual, name) for name in names] == pytest.approx(factors)
 
 
@@ -135,8 +135,8 @@ def test_a_run_that_began_on_a_gpu_keeps_its_plan_on_a_cpu(tmp_path):
     on_gpu = job_on(Devices((0,)))
     Trainer(on_gpu, Ranks(torch.device("cpu"))).run()
     usual = job_on(Devices()).settings.megapixels
-    assert on_gpu.settings.megapixels == 10 * usual > 0
-    assert job_on(Devices(), resume_from=on_gpu.checkpoint_path).settings.megapixels == 10 * usual
+    assert on_gpu.settings.megapixels == 4 * usual > 0
+    assert job_on(Devices(), resume_from=on_gpu.checkpoint_path).settings.megapixels == 4 * usual
 
 
 def test_validation_in_threads_gives_the_scores_of_one(train, colour_run, monkeypatch):

@@ -131,6 +131,8 @@ class ModelTemplate:
     model_status: ModelStatus = ModelStatus.ACTIVE
     is_default_for_task: bool = False
     default_on: list[str] = field(default_factory=list)  # "CPU" or "GPU": where `otx train` picks this template
+    lighter: str = ""  # the template that `--max-latency` takes where this one is too slow
+    lighter_below: float = 0.0  # the share of the input's usual sides below which that one should score better
     gigaflops: float = 0.0
     size: float = 0.0
     # The rest is kept for hosts of OTX 1.6 to read.

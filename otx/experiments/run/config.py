@@ -86,6 +86,10 @@ class CommonOptions:
         types.as_given, "The run's folder. Default: a dated one in a workspace.", "DIR", place=CALL
     )
     force: bool | None = switch("Replace the run in that folder, once the new one has finished.", place=CALL)
+    effort: str | None = short_for("learning_parameters.effort", "fast, standard or thorough (on a GPU).", "EFFORT")
+    max_latency: float | None = option(
+        types.milliseconds, "Choose the template and input size to answer in this time, such as 15ms.", "MS", place=FILE
+    )
     epochs: int | None = short_for("learning_parameters.num_iters", "The most epochs.", "N")
     batch_size: int | None = short_for("learning_parameters.batch_size", "Images in a fine-tuning step.", "N")
     lr: float | None = short_for("learning_parameters.learning_rate", "The learning rate of fine-tuning.", "RATE")

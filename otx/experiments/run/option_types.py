@@ -27,6 +27,12 @@ def scalar(kind: type, low: float | None = None, high: float | None = None) -> R
     return read
 
 
+def milliseconds(value: object, base: Path, what: str) -> float:
+    number = as_type(float, str(value).strip().lower().removesuffix("ms").strip())
+    check_range(number, 0.01, 1e6)
+    return float(number)
+
+
 def as_given(value: Any, base: Path, what: str) -> Any:
     """For what is checked where it is used."""
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,91 @@
+"""How much work a run does, and how soon it has a model."""
+
+import pytest
+import torch
+
+import otx
+from otx.algorithms.common.backbones import Backbone
+from otx.algorithms.effective_settings import with_budget_of, with_effort
+from otx.algorithms.parameters import ModelParameters
+from otx.api.parameters import with_values
+from otx.api.templates import installed_template
+from otx.training import head_warmup
+from otx.training.events import FirstModel
+from tests.support import last_state, quick
+
+NAMES = ("megapixels", "head_steps", "head_views", "head_preview", "num_iters")
+
+
+def settings_of(template, **learning):
+    values = {f"learning_parameters.{name}": value for name, value in learning.items()}
+    return with_values(installed_template(template).default_settings(), values, "the test"), set(values)
+
+
+def work_of(settings):
+    return [getattr(settings.learning_parameters, name) for name in NAMES]
+
+
+@pytest.mark.parametrize(
+    ("template", "effort", "has_gpu", "factors"),
+    [
+        ("detection-convnext-tiny", "auto", False, [1, 1, 1, 1, 1]),
+        ("detection-convnext-tiny", "auto", True, [4, 4, 2, 0.25, 1]),
+        ("detection-convnext-tiny", "standard", True, [1, 1, 1, 1, 1]),
+        ("detection-convnext-tiny", "fast", True, [0.25, 0.25, 0.5, 0, 1]),
+        ("classification-dinov2-small", "thorough", False, [4, 1, 1, 1, 1]),
+        ("rotated-resnet18", "thorough", False, [1, 1, 1, 1, 4]),
+    ],
+)
+def test_an_effort_scales_what_the_template_spends_its_time_on(template, effort, has_gpu, factors):
+    settings, stated = settings_of(template, effort=effort)
+    expected = [usual * factor for usual, factor in zip(work_of(settings), factors, strict=True)]
+    assert work_of(with_effort(settings, stated, has_gpu)) == pytest.approx(expected, rel=0.1)
+
+
+def test_stated_values_win_over_the_effort():
+    settings, stated = settings_of("detection-convnext-tiny", effort="thorough", megapixels=7, head_steps=9)
+    assert work_of(with_effort(settings, stated, has_gpu=False))[:2] == [7, 9]
+
+
+def test_a_resumed_run_keeps_its_effort_unless_another_is_stated():
+    template = "classification-dinov2-small"
+    fast = with_effort(*settings_of(template, effort="fast"), has_gpu=False)
+    assert work_of(with_budget_of(fast, *settings_of(template))) == work_of(fast)
+    standard, stated = settings_of(template, effort="standard")
+    assert work_of(with_budget_of(fast, standard, stated)) == work_of(standard)
+
+
+def test_ctrl_c_after_the_first_model_leaves_it_and_a_resume_ends_as_an_unbroken_run(train, colours, tmp_path):
+    def interrupt(event):
+        if isinstance(event, FirstModel):
+            raise KeyboardInterrupt
+
+    learning = {"num_iters": 1, "head_preview": 0.5, "head_views": 2}
+    with pytest.raises(KeyboardInterrupt):
+        train(flags={"progress": interrupt}, **learning)
+    first = otx.eval(load_weights=tmp_path / "run", test_data_roots=colours, output=tmp_path / "eval")
+    assert first["Accuracy"] == 1
+    resumed, unbroken = otx.train(resume_from=tmp_path / "run"), train(name="unbroken", **learning)
+    torch.testing.assert_close(*(last_state(run.output)["weights"] for run in (resumed, unbroken)), rtol=0, atol=0)
+
+
+def test_a_head_that_learned_from_int8_features_works_on_those_of_torch(colours, tmp_path, monkeypatch):
+    monkeypatch.setattr(head_warmup, "_FEWEST_FOR_INT8", 1)
+    encoders = []
+    encode = head_warmup.HeadWarmup._encode
+    monkeypatch.setattr(
+        head_warmup.HeadWarmup, "_encode", lambda self, batch: encoders.append(self._encoder) or encode(self, batch)
+    )
+    params = quick(num_iters=1, head_int8=True)
+    run = otx.train("classification-convnext-atto", train_data_roots=colours, output=tmp_path, params=params)
+    assert encoders and not any(isinstance(encoder, torch.nn.Module) for encoder in encoders)
+    assert run.metrics["validation"]["Accuracy"] == 1
+
+
+def test_a_transformer_skips_patches_only_when_asked():
+    backbone = Backbone(ModelParameters(backbone="test_vit", pretrained=False), (64, 64), pretrained=False).train()
+    image = 255 * torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    (whole,), (token,) = backbone.maps_and_tokens(image)
+    (sample,), _ = backbone.sample_tokens(image, 0.75)
+    assert (whole.shape[2:], sample.shape[2:]) == ((4, 4), (1, 4))
+    torch.testing.assert_close(backbone.maps_and_tokens(image), ([whole], [token]))
