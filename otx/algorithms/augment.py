@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from otx.algorithms.parameters import AugmentationParameters
-from otx.data.cache import reduced
+from otx.data.cache import reduce_for_zoom
 from otx.runtime.geometry.rectangles import box_corners
 from otx.runtime.items import IGNORED, Array, Item
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import Pipeline
 
 FILL = 114
@@ -111,7 +111,7 @@ def coarse_view(
 ) -> Array:
     """An item's view, perhaps smaller than the item: no finer than any jittered form of `plain` can show."""
     zoom = plain.matrix.diagonal().max() * max(settings.min_zoom, settings.max_zoom)
-    return pipeline.view(replace(item, source=reduced(item.source, zoom)), random)
+    return pipeline.view(replace(item, source=reduce_for_zoom(item.source, zoom)), random)
 
 
 def varied_image(pixels: Array, warp: Warp, settings: AugmentationParameters, random: np.random.Generator) -> Tensor:
@@ -127,7 +127,7 @@ def whole_image(
     """An item stretched to the input's size, and varied unless `random` is None, as an example's "image"."""
     size = pipeline.input_size
     if random is None:
-        return image_tensor(resized(pipeline.view(item), size))
+        return image_tensor(resize_image(pipeline.view(item), size))
     pixels = coarse_view(pipeline, item, Warp.stretch((item.height, item.width), size), settings, random)
     return varied_image(pixels, Warp.stretch(pixels.shape[-3:], size).jittered(settings, random), settings, random)
 

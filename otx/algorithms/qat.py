@@ -15,7 +15,7 @@ from otx.algorithms.torch_model import TorchModel, restore_learner
 from otx.algorithms.training_data import TrainingData
 from otx.algorithms.training_options import TrainOptions
 from otx.api.errors import InputError
-from otx.exporting.export import quantized_networks
+from otx.exporting.export import convert_quantized_networks
 from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import Quantized, check_quantizable, quantize
 from otx.runtime.engines.exported import open_files
@@ -48,7 +48,7 @@ def to_int8(
         data.val,
         lambda activity, done, total: listener(Progress(activity, done, total)),
     )
-    if obstacle := _obstacle(model, data):
+    if obstacle := _find_obstacle(model, data):
         logger.info("There is no quantization-aware training, since %s.", obstacle)
         return calibrate(None)
     assert options.folder is not None
@@ -56,16 +56,16 @@ def to_int8(
         if not options.resume_from:
             output.remove(_TRAINING_FILES)
         output.manifest.claim(*_TRAINING_FILES)
-        if (learner := _trained(model, data, options, listener, cancelled)) is None:
+        if (learner := _train_quantized(model, data, options, listener, cancelled)) is None:
             return None
-        result = calibrate(quantized_networks(learner, model.pipeline))
+        result = calibrate(convert_quantized_networks(learner, model.pipeline))
         output.remove(_TRAINING_FILES)
     with suppress(OSError):
         options.folder.rmdir()
     return result
 
 
-def _obstacle(model: TorchModel, data: TrainingData) -> str:
+def _find_obstacle(model: TorchModel, data: TrainingData) -> str:
     shown = {label for item in data.train for label in item.truth.labels.tolist()}
     if not model.spec.settings.nncf_optimization.max_epochs:
         return "nncf_optimization.max_epochs is 0"
@@ -78,7 +78,7 @@ def _obstacle(model: TorchModel, data: TrainingData) -> str:
     return ""
 
 
-def _trained(
+def _train_quantized(
     model: TorchModel, data: TrainingData, options: TrainOptions, listener: Listener, cancelled: Callable[[], bool]
 ) -> Learner | None:
     settings, template = model.spec.settings, model.spec.template

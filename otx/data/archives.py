@@ -47,7 +47,7 @@ def unpack(source: Path, new: list[Path] | None = None) -> Path:
 
     `new` gets the cache's entry if it had to be made.
     """
-    paths = _listed(source) if source.is_dir() else [source]
+    paths = _list_folder(source) if source.is_dir() else [source]
     # Copying tools keep a file's size and mtime, but cannot keep its ctime.
     versions = [(path.stat().st_size, path.stat().st_ctime_ns, peek(path)) for path in paths if path.is_file()]
     place, version = (hashlib.sha256(ascii(key).encode()).hexdigest()[:16] for key in (source, (paths, versions)))
@@ -68,7 +68,7 @@ def unpack(source: Path, new: list[Path] | None = None) -> Path:
     return entry / name
 
 
-def _listed(folder: Path) -> list[Path]:
+def _list_folder(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not is_litter(path.name))
 
 
@@ -94,7 +94,7 @@ def _assemble(paths: Sequence[Path], folder: Path, scratch: Path) -> None:
             "Name parts as in photos-001.zip and photos-002.zip, or unpack them yourself."
         )
     for content in contents:
-        name, inner = content.name, _listed(content)
+        name, inner = content.name, _list_folder(content)
         # train.zip may hold train/ or train.csv, and those need no second folder. Its images/ does.
         is_wrapped = len(inner) == 1 and subset_named(name) in (None, subset_in(inner[0].name))
         target = folder / (inner[0].name if is_wrapped and not (folder / inner[0].name).exists() else name)
@@ -117,7 +117,7 @@ def _join_parts(archives: Sequence[Path], scratch: Path) -> list[Path]:
             target.parent.mkdir(parents=True, exist_ok=True)
             file.replace(target)
         shutil.rmtree(part)
-    return _listed(scratch)
+    return _list_folder(scratch)
 
 
 def _extract(archive: Path, folder: Path) -> None:

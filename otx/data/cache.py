@@ -72,10 +72,10 @@ class CachedSource:
         return CachedSource(reduce_source(self.source, times), self.cache)
 
 
-def reduced(source: Source, zoom: float) -> Source:
+def reduce_for_zoom(source: Source, zoom: float) -> Source:
     """For a JPEG file that will be shown at this zoom, the smallest size that decoding offers and that is enough."""
     if isinstance(source, CachedSource):
-        return CachedSource(reduced(source.source, zoom), source.cache)
+        return CachedSource(reduce_for_zoom(source.source, zoom), source.cache)
     if isinstance(source, FileSource) and str(source.path).lower().endswith(_JPEG_SUFFIXES):
         return replace(source, reduction=next((times for times in (8, 4, 2) if times * zoom <= 1), 1))
     return source

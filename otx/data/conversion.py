@@ -33,7 +33,7 @@ _NOTHING_LOST |= {"crowd region", "same image with other labels", "unused annota
 
 def convert_data(data: LabelledData, name: str, folder: Path) -> tuple[LabelledData, list[str]]:
     """Write the data into an empty folder. Returns what reads back from there, and a sentence for each loss."""
-    data, losses = _as_held(data, name)
+    data, losses = _fit_to_format(data, name)
     kind = kind_of(data.task)
     subsets: Subsets = {subset: items for subset, items in data.subsets.items() if items}
     write_dataset(subsets, data.schema, kind, name, folder)
@@ -43,7 +43,7 @@ def convert_data(data: LabelledData, name: str, folder: Path) -> tuple[LabelledD
     except InputError as error:
         cause = str(error).replace(str(folder), "the result")
         raise InputError(f"This data does not fit the format {name}, so nothing was written. {cause}") from error
-    losses += [*_known_losses(data, name), *_differences(data, written), *_unread_in_source(data)]
+    losses += [*_known_losses(data, name), *_describe_differences(data, written), *_unread_in_source(data)]
     if _default_kind(folder) is not kind:
         losses.append(f"It does not state the task. Give --task {data.task.name} with it.")
     return written, losses
@@ -62,7 +62,7 @@ def _default_kind(folder: Path) -> Kind | None:
         return None
 
 
-def _as_held(data: LabelledData, name: str) -> tuple[LabelledData, list[str]]:
+def _fit_to_format(data: LabelledData, name: str) -> tuple[LabelledData, list[str]]:
     kind = kind_of(data.task)
     if kind in TARGETS[name]:
         return data, []
@@ -73,11 +73,11 @@ def _as_held(data: LabelledData, name: str) -> tuple[LabelledData, list[str]]:
         fitting = ", ".join(other for other, kinds in TARGETS.items() if kind in kinds)
         raise InputError(f"The format {name} cannot hold data for {data.task.name}. Choose from {fitting}.")
     task = next(task for task, needed in TASK_KINDS.items() if needed is held)
-    subsets = {subset: [_substituted(item, held) for item in items] for subset, items in data.subsets.items()}
+    subsets = {subset: [_substitute_kind(item, held) for item in items] for subset, items in data.subsets.items()}
     return replace(data, task=task, subsets=subsets), list(filter(None, [_SUBSTITUTES[kind][held]]))
 
 
-def _substituted(item: Item, kind: Kind) -> Item:
+def _substitute_kind(item: Item, kind: Kind) -> Item:
     truth = item.truth
     if kind is Kind.PIXELS:
         indices = (truth.labels + 1).tolist()
@@ -117,7 +117,7 @@ def _unread_in_source(data: LabelledData) -> list[str]:
     return losses
 
 
-def _differences(data: LabelledData, written: LabelledData) -> list[str]:
+def _describe_differences(data: LabelledData, written: LabelledData) -> list[str]:
     found = []
     for subset, items in data.subsets.items():
         if len(items) != (count := len(written.subsets.get(subset, ()))):

@@ -95,7 +95,7 @@ def _locate(root: Path, kind: Kind | None, with_test: bool, unpacked: list[Path]
     if not root.is_dir():
         remedy = unexplained.why_unread(root) or f"Give a ZIP or TAR archive, or a folder such as {root.parent}."
         raise InputError(f"The data root {root} is a file. {remedy}")
-    found = _above(root, kind, with_test) or _at_or_below(root, kind, with_test, _DEEPEST)
+    found = _find_above(root, kind, with_test) or _find_at_or_below(root, kind, with_test, _DEEPEST)
     if len(found) == 1:
         if found[0].root != root:
             logger.info("Found the dataset at %s.", found[0].root)
@@ -104,7 +104,7 @@ def _locate(root: Path, kind: Kind | None, with_test: bool, unpacked: list[Path]
     if found:
         listed = ", ".join(f"{dataset.root} ({dataset.format.name})" for dataset in found[:10])
         raise InputError(f"{root} holds {len(found)} datasets. Give one, or several separated by commas: {listed}.")
-    if kind and (others := _at_or_below(root, None, with_test, _DEEPEST)):
+    if kind and (others := _find_at_or_below(root, None, with_test, _DEEPEST)):
         other = others[0]
         tasks = ", ".join(task.name for task, needed in TASK_KINDS.items() if needed in other.format.kinds - {kind})
         raise InputError(
@@ -113,7 +113,7 @@ def _locate(root: Path, kind: Kind | None, with_test: bool, unpacked: list[Path]
         )
     if layers and any(map(is_archive, root.iterdir())):
         return _locate(unpack(root, unpacked), kind, with_test, unpacked, layers - 1)
-    raise InputError(f"No labelled dataset was found in {root}. {_advice(root)}")
+    raise InputError(f"No labelled dataset was found in {root}. {_advise_on_layout(root)}")
 
 
 def _check_surroundings(dataset: Dataset, root: Path, kind: Kind | None) -> None:
@@ -143,7 +143,7 @@ def _without_unlabelled(dataset: Dataset, kind: Kind | None, with_test: bool) ->
     return replace(dataset, parts=kept, absent=absent) if kept else dataset
 
 
-def _advice(root: Path) -> str:
+def _advise_on_layout(root: Path) -> str:
     for file in () if has_images(root) else islice(walk_files(root), 1000):
         if cause := unexplained.why_unread(file):
             return f"It holds files such as {file.relative_to(root)}. {cause}"
@@ -170,17 +170,17 @@ def _advice(root: Path) -> str:
     )
 
 
-def _at_or_below(folder: Path, kind: Kind | None, with_test: bool, depth: int) -> list[Dataset]:
-    here = _at(folder, kind, with_test)
+def _find_at_or_below(folder: Path, kind: Kind | None, with_test: bool, depth: int) -> list[Dataset]:
+    here = _find_at(folder, kind, with_test)
     if not depth or (here and _is_certain(here)):
         return [here] if here else []
     inner = [sub for sub in folders_in(folder) if with_test or subset_named(sub.name) != "test"]
     if here is None:
-        return [dataset for sub in inner for dataset in _at_or_below(sub, kind, with_test, depth - 1)]
+        return [dataset for sub in inner for dataset in _find_at_or_below(sub, kind, with_test, depth - 1)]
     if kind and any(map(files_in, inner)):
         return [here]
     if here.format is mask_folders.BY_CONTENT:
-        deeper = (dataset for sub in inner for dataset in _at_or_below(sub, None, with_test, min(depth - 1, 1)))
+        deeper = (dataset for sub in inner for dataset in _find_at_or_below(sub, None, with_test, min(depth - 1, 1)))
         # Folders such as <patient>/images with <patient>/masks are parts of this one.
         below = [
             each
@@ -188,12 +188,12 @@ def _at_or_below(folder: Path, kind: Kind | None, with_test: bool, depth: int) -
             if _is_certain(each) and (each.format.name, each.subsets) != (here.format.name, {None})
         ]
     else:
-        below = [dataset for sub in inner if (dataset := _at(sub, None, with_test))]
+        below = [dataset for sub in inner if (dataset := _find_at(sub, None, with_test))]
         wrapped = sum(map(has_images, inner)) == 1 and not files_in(folder)
         if not wrapped:
             below = list(filter(_is_certain, below))
         elif below and not _is_certain(below[0]):
-            below = _at_or_below(below[0].root, kind, with_test, depth - 1)
+            below = _find_at_or_below(below[0].root, kind, with_test, depth - 1)
     fitting = [dataset for dataset in below if kind is None or kind in dataset.format.kinds]
     is_asked_for = kind is not None and all(each.subsets == {None} for each in below) and len(inner) > 1
     return fitting if below and (fitting or not is_asked_for) else [here]
@@ -205,15 +205,15 @@ def _is_certain(dataset: Dataset) -> bool:
     return not dataset.format.is_loose or is_divided
 
 
-def _above(root: Path, kind: Kind | None, with_test: bool) -> list[Dataset]:
+def _find_above(root: Path, kind: Kind | None, with_test: bool) -> list[Dataset]:
     """The dataset of which the root is an inner folder, such as images/val, narrowed to that subset."""
-    if not _is_inner(root) or _at(root, kind, with_test):
+    if not _is_inner(root) or _find_at(root, kind, with_test):
         return []
     folder, subset = root, None
     while _is_inner(folder):
         subset = subset or subset_named(folder.name)
         folder = folder.parent
-        dataset = _at(folder, kind, with_test or subset == "test")
+        dataset = _find_at(folder, kind, with_test or subset == "test")
         if dataset and dataset.format is not class_folders.IMAGES:
             parts = [replace(part, subset=None) for part in dataset.subset(subset)] if subset else dataset.parts
             return [replace(dataset, parts=parts)] if parts else []
@@ -224,14 +224,14 @@ def _is_inner(folder: Path) -> bool:
     return bool(subset_named(folder.name)) or folder.name.lower() in _INNER_FOLDERS
 
 
-def _at(folder: Path, kind: Kind | None, with_test: bool) -> Dataset | None:
+def _find_at(folder: Path, kind: Kind | None, with_test: bool) -> Dataset | None:
     """The dataset whose root this is: in one piece, or with a folder of the same format for each subset."""
     inner = [sub for sub in folders_in(folder) if with_test or subset_named(sub.name) != "test"]
     divided = [sub for sub in inner if subset_named(sub.name) or sub.name == "default"]
     for candidate in FORMATS:
         if kind is not None and kind not in candidate.kinds:
             continue
-        found = {sub: candidate.find(_unwrapped(sub), kind) for sub in divided}
+        found = {sub: candidate.find(_unwrap_subset(sub), kind) for sub in divided}
         if parts := [_place_part(sub, part) for sub in divided for part in found[sub]]:
             return Dataset(folder, candidate, parts)
         if parts := candidate.find(folder, kind):
@@ -245,7 +245,7 @@ def _place_part(folder: Path, part: Part) -> Part:
     return replace(part, subset=part.subset if subset in ("train", None) and part.subset in ("val", "test") else subset)
 
 
-def _unwrapped(subset: Path) -> Path:
+def _unwrap_subset(subset: Path) -> Path:
     """Unpacking train.zip often gives train/train."""
     inner = folders_in(subset)
     is_doubled = len(inner) == 1 and inner[0].name == subset.name and not files_in(subset)

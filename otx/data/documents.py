@@ -82,10 +82,10 @@ def csv_delimiter(lines: Sequence[str]) -> str:
 
 
 def read_json(file: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    return json.loads(_filled_text(file), object_hook=object_hook)
+    return json.loads(_read_nonempty_text(file), object_hook=object_hook)
 
 
-def _filled_text(file: Path) -> str:
+def _read_nonempty_text(file: Path) -> str:
     text = read_text(file)
     if not text or text.isspace():
         raise Malformed("it is empty")
@@ -93,7 +93,7 @@ def _filled_text(file: Path) -> str:
 
 
 def read_xml(file: Path) -> Element:
-    text = _filled_text(file)
+    text = _read_nonempty_text(file)
     if "<!ENTITY" in text:  # entities are how XML reads other files and exhausts memory; no annotation tool uses them
         raise Malformed("it declares XML entities, which are not accepted")
     root = ElementTree.fromstring(text.strip())
@@ -185,7 +185,7 @@ def first_mentions(files: Iterable[Path], pattern: str) -> bool:
     return any(mentions(file, pattern) for file in first)
 
 
-def matching(files: Sequence[Path], pattern: str) -> list[Path]:
+def find_matching_files(files: Sequence[Path], pattern: str) -> list[Path]:
     """The files that match, and the files beside them that are named after a subset.
 
     Those are included without being opened, so that a damaged one is reported later and a test file stays unread.

@@ -22,7 +22,7 @@ _SUBSET_WORDS |= {subset: subset for subset in SUBSETS} | {f"{subset}set": subse
 _FILLER_WORDS = {"set", "data", "dataset", "split", "images", "image", "imgs", "img", "obj", "seg", "public"}
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -65,7 +65,7 @@ def outside_test(files: Iterable[Path], root: Path) -> list[Path]:
     return [file for file in listed if file.parent not in tested] or listed
 
 
-def _entries(folder: Path | None, keep: Callable[[os.DirEntry[str]], bool]) -> list[Path]:
+def _list_entries(folder: Path | None, keep: Callable[[os.DirEntry[str]], bool]) -> list[Path]:
     if folder is None or not folder.is_dir():
         return []
     with os.scandir(folder) as scan:
@@ -73,12 +73,12 @@ def _entries(folder: Path | None, keep: Callable[[os.DirEntry[str]], bool]) -> l
 
 
 def folders_in(folder: Path | None) -> list[Path]:
-    return _entries(folder, lambda entry: entry.is_dir())
+    return _list_entries(folder, lambda entry: entry.is_dir())
 
 
 def files_in(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
     endings = tuple(suffixes)
-    return _entries(folder, lambda entry: entry.name.lower().endswith(endings) and not entry.is_dir())
+    return _list_entries(folder, lambda entry: entry.name.lower().endswith(endings) and not entry.is_dir())
 
 
 def files_under(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) -> Iterator[Path]:
@@ -89,21 +89,21 @@ def has_images(folder: Path) -> bool:
     return any(files_under(folder))
 
 
-def child(folder: Path | None, *names: str) -> Path | None:
+def find_child(folder: Path | None, *names: str) -> Path | None:
     """The first of the names that is in the folder, in any letter case."""
     wanted = [name.lower() for name in names]
-    found = _entries(folder, lambda entry: entry.name.lower() in wanted)
+    found = _list_entries(folder, lambda entry: entry.name.lower() in wanted)
     return min(found, key=lambda path: wanted.index(path.name.lower()), default=None)
 
 
-def subfolder(folder: Path | None, *names: str) -> Path | None:
+def find_subfolder(folder: Path | None, *names: str) -> Path | None:
     found = {path.name.lower(): path for path in folders_in(folder)}
     return next((found[name.lower()] for name in names if name.lower() in found), None)
 
 
-def beside(folder: Path, *names: str) -> Path | None:
+def find_beside(folder: Path, *names: str) -> Path | None:
     """A file in the folder or, if that is one subset's folder, in the dataset above it."""
-    return child(folder, *names) or (child(folder.parent, *names) if subset_named(folder.name) else None)
+    return find_child(folder, *names) or (find_child(folder.parent, *names) if subset_named(folder.name) else None)
 
 
 def subset_pairs(images: Path, annotations: Path) -> list[tuple[str | None, Path, Path | None]]:
@@ -113,13 +113,13 @@ def subset_pairs(images: Path, annotations: Path) -> list[tuple[str | None, Path
         return [(None, images, annotations)]
     by_subset = {subset_named(folder.name): folder for folder in folders_in(annotations)}
     return [
-        (subset, folder, subfolder(annotations, folder.name) or (by_subset.get(subset) if subset else None))
+        (subset, folder, find_subfolder(annotations, folder.name) or (by_subset.get(subset) if subset else None))
         for folder in folders_in(images)
         for subset in [subset_named(folder.name)]
     ]
 
 
-def paired(
+def pair_with_annotations(
     images: Path,
     annotations: Sequence[Path],
     top: Path | None,
@@ -131,11 +131,11 @@ def paired(
     A file that is left over and passes `is_annotation` is reported as missing its image.
     """
     exact = {_stem(file, top): file for file in annotations if top}
-    loose = {folded(stem): file for stem, file in exact.items()}
+    loose = {fold_name(stem): file for stem, file in exact.items()}
     used: set[Path] = set()
     for image in files_under(images):
         stem = _stem(image, images)
-        file = exact.get(stem + image.suffix) or exact.get(stem) or loose.get(folded(stem))
+        file = exact.get(stem + image.suffix) or exact.get(stem) or loose.get(fold_name(stem))
         if file in used:
             findings.warn(image, "shared annotation file", f"It shares {file.name} with an image of the same stem.")
         if file:
@@ -151,7 +151,7 @@ def _stem(file: Path, top: Path) -> str:
     return str(file)[len(str(top)) + 1 : -len(file.suffix)]
 
 
-def described_samples(
+def read_samples(
     pairs: Iterable[tuple[Path, Path | None]], describe: Callable[[Sample, Findings], None], findings: Findings
 ) -> Iterator[Sample]:
     """Samples of a format with one annotation file for each image, which `describe` reads from `Sample.origin`."""
@@ -168,7 +168,7 @@ class ImageFinder:
 
     def __init__(self, root: Path, subset: str | None, findings: Findings, *first: Path | None) -> None:
         self.root, self.subset, self.findings = root, subset, findings
-        tops = [top for top in (subfolder(root, *IMAGE_FOLDERS, "data"), root) if top]
+        tops = [top for top in (find_subfolder(root, *IMAGE_FOLDERS, "data"), root) if top]
         self.own = [f for top in tops for f in folders_in(top) if subset and subset_named(f.name) == subset]
         self.folders = [*filter(None, first), *self.own, *tops]
         self.found: dict[str, list[str]] = {}  # each image, with the path that first named it
@@ -198,7 +198,7 @@ class ImageFinder:
         depth = next((depth for depth in range(len(key), 0, -1) if key[:depth] in self._by_ending), 0)
         matches = self._by_ending.get(key[:depth], [])
         if len(matches) > 1:
-            matches = [path for path in matches if folded(path.name) == folded(parts[-1])] or matches
+            matches = [path for path in matches if fold_name(path.name) == fold_name(parts[-1])] or matches
             matches = [path for path in matches if any(map(path.is_relative_to, self.own))] or matches
         if len(matches) == 1 and depth < min(len(key), len(matches[0].parts) - len(self.root.parts)):
             meant = matches[0].parents[depth] / parts[-depth - 1]
@@ -220,6 +220,6 @@ class ImageFinder:
 
 def _path_key(parts: Sequence[str]) -> tuple[str, ...]:
     """An image's stem, and then its folders from the innermost."""
-    name, *folders = map(folded, reversed(parts))
+    name, *folders = map(fold_name, reversed(parts))
     stem, _, suffix = name.rpartition(".")
     return stem if f".{suffix}" in IMAGE_SUFFIXES else name, *folders

@@ -146,7 +146,7 @@ def _write_pair(images: Sequence[Any], labels: Sequence[Any], folder: Path) -> N
         ) from error
 
 
-def _names(values: Sequence[Any]) -> dict[Any, str]:
+def _name_classes(values: Sequence[Any]) -> dict[Any, str]:
     """The name of each class, given as text or as a number, in order."""
     distinct = set(values)
     if any(isinstance(value, float) and not value.is_integer() for value in distinct):
@@ -161,22 +161,22 @@ def _with_tags(items: list[Item], entries: list[Any]) -> tuple[Subsets, LabelSch
     tags = [entry.ravel().tolist() for entry in entries]
     if len({len(own) for own in tags}) == 1 and len(tags[0]) > 1 and all(set(own) <= {0, 1} for own in tags):
         tags = [np.flatnonzero(own).tolist() for own in tags]  # a column for each class
-    names = _names([tag for own in tags for tag in own])
+    names = _name_classes([tag for own in tags for tag in own])
     is_anomaly = set(names) <= {NORMAL, ANOMALOUS}
     names = {name: name for name in (NORMAL, ANOMALOUS)} if is_anomaly else names
     number = {value: position for position, value in enumerate(names)}
     truths = [Annotations(np.array([number[tag] for tag in own], np.int64)) for own in tags]
     task = TaskType.ANOMALY_CLASSIFICATION if is_anomaly else TaskType.CLASSIFICATION
-    return _labelled(items, truths), build_schema(task, list(names.values()), {}, {}), task
+    return _attach_truth(items, truths), build_schema(task, list(names.values()), {}, {}), task
 
 
 def _with_objects(items: list[Item], entries: list[Any]) -> tuple[Subsets, LabelSchemaEntity, TaskType]:
     labels = [np.asarray(entry["labels"]).ravel().tolist() for entry in entries]
-    names = _names([label for own in labels for label in own])
+    names = _name_classes([label for own in labels for label in own])
     number = {value: position for position, value in enumerate(names)}
     has_masks, truths = any("masks" in entry for entry in entries), []
     for item, entry, own in zip(items, entries, labels, strict=True):
-        regions = [masks.encode(_region(mask, item)) for mask in entry.get("masks", ())] if has_masks else None
+        regions = [masks.encode(_binarize_mask(mask, item)) for mask in entry.get("masks", ())] if has_masks else None
         boxes = np.asarray(entry["boxes"] if regions is None else list(map(masks.box, regions)), np.float32)
         if boxes.size != 4 * len(own):
             raise Malformed(f"{item.name} has {len(own)} labels, but not as many {'masks' if has_masks else 'boxes'}")
@@ -186,10 +186,10 @@ def _with_objects(items: list[Item], entries: list[Any]) -> tuple[Subsets, Label
     if others := {key for entry in entries for key in entry if key not in _FIELDS and not carries_no_label(key)}:
         logger.warning("The labels' entries %s are not used.", ", ".join(sorted(others)))
     task = TaskType.INSTANCE_SEGMENTATION if has_masks else TaskType.DETECTION
-    return _labelled(items, truths), build_schema(task, list(names.values()), {}, {}), task
+    return _attach_truth(items, truths), build_schema(task, list(names.values()), {}, {}), task
 
 
-def _region(mask: Any, item: Item) -> Array:
+def _binarize_mask(mask: Any, item: Item) -> Array:
     """A model's soft mask counts from a half."""
     values = np.asarray(mask)
     values = values[0] if values.ndim == 3 and len(values) == 1 else values
@@ -198,7 +198,7 @@ def _region(mask: Any, item: Item) -> Array:
     return values > values.max(initial=1) / 2 if values.dtype.kind == "f" else values > 0
 
 
-def _labelled(items: list[Item], truths: list[Annotations]) -> Subsets:
+def _attach_truth(items: list[Item], truths: list[Annotations]) -> Subsets:
     return {None: [replace(item, truth=truth) for item, truth in zip(items, truths, strict=True)]}
 
 

@@ -34,15 +34,15 @@ def class_names(names: Any) -> list[str]:
     return [name for name in dict.fromkeys(map(role_of, names)) if name not in (BACKGROUND_NAME, IGNORED_NAME)]
 
 
-def packed(colours: Any) -> Array:
+def pack_colours(colours: Any) -> Array:
     """0xRRGGBB for colours on the last axis."""
     colours = np.asarray(colours)
     return colours[..., 0].astype(np.int32) << 16 | colours[..., 1].astype(np.int32) << 8 | colours[..., 2]
 
 
-def stored_values(path: Path) -> Array:
+def read_mask_values(path: Path) -> Array:
     values, _ = _read(path)
-    return packed(values) if values.ndim == 3 else values
+    return pack_colours(values) if values.ndim == 3 else values
 
 
 def _read(path: Path) -> tuple[Array, Array | None]:
@@ -75,7 +75,7 @@ class MaskFile:
     meanings: Mapping[int, int]  # stored value to index
 
     def __call__(self) -> Array:
-        values = stored_values(self.path)
+        values = read_mask_values(self.path)
         known = np.array(sorted(self.meanings))
         indices = np.array([self.meanings[value] for value in known], np.int16)
         if values.dtype == np.uint8:
@@ -123,7 +123,7 @@ def classes_present(indices: Iterable[int]) -> Annotations:
     return Annotations(np.array(sorted({index - 1 for index in indices if index > 0}), np.int64))
 
 
-def regions(selected: Array) -> Iterator[tuple[Array, int, int]]:
+def find_regions(selected: Array) -> Iterator[tuple[Array, int, int]]:
     """Each connected region of a boolean map, as its window with the window's left and top."""
     count, numbers, stats, _ = cv2.connectedComponentsWithStats(np.ascontiguousarray(selected).view(np.uint8))
     for number, (left, top, width, height, _) in enumerate(stats[1:count].tolist(), 1):
@@ -135,7 +135,7 @@ def objects_of(index_map: Array) -> Annotations:
     found = [
         (index - 1, masks.encode_window(*region, *index_map.shape))
         for index in np.unique(index_map[index_map > 0]).tolist()
-        for region in regions(index_map == index)
+        for region in find_regions(index_map == index)
     ]
     return Annotations(
         labels=np.array([label for label, _ in found], np.int64),
@@ -162,7 +162,7 @@ class Scan(NamedTuple):
 def scan_mask(path: Path, declared: bool) -> Scan:
     stored, palette = _read(path)
     coloured = stored.ndim == 3
-    stored = packed(stored) if coloured else stored
+    stored = pack_colours(stored) if coloured else stored
     present = solid = _distinct(stored)
     if not declared:
         corner = stored[1:, 1:]
@@ -174,7 +174,7 @@ def scan_mask(path: Path, declared: bool) -> Scan:
     def readings(value: int) -> tuple[int | None, int | None]:
         if coloured:
             return value & 255 if value == (value & 255) * 0x010101 else None, value
-        return value, int(packed(palette[value])) if palette is not None and value < len(palette) else None
+        return value, int(pack_colours(palette[value])) if palette is not None and value < len(palette) else None
 
     values = [Value(value, *readings(value), value in solid_values) for value in present]
     return Scan((stored.shape[0], stored.shape[1]), values, _is_jpeg(path) and not {*present} <= {0, 255})

@@ -75,10 +75,10 @@ class LabelledData:
     def raise_or_warn(self) -> None:
         """Raise one InputError for all errors; with none, log one warning for each kind of problem."""
         if errors := self._by_kind("error"):
-            listed = "\n".join(_summary(kind, problems, _ERRORS_SHOWN) for kind, problems in errors.items())
+            listed = "\n".join(_summarize(kind, problems, _ERRORS_SHOWN) for kind, problems in errors.items())
             raise InputError(f"The data cannot be used.\n{listed}")
         for kind, problems in self._by_kind("warning").items():
-            logger.warning("%s", _summary(kind, problems, _WARNINGS_SHOWN))
+            logger.warning("%s", _summarize(kind, problems, _WARNINGS_SHOWN))
 
     def _by_kind(self, severity: str) -> dict[str, list[Problem]]:
         grouped = defaultdict(list)
@@ -88,7 +88,7 @@ class LabelledData:
         return grouped
 
 
-def _summary(kind: str, problems: Sequence[Problem], shown: int) -> str:
+def _summarize(kind: str, problems: Sequence[Problem], shown: int) -> str:
     lines = [f"{kind[0].upper()}{kind[1:]} ({len(problems)}):"]
     lines += [f"{problem.file}: {problem.message}" for problem in problems[:shown]]
     if len(problems) > shown:

@@ -42,7 +42,7 @@ def detect_task(roots: Roots) -> TaskType:
     samples: list[Sample] = []
     with findings.parsing(part.path):  # loading reports the faults
         samples += islice(part.read(findings, None).samples, _SAMPLES_TO_GUESS_FROM)
-    return _suggested_task(samples, dataset.format.kinds)
+    return _suggest_task(samples, dataset.format.kinds)
 
 
 def check_data(roots: Roots, task: TaskType | None = None, skip_unlabeled: bool = False) -> LabelledData:
@@ -172,7 +172,7 @@ def _first_dataset(roots: Roots) -> Dataset:
         return locate_all(roots, None, with_test=True)[0]
 
 
-def _suggested_task(samples: Sequence[Sample], kinds: frozenset[Kind]) -> TaskType:
+def _suggest_task(samples: Sequence[Sample], kinds: frozenset[Kind]) -> TaskType:
     shapes = [shape for sample in samples for shape in sample.shapes if shape.label != IGNORE_LABEL]
     if not shapes:
         is_tagged = any(sample.tags for sample in samples) or Kind.BOXES not in kinds
@@ -255,7 +255,7 @@ class _Plan:
         matching.check_repeats(reader)
         subsets = {subset: [entry.item for entry in entries] for subset, entries in reader.entries.items()}
         data = LabelledData(self.task, self.first.format.name, schema, subsets, self.problems, reader.skipped)
-        data.unused, data.unknown, data.presumed_good = unused, unknown, matching.presumed_good(reader)
+        data.unused, data.unknown, data.presumed_good = unused, unknown, matching.find_presumed_good(reader)
         for subset in subsets:
             findings = self.parts[subset][0][1] if self.parts[subset] else main
             matching.check_coverage(data, reader, subset, findings, new_model, own_names)

@@ -15,7 +15,7 @@ from otx.data.checks.problems import MALFORMED, Findings, Problem
 from otx.data.digests import file_digest, with_digests
 from otx.data.discovery import Roots, folders_of, locate_all, paths_of
 from otx.data.documents import read_lines
-from otx.data.files import files_under, folded, subset_named
+from otx.data.files import files_under, fold_name, subset_named
 from otx.data.labelled import LabelledData
 from otx.data.records import kind_of
 from otx.runtime.items import Item
@@ -45,13 +45,13 @@ def load_unlabeled(
         if root not in files.values():
             raise InputError(f"{root}: holds no images. Give a folder of unlabelled images.")
     if lists:
-        files = {file: root for listing in lists for file, root in _listed(listing, files, folders)}
+        files = {file: root for listing in lists for file, root in _read_file_list(listing, files, folders)}
     subsets = labelled.subsets if labelled else {}
     seen = {item.digest for item in subsets.get("train", ())}
     held_out = {item.digest for name in ("val", "test") for item in subsets.get(name, ())}
     held_out.update(_test_digests(labelled_roots, task))
     items, skipped = [], 0
-    for (file, root), inspected in zip(files.items(), map_ahead(_inspected, files, usable_cpus()), strict=True):
+    for (file, root), inspected in zip(files.items(), map_ahead(_inspect_file, files, usable_cpus()), strict=True):
         findings = Findings(root, problems, f"{root.name}/")
         inner = [name.lower() for name in file.relative_to(root).parts[:-1]] if file.is_relative_to(root) else []
         if isinstance(inspected, UnreadableImage):
@@ -81,7 +81,7 @@ def without_held_out(items: Sequence[Item], held_out: Sequence[Item]) -> list[It
     return kept
 
 
-def _inspected(file: Path) -> tuple[bytes, tuple[int, int]] | UnreadableImage:
+def _inspect_file(file: Path) -> tuple[bytes, tuple[int, int]] | UnreadableImage:
     try:
         size = verify_image(file).upright_size
         return file_digest(file), size
@@ -89,11 +89,11 @@ def _inspected(file: Path) -> tuple[bytes, tuple[int, int]] | UnreadableImage:
         return UnreadableImage(file, failure.cause)
 
 
-def _listed(listing: Path, files: Collection[Path], roots: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
+def _read_file_list(listing: Path, files: Collection[Path], roots: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
     """A line is a path below a root, or the end of one. Without roots, it starts at the list's own folder."""
     by_name = defaultdict(list)
     for file in files:
-        by_name[folded(file.name)].append(file)
+        by_name[fold_name(file.name)].append(file)
     try:
         lines = read_lines(listing)
     except MALFORMED as error:
@@ -103,9 +103,9 @@ def _listed(listing: Path, files: Collection[Path], roots: Sequence[Path]) -> It
     faults = []
     for number, line in lines:
         path = Path(line.strip('"').replace("\\", "/"))
-        ending = [folded(part) for part in re.split("/+", str(path))]
+        ending = [fold_name(part) for part in re.split("/+", str(path))]
         matches = [top / path for top in roots or [listing.parent] if (top / path).is_file()][:1]
-        matches = matches or [f for f in by_name[ending[-1]] if list(map(folded, f.parts[-len(ending) :])) == ending]
+        matches = matches or [f for f in by_name[ending[-1]] if list(map(fold_name, f.parts[-len(ending) :])) == ending]
         if len(matches) == 1:
             yield matches[0], next((root for root in roots if matches[0].is_relative_to(root)), listing.parent)
         else:

@@ -21,7 +21,7 @@ def frame_files(folder: Path) -> list[Path]:
     return in_frame_order(files_in(folder))
 
 
-def opened(paths: Iterable[Path], findings: Findings) -> Iterator[VideoSource | UnreadableImage]:
+def open_videos(paths: Iterable[Path], findings: Findings) -> Iterator[VideoSource | UnreadableImage]:
     """For each video file or folder of frames, its footage or the reason why there is none."""
     listed = list(paths)
     for path, video_source in zip(listed, map_ahead(_open, listed, usable_cpus()), strict=True):
@@ -33,13 +33,13 @@ def opened(paths: Iterable[Path], findings: Findings) -> Iterator[VideoSource | 
 
 def _open(path: Path) -> VideoSource | UnreadableImage:
     try:
-        return _sequence(path) if path.is_dir() else Video.open(path)
+        return _open_sequence(path) if path.is_dir() else Video.open(path)
     except UnreadableImage as failure:
         cause = failure.cause if failure.path == path else f"{Path(failure.path).name}: {failure.cause}"
         return UnreadableImage(path, cause)
 
 
-def _sequence(folder: Path) -> FrameSequence:
+def _open_sequence(folder: Path) -> FrameSequence:
     files = frame_files(folder)
     if not files:
         raise UnreadableImage(folder, "it holds no frames")

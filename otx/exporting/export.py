@@ -45,7 +45,7 @@ def export_model(learner: Learner, spec: ModelSpec, options: ExportOptions) -> F
     Raises:
         OTXError: If the model cannot be converted, or the export differs from torch.
     """
-    references = _references(learner, spec.pipeline, options.dump_features)
+    references = _record_references(learner, spec.pipeline, options.dump_features)
     precision = "FP16" if options.half_precision else "FP32"
     metadata = replace(spec.metadata, graphs=list(references), precision=precision, has_features=options.dump_features)
     spec = replace(spec, metadata=metadata)
@@ -63,7 +63,7 @@ def export_model(learner: Learner, spec: ModelSpec, options: ExportOptions) -> F
     return files
 
 
-def quantized_networks(learner: Learner, pipeline: Pipeline) -> dict[str, Any]:
+def convert_quantized_networks(learner: Learner, pipeline: Pipeline) -> dict[str, Any]:
     """Convert a model from quantization-aware training. As with any INT8 model, its validation score is its check.
 
     Args:
@@ -78,7 +78,7 @@ def quantized_networks(learner: Learner, pipeline: Pipeline) -> dict[str, Any]:
     from otx.exporting.pointwise import convert_linear_layers
 
     networks = {}
-    for name, reference in _references(learner, pipeline, with_features=False).items():
+    for name, reference in _record_references(learner, pipeline, with_features=False).items():
         frozen = copy.deepcopy(reference.graph.module)
         freeze_for_export(frozen)
         networks[name] = reference.tracer(frozen).to_openvino_through_onnx(DEFAULT_OPSET)
@@ -117,7 +117,7 @@ class _Reference:
         return self.pipeline.export_spec().mismatch(self.name, self.outputs, actual)
 
 
-def _references(learner: Learner, pipeline: Pipeline, with_features: bool) -> dict[str, _Reference]:
+def _record_references(learner: Learner, pipeline: Pipeline, with_features: bool) -> dict[str, _Reference]:
     graphs = torch_graphs(learner, _CPU, with_features)
     examples = record_inputs(pipeline, graphs, pipeline.export_spec().example_inputs(), most=_CHECKED_ROWS)
     return {name: _Reference(name, graph, examples[name], pipeline) for name, graph in graphs.items()}

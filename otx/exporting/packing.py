@@ -91,11 +91,11 @@ def pack_openvino(networks: dict[str, Any], spec: ModelSpec) -> Files:
             port.tensor.set_names({min(port.names, key=lambda name: (not name.isidentifier(), name))})
         half = spec.metadata.precision == "FP16"
         if spec.metadata.end_to_end:
-            from otx.exporting.end_to_end.joining import joined_openvino
+            from otx.exporting.end_to_end.joining import join_openvino
 
             # Only the network's weights become FP16: thresholds and coordinates need their precision.
             stored = read_openvino(*_serialize(network, half), "The export") if half else network
-            network, half = joined_openvino(stored, spec.pipeline), False
+            network, half = join_openvino(stored, spec.pipeline), False
             for key, value in _end_to_end_metadata(spec).items():
                 network.set_rt_info(value, key)
         else:

@@ -13,7 +13,7 @@ _NNCF_IN_USE = threading.Lock()
 @contextmanager
 def quiet_nncf() -> Iterator[Any]:
     """Yield the `nncf` module, which prints nothing meanwhile. The host's logging is left as it was."""
-    with _NNCF_IN_USE, muted("torch.utils.cpp_extension"):  # on import, that one warns of a missing CUDA
+    with _NNCF_IN_USE, mute_loggers("torch.utils.cpp_extension"):  # on import, that one warns of a missing CUDA
         logger_class = logging.getLoggerClass()
         import nncf
         from nncf.common.logging import track_progress
@@ -21,9 +21,9 @@ def quiet_nncf() -> Iterator[Any]:
         logging.setLoggerClass(logger_class)  # NNCF's import replaces it for the whole process
         bars = {name: getattr(track_progress, name) for name in ("Progress", "WeightedProgress")}
         for name, bar in bars.items():  # NNCF has no switch for its progress bars
-            setattr(track_progress, name, partial(_disabled_bar, bar))
+            setattr(track_progress, name, partial(_make_disabled_bar, bar))
         try:
-            with muted("nncf"):
+            with mute_loggers("nncf"):
                 yield nncf
         finally:
             for name, bar in bars.items():
@@ -31,7 +31,7 @@ def quiet_nncf() -> Iterator[Any]:
 
 
 @contextmanager
-def muted(*names: str) -> Iterator[None]:
+def mute_loggers(*names: str) -> Iterator[None]:
     """Disable loggers for a while.
 
     Args:
@@ -47,5 +47,5 @@ def muted(*names: str) -> Iterator[None]:
             logger.disabled = was_disabled
 
 
-def _disabled_bar(bar: Any, *columns: Any, **options: Any) -> Any:
+def _make_disabled_bar(bar: Any, *columns: Any, **options: Any) -> Any:
     return bar(*columns, **options | {"disable": True})

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from otx.api.errors import OTXError
 from otx.exporting.layers import FLOAT_PREFIX, SourceNode, float_modules, name_layers
-from otx.exporting.quiet import muted
+from otx.exporting.quiet import mute_loggers
 from otx.exporting.rewrites import rewrite
 from otx.runtime.items import Arrays
 from otx.training.export_lock import exclusive_export
@@ -239,7 +239,7 @@ def _convert_with_openvino(source: Any, **options: Any) -> Any:
 @contextmanager
 def _converting(failure: str, hint: str = "") -> Iterator[None]:
     """Runs one exporter at a time and without warnings, and turns whatever it raises into a one-line error."""
-    with exclusive_export(), warnings.catch_warnings(), muted(*_NOISY_LOGGERS), torch.no_grad():
+    with exclusive_export(), warnings.catch_warnings(), mute_loggers(*_NOISY_LOGGERS), torch.no_grad():
         warnings.simplefilter("ignore")  # they guess at faults that the check against torch then measures
         try:
             yield

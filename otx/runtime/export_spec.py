@@ -81,7 +81,7 @@ class ExportSpec(Generic[AnyPipeline]):
                 "intensity_window_width": high - low,
                 "scale_values": [1 / 255] * 3,  # the window gives 0 to 1
             }
-        return {key: _text(key, value) for key, value in (info | self.model_info(graph, schema)).items()}
+        return {key: _format_value(key, value) for key, value in (info | self.model_info(graph, schema)).items()}
 
 
 def single_words(names: Iterable[str]) -> list[str]:
@@ -98,7 +98,7 @@ def single_words(names: Iterable[str]) -> list[str]:
     return words
 
 
-def _text(key: str, value: Any) -> str:
+def _format_value(key: str, value: Any) -> str:
     if not isinstance(value, list | tuple):
         return str(value)
     return " ".join(single_words(value) if key in ("labels", "label_ids") else map(str, value))

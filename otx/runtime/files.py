@@ -59,10 +59,12 @@ def write_json(path: Path, content: Any) -> None:
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
     """For a spreadsheet: with a BOM, and with an apostrophe before text that it would run as a formula."""
     with atomic_write(path) as file:
-        csv.writer(codecs.getwriter("utf-8-sig")(file, "backslashreplace")).writerows(map(_cell, row) for row in rows)
+        csv.writer(codecs.getwriter("utf-8-sig")(file, "backslashreplace")).writerows(
+            map(_format_cell, row) for row in rows
+        )
 
 
-def _cell(value: object) -> object:
+def _format_cell(value: object) -> object:
     if isinstance(value, float):
         return round(value, 4)
     return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value

@@ -90,10 +90,10 @@ def _folder_items(folder: Path) -> Iterator[Item]:
         raise InputError(f"There are no images in {folder}. {remedy}.")
     if videos:
         logger.warning("Left out %d videos, such as %s. Give a video by its own path.", len(videos), videos[0])
-    return (_listed_item(file, file.relative_to(folder).as_posix()) for file in images)
+    return (_make_file_item(file, file.relative_to(folder).as_posix()) for file in images)
 
 
-def _listed_item(file: Path, name: str) -> Item:
+def _make_file_item(file: Path, name: str) -> Item:
     try:
         height, width = image_size(file)
     except UnreadableImage:

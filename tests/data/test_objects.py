@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
-from otx.data.checks.objects import box_outline, rotated_box, turned
+from otx.data.checks.objects import box_outline, rotate_outline, rotated_box
 from otx.data.loading import check_data, load_test_data, load_training_data, read_training_data
 from otx.runtime.geometry import masks
 from tests.data.builders import HEIGHT, WIDTH, coco, image, kinds, objects, quick, write
@@ -180,7 +180,7 @@ def test_the_stated_size_decides_about_exif_rotation(tmp_path, stated, expected)
 @quick
 @given(st.floats(2, 200), st.floats(2, 200), st.integers(-180, 180), st.integers(0, 3), st.sampled_from([1, -1]))
 def test_rotated_boxes_have_one_corner_order(width, height, degrees, start, direction):
-    given_corners = turned(box_outline((50, 60, 50 + width, 60 + height)), degrees)
+    given_corners = rotate_outline(box_outline((50, 60, 50 + width, 60 + height)), degrees)
     corners = rotated_box(np.roll(given_corners, start, axis=0)[::direction])
     assert np.array_equal(corners, rotated_box(given_corners))
     assert np.abs(corners[:, None] - given_corners).sum(axis=2).min(axis=0).max() < 0.02

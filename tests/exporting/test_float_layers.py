@@ -18,7 +18,7 @@ from otx.algorithms.common.quantized_backbones import add_quantizers, can_train_
 from otx.api.errors import OTXError
 from otx.data.loading import load_training_data
 from otx.exporting import quantize
-from otx.exporting.export import quantized_networks
+from otx.exporting.export import convert_quantized_networks
 from otx.exporting.layers import WEIGHTED, float_layers
 from otx.exporting.options import ExportOptions
 from otx.exporting.tracing import Tracer
@@ -116,7 +116,7 @@ def test_quantization_aware_training_follows_the_declaration_and_converts_faithf
     inputs = {"image": np.random.default_rng(0).integers(0, 256, (4, 3, 64, 64), np.uint8)}
     add_quantizers(model.learner, model.pipeline, subsets[0], clip_activations=True)
 
-    network = quantized_networks(model.learner, model.pipeline)["model"]
+    network = convert_quantized_networks(model.learner, model.pipeline)["model"]
 
     first, convolution, head = weighted_in_float(network)
     assert "network.conv1.0/" in first and "layer2.0.conv2/" in convolution and "decode" in head

@@ -19,7 +19,7 @@ from otx.api.utils.image_files import read_image
 from otx.data.cache import ImageCache
 from otx.runtime.export_spec import example_image
 from otx.runtime.inputs import image_item
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 from otx.runtime.model_metadata import ModelMetadata
 
 FIELDS = {"labels": ["a", "b"], "input_size": (100, 120), "antialias": True}
@@ -82,5 +82,5 @@ def test_only_a_new_model_averages(colour_export):
     stored = json.loads(spec.metadata.to_json()) | {"format_version": 2}
     del stored["pipeline"]["antialias"], stored["pipeline"]["training_image_size"]
     old, photo = ModelMetadata.from_json(json.dumps(stored), "").open("").pipeline, NOISE
-    assert np.array_equal(network_input(old, image_item(photo)), resized(photo, old.input_size).transpose(2, 0, 1))
+    assert np.array_equal(network_input(old, image_item(photo)), resize_image(photo, old.input_size).transpose(2, 0, 1))
     assert network_input(spec.pipeline, image_item(photo)).std() < 12

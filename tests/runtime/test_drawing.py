@@ -55,8 +55,8 @@ def test_an_index_map_shows_classes_and_ignored_pixels_but_not_background():
 
 @pytest.fixture
 def no_fonts(monkeypatch):
-    caches = lettering.lettered, lettering._spelled, lettering._font_file
-    monkeypatch.setattr(lettering, "_installed", list)
+    caches = lettering.render_text, lettering._transliterate, lettering._font_file
+    monkeypatch.setattr(lettering, "_find_installed_fonts", list)
     for each in caches:
         each.cache_clear()
     yield
@@ -68,13 +68,13 @@ NAMES = ["青", "赤", "кот", "пёс", "고양이", "قطة", "แมว", "
 
 
 def test_names_in_any_script_look_different():
-    assert len({lettering.lettered(name, 14).tobytes() for name in NAMES}) == len(NAMES)
+    assert len({lettering.render_text(name, 14).tobytes() for name in NAMES}) == len(NAMES)
 
 
 def test_without_any_font_names_are_spelled_in_latin_letters(no_fonts, caplog):
-    np.testing.assert_array_equal(lettering.lettered("кот", 14), lettering.lettered("kot", 14))
+    np.testing.assert_array_equal(lettering.render_text("кот", 14), lettering.render_text("kot", 14))
     assert "'кот', so it is drawn as 'kot'" in caplog.text
-    assert len({lettering.lettered(name, 14).tobytes() for name in NAMES}) == len(NAMES)
+    assert len({lettering.render_text(name, 14).tobytes() for name in NAMES}) == len(NAMES)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

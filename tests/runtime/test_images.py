@@ -19,7 +19,7 @@ from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size, read_image, read_mask, verify_image
 from otx.runtime.geometry import masks
 from otx.runtime.inputs import image_item, input_items
-from otx.runtime.media.images import FileSource, resized
+from otx.runtime.media.images import FileSource, resize_image
 from otx.runtime.media.intensity import measure_window, to_uint8
 
 PHOTO = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
@@ -204,7 +204,7 @@ def test_arrays_and_pil_images_equal_the_file(tmp_path):
         assert (item.height, item.width, item.source.read().dtype) == (24, 40, np.uint8)
         assert np.array_equal(item.source.read(), PHOTO)
     assert len({FileSource(tmp_path), FileSource(tmp_path)}) == 1
-    assert resized(PHOTO, (7, 300)).shape == (7, 300, 3)
+    assert resize_image(PHOTO, (7, 300)).shape == (7, 300, 3)
 
 
 @pytest.mark.parametrize("bad", [PHOTO.transpose(2, 0, 1), PHOTO[None], PHOTO[:0], np.array([["a"]]), [1], None])

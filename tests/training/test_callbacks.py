@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from otx.training import callbacks as rank_job
-from otx.training import launch
+from otx.training import callbacks, launch
 from otx.training.events import Progress
 from otx.training.trainer import Callback
 
@@ -35,7 +34,7 @@ class Recorder(Callback):
 
 def test_a_callback_sees_each_epoch_changes_the_items_and_stops_the_run(train, monkeypatch):
     recorder = Recorder()
-    monkeypatch.setattr(rank_job, "build_callbacks", lambda trainer: [recorder])
+    monkeypatch.setattr(callbacks, "build_callbacks", lambda trainer: [recorder])
     assert train(num_iters=9).metrics["stop_reason"] == "enough"
     assert recorder.calls == [
         "before_train",

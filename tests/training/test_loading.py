@@ -11,7 +11,7 @@ from PIL import Image
 import otx
 from otx.algorithms.detection.dataset import object_stream
 from otx.algorithms.segmentation.dataset import PixelExamples
-from otx.data.cache import ImageCache, reduced
+from otx.data.cache import ImageCache, reduce_for_zoom
 from otx.runtime.media.images import FileSource
 from tests.algorithms.detection.scenes import planned, scene
 from tests.support import quick
@@ -32,7 +32,7 @@ def test_a_jpeg_is_decoded_no_smaller_than_it_is_shown(tmp_path, name, zoom, sha
     turned[0x0112] = 6
     Image.new("RGB", (401, 300), "red").save(tmp_path / name, exif=turned)
     source = ImageCache(10**6).cached(FileSource(tmp_path / name))
-    assert reduced(source, zoom).read().shape == (*shape, 3)
+    assert reduce_for_zoom(source, zoom).read().shape == (*shape, 3)
     assert source.read().shape == (401, 300, 3)
 
 

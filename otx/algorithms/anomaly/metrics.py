@@ -20,7 +20,7 @@ from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Goal
 from otx.runtime.evaluator import Evaluator, WeightedScore
 from otx.runtime.items import Array, Item, Prediction
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 from otx.runtime.ranking_metrics import auroc, f1_by_cut, weighted_auroc
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class AnomalyEvaluator(Evaluator["AnomalyPipeline"]):
         assert found.saliency is not None
         tallies = {"distance": found.saliency.max()}
         if item.index_map or not self.pipeline.is_defect(item):
-            whole = resized(found.saliency[0], (item.height, item.width)).clip(0, _LEVELS[-1])
+            whole = resize_image(found.saliency[0], (item.height, item.width)).clip(0, _LEVELS[-1])
             levels = whole.astype(np.float16).view(np.uint16).astype(np.int32)
             counts = np.bincount((2 * levels + (item.index_map() > 0 if item.index_map else 0)).ravel())
             tallies["pixels"] = np.stack([counts.nonzero()[0], counts[counts > 0]]).astype(np.int32)

@@ -16,7 +16,7 @@ from otx.api.errors import InputError
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.items import Annotations, Item, Prediction
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 
 
@@ -95,7 +95,7 @@ class AnomalyPipeline(Pipeline):
         return self.anomalous in item.truth.labels
 
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
-        outputs = graphs[MAIN_GRAPH](self.stacked([resized(self.view(item), self.input_size) for item in items]))
+        outputs = graphs[MAIN_GRAPH](self.stacked([resize_image(self.view(item), self.input_size) for item in items]))
         limit, pixel_limit, found = self.image_threshold, self.pixel_threshold, []
         explained = outputs.get("saliency_map", outputs["anomaly_map"])
         for item, (distances,), saliency in zip(items, outputs["anomaly_map"], explained, strict=True):
@@ -105,7 +105,7 @@ class AnomalyPipeline(Pipeline):
             size = item.height, item.width
             index_map = np.zeros(size, np.uint8)
             if score > 0.5:  # resizing can flatten a peak below the threshold that it has just passed
-                whole = resized(distances, size)
+                whole = resize_image(distances, size)
                 index_map = (whole >= min(pixel_limit, whole.max())) * np.uint8(self.anomalous + 1)
             scaled = (distances - np.float32(pixel_limit)) / np.float32(2 * limit) + np.float32(0.5)
             found.append(
@@ -113,7 +113,7 @@ class AnomalyPipeline(Pipeline):
                     Annotations(labels, scores)[slice(None, None, 1 if score > 0.5 else -1)],
                     index_map=index_map,
                     anomaly_score=score,
-                    anomaly_map=resized(scaled, size),
+                    anomaly_map=resize_image(scaled, size),
                     saliency=saliency[:1],
                 )
             )

@@ -15,7 +15,7 @@ from otx.api.errors import InputError
 from otx.runtime.export_spec import ExportSpec, single_words
 from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.items import Annotations, Array, Item, Prediction
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs
 from otx.runtime.pseudo_labels import PseudoLabeller
 
@@ -52,7 +52,7 @@ class ClassificationPipeline(LabelGroups):
         return self if threshold == self.threshold else replace(self, threshold=threshold, class_thresholds={})
 
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
-        outputs = graphs[MAIN_GRAPH](self.stacked([resized(self.view(item), self.input_size) for item in items]))
+        outputs = graphs[MAIN_GRAPH](self.stacked([resize_image(self.view(item), self.input_size) for item in items]))
         by_label = np.argsort(self.logit_labels)
         found = []
         for row, probabilities in enumerate(self._probabilities(outputs["logits"])[:, by_label]):

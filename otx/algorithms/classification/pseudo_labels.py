@@ -31,11 +31,11 @@ class ClassLabeller(PseudoLabeller):
         """Beliefs spread between images that look alike, and each class takes about its share of the labelled ones."""
         present = np.array([self.pipeline.present(item) for item, _ in known])
         beliefs = np.array([found.probabilities for _, found in unknown])
-        vectors = _evened(unit_vectors([*known, *unknown]), max(_DIRECTIONS, 2 * beliefs.shape[1]))
+        vectors = _whiten(unit_vectors([*known, *unknown]), max(_DIRECTIONS, 2 * beliefs.shape[1]))
         spread = _spread(vectors, present, beliefs)
         chosen = np.zeros(beliefs.shape, bool)
         for group in map(list, self.pipeline.exclusive):
-            balanced = _balanced(spread[:, group], present[:, group].sum(0) + 1)
+            balanced = _balance_classes(spread[:, group], present[:, group].sum(0) + 1)
             winners, sureness = balanced.argmax(1), balanced.max(1)
             for place in np.unique(winners):
                 own = winners == place
@@ -53,7 +53,7 @@ class ClassLabeller(PseudoLabeller):
         """Each label against a linear model that was fitted on all other images, and so cannot have learned it."""
         names, present = self.pipeline.labels, np.array([self.pipeline.present(item) for item, _ in known])
         doubts = []
-        for (item, _), own, fitted in zip(known, present, _left_out(unit_vectors(known), present), strict=True):
+        for (item, _), own, fitted in zip(known, present, _predict_left_out(unit_vectors(known), present), strict=True):
             options = []
             for group in (np.array(group) for group in self.pipeline.exclusive if own[list(group)].any()):
                 given, others = group[own[group]][0], group[~own[group]]
@@ -83,7 +83,7 @@ def unit_vectors(answers: Answers) -> Array:
     return at_unit_length(vectors)
 
 
-def _evened(vectors: Array, directions: int) -> Array:
+def _whiten(vectors: Array, directions: int) -> Array:
     """The main directions, half whitened. Else a few strong ones, such as lighting, decide which images are alike."""
     basis = np.random.default_rng(0).standard_normal((vectors.shape[1], directions), np.float32)
     for _ in range(_REFINEMENTS):
@@ -106,7 +106,7 @@ def _spread(vectors: Array, present: Array, beliefs: Array) -> Array:
     return mixed[known:]
 
 
-def _balanced(beliefs: Array, counts: Array) -> Array:
+def _balance_classes(beliefs: Array, counts: Array) -> Array:
     """Sinkhorn's scaling. Without it, the class that a few labels happen to describe best takes over."""
     balanced = beliefs.astype(np.float64) + 1e-9
     for _ in range(_ROUNDS):
@@ -115,7 +115,7 @@ def _balanced(beliefs: Array, counts: Array) -> Array:
     return balanced
 
 
-def _left_out(vectors: Array, present: Array) -> Array:
+def _predict_left_out(vectors: Array, present: Array) -> Array:
     """Ridge regression's leave-one-out predictions, which have a closed form."""
     mean = present.mean(0)
     targets = (present - mean).astype(np.float32)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from otx.algorithms.common.backbones import Backbone
-from otx.data.cache import reduced
+from otx.data.cache import reduce_for_zoom
 from otx.runtime.items import Array, Item
 from otx.runtime.pipeline import Pipeline
 
@@ -98,7 +98,7 @@ def _list_regions(item: Item) -> Iterator[tuple[tuple[int, ...], Array]]:
 def _crop(pipeline: Pipeline, item: Item, box: Array) -> Tensor:
     extent = box[2:] - box[:2]
     zoom = _CROP_SIDE / max(1.0, float((extent * (item.width, item.height)).min()))
-    pixels = pipeline.pixels(replace(item, source=reduced(item.source, zoom)))
+    pixels = pipeline.pixels(replace(item, source=reduce_for_zoom(item.source, zoom)))
     sides = np.array(pixels.shape[1::-1])
     x1, y1 = np.floor((box[:2] - _CONTEXT * extent) * sides).clip(0, sides - 1).astype(int)
     x2, y2 = np.ceil((box[2:] + _CONTEXT * extent) * sides).clip((x1 + 1, y1 + 1)).astype(int)

@@ -11,10 +11,10 @@ from otx.algorithms.augment import Warp, coarse_view, image_tensor, varied_image
 from otx.algorithms.detection.instance_pipeline import InstancePipeline
 from otx.algorithms.detection.parameters import ObjectParameters
 from otx.algorithms.detection.pipeline import DetectionPipeline
-from otx.algorithms.detection.planning import common_labels, counted, objects_in_windows
+from otx.algorithms.detection.planning import common_labels, drop_crowds, objects_in_windows
 from otx.algorithms.detection.rotated_pipeline import RotatedPipeline
 from otx.runtime.geometry import masks
-from otx.runtime.geometry.iou import box_areas, boxes_of, clipped
+from otx.runtime.geometry.iou import box_areas, boxes_of, clip_boxes
 from otx.runtime.geometry.rectangles import (
     bounds,
     box_corners,
@@ -119,14 +119,14 @@ def _tile_choices(items: Sequence[Item], pipeline: DetectionPipeline, ratio: flo
 def _targets(item: Item, warp: Warp, pipeline: DetectionPipeline) -> dict[str, Array]:
     frame = _frame(warp)
     whole = bounds(warp.points(box_corners(boxes_of(item.truth))))
-    boxes = clipped(whole, frame)
+    boxes = clip_boxes(whole, frame)
     in_view = box_areas(boxes) > 0
     truth, boxes = item.truth[in_view], boxes[in_view]
     visible = box_areas(boxes) / box_areas(whole[in_view])
     shapes = {}
     if isinstance(pipeline, RotatedPipeline):
         shapes["rectangles"], visible = _moved_rectangles(truth, warp)
-        boxes = clipped(bounds(corners_of(shapes["rectangles"])), frame)
+        boxes = clip_boxes(bounds(corners_of(shapes["rectangles"])), frame)
     elif isinstance(pipeline, InstancePipeline):
         shapes["masks"] = np.zeros((len(truth), MASK_TARGET_SIDE, MASK_TARGET_SIDE), np.uint8)
         for row, mask in enumerate(truth.masks or []):
@@ -166,7 +166,7 @@ def _moved_mask(mask: Rle, warp: Warp) -> tuple[Array, Array, float] | None:
     if not len(inside):
         return None
     half_pixel = np.abs(warp.matrix[:, :2]).sum(axis=1) * step / 2
-    box = clipped(bounds(inside) + np.concatenate([-half_pixel, half_pixel]), _frame(warp))
+    box = clip_boxes(bounds(inside) + np.concatenate([-half_pixel, half_pixel]), _frame(warp))
     to_box = local.shifted(-box[:2]).matrix * (MASK_TARGET_SIDE / (box[2:] - box[:2]))[:, None]
     target = Warp(to_box, (MASK_TARGET_SIDE, MASK_TARGET_SIDE)).coverage(window)
     return box, target, len(inside) / len(points)
@@ -180,7 +180,7 @@ class Anchors:
     """The objects that a crop can be centred on. False if too few of some class fit one."""
 
     def __init__(self, items: Sequence[Item], input_size: Sequence[int]) -> None:
-        objects = [counted(item.truth) for item in items]
+        objects = [drop_crowds(item.truth) for item in items]
         self._items = items
         self._owners = np.repeat(np.arange(len(items)), [len(rows) for rows in objects])
         self._boxes = np.concatenate([boxes_of(rows) for rows in objects])

@@ -8,7 +8,7 @@ import numpy as np
 from otx.algorithms.detection.pipeline import _LEAST_SCORE, DetectionPipeline
 from otx.exporting.end_to_end.base import IMAGE_SHAPE, EndToEnd, Outputs
 from otx.exporting.end_to_end.builder import Value
-from otx.exporting.end_to_end.resizing import resized
+from otx.exporting.end_to_end.resizing import resize
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.tiling import PAD_VALUE
 from otx.runtime.items import Arrays, Item, Prediction
@@ -22,7 +22,7 @@ _LENIENT_LIMIT = 30  # keeps the check's masks small
 class DetectionEndToEnd(EndToEnd[DetectionPipeline]):
     def before(self, image: Value) -> Value:
         filled = self._filled(image.op.Shape(image).take([0, 1]))
-        return resized(self.view(image), self.pipeline.input_size, filled, PAD_VALUE)
+        return resize(self.view(image), self.pipeline.input_size, filled, PAD_VALUE)
 
     def after(self, outputs: Mapping[str, Value], sides: Value) -> Outputs:
         return self._objects(outputs, sides, self._survivors(outputs, sides))

@@ -16,7 +16,7 @@ from otx.runtime.error_analysis import (
     Reviewer,
     more_detail,
 )
-from otx.runtime.geometry.iou import box_areas, boxes_of, clipped
+from otx.runtime.geometry.iou import box_areas, boxes_of, clip_boxes
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import Scored, rates
@@ -36,7 +36,7 @@ class ObjectReviewer(Reviewer[Pipeline]):
     def findings(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Findings:
         names, count = self.pipeline.labels, len(self.pipeline.labels)
         found = [drop_suppressed(self.pipeline, one) for one in found]
-        judged = (_judged(item, one) for item, one in zip(truth, found, strict=True))
+        judged = (_judge_predictions(item, one) for item, one in zip(truth, found, strict=True))
         labels, scores, right, false = map(np.concatenate, zip(*judged, strict=True))
         wanted = np.bincount(np.concatenate([item.truth.labels[_wanted(item)] for item in truth]), minlength=count)
         passed = scores >= self.limits[labels]
@@ -65,7 +65,7 @@ class ObjectReviewer(Reviewer[Pipeline]):
         """Each also names what the other side has in its place, which shows a wrong label or a second box."""
         found = drop_suppressed(self.pipeline, found)
         names, matches = self.pipeline.labels, found.tallies["matches"]
-        labels, scores, right, false = _judged(item, found)
+        labels, scores, right, false = _judge_predictions(item, found)
         passed = scores >= self.limits[labels]
         mistakes, given, missed = [], found.annotations[passed], self._missed(item, found)
         for row in np.flatnonzero(passed & false):
@@ -86,7 +86,7 @@ class ObjectReviewer(Reviewer[Pipeline]):
     def _confusions(self, item: Item, found: Prediction) -> Iterator[tuple[str, str]]:
         """The true and given label of each object. A false prediction on a missed object of another label is one."""
         names, boxes = self.pipeline.labels, boxes_of(item.truth)
-        labels, scores, right, false = _judged(item, found)
+        labels, scores, right, false = _judge_predictions(item, found)
         passed, missed = scores >= self.limits[labels], self._missed(item, found)
         yield from ((names[label], names[label]) for label in labels[passed & right])
         for row in np.flatnonzero(passed & false):
@@ -100,7 +100,7 @@ class ObjectReviewer(Reviewer[Pipeline]):
 
     def _missed(self, item: Item, found: Prediction) -> Array:
         """Which true objects have no prediction that passes its threshold."""
-        labels, scores, right, _ = _judged(item, found)
+        labels, scores, right, _ = _judge_predictions(item, found)
         missed = _wanted(item)
         missed[found.tallies["matches"][right & (scores >= self.limits[labels])]] = False
         return missed
@@ -125,7 +125,7 @@ class ObjectReviewer(Reviewer[Pipeline]):
 
 
 def _overlaps(boxes: Array, box: Array) -> Array:
-    shared = box_areas(clipped(boxes, box))
+    shared = box_areas(clip_boxes(boxes, box))
     return shared / (box_areas(boxes) + box_areas(box) - shared).clip(1e-9)
 
 
@@ -134,7 +134,7 @@ def _wanted(item: Item) -> Array:
     return wanted & ~np.isin(item.truth.labels, item.ignored_labels) if item.ignored_labels else wanted
 
 
-def _judged(item: Item, found: Prediction) -> tuple[Array, Array, Array, Array]:
+def _judge_predictions(item: Item, found: Prediction) -> tuple[Array, Array, Array, Array]:
     """Each prediction's label and score, and whether it is right or false. One within a crowd is neither."""
     rows, matches = found.annotations, found.tallies["matches"]
     right = np.append(_wanted(item), False)[matches]

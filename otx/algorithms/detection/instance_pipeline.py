@@ -9,7 +9,7 @@ from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.runtime.geometry import masks
-from otx.runtime.geometry.iou import IoU, box_iou, clipped, mask_iou
+from otx.runtime.geometry.iou import IoU, box_iou, clip_boxes, mask_iou
 from otx.runtime.geometry.tiling import View
 from otx.runtime.items import Annotations, Array, Arrays, Item, Rle
 
@@ -32,7 +32,9 @@ class InstancePipeline(DetectionPipeline):
 
     def completed(self, kept: Annotations, rows: Array, outputs: Arrays, view: View, item: Item) -> Annotations:
         boxes = view.to_image(outputs["boxes"][rows, :4])  # as the grids span them: not clipped
-        pasted = [_pasted(outputs["masks"][row], box, view.window, item) for row, box in zip(rows, boxes, strict=True)]
+        pasted = [
+            _paste_mask(outputs["masks"][row], box, view.window, item) for row, box in zip(rows, boxes, strict=True)
+        ]
         return replace(kept, masks=pasted)[np.array([masks.area(mask) > 0 for mask in pasted], bool)]
 
     def export_spec(self) -> "InstanceExport":
@@ -56,7 +58,7 @@ def as_mask_rcnn(info: dict[str, Any]) -> dict[str, Any]:
     return info | shifted | {"model_type": "MaskRCNN"}
 
 
-def _pasted(grid: Array, box: Array, window: Array, item: Item) -> Rle:
-    within = clipped(np.rint(box).astype(int), window).tolist()
+def _paste_mask(grid: Array, box: Array, window: Array, item: Item) -> Rle:
+    within = clip_boxes(np.rint(box).astype(int), window).tolist()
     step = grid.shape[::-1] / (box[2:] - box[:2])
     return masks.from_grid(grid, 0.5, step, box[:2], within, (item.height, item.width))

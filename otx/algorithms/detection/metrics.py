@@ -6,12 +6,12 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from otx.algorithms.detection.planning import counted
+from otx.algorithms.detection.planning import drop_crowds
 from otx.algorithms.detection.thresholds import ALWAYS, AUTO, SURVIVES, survives_across_labels
 from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Goal, choose_by_label
 from otx.runtime.evaluator import Evaluator, WeightedScore
-from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, touching
+from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, find_touching_pairs
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import Scored, mean_of_known
@@ -33,7 +33,7 @@ def outcomes(matched: Array, truth: Annotations) -> Array:
 def matches(ranked: Annotations, truth: Annotations, overlap: IoU) -> Array:
     """For each prediction and each of IOU_LEVELS: the row of the object that it found, or UNMATCHED."""
     result = np.full((len(ranked), len(IOU_LEVELS)), UNMATCHED, np.int32)
-    rows, targets = touching(ranked, truth)
+    rows, targets = find_touching_pairs(ranked, truth)
     if not len(rows):
         return result
     ious = overlap(ranked[rows], truth[targets])
@@ -240,7 +240,7 @@ class DetectionEvaluator(Evaluator[ObjectThresholds]):
         """Images x labels: how many there are to find."""
         objects = np.zeros((len(truth), len(self.pipeline.labels)), np.int32)
         for row, item in zip(objects, truth, strict=True):
-            np.add.at(row, counted(item.truth).labels, 1)
+            np.add.at(row, drop_crowds(item.truth).labels, 1)
             row[list(item.ignored_labels)] = 0
         return objects
 

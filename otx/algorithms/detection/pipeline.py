@@ -12,14 +12,14 @@ from otx.algorithms.detection.error_analysis import ObjectReviewer
 from otx.algorithms.detection.metrics import ObjectThresholds
 from otx.algorithms.detection.planning import COCO_OBJECT_LIMIT, plan_for_objects
 from otx.algorithms.detection.pseudo_labels import ObjectLabeller
-from otx.algorithms.detection.stitching import stitched
+from otx.algorithms.detection.stitching import stitch_tiles
 from otx.algorithms.detection.thresholds import parse_class_thresholds
 from otx.api.configuration.helper import config_to_bytes
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError, choices_hint
 from otx.api.parameters import to_configurable
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.geometry.iou import box_areas, box_iou, boxes_of, clipped, nms
+from otx.runtime.geometry.iou import box_areas, box_iou, boxes_of, clip_boxes, nms
 from otx.runtime.geometry.tiling import PAD_VALUE, SaliencyCanvas, View, tile_windows
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs
@@ -102,7 +102,7 @@ class DetectionPipeline(ObjectThresholds):
                     canvases[position].add(view, own["saliency_map"])
         return [
             Prediction(
-                stitched(found, self.windows(item)),
+                stitch_tiles(found, self.windows(item)),
                 feature_vector=np.mean(vector, axis=0) if vector else None,
                 saliency=canvas.maps,
             )
@@ -111,7 +111,7 @@ class DetectionPipeline(ObjectThresholds):
 
     def candidates(self, outputs: Arrays, view: View) -> Annotations:
         """One view's outputs in pixels of the image, as far as non-maximum suppression needs them."""
-        boxes = clipped(view.to_image(outputs["boxes"][:, :4]), view.window.astype(np.float32))
+        boxes = clip_boxes(view.to_image(outputs["boxes"][:, :4]), view.window.astype(np.float32))
         return Annotations(outputs["labels"].astype(np.int64), outputs["boxes"][:, 4], boxes)
 
     def completed(self, kept: Annotations, rows: Array, outputs: Arrays, view: View, item: Item) -> Annotations:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from otx.algorithms.detection.metrics import ObjectThresholds
-from otx.runtime.geometry.iou import box_iou, boxes_of, touching
+from otx.runtime.geometry.iou import box_iou, boxes_of, find_touching_pairs
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.pseudo_labels import Answers, LabelIssue, PseudoLabeller
 
@@ -64,7 +64,13 @@ class ObjectLabeller(PseudoLabeller):
         rows = found.annotations[self._sureness(found) >= _UNSURE_FROM]
         assert rows.scores is not None
         overlap = np.zeros((len(rows), len(truth)))
-        if len((pairs := touching(replace(rows, labels=rows.labels * 0), replace(truth, labels=truth.labels * 0)))[0]):
+        if len(
+            (
+                pairs := find_touching_pairs(
+                    replace(rows, labels=rows.labels * 0), replace(truth, labels=truth.labels * 0)
+                )
+            )[0]
+        ):
             overlap[pairs] = box_iou(rows[pairs[0]], truth[pairs[1]])
         same = overlap >= _SAME_OBJECT
         agreed = same & (rows.labels[:, None] == truth.labels)

@@ -10,7 +10,7 @@ from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.runtime.geometry import masks
-from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, rotated_iou, touching
+from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, find_touching_pairs, rotated_iou
 from otx.runtime.geometry.rectangles import box_corners, canonical, corners_of, enclosing_rectangle
 from otx.runtime.geometry.tiling import View
 from otx.runtime.items import Annotations, Array, Arrays, Item, Rle
@@ -79,7 +79,7 @@ class RotatedExport(DetectionExport):
         """A duplicate that nearly ties with its rival is partly suppressed, which magnifies rounding in its score."""
         scores = outputs["boxes"][:, 4]
         found = Annotations(labels=outputs["labels"], boxes=outputs["boxes"][:, :4])
-        own, rivals = touching(found, found)
+        own, rivals = find_touching_pairs(found, found)
         # These are the upright boxes, whose overlap can be well under that of the rectangles.
         overlaps = box_iou(found[own], found[rivals]) > self.pipeline.nms_threshold / 2
         beaten = (own != rivals) & (scores[rivals] > scores[own] - _TIE)

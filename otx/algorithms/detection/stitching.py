@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from otx.runtime.geometry import masks
-from otx.runtime.geometry.iou import box_areas, boxes_of, clipped, touching
+from otx.runtime.geometry.iou import box_areas, boxes_of, clip_boxes, find_touching_pairs
 from otx.runtime.geometry.rectangles import bounds, corners_of, enclosing_rectangle, part_within
 from otx.runtime.items import Annotations, Array
 
@@ -15,7 +15,7 @@ _SAME_OBJECT = 0.5
 _OUTWARD = np.array([-1, -1, 1, 1])
 
 
-def stitched(tiles: Sequence[Annotations], windows: Array) -> Annotations:
+def stitch_tiles(tiles: Sequence[Annotations], windows: Array) -> Annotations:
     """Takes each tile's objects in pixels of the image, and gives all objects by falling score.
 
     Two objects of neighbouring tiles are one if their boxes agree within the strip that both tiles see. A tile that
@@ -53,7 +53,7 @@ class _Seams:
         self.boxes = np.where(self.cut, self.reach[self.home], boxes)
 
         grid = Annotations(np.zeros(len(windows), np.int64), boxes=self.reach)
-        pairs = np.column_stack(touching(grid, grid))
+        pairs = np.column_stack(find_touching_pairs(grid, grid))
         self.neighbours = pairs[pairs[:, 0] < pairs[:, 1]]
         # A piece that lies well inside another tile adds nothing: that tile sees all of it, and what was cut off.
         self.useful = np.ones(len(boxes), bool)
@@ -63,12 +63,12 @@ class _Seams:
             self.useful[rows] &= ~(inside & self.cut[rows].any(axis=1))
 
     def links(self, own: int, other: int) -> Iterator[tuple[int, int]]:
-        strip = clipped(self.reach[own], self.reach[other])
+        strip = clip_boxes(self.reach[own], self.reach[other])
         rows = [self.rows[tile][self.useful[self.rows[tile]]] for tile in (own, other)]
-        seen = [Annotations(self.labels[part], boxes=clipped(self.boxes[part], strip)) for part in rows]
-        left, right = (part[pairs] for part, pairs in zip(rows, touching(*seen), strict=True))
-        first, second = clipped(self.boxes[left], strip), clipped(self.boxes[right], strip)
-        shared, areas = box_areas(clipped(first, second)), np.stack([box_areas(first), box_areas(second)])
+        seen = [Annotations(self.labels[part], boxes=clip_boxes(self.boxes[part], strip)) for part in rows]
+        left, right = (part[pairs] for part, pairs in zip(rows, find_touching_pairs(*seen), strict=True))
+        first, second = clip_boxes(self.boxes[left], strip), clip_boxes(self.boxes[right], strip)
+        shared, areas = box_areas(clip_boxes(first, second)), np.stack([box_areas(first), box_areas(second)])
         # Two pieces that run into each other may each widen away from the seam, so the narrower one is the measure.
         onward = (self.reach[other] - self.reach[own]) * _OUTWARD
         facing = (self.cut[left] & (onward > 0)).any(axis=1) & (self.cut[right] & (onward < 0)).any(axis=1)

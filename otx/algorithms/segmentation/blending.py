@@ -10,7 +10,7 @@ import numpy as np
 
 from otx.runtime.geometry.tiling import SaliencyCanvas
 from otx.runtime.items import Array, Arrays, Prediction
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 
 BAND_BYTES = 1 << 27
 _LONGEST_SALIENCY_SIDE = 256
@@ -86,7 +86,7 @@ class Mosaic:
                 for _, left in row:
                     answer = next(answers)
                     if answer.shape[1:] != (height, width):
-                        answer = np.stack([resized(single, (height, width)) for single in answer])
+                        answer = np.stack([resize_image(single, (height, width)) for single in answer])
                     first, last = max(left, start), min(left + width, end)
                     band[:, :, first - start : last - start] += (answer * weights)[:, :, first - left : last - left]
                 done = next_top - top

@@ -19,7 +19,7 @@ from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.geometry.tiling import tile_windows
 from otx.runtime.items import IGNORED, Array, Arrays, Item, Prediction
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 from otx.runtime.pseudo_labels import PseudoLabeller
 from otx.runtime.threads import chunks
@@ -110,7 +110,7 @@ class SegmentationPipeline(Pipeline):
         def views() -> Iterator[Array]:
             for item, mosaic in zip(items, mosaics, strict=True):
                 pixels = self.view(item)
-                yield from (resized(pixels[y1:y2, x1:x2], self.input_size) for x1, y1, x2, y2 in mosaic.windows)
+                yield from (resize_image(pixels[y1:y2, x1:x2], self.input_size) for x1, y1, x2, y2 in mosaic.windows)
 
         for batch in chunks(views(), _VIEWS_AT_ONCE):
             outputs = graphs[MAIN_GRAPH](self.stacked(batch))

@@ -10,7 +10,7 @@ from otx.runtime.evaluator import Evaluator
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.items import Item, Prediction
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 
 NO_LABELS = "A self-supervised backbone has no labels to be scored on. Train a task from it with --load-weights."
@@ -27,7 +27,7 @@ class EmbeddingPipeline(Pipeline):
         return {"input_size": choose_input_size(settings, items), "antialias": True}
 
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
-        outputs = graphs[MAIN_GRAPH](self.stacked([resized(self.view(item), self.input_size) for item in items]))
+        outputs = graphs[MAIN_GRAPH](self.stacked([resize_image(self.view(item), self.input_size) for item in items]))
         return [Prediction(feature_vector=vector) for vector in outputs["feature_vector"]]
 
     def record(self, item: Item, found: Prediction) -> dict[str, Any]:

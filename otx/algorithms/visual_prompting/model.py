@@ -20,7 +20,7 @@ from otx.algorithms.visual_prompting.network import (
 from otx.algorithms.visual_prompting.pipeline import DECODER, ENCODER, FINDER, MASK_STRIDE, true_objects
 from otx.algorithms.visual_prompting.references import FinderGraph, References
 from otx.runtime.geometry import masks
-from otx.runtime.geometry.iou import box_areas, boxes_of, clipped
+from otx.runtime.geometry.iou import box_areas, boxes_of, clip_boxes
 from otx.runtime.geometry.rectangles import bounds, box_corners
 from otx.runtime.items import Array, Item, Prompt
 from otx.training.learner import Batch, Blueprint, Example, Learner, Stream, with_rows_by_label
@@ -90,7 +90,7 @@ class PromptingLearner(Learner):
         if random is not None:
             warp = warp.jittered(self.settings.augmentation, random)
         whole = bounds(warp.points(box_corners(boxes_of(truth))))
-        in_view = box_areas(clipped(whole, np.array([0, 0, *size]))) > 0.5 * box_areas(whole)
+        in_view = box_areas(clip_boxes(whole, np.array([0, 0, *size]))) > 0.5 * box_areas(whole)
         if not in_view.any():
             return self._example(item, None)
         rows = (random or np.random.default_rng(0)).permutation(np.flatnonzero(in_view))[:_MOST_OBJECTS]

@@ -40,7 +40,7 @@ def report_unread_files(dataset: Dataset, unread_subsets: Set[str | None], findi
     left = [file for file in left if not (is_mixed and subsets[file] is None and file.parent in in_use)]
     in_use = in_use.union(*(folder.parents for folder in in_use))
     reported = set()
-    for file, kind, message in _causes(left, files, dataset, top):
+    for file, kind, message in _explain_unread_files(left, files, dataset, top):
         folder = next((each for each in reversed(file.parents) if top in each.parents and each not in in_use), None)
         if folder is None:
             findings.warn(file, kind, message)
@@ -49,7 +49,9 @@ def report_unread_files(dataset: Dataset, unread_subsets: Set[str | None], findi
             findings.warn(folder, "folder not read", f"None of its files is used, such as {file.name}. {message}")
 
 
-def _causes(left: list[Path], files: list[Path], dataset: Dataset, top: Path) -> Iterator[tuple[Path, str, str]]:
+def _explain_unread_files(
+    left: list[Path], files: list[Path], dataset: Dataset, top: Path
+) -> Iterator[tuple[Path, str, str]]:
     """Each file that may carry a label or deserve one, with the kind of problem and its message."""
     images = image_names(file.name for file in files) if any(map(is_document, left)) else set()
     name, companions = dataset.format.name, dataset.format.companions

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from otx.api.utils.image_files import UnreadableImage
-from otx.data.files import folded, subset_in
-from otx.data.index_maps import stored_values
+from otx.data.files import fold_name, subset_in
+from otx.data.index_maps import read_mask_values
 
 _WORDS = "masks?|seg|segmentation|labels?|gt|ground[ _-]?truth|anno?|annotations?"
 _ENDING = re.compile(rf"[ _.-](?:{_WORDS})(?:[ _-]?\d{{1,3}})?$")
@@ -40,18 +40,18 @@ class Pairing:
     ambiguous: dict[Path, list[Path]] = field(default_factory=dict)  # the images that a mask fits equally well
 
 
-def texture(file: Path) -> Texture | None:
+def measure_texture(file: Path) -> Texture | None:
     """None for a file that cannot be read."""
     try:
         status = file.stat()
-        return _texture(file, status.st_size, status.st_mtime_ns)
+        return _measure_texture(file, status.st_size, status.st_mtime_ns)
     except (OSError, UnreadableImage):
         return None
 
 
 @lru_cache(maxsize=4096)
-def _texture(file: Path, *_version: int) -> Texture:
-    values = stored_values(file)
+def _measure_texture(file: Path, *_version: int) -> Texture:
+    values = read_mask_values(file)
     size = values.shape[0], values.shape[1]
     step = max(1, size[0] // 256)
     rows, below = values[:-1:step], values[1::step]
@@ -65,24 +65,24 @@ def _texture(file: Path, *_version: int) -> Texture:
     return Texture(size, roughness, is_flat, is_flat and is_grey and levels[0] == 0, not values.any())
 
 
-def sampled(files: Sequence[Path]) -> Sequence[Path]:
+def sample_files(files: Sequence[Path]) -> Sequence[Path]:
     return files[:: -(-len(files) // _SAMPLED) or 1]
 
 
 def are_flat(files: Sequence[Path]) -> bool:
     """Whether a sample of the files could be masks. Most folders of photos are told by their first."""
-    textures = filter(None, map(texture, sampled(files)))
+    textures = filter(None, map(measure_texture, sample_files(files)))
     first = next(textures, None)
     return first is not None and first.is_flat and all(each.is_flat for each in textures)
 
 
 def are_photos(files: Sequence[Path]) -> bool:
     """Whether a sample of the files can be read and has too many values for masks."""
-    return all(each and not each.is_flat and each.has_many_values for each in map(texture, sampled(files)))
+    return all(each and not each.is_flat and each.has_many_values for each in map(measure_texture, sample_files(files)))
 
 
 def are_plain(files: Sequence[Path]) -> bool:
-    return all(each and each.is_plain for each in map(texture, sampled(files)))
+    return all(each and each.is_plain for each in map(measure_texture, sample_files(files)))
 
 
 def is_named_as_mask(name: str) -> bool:
@@ -91,12 +91,12 @@ def is_named_as_mask(name: str) -> bool:
 
 def alike_groups(files: Iterable[Path]) -> list[list[Path]]:
     """Files that share their folder, their type and any ending that they add to another file's name."""
-    stems = {file: folded(file.stem) for file in files}
+    stems = {file: fold_name(file.stem) for file in files}
     known, groups = set(stems.values()), defaultdict(list)
     for file, stem in stems.items():
         added = re.fullmatch(r"(.+)[ _.-](\d*[a-z][a-z\d]*)(?:_\d+)?", stem)
         ending = added[2] if added and added[1] in known else ""
-        groups[file.parent, file.suffix.lower(), "mask" if _bare(stem) != stem else ending].append(file)
+        groups[file.parent, file.suffix.lower(), "mask" if _strip_mask_words(stem) != stem else ending].append(file)
     return list(groups.values())
 
 
@@ -121,7 +121,7 @@ def masks_among(files: Sequence[Path], root: Path) -> set[Path]:
 
 def _shows_something(group: Sequence[Path], root: Path) -> bool:
     named = is_named_as_mask(str(group[0].relative_to(root)))
-    return named or any(each.roughness for each in map(texture, sampled(group)) if each)
+    return named or any(each.roughness for each in map(measure_texture, sample_files(group)) if each)
 
 
 def _fit_their_images(group: Sequence[Path], partners: dict[Path, Path], root: Path) -> bool:
@@ -130,8 +130,8 @@ def _fit_their_images(group: Sequence[Path], partners: dict[Path, Path], root: P
     if not paired or (not named and 2 * len(paired) < len(group)):
         return False
     verdicts = []
-    for file in sampled(paired):
-        if (mask := texture(file)) and (image := texture(partners[file])):
+    for file in sample_files(paired):
+        if (mask := measure_texture(file)) and (image := measure_texture(partners[file])):
             is_smoother = not image.is_flat and image.roughness > _ROUGHER * mask.roughness
             if named:
                 verdicts.append(is_smoother or (mask.is_plain and not image.is_plain))
@@ -159,7 +159,7 @@ def pair_masks(images: Sequence[Path], masks: Sequence[Path], root: Path, others
         return len(shared), image.parent == mask.parent, image.stem == mask.stem
 
     pairing, fits = Pairing(), {}
-    for mask, named in _namesakes(images, masks, root, of_images).items():
+    for mask, named in _find_namesakes(images, masks, root, of_images).items():
         fitting = [image for image in named if words[image.parent] & telling == words[mask.parent] & telling]
         best = max((fit(image, mask) for image in fitting), default=None)
         chosen = [image for image in fitting if fit(image, mask) == best]
@@ -179,27 +179,35 @@ def pair_masks(images: Sequence[Path], masks: Sequence[Path], root: Path, others
 
 def _words(folder: Path, root: Path) -> set[str]:
     """The folder names on a path. Those that mention a subset, such as train_masks, stand for it."""
-    names = [folded(name) for name in folder.relative_to(root).parts]
-    return {subset_in(name.removesuffix("annot")) or _bare(name) for name in names}
+    names = [fold_name(name) for name in folder.relative_to(root).parts]
+    return {subset_in(name.removesuffix("annot")) or _strip_mask_words(name) for name in names}
 
 
-def _bare(name: str) -> str:
+def _strip_mask_words(name: str) -> str:
     return _BEGINNING.sub("", _ENDING.sub("", name))
 
 
-def _namesakes(
+def _find_namesakes(
     images: Sequence[Path], masks: Sequence[Path], root: Path, image_folders: Collection[str]
 ) -> dict[Path, list[Path]]:
     """For each mask, the images that it could be named after."""
     by_name = defaultdict(list)
     for image in images:
-        by_name[folded(image.stem)].append(image)
-        by_name[folded(image.name)].append(image)
+        by_name[fold_name(image.stem)].append(image)
+        by_name[fold_name(image.name)].append(image)
     found = {}
     for mask in masks:
-        stem, folders = folded(mask.stem), [folded(name) for name in reversed(mask.parent.relative_to(root).parts)]
+        stem, folders = (
+            fold_name(mask.stem),
+            [fold_name(name) for name in reversed(mask.parent.relative_to(root).parts)],
+        )
         # In ground_truth/000/001.png, 000 is the image and 001 only counts its masks.
-        names = [*(name for name in folders[:1] if name not in image_folders), stem, _bare(stem), *folders[1:2]]
+        names = [
+            *(name for name in folders[:1] if name not in image_folders),
+            stem,
+            _strip_mask_words(stem),
+            *folders[1:2],
+        ]
         found[mask] = next((by_name[name] for name in names if name in by_name), [])
     if any(found.values()):
         return found
@@ -219,7 +227,7 @@ def _without_affixes(files: Sequence[Path], beginning: bool = True) -> dict[Path
     for file in files:
         by_folder[file.parent].append(file)
     for group in by_folder.values():
-        stems = [folded(file.stem) for file in group]
+        stems = [fold_name(file.stem) for file in group]
         end = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]  # noqa: RUF071
         if len(set(stems)) == 1:
             end = "".join(re.findall(r"[ _.-][^ _.-]*[a-z][^ _.-]*$", end))

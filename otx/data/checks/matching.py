@@ -119,7 +119,7 @@ def identify_by_pixels(reader: Reader) -> None:
         entry.item = replace(item, digest=shared) if "train" in reader.entries else item
 
 
-def presumed_good(reader: Reader) -> dict[str, frozenset[bytes]]:
+def find_presumed_good(reader: Reader) -> dict[str, frozenset[bytes]]:
     by_folder = defaultdict(list)
     for entry in (entry for own in reader.entries.values() for entry in own if entry.is_presumed_good):
         by_folder[str(entry.image.parent)].append(entry.item)

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -19,6 +20,12 @@ _ROUNDING = 0.05  # pixels; what printing fractions to a few digits can add
 _ENOUGH_TO_JUDGE = 10  # a few boxes can all be cut by the border without any fault
 
 
+class Row(NamedTuple):
+    box: Sequence[float] | Array
+    identity: Hashable  # equal for an object that is listed twice
+    detail: Array | Rle | None = None
+
+
 def box_outline(box: Sequence[float]) -> Array:
     x1, y1, x2, y2 = box
     return np.array([[x1, y1], [x2, y1], [x2, y2], [x1, y2]], np.float64)
@@ -30,7 +37,7 @@ def ellipse_outline(box: Sequence[float]) -> Array:
     return np.stack([x1 + x2 + (x2 - x1) * np.cos(angles), y1 + y2 + (y2 - y1) * np.sin(angles)], axis=1) / 2
 
 
-def turned(outline: Array, degrees: float) -> Array:
+def rotate_outline(outline: Array, degrees: float) -> Array:
     """Rotate clockwise on the screen about the centre."""
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     centre = outline.mean(axis=0)
@@ -40,7 +47,7 @@ def turned(outline: Array, degrees: float) -> Array:
 def box_shape(label: str, box: Sequence[float], degrees: float = 0, crowd: bool = False) -> Shape:
     """A box as CVAT stores it: upright, with the angle by which it is turned about its centre."""
     if degrees % 360:
-        return Shape(label, polygons=[turned(box_outline(box), degrees)], crowd=crowd, rotated=True)
+        return Shape(label, polygons=[rotate_outline(box_outline(box), degrees)], crowd=crowd, rotated=True)
     return Shape(label, box, crowd=crowd)
 
 
@@ -53,46 +60,83 @@ def rotated_box(points: Array) -> Array:
     return np.roll(corners, -np.lexsort((corners[:, 1], corners.sum(axis=1).round(2)))[0], axis=0)
 
 
-def checked_objects(
+class Boxes:
+    """The geometry of a kind of object: upright boxes here, and a subclass for each kind that has a further column."""
+
+    needs_outline = False  # whether an object that has only a box is ignored
+    prefers_box = True  # to the extent of the outline, where a file gives both
+    is_clipped = True  # to the image
+    when_empty = "empty box", "has no area"
+
+    def convert(self, shape: Shape, box: Sequence[float], size: tuple[int, int]) -> Row | None:
+        """One object, from a shape whose visible part is `box`. None if nothing is left of it."""
+        return Row(box, identity=tuple(box))
+
+    def add_details(self, objects: Annotations, details: Sequence[Any]) -> Annotations:
+        """The objects with the kind's own column, from the `detail` of each row."""
+        return objects
+
+
+class RotatedBoxes(Boxes):
+    prefers_box = False
+    is_clipped = False  # clipping would bend a rotated box, so its corners stay
+
+    def convert(self, shape: Shape, box: Sequence[float], size: tuple[int, int]) -> Row | None:
+        corners = rotated_box(_points(shape))
+        bounds = np.clip([corners.min(axis=0), corners.max(axis=0)], 0, size[::-1]).ravel()
+        return Row(bounds, corners.tobytes(), corners) if cv2.contourArea(corners.astype(np.float32)) > 0 else None
+
+    def add_details(self, objects: Annotations, details: Sequence[Array]) -> Annotations:
+        return replace(objects, corners=np.array(details, np.float32).reshape(-1, 4, 2))
+
+
+class Masks(Boxes):
+    needs_outline = True
+    prefers_box = False
+    when_empty = "empty mask", "covers no pixel"
+
+    def convert(self, shape: Shape, box: Sequence[float], size: tuple[int, int]) -> Row | None:
+        mask = _mask(shape, box, size)
+        bounds = masks.box(mask)
+        return Row(bounds, mask["counts"], mask) if bounds[2] > bounds[0] else None
+
+    def add_details(self, objects: Annotations, details: Sequence[Rle]) -> Annotations:
+        return replace(objects, masks=list(details))
+
+
+GEOMETRIES = {Kind.BOXES: Boxes(), Kind.ROTATED: RotatedBoxes(), Kind.INSTANCES: Masks(), Kind.PIXELS: Masks()}
+
+
+def check_objects(
     shapes: Sequence[Shape], labels: Sequence[int], kind: Kind, size: tuple[int, int], warn: Warn, tally: Counter[str]
 ) -> Annotations:
     """The usable objects of one image. `tally` counts what only the whole set can show to be a fault."""
-    rows: dict[Any, tuple[int, Any, Any, bool]] = {}
+    geometry = GEOMETRIES[kind]
+    rows: dict[tuple[int, Hashable], Row] = {}
+    crowds = []
     for shape, label in zip(shapes, labels, strict=True):
-        extent = _extent(shape, kind)
-        box = _visible_box(shape, extent, kind, size, warn, tally)
+        extent = _extent(shape, geometry)
+        box = _visible_box(shape, extent, geometry, size, warn, tally)
         if box is None:
             continue
-        detail: Any = None
-        crowd, identity = shape.crowd, box
-        if kind is Kind.ROTATED:
-            detail = rotated_box(_points(shape))
-            box = np.clip([detail.min(axis=0), detail.max(axis=0)], 0, size[::-1]).ravel()
-            identity = detail.tobytes()
-            if cv2.contourArea(detail.astype(np.float32)) <= 0:
-                warn("empty box", f"{_describe(shape, extent)} has no area; dropped.")
-                continue
-        elif kind is not Kind.BOXES:
-            detail = _mask(shape, box, size)
-            box, identity = masks.box(detail), detail["counts"]
-            if box[2] <= box[0]:
-                warn("empty mask", f"{_describe(shape, extent)} covers no pixel; dropped.")
-                continue
-            if not _is_outlined(shape):
-                warn("object without a mask", f"{_describe(shape, extent)} has only a box; its area is ignored.")
-                crowd = True
-        if (label, identity) in rows:
+        row = geometry.convert(shape, box, size)
+        if row is None:
+            problem, cause = geometry.when_empty
+            warn(problem, f"{_describe(shape, extent)} {cause}; dropped.")
+            continue
+        if lacks_outline := geometry.needs_outline and not _is_outlined(shape):
+            warn("object without a mask", f"{_describe(shape, extent)} has only a box; its area is ignored.")
+        if (label, row.identity) in rows:
             warn("repeated object", f"{_describe(shape, extent)} is listed twice; one is dropped.")
             continue
-        rows[label, identity] = label, box, detail, crowd
-    kept_labels, boxes, details, crowds = zip(*rows.values(), strict=True) if rows else ((), (), (), ())
-    return Annotations(
-        labels=np.array(kept_labels, np.int64),
-        boxes=np.array(boxes, np.float32).reshape(-1, 4),
-        corners=np.array(details, np.float32).reshape(-1, 4, 2) if kind is Kind.ROTATED else None,
-        masks=list(details) if kind in (Kind.INSTANCES, Kind.PIXELS) else None,
+        rows[label, row.identity] = row
+        crowds.append(shape.crowd or lacks_outline)
+    objects = Annotations(
+        labels=np.array([label for label, _ in rows], np.int64),
+        boxes=np.array([row.box for row in rows.values()], np.float32).reshape(-1, 4),
         crowd=np.array(crowds) if any(crowds) else None,
     )
+    return geometry.add_details(objects, [row.detail for row in rows.values()])
 
 
 def wrong_units(tally: Counter[str]) -> str | None:
@@ -105,7 +149,7 @@ def wrong_units(tally: Counter[str]) -> str | None:
     return None
 
 
-def joined(shapes: Sequence[tuple[Any, Shape]]) -> list[Shape]:
+def join_parts(shapes: Sequence[tuple[Any, Shape]]) -> list[Shape]:
     """Shapes by group id, with the polygons of one group and label made the parts of one object."""
     objects: dict[Any, Shape] = {}
     for position, (group, shape) in enumerate(shapes):
@@ -122,8 +166,8 @@ def in_pixels(shape: Shape, height: int, width: int) -> Shape:
 
 
 def _visible_box(
-    shape: Shape, extent: Sequence[float], kind: Kind, size: tuple[int, int], warn: Warn, tally: Counter[str]
-) -> Any:
+    shape: Shape, extent: Sequence[float], geometry: Boxes, size: tuple[int, int], warn: Warn, tally: Counter[str]
+) -> Sequence[float] | None:
     x1, y1, x2, y2 = extent
     tally["objects"] += 1
     if _is_outlined(shape):
@@ -141,7 +185,7 @@ def _visible_box(
         return None
     if max(left - x1, top - y1, x2 - right, y2 - bottom) > _ROUNDING:
         tally["cut"] += (right - left) * (bottom - top) < 0.75 * (x2 - x1) * (y2 - y1)
-        if kind is not Kind.ROTATED:  # clipping would bend a rotated box, so its corners stay
+        if geometry.is_clipped:
             warn("box partly outside", f"{_describe(shape, extent)} sticks out of {size[1]} x {size[0]}; clipped.")
     return box
 
@@ -150,8 +194,8 @@ def _is_outlined(shape: Shape) -> bool:
     return shape.mask is not None or len(shape.polygons) > 0
 
 
-def _extent(shape: Shape, kind: Kind) -> Sequence[float]:
-    if shape.box is not None and (kind is Kind.BOXES or not _is_outlined(shape)):
+def _extent(shape: Shape, geometry: Boxes) -> Sequence[float]:
+    if shape.box is not None and (geometry.prefers_box or not _is_outlined(shape)):
         return shape.box
     if shape.mask is not None:
         return masks.box(shape.mask).tolist()

@@ -14,7 +14,7 @@ import numpy as np
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import Header, UnreadableImage, verify_image
 from otx.data import index_maps
-from otx.data.checks.objects import checked_objects, in_pixels, wrong_units
+from otx.data.checks.objects import check_objects, in_pixels, wrong_units
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.digests import file_digest, source_digest
 from otx.data.documents import label_name
@@ -70,7 +70,7 @@ class Reader:
     def __init__(self, task: TaskType, known: Sequence[str] = (), skips_unlabeled: bool = False) -> None:
         """A name that differs from one of `known`, a model's labels, only by its Unicode form is taken as that."""
         self._spellings = {label_name(name): name for name in known} | {name: name for name in known}
-        self._by_form = {_form(name): name for name in known}
+        self._by_form = {_normalize_name(name): name for name in known}
         self.task, self.kind = task, annotation_kind(task)
         self.skips_unlabeled = skips_unlabeled
         self.numbers: dict[str, int] = {}
@@ -103,7 +103,7 @@ class Reader:
                 self.groups |= {group: list(map(self._spelt, own)) for group, own in contents.groups.items()}
                 self.parents |= {self._spelt(name): self._spelt(top) for name, top in contents.parents.items()}
             samples = self._once(subset, self._annotated(contents.samples, part, findings), findings)
-            for inspection in _inspected(samples):
+            for inspection in _inspect_in_threads(samples):
                 sample = inspection.sample
                 if inspection.header is None:
                     self.skipped[subset] += 1
@@ -179,7 +179,7 @@ class Reader:
     def _spelt(self, name: str) -> str:
         """The spelling in which the class came first."""
         if name not in self._spellings:
-            self._spellings[name] = self._by_form.setdefault(_form(name), name)
+            self._spellings[name] = self._by_form.setdefault(_normalize_name(name), name)
             if self._spellings[name] != name:
                 logger.warning(
                     "'%s' and '%s' differ only by Unicode form, so are one class.", self._spellings[name], name
@@ -197,7 +197,7 @@ class Reader:
                 sample.image, "unused bands", f"{header.unused_bands} bands after the first three are unused."
             )
         if header.pages > header.used_pages:
-            findings.warn(sample.image, "unused pages", _unused_pages(header))
+            findings.warn(sample.image, "unused pages", _describe_unused_pages(header))
         if inspection.failure:
             findings.error(sample.origin, "unreadable mask", f"{inspection.failure} Replace the mask.")
         size = self._annotated_size(inspection, header, findings)
@@ -250,26 +250,26 @@ class Reader:
         if self.kind is Kind.PIXELS:
             shapes = [shape._replace(crowd=False) for shape in shapes]  # a crowd's pixels are still of its class
             indices = [self._index(shape.label) for shape in shapes]
-            painted = checked_objects(shapes, indices, self.kind, size, warn, tally)
+            painted = check_objects(shapes, indices, self.kind, size, warn, tally)
             if painted.crowd is not None:
                 painted.labels[painted.crowd] = IGNORED
             index_map = PaintedMap(painted.masks or [], painted.labels.tolist(), size)
             entry.item = replace(item, truth=index_maps.classes_present(index_map.indices), index_map=index_map)
             return
         if ignored := [shape for shape in shapes if shape.label == IGNORE_LABEL]:
-            entry.ignored = checked_objects(ignored, [0] * len(ignored), self.kind, size, warn, Counter())
+            entry.ignored = check_objects(ignored, [0] * len(ignored), self.kind, size, warn, Counter())
         shapes = [shape for shape in shapes if shape.label not in _NO_CLASSES]
         if crowds := sum(shape.crowd for shape in shapes):
             warn("crowd region", f"{crowds} regions are marked as crowds or as difficult; neither learned nor scored.")
         labels = [self._number(shape.label) for shape in shapes]
-        entry.item = replace(item, truth=checked_objects(shapes, labels, self.kind, size, warn, tally))
+        entry.item = replace(item, truth=check_objects(shapes, labels, self.kind, size, warn, tally))
 
 
-def _form(name: str) -> str:
+def _normalize_name(name: str) -> str:
     return unicodedata.normalize("NFKC", label_name(name))
 
 
-def _unused_pages(header: Header) -> str:
+def _describe_unused_pages(header: Header) -> str:
     first, last = header.used_pages + 1, header.pages
     left_out = (
         f"page {last} is" if first == last else f"pages {first} {'and' if last == first + 1 else 'to'} {last} are"
@@ -293,7 +293,7 @@ def _defect_meanings(scan: Scan, defect: int) -> dict[int, int]:
     return {stored: defect if level > limit else 0 for stored, level in levels.items()}
 
 
-def _inspected(samples: Iterable[Sample]) -> Iterator[_Inspection]:
+def _inspect_in_threads(samples: Iterable[Sample]) -> Iterator[_Inspection]:
     """Decode in threads, a batch at a time, so that memory does not grow with the set."""
     remaining = iter(samples)
     with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS), "otx-check") as pool:

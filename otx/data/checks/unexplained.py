@@ -10,7 +10,7 @@ from otx.api.errors import InputError
 from otx.data.archives import PART_NUMBER
 from otx.data.checks.mask_pairs import are_plain, is_named_as_mask, masks_among
 from otx.data.documents import peek
-from otx.data.files import OTHER_SUBSETS, files_under, folded, subset_named, subset_of
+from otx.data.files import OTHER_SUBSETS, files_under, fold_name, subset_named, subset_of
 from otx.data.formats.tables import repeats_folders
 from otx.runtime.inputs import IMAGE_SUFFIXES, walk_files
 
@@ -102,7 +102,7 @@ def annotation_files(root: Path) -> list[Path]:
 
 def image_names(names: Iterable[str]) -> set[str]:
     """The names and the stems of those that are images."""
-    split = (folded(name).rpartition(".") for name in names)
+    split = (fold_name(name).rpartition(".") for name in names)
     return {name for stem, _, end in split if f".{end}" in IMAGE_SUFFIXES for name in (stem, f"{stem}.{end}")}
 
 
@@ -114,7 +114,7 @@ def annotates(file: Path, images: Collection[str], root: Path) -> bool:
     """Whether a document seems to describe the images that have these names and stems."""
     if "submission" in file.name.lower():
         return False
-    if folded(file.stem) in images:
+    if fold_name(file.stem) in images:
         return True
     is_named = bool(_NAMED.search(file.stem) or subset_named(file.stem))
     if file.suffix.lower() in _BINARY_SUFFIXES or not file.stat().st_size:
@@ -122,7 +122,7 @@ def annotates(file: Path, images: Collection[str], root: Path) -> bool:
     text = peek(file)
     if _OURS.search(text):
         return False
-    cells = {folded(re.split(r"[\\/]", cell)[-1]) for cell in re.split(r"""[\n\r\t,;|"'<>]+| (?=[-\d])""", text)}
+    cells = {fold_name(re.split(r"[\\/]", cell)[-1]) for cell in re.split(r"""[\n\r\t,;|"'<>]+| (?=[-\d])""", text)}
     is_table = file.suffix.lower() in (".csv", ".tsv")
     # A number in a note is no image's name, though 3.jpg is there.
     mentioned = [cell for cell in map(str.strip, cells) if cell in images and (is_table or not cell.isdigit())]

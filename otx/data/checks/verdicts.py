@@ -19,7 +19,7 @@ _HINTS_AT_GOOD = re.compile(rf"\b({_GOOD}|({_NOT}) ({_FAULT})|({_FAULT}) free|fa
 
 def stated_verdict(name: str) -> str | None:
     """NORMAL or ANOMALOUS, if the name of a folder, a label or a column says so."""
-    words = _words(name)
+    words = _split_words(name)
     if _GOOD_NAME.fullmatch(words.replace(" ", "")):
         return NORMAL
     names_defect = re.search(rf"\b({_BAD})\b", words) and not _HINTS_AT_GOOD.search(words)
@@ -37,7 +37,7 @@ def judge(names: Sequence[str], has_good: bool) -> str | None:
     """
     if verdicts := set(filter(None, map(stated_verdict, names))):
         return verdicts.pop() if len(verdicts) == 1 else None
-    return ANOMALOUS if has_good and names and not _HINTS_AT_GOOD.search(_words(names[0])) else None
+    return ANOMALOUS if has_good and names and not _HINTS_AT_GOOD.search(_split_words(names[0])) else None
 
 
 def unclear_verdict(what: str) -> str:
@@ -54,5 +54,5 @@ def check_presumed_good(folders: dict[str, frozenset[bytes]], known: Set[bytes])
             raise InputError(f"{folder}: {unclear_verdict('folder')}")
 
 
-def _words(name: str) -> str:
+def _split_words(name: str) -> str:
     return " ".join(re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))

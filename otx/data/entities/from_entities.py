@@ -20,7 +20,7 @@ from otx.api.entities.shapes.polygon import Polygon
 from otx.api.entities.shapes.shape import Shape as ShapeEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, nearest_hint
-from otx.data.checks.objects import box_outline, checked_objects, ellipse_outline
+from otx.data.checks.objects import box_outline, check_objects, ellipse_outline
 from otx.data.entities.mask_polygons import IgnoredRegion, MaskPolygon
 from otx.data.entities.media import CroppedSource, source_of
 from otx.data.index_maps import PaintedMap, classes_present
@@ -122,7 +122,7 @@ class _Converter:
             mask = view.mask(shape) if isinstance(shape, MaskPolygon) else None
             shapes.append(Shape(self.labels[label].name, None, [] if mask else [view.outline(shape)], mask, ignored))
             labels.append(label)
-        truth = checked_objects(shapes, labels, self.kind, view.size, lambda *told: self._warn(item, *told), Counter())
+        truth = check_objects(shapes, labels, self.kind, view.size, lambda *told: self._warn(item, *told), Counter())
         return replace(item, truth=truth)
 
     def _with_pixels(self, item: Item, entity: DatasetItemEntity, view: RoiView) -> Item:
@@ -197,13 +197,13 @@ def clip_items(
     for video, frames in videos.items():
         positions = [position for _, position in sorted(frames)]
         own = [items[position] for position in positions]
-        clips = _clips(str(video), own, [entities[position] for position in positions], whole_clips)
+        clips = _group_into_clips(str(video), own, [entities[position] for position in positions], whole_clips)
         for position, clip in zip(positions, clips, strict=True):
             items[position] = clip
     return items
 
 
-def _clips(
+def _group_into_clips(
     name: str, frames: Sequence[Item | None], entities: Sequence[DatasetItemEntity], whole_clips: bool
 ) -> list[Item | None]:
     first = next(filter(None, frames), None)

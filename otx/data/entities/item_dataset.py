@@ -35,7 +35,7 @@ class Row:
 
     @property
     def is_unchanged(self) -> bool:
-        return self.item is not None and (self.entity is None or _state(self.entity) == self.made_as)
+        return self.item is not None and (self.entity is None or _snapshot_entity(self.entity) == self.made_as)
 
 
 class ItemDataset(DatasetEntity):
@@ -73,7 +73,7 @@ class ItemDataset(DatasetEntity):
     def entity(self, row: Row) -> DatasetItemEntity:
         if row.entity is None:
             row.entity = self._new_entity(row)
-            row.made_as = _state(row.entity)
+            row.made_as = _snapshot_entity(row.entity)
         return row.entity
 
     def _new_entity(self, row: Row) -> DatasetItemEntity:
@@ -92,7 +92,7 @@ class PredictionDataset(ItemDataset):
             row.prediction, row.attach = prediction, attach
             if row.entity is not None:
                 attach(row.entity, prediction)
-                row.made_as = _state(row.entity)
+                row.made_as = _snapshot_entity(row.entity)
 
     def with_empty_annotations(
         self, annotation_kind: AnnotationSceneKind = AnnotationSceneKind.PREDICTION
@@ -139,7 +139,7 @@ class _Entities(MutableSequence[DatasetItemEntity]):
         self._dataset.rows.insert(index, Row(None, entity.subset, entity))
 
 
-def _state(entity: DatasetItemEntity) -> object:
+def _snapshot_entity(entity: DatasetItemEntity) -> object:
     """All that a task reads of an entity."""
     annotations = [
         (

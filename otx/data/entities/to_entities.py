@@ -22,7 +22,7 @@ from otx.api.entities.tensor import TensorEntity
 from otx.data.checks.objects import box_outline
 from otx.data.entities.mask_polygons import IgnoredRegion, MaskPolygon
 from otx.data.entities.media import SourceImage
-from otx.data.index_maps import regions
+from otx.data.index_maps import find_regions
 from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
 from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Prediction
@@ -41,13 +41,13 @@ def entity_from_item(
 ) -> DatasetItemEntity:
     """An entity from which `items_from_entities` gets the same truth back."""
     labels = schema.get_labels(include_empty=False)
-    annotations = list(_objects(item.truth, labels, item.height, item.width))
+    annotations = list(_convert_objects(item.truth, labels, item.height, item.width))
     if annotation_kind(task) in WHOLE_IMAGE_KINDS and kind is AnnotationSceneKind.ANNOTATION:
         empty = [label for label in schema.get_labels(include_empty=True) if label.is_empty][:1]
         present = [labels[label] for label in item.truth.labels] or empty
         annotations.append(Annotation(Rectangle.generate_full_box(), [ScoredLabel(label, 1.0) for label in present]))
     if item.index_map and task.is_local:
-        annotations += _regions(item.index_map(), None, labels)
+        annotations += _convert_regions(item.index_map(), None, labels)
     ignored = [labels[label] for label in item.ignored_labels]
     scene = AnnotationSceneEntity(annotations, kind)
     entity = DatasetItemEntity(SourceImage(item), scene, subset=subset, ignored_labels=ignored)
@@ -71,11 +71,11 @@ def attach(
     """
     labels, found = labels or schema.get_labels(include_empty=False), prediction.annotations
     dataset_item.append_labels(_whole_image_labels(prediction, schema, labels))
-    annotations = list(_objects(found, labels, dataset_item.height, dataset_item.width, use_ellipses))
+    annotations = list(_convert_objects(found, labels, dataset_item.height, dataset_item.width, use_ellipses))
     domains = {label.domain for label in labels}
     if prediction.index_map is not None and not annotations and domains != {Domain.ANOMALY_CLASSIFICATION}:
         confidence = prediction.anomaly_map if prediction.confidence_map is None else prediction.confidence_map
-        annotations = list(_regions(prediction.index_map, confidence, labels))
+        annotations = list(_convert_regions(prediction.index_map, confidence, labels))
         if domains == {Domain.ANOMALY_DETECTION}:
             annotations = [Annotation(Rectangle(*each.shape.bounds), each.get_labels()) for each in annotations]
     dataset_item.append_annotations(annotations)
@@ -116,7 +116,7 @@ def _scores(found: Annotations) -> list[float]:
     return [1.0] * len(found) if found.scores is None else found.scores.tolist()
 
 
-def _objects(
+def _convert_objects(
     found: Annotations, labels: Sequence[LabelEntity], height: int, width: int, use_ellipses: bool = False
 ) -> Iterator[Annotation]:
     for row, score in enumerate(_scores(found)):
@@ -128,11 +128,11 @@ def _objects(
             if crowd := IgnoredRegion.of(mask):
                 crowd.crowd_of = label
                 yield Annotation(crowd, [])
-        elif shape := _shape(found, row, height, width, use_ellipses):
+        elif shape := _convert_shape(found, row, height, width, use_ellipses):
             yield Annotation(shape, [ScoredLabel(label, score)])
 
 
-def _shape(found: Annotations, row: int, height: int, width: int, use_ellipses: bool) -> Shape | None:
+def _convert_shape(found: Annotations, row: int, height: int, width: int, use_ellipses: bool) -> Shape | None:
     if found.corners is not None and not use_ellipses:
         polygon = Polygon([Point(0, 0)])  # corners may rightly lie outside the image, of which the constructor warns
         polygon.points = [Point(x / width, y / height) for x, y in found.corners[row].tolist()]
@@ -145,11 +145,11 @@ def _shape(found: Annotations, row: int, height: int, width: int, use_ellipses: 
     return (Ellipse if use_ellipses else Rectangle)(x1, y1, x2, y2) if x2 > x1 and y2 > y1 else None
 
 
-def _regions(index_map: Array, confidence: Array | None, labels: Sequence[LabelEntity]) -> Iterator[Annotation]:
+def _convert_regions(index_map: Array, confidence: Array | None, labels: Sequence[LabelEntity]) -> Iterator[Annotation]:
     """A polygon for each connected region, scored by its mean confidence."""
     scored = confidence if confidence is not None and confidence.shape == index_map.shape else None
     for index in np.unique(index_map[index_map > 0]).tolist():
-        for window, left, top in regions(index_map == index):
+        for window, left, top in find_regions(index_map == index):
             rows, columns = window.shape
             score = 1.0 if scored is None else float(scored[top : top + rows, left : left + columns][window].mean())
             polygon = MaskPolygon(window, left, top, *index_map.shape)

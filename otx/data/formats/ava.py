@@ -13,9 +13,9 @@ from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import csv_delimiter, label_name, mentions, read_lines, read_text
-from otx.data.files import files_in, files_under, folded, folders_in, subfolder, subset_in
+from otx.data.files import files_in, files_under, find_subfolder, fold_name, folders_in, subset_in
 from otx.data.records import Contents, Format, Kind, Part, Sample, Shape
-from otx.data.videos import frame_files, opened
+from otx.data.videos import frame_files, open_videos
 from otx.runtime.inputs import VIDEO_SUFFIXES
 from otx.runtime.media.clips import Clip, VideoSource
 from otx.runtime.media.video import Video
@@ -31,9 +31,9 @@ Rows = dict[float, list[Shape]]  # by time
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    if kind is None and not (subfolder(folder, *_FRAME_FOLDERS, "videos") or files_in(folder, VIDEO_SUFFIXES)):
+    if kind is None and not (find_subfolder(folder, *_FRAME_FOLDERS, "videos") or files_in(folder, VIDEO_SUFFIXES)):
         return []
-    files = [file for top in (folder, subfolder(folder, "annotations")) for file in files_in(top, {".csv"})]
+    files = [file for top in (folder, find_subfolder(folder, "annotations")) for file in files_in(top, {".csv"})]
     task = TaskType.ACTION_DETECTION
     return [Part(f, subset_in(f.stem), partial(_read, folder, f), task) for f in files if mentions(f, _ROW)]
 
@@ -57,7 +57,7 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
                 if names and others[4] not in names:
                     raise Malformed(f"the action list has no id {cells[5]}")
                 shapes.append(Shape(names.get(int(others[4]), f"{others[4]:g}"), others[:4]))
-    return Contents(_samples(folder, file, videos, findings), list(names.values()))
+    return Contents(_read_samples(folder, file, videos, findings), list(names.values()))
 
 
 def _action_names(file: Path) -> dict[int, str]:
@@ -68,15 +68,15 @@ def _action_names(file: Path) -> dict[int, str]:
     return dict(sorted(names.items()))
 
 
-def _samples(folder: Path, file: Path, videos: dict[str, Rows], findings: Findings) -> Iterator[Sample]:
-    places = {folded(video.stem): video for video in files_under(folder, VIDEO_SUFFIXES)}
-    places |= {folded(sub.name): sub for sub in folders_in(subfolder(folder, *_FRAME_FOLDERS))}
-    for name in [name for name in videos if folded(name) not in places]:
+def _read_samples(folder: Path, file: Path, videos: dict[str, Rows], findings: Findings) -> Iterator[Sample]:
+    places = {fold_name(video.stem): video for video in files_under(folder, VIDEO_SUFFIXES)}
+    places |= {fold_name(sub.name): sub for sub in folders_in(find_subfolder(folder, *_FRAME_FOLDERS))}
+    for name in [name for name in videos if fold_name(name) not in places]:
         findings.error(file, "missing video", f"There is neither a video '{name}' nor frames/{name}. Add one of them.")
-    found = {places[folded(name)]: rows for name, rows in videos.items() if folded(name) in places}
+    found = {places[fold_name(name)]: rows for name, rows in videos.items() if fold_name(name) in places}
     corners = [value for rows in found.values() for shapes in rows.values() for s in shapes for value in s.box or ()]
     fractional = max(corners, default=0) <= 1.5
-    for (place, rows), video_source in zip(found.items(), opened(found, findings), strict=True):
+    for (place, rows), video_source in zip(found.items(), open_videos(found, findings), strict=True):
         if isinstance(video_source, UnreadableImage):
             yield Sample(place, file, clip=video_source)
             continue

@@ -19,11 +19,11 @@ import numpy as np
 from otx.api.entities.task_type import TaskType
 from otx.data.archives import store_folder
 from otx.data.checks.mask_pairs import alike_groups, are_flat, is_named_as_mask
-from otx.data.checks.objects import box_shape, joined
+from otx.data.checks.objects import box_shape, join_parts
 from otx.data.checks.problems import Findings, Malformed, cause_of
 from otx.data.documents import is_set, label_name, mentions, other_fields, peek, read_lines
-from otx.data.files import child, files_in, files_under, subset_in
-from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, role_of, stored_values
+from otx.data.files import files_in, files_under, find_child, subset_in
+from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, read_mask_values, role_of
 from otx.data.records import (
     IGNORE_LABEL,
     OBJECT_KINDS,
@@ -79,7 +79,7 @@ def _import(name: str, folder: Path) -> _Imported:
 
         class Recording(ImportErrorPolicy):
             def fail(self, error: Any) -> None:
-                imported.faults.append(f"The entry for '{error.item_id[0]}' cannot be read: {_cause(error)}.")
+                imported.faults.append(f"The entry for '{error.item_id[0]}' cannot be read: {_describe_cause(error)}.")
 
         dataset = datumaro.Dataset.import_from(str(folder), name, error_policy=Recording())
         for item in dataset:
@@ -97,7 +97,7 @@ def _open_images_names(folder: Path) -> dict[str, str]:
     return {row[0]: row[1] for row in rows if len(row) > 1 and row[0].startswith("/")}
 
 
-def _cause(error: BaseException) -> str:
+def _describe_cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     if isinstance(error, OSError) and error.filename:
@@ -109,7 +109,7 @@ def _cause(error: BaseException) -> str:
 
 
 def _refuse(name: str, error: Exception, findings: Findings, task: TaskType | None) -> Contents:
-    message = f"It cannot be read as {name}: {_cause(error)}. Correct or export it again."
+    message = f"It cannot be read as {name}: {_describe_cause(error)}. Correct or export it again."
     findings.error(findings.root, "malformed annotation", message)
     return Contents([])
 
@@ -119,7 +119,7 @@ def _read(
 ) -> Contents:
     _reconcile(folder, imported, findings if is_first else replace(findings, problems=[]))
     kind = annotation_kind(task) if task else None
-    samples = list(_samples(folder, imported.items[subset], imported, kind, findings))
+    samples = list(_read_samples(folder, imported.items[subset], imported, kind, findings))
     # These formats declare hundreds of classes, of which a task and a download have a few.
     used = {name for sample in samples for name in (*sample.tags, *(shape.label for shape in sample.shapes))}
     labels = [name for name in map(label_name, filter(None, imported.labels)) if name in used]
@@ -144,12 +144,12 @@ def _file_of(item: Any) -> Path | None:
     return Path(path) if path and Path(path).is_file() else None
 
 
-def _samples(
+def _read_samples(
     folder: Path, items: Sequence[Any], imported: _Imported, kind: Kind | None, findings: Findings
 ) -> Iterator[Sample]:
     for item in items:
         with findings.parsing(folder, f"The entry for '{item.id}'"):
-            if (image := _file_of(item) or _stored(item)) is None:
+            if (image := _file_of(item) or _store_image(item)) is None:
                 findings.error(
                     folder, "missing image", f"The image '{item.id}' is missing. Add it or remove its entry."
                 )
@@ -165,7 +165,7 @@ def _samples(
             yield sample
 
 
-def _stored(item: Any) -> Path | None:
+def _store_image(item: Any) -> Path | None:
     """A file for pixels that the format packs together, as CIFAR does."""
     if item.media is None or hasattr(item.media, "path") or not item.media.has_data:
         return None
@@ -212,11 +212,11 @@ def _describe(
             if name == "DontCare" or role_of(name) == IGNORED_NAME:
                 name = IGNORE_LABEL
             if kind in (None, Kind.PIXELS) or role_of(name) != BACKGROUND_NAME:
-                grouped.append((each.group or None, _shape(name, each)))
-    sample.shapes = joined(grouped)
+                grouped.append((each.group or None, _read_shape(name, each)))
+    sample.shapes = join_parts(grouped)
 
 
-def _shape(name: str, annotation: Any) -> Shape:
+def _read_shape(name: str, annotation: Any) -> Shape:
     crowd = any(is_set(annotation.attributes.get(flag)) for flag in _CROWD_FLAGS)
     if annotation.type.name == "bbox":
         return box_shape(name, annotation.points, float(annotation.attributes.get("rotation") or 0), crowd)
@@ -261,7 +261,7 @@ def _is_camvid(folder: Path) -> bool:
     if found is None or not found.is_file():
         return False
     # Without names of its own, Datumaro takes CamVid's 32 classes, which only colours can vouch for.
-    return bool(child(folder, "label_colors.txt", "dataset_meta.json")) or stored_values(found).max() > 0xFFFF
+    return bool(find_child(folder, "label_colors.txt", "dataset_meta.json")) or read_mask_values(found).max() > 0xFFFF
 
 
 def _is_segment_anything(folder: Path) -> bool:

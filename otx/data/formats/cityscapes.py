@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.data.checks.mask_pairs import sampled
+from otx.data.checks.mask_pairs import sample_files
 from otx.data.checks.problems import Findings
-from otx.data.files import files_under, folded, subfolder, subset_named, subset_pairs
+from otx.data.files import files_under, find_subfolder, fold_name, subset_named, subset_pairs
 from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
-from otx.data.index_maps import IGNORED_NAME, stored_values
+from otx.data.index_maps import IGNORED_NAME, read_mask_values
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
 from otx.runtime.geometry import masks
 
@@ -29,8 +29,8 @@ _PER_CLASS = 1000
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    images = subfolder(subfolder(folder, "imgsFine") or folder, "leftImg8bit")
-    truth = subfolder(folder, "gtFine", "gtCoarse")
+    images = find_subfolder(find_subfolder(folder, "imgsFine") or folder, "leftImg8bit")
+    truth = find_subfolder(folder, "gtFine", "gtCoarse")
     if not images or not truth:
         return []
     return [
@@ -42,14 +42,16 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 def _read(folder: Path, images: Path, truth: Path | None, findings: Findings, task: TaskType | None) -> Contents:
     by_content: dict[str, dict[str, Path]] = {}
     for file in files_under(truth):
-        stem, _, content = folded(file.stem).rpartition("_")
+        stem, _, content = fold_name(file.stem).rpartition("_")
         by_content.setdefault(content, {})[stem.rpartition("_")[0]] = file
     semantic = task in (None, TaskType.SEGMENTATION)
     content = next((name for name in ("labeltrainids", "labelids") if semantic and name in by_content), "instanceids")
     declared = find_legend(folder, findings)
     names = declared.indices if declared else _BENCHMARK_NAMES if content == "labeltrainids" else _BY_LABEL_ID
     legend, files = Legend(names, instances_per_class=_PER_CLASS), by_content.get(content, {})
-    pairs = [(image, files.pop(folded(image.stem).removesuffix("_leftimg8bit"), None)) for image in files_under(images)]
+    pairs = [
+        (image, files.pop(fold_name(image.stem).removesuffix("_leftimg8bit"), None)) for image in files_under(images)
+    ]
     for file in files.values():
         findings.error(file, "missing image", "Its image is not in leftImg8bit. Add the image or remove this file.")
     if not declared and subset_named(images.name) == "test" and _are_placeholders(pairs, names):
@@ -63,8 +65,8 @@ def _read(folder: Path, images: Path, truth: Path | None, findings: Findings, ta
 
 def _are_placeholders(pairs: list[tuple[Path, Path | None]], names: Mapping[int, str]) -> bool:
     """The masks of the public test set mark only the recording car and the image's border."""
-    files = sampled([mask for _, mask in pairs if mask])
-    values = {value for file in files for value in np.unique(stored_values(file)).tolist()}
+    files = sample_files([mask for _, mask in pairs if mask])
+    values = {value for file in files for value in np.unique(read_mask_values(file)).tolist()}
     return all(value == 255 or names.get(value) == IGNORED_NAME for value in values)
 
 
@@ -73,7 +75,7 @@ def _instances(
 ) -> Iterator[Sample]:
     for sample in samples:
         with findings.parsing(sample.origin):
-            values, shapes = stored_values(sample.origin), []
+            values, shapes = read_mask_values(sample.origin), []
             for value in np.unique(values).tolist():
                 crowd = value < _PER_CLASS  # a group without instance ids, or stuff such as road
                 if not crowd or value in countable:

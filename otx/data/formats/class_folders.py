@@ -15,16 +15,16 @@ from otx.data.files import (
     OTHER_SUBSETS,
     files_in,
     files_under,
+    find_subfolder,
     folders_in,
     has_images,
     inner_subset_of,
     inner_subsets,
-    subfolder,
     subset_in,
     subset_named,
 )
 from otx.data.records import Contents, Format, Kind, Part, Sample
-from otx.data.videos import opened
+from otx.data.videos import open_videos
 from otx.runtime.inputs import VIDEO_SUFFIXES
 from otx.runtime.media.clips import Clip
 
@@ -33,7 +33,7 @@ _NO_CLASS = re.compile(rf"extra|data|predict(ions?)?|inference|{OTHER_SUBSETS.pa
 
 def _find_images(folder: Path, kind: Kind | None) -> list[Part]:
     classes = [sub for sub in _class_folders(folder) if has_images(sub)]
-    if not classes or subfolder(folder, *IMAGE_FOLDERS[:2]):
+    if not classes or find_subfolder(folder, *IMAGE_FOLDERS[:2]):
         return []
     subsets: Sequence[str | None] = inner_subsets(classes) if len(classes) > 1 and not subset_named(folder.name) else []
     return [
@@ -101,7 +101,7 @@ def _video_samples(folder: Path, findings: Findings) -> Iterator[Sample]:
         videos = list(files_under(class_folder, VIDEO_SUFFIXES))
         if not videos:
             findings.warn(class_folder, "empty class folder", "It holds no video.")
-        for video, video_source in zip(videos, opened(videos, findings), strict=True):
+        for video, video_source in zip(videos, open_videos(videos, findings), strict=True):
             clip = video_source if isinstance(video_source, UnreadableImage) else Clip.spanning(video_source)
             yield Sample(video, video, tags=[label_name(class_folder.name)], clip=clip)
 

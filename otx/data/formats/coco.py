@@ -14,16 +14,16 @@ from otx.data.checks.objects import box_shape
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
 from otx.data.documents import (
     check_one_subset,
+    find_matching_files,
     is_set,
     label_name,
-    matching,
     mentions,
     other_fields,
     read_json,
     stated_size,
 )
-from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, subfolder, subset_in, subset_named
-from otx.data.index_maps import IGNORED_NAME, stored_values
+from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, find_subfolder, subset_in, subset_named
+from otx.data.index_maps import IGNORED_NAME, read_mask_values
 from otx.data.records import SHAPE_KINDS, TASK_KINDS, UNNAMED_CLASS, Contents, Format, Kind, Legend, Part, Sample, Shape
 from otx.runtime.geometry import masks
 from otx.runtime.items import Rle
@@ -54,7 +54,7 @@ class _Row(NamedTuple):
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    files = files_in(subfolder(folder, "annotations"), {".json"}) or files_in(folder, {".json"})
+    files = files_in(find_subfolder(folder, "annotations"), {".json"}) or files_in(folder, {".json"})
     if folder.name.lower() == "annotations":
         return []
     pattern = r'"images"\s*:\s*\[\s*\{|"category_id"'
@@ -64,7 +64,7 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
         sure = [
             file for file in named if purpose in ("instances", "panoptic") or file.name.lower().endswith("coco.json")
         ]
-        if found := sure or matching(named, pattern):
+        if found := sure or find_matching_files(named, pattern):
             return [part(folder, file) for file in found]
     return []
 
@@ -88,7 +88,7 @@ def _purpose(file: Path) -> str:
 
 def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
     kind = TASK_KINDS[task] if task else None
-    document = read_json(file, partial(_compacted, kind not in (None, Kind.BOXES), partial(findings.skip, file)))
+    document = read_json(file, partial(_compact_entry, kind not in (None, Kind.BOXES), partial(findings.skip, file)))
     if not isinstance(document, dict):
         raise Malformed("it is a list, as a model's results are, and not a dataset with images and categories")
     categories = sorted(document["categories"], key=lambda category: _order(_key(category["id"])))
@@ -110,19 +110,19 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
     labels = [name for key, name in names.items() if key in used or key not in projects]
     findings.skip(file, *("supercategory" for _ in parents - {None, "", "none", *names.values()}))
     check_one_subset(image.get("split") or image.get("subset") for image in document["images"])
-    return Contents(_samples(folder, file, document["images"], rows, names, kind, findings), labels)
+    return Contents(_read_samples(folder, file, document["images"], rows, names, kind, findings), labels)
 
 
 def _is_crowd_mask(row: Any) -> bool:
     return isinstance(row, _Row) and is_set(row.crowd) and isinstance(row.segmentation, dict)
 
 
-def _samples(
+def _read_samples(
     folder: Path, file: Path, images: Any, rows: dict[Any, Any], names: Any, kind: Kind | None, findings: Findings
 ) -> Iterator[Sample]:
     own = re.sub(f"^({_PURPOSES})_", "", file.stem)
     subset = None if subset_named(folder.name) else subset_in(file.stem)
-    homes = subfolder(subfolder(folder, *IMAGE_FOLDERS), own), subfolder(folder, own)
+    homes = find_subfolder(find_subfolder(folder, *IMAGE_FOLDERS), own), find_subfolder(folder, own)
     finder, seen = ImageFinder(folder, subset, findings, *homes), set()
     for position, image in enumerate(images, 1):
         with findings.parsing(file, f"Image {position}"):
@@ -151,7 +151,7 @@ def _add(sample: Sample, row: Any, names: dict[Any, str], kind: Kind | None, fin
                 raise Malformed("it has no class, since it lacks a category_id")
             raise Malformed(f"its category_id {row.category} is not among the categories")
         elif row.box or row.segmentation:
-            sample.shapes.append(_shape(name, row))
+            sample.shapes.append(_read_shape(name, row))
         elif kind is Kind.LABELS:
             sample.tags.append(name)
         else:
@@ -162,7 +162,7 @@ def _add(sample: Sample, row: Any, names: dict[Any, str], kind: Kind | None, fin
             raise
 
 
-def _shape(name: str, row: _Row) -> Shape:
+def _read_shape(name: str, row: _Row) -> Shape:
     box = None
     if row.box:
         if len(row.box) != 4:
@@ -173,11 +173,11 @@ def _shape(name: str, row: _Row) -> Shape:
     if box and row.rotation and not row.segmentation:
         return box_shape(name, box, float(row.rotation), crowd)
     if isinstance(row.segmentation, dict):
-        return Shape(name, box, mask=checked_rle(row.segmentation["counts"], *row.segmentation["size"]), crowd=crowd)
-    return Shape(name, box, _polygons(row.segmentation) if row.segmentation else (), crowd=crowd)
+        return Shape(name, box, mask=parse_rle(row.segmentation["counts"], *row.segmentation["size"]), crowd=crowd)
+    return Shape(name, box, _read_polygons(row.segmentation) if row.segmentation else (), crowd=crowd)
 
 
-def _polygons(segmentation: Any) -> list[Any]:
+def _read_polygons(segmentation: Any) -> list[Any]:
     parts = [segmentation] if np.isscalar(segmentation[0]) else segmentation
     polygons = [np.asarray(part, np.float32) for part in parts if len(part)]
     if any(polygon.size % 2 for polygon in polygons):
@@ -185,7 +185,7 @@ def _polygons(segmentation: Any) -> list[Any]:
     return [polygon for polygon in polygons if polygon.size > 4]  # some tools repeat a box as two corners
 
 
-def checked_rle(counts: Any, height: Any, width: Any) -> Rle:
+def parse_rle(counts: Any, height: Any, width: Any) -> Rle:
     """Compressed or uncompressed RLE. The C library trusts its input, so check that the runs fill the image."""
     height, width = int(height), int(width)
     runs = masks.runs({"counts": counts}) if isinstance(counts, str) else np.array(counts, np.int64)
@@ -202,14 +202,14 @@ def _add_panoptic(sample: Sample, row: dict[str, Any], names: dict[Any, str], ki
     if kind is Kind.PIXELS:
         sample.mask, sample.legend = file, Legend(colours={0: IGNORED_NAME} | classes)
         return file
-    values = stored_values(file)
+    values = read_mask_values(file)
     for colour, segment in segments.items():
         crowd = bool(segment.get("iscrowd"))
         sample.shapes.append(Shape(classes[colour], mask=masks.encode(values == colour), crowd=crowd))
     return file
 
 
-def _compacted(keep_outlines: bool, skip: Callable[..., None], entry: dict[str, Any]) -> Any:
+def _compact_entry(keep_outlines: bool, skip: Callable[..., None], entry: dict[str, Any]) -> Any:
     if "image_id" not in entry or "segments_info" in entry or "file_name" in entry:
         return entry
     if not entry.keys() <= _FIELDS:
@@ -218,7 +218,7 @@ def _compacted(keep_outlines: bool, skip: Callable[..., None], entry: dict[str, 
     if segmentation and isinstance(segmentation, list):
         try:  # with a box present, keeping one point is enough to record that there was an outline
             is_plain = box and isinstance(segmentation[0], list) and len(segmentation[0]) > 4
-            segmentation = _SOME_OUTLINE if is_plain and not keep_outlines else _polygons(segmentation)
+            segmentation = _SOME_OUTLINE if is_plain and not keep_outlines else _read_polygons(segmentation)
         except MALFORMED:
             segmentation = tuple(segmentation)  # reported with its image later
     box = tuple(box) if isinstance(box, list) else box

@@ -11,10 +11,10 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import MAX_PIXELS
-from otx.data.checks.objects import box_shape, ellipse_outline, joined, turned
+from otx.data.checks.objects import box_shape, ellipse_outline, join_parts, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
-from otx.data.documents import label_name, matching, other_fields, read_xml, stated_size
-from otx.data.files import ImageFinder, files_in, subfolder, subset_in
+from otx.data.documents import find_matching_files, label_name, other_fields, read_xml, stated_size
+from otx.data.files import ImageFinder, files_in, find_subfolder, subset_in
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 from otx.runtime.geometry import masks
 
@@ -22,7 +22,9 @@ from otx.runtime.geometry import masks
 def find(folder: Path, kind: Kind | None) -> list[Part]:
     candidates = files_in(folder, {".xml"})
     parts = []
-    for file in matching(candidates if len(candidates) < 50 else [], r"<annotations[\s>]"):  # VOC has more files
+    for file in find_matching_files(
+        candidates if len(candidates) < 50 else [], r"<annotations[\s>]"
+    ):  # VOC has more files
         named = [] if subset_in(file.stem) else re.findall(rb"""\ssubset=["']([^"']*)""", file.read_bytes())
         for subset in dict.fromkeys(subset_in(name.decode(errors="ignore")) for name in named or [file.stem.encode()]):
             parts.append(Part(file, subset, partial(read, folder, file, subset)))
@@ -39,7 +41,7 @@ def read(folder: Path, file: Path, subset: str | None, findings: Findings, task:
         return [e for e in root.findall(tag) if (subset_in(file.stem) or subset_in(e.get("subset", ""))) == subset]
 
     def samples() -> Iterator[Sample]:
-        for image in [*own("image"), *_frames(root, own("track"), finder)]:
+        for image in [*own("image"), *_read_frames(root, own("track"), finder)]:
             with findings.parsing(file, f"Image '{image.get('name')}'"):
                 if path := finder.find(image.attrib["name"], file):
                     sample = Sample(path, file, stated_size(image.get("height"), image.get("width")))
@@ -49,14 +51,14 @@ def read(folder: Path, file: Path, subset: str | None, findings: Findings, task:
     return Contents(samples(), names)
 
 
-def _frames(root: Element, tracks: list[Element], finder: ImageFinder) -> list[Element]:
+def _read_frames(root: Element, tracks: list[Element], finder: ImageFinder) -> list[Element]:
     """Tracks regrouped as the <image> elements that an export for images would have."""
     shapes: dict[int, list[Element]] = defaultdict(list)
     for track in tracks:
         for shape in track:
             shape.set("label", track.get("label", ""))
             shapes[int(shape.attrib["frame"])] += [shape] * (shape.get("outside") != "1")
-    for file in files_in(next(iter(finder.own), subfolder(finder.root, "images"))) if tracks else ():
+    for file in files_in(next(iter(finder.own), find_subfolder(finder.root, "images"))) if tracks else ():
         if match := re.fullmatch(r"frame_(\d{6,})", file.stem):
             shapes.setdefault(int(match[1]), [])
     size = {side: root.findtext(f"meta//original_size/{side}", "") for side in ("height", "width")}
@@ -78,11 +80,11 @@ def _describe(sample: Sample, image: Element, findings: Findings) -> None:
         elif element.tag == "tag":
             sample.tags.append(label_name(label))
         else:
-            grouped.append((element.get("group_id"), _shape(label_name(label), element, sample.size)))
-    sample.shapes = joined(grouped)
+            grouped.append((element.get("group_id"), _read_shape(label_name(label), element, sample.size)))
+    sample.shapes = join_parts(grouped)
 
 
-def _shape(name: str, element: Element, size: tuple[int, int] | None) -> Shape:
+def _read_shape(name: str, element: Element, size: tuple[int, int] | None) -> Shape:
     def numbers(*keys: str) -> list[float]:
         return [float(element.attrib[key]) for key in keys]
 
@@ -92,7 +94,7 @@ def _shape(name: str, element: Element, size: tuple[int, int] | None) -> Shape:
         return Shape(name, polygons=[np.array(points, np.float64).reshape(-1, 2)])
     if element.tag == "ellipse":
         x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
-        return Shape(name, polygons=[turned(ellipse_outline((x - rx, y - ry, x + rx, y + ry)), angle)])
+        return Shape(name, polygons=[rotate_outline(ellipse_outline((x - rx, y - ry, x + rx, y + ry)), angle)])
     if element.tag == "box":
         return box_shape(name, numbers("xtl", "ytl", "xbr", "ybr"), angle)
     left, top, width, height = map(int, numbers("left", "top", "width", "height"))

@@ -10,20 +10,20 @@ from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings
 from otx.data.documents import mentions
-from otx.data.files import IMAGE_FOLDERS, child, folders_in, subfolder, subset_named
+from otx.data.files import IMAGE_FOLDERS, find_child, find_subfolder, folders_in, subset_named
 from otx.data.formats import cvat
 from otx.data.records import CLIP_KINDS, Contents, Format, Kind, Part, Sample
-from otx.data.videos import EMPTY_FRAME, frame_files, opened
+from otx.data.videos import EMPTY_FRAME, frame_files, open_videos
 from otx.runtime.media.clips import Clip, VideoSource
 
 _FILE = "annotations.xml"
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    files = [file for sub in folders_in(folder) if not subset_named(sub.name) and (file := child(sub, _FILE))]
+    files = [file for sub in folders_in(folder) if not subset_named(sub.name) and (file := find_child(sub, _FILE))]
     if kind is None:  # leave a single export, and exports of still images, to the cvat format
         files = files if len(files) > 1 and mentions(files[0], r"<track\s|<mode>interpolation") else []
-    elif not files and (own := child(folder, _FILE)):
+    elif not files and (own := find_child(folder, _FILE)):
         files = [own]
     has_boxes = any(mentions(file, r"<box\s") for file in files[:5])
     task = TaskType.ACTION_DETECTION if has_boxes else TaskType.ACTION_CLASSIFICATION
@@ -31,12 +31,12 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 
 
 def _read(files: list[Path], findings: Findings, task: TaskType | None) -> Contents:
-    return Contents(_samples(files, findings, task))
+    return Contents(_read_samples(files, findings, task))
 
 
-def _samples(files: list[Path], findings: Findings, task: TaskType | None) -> Iterator[Sample]:
-    folders = [subfolder(file.parent, *IMAGE_FOLDERS) or file.parent for file in files]
-    for file, folder, video_source in zip(files, folders, opened(folders, findings), strict=True):
+def _read_samples(files: list[Path], findings: Findings, task: TaskType | None) -> Iterator[Sample]:
+    folders = [find_subfolder(file.parent, *IMAGE_FOLDERS) or file.parent for file in files]
+    for file, folder, video_source in zip(files, folders, open_videos(folders, findings), strict=True):
         if isinstance(video_source, UnreadableImage):
             yield Sample(file.parent, file, clip=video_source)
             continue

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.data.checks.objects import box_outline, box_shape, ellipse_outline, turned
+from otx.data.checks.objects import box_outline, box_shape, ellipse_outline, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
-from otx.data.documents import is_set, label_name, matching, other_fields, read_json, stated_size
-from otx.data.files import ImageFinder, files_in, subfolder, subset_in
-from otx.data.formats.coco import checked_rle
+from otx.data.documents import find_matching_files, is_set, label_name, other_fields, read_json, stated_size
+from otx.data.files import ImageFinder, files_in, find_subfolder, subset_in
+from otx.data.formats.coco import parse_rle
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 
 _FIELDS = {"is_crowd", "difficult", "rotation"}
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    files = files_in(subfolder(folder, "annotations"), {".json"})
-    found = matching(files, r'"dm_format_version"|"categories"\s*:\s*\{|"label_id"')
+    files = files_in(find_subfolder(folder, "annotations"), {".json"})
+    found = find_matching_files(files, r'"dm_format_version"|"categories"\s*:\s*\{|"label_id"')
     return [Part(file, subset_in(file.stem), partial(_read, folder, file)) for file in found]
 
 
@@ -38,11 +38,13 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
             groups[group["name"] if group["name"] not in groups else f"{group['name']} {len(groups)}"] = members
         else:
             groups |= {f"{group['name']}___{name}": [name] for name in members}
-    return Contents(_samples(folder, file, document["items"], names, findings), names, groups, parents)
+    return Contents(_read_samples(folder, file, document["items"], names, findings), names, groups, parents)
 
 
-def _samples(folder: Path, file: Path, items: Any, names: list[str], findings: Findings) -> Iterator[Sample]:
-    finder = ImageFinder(folder, subset_in(file.stem), findings, subfolder(subfolder(folder, "images"), file.stem))
+def _read_samples(folder: Path, file: Path, items: Any, names: list[str], findings: Findings) -> Iterator[Sample]:
+    finder = ImageFinder(
+        folder, subset_in(file.stem), findings, find_subfolder(find_subfolder(folder, "images"), file.stem)
+    )
     for position, item in enumerate(items, 1):
         with findings.parsing(file, f"Item {position}"):
             image = item.get("image") or item.get("media") or {}
@@ -68,17 +70,17 @@ def _add(sample: Sample, annotation: dict[str, Any], names: list[str], findings:
     if form == "label":
         sample.tags.append(name)
     elif form == "mask":
-        sample.shapes.append(shape._replace(mask=checked_rle(annotation["rle"]["counts"], *annotation["rle"]["size"])))
+        sample.shapes.append(shape._replace(mask=parse_rle(annotation["rle"]["counts"], *annotation["rle"]["size"])))
     elif form == "bbox":
         x, y, width, height = map(float, annotation["bbox"])
         sample.shapes.append(box_shape(name, (x, y, x + width, y + height), angle, shape.crowd))
     elif form == "rotated_bbox" and len(values := annotation.get("bbox") or annotation["points"]) == 5:
         x, y, width, height, angle = map(float, values)
-        outline = turned(box_outline((x - width / 2, y - height / 2, x + width / 2, y + height / 2)), angle)
+        outline = rotate_outline(box_outline((x - width / 2, y - height / 2, x + width / 2, y + height / 2)), angle)
         sample.shapes.append(shape._replace(polygons=[outline], rotated=True))
     else:
         points = np.array(annotation["points"], np.float64).reshape(-1, 2)
-        outline = turned(ellipse_outline(points.ravel().tolist()), angle) if form == "ellipse" else points
+        outline = rotate_outline(ellipse_outline(points.ravel().tolist()), angle) if form == "ellipse" else points
         sample.shapes.append(shape._replace(polygons=[outline], rotated=form == "rotated_bbox"))
 
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from otx.api.entities.task_type import TaskType
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import label_name, mentions, read_lines, row_fields
-from otx.data.files import IMAGE_FOLDERS, described_samples, files_under, paired, subfolder, subset_pairs
+from otx.data.files import IMAGE_FOLDERS, files_under, find_subfolder, pair_with_annotations, read_samples, subset_pairs
 from otx.data.records import OBJECT_KINDS, Contents, Format, Kind, Part, Sample, Shape
 
 _ROW = r"(?m)^\s*(?:[-+\d.e]+[\s,;|]+){8}\S"
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    images = subfolder(folder, *IMAGE_FOLDERS)
-    labels = subfolder(folder, "labelTxt", "labelTxt-v1.0", "labelTxt-v1.5", "labelTxt-v2.0", "annfiles")
+    images = find_subfolder(folder, *IMAGE_FOLDERS)
+    labels = find_subfolder(folder, "labelTxt", "labelTxt-v1.0", "labelTxt-v1.5", "labelTxt-v2.0", "annfiles")
     if not images or not labels:
         return []
     return [
@@ -25,8 +25,10 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 
 
 def _read(images: Path, labels: Path | None, findings: Findings, task: TaskType | None) -> Contents:
-    pairs = paired(images, list(files_under(labels, {".txt"})), labels, findings, partial(mentions, pattern=_ROW))
-    return Contents(described_samples(pairs, _describe, findings))
+    pairs = pair_with_annotations(
+        images, list(files_under(labels, {".txt"})), labels, findings, partial(mentions, pattern=_ROW)
+    )
+    return Contents(read_samples(pairs, _describe, findings))
 
 
 def _describe(sample: Sample, findings: Findings) -> None:

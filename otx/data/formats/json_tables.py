@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from otx.data.checks.problems import Malformed
 from otx.data.documents import mentions, read_json, read_lines
-from otx.data.files import child, files_in
+from otx.data.files import files_in, find_child
 
 Record = dict[str, Any]
 
@@ -17,7 +17,7 @@ STUDIO_COLUMN = "annotation_id"
 
 def find_exports(folder: Path) -> list[Path]:
     studio = [file for file in files_in(folder, {".json"})[:5] if mentions(file, '"(completed_by|annotator)":')]
-    return [*studio, *filter(None, [child(folder, "metadata.jsonl", "bounding_boxes.labels", "info.labels")])]
+    return [*studio, *filter(None, [find_child(folder, "metadata.jsonl", "bounding_boxes.labels", "info.labels")])]
 
 
 def find_create_ml(folder: Path) -> list[Path]:
@@ -34,7 +34,7 @@ def read_records(file: Path) -> Iterator[tuple[int, Record]]:
             except json.JSONDecodeError as error:
                 raise Malformed(f"it is not valid JSON at line {number}, column {error.colno}") from error
     elif isinstance(document := read_json(file), list):
-        yield from enumerate((record for entry in document for record in _listed_records(entry)), 1)
+        yield from enumerate((record for entry in document for record in _list_records(entry)), 1)
     elif "boundingBoxes" in document:
         yield from enumerate(({"image": name, "objects": own} for name, own in document["boundingBoxes"].items()), 1)
     else:
@@ -44,7 +44,7 @@ def read_records(file: Path) -> Iterator[tuple[int, Record]]:
             yield number, {"image": entry["path"], "split": entry.get("category"), **content}
 
 
-def _listed_records(entry: Record) -> Iterator[Record]:
+def _list_records(entry: Record) -> Iterator[Record]:
     if "data" in entry:  # a task of Label Studio becomes the rows of its CSV export
         for annotation in (each for each in entry["annotations"] if not each.get("was_cancelled")):
             values = [each | each["value"] for each in annotation["result"]]

@@ -11,9 +11,9 @@ from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import check_one_subset, label_name, mentions, read_json, read_table
-from otx.data.files import files_in, files_under, folded, subfolder, subset_in, subset_named
+from otx.data.files import files_in, files_under, find_subfolder, fold_name, subset_in, subset_named
 from otx.data.records import Contents, Format, Kind, Part, Sample
-from otx.data.videos import opened
+from otx.data.videos import open_videos
 from otx.runtime.inputs import VIDEO_SUFFIXES
 from otx.runtime.media.clips import Clip
 from otx.runtime.media.video import Video
@@ -30,7 +30,9 @@ class _Row(NamedTuple):
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    files = [file for top in (folder, subfolder(folder, "annotations")) for file in files_in(top, {".csv", ".json"})]
+    files = [
+        file for top in (folder, find_subfolder(folder, "annotations")) for file in files_in(top, {".csv", ".json"})
+    ]
     tables = [file for file in files if file.suffix.lower() == ".csv" and mentions(file, "youtube[ _]id")]
     stems = {file.stem for file in tables}  # Kinetics ships each subset in both forms
     others = [file for file in files if file.suffix.lower() == ".json" and file.stem not in stems]
@@ -45,23 +47,23 @@ def _subset(file: Path) -> str | None:
 
 def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
     findings.use(file.with_suffix(".json"))
-    return Contents(_samples(folder, file, findings))
+    return Contents(_read_samples(folder, file, findings))
 
 
-def _samples(folder: Path, file: Path, findings: Findings) -> Iterator[Sample]:
+def _read_samples(folder: Path, file: Path, findings: Findings) -> Iterator[Sample]:
     by_id = defaultdict(list)
     for video in files_under(folder, VIDEO_SUFFIXES):
-        by_id[folded(re.sub(_CUT_SUFFIX, "", video.stem))].append(video)
+        by_id[fold_name(re.sub(_CUT_SUFFIX, "", video.stem))].append(video)
     rows = defaultdict(list)
-    for row in _rows(file, findings):
+    for row in _read_rows(file, findings):
         name = Path(row.video).stem if Path(row.video).suffix.lower() in VIDEO_SUFFIXES else row.video
-        if matches := _best(by_id[folded(re.sub(_CUT_SUFFIX, "", name))], name, row, _subset(file), folder):
+        if matches := _best(by_id[fold_name(re.sub(_CUT_SUFFIX, "", name))], name, row, _subset(file), folder):
             if len(matches) > 1:
                 findings.error(file, "ambiguous video", f"{len(matches)} files are named '{row.video}'. Keep one.")
             rows[matches[0]].append(row)
         else:  # only a warning, since every download of Kinetics lacks some videos
             findings.warn(file, "missing video", f"There is no video '{row.video}'; its row is left out.")
-    for (video, own), video_source in zip(rows.items(), opened(rows, findings), strict=True):
+    for (video, own), video_source in zip(rows.items(), open_videos(rows, findings), strict=True):
         for row in own:
             if isinstance(video_source, UnreadableImage):
                 yield Sample(video, file, clip=video_source)
@@ -94,21 +96,21 @@ def _clip(video: Video, row: _Row, is_cut: bool) -> Clip | None:
     return Clip.spanning(video, start, stop) if start < video.length else None
 
 
-def _rows(file: Path, findings: Findings) -> Iterator[_Row]:
+def _read_rows(file: Path, findings: Findings) -> Iterator[_Row]:
     if file.suffix.lower() == ".json":
         for video, entry in read_json(file).items():
             with findings.parsing(file, f"The entry '{video}'"):
-                yield _row(video, entry["annotations"]["label"], *entry["annotations"]["segment"])
+                yield _parse_row(video, entry["annotations"]["label"], *entry["annotations"]["segment"])
         return
     header, lines = read_table(file, "youtube")
     check_one_subset(dict(zip(map(str.lower, header), cells, strict=False)).get("split") for _, cells in lines)
     for number, cells in lines:
         with findings.parsing(file, f"Line {number}"):
             row = {name.lower().replace(" ", "_"): cell for name, cell in zip(header, cells, strict=False)}
-            yield _row(row["youtube_id"], row["label"], row["time_start"], row["time_end"])
+            yield _parse_row(row["youtube_id"], row["label"], row["time_start"], row["time_end"])
 
 
-def _row(video: str, label: str, start: object, end: object) -> _Row:
+def _parse_row(video: str, label: str, start: object, end: object) -> _Row:
     first, last = (float(str(seconds).replace(",", ".")) for seconds in (start, end))
     if not 0 <= first < last < float("inf"):
         raise Malformed(f"it runs from second {start} to {end}")

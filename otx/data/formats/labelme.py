@@ -14,7 +14,7 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data import files
-from otx.data.checks.objects import box_shape, ellipse_outline, joined
+from otx.data.checks.objects import box_shape, ellipse_outline, join_parts
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import (
     first_mentions,
@@ -27,8 +27,8 @@ from otx.data.documents import (
     stated_size,
     text_of,
 )
-from otx.data.files import IMAGE_FOLDERS, files_in, files_under, subfolder
-from otx.data.index_maps import stored_values
+from otx.data.files import IMAGE_FOLDERS, files_in, files_under, find_subfolder
+from otx.data.index_maps import read_mask_values
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 from otx.runtime.geometry import masks
 
@@ -39,8 +39,8 @@ _XML_FIELDS = {"name", "deleted", "verified", "type", "polygon", "segm", "parts"
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    images = subfolder(folder, *IMAGE_FOLDERS)
-    labels = images and (subfolder(folder, "Annotations", "labels", "json") or images)
+    images = find_subfolder(folder, *IMAGE_FOLDERS)
+    labels = images and (find_subfolder(folder, "Annotations", "labels", "json") or images)
     if not first_mentions(files_under(labels, _SUFFIXES) if labels else files_in(folder, _SUFFIXES), _MARK):
         return []
     if not images and not files_in(folder):
@@ -50,7 +50,7 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 
 
 def _read(folder: Path, images: Path, labels: Path | None, findings: Findings, task: TaskType | None) -> Contents:
-    annotations, mask_folder = subfolder(folder, "Annotations"), subfolder(folder, "Masks") or folder
+    annotations, mask_folder = find_subfolder(folder, "Annotations"), find_subfolder(folder, "Masks") or folder
 
     def describe(sample: Sample, findings: Findings) -> None:
         if sample.origin.suffix.lower() == ".json":
@@ -58,13 +58,13 @@ def _read(folder: Path, images: Path, labels: Path | None, findings: Findings, t
         else:
             _describe_xml(sample, mask_folder / sample.origin.parent.relative_to(annotations or folder), findings)
 
-    pairs = files.paired(
+    pairs = files.pair_with_annotations(
         images, list(files_under(labels, _SUFFIXES)), labels, findings, partial(mentions, pattern=_MARK)
     )
-    return Contents(_labelled(pairs, describe, findings))
+    return Contents(_read_labelled_samples(pairs, describe, findings))
 
 
-def _labelled(
+def _read_labelled_samples(
     pairs: Iterable[tuple[Path, Path | None]], describe: Callable[[Sample, Findings], None], findings: Findings
 ) -> Iterator[Sample]:
     """LabelMe saves a file for each image that was looked at, so one without a file is not yet labelled."""
@@ -72,7 +72,7 @@ def _labelled(
         if file is None:
             findings.warn(image, "image not yet labelled", "It has no annotation file; left out.")
             continue
-        for sample in files.described_samples([(image, file)], describe, findings):
+        for sample in files.read_samples([(image, file)], describe, findings):
             if IGNORE_LABEL in sample.tags:
                 findings.use(file)
                 findings.warn(image, "image flagged to ignore", f"It has the flag {IGNORE_LABEL}; left out.")
@@ -92,7 +92,7 @@ def _describe_json(sample: Sample, findings: Findings) -> None:
                 grouped.append((entry.get("group_id"), shape._replace(crowd=is_set(entry.get("difficult")))))
             else:
                 findings.skip(sample.origin, entry["shape_type"])
-    sample.shapes = joined(grouped)
+    sample.shapes = join_parts(grouped)
 
 
 def _json_shape(entry: dict[str, Any], size: tuple[int, int] | None) -> Shape | None:
@@ -124,7 +124,7 @@ def _describe_xml(sample: Sample, mask_folder: Path, findings: Findings) -> None
             findings.skip(sample.origin, *other_fields(element, _XML_FIELDS))
             if element.find("segm") is not None:
                 findings.use(mask := mask_folder / Path(text_of(element, "segm/mask")).name)
-                sample.shapes.append(Shape(name, mask=masks.encode(stored_values(mask))))
+                sample.shapes.append(Shape(name, mask=masks.encode(read_mask_values(mask))))
             else:
                 points = [[float(text_of(point, axis)) for axis in "xy"] for point in element.findall("polygon/pt")]
                 rotation = re.search(r"\brotation=([-\d.]+)", element.findtext("attributes", ""))  # from CVAT

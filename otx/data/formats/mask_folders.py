@@ -11,17 +11,17 @@ from otx.data.checks.problems import Findings
 from otx.data.documents import label_name, mentions, read_json, read_lines, read_table
 from otx.data.files import (
     IMAGE_FOLDERS,
-    beside,
-    child,
     files_in,
     files_under,
+    find_beside,
+    find_child,
+    find_subfolder,
     has_images,
     outside_test,
-    subfolder,
     subset_of,
     subset_pairs,
 )
-from otx.data.index_maps import BACKGROUND_NAME, class_names, packed, role_of, stored_values
+from otx.data.index_maps import BACKGROUND_NAME, class_names, pack_colours, read_mask_values, role_of
 from otx.data.records import UNNAMED_CLASS, Contents, Format, Kind, Legend, Part, Sample, Shape
 from otx.runtime.geometry.masks import encode
 
@@ -37,8 +37,8 @@ _LEGEND_FILES = (
 
 
 def _find_by_name(folder: Path, kind: Kind | None) -> list[Part]:
-    images = subfolder(folder, *IMAGE_FOLDERS)
-    candidates = (subfolder(folder, name) for name in ("masks", "mask", "ann_dir", "annotations", "labels"))
+    images = find_subfolder(folder, *IMAGE_FOLDERS)
+    candidates = (find_subfolder(folder, name) for name in ("masks", "mask", "ann_dir", "annotations", "labels"))
     masks = images and next((found for found in candidates if found and has_images(found)), None)
     if not images or not masks:
         return []
@@ -50,7 +50,7 @@ def _find_by_name(folder: Path, kind: Kind | None) -> list[Part]:
 
 def _read(folder: Path, images: Path, masks: Path | None, findings: Findings, task: TaskType | None) -> Contents:
     legend = find_legend(folder, findings)
-    samples = paired_samples(list(files_under(images)), list(files_under(masks)), folder, legend, findings)
+    samples = read_paired_samples(list(files_under(images)), list(files_under(masks)), folder, legend, findings)
     return Contents(samples, legend_labels(legend))
 
 
@@ -77,11 +77,11 @@ def _read_subset(folder: Path, subset: str | None, findings: Findings, task: Tas
     masks -= {mask for image, found in others.items() if subset_of(image, folder) != subset for mask in found}
     if subset in ("val", "test"):  # the training subset reports the masks that fit no image
         masks &= {mask for found in others.values() for mask in found}
-    return Contents(paired_samples(own, sorted(masks), folder, legend, findings), legend_labels(legend))
+    return Contents(read_paired_samples(own, sorted(masks), folder, legend, findings), legend_labels(legend))
 
 
 def _find_roboflows(folder: Path, kind: Kind | None) -> list[Part]:
-    file = child(folder, "_classes.csv")
+    file = find_child(folder, "_classes.csv")
     is_legend = file is not None and mentions(file, "pixel value")
     return [Part(file, None, partial(_read_roboflows, file), TaskType.SEGMENTATION)] if file and is_legend else []
 
@@ -90,10 +90,10 @@ def _read_roboflows(file: Path, findings: Findings, task: TaskType | None) -> Co
     legend = Legend({int(row[0]): label_name(row[1]) for _, row in read_table(file, "pixel value")[1]})
     masks = [image for image in files_in(file.parent) if image.stem.lower().endswith("_mask")]
     images = sorted(set(files_in(file.parent)) - set(masks))
-    return Contents(paired_samples(images, masks, file.parent, legend, findings), legend_labels(legend))
+    return Contents(read_paired_samples(images, masks, file.parent, legend, findings), legend_labels(legend))
 
 
-def paired_samples(
+def read_paired_samples(
     images: Sequence[Path], masks: Sequence[Path], root: Path, legend: Legend | None, findings: Findings
 ) -> Iterator[Sample]:
     """Each image with its mask. Where images have several masks in one folder, each of them is an object."""
@@ -117,7 +117,7 @@ def _with_objects(image: Path, masks: Sequence[Path], findings: Findings) -> Sam
         (mask.parent, re.sub(r"[\W\d_]", "", mask.stem) if mask.stem.startswith(image.stem) else "") for mask in masks
     }
     with findings.parsing(masks[0]):
-        values = [stored_values(mask) for mask in masks]
+        values = [read_mask_values(mask) for mask in masks]
         if len(kinds) > 1 or any(each[each > 0].min(initial=each.max()) != each.max() for each in values):
             listed = " and ".join(map(findings.name, masks[:2]))
             findings.error(image, "several masks", f"It has masks such as {listed}. Keep one, or merge them.")
@@ -145,7 +145,7 @@ def legend_labels(legend: Legend | None) -> list[str]:
 
 
 def find_legend(folder: Path, findings: Findings) -> Legend | None:
-    if file := beside(folder, *_LEGEND_FILES):
+    if file := find_beside(folder, *_LEGEND_FILES):
         findings.use(file)
         with findings.parsing(file):
             return {".json": _json_legend, ".csv": _table_legend}.get(file.suffix.lower(), _text_legend)(file)
@@ -158,17 +158,17 @@ def _json_legend(file: Path) -> Legend:
     if not all(str(key).strip().isdigit() for key in listed):
         listed = {index: name for name, index in listed.items()}
     names = dict(sorted((int(index), label_name(name)) for index, name in listed.items()))
-    colours = [int(packed([int(part) for part in colour])) for colour in meta.get("segmentation_colors") or ()]
+    colours = [int(pack_colours([int(part) for part in colour])) for colour in meta.get("segmentation_colors") or ()]
     if len(colours) != len(names):  # the colours must then be listed by mask value
-        return _legend(names, {colour: names[index] for index, colour in enumerate(colours) if index in names})
-    return _legend(names, dict(zip(colours, names.values(), strict=True)))
+        return _read_legend(names, {colour: names[index] for index, colour in enumerate(colours) if index in names})
+    return _read_legend(names, dict(zip(colours, names.values(), strict=True)))
 
 
 def _table_legend(file: Path) -> Legend:
     """The columns name, r, g and b, as Kaggle's copies of CamVid and DeepGlobe have them."""
     rows = [row for _, row in read_table(file, "name")[1]]
-    colours = {int(packed([int(part) for part in row[-3:]])): label_name(row[-4]) for row in rows}
-    return _legend(dict(enumerate(colours.values())), colours)
+    colours = {int(pack_colours([int(part) for part in row[-3:]])): label_name(row[-4]) for row in rows}
+    return _read_legend(dict(enumerate(colours.values())), colours)
 
 
 def _text_legend(file: Path) -> Legend:
@@ -180,11 +180,11 @@ def _text_legend(file: Path) -> Legend:
         match = re.match(rf"{rgb}\s+(?P<name>.+)", line) or re.match(rf"(?P<name>[^:]+):\s*{rgb}?", line)
         name = names[len(names)] = label_name(match["name"] if match else line)
         if match and match["rgb"]:
-            colours[int(packed([int(part) for part in re.findall(r"\d+", match["rgb"])]))] = name
-    return _legend(names, colours)
+            colours[int(pack_colours([int(part) for part in re.findall(r"\d+", match["rgb"])]))] = name
+    return _read_legend(names, colours)
 
 
-def _legend(names: dict[int, str], colours: dict[int, str]) -> Legend:
+def _read_legend(names: dict[int, str], colours: dict[int, str]) -> Legend:
     if len(class_names(names.values())) == 1 and BACKGROUND_NAME not in map(role_of, names.values()):
         # A lone class cannot be learned against ignored pixels, so void is its background.
         names, colours = (

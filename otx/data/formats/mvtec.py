@@ -7,18 +7,26 @@ from itertools import groupby
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
-from otx.data.checks.mask_pairs import Pairing, are_photos, is_named_as_mask, masks_among, pair_masks, sampled, texture
+from otx.data.checks.mask_pairs import (
+    Pairing,
+    are_photos,
+    is_named_as_mask,
+    masks_among,
+    measure_texture,
+    pair_masks,
+    sample_files,
+)
 from otx.data.checks.problems import Findings
 from otx.data.checks.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 from otx.data.files import (
     files_in,
     files_under,
+    find_subfolder,
     folders_in,
     has_images,
     inner_subset_of,
     inner_subsets,
     outside_test,
-    subfolder,
     subset_named,
 )
 from otx.data.formats.class_folders import is_unlabelled
@@ -66,13 +74,13 @@ def _homes(folder: Path, depth: int) -> list[Path]:
 
 def _mirrors_defects(folder: Path, dataset: Path) -> bool:
     """Whether ground_truth has a folder for some of the folders of images."""
-    masks = subfolder(dataset, "ground_truth")
-    return any(subfolder(masks, sub.name) for sub in folders_in(folder))
+    masks = find_subfolder(dataset, "ground_truth")
+    return any(find_subfolder(masks, sub.name) for sub in folders_in(folder))
 
 
 def _has_defect_masks(dataset: Path) -> bool:
     """Whether there are masks, and none of them marks anything in a good image."""
-    truth = subfolder(dataset, "ground_truth")
+    truth = find_subfolder(dataset, "ground_truth")
     if truth and not has_images(truth):
         return True
     if truth and any(
@@ -85,7 +93,7 @@ def _has_defect_masks(dataset: Path) -> bool:
     of_defects = pair_masks(defective, sorted(masks), dataset, good)
     of_good = [own[0] for own in pair_masks(good, of_defects.orphans, dataset, defective).masks.values()]
     is_paired = bool(of_defects.masks or of_defects.ambiguous)
-    return is_paired and all(each.is_blank for each in map(texture, sampled(of_good)) if each)
+    return is_paired and all(each.is_blank for each in map(measure_texture, sample_files(of_good)) if each)
 
 
 def _by_verdict(images: Sequence[Path], dataset: Path) -> tuple[list[Path], list[Path]]:
@@ -103,9 +111,9 @@ def _read(
     else:
         masks = _masks(folder, dataset)
     findings.use(*masks)
-    pairing, images = _pairing(masks, folder, dataset), [file for file in files if file not in masks]
+    pairing, images = _pair_defect_masks(masks, folder, dataset), [file for file in files if file not in masks]
     images = [image for image in images if not subset or inner_subset_of(image, folder) == subset]
-    samples = list(_judged_samples(images, pairing, folder, home, dataset, findings))
+    samples = list(_judge_samples(images, pairing, folder, home, dataset, findings))
     defects = [sample.image for sample in samples if sample.tags == [ANOMALOUS]]
     needs_masks = bool(task and task.is_local)
     if defects and needs_masks and not masks:
@@ -115,12 +123,12 @@ def _read(
             record = findings.error if needs_masks else findings.warn
             record(image, "missing mask", _why_no_mask(image, pairing, masks, findings))
     for mask in pairing.orphans if folder == dataset or subset_named(folder.name) == "test" else ():
-        if (found := texture(mask)) and not found.is_blank:
+        if (found := measure_texture(mask)) and not found.is_blank:
             findings.warn(mask, "mask without an image", "It fits no image of a defect; left out.")
     return Contents(samples)
 
 
-def _judged_samples(
+def _judge_samples(
     images: Sequence[Path], pairing: Pairing, folder: Path, home: Path, dataset: Path, findings: Findings
 ) -> Iterator[Sample]:
     """The good images, and then the defects. Those that it leaves out are reported by `accounting`."""
@@ -161,7 +169,7 @@ def _masks(folder: Path, dataset: Path) -> set[Path]:
     return masks
 
 
-def _pairing(masks: set[Path], folder: Path, dataset: Path) -> Pairing:
+def _pair_defect_masks(masks: set[Path], folder: Path, dataset: Path) -> Pairing:
     """Masks beside the subsets are matched among the defects of all, since two can have an image of one name."""
     if not masks:
         return Pairing()
@@ -178,7 +186,7 @@ def _loose_samples(images: Sequence[Path], pairing: Pairing, folder: Path, findi
     is_held_out = subset_named(folder.name) in ("val", "test") and folder != findings.root
     for image in images:
         if image in pairing.masks:
-            is_blank = all(each and each.is_blank for each in map(texture, pairing.masks[image]))
+            is_blank = all(each and each.is_blank for each in map(measure_texture, pairing.masks[image]))
             yield Sample(image, image, tags=[NORMAL]) if is_blank else _defect(image, pairing)
         elif is_held_out:
             findings.warn(image, "image without a label", "It is in neither a good nor a defect folder; left out.")

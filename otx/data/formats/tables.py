@@ -16,12 +16,12 @@ from otx.data.files import (
     IMAGE_FOLDERS,
     OTHER_SUBSETS,
     ImageFinder,
-    child,
     files_in,
     files_under,
-    folded,
+    find_child,
+    find_subfolder,
+    fold_name,
     has_images,
-    subfolder,
     subset_in,
     subset_named,
     subset_of,
@@ -59,11 +59,11 @@ class _Table:
         )
 
     def _is_stem(self, cell: str) -> bool:
-        return folded(re.split(r"[\\/]", cell)[-1]) in self._stems
+        return fold_name(re.split(r"[\\/]", cell)[-1]) in self._stems
 
     @cached_property
     def _stems(self) -> set[str]:
-        return {folded(image.stem) for image in files_under(self.folder)}
+        return {fold_name(image.stem) for image in files_under(self.folder)}
 
     @cached_property
     def images(self) -> list[Path | None]:
@@ -102,14 +102,14 @@ class _Table:
 
 
 def _list_tables(folder: Path) -> list[Path]:
-    homes = folder, subfolder(folder, "annotations", "labels", "metadata", "meta", "data")
+    homes = folder, find_subfolder(folder, "annotations", "labels", "metadata", "meta", "data")
     files = [file for home in homes for file in files_in(home, {".csv", ".tsv"}) if not _RESULTS.search(file.name)]
     files += [file for file in files_in(folder, {".txt"}) if subset_in(file.stem) and _is_list(file)]
     return [file for file in files if file.name.lower() not in _ROBOFLOW] + find_exports(folder)
 
 
 def _list_roboflows(folder: Path) -> list[Path]:
-    return list(filter(None, [child(folder, *_ROBOFLOW)]))
+    return list(filter(None, [find_child(folder, *_ROBOFLOW)]))
 
 
 def _find(has_boxes: bool, list_files: Callable[[Path], list[Path]], folder: Path, kind: Kind | None) -> list[Part]:

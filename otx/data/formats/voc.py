@@ -11,7 +11,7 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data import files
-from otx.data.checks.objects import box_outline, box_shape, turned
+from otx.data.checks.objects import box_outline, box_shape, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import (
     first_mentions,
@@ -24,9 +24,9 @@ from otx.data.documents import (
     stated_size,
     text_of,
 )
-from otx.data.files import IMAGE_FOLDERS, files_in, files_under, folded, subfolder, subset_named
+from otx.data.files import IMAGE_FOLDERS, files_in, files_under, find_subfolder, fold_name, subset_named
 from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
-from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskReading, scan_mask, stored_values
+from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskReading, read_mask_values, scan_mask
 from otx.data.records import SHAPE_KINDS, TASK_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
 from otx.runtime.geometry import masks
 from otx.runtime.inputs import IMAGE_SUFFIXES
@@ -49,16 +49,16 @@ class _Layout:
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    images = subfolder(folder, *IMAGE_FOLDERS)
-    annotations = subfolder(folder, "Annotations", "xmls", "labels") if images else folder
+    images = find_subfolder(folder, *IMAGE_FOLDERS)
+    annotations = find_subfolder(folder, "Annotations", "xmls", "labels") if images else folder
     described = first_mentions(files_under(annotations, {".xml"}) if images else files_in(folder, {".xml"}), _MARK)
-    segmented = bool(images) and any(files_under(subfolder(folder, "SegmentationClass")))
+    segmented = bool(images) and any(files_under(find_subfolder(folder, "SegmentationClass")))
     if not (described or segmented) or not (images or files_in(folder)):
         return []
     task = TaskType.DETECTION if described else TaskType.SEGMENTATION
     masked = segmented and (kind not in (None, Kind.BOXES) or not described)
-    sets = subfolder(folder, "ImageSets")
-    preferred = subfolder(sets, *(("Segmentation", "Main") if masked else ("Main", "Segmentation"))) or sets
+    sets = find_subfolder(folder, "ImageSets")
+    preferred = find_subfolder(sets, *(("Segmentation", "Main") if masked else ("Main", "Segmentation"))) or sets
     lists = {file: subset_named(file.stem) for file in files_in(preferred, {".txt"}) if subset_named(file.stem)}
     if list(lists.values()).count("train") > 1:
         lists = {file: subset for file, subset in lists.items() if file.stem.lower() != "trainval"}
@@ -72,12 +72,15 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 
 def _read(layout: _Layout, findings: Findings, task: TaskType | None) -> Contents:
     kind = TASK_KINDS[task] if task else None
-    classes, objects = subfolder(layout.root, "SegmentationClass"), subfolder(layout.root, "SegmentationObject")
+    classes, objects = (
+        find_subfolder(layout.root, "SegmentationClass"),
+        find_subfolder(layout.root, "SegmentationObject"),
+    )
     legend = find_legend(layout.root, findings)
     described = any(files_under(layout.annotations, {".xml"}))
     if classes is None or (described and (kind in (None, Kind.BOXES) or (kind is not Kind.PIXELS and not objects))):
         pairs = _pairs(layout, layout.annotations, {".xml"}, findings)
-        return Contents(files.described_samples(pairs, _describe, findings), legend_labels(legend))
+        return Contents(files.read_samples(pairs, _describe, findings), legend_labels(legend))
     if legend is None:
         findings.warn(classes, "no label names", "There is no labelmap.txt, so the 20 classes of VOC are assumed.")
         legend = _standard_legend()
@@ -94,13 +97,15 @@ def _pairs(
 ) -> Iterator[tuple[Path, Path | None]]:
     annotations = list(files_under(top, suffixes))
     if layout.listing is None:
-        yield from files.paired(layout.images, annotations, top, findings, partial(_is_annotation, suffixes))
+        yield from files.pair_with_annotations(
+            layout.images, annotations, top, findings, partial(_is_annotation, suffixes)
+        )
         return
     by_stem = {
-        folded(image.relative_to(layout.images).with_suffix("").as_posix()): (image, file)
-        for image, file in files.paired(layout.images, annotations, top, findings, lambda file: False)
+        fold_name(image.relative_to(layout.images).with_suffix("").as_posix()): (image, file)
+        for image, file in files.pair_with_annotations(layout.images, annotations, top, findings, lambda file: False)
     }
-    for stem, line in _listed(layout.listing).items():
+    for stem, line in _read_image_list(layout.listing).items():
         if pair := by_stem.get(stem) or by_stem.get(stem.rpartition("/")[2]):
             yield pair
         else:
@@ -113,8 +118,8 @@ def _is_annotation(suffixes: frozenset[str] | set[str], file: Path) -> bool:
     return ".xml" not in suffixes or mentions(file, _MARK)
 
 
-def _listed(listing: Path) -> dict[str, str]:
-    paths = {line: Path(folded(line.strip('"')).replace("\\", "/")) for _, line in read_lines(listing)}
+def _read_image_list(listing: Path) -> dict[str, str]:
+    paths = {line: Path(fold_name(line.strip('"')).replace("\\", "/")) for _, line in read_lines(listing)}
     return {(p.with_suffix("") if p.suffix in IMAGE_SUFFIXES else p).as_posix(): line for line, p in paths.items()}
 
 
@@ -129,11 +134,11 @@ def _describe(sample: Sample, findings: Findings) -> None:
         findings.skip(sample.origin, *other_fields(element, _FIELDS), *other_fields(attributes, {"rotation"}))
         with findings.parsing(sample.origin, f"Object {position}"):
             sample.shapes.append(
-                _shape(element, attributes.get("rotation"))._replace(crowd=is_set(element.findtext("difficult")))
+                _read_shape(element, attributes.get("rotation"))._replace(crowd=is_set(element.findtext("difficult")))
             )
 
 
-def _shape(element: Element, rotation: str | None) -> Shape:
+def _read_shape(element: Element, rotation: str | None) -> Shape:
     def numbers(parent: str, *names: str) -> list[float]:
         if (inner := element.find(parent)) is None:  # two plain names are found far sooner than one path
             raise KeyError(parent)
@@ -143,7 +148,7 @@ def _shape(element: Element, rotation: str | None) -> Shape:
     if element.find("robndbox") is not None:
         x, y, width, height, angle = numbers("robndbox", "cx", "cy", "w", "h", "angle")
         outline = box_outline((x - width / 2, y - height / 2, x + width / 2, y + height / 2))
-        return Shape(name, polygons=[turned(outline, degrees(angle))], rotated=True)
+        return Shape(name, polygons=[rotate_outline(outline, degrees(angle))], rotated=True)
     corners = len(points) // 2 if (points := element.find("polygon")) is not None and points.findtext("x1") else 0
     polygon = [numbers("polygon", f"x{corner}", f"y{corner}") for corner in range(1, corners + 1)]
     box = numbers("bndbox", "xmin", "ymin", "xmax", "ymax")
@@ -160,7 +165,7 @@ def _with_instances(samples: Iterator[Sample], classes: Path, objects: Path, fin
             if None in names.values():
                 yield sample  # the shared check lists the undeclared values
                 continue
-            class_values, instances = stored_values(sample.origin), stored_values(file)
+            class_values, instances = read_mask_values(sample.origin), read_mask_values(file)
             labelled = np.isin(class_values, [v for v in names if names[v] not in (BACKGROUND_NAME, IGNORED_NAME)])
             shapes = []
             for instance in np.unique(instances[labelled & (instances != 0)]):

@@ -13,16 +13,16 @@ from otx.api.entities.task_type import TaskType
 from otx.data import files
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
 from otx.data.documents import (
+    find_matching_files,
     first_mentions,
     label_name,
-    matching,
     mentions,
     read_json,
     read_lines,
     read_text,
     row_fields,
 )
-from otx.data.files import IMAGE_FOLDERS, ImageFinder, child, files_in, files_under, subfolder, subset_named
+from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, files_under, find_child, find_subfolder, subset_named
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 
 _ROW = r"(?m)^[\s\"]*\d+(?:\.0*)?(?:[ \t\xa0,;|\"]+[-+\d.e]+){4}"
@@ -45,12 +45,12 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    if subset_named(folder.name) and _declared_subsets(folder.parent):
+    if subset_named(folder.name) and _read_declared_subsets(folder.parent):
         return []  # the parent folder's files assign the images to subsets
-    if declared := _declared_subsets(folder):
+    if declared := _read_declared_subsets(folder):
         return [Part(source, subset, partial(_read, folder, source, None)) for subset, source in declared]
-    images = subfolder(folder, *IMAGE_FOLDERS)
-    labels = images and (subfolder(folder, "labels", "Annotations") or images)
+    images = find_subfolder(folder, *IMAGE_FOLDERS)
+    labels = images and (find_subfolder(folder, "labels", "Annotations") or images)
     if not first_mentions(files_under(labels, {".txt"}) if labels else files_in(folder, {".txt"}), _ROW):
         return []
     if not images and not files_in(folder):
@@ -64,7 +64,7 @@ def _settings_file(folder: Path) -> Path | None:
     return next((file for file in candidates if mentions(file, r"\bnames['\"]?\s*:")), None)
 
 
-def _settings(file: Path) -> Any:
+def _read_settings(file: Path) -> Any:
     try:
         return yaml.load(read_text(file), _TextLoader)
     except yaml.YAMLError as error:
@@ -72,17 +72,22 @@ def _settings(file: Path) -> Any:
         raise Malformed("it is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")) from error
 
 
-def _declared_subsets(folder: Path) -> list[tuple[str | None, Path]]:
+def _read_declared_subsets(folder: Path) -> list[tuple[str | None, Path]]:
     """The lists or folders of images for each subset, unless the folder names already say the same."""
     file = _settings_file(folder)
-    if not (file or child(folder, *_NAME_FILES, "obj.data") or any(files_under(subfolder(folder, "labels"), {".txt"}))):
+    if not (
+        file
+        or find_child(folder, *_NAME_FILES, "obj.data")
+        or any(files_under(find_subfolder(folder, "labels"), {".txt"}))
+    ):
         return []
     named = [listing for listing in files_in(folder, {".txt"}) if subset_named(listing.stem)]
     lists = [
-        (subset_named(listing.stem), listing) for listing in matching(named, r"(?m)\.(jpe?g|png|bmp|tiff?|webp)\s*$")
+        (subset_named(listing.stem), listing)
+        for listing in find_matching_files(named, r"(?m)\.(jpe?g|png|bmp|tiff?|webp)\s*$")
     ]
     try:
-        settings = _settings(file) if file else {}
+        settings = _read_settings(file) if file else {}
         entries = [
             (subset_named(key), _inside(folder, entry))
             for key, value in settings.items()
@@ -109,40 +114,40 @@ def _inside(folder: Path, entry: str) -> Path | None:
 
 
 def _read(folder: Path, source: Path, labels: Path | None, findings: Findings, task: TaskType | None) -> Contents:
-    names = _names(folder, labels, findings)
+    names = _read_names(folder, labels, findings)
     if source.is_dir():
         labels = labels or _label_folder(folder, source)
         texts = [file for file in files_under(labels, {".txt"}) if file.name.lower() not in _NAME_FILES]
-        pairs = files.paired(source, texts, labels, findings, partial(mentions, pattern=_ROW))
+        pairs = files.pair_with_annotations(source, texts, labels, findings, partial(mentions, pattern=_ROW))
     else:
-        pairs = _listed_pairs(folder, source, findings)
+        pairs = _read_listed_pairs(folder, source, findings)
     describe = partial(_describe, names)
-    return Contents(files.described_samples(pairs, describe, findings), list(names.by_number.values()))
+    return Contents(files.read_samples(pairs, describe, findings), list(names.by_number.values()))
 
 
 def _label_folder(root: Path, images: Path) -> Path:
     for top in islice((images, *images.parents), len(images.parts) - len(root.parts)):
-        if top.name.lower() in map(str.lower, IMAGE_FOLDERS) and (labels := subfolder(top.parent, "labels")):
+        if top.name.lower() in map(str.lower, IMAGE_FOLDERS) and (labels := find_subfolder(top.parent, "labels")):
             return labels / images.relative_to(top)
     return images
 
 
-def _listed_pairs(folder: Path, listing: Path, findings: Findings) -> Iterator[tuple[Path, Path | None]]:
+def _read_listed_pairs(folder: Path, listing: Path, findings: Findings) -> Iterator[tuple[Path, Path | None]]:
     finder = ImageFinder(folder, None, findings)
     texts: dict[Path, dict[str, Path]] = {}
     for line in dict.fromkeys(line for _, line in read_lines(listing)):
         if image := finder.find(line, listing):
             if image.parent not in texts:
                 homes = image.parent, _label_folder(folder, image.parent)
-                texts[image.parent] = {files.folded(f.stem): f for home in homes for f in files_in(home, {".txt"})}
-            yield image, texts[image.parent].get(files.folded(image.stem))
+                texts[image.parent] = {files.fold_name(f.stem): f for home in homes for f in files_in(home, {".txt"})}
+            yield image, texts[image.parent].get(files.fold_name(image.stem))
 
 
-def _names(folder: Path, labels: Path | None, findings: Findings) -> _Names:
+def _read_names(folder: Path, labels: Path | None, findings: Findings) -> _Names:
     for home in (folder, labels, folder.parent if subset_named(folder.name) else None):
         if file := home and _settings_file(home):
             with findings.parsing(file):
-                settings = _settings(file)
+                settings = _read_settings(file)
                 listed = settings["names"]
                 pairs = list(listed.items() if isinstance(listed, dict) else enumerate(listed))
                 if isinstance(listed, str) or not all(isinstance(name, str) for _, name in pairs):
@@ -151,11 +156,11 @@ def _names(folder: Path, labels: Path | None, findings: Findings) -> _Names:
                 if int(settings.get("nc") or len(pairs)) != len(pairs):
                     raise Malformed(f"its nc is {settings['nc']}, but it has {len(pairs)} names")
                 return _Names(by_number, file.name, "kpt_shape" in settings)
-        elif file := child(home, *_NAME_FILES) or next(iter(files_in(home, {".names"})), None):
+        elif file := find_child(home, *_NAME_FILES) or next(iter(files_in(home, {".names"})), None):
             with findings.parsing(file):
                 if lines := read_text(file).strip().splitlines():
                     return _Names(dict(enumerate(label_name(line) for line in lines if line.strip())), file.name)
-    if (file := child(folder, "notes.json")) and mentions(file, '"categories"'):  # from Label Studio
+    if (file := find_child(folder, "notes.json")) and mentions(file, '"categories"'):  # from Label Studio
         with findings.parsing(file):
             return _Names(
                 {int(each["id"]): label_name(each["name"]) for each in read_json(file)["categories"]}, file.name

@@ -8,7 +8,7 @@ from pathlib import PurePath
 import cv2
 import numpy as np
 
-from otx.data.cache import reduced
+from otx.data.cache import reduce_for_zoom
 from otx.runtime.items import Array, Item
 from otx.runtime.machine import usable_cpus
 from otx.runtime.media.clips import Clip
@@ -43,14 +43,16 @@ def frame_sequences(items: Sequence[Item], strata: Sequence[int]) -> Iterator[tu
     `IMG_0012.jpg`, are one for as long as each looks like the one before.
     """
     unnamed = []
-    for (folder, prefix, _), positions in _numbered_series(items).items():
+    for (folder, prefix, _), positions in _find_numbered_series(items).items():
         if _BEFORE_A_FRAME_NUMBER.search(prefix):
             yield f"{folder.name}/{prefix}", positions
         elif len(positions) > 1:
             unnamed.append(positions)
 
     compared = [position for positions in unnamed for position in positions]
-    thumbnails = dict(zip(compared, map_ahead(_thumbnail, (items[at] for at in compared), usable_cpus()), strict=True))
+    thumbnails = dict(
+        zip(compared, map_ahead(_make_thumbnail, (items[at] for at in compared), usable_cpus()), strict=True)
+    )
     usual = _usual_distances(thumbnails, strata)
     for positions in unnamed:
         runs = [positions[:1]]
@@ -62,7 +64,7 @@ def frame_sequences(items: Sequence[Item], strata: Sequence[int]) -> Iterator[tu
         yield from ((items[run[0]].digest.hex(), run) for run in runs if len(run) > 1)
 
 
-def _numbered_series(items: Sequence[Item]) -> dict[tuple[PurePath, str, str], list[int]]:
+def _find_numbered_series(items: Sequence[Item]) -> dict[tuple[PurePath, str, str], list[int]]:
     """The images of one folder whose names differ only in their last number, in its order."""
     series = defaultdict(list)
     for position, item in enumerate(items):
@@ -73,8 +75,8 @@ def _numbered_series(items: Sequence[Item]) -> dict[tuple[PurePath, str, str], l
     return {name: [position for _, position in sorted(members)] for name, members in series.items()}
 
 
-def _thumbnail(item: Item) -> Array:
-    pixels = reduced(item.source, 4 * max(_THUMBNAIL) / min(item.height, item.width)).read()
+def _make_thumbnail(item: Item) -> Array:
+    pixels = reduce_for_zoom(item.source, 4 * max(_THUMBNAIL) / min(item.height, item.width)).read()
     return np.nan_to_num(cv2.resize(pixels, _THUMBNAIL, interpolation=cv2.INTER_AREA))
 
 

@@ -41,25 +41,25 @@ def image_groups(items: Sequence[Item], seed: int, group_by: str | None = None) 
     labels = [set(item.truth.labels.tolist()) or {NO_LABEL} for item in items]
     strata = rarest_labels(labels)
     images_with = Counter(label for present in labels for label in present)
-    links = list(_links(items, group_by))
+    links = list(_find_links(items, group_by))
     videos = [((_VIDEO, name), frames) for name, frames in frame_sequences(items, strata)]
     time_of = {position: time for time, position in enumerate(at for _, frames in videos for at in frames)}
-    copies_from = {members[0]: members for _, members in connected(len(items), links)}
+    copies_from = {members[0]: members for _, members in find_connected(len(items), links)}
 
     groups = []
-    for name, members in connected(len(items), [*links, *videos]):
+    for name, members in find_connected(len(items), [*links, *videos]):
         own = Counter(label for position in members for label in labels[position])
         is_most = all(count > LARGEST_SHARE * images_with[label] for label, count in own.items())
         if is_most or len(members) > LARGEST_SHARE * len(items):
             in_order = sorted(members, key=lambda position: time_of.get(position, 0))
             parts = [copies_from[position] for position in in_order if position in copies_from]
-            groups += _stretches(parts) if len(parts) > 1 else [Group(members, _draw(seed, name))]
+            groups += _cut_into_stretches(parts) if len(parts) > 1 else [Group(members, _draw(seed, name))]
         else:
             groups.append(Group(members, _draw(seed, name)))
     return groups
 
 
-def _links(items: Sequence[Item], group_by: str | None) -> Iterator[Link]:
+def _find_links(items: Sequence[Item], group_by: str | None) -> Iterator[Link]:
     sharing: dict[tuple[int, str], list[int]] = defaultdict(list)
     first_clips: dict[object, Item] = {}
     for position, item in enumerate(items):
@@ -75,7 +75,7 @@ def _links(items: Sequence[Item], group_by: str | None) -> Iterator[Link]:
     return ((name, members) for name, members in sharing.items() if name[0] != _PHOTO or len(members) <= _MOST_COPIES)
 
 
-def connected(count: int, links: Iterable[Link]) -> list[tuple[str, list[int]]]:
+def find_connected(count: int, links: Iterable[Link]) -> list[tuple[str, list[int]]]:
     """The smallest sets of positions that part no link, each with the first of its links' names."""
     leader, links = list(range(count)), sorted(links)
 
@@ -97,7 +97,7 @@ def connected(count: int, links: Iterable[Link]) -> list[tuple[str, list[int]]]:
     return [(names[root], positions) for root, positions in members.items()]
 
 
-def _stretches(parts: Sequence[list[int]]) -> list[Group]:
+def _cut_into_stretches(parts: Sequence[list[int]]) -> list[Group]:
     count = min(_STRETCHES, len(parts))
     stretches = [Group([], 1 - (number + 0.5) / count) for number in range(count)]
     for place, part in enumerate(parts):

@@ -20,11 +20,13 @@ class ScoredImages:
 def images_to_score(items: Sequence[Item], seen: SeenImages | None, include_training_images: bool) -> ScoredImages:
     """Without those that the model learned, and also without its validation images if its test part is here."""
     if seen is None:
-        return _told(items, "The model does not list its training images, so any that are among these count too.")
+        return _warn_and_keep(
+            items, "The model does not list its training images, so any that are among these count too."
+        )
     seen = seen.with_copies(items)
     learned = sum(image_id(item) in seen.learned for item in items)
     if include_training_images:
-        return _told(
+        return _warn_and_keep(
             items, f"The model learned {learned} of these images, so the scores are too good." if learned else ""
         )
     kept = [item for item in items if image_id(item) not in seen.learned]
@@ -45,10 +47,10 @@ def images_to_score(items: Sequence[Item], seen: SeenImages | None, include_trai
             f"{share} scored images are validation images, which chose the model, so the scores may be a little high. "
             "For a test part, train with --test-fraction."
         )
-    return _told(kept, " ".join(sentences))
+    return _warn_and_keep(kept, " ".join(sentences))
 
 
-def _told(items: Sequence[Item], note: str) -> ScoredImages:
+def _warn_and_keep(items: Sequence[Item], note: str) -> ScoredImages:
     if note:
         logger.warning("%s", note)
     return ScoredImages(list(items), note)

@@ -31,7 +31,7 @@ def seen_in_training_data(model: Model, data: LabelledData) -> SeenImages:
         return SeenImages().extended(
             *model.pipeline.evaluator().split(data.subsets["train"], data.subsets["val"], metadata.seed)
         )
-    divisions = list(_divisions(model, data))
+    divisions = list(_repeat_splits(model, data))
     if not divisions:
         return SeenImages()
     if len(divisions) > 1:
@@ -50,11 +50,11 @@ def seen_in_test_data(model: Model, data: LabelledData, subset: str) -> SeenImag
         return metadata.seen_images.with_copies(data.subsets[subset])
     if all(score == 1 for score in metadata.validation.values()):  # any easy images would give these
         return None
-    divisions = _divisions(model, replace(data, subsets={"train": data.subsets[subset]}))
+    divisions = _repeat_splits(model, replace(data, subsets={"train": data.subsets[subset]}))
     return next((SeenImages().extended(*each) for each in divisions if _has_stored_scores(model, each[1])), None)
 
 
-def _divisions(model: Model, data: LabelledData) -> Iterator[Division]:
+def _repeat_splits(model: Model, data: LabelledData) -> Iterator[Division]:
     """The old split of all images, and of those whose files are older than the model."""
     spec = model.spec
     items = relabelled(data.subsets["train"], label_names(data.schema), spec.pipeline.labels)

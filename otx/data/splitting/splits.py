@@ -49,7 +49,7 @@ def split_data(data: LabelledData, options: SplitOptions) -> LabelledData:
         logger.warning("The training images are all in the validation data too, so the images are split.")
         train, val = [*train, *_without(val, image_ids(train))], []
         problems = [problem for problem in problems if problem.kind != REPEATED_IMAGE]
-    train, val = apart(train, val, options.seen)
+    train, val = remove_overlap(train, val, options.seen)
 
     needs_validation = options.validates and all(_has_any(item, defects) for item in val)
     subsets = {"train": train, "val": [], "test": []}
@@ -81,7 +81,7 @@ def split_items(items: Sequence[Item], defects: Collection[int], options: SplitO
     return _Split(items, defects, options).subsets()
 
 
-def apart(train: list[Item], val: list[Item], seen: SeenImages) -> tuple[list[Item], list[Item]]:
+def remove_overlap(train: list[Item], val: list[Item], seen: SeenImages) -> tuple[list[Item], list[Item]]:
     """What the starting model learned leaves validation. Then what is in both leaves training."""
     seen = seen.with_copies(val)
     if learned := [item for item in val if image_id(item) in seen.learned]:

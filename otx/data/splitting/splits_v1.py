@@ -9,7 +9,7 @@ import numpy as np
 from otx.data.labelled import LabelledData
 from otx.data.labels import defect_labels
 from otx.data.splitting.group_rules import group_names
-from otx.data.splitting.groups import connected, rarest_labels
+from otx.data.splitting.groups import find_connected, rarest_labels
 from otx.runtime.items import Item
 from otx.runtime.media.clips import Clip
 
@@ -35,7 +35,7 @@ def groups_v1(items: Sequence[Item], group_by: str | None = None) -> list[list[i
         )
     for position, name in enumerate(group_names(items, group_by) if group_by else ()):
         sharing[name].append(position)
-    return [members for _, members in connected(len(items), [((0, ""), linked) for linked in sharing.values()])]
+    return [members for _, members in find_connected(len(items), [((0, ""), linked) for linked in sharing.values()])]
 
 
 def split_groups_v1(

@@ -77,11 +77,13 @@ def write_dataset(subsets: Subsets, schema: LabelSchemaEntity, kind: Kind, name:
         through_datumaro.export(subsets, schema, kind, exporter, folder)
         return
     if kind is Kind.LABELS and name in ("imagenet", "yolo"):  # Ultralytics classifies from class folders
-        files = _class_folders(subsets, label_names(schema))
+        files = _lay_out_class_folders(subsets, label_names(schema))
     elif name in WRITERS:
         files = _for_labelling_tool(subsets, label_names(schema), kind, name)
     else:
-        files = _mvtec(subsets, schema) if name == "mvtec" else _mask_folders(subsets, label_names(schema))
+        files = (
+            _lay_out_mvtec(subsets, schema) if name == "mvtec" else _lay_out_mask_folders(subsets, label_names(schema))
+        )
     for path, content in files:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(content)
@@ -91,30 +93,30 @@ def _without_crowds(item: Item) -> Item:
     return item if item.truth.crowd is None else replace(item, truth=item.truth[~item.truth.crowd])
 
 
-def _named(subsets: Subsets, labels: Sequence[str] = ()) -> Iterator[tuple[str | None, Item, str]]:
+def _name_items(subsets: Subsets, labels: Sequence[str] = ()) -> Iterator[tuple[str | None, Item, str]]:
     """Each item with its subset, and a stem that no other in the subset has."""
     for subset, items in subsets.items():
         yield from ((subset, item, stem) for item, stem in zip(items, unique_stems(items, labels), strict=True))
 
 
-def _image(item: Item, folder: str, stem: str) -> tuple[Path, bytes]:
+def _encode_image(item: Item, folder: str, stem: str) -> tuple[Path, bytes]:
     suffix, content = image_file(item)
     return Path(folder, stem + suffix), content
 
 
 def _for_labelling_tool(subsets: Subsets, labels: Sequence[str], kind: Kind, name: str) -> Iterator[tuple[Path, bytes]]:
     records: dict[str | None, list[Record]] = {subset: [] for subset in subsets}
-    for subset, item, stem in _named(subsets, labels):
-        path, content = _image(item, image_folder(name, subset), stem)
+    for subset, item, stem in _name_items(subsets, labels):
+        path, content = _encode_image(item, image_folder(name, subset), stem)
         yield path, content
         record = {"image": path.name, "width": item.width, "height": item.height}
-        records[subset].append(record | {"annotations": _entries(item, labels, kind)})
+        records[subset].append(record | {"annotations": _build_entries(item, labels, kind)})
     for file, content in WRITERS[name](records, labels).items():
         is_stuff = name == "coco" and kind is Kind.PIXELS  # tells readers that a mask is a class, not an object
         yield Path(file.replace("/instances_", "/stuff_") if is_stuff else file), content
 
 
-def _entries(item: Item, labels: Sequence[str], kind: Kind) -> list[Record]:
+def _build_entries(item: Item, labels: Sequence[str], kind: Kind) -> list[Record]:
     if kind is Kind.PIXELS:
         return class_masks(item.index_map(), [BACKGROUND_NAME, *labels]) if item.index_map else []
     entries = prediction_record(item, Prediction(item.truth), labels)["annotations"]
@@ -124,7 +126,7 @@ def _entries(item: Item, labels: Sequence[str], kind: Kind) -> list[Record]:
     return entries
 
 
-def _class_folders(subsets: Subsets, labels: Sequence[str]) -> Iterator[tuple[Path, bytes]]:
+def _lay_out_class_folders(subsets: Subsets, labels: Sequence[str]) -> Iterator[tuple[Path, bytes]]:
     check_file_names(labels)
     by_folder: dict[str | None, list[Item]] = {}
     for subset, item in ((subset, item) for subset, items in subsets.items() for item in items):
@@ -132,16 +134,16 @@ def _class_folders(subsets: Subsets, labels: Sequence[str]) -> Iterator[tuple[Pa
             message = f"{item.name} has {len(item.truth)} labels, but class folders hold one for each image."
             raise InputError(f"{message} Choose coco, cvat or datumaro.")
         by_folder.setdefault(f"{subset or '.'}/{labels[item.truth.labels[0]]}", []).append(item)
-    return (_image(item, str(folder), stem) for folder, item, stem in _named(by_folder))
+    return (_encode_image(item, str(folder), stem) for folder, item, stem in _name_items(by_folder))
 
 
-def _mvtec(subsets: Subsets, schema: LabelSchemaEntity) -> Iterator[tuple[Path, bytes]]:
+def _lay_out_mvtec(subsets: Subsets, schema: LabelSchemaEntity) -> Iterator[tuple[Path, bytes]]:
     defects, names = set(defect_labels(schema)), label_names(schema)
     if not any(item.index_map for items in subsets.values() for item in items):
         # Without that folder, good/ and defect/ are two ordinary classes.
         yield Path("ground_truth/README.txt"), b"The defects of this anomaly set have no masks.\n"
     folders = {path_of(item).parent.name for items in subsets.values() for item in items}
-    for subset, item, stem in _named(subsets, list(filter(stated_verdict, folders))):
+    for subset, item, stem in _name_items(subsets, list(filter(stated_verdict, folders))):
         is_defective = bool(defects & set(item.truth.labels.tolist()))
         if not is_defective and all(stated_verdict(names[label]) == ANOMALOUS for label in item.truth.labels):
             raise InputError(
@@ -149,22 +151,22 @@ def _mvtec(subsets: Subsets, schema: LabelSchemaEntity) -> Iterator[tuple[Path, 
             )
         # MVTec has the masks of all subsets in one folder, so each subset's defects need a name of their own.
         defect = {"train": "defect_1", "val": "defect_2"}.get(subset or "", "defect")
-        yield _image(item, f"{subset or '.'}/{defect if is_defective else 'good'}", stem)
+        yield _encode_image(item, f"{subset or '.'}/{defect if is_defective else 'good'}", stem)
         if is_defective and item.index_map:
-            yield Path("ground_truth", defect, f"{stem}_mask.png"), _png((item.index_map() > 0) * np.uint8(255))
+            yield Path("ground_truth", defect, f"{stem}_mask.png"), _encode_png((item.index_map() > 0) * np.uint8(255))
 
 
-def _mask_folders(subsets: Subsets, labels: Sequence[str]) -> Iterator[tuple[Path, bytes]]:
+def _lay_out_mask_folders(subsets: Subsets, labels: Sequence[str]) -> Iterator[tuple[Path, bytes]]:
     depth = np.uint8 if len(labels) < 255 else np.uint16
     names = dict(enumerate([BACKGROUND_NAME, *labels])) | {np.iinfo(depth).max: "ignored"}
     for subset in subsets:
         yield Path(subset or ".", "dataset_meta.json"), json.dumps({"label_map": names}, indent=1).encode()
-    for subset, item, stem in _named(subsets):
-        yield _image(item, f"{subset or '.'}/images", stem)
+    for subset, item, stem in _name_items(subsets):
+        yield _encode_image(item, f"{subset or '.'}/images", stem)
         indices = item.index_map() if item.index_map else np.zeros((item.height, item.width))
         values = np.where(indices == IGNORED, np.iinfo(depth).max, indices.astype(np.int32)).astype(depth)
-        yield Path(subset or ".", "masks", f"{stem}.png"), _png(values)
+        yield Path(subset or ".", "masks", f"{stem}.png"), _encode_png(values)
 
 
-def _png(values: np.ndarray) -> bytes:
+def _encode_png(values: np.ndarray) -> bytes:
     return cv2.imencode(".png", values)[1].tobytes()

@@ -49,7 +49,7 @@ def _bbox(mask: Any) -> list[float]:
     return [x1, y1, x2 - x1, y2 - y1]
 
 
-def _coco(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
+def _encode_coco(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
     entries = (entry for records in subsets.values() for record in records for entry in record["annotations"])
     kind = "labels" if any("bbox" not in entry for entry in entries) else "instances"
     return {
@@ -78,7 +78,7 @@ def _coco_file(records: Sequence[Record], labels: Sequence[str]) -> bytes:
     return json.dumps(content).encode()
 
 
-def _yolo(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
+def _encode_yolo(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     for subset, record in ((subset, record) for subset, records in subsets.items() for record in records):
         name = str(PurePosixPath("labels", subset or "", record["image"]).with_suffix(".txt"))
@@ -112,7 +112,7 @@ def _yolo_shapes(entry: Record) -> Iterator[Any]:
         yield np.array([[x + width / 2, y + height / 2], [width, height]])
 
 
-def _cvat(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
+def _encode_cvat(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
     add, root = ElementTree.SubElement, ElementTree.Element("annotations")
     add(root, "version").text = "1.1"
     meta = add(add(root, "meta"), "task" if None in subsets else "project")
@@ -184,5 +184,9 @@ def _label_me_shape(entry: Record) -> Record:
     return shape | {"points": [[x, y], [x + width, y + height]]}
 
 
-WRITERS: dict[str, Callable[[Records, Sequence[str]], dict[str, bytes]]] = {"coco": _coco, "yolo": _yolo, "cvat": _cvat}
+WRITERS: dict[str, Callable[[Records, Sequence[str]], dict[str, bytes]]] = {
+    "coco": _encode_coco,
+    "yolo": _encode_yolo,
+    "cvat": _encode_cvat,
+}
 WRITERS["label_me"] = _label_me

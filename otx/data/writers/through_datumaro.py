@@ -47,11 +47,11 @@ def export(
             suffix, content = image_file(item, keeps_exif=False)
             (file := Path(scratch, stem + suffix)).write_bytes(content)
             media = dm.Image.from_file(str(file), size=(item.height, item.width))
-            annotations = list(_annotations(dm, item, kind, exporter, len(names)))
+            annotations = list(_build_annotations(dm, item, kind, exporter, len(names)))
             entries.append(dm.DatasetItem(stem, subset=subset or "default", media=media, annotations=annotations))
         options = {"label_map": "source"} if exporter.startswith(_WITH_LEGEND) else {}
         try:
-            dataset = dm.Dataset.from_iterable(entries, categories=_categories(dm, schema, kind, exporter))
+            dataset = dm.Dataset.from_iterable(entries, categories=_build_categories(dm, schema, kind, exporter))
             dataset.export(str(folder), exporter, save_media=True, **options)
         except (dm.errors.DatumaroError, ValueError, LookupError, AssertionError) as error:
             raise InputError(f"Datumaro cannot write this data as {exporter}. Choose coco or datumaro.") from error
@@ -62,7 +62,7 @@ def _has_background(kind: Kind, exporter: str) -> bool:
     return kind is Kind.PIXELS or exporter == "voc_instance_segmentation"
 
 
-def _categories(dm: Any, schema: LabelSchemaEntity, kind: Kind, exporter: str) -> dict[Any, Any]:
+def _build_categories(dm: Any, schema: LabelSchemaEntity, kind: Kind, exporter: str) -> dict[Any, Any]:
     labels = dm.LabelCategories()
     if _has_background(kind, exporter):
         for name in (BACKGROUND_NAME, *label_names(schema), IGNORED_NAME):
@@ -78,12 +78,12 @@ def _categories(dm: Any, schema: LabelSchemaEntity, kind: Kind, exporter: str) -
     return {dm.AnnotationType.label: labels}
 
 
-def _annotations(dm: Any, item: Item, kind: Kind, exporter: str, classes: int) -> Iterator[Any]:
+def _build_annotations(dm: Any, item: Item, kind: Kind, exporter: str, classes: int) -> Iterator[Any]:
     truth = item.truth
     if kind is Kind.PIXELS or (_has_background(kind, exporter) and not len(truth)):  # or it would have no mask file
         index_map = item.index_map() if item.index_map else np.zeros((item.height, item.width), np.int16)
         for index in np.unique(index_map).tolist():
-            yield _mask(dm, masks.encode(index_map == index), label=classes + 1 if index == IGNORED else index)
+            yield _build_mask(dm, masks.encode(index_map == index), label=classes + 1 if index == IGNORED else index)
         return
     for row, label in enumerate(truth.labels.tolist()):
         if truth.boxes is None:
@@ -95,19 +95,19 @@ def _annotations(dm: Any, item: Item, kind: Kind, exporter: str, classes: int) -
         x1, y1, x2, y2 = truth.boxes[row].tolist()
         if kind is Kind.ROTATED:
             corners = box_outline((x1, y1, x2, y2)) if truth.corners is None else truth.corners[row]
-            yield _rotated(dm, corners, exporter, facts)
+            yield _build_rotated_box(dm, corners, exporter, facts)
             continue
         if kind is Kind.INSTANCES and truth.masks:
-            yield _mask(dm, truth.masks[row], **facts)
+            yield _build_mask(dm, truth.masks[row], **facts)
         if kind is Kind.BOXES or exporter == "voc_instance_segmentation":
             yield dm.Bbox(x1, y1, x2 - x1, y2 - y1, **facts)
 
 
-def _mask(dm: Any, mask: Rle, **facts: Any) -> Any:
+def _build_mask(dm: Any, mask: Rle, **facts: Any) -> Any:
     return dm.RleMask({"size": mask["size"], "counts": mask["counts"].encode()}, **facts)
 
 
-def _rotated(dm: Any, corners: Any, exporter: str, facts: dict[str, Any]) -> Any:
+def _build_rotated_box(dm: Any, corners: Any, exporter: str, facts: dict[str, Any]) -> Any:
     x, y, width, height, degrees = upright_box(corners)
     if exporter == "dota":
         return dm.components.annotation.RotatedBbox(x + width / 2, y + height / 2, width, height, degrees, **facts)

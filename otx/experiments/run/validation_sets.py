@@ -5,7 +5,7 @@ from dataclasses import replace
 from otx.api.errors import InputError, choices_hint
 from otx.data.labelled import LabelledData
 from otx.data.loading import load_validation_data
-from otx.data.splitting.splits import apart
+from otx.data.splitting.splits import remove_overlap
 from otx.experiments.run.config import TrainConfig
 from otx.runtime.items import Item
 from otx.runtime.seen_images import SeenImages
@@ -46,7 +46,7 @@ def with_validation_sets(
 
 
 def _apart(name: str, train: list[Item], val: list[Item], seen: SeenImages) -> tuple[list[Item], list[Item]]:
-    train, kept = apart(train, val, seen)
+    train, kept = remove_overlap(train, val, seen)
     if val and not kept:
         raise InputError(f"The validation set {name} holds only images that the model learns. Give other images.")
     return train, kept

@@ -10,7 +10,7 @@ import numpy as np
 from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
 from otx.exporting.end_to_end.builder import Shape, Value
-from otx.exporting.end_to_end.resizing import antialiased, resized
+from otx.exporting.end_to_end.resizing import antialias, resize
 from otx.runtime.items import Arrays, Item, Prediction
 from otx.runtime.pipeline import Pipeline
 
@@ -35,11 +35,11 @@ class EndToEnd(ABC, Generic[AnyPipeline]):
 
     def before(self, image: Value) -> Value:
         """Return the network's input, from uint8 RGB of H x W x 3."""
-        return resized(self.view(image), self.pipeline.input_size)
+        return resize(self.view(image), self.pipeline.input_size)
 
     def view(self, image: Value) -> Value:
         """Return what `Pipeline.view` makes of the image."""
-        return antialiased(image, self.pipeline.input_size) if self.pipeline.antialias else image
+        return antialias(image, self.pipeline.input_size) if self.pipeline.antialias else image
 
     @abstractmethod
     def after(self, outputs: Mapping[str, Value], sides: Value) -> Outputs:
@@ -80,16 +80,16 @@ def end_to_end_of(pipeline: Pipeline) -> EndToEnd[Any]:
     """
     spec = pipeline.export_spec()
     if spec.end_to_end is None:
-        raise _refused(
+        raise _obstacle_error(
             "only classification, detection, instance and semantic segmentation and anomaly have such graphs"
         )
     steps = get_impl_class(spec.end_to_end)(pipeline)
     if obstacle := spec.end_to_end_obstacle or steps.obstacle():
-        raise _refused(obstacle)
+        raise _obstacle_error(obstacle)
     return steps
 
 
-def _refused(obstacle: str) -> InputError:
+def _obstacle_error(obstacle: str) -> InputError:
     return InputError(
         f"This model cannot be an end-to-end file: {obstacle}. "
         "Export it without --end-to-end, and run it with the Python code of `otx deploy`."

@@ -89,18 +89,20 @@ def check_end_to_end(files: Files, model: ExportedModel) -> None:
     for image, resized, raw in zip(images, inputs, outputs, strict=True):
         named = {NETWORK_PORT + name: value for name, value in raw.items()}
         for own, answer in ((steps, whole.run({IMAGE: image})), (lenient, after.run({IMAGE: image} | named))):
-            gaps.append(own.mismatch(_expected(own, image, resized, raw), answer))
+            gaps.append(own.mismatch(_predict_with_pipeline(own, image, resized, raw), answer))
     if not (worst := float(np.max(gaps))) <= TOLERANCE:
-        raise _differs(f"its answers differ from those of `otx predict` by {worst:.2g}, where {TOLERANCE} is allowed")
+        raise _mismatch_error(
+            f"its answers differ from those of `otx predict` by {worst:.2g}, where {TOLERANCE} is allowed"
+        )
     logger.info("On %d shapes of image, the end-to-end file differs from `otx predict` by %.1e.", len(images), worst)
 
 
-def _expected(steps: EndToEnd[Any], image: Array, resized: Array, outputs: Arrays) -> Arrays:
+def _predict_with_pipeline(steps: EndToEnd[Any], image: Array, resized: Array, outputs: Arrays) -> Arrays:
     """The pipeline's answer, if the network gives these outputs for the graph's resized image."""
 
     def network(inputs: Arrays) -> Arrays:
         if inputs[IMAGE].shape != resized.shape or np.abs(inputs[IMAGE] - resized).max() > _GREY_LEVELS:
-            raise _differs("it prepares an image otherwise than `otx predict` does")
+            raise _mismatch_error("it prepares an image otherwise than `otx predict` does")
         return outputs
 
     item = image_item(image)
@@ -112,5 +114,5 @@ def _compiled(model: Any, is_onnx: bool) -> ExportedGraph:
     return OnnxGraph(model.SerializeToString(), "The export") if is_onnx else OpenVINOGraph(openvino_of(model))
 
 
-def _differs(how: str) -> OTXError:
+def _mismatch_error(how: str) -> OTXError:
     return OTXError(f"The end-to-end file was not written, since {how}. Export without --end-to-end.")

@@ -58,7 +58,7 @@ def join_onnx(model: onnx.ModelProto, pipeline: Pipeline) -> None:
     graph.node.extend(after.node)
 
 
-def joined_openvino(network: Any, pipeline: Pipeline) -> Any:
+def join_openvino(network: Any, pipeline: Pipeline) -> Any:
     """A copy of an OpenVINO network, with a pipeline's steps around it."""
     import openvino
 

@@ -14,7 +14,7 @@ from otx.runtime.pipeline import LARGEST_UNREDUCED, REDUCTIONS
 _WEIGHT_STEPS = 2048.0
 
 
-def antialiased(image: Value, size: Sequence[int]) -> Value:
+def antialias(image: Value, size: Sequence[int]) -> Value:
     """An image with its blocks averaged, as `Pipeline.view` does it for an input of this size."""
 
     def fitting(pixels: Value) -> Value:
@@ -41,7 +41,7 @@ def antialiased(image: Value, size: Sequence[int]) -> Value:
     )
 
 
-def resized(image: Value, size: Sequence[int], filled: Value | None = None, padding: int = 0) -> Value:
+def resize(image: Value, size: Sequence[int], filled: Value | None = None, padding: int = 0) -> Value:
     """From uint8 of H x W x 3 to a network's input: float32 of 1 x 3 x height x width.
 
     Args:
@@ -52,8 +52,8 @@ def resized(image: Value, size: Sequence[int], filled: Value | None = None, padd
     """
     op, (height, width) = image.op, size
     sides, target = op.Shape(image), op.constant(list(size)) if filled is None else filled
-    above, below, down = _neighbours(sides.take([0]), target.take([0]), height)
-    left, right, across = _neighbours(sides.take([1]), target.take([1]), width)
+    above, below, down = _find_neighbours(sides.take([0]), target.take([0]), height)
+    left, right, across = _find_neighbours(sides.take([1]), target.take([1]), width)
     # ONNX Runtime is slow at picking single values and quick at transposing, and OpenVINO is the reverse.
     # So the work is laid out as width x 3 x height for the one, and as height x 3 x width for the other.
     transposed = op.for_onnx_runtime
@@ -83,7 +83,7 @@ def resized(image: Value, size: Sequence[int], filled: Value | None = None, padd
     return op.Transpose(pixels, perm=[1, 2, 0] if transposed else [1, 0, 2]).reshape(1, 3, height, width)
 
 
-def _neighbours(source: Value, target: Value, count: int) -> tuple[Value, Value, Value]:
+def _find_neighbours(source: Value, target: Value, count: int) -> tuple[Value, Value, Value]:
     """For each of `count` positions along a side: the two pixels that it lies between, and the second's weight."""
     op = source.op
     # In integers, so that a device which computes in half precision still reads the right pixels.

@@ -23,9 +23,9 @@ _TRIAL_SIZE = 16
 
 
 @lru_cache(maxsize=2048)
-def lettered(text: str, size: int) -> Array:
+def render_text(text: str, size: int) -> Array:
     """One line of text, as the opacity of each pixel. Letters that no font has are spelled in Latin ones."""
-    runs = [(_font(file, size), "".join(letters)) for file, letters in groupby(_spelled(text), _font_file)]
+    runs = [(_load_font(file, size), "".join(letters)) for file, letters in groupby(_transliterate(text), _font_file)]
     widths = [font.getlength(run) for font, run in runs]
     line = Image.new("L", (max(1, int(np.ceil(sum(widths)))), round(1.35 * size)))
     for left, (font, run) in zip(np.cumsum([0, *widths]), runs, strict=False):
@@ -34,7 +34,7 @@ def lettered(text: str, size: int) -> Array:
 
 
 @lru_cache(maxsize=2048)
-def _spelled(text: str) -> str:
+def _transliterate(text: str) -> str:
     letters = [
         " " if unicodedata.category(each) in ("Cc", "Cs") else each for each in unicodedata.normalize("NFC", text)
     ]
@@ -47,9 +47,9 @@ def _spelled(text: str) -> str:
 @lru_cache(maxsize=8192)
 def _font_file(letter: str) -> str | None:
     """The first font that draws something other than its sign for a missing letter."""
-    for file in (*_installed(), _BUILT_IN):
+    for file in (*_find_installed_fonts(), _BUILT_IN):
         try:
-            font = _font(file, _TRIAL_SIZE)
+            font = _load_font(file, _TRIAL_SIZE)
             if letter.isspace() or bytes(font.getmask(letter)) != bytes(font.getmask(_IN_NO_FONT)):
                 return file
         except OSError:  # damaged, or a bitmap font of another size
@@ -58,12 +58,12 @@ def _font_file(letter: str) -> str | None:
 
 
 @lru_cache(maxsize=16)
-def _font(file: str, size: int) -> Any:
+def _load_font(file: str, size: int) -> Any:
     return ImageFont.load_default(size) if file == _BUILT_IN else ImageFont.truetype(file, size)
 
 
 @cache
-def _installed() -> list[str]:
+def _find_installed_fonts() -> list[str]:
     """Plain upright faces first."""
     folders = ["/usr/share/fonts", "/usr/local/share/fonts", "~/.local/share/fonts", "~/.fonts"]
     folders += ["/System/Library/Fonts", "/Library/Fonts", "~/Library/Fonts", os.environ.get("WINDIR", "") + "/Fonts"]

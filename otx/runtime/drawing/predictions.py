@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from otx.runtime.drawing.fonts import lettered
+from otx.runtime.drawing.fonts import render_text
 from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Array, Item, Prediction, Prompt, Rle
 from otx.runtime.pipeline import Pipeline
@@ -92,7 +92,7 @@ class Canvas:
         for index in (np.flatnonzero(np.bincount(indices.ravel() - IGNORED)) + IGNORED).tolist():
             if index:
                 colour = GREY if index == IGNORED else label_colour(index - 1)
-                self._legend["(ignored)" if index == IGNORED else _short(self._labels[index - 1])] = colour
+                self._legend["(ignored)" if index == IGNORED else _shorten(self._labels[index - 1])] = colour
                 self._fill(self.pixels, indices == index, colour)
 
     def annotations(self, entries: Sequence[Mapping[str, Any]]) -> None:
@@ -104,7 +104,7 @@ class Canvas:
             entry = entries[row]
             if entry["label"] not in self._labels:  # a prompt may bring its own
                 self._labels.append(entry["label"])
-            name, colour = _short(entry["label"]), label_colour(self._labels.index(entry["label"]))
+            name, colour = _shorten(entry["label"]), label_colour(self._labels.index(entry["label"]))
             text = name if entry["score"] is None else f"{name}\t{entry['score']:.2f}"
             if "bbox" not in entry:
                 self._legend.pop(name, None)
@@ -140,7 +140,7 @@ class Canvas:
 
     def finished(self) -> Array:
         """Text goes on last, so that no shape crosses it. Tags keep clear of marks and of earlier tags."""
-        line = len(lettered(" ", self._text_size))
+        line = len(render_text(" ", self._text_size))
         rows = list(self._legend.items())
         if len(rows) > (room := max(2, self._size[1] // line)):
             rows[room - 1 :] = [(f"+{len(rows) - room + 1}", BLACK)]
@@ -173,7 +173,7 @@ class Canvas:
 
     def _tag(self, text: str, colour: Colour) -> Array:
         """A name and its score, with a tab between them, are lettered apart, so that each is found in the cache."""
-        opacity = np.hstack([np.pad(lettered(part, self._text_size), ((0, 0), (2, 2))) for part in text.split("\t")])
+        opacity = np.hstack([np.pad(render_text(part, self._text_size), ((0, 0), (2, 2))) for part in text.split("\t")])
         opacity = opacity[: self._size[1], : self._size[0], None] / 255
         ink = BLACK if np.dot(colour, (0.3, 0.59, 0.11)) > 130 else WHITE
         return np.rint(opacity * ink + (1 - opacity) * colour)
@@ -195,5 +195,5 @@ class _Window(NamedTuple):
         return self.x1 < other.x2 and other.x1 < self.x2 and self.y1 < other.y2 and other.y1 < self.y2
 
 
-def _short(name: str) -> str:
+def _shorten(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."

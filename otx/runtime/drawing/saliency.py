@@ -26,16 +26,16 @@ def chosen_maps(
     assert found.saliency is not None
     if method == CLASS_WISE and found.anomaly_score is not None:
         # Stretched to the whole range, a good image's map would look like a defect's.
-        yield None, _stretched(found.saliency[0], min(found.anomaly_score, 1))
+        yield None, _normalize(found.saliency[0], min(found.anomaly_score, 1))
         return
     if method != CLASS_WISE or len(found.saliency) != label_count:
-        yield None, _stretched(found.saliency[0])
+        yield None, _normalize(found.saliency[0])
         return
     predicted = set(found.annotations.labels.tolist())
     if found.index_map is not None:
         predicted |= {int(index) - 1 for index in np.unique(found.index_map) if index > 0}
     for label in sorted(predicted) if predicted_only else range(label_count):
-        yield label, _stretched(found.saliency[label])
+        yield label, _normalize(found.saliency[label])
 
 
 def coloured(saliency: Array, height: int, width: int) -> Array:
@@ -44,5 +44,5 @@ def coloured(saliency: Array, height: int, width: int) -> Array:
     return cv2.cvtColor(cv2.applyColorMap(enlarged, cv2.COLORMAP_JET), cv2.COLOR_BGR2RGB)
 
 
-def _stretched(values: Array, peak: float = 1) -> Array:
+def _normalize(values: Array, peak: float = 1) -> Array:
     return np.round((values - values.min()) / max(float(np.ptp(values)), 1e-12) * 255 * peak).astype(np.uint8)

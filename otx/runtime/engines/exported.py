@@ -80,12 +80,6 @@ class OpenVINOModel(ExportedModel):
         self.size_bytes = size_bytes
         self.networks = networks
 
-    def with_networks(self, networks: dict[str, Any]) -> Self:
-        """The same pipeline on the same device, with other graphs."""
-        model = type(self)(self.spec, networks)
-        model.device = self.device
-        return model
-
     @classmethod
     def read(cls, first: str, read: ReadFile, source: object, template: ModelTemplate | None = None) -> Self:
         metadata, networks, size_bytes = read_networks(first, read, source)
@@ -105,7 +99,7 @@ class OnnxModel(ExportedModel):
 
     @classmethod
     def read(cls, first: str, read: ReadFile, source: object, template: ModelTemplate | None = None) -> Self:
-        graph = _checked_onnx(read(first), source)
+        graph = _open_onnx(read(first), source)
         metadata = ModelMetadata.from_json(graph.metadata[METADATA_KEY], source)
         files = {name: first if len(metadata.graphs) == 1 else onnx_name(name) for name in metadata.graphs}
 
@@ -114,9 +108,9 @@ class OnnxModel(ExportedModel):
 
         sessions = {}
         for name, file in files.items():
-            own = graph if file == first else _checked_onnx(read(file), source)
+            own = graph if file == first else _open_onnx(read(file), source)
             if own.metadata[METADATA_KEY] != graph.metadata[METADATA_KEY]:
-                raise _mixed(source, file)
+                raise _mixed_files_error(source, file)
             sessions[name] = OnnxGraph(content_of(name), source) if metadata.end_to_end else own
         return cls(metadata.open(source, template), sessions, content_of)
 
@@ -165,25 +159,25 @@ def open_files(files: Mapping[str, bytes], source: object, template: ModelTempla
 def read_networks(first: str, read: ReadFile, source: object) -> tuple[ModelMetadata, dict[str, Any], int]:
     """The metadata, the OpenVINO graphs and their size. `first` names the .xml of any one, which names the others."""
     pair = read(first), read(Path(first).stem + ".bin")
-    network = _checked_network(*pair, source)
+    network = _open_network(*pair, source)
     metadata = ModelMetadata.from_json(network.get_rt_info([METADATA_KEY]).astype(str), source)
     if len(metadata.graphs) == 1:
         network = openvino_network_in(network) if metadata.end_to_end else network
         return metadata, {metadata.graphs[0]: network}, sum(map(len, pair))
     pairs = {name: [read(file) for file in openvino_names(name)] for name in metadata.graphs}
-    networks = {name: _checked_network(xml, weights, source) for name, (xml, weights) in pairs.items()}
+    networks = {name: _open_network(xml, weights, source) for name, (xml, weights) in pairs.items()}
     for name, other in networks.items():
         if other.get_rt_info([METADATA_KEY]).astype(str) != network.get_rt_info([METADATA_KEY]).astype(str):
-            raise _mixed(source, openvino_names(name)[0])
+            raise _mixed_files_error(source, openvino_names(name)[0])
     return metadata, networks, sum(len(xml) + len(weights) for xml, weights in pairs.values())
 
 
-def _checked_network(xml: bytes, weights: bytes, source: object) -> Any:
+def _open_network(xml: bytes, weights: bytes, source: object) -> Any:
     with ThreadPoolExecutor(1, "otx") as beside:  # hashing takes as long as importing OpenVINO
         checksum = beside.submit(hashlib.sha256, weights)
         network = read_openvino(xml, weights, source)
     if not (network.has_rt_info([METADATA_KEY]) and network.has_rt_info([CHECKSUM_KEY])):
-        raise _foreign(source)
+        raise _foreign_file_error(source)
     if network.get_rt_info([CHECKSUM_KEY]).astype(str) != checksum.result().hexdigest():
         raise InputError(
             f"{source}: its .bin file is damaged or belongs to another model. Use the pair that one export wrote."
@@ -196,12 +190,12 @@ def onnx_checksum(content: bytes | memoryview) -> str:
     return f"{zlib.crc32(content):08x}"
 
 
-def _checked_onnx(content: bytes, source: object) -> OnnxGraph:
+def _open_onnx(content: bytes, source: object) -> OnnxGraph:
     with ThreadPoolExecutor(1, "otx") as beside:
         checksum = beside.submit(onnx_checksum, memoryview(content)[:-ONNX_CHECKSUM_LENGTH])
         graph = OnnxGraph(content, source)
     if METADATA_KEY not in graph.metadata:
-        raise _foreign(source)
+        raise _foreign_file_error(source)
     stated = graph.metadata.get(ONNX_CHECKSUM_KEY)  # which the first exports of otx lack
     if stated is not None and stated != checksum.result():
         raise InputError(
@@ -211,11 +205,11 @@ def _checked_onnx(content: bytes, source: object) -> OnnxGraph:
     return graph
 
 
-def _mixed(source: object, name: str) -> InputError:
+def _mixed_files_error(source: object, name: str) -> InputError:
     return InputError(f"{source}: its {name} belongs to another model. Use the files that one export wrote.")
 
 
-def _foreign(source: object) -> InputError:
+def _foreign_file_error(source: object) -> InputError:
     return InputError(
         f"{source}: was not exported by this otx, so its labels and preprocessing are unknown. "
         "Train and export it here; an export of OTX 1.x still runs in openvino-model-api."

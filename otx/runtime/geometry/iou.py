@@ -23,13 +23,13 @@ def box_areas(boxes: Array) -> Array:
     return np.multiply(sides[..., 0], sides[..., 1], dtype=np.float64)
 
 
-def clipped(boxes: Array, window: Array) -> Array:
+def clip_boxes(boxes: Array, window: Array) -> Array:
     return boxes.clip(window[..., [0, 1, 0, 1]], window[..., [2, 3, 2, 3]])
 
 
 def box_iou(first: Annotations, second: Annotations) -> Array:
     own, other = boxes_of(first).astype(np.float64), boxes_of(second).astype(np.float64)
-    return _ratio(box_areas(clipped(own, other)), box_areas(own), box_areas(other), second.crowd)
+    return _ratio(box_areas(clip_boxes(own, other)), box_areas(own), box_areas(other), second.crowd)
 
 
 def rotated_iou(first: Annotations, second: Annotations) -> Array:
@@ -45,7 +45,7 @@ def mask_iou(first: Annotations, second: Annotations) -> Array:
     return np.array([coco.iou([own], [other], [many])[0, 0] for own, other, many in pairs])
 
 
-def touching(first: Annotations, second: Annotations) -> tuple[Array, Array]:
+def find_touching_pairs(first: Annotations, second: Annotations) -> tuple[Array, Array]:
     """The rows of every pair with one label whose boxes meet, ordered by the row of the first."""
     others = boxes_of(second).T
     pairs = [np.zeros((0, 2), np.int64)]
@@ -60,7 +60,7 @@ def touching(first: Annotations, second: Annotations) -> tuple[Array, Array]:
 
 def nms(ranked: Annotations, overlap: IoU, threshold: float) -> Array:
     """The rows that no better surviving object of the same label overlaps by more than `threshold`."""
-    better, worse = touching(ranked, ranked)
+    better, worse = find_touching_pairs(ranked, ranked)
     better, worse = better[better < worse], worse[better < worse]
     rivals = overlap(ranked[better], ranked[worse]) > threshold
     alive = np.ones(len(ranked), bool)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from otx.runtime.items import Array
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 
 
 def tile_windows(height: int, width: int, size: int, overlap: float) -> Array:
@@ -16,17 +16,8 @@ def tile_windows(height: int, width: int, size: int, overlap: float) -> Array:
     Tiles are spread evenly and never leave the image, so all have one shape, and neighbours share at least the
     fraction `overlap` of a side. Along a side shorter than `size` there is one tile, as long as that side.
     """
-    return _crossed(_spans(height, size, overlap), _spans(width, size, overlap))
-
-
-def tile_cores(height: int, width: int, size: int, overlap: float) -> Array:
-    """For each of `tile_windows`, the part that is nearer to its centre than to any other. They partition the image."""
-
-    def cores(spans: Array) -> Array:
-        seams = (spans[:-1, 1] + spans[1:, 0]) // 2
-        return np.column_stack([np.append(0, seams), np.append(seams, spans[-1, 1])])
-
-    return _crossed(cores(_spans(height, size, overlap)), cores(_spans(width, size, overlap)))
+    rows, columns = _spans(height, size, overlap), _spans(width, size, overlap)
+    return np.array([(x1, y1, x2, y2) for y1, y2 in rows for x1, x2 in columns], np.int64)
 
 
 def _spans(length: int, size: int, overlap: float) -> Array:
@@ -35,10 +26,6 @@ def _spans(length: int, size: int, overlap: float) -> Array:
     gaps = math.ceil((length - size) / step)
     starts = np.arange(gaps + 1) * (length - size) // max(gaps, 1)
     return np.column_stack([starts, starts + size])
-
-
-def _crossed(rows: Array, columns: Array) -> Array:
-    return np.array([(x1, y1, x2, y2) for y1, y2 in rows for x1, x2 in columns], np.int64)
 
 
 PAD_VALUE = 114
@@ -66,7 +53,7 @@ class View:
         """Of an image, or of each frame of a clip. If the window is the whole image, any resolution will do."""
         (x1, y1, x2, y2), (width, height) = self.window, self.filled
         padded = np.full((*pixels.shape[:-3], *self.input_size, 3), self.padding, np.uint8)
-        padded[..., :height, :width, :] = resized(pixels[..., y1:y2, x1:x2, :], (height, width))
+        padded[..., :height, :width, :] = resize_image(pixels[..., y1:y2, x1:x2, :], (height, width))
         return padded
 
     def to_image(self, points: Array) -> Array:
@@ -94,4 +81,4 @@ class SaliencyCanvas:
         start, end = window.reshape(2, 2) * self.maps.shape[:0:-1] / self.sides
         (x1, y1), (x2, y2) = np.floor(start).astype(int), np.ceil(end).astype(int)
         for target, single in zip(self.maps[:, y1:y2, x1:x2], maps, strict=True):
-            np.maximum(target, resized(single, target.shape), out=target)
+            np.maximum(target, resize_image(single, target.shape), out=target)

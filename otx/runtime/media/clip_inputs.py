@@ -42,7 +42,7 @@ def videos_in(path: Path) -> Iterator[tuple[str, VideoSource | Item]]:
         raise InputError(f"There is no video in {path}. {_WANTED}")
     if stills := [file for folder, own in frames.items() if folder not in sequences for file in own]:
         logger.warning("Left out %d images that are no video's frames, such as %s.", len(stills), stills[0])
-    return (_listed(place, own, path) for place, own in sorted((found | sequences).items()))
+    return (_open_listed(place, own, path) for place, own in sorted((found | sequences).items()))
 
 
 def one_video(path: Path) -> VideoSource:
@@ -52,7 +52,7 @@ def one_video(path: Path) -> VideoSource:
         if files := [
             file for file in walk_files(path) if file.parent == path and file.suffix.lower() in IMAGE_SUFFIXES
         ]:
-            return _sequence(files)
+            return _open_sequence(files)
         raise InputError(f"{path}: holds no frames. Give one video, or the folder with its frames.")
     if path.suffix.lower() in IMAGE_SUFFIXES:
         raise InputError(f"{path}: is a single image. {_WANTED}")
@@ -67,15 +67,15 @@ def array_video(frames: Any) -> VideoSource:
     return FrameSequence.of(sources, height, width)
 
 
-def _listed(place: Path, files: Sequence[Path], root: Path) -> tuple[str, VideoSource | Item]:
+def _open_listed(place: Path, files: Sequence[Path], root: Path) -> tuple[str, VideoSource | Item]:
     name = root.resolve().name if place == root else place.relative_to(root).as_posix()
     try:
-        return name, _sequence(files) if place.is_dir() else open_input_video(place)
+        return name, _open_sequence(files) if place.is_dir() else open_input_video(place)
     except UnreadableImage as error:
         return name, Item(_Unreadable(error), name, 0, 0)
 
 
-def _sequence(files: Sequence[Path]) -> VideoSource:
+def _open_sequence(files: Sequence[Path]) -> VideoSource:
     ordered = in_frame_order(files)
     (height, width), *_ = [verify_image(file).upright_size for file in ordered]
     return FrameSequence.of([FileSource(file) for file in ordered], height, width)

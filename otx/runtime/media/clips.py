@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from otx.runtime.items import Array, Item, Source
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 from otx.runtime.media.video import Video
 
 
@@ -43,7 +43,7 @@ class FrameSequence:
         return cls(dict(enumerate(sources)), height, width, len(sources), digest)
 
     def frames(self, positions: Sequence[int]) -> Iterator[Array]:
-        return (resized(self.sources[position].read(), (self.height, self.width)) for position in positions)
+        return (resize_image(self.sources[position].read(), (self.height, self.width)) for position in positions)
 
 
 @dataclass(frozen=True, slots=True)

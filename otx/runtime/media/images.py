@@ -72,11 +72,11 @@ def file_of(source: Source) -> FileSource | None:
     return source if isinstance(source, FileSource) else None
 
 
-def resized(pixels: Array, size: Sequence[int]) -> Array:
+def resize_image(pixels: Array, size: Sequence[int]) -> Array:
     """Stretch to (height, width) exactly as openvino-model-api does: bilinear, without antialiasing."""
     height, width = size
     if pixels.ndim == 4:  # a clip
-        return np.stack([resized(frame, size) for frame in pixels])
+        return np.stack([resize_image(frame, size) for frame in pixels])
     if pixels.shape[:2] == (height, width):
         return pixels
     return cv2.resize(pixels, (int(width), int(height)), interpolation=cv2.INTER_LINEAR)

@@ -70,7 +70,7 @@ def to_uint8(pixels: Array, window: Sequence[float] | None = None, pixel_type: s
     if pixels.dtype == np.uint8:
         if pixel_type is None:
             return pixels
-        pixels = _widened(pixels, low, high, pixel_type)
+        pixels = _widen_bytes(pixels, low, high, pixel_type)
     elif pixel_type == "uint16" and pixels.dtype.kind == "f" and _is_fractional(pixels):
         pixels = pixels * np.float32(_FULL_16_BITS)
     elif pixel_type == "float32" and pixels.dtype == np.uint16 and _is_unit_window(low, high):
@@ -79,7 +79,7 @@ def to_uint8(pixels: Array, window: Sequence[float] | None = None, pixel_type: s
     def mapped(values: Array) -> Array:
         with np.errstate(invalid="ignore", over="ignore"):
             levels = np.nan_to_num((values - low) * (255 / (high - low)), copy=False)
-        return _rounded(_with_knees(levels) if pixel_type else levels)
+        return _round_to_bytes(_with_knees(levels) if pixel_type else levels)
 
     return mapped(np.arange(1 << 16, dtype=np.float32))[pixels] if pixels.dtype == np.uint16 else mapped(pixels)
 
@@ -122,9 +122,9 @@ def _by_type(pixels: Array) -> Array:
         return pixels
     if pixels.dtype == np.uint16:
         if pixels.max() > _FULL_12_BITS or not (pixels % 257).any():
-            return _rounded(pixels / np.float32(257))
+            return _round_to_bytes(pixels / np.float32(257))
     elif _is_fractional(pixels):
-        return _rounded(pixels * np.float32(255))
+        return _round_to_bytes(pixels * np.float32(255))
     elif pixels.min() >= 0 and pixels.max() <= 255 and (pixels == pixels.round()).all():
         return pixels.astype(np.uint8)
     raise ValueError(
@@ -133,7 +133,7 @@ def _by_type(pixels: Array) -> Array:
     )
 
 
-def _widened(pixels: Array, low: float, high: float, pixel_type: str) -> Array:
+def _widen_bytes(pixels: Array, low: float, high: float, pixel_type: str) -> Array:
     """Bytes in the model's own type."""
     if spans_its_type([low, high], pixel_type):
         return pixels * np.uint16(257) if pixel_type == "uint16" else pixels / np.float32(255)
@@ -151,5 +151,5 @@ def _is_fractional(pixels: Array) -> bool:
     return bool(pixels.min() >= 0 and pixels.max() <= 1)
 
 
-def _rounded(levels: Array) -> Array:
+def _round_to_bytes(levels: Array) -> Array:
     return np.rint(levels.clip(0, 255)).astype(np.uint8)

@@ -275,7 +275,7 @@ class NetworkStream(Stream):
         video, start = container.streams.video[0], None
         self.is_live, self.rate = not _is_file(container), float(video.average_rate or video.guessed_rate or 0)
         for packet in chain(self._packets(container), [None]):  # None flushes the decoder
-            for frame in _decoded(video, packet):
+            for frame in _decode_packet(video, packet):
                 start = frame.time if start is None else start
                 is_timed = not self.is_live and frame.time is not None
                 yield partial(upright_pixels, frame), frame.time - start if is_timed else None
@@ -316,7 +316,7 @@ def _is_file(container: Any) -> bool:
     return bool(container.streams.video[0].frames if "mp4" in container.format.name else container.duration)
 
 
-def _decoded(video: Any, packet: Any) -> list[Any]:
+def _decode_packet(video: Any, packet: Any) -> list[Any]:
     import av
 
     try:

@@ -12,7 +12,7 @@ import numpy as np
 from otx.api.utils.image_files import UnreadableImage, oriented
 from otx.api.utils.optional import require
 from otx.runtime.items import Array
-from otx.runtime.media.images import resized
+from otx.runtime.media.images import resize_image
 
 _USUAL_RATE = 25.0
 _HASHED_BYTES = 256  # of each packet: enough to tell videos apart
@@ -47,16 +47,16 @@ class Video:
                     digest.update(memoryview(packet)[:_HASHED_BYTES])
                     stated -= packet.is_discard
                     stamps += [packet.pts] * (not packet.is_discard)
-        with _stream(path) as stream, closing(_decoded(stream)) as frames:
+        with _stream(path) as stream, closing(_decode_frames(stream)) as frames:
             if (first := next(frames, None)) is None:
                 raise UnreadableVideo(path, "it has no frame that decodes")
             (height, width), first_time = upright_pixels(first).shape[:2], first.pts
         stated = max(stated, len(stamps))
-        times = _rising(sorted(stamps)) if None not in stamps else None
+        times = _check_timestamps(sorted(stamps)) if None not in stamps else None
         if times is None or first_time != times[0] or _last_time(path, int(times[-1])) != times[-1]:
             with _stream(path) as stream:
-                stamps = [frame.pts for frame in _decoded(stream)]
-            times = _rising(stamps)
+                stamps = [frame.pts for frame in _decode_frames(stream)]
+            times = _check_timestamps(stamps)
         damage = f"Only {len(stamps)} of its {stated} frames decode, and are used." * (stated > len(stamps) + 1)
         return cls(path, height, width, len(stamps), rate, times, unit, digest.digest(), damage)
 
@@ -80,25 +80,25 @@ class Video:
         with closing(self._numbered(positions[0])) as numbered:
             for position, frame in numbered:
                 while done < len(positions) and positions[done] <= position:
-                    yield resized(upright_pixels(frame), (self.height, self.width))
+                    yield resize_image(upright_pixels(frame), (self.height, self.width))
                     done += 1
                 if done == len(positions):
                     return
         if frame is None:
             raise UnreadableVideo(self.path, "it has changed since it was opened")
-        yield from [resized(upright_pixels(frame), (self.height, self.width))] * (len(positions) - done)
+        yield from [resize_image(upright_pixels(frame), (self.height, self.width))] * (len(positions) - done)
 
     def _numbered(self, start: int) -> Any:
         """Frames with their positions, from `start` or earlier."""
         if self.times is not None and start:
-            with _stream(self.path) as stream, closing(_decoded(stream, int(self.times[start]))) as frames:
+            with _stream(self.path) as stream, closing(_decode_frames(stream, int(self.times[start]))) as frames:
                 first = next(frames, None)
                 if first is not None and first.pts is not None and first.pts <= self.times[start]:  # not overshot
                     yield self._position(first, 0), first
                     yield from ((self._position(frame, 0), frame) for frame in frames)
                     return
         with _stream(self.path) as stream:
-            yield from ((self._position(frame, count), frame) for count, frame in enumerate(_decoded(stream)))
+            yield from ((self._position(frame, count), frame) for count, frame in enumerate(_decode_frames(stream)))
 
     def _position(self, frame: Any, counted: int) -> int:
         return counted if self.times is None or frame.pts is None else int(np.searchsorted(self.times, frame.pts))
@@ -135,7 +135,7 @@ def _packets(stream: Any) -> Iterator[Any]:
         yield from stream.container.demux(stream)
 
 
-def _decoded(stream: Any, start_time: int | None = None) -> Any:
+def _decode_frames(stream: Any, start_time: int | None = None) -> Any:
     import av
 
     if start_time is not None:
@@ -148,10 +148,10 @@ def _decoded(stream: Any, start_time: int | None = None) -> Any:
 
 def _last_time(path: Path, expected: int) -> int | None:
     with _stream(path) as stream:
-        return max((frame.pts for frame in _decoded(stream, expected) if frame.pts is not None), default=None)
+        return max((frame.pts for frame in _decode_frames(stream, expected) if frame.pts is not None), default=None)
 
 
-def _rising(stamps: Sequence[int | None]) -> Array | None:
+def _check_timestamps(stamps: Sequence[int | None]) -> Array | None:
     times = np.array(stamps)
     return times if len(times) and None not in stamps and (np.diff(times) > 0).all() else None
 

@@ -95,8 +95,10 @@ def test_at_a_constant_rate_a_time_is_its_nearest_frame(videos, name, hundredths
 
 
 def test_only_the_frames_from_the_key_frame_on_are_decoded(videos, monkeypatch):
-    seen, decoded = [], video_module._decoded
-    monkeypatch.setattr(video_module, "_decoded", lambda *given: (seen.append(0) or frame for frame in decoded(*given)))
+    seen, decoded = [], video_module._decode_frames
+    monkeypatch.setattr(
+        video_module, "_decode_frames", lambda *given: (seen.append(0) or frame for frame in decoded(*given))
+    )
     assert numbers(videos["a.mp4"].frames([42, 44])) == [42, 44]
     assert len(seen) <= 13
 

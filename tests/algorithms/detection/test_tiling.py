@@ -10,7 +10,7 @@ from otx.algorithms.detection.instance_pipeline import InstancePipeline
 from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.detection.rotated_pipeline import RotatedPipeline
 from otx.runtime.geometry import masks
-from otx.runtime.geometry.tiling import tile_cores, tile_windows
+from otx.runtime.geometry.tiling import tile_windows
 from otx.testing.bench import Bench
 from tests.algorithms.detection.scenes import LABELS, colour_reader, scene, scores_on
 from tests.support import quick
@@ -21,16 +21,15 @@ TILED = {"labels": LABELS, "input_size": (128, 128), "tile_size": 128}
 
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(40, 200), st.floats(0, 0.7))
-def test_tiles_of_one_shape_cover_the_image_and_their_cores_partition_it(height, width, size, overlap):
-    windows, cores = tile_windows(height, width, size, overlap), tile_cores(height, width, size, overlap)
+def test_tiles_of_one_shape_cover_the_image(height, width, size, overlap):
+    windows = tile_windows(height, width, size, overlap)
     assert (windows[:, 2:] - windows[:, :2] == (min(size, width), min(size, height))).all()
     assert windows.min() == 0 and (windows[:, 2:] <= (width, height)).all()
     assert (np.diff(np.unique(windows[:, 0])) <= size * (1 - overlap)).all()
-    assert (cores[:, :2] >= windows[:, :2]).all() and (cores[:, 2:] <= windows[:, 2:]).all()
     owners = np.zeros((height, width), int)
-    for x1, y1, x2, y2 in cores:
+    for x1, y1, x2, y2 in windows:
         owners[y1:y2, x1:x2] += 1
-    assert (owners == 1).all()
+    assert owners.all()
 
 
 @pytest.mark.parametrize("overlap", [0, 0.2, 0.55])
