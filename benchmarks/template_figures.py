@@ -18,6 +18,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import otx
+from otx.algorithms.task_adapter import (
+    create_base_task,
+)
 from otx.algorithms.torch_model import TorchModel
 from otx.algorithms.training_options import TrainOptions
 from otx.api.entities.model_template import ModelTemplate
@@ -25,7 +28,6 @@ from otx.api.errors import OTXError
 from otx.api.parameters import declared
 from otx.api.templates import installed_templates
 from otx.commands.find import FIGURES_FILE
-from otx.experiments.tasks import create_task
 from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import quantize
 from otx.runtime.engines.exported import open_files
@@ -43,7 +45,7 @@ def measure(template: ModelTemplate, folder: Path, with_int8: bool) -> dict[str,
     bench = Bench(template.model_template_id, {}, folder)
     bench.params = {name: value for name, value in params.items() if name in declared(settings)}
     environment, dataset = bench.environment()
-    job = create_task(template.entrypoints.base, environment, output_path=folder).prepare_job(dataset, TrainOptions())
+    job = create_base_task(environment, Path(folder)).prepare_job(dataset, TrainOptions())
     learner = job.build()
     if any(weight.requires_grad for weight in learner.parameters()):
         model = TorchModel(job.metadata.open("The model", template), learner, torch.device("cpu"))

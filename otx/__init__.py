@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from otx.commands.quickstart import quickstart as quickstart
     from otx.commands.runs import runs as runs
     from otx.commands.train import train as train
-    from otx.experiments.models import load as load
     from otx.experiments.parameter_checks import check_parameters as check_parameters
+    from otx.experiments.tasks import load as load
     from otx.experiments.tuning.hosting import cross_validate as cross_validate
     from otx.experiments.tuning.hosting import run_hpo as run_hpo
 
@@ -62,7 +62,7 @@ _MODULES = {
     "export": "commands.export",
     "find": "commands.find",
     "jobs": "cluster.managing",
-    "load": "experiments.models",
+    "load": "experiments.tasks",
     "optimize": "commands.optimize",
     "predict": "commands.predict",
     "quickstart": "commands.quickstart",

@@ -5,7 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from otx.api.entities.model import ModelConfiguration, ModelEntity
+from otx.api.entities.model_template import ModelTemplate
+from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.parameters import from_configurable
 from otx.api.usecases.adapters.model_adapter import IDataSource, ModelAdapter
+from otx.data.labelled import LabelledData
+from otx.data.splitting.seen_v1 import seen_in_test_data
 from otx.runtime.model import Model
 from otx.runtime.seen_images import SeenImages
 
@@ -22,20 +27,34 @@ class FileData(IDataSource):
 
 
 class FileModel(ModelEntity):
-    """`source` names it in messages. A command has `loaded` it to find its template, which saves the task that."""
+    """A model on disk. `loaded` is the model that was opened to find its template, so that no task reads it again."""
 
     def __init__(
         self,
-        source: object,
+        path: Path,
+        is_export: bool,
         files: Mapping[str, Path],
         configuration: ModelConfiguration,
-        template_id: str,
+        template: ModelTemplate,
         seen: SeenImages,
         loaded: Model | None,
     ) -> None:
-        adapters = {key: ModelAdapter(FileData(path)) for key, path in files.items()}
+        adapters = {key: ModelAdapter(FileData(file)) for key, file in files.items()}
         super().__init__(None, configuration, model_adapters=adapters)
-        self.source, self.template_id, self.seen, self.loaded = source, template_id, seen, loaded
+        self.path, self.is_export, self.template, self.seen, self.loaded = path, is_export, template, seen, loaded
+        self.source: object = path  # what messages call it
+
+    @property
+    def settings(self) -> Any:
+        return from_configurable(self.template.default_settings(), self.configuration.configurable_parameters)
+
+    def environment(self) -> TaskEnvironment:
+        own = self.configuration
+        return TaskEnvironment(self.template, self, own.configurable_parameters, own.label_schema)
+
+    def seen_among(self, data: LabelledData, subset: str) -> SeenImages | None:
+        """Its images, with their copies in data that may be new to it. None if that cannot be told."""
+        return seen_in_test_data(self.loaded, data, subset) if self.loaded and not data.has_errors else self.seen
 
     def __getstate__(self) -> Any:
         state: Any = super().__getstate__()

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -39,14 +39,34 @@ from otx.data.labels import label_names, relabelled
 from otx.data.splitting.seen_v1 import seen_in_training_data
 from otx.data.splitting.splits import SplitOptions, split_data
 from otx.runtime.drawing.saliency import CLASS_WISE, chosen_maps, coloured, parse_method
-from otx.runtime.items import Item, Prediction
-from otx.runtime.model import Answer, Model
+from otx.runtime.evaluator import WeightedScore
+from otx.runtime.items import Array, Item, Prediction
+from otx.runtime.model import Answer, Model, Skip
 from otx.runtime.seen_images import SeenImages
 
 logger = logging.getLogger(__name__)
 
+OnAnswer = Callable[[Item, Prediction], object]
+SaliencyMaps = list[tuple[str | None, Array]]  # each with the name of its label, if it is for one
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How a task did on labelled items."""
+
+    items: Sequence[Item]
+    metrics: dict[str, float]  # the main one first
+    weighted_score: Callable[[], WeightedScore]  # of the main metric
+    model: Model | None = None  # that gave the `answers`; None where a plugin's own `infer` did
+    answers: Sequence[Prediction] = ()  # condensed
+    is_resampled: bool = True  # False if the main metric is a task's own, which the evaluator cannot compute
+
 
 class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
+    """Commands call the methods on items. Hosts call those of OTX 1.6, which convert from and to entities."""
+
+    uses_trainer = False  # whether `train` reports to callbacks, and stores a model that otx can read
+
     def __init__(self, task_environment: TaskEnvironment) -> None:
         self.task_environment = task_environment
         self.template = task_environment.model_template
@@ -69,6 +89,31 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
     def loaded_model(self) -> Model:
         """The model that `infer` answers with, with the host's parameters applied."""
         return self._current_model()
+
+    def inference_model(self) -> Model:
+        """The model that commands and `otx.load` answer with. If `infer` is overridden, they use that instead."""
+        return self.loaded_model()
+
+    def score(self, items: Sequence[Item], on_answer: OnAnswer) -> Scores:
+        """Measure the model on labelled items. `on_answer` gets each prediction as it comes."""
+        model, answers = self.inference_model(), []
+        evaluator = model.pipeline.evaluator()
+        with closing(model.candidates(items)) as predictions:
+            for item, found in predictions:
+                answers.append(evaluator.condense(item, found))
+                on_answer(item, found)
+        weighted_score = partial(evaluator.weighted_score, items, answers)
+        return Scores(items, evaluator.score(items, answers), weighted_score, model, answers)
+
+    def saliency_maps(
+        self, items: Iterable[Item], options: ExplainParameters, skip: Skip | None = None
+    ) -> Generator[tuple[Item, SaliencyMaps], None, None]:
+        """Yield each item with its maps. An unreadable item goes to `skip`, or raises without one."""
+        model, method = self._current_model(), parse_method(options.explainer)
+        labels = model.pipeline.labels
+        for item, found in model.explanations(items, method, skip):
+            maps = chosen_maps(found, len(labels), options.explain_predicted_classes, method)
+            yield item, [(None if index is None else labels[index], saliency) for index, saliency in maps]
 
     def infer(self, dataset: DatasetEntity, inference_parameters: InferenceParameters | None = None) -> DatasetEntity:
         """Add the model's predictions to the items, and return the dataset that holds them.
@@ -140,17 +185,17 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
             output_resultset.ground_truth_dataset,
             output_resultset.prediction_dataset,
         )
-        is_from_command = isinstance(predictions, PredictionDataset)  # which has left out the learned images already
-        if isinstance(predictions, PredictionDataset) and predictions.condensed is not None:
-            items = predictions.items()
+        arrays = predictions if isinstance(predictions, PredictionDataset) else None  # as a `TaskAdapter` gives them
+        if arrays and arrays.condensed is not None:
+            items = arrays.items()
             if items is not None and isinstance(truth, ItemDataset) and truth.items() == items:
-                metrics = self.loaded_model().pipeline.evaluator().score(items, predictions.condensed)
+                metrics = self.loaded_model().pipeline.evaluator().score(items, arrays.condensed)
                 first, *others = (ScoreMetric(name, value) for name, value in metrics.items())
                 results.performance = MultiScorePerformance(first, others)
                 return
         check_known_labels(truth, results.model.configuration.get_label_schema())
         seen = self._unconfigured_model().spec.metadata.seen_images if self._has_model() else None
-        if seen and not is_from_command:
+        if seen and arrays is None:  # a command has left out the learned images already
             results = without_learned(results, seen, self.template.task_type, include_training_images)
         output_resultset.performance = performance_of(results, self.template.task_type)
 

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.metadata import video_metadata
-from otx.api.entities.metrics import Performance
+from otx.api.entities.metrics import NullPerformance, Performance
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.usecases.evaluation.metrics_helper import MetricsHelper
@@ -25,6 +25,14 @@ def performance_of(results: ResultSetEntity, task: TaskType) -> Performance:
     if task in (TaskType.ACTION_CLASSIFICATION, TaskType.ACTION_DETECTION):
         results = _without_empty_frames(results, one_per_clip=task is TaskType.ACTION_CLASSIFICATION)
     return _METRICS.get(task, MetricsHelper.compute_f_measure)(results).get_performance()
+
+
+def scores_in(performance: Performance) -> dict[str, float]:
+    """The main score first."""
+    if isinstance(performance, NullPerformance):
+        return {}
+    scores = (performance.score, *getattr(performance, "additional_scores", ()))
+    return {score.name: float(score.value) for score in scores}
 
 
 def _without_empty_frames(results: ResultSetEntity, one_per_clip: bool) -> ResultSetEntity:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -65,6 +65,8 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
         gpus: One rank trains on each of these GPUs, such as "0,1".
         processes: This many ranks train on the CPU.
     """
+
+    uses_trainer: Literal[True] = True
 
     def __init__(
         self,

@@ -40,6 +40,10 @@ class Declaration:
     stands_for: str | None = None
     turns_off: str | None = None
 
+    @property
+    def is_fixed_by_training(self) -> bool:
+        return self.affects in ("TRAINING", "ARCHITECTURE")
+
     def converted(self, value: object) -> Any:
         """The value as this parameter's type and within its limits, or ValueError."""
         if self.options:
@@ -182,10 +186,13 @@ def to_configurable(settings: Any, header: str) -> ConfigurableParameters:
     return create(describe(settings, header), source=header)
 
 
-def hyper_parameters(layout: Mapping[str, Any], settings: Any, stated: Collection[str]) -> ConfigurableParameters:
-    """A template's parameters as a host would set them: with the stated values of `settings` assigned."""
-    config = create(layout)
-    assign(config, {name: leaf.value for name, leaf in declared(settings).items() if name in stated})
+def hyper_parameters(
+    layout: Mapping[str, Any], settings: Any, stated: Collection[str] | None = None
+) -> ConfigurableParameters:
+    """A template's parameters as a host would set them: with the `stated` values assigned, or else all in use."""
+    config, known = create(layout), declared(settings)
+    names = [name for name, leaf in known.items() if (not leaf.unused if stated is None else name in stated)]
+    assign(config, {name: known[name].value for name in names})
     return config
 
 

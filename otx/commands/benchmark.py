@@ -13,24 +13,28 @@ import numpy as np
 import psutil
 
 from otx.algorithms.model_files import FileModel
+from otx.algorithms.task_adapter import (
+    create_task,
+)
 from otx.api.errors import InputError
 from otx.experiments.outputs import PathLike, output_folder
-from otx.experiments.tasks import TaskPredictor
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.runtime.files import write_json
 from otx.runtime.items import Item
+from otx.runtime.latency import time_in_turns
 from otx.runtime.machine import usable_cpus
 from otx.runtime.media.images import ArraySource, FileSource
 from otx.runtime.media.streams import file_input
+from otx.runtime.model import Model
 from otx.runtime.output import Output
-from otx.runtime.plain import final_record
+from otx.runtime.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
 BENCHMARK_FILE = "benchmark.json"
 FORMAT_VERSION = 1
 _MOST_IMAGES = 16
-_WARM_UP_CALLS, _FEWEST_CALLS = 2, 5
 _SAMPLING_SECONDS = 0.01
 
 
@@ -67,41 +71,41 @@ def benchmark(
     space = Workspace.find(workspace)
     folder = output_folder(output, space, "benchmark")
     with Output(folder, "benchmark", force, [BENCHMARK_FILE]) as results:
-        figures = _measure(lambda: TaskPredictor.open(load_weights, template, space, params, device), input, seconds)
+        figures = _measure(lambda: open_model(load_weights, template, space, params, device), input, seconds)
         write_json(results.path(BENCHMARK_FILE), figures)
     logger.info("Wrote %s.", folder / BENCHMARK_FILE)
     return figures
 
 
-def _measure(load: Callable[[], TaskPredictor], input: PathLike | None, seconds: float) -> dict[str, Any]:
+def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: float) -> dict[str, Any]:
     with _watching_memory() as memory:
         began = time.perf_counter()
-        predictor = load()
+        model = create_task(stored := load()).inference_model()
         load_seconds = time.perf_counter() - began
-        items = _items(predictor, input)
-        load_seconds += _seconds_for(predictor, items[0])  # the first answer compiles the model
-        latencies = 1000 * np.array(_latencies(predictor, items, seconds))
+        items, began = _items(model.pipeline, input), time.perf_counter()
+        model.predict_item(items[0])  # the first answer compiles the model
+        load_seconds += time.perf_counter() - began
+        (latencies,) = time_in_turns([lambda turn: model.predict_item(items[turn % len(items)])], seconds)
     # Throughput compiles a second copy, which a device that answers one frame at a time never holds.
-    images_per_second = _throughput(predictor, items, seconds)
+    images_per_second = _throughput(model, items, seconds)
 
     return {
         "format_version": FORMAT_VERSION,
         "latency_ms": float(np.median(latencies)),
         "latency_p95_ms": float(np.percentile(latencies, 95)),
         "images_per_second": images_per_second,
-        "size_bytes": _size_bytes(predictor),
+        "size_bytes": _size_bytes(stored),
         "load_seconds": load_seconds,
         "peak_memory_bytes": memory[0],
-        "device": str(getattr(predictor.model, "device", "the task's own")),
+        "device": str(getattr(model, "device", "the task's own")),
         "cpus": usable_cpus(),
         "timed_calls": len(latencies),
         "image_sizes": [list(size) for size in sorted({(item.width, item.height) for item in items})],
     }
 
 
-def _items(predictor: TaskPredictor, source: PathLike | None) -> list[Item]:
+def _items(pipeline: Pipeline, source: PathLike | None) -> list[Item]:
     """Decoded beforehand, since a camera's frames are too."""
-    pipeline = predictor.pipeline
     if source is None:
         return pipeline.export_spec().example_inputs()
     if pipeline.needs_prompts:
@@ -113,36 +117,15 @@ def _items(predictor: TaskPredictor, source: PathLike | None) -> list[Item]:
     ]
 
 
-def _seconds_for(predictor: TaskPredictor, item: Item) -> float:
-    """The work of `Model.predict`, or of a task that has no such model."""
-    model, began = predictor.model, time.perf_counter()
-    if model:
-        model.result(item, model.pipeline.predict([item], model.graphs())[0])
-    else:
-        final_record(predictor.pipeline, *next(predictor.candidates([item])))
-    return time.perf_counter() - began
-
-
-def _latencies(predictor: TaskPredictor, items: Sequence[Item], seconds: float) -> list[float]:
-    endless, times = cycle(items), list[float]()
-    for item in islice(endless, _WARM_UP_CALLS):
-        _seconds_for(predictor, item)
-    end = time.perf_counter() + seconds
-    while len(times) < _FEWEST_CALLS or time.perf_counter() < end:
-        times.append(_seconds_for(predictor, next(endless)))
-    return times
-
-
-def _throughput(predictor: TaskPredictor, items: Sequence[Item], seconds: float) -> float:
+def _throughput(model: Model, items: Sequence[Item], seconds: float) -> float:
     """With as many images at once as `otx predict` takes."""
-    runner, pipeline = predictor.model or predictor, predictor.pipeline
 
     def rate(duration: float) -> float:
         began, done = time.perf_counter(), 0
         timely = takewhile(lambda _: time.perf_counter() < began + duration, cycle(items))
-        with closing(runner.candidates(chain(items[:1], timely))) as answers:
+        with closing(model.candidates(chain(items[:1], timely))) as answers:
             for answer in answers:
-                final_record(pipeline, *answer)
+                model.result(*answer)
                 done += 1
         return done / (time.perf_counter() - began)
 
@@ -150,15 +133,13 @@ def _throughput(predictor: TaskPredictor, items: Sequence[Item], seconds: float)
     return rate(seconds)
 
 
-def _size_bytes(predictor: TaskPredictor) -> int:
+def _size_bytes(stored: FileModel) -> int:
     """Of an archive, that of the model in it."""
-    if size := getattr(predictor.model, "size_bytes", 0):
+    if size := getattr(stored.loaded, "size_bytes", 0):
         return size
-    stored = predictor.environment.model
-    assert isinstance(stored, FileModel)
     paths = [adapter.data_source.path for adapter in stored.model_adapters.values()]
-    if predictor.model:  # another export may share the folder
-        paths = [path for path in paths if path.suffix == predictor.path.suffix]
+    if stored.loaded:  # another export may share the folder
+        paths = [path for path in paths if path.suffix == stored.path.suffix]
     return sum(path.stat().st_size for path in paths)
 
 

@@ -7,17 +7,18 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from otx.algorithms.model_files import stored_files
+from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.repacking import repacked, with_spec
+from otx.algorithms.task_adapter import (
+    create_task,
+)
 from otx.api.errors import InputError
 from otx.commands.evaluate import check_scorable, training_data_of
 from otx.data.labelled import LabelledData
 from otx.data.loading import load_validation_data
-from otx.data.splitting.seen_v1 import seen_in_test_data
 from otx.experiments.models import MODEL_LIST, is_torch_file, read_list
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
-from otx.experiments.scoring import score
-from otx.experiments.tasks import TaskPredictor
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
 from otx.reports.results import Results
 from otx.reports.scoring import report_scores
@@ -84,22 +85,24 @@ def calibrate(
     if not paths.keys() & {"val_data_roots", "train_data_roots"}:
         raise InputError("There are no images to calibrate on. Give --val-data-roots, or run in a workspace.")
     folder = output_folder(output, space, "calibrate")
-    predictor = TaskPredictor.open(load_weights, template, space, params, device)
-    check_scorable(predictor.environment)
-    with Output(folder, "calibrate", force, [CALIBRATION_FILE], [predictor.path]) as results:
-        if (model := predictor.model) is None:
-            raise _own_thresholds(predictor)
-        labelled, seen = _validation_data(paths, predictor, model, skip_unlabeled_images)
+    task = create_task(stored := open_model(load_weights, template, space, params, device))
+    check_scorable(stored)
+    with Output(folder, "calibrate", force, [CALIBRATION_FILE], [stored.path]) as results:
+        labelled, seen = _validation_data(paths, stored, skip_unlabeled_images)
         if not skip_unknown_classes:
             labelled.check_known_classes("val")
         labelled.raise_or_warn()
         items, done = _unlearned(labelled.subsets.get("val", []), seen), count(1)
 
-        def advance(_: object) -> None:
+        def advance(*_: object) -> None:
             progress(Progress("Calibrating", next(done), 2 * len(items)))
 
-        if (before := score(predictor, items, advance).results) is None:
-            raise _own_thresholds(predictor)
+        before = task.score(items, advance)
+        if (model := before.model) is None:
+            raise InputError(
+                f"{stored.path}: its task has its own `infer`, whose thresholds otx cannot choose. "
+                "Set them with `params`."
+            )
         evaluator = model.pipeline.evaluator()
         calibration = evaluator.calibrate(items, before.answers, goal)
         goal, calibrated = calibration.goal, _calibrated(model, calibration)
@@ -109,7 +112,7 @@ def calibrate(
         metadata = replace(calibrated.spec.metadata, validation=metrics, images=images, calibrated_for=str(goal))
         calibrated = with_spec(calibrated, replace(calibrated.spec, metadata=metadata))
 
-        weights = _write_model(results, calibrated, predictor)
+        weights = _write_model(results, calibrated, stored)
         summary = {
             "format_version": FORMAT_VERSION,
             "goal": str(goal),
@@ -122,7 +125,7 @@ def calibrate(
     report_scores(
         "calibrate",
         folder,
-        predictor.environment.model_template,
+        stored.template,
         metrics,
         Results(calibrated.pipeline, items, answers, metrics, lambda: calibrated),
         weights,
@@ -148,22 +151,16 @@ def _goal(rates: Mapping[str, float | None]) -> Goal:
     return Goal()
 
 
-def _own_thresholds(predictor: TaskPredictor) -> InputError:
-    return InputError(
-        f"{predictor.path}: its task has its own `infer`, whose thresholds otx cannot choose. Set them with `params`."
-    )
-
-
 def _validation_data(
-    paths: DataPaths, predictor: TaskPredictor, model: Model, skip_unlabeled: bool
+    paths: DataPaths, stored: FileModel, skip_unlabeled: bool
 ) -> tuple[LabelledData, SeenImages | None]:
     if "val_data_roots" not in paths:
-        adapter = training_data_of(predictor.environment, paths, skip_unlabeled)
+        adapter = training_data_of(stored, paths, skip_unlabeled)
         return adapter.data, adapter.seen
-    task, schema = model.spec.template.task_type, model.spec.schema
-    roots, files, seen = paths["val_data_roots"], paths.get("val_ann_files"), model.spec.metadata.seen_images
-    data = load_validation_data(roots, task, schema, files, seen=seen or SeenImages(), skip_unlabeled=skip_unlabeled)
-    return data, None if data.has_errors else seen_in_test_data(model, data, "val")
+    task, schema = stored.template.task_type, stored.configuration.label_schema
+    roots, files = paths["val_data_roots"], paths.get("val_ann_files")
+    data = load_validation_data(roots, task, schema, files, seen=stored.seen, skip_unlabeled=skip_unlabeled)
+    return data, stored.seen_among(data, "val")
 
 
 def _unlearned(items: Sequence[Item], seen: SeenImages | None) -> list[Item]:
@@ -197,10 +194,9 @@ def _thresholds(calibration: Calibration) -> list[dict[str, Any]]:
     ]
 
 
-def _write_model(results: Output, model: Model, predictor: TaskPredictor) -> Path:
+def _write_model(results: Output, model: Model, stored: FileModel) -> Path:
     """Gives the file that opens it. What a plugin's task stored beside the model goes along."""
-    source, stored = predictor.path, stored_files(predictor.environment.model)
-    files = repacked(model, source, stored)
+    source, files = stored.path, repacked(model, stored.path, stored_files(stored))
     if source.name in (listed := read_list(source.parent).get("files", ())):
         files |= {name: source.with_name(name).read_bytes() for name in [*listed, MODEL_LIST] if name not in files}
     inside = "models/" if is_torch_file(source) else ""  # as in a training run

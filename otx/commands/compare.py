@@ -3,14 +3,18 @@
 import logging
 import os
 import statistics
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import count, cycle, islice
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from otx.algorithms.model_files import stored_files
+from otx.algorithms.model_files import FileModel, stored_files
+from otx.algorithms.model_task import Scores
+from otx.algorithms.task_adapter import (
+    create_task,
+)
 from otx.api.errors import InputError
 from otx.api.utils.local_paths import without_folders
 from otx.api.utils.secrets import redacted
@@ -19,15 +23,17 @@ from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabelled
 from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.run.config import TrainConfig
-from otx.experiments.scoring import Scores, score
-from otx.experiments.tasks import TaskPredictor
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace, data_paths
 from otx.reports.comparison import changes, report_comparison
 from otx.reports.intervals import FEWEST_IMAGES, Interval, paired_interval
 from otx.reports.pictures import name_of
+from otx.reports.results import Results
 from otx.reports.scoring import dataset_name
 from otx.runtime.files import write_json
 from otx.runtime.items import Item
+from otx.runtime.latency import time_in_turns
+from otx.runtime.model import Model
 from otx.runtime.output import Output
 from otx.runtime.seen_images import SeenImages, image_id
 from otx.training.events import Listener, Progress, ignore
@@ -36,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 COMPARISON_FILE = "comparison.json"
 FORMAT_VERSION = 1
-_FEWEST_TURNS, _MOST_TURNS, _TIMING_SECONDS = 4, 30, 3.0
+_MOST_TURNS, _TIMING_SECONDS = 30, 3.0
 
 Pair = tuple[Item, Item]  # one image, with its labels as each model numbers them
 
@@ -82,10 +88,11 @@ def compare(
     folder = output_folder(output, space, "compare")
     written = Output(folder, "compare", force, [COMPARISON_FILE])
     plain_space = space and _WithoutParameters(space.folder)
-    predictors = [TaskPredictor.open(weights, None, plain_space, None, device) for weights in (a, b)]
-    _check_comparable(*predictors)
+    stored = [open_model(weights, None, plain_space, None, device) for weights in (a, b)]
+    tasks = list(map(create_task, stored))
+    _check_comparable(*stored)
 
-    sets = [held_out_data(paths, predictor.environment, skip_unlabeled_images) for predictor in predictors]
+    sets = [held_out_data(paths, each, skip_unlabeled_images) for each in stored]
     if not skip_unknown_classes:
         sets[0][0].check_known_classes(sets[0][1], others=label_names(sets[1][0].schema))
     problems = list(dict.fromkeys(problem for labelled, _, _ in sets for problem in labelled.problems))
@@ -99,15 +106,16 @@ def compare(
     items, done = [list(own) for own in zip(*pairs, strict=True)], count(1)
     with written:
         first, second = (
-            score(predictor, own, lambda _: progress(Progress("Scoring", next(done), 2 * len(pairs))))
-            for predictor, own in zip(predictors, items, strict=True)
+            task.score(own, lambda *_: progress(Progress("Scoring", next(done), 2 * len(pairs))))
+            for task, own in zip(tasks, items, strict=True)
         )
         summary: dict[str, Any] = _difference(first, second, len(pairs)) | {"images": len(pairs), "notes": notes}
-        names, latencies = [_short_name(each) for each in (a, b)], _latencies_ms(predictors, items)
-        described = map(_described, names, predictors, (first, second), latencies)
+        calls = [partial(_predict, task.inference_model(), own) for task, own in zip(tasks, items, strict=True)]
+        latencies = map(statistics.median, time_in_turns(calls, _TIMING_SECONDS, _MOST_TURNS))
+        old, new = Results.of(first), Results.of(second)
+        described = map(_describe, map(_short_name, (a, b)), stored, (first, second), (old, new), latencies)
         summary["models"] = dict(zip("ab", described, strict=True))
-        results = (first.results, second.results) if first.results and second.results else None
-        if results:
+        if results := (old, new) if old and new else None:
             for key, positions in zip(("fixed", "newly_wrong"), changes(*results), strict=True):
                 summary[key] = [without_folders(name_of(items[0][position])) for position in positions]
             fewer, more = len(summary["fixed"]), len(summary["newly_wrong"])
@@ -144,13 +152,14 @@ def verdict(metric: str, difference: float, interval: Interval, images: int) -> 
     return f"There is no clear difference between A and B. {evidence}"
 
 
-def _check_comparable(a: TaskPredictor, b: TaskPredictor) -> None:
-    for predictor in (a, b):
-        check_scorable(predictor.environment)
-    first, second = (predictor.environment.model_template.task_type for predictor in (a, b))
+def _check_comparable(a: FileModel, b: FileModel) -> None:
+    for stored in (a, b):
+        check_scorable(stored)
+    first, second = a.template.task_type, b.template.task_type
+    names = [set(label_names(stored.configuration.label_schema)) for stored in (a, b)]
     if first is not second and not (first.is_anomaly and second.is_anomaly):
         raise InputError(f"{a.path} is for {first}, but {b.path} is for {second}. Give two models of one task.")
-    if not first.is_anomaly and not set(a.pipeline.labels) & set(b.pipeline.labels):
+    if not first.is_anomaly and not names[0] & names[1]:
         raise InputError(f"{a.path} and {b.path} have no class in common. Give two models of the same classes.")
 
 
@@ -220,14 +229,15 @@ def _difference(first: Scores, second: Scores, images: int) -> dict[str, Any]:
     }
 
 
-def _described(name: str, predictor: TaskPredictor, scores: Scores, latency_ms: float) -> dict[str, Any]:
-    model, path = predictor.model, predictor.path
-    files = stored_files(predictor.environment.model)
-    by_label = scores.results.label_scores() if scores.results else {}
+def _describe(
+    name: str, stored: FileModel, scores: Scores, results: Results | None, latency_ms: float
+) -> dict[str, Any]:
+    path, files = stored.path, stored_files(stored)
+    by_label = results.label_scores() if results else {}
     return {
         "name": name,
-        "template": predictor.environment.model_template.model_template_id,
-        "format": f"{path.suffix} {model.spec.metadata.precision}" if model else "its task's own files",
+        "template": stored.template.model_template_id,
+        "format": f"{path.suffix} {stored.loaded.spec.metadata.precision}" if stored.loaded else "its task's own files",
         "size_bytes": path.stat().st_size if path.suffix.lower() == ".zip" else sum(map(len, files.values())),
         "latency_ms": latency_ms,
         "metrics": scores.metrics,
@@ -244,18 +254,6 @@ def _short_name(weights: PathLike) -> str:
     return "/".join(path.parts[-3 if path.parent.name == "models" else -2 if path.is_file() else -1 :])
 
 
-def _latencies_ms(predictors: Sequence[TaskPredictor], items: Sequence[Sequence[Item]]) -> list[float]:
-    """The median time from a file to its answer. The models take turns, so that a busy machine slows both alike."""
-    times: list[list[float]] = [[] for _ in predictors]
-    end = time.perf_counter() + _TIMING_SECONDS
-    for turn, pair in enumerate(islice(cycle(zip(*items, strict=True)), _MOST_TURNS), 1):
-        for predictor, item, own in zip(predictors, pair, times, strict=True):
-            model, began = predictor.model, time.perf_counter()
-            if model:
-                model.pipeline.predict([item], model.graphs())  # tuned for one image, where `infer` is for many
-            else:
-                list(predictor.candidates([item]))
-            own.append(time.perf_counter() - began)
-        if turn >= _FEWEST_TURNS and time.perf_counter() > end:
-            break
-    return [1000 * statistics.median(own[1:]) for own in times]  # the first call compiles
+def _predict(model: Model, items: Sequence[Item], turn: int) -> None:
+    """What is timed: from a file to its answer."""
+    model.predict_item(items[turn % len(items)])

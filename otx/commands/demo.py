@@ -8,10 +8,12 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from otx.algorithms.task_adapter import (
+    create_task,
+)
 from otx.api.errors import InputError
-from otx.commands.predict import for_feed
 from otx.experiments.outputs import PathLike, optional_path, output_folder
-from otx.experiments.tasks import TaskPredictor
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.runtime.drawing.playback import Window
 from otx.runtime.drawing.visualizer import Shown, Visualizer, frames_of
@@ -80,11 +82,9 @@ def demo(
     folder = output_folder(output, space, "demo")
     if output is not None:
         check_folder_writable(folder)
-    model = replace(TaskPredictor.open(load_weights, template, space, params, device), threshold=threshold)
+    model = create_task(open_model(load_weights, template, space, params, device)).inference_model()
     # The limit counts drawn frames, of which an action model has several for each answer.
-    runner = partial(
-        InputRunner, for_feed(model, feed), replace(feed, max_frames=None), optional_path(prompts), threshold
-    )
+    runner = partial(InputRunner, model, replace(feed, max_frames=None), optional_path(prompts), threshold)
 
     def draw(own: InputRunner, visualizer: Visualizer) -> None:
         with closing(own.candidates(advancing("Drawing", progress))) as answers:

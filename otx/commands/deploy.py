@@ -4,12 +4,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from otx.algorithms.model_files import FileModel
+from otx.algorithms.task_adapter import (
+    create_exported_task,
+)
 from otx.api.entities.model import ModelEntity
 from otx.api.errors import OTXError
-from otx.commands.export import export_model
+from otx.commands.export import environment_with_export
 from otx.experiments.outputs import PathLike, Run, output_folder
-from otx.experiments.tasks import call, create_task, open_environment
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.exporting.deployment.package import ARCHIVE
 from otx.exporting.options import ExportOptions
@@ -41,17 +43,13 @@ def deploy(
     space = Workspace.find(workspace)
     folder = output_folder(output, space, "deploy")
     with Output(folder, "deploy", force, [ARCHIVE]) as results:
-        environment, stored = open_environment(load_weights, template, space, params)
-        assert isinstance(environment.model, FileModel)
-        loaded = environment.model.loaded
+        stored = open_model(load_weights, template, space, params)
         if not stored.is_export:
             logger.info("Exporting %s in FP32. To deploy INT8, give the output of `otx optimize`.", stored.path)
-            environment.model = export_model(environment, ExportOptions())
-
-        task = create_task(environment.model_template.entrypoints.openvino, environment)
-        call(task, "deploy", packed := ModelEntity(None, environment.get_model_configuration()))
+        packed = ModelEntity(None, stored.configuration)
+        create_exported_task(environment_with_export(stored, ExportOptions())).deploy(packed)
         if (content := packed.exportable_code) is None:
-            raise OTXError(f"{type(task).__name__}.deploy has not set the output model's exportable_code.")
+            raise OTXError(f"{stored.template.entrypoints.openvino}.deploy has not set the model's exportable_code.")
         write_bytes(results.path(ARCHIVE), content)
     logger.info("Wrote %s (%.1f MB).", folder / ARCHIVE, len(content) / 1e6)
-    return Run(folder, folder / ARCHIVE, loaded.spec.metadata.validation if loaded else {})
+    return Run(folder, folder / ARCHIVE, stored.loaded.spec.metadata.validation if stored.loaded else {})

@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from otx.algorithms.model_files import FileModel
+from otx.algorithms.model_task import ModelTask
 from otx.algorithms.self_supervised.pipeline import NO_LABELS
+from otx.algorithms.task_adapter import (
+    Task,
+    adapt,
+    create_task,
+)
 from otx.api.entities.datasets import DatasetEntity
-from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
 from otx.data.adapter import DatasetAdapter
 from otx.data.digests import with_digests
@@ -19,13 +24,13 @@ from otx.data.entities.from_entities import items_from_entities
 from otx.data.entities.item_dataset import ItemDataset
 from otx.data.labelled import LabelledData
 from otx.data.loading import has_test_subset, load_test_data, read_training_data
-from otx.data.splitting.honest_scores import images_to_score
-from otx.data.splitting.seen_v1 import seen_in_test_data, seen_in_training_data
+from otx.data.splitting.honest_scores import ScoredImages, images_to_score
+from otx.data.splitting.seen_v1 import seen_in_training_data
 from otx.data.splitting.splits import SplitOptions, split_data
 from otx.experiments.outputs import PathLike, Paths, output_folder
-from otx.experiments.scoring import score
-from otx.experiments.tasks import TaskPredictor
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
+from otx.reports.results import Results
 from otx.reports.scoring import report_scores
 from otx.runtime.files import write_json
 from otx.runtime.items import Item
@@ -82,10 +87,10 @@ def evaluate(
     if not paths.keys() & {"test_data_roots", "train_data_roots"}:
         raise InputError("There is no data to score. Give --test-data-roots, or run the command in a workspace.")
     results = Output(output_folder(output, space, "eval"), "eval", force, [PERFORMANCE_FILE])
-    predictor = TaskPredictor.open(load_weights, template, space, params, device)
-    check_scorable(predictor.environment)
+    task = create_task(stored := open_model(load_weights, template, space, params, device))
+    check_scorable(stored)
 
-    labelled, subset, seen = held_out_data(paths, predictor.environment, skip_unlabeled_images)
+    labelled, subset, seen = held_out_data(paths, stored, skip_unlabeled_images)
     if not skip_unknown_classes:
         labelled.check_known_classes(subset)
     labelled.raise_or_warn()
@@ -94,13 +99,12 @@ def evaluate(
         items = [*labelled.subsets["train"], *items]
     skipped = labelled.skipped.get(subset, 0)
     roots = paths.get("test_data_roots") or paths["train_data_roots"]
-    return _score_and_report(
-        predictor, items, seen, include_training_images, labelled, skipped, results, progress, roots
-    )
+    scored = images_to_score(items, seen, include_training_images)
+    return _score_and_report(task, stored.path, scored, labelled, skipped, results, progress, roots)
 
 
 def write_report(
-    task: Any,
+    task: ModelTask,
     dataset: DatasetEntity,
     output: PathLike,
     *,
@@ -124,17 +128,18 @@ def write_report(
         The content of performance.json.
     """
     results = Output(Path(output).expanduser(), "eval", force, [PERFORMANCE_FILE])
-    predictor = TaskPredictor(task, task.task_environment)
-    blank = predictor.dataset_of([])
-    loaded = dataset if isinstance(dataset, ItemDataset) and dataset.task is blank.task else None
-    items = loaded and loaded.items(blank.schema)
-    items = with_digests(items or list(map(_with_folder, items_from_entities(dataset, blank.schema, blank.task))))
-    seen = model.spec.metadata.seen_images if (model := predictor.model) else None
-    data = LabelledData(blank.task, "entities", blank.schema, {"test": items})
+    adapted = adapt(task, task.task_environment)
+    spec = adapted.inference_model().spec
+    schema, task_type = spec.schema, spec.template.task_type
+    loaded = dataset if isinstance(dataset, ItemDataset) and dataset.task is task_type else None
+    items = loaded and loaded.items(schema)
+    items = with_digests(items or list(map(_with_folder, items_from_entities(dataset, schema, task_type))))
+    data = LabelledData(task_type, "entities", schema, {"test": items})
     if loaded and loaded.problems is not None:
         data = replace(data, format="folders", problems=loaded.problems)
     names = {"Model": model_name, "Data": dataset_name}
-    return _score_and_report(predictor, items, seen, include_training_images, data, 0, results, ignore, names=names)
+    scored = images_to_score(items, spec.metadata.seen_images, include_training_images)
+    return _score_and_report(adapted, Path(), scored, data, 0, results, ignore, names=names)
 
 
 def _with_folder(item: Item) -> Item:
@@ -145,10 +150,9 @@ def _with_folder(item: Item) -> Item:
 
 
 def _score_and_report(
-    predictor: TaskPredictor,
-    items: list[Item],
-    seen: SeenImages | None,
-    include_training_images: bool,
+    task: Task,
+    weights: Path,
+    scored: ScoredImages,
     data: LabelledData,
     skipped: int,
     results: Output,
@@ -156,59 +160,49 @@ def _score_and_report(
     roots: Sequence[str] = (),
     names: Mapping[str, str] | None = None,
 ) -> dict[str, float]:
-    scored = images_to_score(items, seen, include_training_images)
     total, done, began = len(scored.items), count(1), time.perf_counter()
     with results:
-        scores = score(predictor, scored.items, lambda _: progress(Progress("Scoring", next(done), total)))
+        scores = task.score(scored.items, lambda *_: progress(Progress("Scoring", next(done), total)))
         logger.info("Scored %d images, at %.1f a second.", total, total / (time.perf_counter() - began))
         metrics = scores.metrics | ({"skipped_images": skipped} if skipped else {})
         write_json(results.path(PERFORMANCE_FILE), metrics)
     logger.info("Wrote %s.", results.folder / PERFORMANCE_FILE)
     images = f"{total:,}. {scored.note}" if scored.note else f"{total:,} for testing"
-    template = predictor.environment.model_template
-    report_scores("eval", results.folder, template, metrics, scores.results, predictor.path, data, images, roots, names)
+    template = task.task_environment.model_template
+    report_scores("eval", results.folder, template, metrics, Results.of(scores), weights, data, images, roots, names)
     return metrics
 
 
-def check_scorable(environment: TaskEnvironment) -> None:
-    if not environment.get_labels():
+def check_scorable(stored: FileModel) -> None:
+    if not stored.configuration.label_schema.get_labels(include_empty=False):
         raise InputError(NO_LABELS)
 
 
 def held_out_data(
-    paths: DataPaths, environment: TaskEnvironment, skip_unlabeled: bool = False
+    paths: DataPaths, model: FileModel, skip_unlabeled: bool = False
 ) -> tuple[LabelledData, str, SeenImages | None]:
     """The test data that was named, else the training dataset's own, else what training held out."""
-    roots, model = paths.get("test_data_roots") or paths["train_data_roots"], environment.model
-    assert isinstance(model, FileModel)
+    roots = paths.get("test_data_roots") or paths["train_data_roots"]
     if "test_data_roots" in paths or has_test_subset(roots):
-        task, schema, files = (
-            environment.model_template.task_type,
-            environment.label_schema,
-            paths.get("test_ann_files"),
-        )
+        task, schema, files = model.template.task_type, model.configuration.label_schema, paths.get("test_ann_files")
         data = load_test_data(roots, task, schema, ann_files=files, seen=model.seen, skip_unlabeled=skip_unlabeled)
-        if model.loaded and not data.has_errors:
-            return data, "test", seen_in_test_data(model.loaded, data, "test")
-        return data, "test", model.seen
-    adapter = training_data_of(environment, paths, skip_unlabeled)
+        return data, "test", model.seen_among(data, "test")
+    adapter = training_data_of(model, paths, skip_unlabeled)
     if "test" in adapter.data.subsets:
         return adapter.data, "test", adapter.seen
     logger.warning("There is no test data, so the validation images are scored, on which the model was chosen.")
     return adapter.data, "val" if adapter.data.subsets.get("val") else "train", adapter.seen
 
 
-def training_data_of(environment: TaskEnvironment, paths: DataPaths, skip_unlabeled: bool = False) -> DatasetAdapter:
+def training_data_of(model: FileModel, paths: DataPaths, skip_unlabeled: bool = False) -> DatasetAdapter:
     """With the model's labels, and split so that validation holds no image that it learned."""
-    model = environment.model
-    assert isinstance(model, FileModel)
     data = read_training_data(
         paths["train_data_roots"],
         paths.get("val_data_roots"),
-        environment.model_template.task_type,
+        model.template.task_type,
         train_ann_files=paths.get("train_ann_files"),
         val_ann_files=paths.get("val_ann_files"),
-        schema=environment.label_schema,
+        schema=model.configuration.label_schema,
         skip_unlabeled=skip_unlabeled,
     )
     seen, seed = model.seen, 0

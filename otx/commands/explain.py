@@ -8,12 +8,13 @@ from typing import Any
 
 import cv2
 
+from otx.algorithms.task_adapter import (
+    create_task,
+)
 from otx.api.entities.explain_parameters import ExplainParameters
-from otx.api.entities.result_media import ResultMediaEntity
 from otx.api.errors import InputError
-from otx.data.entities.item_dataset import Row
 from otx.experiments.outputs import PathLike, output_folder
-from otx.experiments.tasks import TaskPredictor
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.runtime.drawing.saliency import CLASS_WISE, coloured, parse_method
 from otx.runtime.items import Array
@@ -74,19 +75,18 @@ def explain(
     results = Output(folder, "explain", force, inputs=[source])
     if not force:  # the earlier maps would pass for this model's
         results.check(*results.manifest.hashes)
-    predictor = TaskPredictor.open(load_weights, template, space, params, device)
-    pipeline, names, written = predictor.pipeline, PictureNames(), []
+    task = create_task(open_model(load_weights, template, space, params, device))
+    pipeline, names, written = task.inference_model().pipeline, PictureNames(), []
     tally = Tally(source, pipeline.input_reader().count(source), advancing("Explaining", progress))
     options = ExplainParameters(explainer=method, explain_predicted_classes=not explain_all_classes)
-    rows = predictor.rows(pipeline.input_reader().items(source), "explain", options, tally.skip)
+    answers = task.saliency_maps(pipeline.input_reader().items(source), options, tally.skip)
 
-    with results, closing(rows):
-        for row in tally.through(rows):
-            assert row.item is not None
-            pixels = pipeline.pixels(row.item) if process_saliency_maps else None
-            for media in _saliency_maps(row):
-                for (kind, suffix), picture in _pictures(media.numpy, pixels, overlay_weight).items():
-                    name = names.new(row.item, media.label.name if media.label else method, kind, suffix=suffix)
+    with results, closing(answers):
+        for item, maps in tally.through(answers):
+            pixels = pipeline.pixels(item) if process_saliency_maps else None
+            for label, saliency in maps:
+                for (kind, suffix), picture in _pictures(saliency, pixels, overlay_weight).items():
+                    name = names.new(item, label or method, kind, suffix=suffix)
                     write_picture(results.path(name), picture)
                     written.append(folder / name)
     if written:
@@ -94,11 +94,6 @@ def explain(
     else:
         logger.warning("The model predicted nothing, so no map was written. Add --explain-all-classes.")
     return written
-
-
-def _saliency_maps(row: Row) -> list[ResultMediaEntity]:
-    data = (each.data for each in row.entity.get_metadata()) if row.entity else ()
-    return [each for each in data if isinstance(each, ResultMediaEntity) and each.type == "saliency_map"]
 
 
 def _pictures(saliency: Array, pixels: Array | None, overlay_weight: float) -> dict[tuple[str, str], Array]:

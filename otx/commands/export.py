@@ -1,6 +1,5 @@
 """`otx export`: a trained model as OpenVINO or ONNX files."""
 
-import copy
 import hashlib
 import json
 import logging
@@ -9,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_files
+from otx.algorithms.task_adapter import create_base_task, create_exported_task
 from otx.api.entities.model import ModelEntity, ModelPrecision
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError, OTXError
-from otx.api.parameters import from_configurable, values_of
+from otx.api.parameters import values_of
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.experiments.models import MODEL_LIST, SCHEMA_FILE, with_list
 from otx.experiments.outputs import PathLike, Run, output_folder
-from otx.experiments.tasks import call, check_takes, create_task, open_environment
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
 from otx.runtime.engines.graphs import METADATA_KEY, onnx_name, openvino_names
@@ -64,29 +64,31 @@ def export(
     folder = output_folder(output, space, "export", "openvino")
     names = [onnx_name(MAIN_GRAPH)] if options.export_type == "onnx" else openvino_names(MAIN_GRAPH)
     with Output(folder, "export", force, names) as results:
-        environment, stored = open_environment(load_weights, template, space, params, processes=1)  # on the CPU
+        stored = open_model(load_weights, template, space, params, processes=1)  # on the CPU
         if stored.is_export:
             _check_reexport(stored.path, folder, options, end_to_end)
-        assert isinstance(environment.model, FileModel)
-        metadata = environment.model.loaded.spec.metadata if environment.model.loaded else None
+        metadata = stored.loaded.spec.metadata if stored.loaded else None
         _keep_exports_of(metadata, results)
-        if end_to_end:
-            exported = _end_to_end(environment, None if stored.is_export else options)
-        else:
-            exported = export_model(environment, options)
-        weights = write_export(results, environment, exported)
+        exported = _end_to_end(stored, options) if end_to_end else export_model(stored, options)
+        weights = write_export(results, stored, exported)
     return Run(folder, weights, metadata.validation if metadata else {})
 
 
-def export_model(environment: TaskEnvironment, options: ExportOptions) -> ModelEntity:
-    task = create_task(environment.model_template.entrypoints.base, environment)
-    opset = {} if options.opset == DEFAULT_OPSET else {"opset": options.opset}
-    check_takes(task, "export", **opset)
+def export_model(stored: FileModel, options: ExportOptions) -> ModelEntity:
+    opset = {} if options.opset == DEFAULT_OPSET else {"opset": options.opset}  # which a plugin's may not take
     export_type = ExportType.ONNX if options.export_type == "onnx" else ExportType.OPENVINO
     precision = ModelPrecision.FP16 if options.half_precision else ModelPrecision.FP32
-    exported = ModelEntity(None, environment.get_model_configuration())
-    call(task, "export", export_type, exported, precision, options.dump_features, **opset)
+    exported = ModelEntity(None, stored.configuration)
+    create_base_task(stored.environment()).export(export_type, exported, precision, options.dump_features, **opset)
     return exported
+
+
+def environment_with_export(stored: FileModel, options: ExportOptions) -> TaskEnvironment:
+    """`options` are for a model that has yet to be exported."""
+    environment = stored.environment()
+    if not stored.is_export:
+        environment.model = export_model(stored, options)
+    return environment
 
 
 def _check_reexport(path: Path, folder: Path, options: ExportOptions, end_to_end: bool) -> None:
@@ -102,19 +104,13 @@ def _check_reexport(path: Path, folder: Path, options: ExportOptions, end_to_end
         raise InputError(f"{path}: is the input, and would be replaced. Choose another output folder.")
 
 
-def _end_to_end(environment: TaskEnvironment, options: ExportOptions | None) -> ModelEntity:
-    """`options` are for a model that has yet to be exported."""
+def _end_to_end(stored: FileModel, options: ExportOptions) -> ModelEntity:
     from otx.exporting.end_to_end.base import end_to_end_of  # onnx is slow to import
 
-    assert isinstance(environment.model, FileModel)
-    if environment.model.loaded:
-        end_to_end_of(environment.model.loaded.pipeline)  # refuses before the long work
-    if options:
-        exported = export_model(environment, options)
-        environment = copy.copy(environment)
-        environment.model = exported
-    task = create_task(environment.model_template.entrypoints.openvino, environment)
-    call(task, "export_end_to_end", whole := ModelEntity(None, environment.get_model_configuration()))
+    if stored.loaded:
+        end_to_end_of(stored.loaded.pipeline)  # refuses before the long work
+    whole = ModelEntity(None, stored.configuration)
+    create_exported_task(environment_with_export(stored, options)).export_end_to_end(whole)
     return whole
 
 
@@ -129,28 +125,19 @@ def _keep_exports_of(metadata: ModelMetadata | None, results: Output) -> None:
     results.source = source
 
 
-def write_export(results: Output, environment: TaskEnvironment, exported: ModelEntity) -> Path:
+def write_export(results: Output, source: FileModel, exported: ModelEntity) -> Path:
     """Write the files, and return the one that opens the model. Exports of one model may share a label schema."""
-    source, files = environment.model, stored_files(exported)
-    assert isinstance(source, FileModel)
-    if not files:
+    if not (files := stored_files(exported)):
         raise OTXError("The task has left its output model empty. Fill it with set_data.")
-    settings = from_configurable(environment.model_template.default_settings(), environment.get_hyper_parameters())
+    settings = source.settings
     if source.loaded:  # these are for hosts of OTX 1.6 alone
         for key in (WEIGHTS_KEY, *source.loaded.pipeline.export_spec().extra_files(settings)):
             files.pop(key, None)
     is_native = any(
         METADATA_KEY.encode() in content for name, content in files.items() if name.endswith((".xml", ".onnx"))
     )
-    files = with_list(
-        files,
-        environment.model_template,
-        "openvino",
-        values_of(settings),
-        environment.label_schema,
-        source.seen,
-        is_native,
-    )
+    labels = source.configuration.label_schema
+    files = with_list(files, source.template, "openvino", values_of(settings), labels, source.seen, is_native)
 
     schema = results.folder / SCHEMA_FILE
     for name, content in files.items():

@@ -5,19 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from otx.algorithms.model_files import FileModel
+from otx.algorithms.performance import scores_in
+from otx.algorithms.task_adapter import (
+    TaskAdapter,
+    create_exported_task,
+    create_optimizing_task,
+)
 from otx.algorithms.training_options import TaskCallback
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import OPTIMIZING_TASK
 from otx.api.entities.optimization_parameters import OptimizationParameters
-from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
 from otx.api.parameters import flatten
-from otx.api.usecases.tasks.interfaces.optimization_interface import OptimizationType
+from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
 from otx.commands.evaluate import check_scorable, training_data_of
 from otx.commands.export import write_export
-from otx.experiments.models import StoredFiles
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
-from otx.experiments.tasks import call, check_takes, create_task, open_environment, scores_in
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace, data_paths
 from otx.exporting.quantize import Quantized, check_quantizable
 from otx.reports.results import Results
@@ -92,19 +96,19 @@ def optimize(
     with Output(folder, "optimize", force, [*openvino_names(MAIN_GRAPH), METRICS_FILE, PERFORMANCE_FILE]) as results:
         if max_drop is not None:
             params = {**(params or {}), _MAX_DROP: 100 * max_drop}
-        environment, stored = open_environment(load_weights, template, space, params, device, gpus, processes)
+        stored = open_model(load_weights, template, space, params, device, gpus, processes)
         if device is not None and not stored.is_export:
             raise InputError(f"{stored.path}: is quantized by training it, which takes --gpus. Leave out --device.")
-        check_scorable(environment)
+        check_scorable(stored)
         watcher = _Watcher(progress)
         options = OptimizationParameters(resume, callbacks=[watcher], checkpoint_folder=folder / TRAINING_FOLDER)
-        task, kind = _task(environment, stored, options, gpus, processes)
-        adapter = training_data_of(environment, paths)
+        task, kind = _task(stored, options, gpus, processes)
+        adapter = training_data_of(stored, paths)
         adapter.data.raise_or_warn()
-        dataset, optimized = adapter.get_otx_dataset(), ModelEntity(None, environment.get_model_configuration())
-        call(task, "optimize", kind, dataset, optimized, options)
+        dataset, optimized = adapter.get_otx_dataset(), ModelEntity(None, stored.configuration)
+        task.optimize(kind, dataset, optimized, options)
 
-        weights, result = write_export(results, environment, optimized), watcher.result
+        weights, result = write_export(results, stored, optimized), watcher.result
         scores = result.report["after"]["metrics"] if result else scores_in(optimized.performance)
         report = (
             result.report
@@ -119,29 +123,24 @@ def optimize(
     if result:
         shown = Results(result.model.pipeline, result.items, result.answers, scores, lambda: result.model)
         use = "for validation, which chose the model" if adapter.data.subsets["val"] else "of training"
-        template_used, images = environment.model_template, f"{len(result.items):,} {use}"
+        images = f"{len(result.items):,} {use}"
         roots = paths.get("val_data_roots") or paths["train_data_roots"]
-        report_scores("optimize", folder, template_used, scores, shown, weights, adapter.data, images, roots)
+        report_scores("optimize", folder, stored.template, scores, shown, weights, adapter.data, images, roots)
     return Run(folder, weights, report)
 
 
 def _task(
-    environment: TaskEnvironment,
-    stored: StoredFiles,
-    options: OptimizationParameters,
-    gpus: str | Sequence[int] | None,
-    processes: int | None,
-) -> tuple[Any, OptimizationType]:
+    stored: FileModel, options: OptimizationParameters, gpus: str | Sequence[int] | None, processes: int | None
+) -> tuple[IOptimizationTask | TaskAdapter, OptimizationType]:
     """A .pth is quantized by training it, and an export as it is."""
-    entrypoints = environment.model_template.entrypoints
     if stored.is_export:
         if gpus is not None or processes is not None or options.resume:
             advice = "Leave out --gpus, --processes and --resume."
             raise InputError(f"{stored.path}: an export is quantized without training. {advice}")
-        if isinstance(environment.model, FileModel) and environment.model.loaded:
-            check_quantizable(environment.model.loaded, stored.path)
-        return create_task(entrypoints.openvino, environment), OptimizationType.POT
-    if stored.is_foreign and entrypoints.nncf == OPTIMIZING_TASK:
+        if stored.loaded:
+            check_quantizable(stored.loaded, stored.path)
+        return create_exported_task(stored.environment()), OptimizationType.POT
+    if stored.loaded is None and stored.template.entrypoints.nncf == OPTIMIZING_TASK:
         raise InputError(
             f"{stored.path}: can be read only by its own task. Name one that optimizes it as entrypoints.nncf."
         )
@@ -149,9 +148,7 @@ def _task(
         raise InputError(
             f"{options.checkpoint_folder}: holds no checkpoint, so there is nothing to resume. Leave out --resume."
         )
-    task = create_task(entrypoints.nncf, environment, gpus=gpus, processes=processes)
-    check_takes(task, "__init__", gpus=gpus, processes=processes)
-    return task, OptimizationType.NNCF
+    return create_optimizing_task(stored.environment(), gpus, processes), OptimizationType.NNCF
 
 
 class _Watcher(TaskCallback):

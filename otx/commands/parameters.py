@@ -5,20 +5,18 @@ from typing import Any
 
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
-from otx.api.parameters import Declaration, declared, from_configurable
+from otx.api.parameters import Declaration, declared
 from otx.api.templates import default_template, find_template, parse_task_type
 from otx.data.loading import detect_task
-from otx.experiments.models import is_fixed_by_training
-from otx.experiments.tasks import open_environment
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 
 
 def parameters_of(arguments: Mapping[str, Any], for_training: bool) -> tuple[ModelTemplate, dict[str, Declaration]]:
     named, task = arguments.get("template") or arguments.get("model"), arguments.get("task")
     if weights := arguments.get("load_weights"):
-        environment, _ = open_environment(weights, None, None, None, processes=1)
-        template = environment.model_template
-        settings = from_configurable(template.default_settings(), environment.get_hyper_parameters())
+        stored = open_model(weights, None, None, None, processes=1)
+        template, settings = stored.template, stored.settings
     elif named:
         template = find_template(named, task)
         settings = template.default_settings()
@@ -34,6 +32,4 @@ def parameters_of(arguments: Mapping[str, Any], for_training: bool) -> tuple[Mod
     else:
         raise InputError("Parameters belong to a template. Name one, or give --task or --load-weights.")
     in_use = {name: leaf for name, leaf in declared(settings).items() if not (leaf.unused or leaf.stands_for)}
-    return template, {
-        name: leaf for name, leaf in in_use.items() if for_training or not is_fixed_by_training(leaf.affects)
-    }
+    return template, {name: leaf for name, leaf in in_use.items() if for_training or not leaf.is_fixed_by_training}

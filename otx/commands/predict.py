@@ -3,24 +3,25 @@
 import logging
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from otx.algorithms.model_task import ModelTask
+from otx.algorithms.task_adapter import (
+    create_task,
+)
 from otx.api.errors import InputError
 from otx.data.records import Kind, annotation_kind
 from otx.experiments.labelling.annotation_files import Writer, with_shapes, write_image, writer_for
 from otx.experiments.labelling.ranking import RANKING_FILE, LabelRanking
 from otx.experiments.outputs import PathLike, optional_path, output_folder
-from otx.experiments.tasks import TaskPredictor
+from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.runtime.feed import Feed
 from otx.runtime.files import write_bytes
 from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
-from otx.runtime.model import check_threshold
+from otx.runtime.model import Model, check_threshold
 from otx.runtime.output import Output
-from otx.runtime.results import PREDICTIONS_FILE, InputRunner, Predicts
+from otx.runtime.results import PREDICTIONS_FILE, InputRunner
 from otx.training.events import Listener, advancing, ignore
 
 logger = logging.getLogger(__name__)
@@ -76,26 +77,13 @@ def predict(
     prompts_file = optional_path(prompts)
     names = [PREDICTIONS_FILE, RANKING_FILE] if rank else [PREDICTIONS_FILE]
     with Output(folder, "predict", force, names, [feed.path, prompts_file]) as results:
-        predictor = replace(TaskPredictor.open(load_weights, template, space, params, device), threshold=threshold)
-        writer = _annotation_writer(annotation_format, predictor) if annotation_format else None
+        model = create_task(open_model(load_weights, template, space, params, device)).inference_model()
+        writer = _annotation_writer(annotation_format, model) if annotation_format else None
         if annotation_format:
             results.check_folder(annotation_format.lower())
-        _predict(
-            InputRunner(for_feed(predictor, feed), feed, prompts_file, threshold),
-            results,
-            rank,
-            annotation_format,
-            writer,
-            progress,
-        )
+        _predict(InputRunner(model, feed, prompts_file, threshold), results, rank, annotation_format, writer, progress)
     feed.raise_if_lost()
     return folder / PREDICTIONS_FILE
-
-
-def for_feed(predictor: TaskPredictor, feed: Feed) -> Predicts:
-    """Each call of `infer` reads the parameters anew, which is too slow for single frames. A plugin's own is kept."""
-    model = predictor.model
-    return model if feed.stream and model and type(predictor.task).infer is ModelTask.infer else predictor
 
 
 def _predict(
@@ -127,8 +115,8 @@ def _predict(
             write_bytes(results.path(f"{annotation_format.lower()}/{name}"), content)
 
 
-def _annotation_writer(name: str, runner: TaskPredictor) -> Writer:
-    task = runner.environment.model_template.task_type
-    if task.is_anomaly or not runner.labels:
+def _annotation_writer(name: str, model: Model) -> Writer:
+    task = model.spec.template.task_type
+    if task.is_anomaly or not model.labels:
         raise InputError("This model's answers are not annotations to correct. Leave out --annotation-format.")
     return writer_for(name, whole_image=annotation_kind(task) is Kind.LABELS)

@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from otx.algorithms.task_adapter import (
+    create_base_task,
+)
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.parameters import hyper_parameters
@@ -18,7 +21,6 @@ from otx.experiments.run.idle_options import applicable, check_splits, check_tas
 from otx.experiments.run.latency_limit import fit_latency
 from otx.experiments.run.resume import EarlierRun
 from otx.experiments.run.tuning import tune
-from otx.experiments.tasks import call, create_task
 from otx.experiments.workspace import Workspace
 from otx.training.devices import Devices
 from otx.training.events import Listener, ignore
@@ -99,10 +101,8 @@ def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: f
         if config.enable_hpo or config.cross_validation:
             environment = tune(run, environment, dataset, cluster.executor())
 
-        task = create_task(template.entrypoints.base, environment, output_path=str(run.path))
+        task = create_base_task(environment, run.path)
         check_task_applies(task, config, given)
         model = ModelEntity(dataset, environment.get_model_configuration())
-        call(
-            task, "train", dataset, model, run.train_options(task), seed=config.seed, deterministic=config.deterministic
-        )
+        task.train(dataset, model, run.train_options(task))
         return run.save(task, model)

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, OTXError
-from otx.api.parameters import declared, flatten
 from otx.api.serialization.label_mapper import label_schema_to_bytes
-from otx.api.templates import find_template
 from otx.api.utils.versions import check_version
 from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest
 from otx.experiments.remote import is_url, local_model
@@ -29,7 +27,6 @@ SCHEMA_FILE = "label_schema.json"
 MODEL_LIST = "otx_model.json"  # describes the files of a model that do not describe themselves
 FORMAT_VERSION = 1
 _KINDS = "a .pth, .xml, .onnx or deployment .zip file"
-_FIXED = ("TRAINING", "ARCHITECTURE")
 _PLACES = ("models", "", "openvino", "ptq", "onnx", "model", f"{OUTPUTS}/{LATEST}/models")
 
 
@@ -146,30 +143,6 @@ def with_list(
     return files | {MODEL_LIST: json.dumps(listed, indent=2).encode()}
 
 
-def load(
-    weights: PathLike,
-    template: PathLike | ModelTemplate | None = None,
-    params: Mapping[str, Any] | None = None,
-    *,
-    device: str | None = None,
-) -> "Model":
-    """Open a model, to call its `predict`.
-
-    Args:
-        weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or the URL of one.
-        template: Needed only if the model's own is not installed.
-        params: Parameters of inference to change, such as thresholds, by dotted name.
-        device: Where it runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
-    """
-    stored = StoredFiles.at(weights)
-    if stored.is_foreign:
-        raise InputError(f"{stored.path}: can be read only by its own task. Use `otx.predict`, or the entity API.")
-    named = template if template is None or isinstance(template, ModelTemplate) else find_template(template)
-    model = load_native(stored.path, named, device=device)
-    configure(model, flatten(params or {}))
-    return model
-
-
 def load_native(
     path: Path, template: ModelTemplate | None, devices: "Devices | None" = None, device: str | None = None
 ) -> "Model":
@@ -209,20 +182,3 @@ def _torch_device(name: str) -> "torch.device":
             f"{', '.join(present)}. Name one of these, or export the model for OpenVINO's."
         )
     return torch.device(name.strip().lower())
-
-
-def configure(model: "Model", params: Mapping[str, Any]) -> None:
-    stored = model.spec.settings
-    model.configure(params)
-    check_only_inference_changes(stored, model.spec.settings)
-
-
-def check_only_inference_changes(stored: Any, configured: Any) -> None:
-    before = declared(stored)
-    for name, leaf in declared(configured).items():
-        if leaf.value != before[name].value and is_fixed_by_training(leaf.affects) and not leaf.unused:
-            raise InputError(f"{name} is fixed by training and cannot change for a trained model. Leave it out.")
-
-
-def is_fixed_by_training(affects: str) -> bool:
-    return affects in _FIXED

@@ -9,10 +9,11 @@ from functools import cached_property
 from heapq import nlargest
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from otx.algorithms.model_task import Scores
 from otx.api.utils.local_paths import without_folders
 from otx.data.labelled import LabelledData
 from otx.reports.elements import (
@@ -62,6 +63,14 @@ class Results:
     model: Callable[[], Model]  # called only if a picture needs it
     picture_seconds: float = PICTURE_SECONDS  # after which no further picture is begun
     is_resampled: bool = True  # False if the main metric is a task's own, which the evaluator cannot compute
+
+    @classmethod
+    def of(cls, scores: Scores) -> Self | None:
+        """None where a plugin's own `infer` gave the answers."""
+        if (model := scores.model) is None:
+            return None
+        facts = model.pipeline, scores.items, scores.answers, scores.metrics
+        return cls(*facts, lambda: model, is_resampled=scores.is_resampled)
 
     @cached_property
     def interval(self) -> Interval | None:

@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
@@ -16,6 +17,7 @@ from otx.runtime.items import Item, Prediction
 from otx.runtime.media.streams import RECONNECT_SECONDS, file_input, open_input
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import Graphs, Pipeline
+from otx.runtime.plain import pipeline_for
 from otx.runtime.prompts import check_prompts, parsed_prompts
 from otx.runtime.result import Result
 from otx.runtime.seen_images import SeenImages
@@ -26,6 +28,7 @@ logger = logging.getLogger(__name__)
 _BATCH_PIXELS = 1 << 26
 _MUCH_LARGER = 3
 
+T = TypeVar("T")
 Answer = tuple[Item, Prediction]
 Skip = Callable[[Item, UnreadableImage], None]
 
@@ -33,21 +36,29 @@ Skip = Callable[[Item, UnreadableImage], None]
 def predictions(
     pipeline: Pipeline, graphs: Graphs, items: Iterable[Item], batch: int, threads: int, skip: Skip | None = None
 ) -> Generator[Answer, None, None]:
-    """Each item with its candidates, in order. An unreadable item goes to `skip`, or raises without one."""
+    """Each item with its candidates."""
+    return answer_in_batches(lambda chunk: pipeline.predict(chunk, graphs), items, batch, threads, skip)
 
-    def answer(chunk: list[Item]) -> list[Answer]:
+
+def answer_in_batches(
+    answer: Callable[[list[Item]], Sequence[T]], items: Iterable[Item], batch: int, threads: int, skip: Skip | None
+) -> Generator[tuple[Item, T], None, None]:
+    """Each item with its answer, in order. An unreadable item goes to `skip`, or raises without one."""
+
+    def pair(chunk: list[Item]) -> list[tuple[Item, T]]:
         try:
-            return list(zip(chunk, pipeline.predict(chunk, graphs), strict=True))
+            return list(zip(chunk, answer(chunk), strict=True))
         except UnreadableImage as error:
             if skip is None:
                 raise
             if len(chunk) > 1:
-                return [found for item in chunk for found in answer([item])]
+                return [found for item in chunk for found in pair([item])]
             skip(chunk[0], error)
             return []
 
-    for answers in map_ahead(answer, _batches(items, batch), threads):
-        yield from answers
+    with closing(map_ahead(pair, _batches(items, batch), threads)) as batches:
+        for answers in batches:
+            yield from answers
 
 
 def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -117,10 +128,14 @@ class Model(ABC):
             if prompts is not None:
                 raise InputError("Prompts belong to one image. Call `predict` for each.")
             items = reader.items(file_input(image)) if is_folder else map(reader.item_of, image)
-            return [self.result(item, found, threshold) for item, found in self.candidates(items)]
+            return [self.result(item, found, threshold) for item, found in self.candidates(items, threshold=threshold)]
         item = reader.item_of(image)
         if prompts is not None:
             item = replace(item, prompts=parsed_prompts(prompts, item, self.pipeline.labels, "prompts"))
+        return self.predict_item(item, threshold)
+
+    def predict_item(self, item: Item, threshold: float | None = None) -> Result:
+        """Answer for one item, as soon as possible."""
         return self.result(item, self.pipeline.predict([item], self.graphs())[0], threshold)
 
     def stream(
@@ -146,7 +161,7 @@ class Model(ABC):
         return self._results(feed, feed.items(self.pipeline), threshold)
 
     def _results(self, feed: Feed, items: Iterable[Item], threshold: float | None) -> Generator[Result, None, None]:
-        with closing(feed.answers(items, self.candidates)) as answers:
+        with closing(feed.answers(items, partial(self.candidates, threshold=threshold))) as answers:
             for item, found in answers:
                 result = self.result(item, found, threshold)
                 result.update(feed.timing())
@@ -155,12 +170,19 @@ class Model(ABC):
 
     def result(self, item: Item, candidates: Prediction, threshold: float | None = None) -> Result:
         """What passes the thresholds."""
-        found = self.pipeline.apply_threshold(candidates, threshold)
-        return Result(self.pipeline.record(item, found), self.pipeline, item, found)
+        pipeline = pipeline_for(candidates, self.pipeline)
+        found = pipeline.apply_threshold(candidates, threshold)
+        return Result(pipeline.record(item, found), self.pipeline, item, found)
 
     def candidates(
-        self, items: Iterable[Item], *, with_features: bool = False, skip: Skip | None = None
+        self,
+        items: Iterable[Item],
+        *,
+        with_features: bool = False,
+        skip: Skip | None = None,
+        threshold: float | None = None,
     ) -> Generator[Answer, None, None]:
+        """Each item with its prediction. Only a plugin's own `infer` needs the `threshold` that is to follow."""
         # Until several items have come at once, a single one gets every core: that is how a stream's frames come.
         self._is_batching |= not (isinstance(items, Sized) and len(items) == 1)
         graphs = self.graphs(with_features=with_features, throughput=self._is_batching)

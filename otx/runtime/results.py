@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Protocol, TypeVar
+from typing import IO, Any, TypeVar
 
 import cv2
 import numpy as np
@@ -17,10 +17,10 @@ from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
 from otx.runtime.feed import Feed
 from otx.runtime.files import atomic_write
+from otx.runtime.inputs import is_video
 from otx.runtime.items import Array, Item
-from otx.runtime.model import Answer, Skip, check_threshold
+from otx.runtime.model import Answer, Model, check_threshold
 from otx.runtime.output import Output
-from otx.runtime.pipeline import Pipeline
 from otx.runtime.plain import final_record
 from otx.runtime.prompts import check_prompts, prompted_items
 from otx.runtime.records import FORMAT_VERSION
@@ -58,23 +58,10 @@ class Tally:
             logger.warning("Skipped %d unreadable images or videos. %s", len(self.skipped), examples)
 
 
-class Predicts(Protocol):
-    """A `Model`, or a command's way to a task."""
-
-    @property
-    def pipeline(self) -> Pipeline: ...
-
-    def candidates(
-        self, items: Iterable[Item], *, with_features: bool = False, skip: Skip | None = None
-    ) -> Iterable[Answer]: ...
-
-
 class InputRunner:
     """A model with an input to answer. The input and the prompts are checked at once."""
 
-    def __init__(
-        self, model: Predicts, feed: Feed, prompts: Path | None = None, threshold: float | None = None
-    ) -> None:
+    def __init__(self, model: Model, feed: Feed, prompts: Path | None = None, threshold: float | None = None) -> None:
         check_threshold(threshold)
         self.model, self.pipeline, self.feed, self.threshold = model, model.pipeline, feed, threshold
         if feed.stream and (prompts is not None or self.pipeline.needs_prompts):
@@ -82,6 +69,8 @@ class InputRunner:
         check_prompts(self.pipeline, prompts is not None)
         self.labels, self.answered = self.pipeline.reported_labels(), 0
         self._items, self._total = feed.items(self.pipeline), feed.count(self.pipeline)
+        if feed.path and feed.path.is_file() and not is_video(feed.path):  # one image, which then gets every core
+            self._items = list(self._items)
         if prompts is not None:
             self._items = items = prompted_items(self._items, prompts, self.labels)
             named = (prompt.label for item in items for prompt in item.prompts or ())
@@ -89,7 +78,9 @@ class InputRunner:
 
     def candidates(self, advance: Advance | None = None, with_features: bool = False) -> Generator[Answer, None, None]:
         self._tally = Tally(self.feed.source, self._total, advance)
-        answer = partial(self.model.candidates, with_features=with_features, skip=self._tally.skip)
+        answer = partial(
+            self.model.candidates, with_features=with_features, skip=self._tally.skip, threshold=self.threshold
+        )
         with closing(self.feed.answers(self._items, answer)) as answers:
             for each in self._tally.through(answers):
                 yield each

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from otx.algorithms.task import OTXTask
+from otx.algorithms.task_adapter import TrainingTask
 from otx.algorithms.training_options import TaskCallback, TrainOptions
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import ModelTemplate
@@ -105,7 +105,7 @@ class RunDirectory(TaskCallback):
         run_info = RunInfo(data=fingerprint, seen_before=adapter.seen.to_json())
         self.options = replace(self.options, validation_sets=sets, run_info=run_info)
 
-    def train_options(self, task: object) -> TrainOptions:
+    def train_options(self, task: TrainingTask) -> TrainOptions:
         """What the task's `train` gets."""
         self._results = self._lock.enter_context(
             RunResults(self.path, self.output, self.config, self.template, self._adapter)
@@ -122,7 +122,7 @@ class RunDirectory(TaskCallback):
             validation_path=self._results.validation_path,
             callbacks=[self, self._results, self._tracking, *([self.upload] if self.upload else [])],
         )
-        if isinstance(task, OTXTask):
+        if task.uses_trainer:
             return options
         self._start({})
         return replace(options, update_progress=lambda done, **_: self.progress(Progress("Training", int(done), 100)))
@@ -158,7 +158,7 @@ class RunDirectory(TaskCallback):
         if (workspace := self.workspace) and not is_workspace(workspace.folder):
             Workspace.create(workspace.folder, self.template, self.config, self.config.data_paths)
 
-    def save(self, task: Any, model: ModelEntity) -> Run:
+    def save(self, task: TrainingTask, model: ModelEntity) -> Run:
         """Write the results, put them in place, and hand them to the hooks and the remote folder."""
         if not self._tracking.has_started:  # the task's own `train` has not called that of OTXTask
             self._start({})

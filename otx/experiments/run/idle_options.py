@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from otx.algorithms.common.adapted_backbones import is_self_supervised
-from otx.algorithms.task import OTXTask
+from otx.algorithms.task_adapter import (
+    TrainingTask,
+)
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.data.labelled import LabelledData
 from otx.experiments.run.config import DATA_FIELDS, TrainConfig, flag_of
 from otx.experiments.run.resume import EarlierRun
-from otx.experiments.tasks import check_takes
 
 _NEEDS = {
     "hpo_time_ratio": "enable_hpo",
@@ -49,13 +50,13 @@ def check_splits(config: TrainConfig, data: LabelledData) -> None:
         )
 
 
-def check_task_applies(task: object, config: TrainConfig, given: TrainConfig) -> None:
+def check_task_applies(task: TrainingTask, config: TrainConfig, given: TrainConfig) -> None:
     """A task of OTX 1.6 gets only what the signature of its `train` has."""
-    if isinstance(task, OTXTask):
+    if task.uses_trainer:
         return
     for name in _NEED_OTX_TASK:
         if getattr(config, name) is not None:
             raise InputError(f"{flag_of(name)} needs a task that is built on OTXTask. Leave it out.")
     is_saved = any(layer.marked is not None for layer in given.layers)  # a run saves its seed, stated or not
     seed = config.seed or (None if is_saved else given.seed)
-    check_takes(task, "train", seed=seed, deterministic=config.deterministic or None)
+    task.check_takes("train", seed=seed, deterministic=config.deterministic or None)

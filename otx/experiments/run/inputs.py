@@ -32,7 +32,7 @@ from otx.experiments.remote import is_url, run_url
 from otx.experiments.run.config import DATA_FIELDS, Layer, TrainConfig
 from otx.experiments.run.resume import EarlierRun
 from otx.experiments.run.validation_sets import USUAL, with_validation_sets
-from otx.experiments.tasks import open_model
+from otx.experiments.tasks import read_model
 from otx.experiments.workspace import CONFIGURATION_FILE, Workspace, data_paths
 from otx.runtime.seen_images import SeenImages
 from otx.training.devices import Devices
@@ -78,7 +78,7 @@ def starting_model(config: TrainConfig, earlier: EarlierRun | None, devices: Dev
         return None
     stored = _trained_weights(config.load_weights, needed_to="be trained")
     named = find_template(config.template, config.task) if config.template else None
-    _, model = open_model(stored, named, devices=Devices() if config.submit else devices)
+    model = read_model(stored, named, devices=Devices() if config.submit else devices)
     model.source = redacted(config.load_weights)
     return model
 
@@ -170,7 +170,7 @@ def _seen_before(
     if earlier and earlier.checkpoint:
         return earlier.seen_before
     # What a teacher learned reaches its student, so it cannot validate or test that either.
-    teacher = open_model(StoredFiles.at(config.teacher), None, devices=Devices())[1] if config.teacher else None
+    teacher = read_model(StoredFiles.at(config.teacher), None, devices=Devices()) if config.teacher else None
     seen = SeenImages()
     for model in (start, teacher):
         if model and model.configuration.label_schema.get_groups():  # a backbone has learned no labels
@@ -220,8 +220,9 @@ def _earlier_labels(
 def _template(config: TrainConfig, start: FileModel | None, devices: Devices) -> ModelTemplate:
     if config.template is not None:
         return find_template(config.template, config.task)
-    if start and (start.template_id != adapted_backbones.TEMPLATE_ID or _is_self_supervised(config)):
-        return find_template(installed_template(start.template_id).model_template_id, config.task)
+    start_id = start.template.model_template_id if start else None
+    if start_id and (start_id != adapted_backbones.TEMPLATE_ID or _is_self_supervised(config)):
+        return find_template(installed_template(start_id).model_template_id, config.task)
     if _is_self_supervised(config) and not config.task:
         return installed_template(adapted_backbones.TEMPLATE_ID)
     if not (config.task or config.train_data_roots):
@@ -230,7 +231,7 @@ def _template(config: TrainConfig, start: FileModel | None, devices: Devices) ->
     template = default_template(task, devices.kind)
     if start and start.loaded:  # an adapted backbone: any template of the task that is built on it comes first
         backbone = start.loaded.spec.settings.model.backbone
-        others = (each for each in installed_templates() if each.model_template_id != start.template_id)
+        others = (each for each in installed_templates() if each.model_template_id != start_id)
         fitting = (each for each in (template, *others) if each.task_type == task)
         template = next(
             (each for each in fitting if _value_of(each.default_settings(), "model.backbone") == backbone), template

@@ -15,7 +15,10 @@ from typing import Any, Self
 
 import otx
 from otx.algorithms.model_files import FileModel, stored_files
-from otx.algorithms.task import OTXTask
+from otx.algorithms.performance import scores_in
+from otx.algorithms.task_adapter import (
+    TrainingTask,
+)
 from otx.algorithms.training_options import TaskCallback
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import ModelTemplate
@@ -28,7 +31,6 @@ from otx.experiments.models import MODEL_LIST, model_file, with_list
 from otx.experiments.outputs import Run
 from otx.experiments.run.config import CONFIG_FILES, TrainConfig
 from otx.experiments.run.files import METRICS_FILE, MODELS_FOLDER, SUMMARY_FILE, RunOutput
-from otx.experiments.tasks import call, scores_in
 from otx.experiments.tuning.stages import FOLDS_FILE, SEARCH_FILE, read_stage
 from otx.reports.results import PICTURE_SECONDS, Results
 from otx.reports.training import report_training
@@ -74,7 +76,7 @@ class RunResults(TaskCallback):
         if (self.config.lr or self.config.batch_size) and {epoch.stage for epoch in result.results()} == {"head"}:
             logger.warning("--lr and --batch-size had no effect, as only the head was fitted. Give more --epochs.")
 
-    def write(self, task: Any, model: ModelEntity, devices: Devices, progress: Listener) -> Run:
+    def write(self, task: TrainingTask, model: ModelEntity, devices: Devices, progress: Listener) -> Run:
         name = self._write_model(task, model)
         metrics = self._metrics(model)
         write_json(self.folder / METRICS_FILE, metrics)
@@ -87,21 +89,23 @@ class RunResults(TaskCallback):
         report_training(self.output, self.template, self._job, self.adapter.data, metrics, results, roots)
         return Run(self.home, weights, metrics)
 
-    def _write_model(self, task: Any, model: ModelEntity) -> str:
+    def _write_model(self, task: TrainingTask, model: ModelEntity) -> str:
         """Gives the name of the file that opens it."""
         if not stored_files(model):
-            call(task, "save_model", model)
+            task.save_model(model)
         if not (content := stored_files(model)):
-            raise OTXError(f"{type(task).__name__}.train has left its output model empty. Fill it with set_data.")
+            raise OTXError(
+                f"{self.template.entrypoints.base}.train has left its output model empty. Fill it with set_data."
+            )
         subsets, seen = self.adapter.data.subsets, self.adapter.seen
         assert seen is not None
         seen = seen.extended(*(subsets.get(name, ()) for name in ("train", "val", "test")))
         parameters = values_of(self.config.settings(self.template))
         content = with_list(
-            content, self.template, "base", parameters, self.adapter.data.schema, seen, isinstance(task, OTXTask)
+            content, self.template, "base", parameters, self.adapter.data.schema, seen, task.uses_trainer
         )
         self.output.write(self.folder, {f"{MODELS_FOLDER}/{name}": data for name, data in content.items()})
-        return model_file(self.folder / MODELS_FOLDER).name if isinstance(task, OTXTask) else MODEL_LIST
+        return model_file(self.folder / MODELS_FOLDER).name if task.uses_trainer else MODEL_LIST
 
     def _metrics(self, model: ModelEntity) -> dict[str, Any]:
         state, data = self._state, self.adapter.data
@@ -131,7 +135,7 @@ class RunResults(TaskCallback):
         }
         return metrics | ({"old_classes": both} if both else {})
 
-    def _validation(self, task: OTXTask, metrics: dict[str, Any], progress: Listener) -> Results:
+    def _validation(self, task: TrainingTask, metrics: dict[str, Any], progress: Listener) -> Results:
         assert self._job is not None
         job, model = self._job, cache(task.loaded_model)
         try:

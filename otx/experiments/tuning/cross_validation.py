@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 
 from otx.algorithms.preparing import CHECKPOINT_FILE
+from otx.algorithms.task_adapter import (
+    TrainingTask,
+)
 from otx.algorithms.training_data import TrainingData
 from otx.api.errors import InputError, OTXError
-from otx.data.entities.item_dataset import Row
 from otx.data.labels import defect_labels
 from otx.data.splitting.folds import stratified_folds
 from otx.data.splitting.groups import image_groups
 from otx.data.splitting.splits import SplitOptions, split_items
 from otx.data.splitting.splits_v1 import groups_v1, split_groups_v1
 from otx.data.unlabeled import without_held_out
-from otx.experiments.scoring import score
-from otx.experiments.tasks import TaskPredictor
 from otx.experiments.tuning.pool import Executor, Outcome, Pool
 from otx.experiments.tuning.stages import FOLDS_FILE, config_hash, read_stage, write_stage
 from otx.experiments.tuning.training import Training
 from otx.runtime.files import atomic_write, write_csv
-from otx.runtime.items import Item
-from otx.runtime.plain import final_record
+from otx.runtime.items import Item, Prediction
+from otx.runtime.model import Model
 from otx.runtime.records import FORMAT_VERSION
 from otx.runtime.results import PictureNames, write_mask
 from otx.runtime.seen_images import SeenImages, image_ids
@@ -93,33 +93,32 @@ class FoldWork:
         training, began = Training(self.training.environment, data, options), time.time()
         task, state = training.run(devices, listener, cancelled)
         seconds = state.seconds if state else time.time() - began
-        predictor = TaskPredictor(task, task.task_environment)
-        scores = self._score(predictor)
+        model = task.inference_model()
+        scores = self._score(task, model)
         images = {"train": len(fold.train), "val": len(fold.val), "held_out": len(fold.held_out)}
         return {
             "fold": fold.number,
             "images": images,
             "validation": scores,
             "seconds": seconds,
-            "labels": predictor.labels,
+            "labels": model.labels,
         }
 
-    def _score(self, predictor: TaskPredictor) -> dict[str, float]:
+    def _score(self, task: TrainingTask, model: Model) -> dict[str, float]:
         """Also writes the held-out images' predictions."""
-        names, pipeline, labels = PictureNames(), predictor.pipeline, predictor.labels
+        names = PictureNames()
 
-        def write(row: Row) -> None:
-            assert row.item is not None
-            record = final_record(pipeline, row.item, predictor.prediction_in(row))
+        def write(item: Item, found: Prediction) -> None:
+            record = dict(model.result(item, found))
             record["fold"] = self.fold.number
             if (mask := record.get("mask")) is not None:
-                inside = replace(row.item, name=Path(row.item.name).name)  # its path may lead out of the folder
+                inside = replace(item, name=Path(item.name).name)  # its path may lead out of the folder
                 record["mask"] = f"{self.folder.name}/masks/{names.new(inside, suffix='.png')}"
-                write_mask(self.folder.parent / record["mask"], mask, labels)
+                write_mask(self.folder.parent / record["mask"], mask, model.labels)
             file.write(json.dumps(record).encode() + b"\n")
 
         with atomic_write(self.folder / _RECORDS) as file:
-            return score(predictor, self.fold.held_out, write).metrics
+            return task.score(self.fold.held_out, write).metrics
 
 
 def run_folds(

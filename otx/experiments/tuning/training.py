@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from otx.algorithms.model_files import FileModel, stored_files
-from otx.algorithms.task import OTXTask
+from otx.algorithms.task_adapter import (
+    TrainingTask,
+    create_base_task,
+)
 from otx.algorithms.training_data import TrainingData
 from otx.algorithms.training_options import TaskCallback, TrainOptions
 from otx.api.entities.datasets import DatasetEntity
@@ -18,7 +21,6 @@ from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
 from otx.api.parameters import assign, from_configurable, with_values
 from otx.data.entities.item_dataset import ItemDataset, Row
-from otx.experiments.tasks import call, create_task
 from otx.training.devices import Devices
 from otx.training.events import Event, Listener
 from otx.training.job import Job, RunInfo
@@ -71,14 +73,14 @@ class Training:
 
     def run(
         self, devices: Devices, listener: Listener, cancelled: Callable[[], bool]
-    ) -> tuple[OTXTask, RunState | None]:
+    ) -> tuple[TrainingTask, RunState | None]:
         """Gives the task, and how its run ended unless that was cancelled."""
         environment = with_hyper_parameters(self.environment, {"algo_backend.enable_noisy_label_detection": False})
         task, dataset = _task(environment, self.options.folder), self._dataset()
         relay = _Relay(task, listener, cancelled)
         options = replace(self.options, devices=devices, started=time.time(), run_info=RunInfo(), callbacks=[relay])
         model = ModelEntity(dataset, environment.get_model_configuration())
-        call(task, "train", dataset, model, options, seed=options.seed, deterministic=options.deterministic)
+        task.train(dataset, model, options)
         return task, relay.state
 
     def _dataset(self) -> ItemDataset:
@@ -95,10 +97,10 @@ def with_hyper_parameters(environment: TaskEnvironment, values: Mapping[str, Any
     return other
 
 
-def _task(environment: TaskEnvironment, folder: Path | None) -> OTXTask:
+def _task(environment: TaskEnvironment, folder: Path | None) -> TrainingTask:
     template = environment.model_template
-    task = create_task(template.entrypoints.base, environment, output_path=str(folder))
-    if not isinstance(task, OTXTask):
+    task = create_base_task(environment, folder)
+    if not task.uses_trainer:
         raise InputError(
             f"A search, folds and jobs need a task that is built on OTXTask, which {template.name} is not."
         )
@@ -106,7 +108,7 @@ def _task(environment: TaskEnvironment, folder: Path | None) -> OTXTask:
 
 
 class _Relay(TaskCallback):
-    def __init__(self, task: OTXTask, listener: Listener, cancelled: Callable[[], bool]) -> None:
+    def __init__(self, task: TrainingTask, listener: Listener, cancelled: Callable[[], bool]) -> None:
         self.task, self.listener, self.cancelled = task, listener, cancelled
         self.state: RunState | None = None
 

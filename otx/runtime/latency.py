@@ -1,0 +1,41 @@
+"""Timing a model on this machine."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from itertools import count
+
+from otx.runtime.items import Item
+from otx.runtime.pipeline import Graphs, Pipeline
+
+_WARM_UP_TURNS, _FEWEST_TURNS = 2, 5  # the first call compiles
+
+
+def measure_latency(pipeline: Pipeline, graphs: Graphs, items: Sequence[Item] = (), seconds: float = 1.0) -> float:
+    """Return the median milliseconds from one item to its candidates. Without `items`, generated ones serve."""
+    items = items or pipeline.export_spec().example_inputs()
+    (times,) = time_in_turns([lambda turn: pipeline.predict([items[turn % len(items)]], graphs)], seconds)
+    return statistics.median(times)
+
+
+def time_in_turns(
+    calls: Sequence[Callable[[int], object]], seconds: float, most_turns: float = math.inf
+) -> list[list[float]]:
+    """Return each call's times in milliseconds. The calls take turns, so that a busy machine slows all alike.
+
+    Args:
+        calls: Each gets the turn's number, to choose its input by.
+        seconds: For how long to go on, once there are a few times for each.
+        most_turns: Ends it sooner.
+    """
+    times: list[list[float]] = [[] for _ in calls]
+    end = time.perf_counter() + seconds
+    for turn in count():
+        for call, own in zip(calls, times, strict=True):
+            began = time.perf_counter()
+            call(turn)
+            own.append(1000 * (time.perf_counter() - began))
+        if turn + 1 >= _WARM_UP_TURNS + _FEWEST_TURNS and (turn + 1 >= most_turns or time.perf_counter() > end):
+            break
+    return [own[_WARM_UP_TURNS:] for own in times]
