@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 from itertools import count
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from otx.algorithms.model_files import FileModel
 from otx.algorithms.model_task import ModelTask, OnAnswer, SaliencyMaps, Scores
@@ -31,6 +31,7 @@ from otx.runtime.evaluator import by_repeating
 from otx.runtime.items import Item, Prediction
 from otx.runtime.model import Answer, Model, Skip, answer_in_batches
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec
+from otx.runtime.pipeline import Graphs
 from otx.runtime.plain import PlainPipeline
 from otx.runtime.result import Result
 
@@ -162,17 +163,16 @@ class TaskModel(Model):
         super().__init__(self.native.spec if self.native else _plain_spec(self._environment))
 
     def configure(self, params: Mapping[str, object], source: str = "params") -> None:
-        if self.native is None:
-            raise InputError(f"{self._adapter.name} has read its parameters already. Give them to `otx.load`.")
-        self.native.configure(params, source)
-        self.spec = self.native.spec
+        self._require_native().configure(params, source)
+        self.spec = self._require_native().spec
         layout = self.spec.template.hyper_parameters.data
         self._environment.set_hyper_parameters(hyper_parameters(layout, self.spec.settings))
 
-    def graphs(self, *_: object, **__: object) -> NoReturn:
-        raise InputError(f"{self._adapter.name} answers by its own `infer`. Use `predict`, or the entity API.")
+    def graphs(self, *, with_features: bool = False, throughput: bool = False) -> Graphs:
+        return self._require_native().graphs(with_features=with_features, throughput=throughput)
 
-    explaining_graphs = graphs
+    def explaining_graphs(self, method: str) -> Graphs:
+        return self._require_native().explaining_graphs(method)
 
     def batch_and_threads(self) -> tuple[int, int]:
         return _BATCH, 1  # the next batch runs while the caller writes this one
@@ -181,7 +181,7 @@ class TaskModel(Model):
         done = count(1)
         return self._adapter.score(items, lambda *_: advance and advance(next(done))).metrics
 
-    def predict_item(self, item: Item, threshold: float | None = None) -> Result:
+    def predict_item(self, item: Item, threshold: float | None = None, *, throughput: bool = False) -> Result:
         ((_, found),) = self.candidates([item], threshold=threshold)
         return self.result(item, found, threshold)
 
@@ -232,6 +232,11 @@ class TaskModel(Model):
         own = self._environment.get_labels()
         labels = [label for name in self.pipeline.labels for label in own if label.name == name]
         return prediction_on(self.dataset_of([]).entity(row), labels, self.spec.template.task_type)
+
+    def _require_native(self) -> Model:
+        if self.native is None:
+            raise InputError(f"Only {self._adapter.name} can read this model. Use `predict`, or the entity API.")
+        return self.native
 
 
 def _plain_spec(environment: TaskEnvironment) -> ModelSpec:

@@ -13,9 +13,14 @@ _WARM_UP_TURNS, _FEWEST_TURNS = 2, 5  # the first call compiles
 
 
 def measure_latency(pipeline: Pipeline, graphs: Graphs, items: Sequence[Item] = (), seconds: float = 1.0) -> float:
-    """Return the median milliseconds from one item to its candidates. Without `items`, generated ones serve."""
+    """Return the median milliseconds from one item to its final answer. Without `items`, generated ones serve."""
     items = items or pipeline.export_spec().example_inputs()
-    (times,) = time_in_turns([lambda turn: pipeline.predict([items[turn % len(items)]], graphs)], seconds)
+
+    def answer(turn: int) -> None:
+        item = items[turn % len(items)]
+        pipeline.record(item, pipeline.apply_threshold(pipeline.predict([item], graphs)[0]))
+
+    (times,) = time_in_turns([answer], seconds)
     return statistics.median(times)
 
 

@@ -134,9 +134,9 @@ class Model(ABC):
             item = replace(item, prompts=parsed_prompts(prompts, item, self.pipeline.labels, "prompts"))
         return self.predict_item(item, threshold)
 
-    def predict_item(self, item: Item, threshold: float | None = None) -> Result:
-        """Answer for one item, as soon as possible."""
-        return self.result(item, self.pipeline.predict([item], self.graphs())[0], threshold)
+    def predict_item(self, item: Item, threshold: float | None = None, *, throughput: bool = False) -> Result:
+        """Answer for one item: as soon as possible, or with `throughput` on a share of the cores."""
+        return self.result(item, self.pipeline.predict([item], self.graphs(throughput=throughput))[0], threshold)
 
     def stream(
         self,

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import otx
+from otx.algorithms.task_adapter import create_task
 from otx.api.entities.model import ModelEntity, ModelFormat, ModelPrecision
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.subset import Subset
@@ -24,6 +25,7 @@ from otx.api.usecases.adapters.model_adapter import ModelAdapter
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.api.utils.importing import get_impl_class
 from otx.data.loading import load_training_data
+from otx.experiments.tasks import open_model
 from otx.runtime.drawing.saliency import ACTIVATION_MAP, CLASS_WISE, EIGEN_CAM
 from otx.runtime.engines.graphs import onnx_name, openvino_names
 from otx.testing.bench import Bench, read_json
@@ -167,7 +169,7 @@ class TaskContract(TrainsAndExports):
     def test_two_ranks_validate_as_one_process_does(self, bench: Bench, monkeypatch: pytest.MonkeyPatch) -> None:
         monkeypatch.setenv(NCCL_RULES, "1")  # a collective call that NCCL would refuse fails
         run = bench.train("two_ranks", "--processes", 2)
-        model = otx.load(run)
+        model = create_task(open_model(run, None, None, None)).loaded_model()  # training never calls `infer`
         val = load_training_data(bench.data, task=bench.template.task_type).subsets["val"]
         assert model.score(val) == pytest.approx(read_json(run / "metrics.json")["validation"], abs=1e-4)
 
