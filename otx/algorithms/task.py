@@ -15,7 +15,6 @@ from typing import Any, Literal
 import torch
 
 from otx.algorithms.common.adapted_backbones import is_self_supervised
-from otx.algorithms.label_issues import LABEL_ISSUES_FILE, write_label_issues
 from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_keys
 from otx.algorithms.model_task import ModelTask
 from otx.algorithms.parameters import SEMI_SUPERVISED
@@ -41,6 +40,7 @@ from otx.data.incremental import with_old_labels
 from otx.data.unlabeled import without_held_out
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
 from otx.exporting.packing import SCHEMA_FILE
+from otx.runtime.files import write_csv
 from otx.runtime.items import Annotations, Item
 from otx.runtime.machine import release_memory
 from otx.training.checkpoints import StoredModel, load_model
@@ -54,6 +54,7 @@ from otx.training.state import CANCELLED
 from otx.training.tracking import TensorBoardCurves
 
 logger = logging.getLogger(__name__)
+LABEL_ISSUES_FILE = "doubtful_labels.csv"
 
 
 class OTXTask(ModelTask, ITrainingTask, IExportTask):
@@ -146,7 +147,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
                     ScoreMetric(*next(iter(validation.items()))), _curves(state.results())
                 )
             output_model.training_duration = state.seconds
-            write_label_issues((options.folder or self._folder()) / LABEL_ISSUES_FILE, state.doubts)
+            _write_label_issues((options.folder or self._folder()) / LABEL_ISSUES_FILE, state.doubts)
             for callback in options.callbacks:
                 callback.on_end(state)
             options.update_progress(100)
@@ -382,3 +383,11 @@ def _curves(results: Sequence[EpochResult]) -> list[LineMetricsGroup]:
         LineMetricsGroup([CurveMetric(name, list(curve.values()), list(curve))], LineChartInfo(name, "Epoch", name))
         for name, curve in points.items()
     ]
+
+
+def _write_label_issues(path: Path, doubts: list[dict[str, Any]] | None) -> None:
+    if doubts is None:
+        return
+    rows = [[row["image"], row["doubt"], row["given"], row["suggested"], *(row["bbox"] or [""] * 4)] for row in doubts]
+    write_csv(path, [["image", "doubt", "given", "suggested", "x", "y", "width", "height"], *rows])
+    logger.info("The labels that are most likely wrong come first in %s.", path)

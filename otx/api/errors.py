@@ -1,7 +1,9 @@
-"""The exceptions that otx raises on purpose."""
+"""The exceptions that otx raises on purpose, and the checks and hints that many of their messages share."""
 
 import difflib
 from collections.abc import Iterable
+
+import otx
 
 
 class OTXError(Exception):
@@ -29,3 +31,13 @@ def choices_hint(name: str, valid: Iterable[str]) -> str:
     choices = list(valid)
     listed = f"Choose from: {', '.join(choices)}." if 0 < len(choices) <= _MOST_CHOICES else ""
     return f"{nearest_hint(name, choices)} {listed}".strip()
+
+
+def check_version(stated: object, known: int, source: object) -> None:
+    """Refuse a stored file whose format this release does not know."""
+    if not isinstance(stated, int) or stated < 1:
+        raise InputError(f"{source}: has no valid format version, so it is damaged or was not written by otx.")
+    if stated > known:
+        raise InputError(
+            f"{source}: has format version {stated}, but otx {otx.__version__} reads up to {known}. Upgrade otx."
+        )

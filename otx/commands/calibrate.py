@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from otx.algorithms.model_files import FileModel, stored_files
-from otx.algorithms.repacking import repacked, with_spec
+from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_files
 from otx.algorithms.task_adapter import (
     create_task,
 )
 from otx.api.errors import InputError
+from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.commands.evaluate import check_scorable, training_data_of
 from otx.data.labelled import LabelledData
 from otx.data.loading import load_validation_data
@@ -20,12 +21,17 @@ from otx.experiments.models import MODEL_LIST, is_torch_file, read_list
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
 from otx.experiments.tasks import open_model
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
+from otx.exporting.deployment.package import ARCHIVE, package
+from otx.exporting.packing import SCHEMA_FILE, Files, pack_onnx, pack_openvino
 from otx.reports.results import Results
 from otx.reports.scoring import report_scores
 from otx.runtime.calibration import ENOUGH_EXAMPLES, Calibration, Goal
+from otx.runtime.engines.exported import OnnxModel, OpenVINOModel
+from otx.runtime.engines.graphs import onnx_name
 from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Item
 from otx.runtime.model import Model
+from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.output import Output
 from otx.runtime.ranking_metrics import FALSE_ALARM_RATE
 from otx.runtime.seen_images import SeenImages, image_id
@@ -110,7 +116,7 @@ def calibrate(
         metrics = calibrated.pipeline.evaluator().score(items, answers)
         images = seen.extended(validated=items).to_json() if seen else None
         metadata = replace(calibrated.spec.metadata, validation=metrics, images=images, calibrated_for=str(goal))
-        calibrated = with_spec(calibrated, replace(calibrated.spec, metadata=metadata))
+        calibrated = _with_spec(calibrated, replace(calibrated.spec, metadata=metadata))
 
         weights = _write_model(results, calibrated, stored)
         summary = {
@@ -182,7 +188,7 @@ def _unlearned(items: Sequence[Item], seen: SeenImages | None) -> list[Item]:
 def _calibrated(model: Model, calibration: Calibration) -> Model:
     spec = model.spec.with_parameters(calibration.params, "the calibration")
     pipeline = replace(spec.pipeline, **calibration.fields)
-    return with_spec(model, replace(spec, metadata=spec.metadata.with_pipeline(pipeline), pipeline=pipeline))
+    return _with_spec(model, replace(spec, metadata=spec.metadata.with_pipeline(pipeline), pipeline=pipeline))
 
 
 def _thresholds(calibration: Calibration) -> list[dict[str, Any]]:
@@ -196,10 +202,43 @@ def _thresholds(calibration: Calibration) -> list[dict[str, Any]]:
 
 def _write_model(results: Output, model: Model, stored: FileModel) -> Path:
     """Gives the file that opens it. What a plugin's task stored beside the model goes along."""
-    source, files = stored.path, repacked(model, stored.path, stored_files(stored))
+    source, files = stored.path, _repack(model, stored.path, stored_files(stored))
     if source.name in (listed := read_list(source.parent).get("files", ())):
         files |= {name: source.with_name(name).read_bytes() for name in [*listed, MODEL_LIST] if name not in files}
     inside = "models/" if is_torch_file(source) else ""  # as in a training run
     for name, content in files.items():
         write_bytes(results.path(inside + name), content)
     return results.folder / inside / next(iter(files))
+
+
+def _with_spec(model: Model, spec: ModelSpec) -> Model:
+    """A model that shares the graphs of this one."""
+    changed = copy(model)
+    changed.spec = spec
+    return changed
+
+
+def _repack(model: Model, path: Path, stored: Mapping[str, bytes]) -> Files:
+    """The model with its present metadata, in the format that it was read from. The file that opens it comes first.
+
+    Args:
+        model: A torch, OpenVINO or ONNX model.
+        path: The file that it was read from.
+        stored: The content of that file and of its other graphs, by name.
+    """
+    spec = model.spec
+    if path.suffix.lower() == ".zip":
+        return {ARCHIVE: package(model, path)}
+    if isinstance(model, OpenVINOModel):
+        return pack_openvino({name: network.clone() for name, network in model.networks.items()}, spec)
+    if isinstance(model, OnnxModel):
+        import onnx
+
+        graphs = spec.metadata.graphs
+        names = {graph: onnx_name(graph) if len(graphs) > 1 else path.name for graph in graphs}
+        return pack_onnx({graph: onnx.load_model_from_string(stored[name]) for graph, name in names.items()}, spec)
+
+    from otx.algorithms.torch_model import TorchModel
+
+    assert isinstance(model, TorchModel)
+    return {WEIGHTS_KEY: model.stored().to_bytes(), SCHEMA_FILE: label_schema_to_bytes(spec.schema)}

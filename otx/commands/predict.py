@@ -11,8 +11,7 @@ from otx.algorithms.task_adapter import (
 )
 from otx.api.errors import InputError
 from otx.data.records import Kind, annotation_kind
-from otx.experiments.labelling.annotation_files import Writer, with_shapes, write_image, writer_for
-from otx.experiments.labelling.ranking import RANKING_FILE, LabelRanking
+from otx.experiments.labelling import RANKING_FILE, LabelRanking, Writer, with_shapes, write_image, writer_for
 from otx.experiments.outputs import PathLike, optional_path, output_folder
 from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.model_template import ModelTemplate
-from otx.api.errors import InputError, OTXError
+from otx.api.errors import InputError, OTXError, check_version
 from otx.api.serialization.label_mapper import label_schema_to_bytes
-from otx.api.utils.versions import check_version
 from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest
 from otx.experiments.remote import is_url, local_model
 

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from otx.api.configuration.configurable_parameters import GROUP_FIELDS, is_layout
-from otx.api.errors import InputError
+from otx.api.errors import InputError, check_version
 from otx.api.utils.settings_files import read_settings
-from otx.api.utils.versions import check_version
 
 FORMAT_VERSION = 2
 

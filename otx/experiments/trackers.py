@@ -6,6 +6,8 @@ import math
 import os
 import queue
 import re
+import subprocess
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -25,6 +27,17 @@ from otx.training.events import EpochResult, Event
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_FINISH = 60
+# It takes the first free port from 6006 on. Its input closes when the parent ends, even if that is killed.
+_TENSORBOARD = """
+import os, sys
+from tensorboard.program import TensorBoard
+
+board = TensorBoard()
+board.configure(sys.argv)
+print(board.launch(), flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
 
 
 @dataclass(frozen=True)
@@ -232,3 +245,24 @@ class _TrackerThread(threading.Thread):
             if not self._has_warned:
                 logger.warning("The tracker %s failed, and training goes on: %s", self.name, redacted(repr(error)))
             self._has_warned = True
+
+
+@contextmanager
+def serving_tensorboard(logs: Path) -> Iterator[None]:
+    """Serve the curves in `logs` until the block ends, and log the address.
+
+    TensorBoard runs in a child process, because its threads cannot be stopped.
+    """
+    # The fast loader would be one more process.
+    flags = [f"--logdir={logs}", "--host=127.0.0.1", "--load_fast=false", "--reload_interval=2"]
+    command = [sys.executable, "-P", "-c", _TENSORBOARD, *flags]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        assert server.stdout is not None
+        if address := server.stdout.readline().decode().strip():
+            logger.info("TensorBoard shows the curves at %s", address)
+        else:
+            logger.warning("TensorBoard did not start, and training goes on. `tensorboard --logdir %s` says why.", logs)
+        try:
+            yield
+        finally:
+            server.kill()

@@ -9,12 +9,11 @@ from typing import Any, Self
 import otx
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.model_template import ModelTemplate
-from otx.api.errors import InputError
+from otx.api.errors import InputError, check_version
 from otx.api.parameters import checked_values, values_of, with_switches_for, with_values
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.templates import installed_template
 from otx.api.utils.importing import get_impl_class
-from otx.api.utils.versions import check_version
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.seen_images import SeenImages
 

@@ -17,8 +17,7 @@ from typing import Self
 
 import filelock
 
-from otx.api.errors import InputError
-from otx.api.utils.versions import check_version
+from otx.api.errors import InputError, check_version
 from otx.runtime.files import check_folder_writable, write_json
 from otx.runtime.inputs import walk_files
 

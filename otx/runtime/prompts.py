@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from otx.api.errors import InputError, choices_hint, nearest_hint
-from otx.api.utils.versions import check_version
+from otx.api.errors import InputError, check_version, choices_hint, nearest_hint
 from otx.runtime.items import Array, Item, Prompt
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.records import FORMAT_VERSION

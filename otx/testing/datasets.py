@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.experiments.samples import background, write_class_folders
+from otx.commands.quickstart import background, write_class_folders
 from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Array
 from otx.runtime.results import write_picture

@@ -1,14 +1,11 @@
 """What a run does around its epochs. `build_callbacks` chooses the callbacks from the job, on every rank."""
 
 import logging
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 import torch
 
-from otx.runtime.files import atomic_write
 from otx.runtime.items import Item, Prediction
 from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.pipeline import Pipeline
@@ -50,8 +47,6 @@ def build_callbacks(trainer: Trainer) -> list[Callback]:
         callbacks.append(Distillation(job.build_teacher, trainer.images.wrap(job.unlabeled)))
     elif job.unlabeled:
         callbacks.append(PseudoLabelling(trainer.images.wrap(job.unlabeled)))  # after Replay, whose outcome it reads
-    if job.shared_head:
-        callbacks.append(HeadSharing(job.shared_head))
     return callbacks
 
 
@@ -180,19 +175,6 @@ class PseudoLabelling(Callback):
         chosen = sample(self.unlabeled, trainer.job.unlabeled_per_round)
         unknown = _predict(trainer, pipeline, chosen, activity, lambda: trainer.budget.used() < deadline)
         return labeller.pseudo_labelled(known, unknown)
-
-
-class HeadSharing(Callback):
-    """Copies the checkpoint of the last head warm-up, so that other trials of a search can resume from it."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def after_epoch(self, trainer: Trainer, result: EpochResult) -> None:
-        is_last = result.stage == HEAD and (trainer.stage != HEAD or trainer.reason_to_stop())
-        if is_last and trainer.ranks.is_main_process:
-            with trainer.job.checkpoint_path.open("rb") as checkpoint, atomic_write(self.path) as copy:
-                shutil.copyfileobj(checkpoint, copy)
 
 
 def _predict(

@@ -10,8 +10,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from otx.api.errors import InputError
-from otx.api.utils.versions import check_version
+from otx.api.errors import InputError, check_version
 from otx.runtime.engines.packaged import unpacking_fault
 from otx.runtime.files import atomic_write
 from otx.runtime.model_metadata import ModelMetadata

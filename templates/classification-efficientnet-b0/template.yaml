@@ -4,6 +4,7 @@ name: EfficientNet-B0
 aliases: [Custom_Image_Classification_EfficinetNet-B0, Custom_Image_Classification_EfficientNet-B0]
 task_type: CLASSIFICATION
 model_category: OTHER
+model_status: DEPRECATED  # ConvNeXt-Atto is more accurate, smaller and faster
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
 summary: The default backbone of OTX 1.6.
 capabilities: [compute_representations, compute_uncertainty_score]

@@ -3,6 +3,7 @@ model_template_id: detection-detr-resnet50
 name: DETR-ResNet-50
 task_type: DETECTION
 model_category: OTHER
+model_status: DEPRECATED  # Detector-ConvNeXt-T is more accurate, smaller and faster
 weights_licence: Apache-2.0, but ImageNet's and COCO's terms may apply
 summary: DETR, pretrained on COCO, or any transformers detector by name. Needs the transformers extra and suits a GPU.
 capabilities: [compute_representations]

@@ -6,6 +6,7 @@ stands_in_for:
   - Custom_Object_Detection_Gen3_SSD
 task_type: DETECTION
 model_category: SPEED
+model_status: DEPRECATED  # Detector-ConvNeXt-Atto is more accurate, smaller and faster
 weights_licence: BSD-3-Clause, but ImageNet's non-commercial terms may apply
 summary: Finds boxes with a small network of plain convolutions.
 capabilities: [compute_representations]

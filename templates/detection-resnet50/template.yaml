@@ -3,6 +3,7 @@ model_template_id: detection-resnet50
 name: Detector-ResNet-50
 task_type: DETECTION
 model_category: ACCURACY
+model_status: DEPRECATED  # Detector-ConvNeXt-T is more accurate, smaller and faster
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
 summary: Finds boxes with a larger network and input; training it needs a GPU.
 capabilities: [compute_representations]

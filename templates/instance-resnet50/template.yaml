@@ -8,6 +8,7 @@ stands_in_for:
   - Custom_Counting_Instance_Segmentation_MaskRCNN_SwinT_FP16
 task_type: INSTANCE_SEGMENTATION
 model_category: ACCURACY
+model_status: DEPRECATED  # Instance-ConvNeXt-T is more accurate, smaller and faster
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
 summary: Finds a mask for each object with a larger network and input; training it needs a GPU.
 capabilities: [compute_representations]

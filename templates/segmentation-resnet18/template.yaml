@@ -10,6 +10,7 @@ stands_in_for:
   - Custom_Semantic_Segmentation_Lite-HRNet-18_OCR
 task_type: SEGMENTATION
 model_category: SPEED
+model_status: DEPRECATED  # FPN-ConvNeXt-Atto is more accurate, smaller and faster
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
 summary: A light feature pyramid on ResNet-18. Quick to train and to run on any CPU.
 capabilities: [compute_representations]

@@ -177,8 +177,9 @@ def test_find_lists_templates_and_backbones(cli):
     assert "facebook/dinov2-small" in cli("find", "--backbone", "dinov2").out
 
 
-def test_a_deprecated_template_is_not_listed_but_answers_to_its_name():
-    template = find_template("ResNet-18")
+@pytest.mark.parametrize("name", ["ResNet-18", "EfficientNet-B0", "SSD", "instance-resnet50", "Lite-HRNet-18"])
+def test_a_deprecated_template_is_not_listed_but_answers_to_its_name(name):
+    template = find_template(name)
     assert template.model_status == ModelStatus.DEPRECATED
     assert template.model_template_id not in [entry["id"] for entry in otx.find()]
 

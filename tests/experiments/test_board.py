@@ -6,12 +6,12 @@ import sys
 
 import psutil
 
-from otx.experiments.run import board
+from otx.experiments.trackers import serving_tensorboard
 
 PARENT = """
 import pathlib, sys
-from otx.experiments.run import board
-with board.serving(pathlib.Path(sys.argv[1])):
+from otx.experiments.trackers import serving_tensorboard
+with serving_tensorboard(pathlib.Path(sys.argv[1])):
     print(flush=True)
     sys.stdin.read()
 """
@@ -32,5 +32,5 @@ def test_a_server_that_cannot_start_is_a_warning(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "otx")
     (tmp_path / "tensorboard.py").write_text("raise ImportError('broken')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with board.serving(tmp_path):
+    with serving_tensorboard(tmp_path):
         assert "did not start" in caplog.text and "curves at" not in caplog.text

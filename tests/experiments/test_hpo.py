@@ -1,4 +1,3 @@
-import math
 import subprocess
 import time
 from contextlib import suppress
@@ -10,8 +9,6 @@ import psutil
 import pytest
 import torch
 import yaml
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from optuna.distributions import FloatDistribution
 
 import otx
@@ -96,37 +93,22 @@ def training_on(data, folder, values, **options):
 
 
 def test_what_trials_share_changes_no_weight(colours, tmp_path):
-    def trial(name, head):
+    def trial(name):
         training, activities = training_on(colours, tmp_path / name, quick(num_iters=3), deterministic=True), set()
-        options = replace(training.options, shared_features=tmp_path / "features", shared_head=head)
-        work = TrialWork(replace(training, options=options))
+        work = TrialWork(replace(training, options=replace(training.options, shared_features=tmp_path / "features")))
         work(Devices(), lambda event: isinstance(event, Progress) and activities.add(event.activity), lambda: False)
-        weights = last_state(tmp_path / name)["weights"]
-        return weights, [stage in activities for stage in ("Computing features", "Fitting the head")]
+        return last_state(tmp_path / name)["weights"], "Computing features" in activities
 
-    first, stages = trial("first", tmp_path / "head.pth")
-    assert stages == [True, True]
-    for name, head, wanted in [("features", None, [False, True]), ("head", tmp_path / "head.pth", [False, False])]:
-        weights, stages = trial(f"with_{name}", head)
-        assert stages == wanted
-        torch.testing.assert_close(weights, first, rtol=0, atol=0)
+    (first, has_computed), (second, has_computed_again) = trial("first"), trial("second")
+    assert has_computed and not has_computed_again
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
-@settings(max_examples=25, derandomize=True, deadline=None)
-@given(st.floats(-4.5, -2.5), st.floats(-2.2, 2.2))
-def test_a_few_trials_find_a_step_size_that_was_decades_away(peak, distance):
-    study = Study(RATES, {RATE: 10 ** (peak + distance)}, [], seed=0, defaults={})
-    for _ in range(7):
-        trial = study.propose()
-        study.report(trial, 1, 1 - 0.2 * abs(math.log10(trial.params[RATE]) - peak))
-        study.finish(trial, COMPLETE)
-    assert abs(math.log10(study.best.params[RATE]) - peak) < 0.25
-
-
-@pytest.mark.parametrize(("default", "second"), [(5e-4, 5e-4), (0.05, 0.00625), (7.0, 0.00625)])
-def test_the_templates_value_is_tried_second_if_it_is_new_and_in_the_space(default, second):
+@pytest.mark.parametrize(("default", "is_second"), [(5e-4, True), (0.05, False), (7.0, False)])
+def test_the_templates_value_is_tried_second_if_it_is_new_and_in_the_space(default, is_second):
     study = Study(RATES, {RATE: 0.05}, [], seed=0, defaults={RATE: default})
-    assert [study.propose().params[RATE] for _ in range(2)] == [0.05, second]
+    first, second = (study.propose().params[RATE] for _ in range(2))
+    assert (first, second == default) == (0.05, is_second)
 
 
 def test_the_default_space_lies_around_the_templates_values(colours, tmp_path):
@@ -140,7 +122,7 @@ def test_a_stored_study_goes_on_with_its_own_parameters_and_trials(colours, tmp_
     training = training_on(colours, tmp_path, quick(num_iters=2))
     job, params = training.job(), {"learning_parameters.batch_size": 3, RATE: 0.07}  # outside today's ranges
     stamp = config_hash(training.used_settings(job), training.options.run_info.data, 0, sorted(params), None, "max")
-    trial = {"number": 0, "params": params, "state": COMPLETE, "score": 0.5, "epochs": {"2": 0.5}}
+    trial = {"number": 0, "params": params, "state": COMPLETE, "score": 0.5, "epochs": {"2": 0.5}, "rung": 0}
     write_stage(tmp_path / SEARCH_FILE, stamp, {"trials": [trial], "training_seconds": 1.0, "seconds": 1.0})
     study = Search(training, job, SearchSpace.of(job, training, None), 4).study
     assert study.best.params == params and study.propose().params.keys() == params.keys()

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import otx
+from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.classification.task import ClassificationTask
 from otx.api import plugins
 from otx.api.configuration.helper import create

@@ -1,5 +1,6 @@
 """A class that a model can learn."""
 
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from enum import Enum
 
@@ -64,3 +65,13 @@ class LabelEntity(Identified):
 
     def __repr__(self) -> str:
         return f"LabelEntity({self.id_}, name={self.name}, domain={self.domain})"
+
+
+def label_positions(labels: Sequence[LabelEntity]) -> Callable[[LabelEntity], int | None]:
+    """A function giving a label's position: of the label itself, else of its exact name, else None.
+
+    The name serves for data that was loaded apart from the model, whose labels have other ids and colours.
+    """
+    by_label = {label: position for position, label in enumerate(labels)}
+    by_name = {label.name: position for label, position in reversed(by_label.items())}
+    return lambda label: by_label.get(label, by_name.get(label.name))

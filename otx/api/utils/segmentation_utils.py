@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from otx.api.entities.annotation import Annotation
 from otx.api.entities.dataset_item import DatasetItemEntity
-from otx.api.entities.label import LabelEntity
-from otx.api.utils.label_positions import label_positions
+from otx.api.entities.label import LabelEntity, label_positions
 from otx.api.utils.shape_factory import ShapeFactory
 
 

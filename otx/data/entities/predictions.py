@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from otx.api.entities.dataset_item import DatasetItemEntity
-from otx.api.entities.label import LabelEntity
+from otx.api.entities.label import LabelEntity, label_positions
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import OTXError
-from otx.api.utils.label_positions import label_positions
 from otx.data.checks.objects import rotated_box
 from otx.data.entities.from_entities import RoiView
 from otx.data.index_maps import PaintedMap

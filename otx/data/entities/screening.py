@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from otx.api.entities.datasets import DatasetEntity
+from otx.api.entities.label import label_positions
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, nearest_hint
 from otx.api.utils.image_files import UnreadableImage, verify_image
-from otx.api.utils.label_positions import label_positions
 from otx.data.digests import with_digests
 from otx.data.entities.from_entities import item_of_each
 from otx.data.splitting.honest_scores import images_to_score

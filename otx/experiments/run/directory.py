@@ -19,15 +19,15 @@ from otx.api.parameters import flatten
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.data.adapter import DatasetAdapter
 from otx.experiments.outputs import OUTPUTS, Run, logging_to, output_folder
-from otx.experiments.run import board, files, provenance
+from otx.experiments.run import files, provenance
 from otx.experiments.run.config import TrainConfig, config_files
 from otx.experiments.run.hooks import Hooks
 from otx.experiments.run.regression import DEFAULT_TOLERANCE, Expectations
+from otx.experiments.run.remote_copy import Upload
 from otx.experiments.run.resources import ResourceUsage
 from otx.experiments.run.results import RunResults, scores_before
 from otx.experiments.run.resume import EarlierRun, data_fingerprint
-from otx.experiments.run.upload import Upload
-from otx.experiments.trackers import TrackedRun, Tracking, tracker_classes
+from otx.experiments.trackers import TrackedRun, Tracking, serving_tensorboard, tracker_classes
 from otx.experiments.workspace import Workspace, folder_for_run, is_workspace, workspace_output
 from otx.runtime.files import write_json
 from otx.training.devices import Devices
@@ -215,7 +215,7 @@ class RunDirectory(TaskCallback):
         if self._usage:
             self._watchers.enter_context(self._usage.tracked(self.path))
         if config.tensorboard:
-            self._watchers.enter_context(board.serving(self.path / "logs"))
+            self._watchers.enter_context(serving_tensorboard(self.path / "logs"))
 
     def _regressions(self) -> str:
         if self._expectations and (differences := self._expectations.differences()):

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from otx.algorithms.label_issues import LABEL_ISSUES_FILE
 from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE
+from otx.algorithms.task import LABEL_ISSUES_FILE
 from otx.api.errors import InputError
 from otx.experiments.models import MODEL_LIST, read_list
 from otx.experiments.outputs import write_files

@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import otx
-from otx.api.errors import InputError, OTXError
+from otx.api.errors import InputError, OTXError, check_version
 from otx.api.utils.secrets import HIDDEN, is_secret_name, redacted
-from otx.api.utils.versions import check_version
 from otx.experiments.run.submission import origin_of_this_job
 from otx.runtime.files import write_json
 

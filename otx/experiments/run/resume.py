@@ -16,8 +16,8 @@ from otx.api.utils.settings_files import read_settings
 from otx.experiments.outputs import PathLike, follow_latest, output_folder
 from otx.experiments.remote import is_url
 from otx.experiments.run.config import CONFIG_FILES, TrainConfig
-from otx.experiments.run.download import download_run
 from otx.experiments.run.files import REPLACEMENT
+from otx.experiments.run.remote_copy import download_run
 from otx.experiments.settings import without_version
 from otx.experiments.workspace import Workspace
 from otx.runtime.items import Item

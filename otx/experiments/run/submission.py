@@ -8,8 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from otx.api.errors import InputError, nearest_hint
-from otx.api.utils.versions import check_version
+from otx.api.errors import InputError, check_version, nearest_hint
 from otx.experiments.run.job_settings import SETTINGS
 from otx.runtime.files import write_bytes, write_json
 

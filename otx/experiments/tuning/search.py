@@ -37,8 +37,6 @@ class TrialWork:
 
     def __call__(self, devices: Devices, listener: Listener, cancelled: Callable[[], bool]) -> dict[str, float]:
         options = replace(self.training.options, resume_from=None, start_competes=False)
-        if options.shared_head and options.shared_head.is_file():
-            options = replace(options, resume_from=options.shared_head, shared_head=None)
         _, state = replace(self.training, options=options).run(devices, listener, cancelled)
         return state.best_result().validation if state else {}
 
@@ -54,7 +52,8 @@ class Search:
         self.shared = self.path.with_name(SCRATCH)
         self.stamp = config_hash(self.settings, data, seed, sorted(space.ranges), space.metric, space.mode)
         stored = read_stage(self.path, self.stamp)
-        trials = [Trial(**entry) for entry in stored.get("trials", ()) if entry["state"] != RUNNING]
+        ended = (entry for entry in stored.get("trials", ()) if entry["state"] != RUNNING)
+        trials = [Trial(**{key: entry[key] for key in entry if key != "rung"}) for entry in ended]  # which 0.2 stored
         if all(trial.state == FAILED for trial in trials):  # whatever ailed them all may have been mended
             trials = []
         start, defaults = (
@@ -65,7 +64,7 @@ class Search:
         self.study = Study(space, start, trials, seed, defaults, noise)
         self.training_seconds: float | None = stored.get("training_seconds")
         self.head_seconds: float = stored.get("head_seconds", 0.0)
-        self.shares_head = all(name.removeprefix(_LOOP) in _AFTER_HEAD for name in space.ranges)
+        self.has_same_head = all(name.removeprefix(_LOOP) in _AFTER_HEAD for name in space.ranges)
         # A first trial that was killed measured nothing, so its time is not counted either.
         self._began = time.monotonic() - (stored["seconds"] if self.training_seconds else 0.0)
         self._saved = -math.inf
@@ -121,26 +120,24 @@ class Search:
 
     def _work(self, trial: Trial, folder: Path, slots: int) -> TrialWork:
         settings = with_values(self.settings, trial.params, self.space.source)
-        loop, head = settings.learning_parameters, self.shared / "head.pth" if self.shares_head else None
+        loop = settings.learning_parameters
         loop = replace(loop, num_iters=min(loop.num_iters, self.space.maximum_resource or loop.num_iters))
         if self.training_seconds:
             share = (self.budget - self.training_seconds) * slots / _FEWEST_TRIALS
             share = math.inf if self._runs_whole(trial) else share
-            # The head's time is on a trial's own clock, but costs the search nothing once it is shared.
-            left = self.budget - self.seconds + (self.head_seconds if head and head.is_file() else 0)
-            limit = min(self.head_seconds + share, left, loop.time_budget or math.inf)
+            limit = min(self.head_seconds + share, self.budget - self.seconds, loop.time_budget or math.inf)
             loop = replace(loop, time_budget=max(limit, 0.1))
         limits = {"num_iters": loop.num_iters, "time_budget": float(loop.time_budget), "evaluate_on_train": False}
         training = self.training.with_parameters(
             {_LOOP + name: value for name, value in limits.items()}
             | {name: declared(settings)[name].value for name in trial.params if name.removeprefix(_LOOP) not in limits}
         )
-        options = replace(training.options, folder=folder / SCRATCH, shared_features=self.shared, shared_head=head)
+        options = replace(training.options, folder=folder / SCRATCH, shared_features=self.shared)
         return TrialWork(replace(training, options=options))
 
     def _goes_on(self, trial: Trial, epoch: EpochResult) -> bool:
         score = self.space.score(epoch.validation)
-        if self.shares_head and epoch.stage == "head":  # the same in every trial, so it would hide their differences
+        if self.has_same_head and epoch.stage == "head":  # the same in every trial, so it would hide their differences
             self.head_seconds = epoch.seconds
             return True
         if trial.note or math.isnan(score):

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from otx.api.errors import InputError
+from otx.api.errors import InputError, check_version
 from otx.api.parameters import declared
-from otx.api.utils.versions import check_version
 from otx.runtime.files import write_json
 
 SEARCH_FILE, FOLDS_FILE = Path("hpo/study.json"), Path("cross_validation/metrics.json")

@@ -2,12 +2,12 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import optuna
-from optuna.distributions import FloatDistribution, IntDistribution
+from optuna.distributions import IntDistribution
 from optuna.trial import TrialState
 
 from otx.api.entities.task_type import TaskType
@@ -16,7 +16,6 @@ from otx.experiments.tuning.space import INPUT_SCALE, SearchSpace
 RUNNING, COMPLETE, PRUNED, FAILED = "running", "complete", "pruned", "failed"
 _STATES = {COMPLETE: TrialState.COMPLETE, PRUNED: TrialState.PRUNED, FAILED: TrialState.FAIL}
 _CLEARLY_WORSE = 0.02  # a smaller gap is within the noise of a few hundred validation images
-_RUNG = 8  # the factor between two learning rates of the first, coarse search
 _REPEATS_BEFORE_GIVING_UP = 50
 _DISAGREEMENT = 0.05  # two equally good models differ on about this share of their answers
 
@@ -39,7 +38,6 @@ class Trial:
     seconds: float = 0.0
     note: str = ""
     epochs: dict[str, float] = field(default_factory=dict)  # the score after each epoch
-    rung: float | None = None  # its learning rate is the starting one times _RUNG to this power
 
 
 class Study:
@@ -89,7 +87,10 @@ class Study:
         """Add the next trial and return it, or None when there is nothing new to try."""
         tried = [trial.params for trial in self.trials]
         number = max((trial.number + 1 for trial in self.trials), default=0)
-        rung, params = next((probe for probe in self._probes() if probe[1] not in tried), (None, None))
+        # The usual budget allows a handful of trials, so the likeliest values come before those of the sampler.
+        params = next(
+            (each for each in (self.start, self.defaults, self.with_largest_input) if each not in tried), None
+        )
         for _ in range(_REPEATS_BEFORE_GIVING_UP):
             if params is not None:
                 asked, values = self._ask_for(params), params
@@ -98,7 +99,7 @@ class Study:
                 values = {name: self.space.ranges[name].value(drawn) for name, drawn in asked.params.items()}
             if values not in tried:
                 self._asked[number] = asked
-                self.trials.append(Trial(number, values, rung=rung))
+                self.trials.append(Trial(number, values))
                 return self.trials[-1]
             self._tell(asked, self.trials[tried.index(values)])
         return None
@@ -127,28 +128,3 @@ class Study:
         inside = {name: value for name, value in params.items() if self.space.ranges[name].holds(value)}
         self._study.enqueue_trial(inside)
         return self._study.ask({name: self.space.ranges[name].distribution for name in inside})
-
-    def _probes(self) -> Iterator[tuple[float | None, dict[str, Any]]]:
-        """The starting values, the template's, the largest input, then learning rates around the best so far.
-
-        The usual budget allows a handful of trials. Drawn at random, most would be useless.
-        """
-        yield 0, self.start
-        yield None, self.defaults
-        yield None, self.with_largest_input
-        name = next((name for name in self.space.ranges if name.endswith("learning_rate")), "")
-        span = self.space.ranges.get(name)
-        if not (span and isinstance(span.distribution, FloatDistribution) and span.distribution.log):
-            return
-        ended = [trial for trial in self.trials if trial.state != RUNNING]
-        merits = {trial.rung: self._merit(trial) for trial in ended if trial.rung is not None}
-        best = max(merits, key=merits.__getitem__, default=0)
-        inwards = (
-            1 if self.start[name] * _RUNG**best < math.sqrt(span.distribution.low * span.distribution.high) else -1
-        )
-        for distance in (inwards, -inwards, 2 * inwards, -2 * inwards, inwards / 2, -inwards / 2):
-            between = (merit for rung, merit in merits.items() if 0 < (rung - best) / distance < 1)
-            value = float(f"{self.start[name] * _RUNG ** (best + distance):.3g}")
-            is_fine_enough = best % 1 == 0  # the sampler goes on from a half rung
-            if is_fine_enough and span.holds(value) and all(merit > merits[best] - _CLEARLY_WORSE for merit in between):
-                yield best + distance, self.start | {name: span.value(value)}

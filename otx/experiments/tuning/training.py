@@ -36,21 +36,12 @@ class Training:
     @classmethod
     def of(cls, environment: TaskEnvironment, dataset: DatasetEntity, options: TrainOptions) -> Self:
         data = _task(environment, options.folder).training_data(dataset, options)
-        own = TrainOptions(
-            folder=options.folder,
-            devices=options.devices,
-            seed=options.seed,
-            deterministic=options.deterministic,
-            resume_from=options.resume_from,
-            teacher=options.teacher,
-            run_info=options.run_info,
-        )
         environment = copy.copy(environment)
         if (model := environment.model) and not isinstance(model, FileModel):  # a host's may hold its whole dataset
             environment.model = ModelEntity(None, environment.get_model_configuration())
             for key, content in stored_files(model).items():
                 environment.model.set_data(key, content)
-        return cls(environment, replace(data, other_val={}), own)
+        return cls(environment, replace(data, other_val={}), replace(options, validation_sets={}))
 
     @property
     def settings(self) -> Any:

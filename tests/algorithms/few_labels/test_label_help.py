@@ -14,8 +14,7 @@ from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.segmentation.pseudo_labels import PixelLabeller
 from otx.api.entities.task_type import TaskType
 from otx.data.loading import check_data
-from otx.experiments.labelling.annotation_files import with_shapes, writer_for
-from otx.experiments.labelling.ranking import LabelRanking
+from otx.experiments.labelling import LabelRanking, with_shapes, writer_for
 from otx.experiments.outputs import write_files
 from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Item, Prediction

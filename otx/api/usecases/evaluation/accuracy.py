@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from otx.api.entities.label import LabelEntity
+from otx.api.entities.label import LabelEntity, label_positions
 from otx.api.entities.metrics import MatrixChartInfo, MatrixMetric, MatrixMetricsGroup, Performance, ScoreMetric
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.usecases.evaluation.averaging import MetricAverageMethod
@@ -14,7 +14,6 @@ from otx.api.usecases.evaluation.performance_provider_interface import (
     bars_per_label,
     paired_items,
 )
-from otx.api.utils.label_positions import label_positions
 
 
 class Accuracy(IPerformanceProvider):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from otx.api.entities.dataset_item import DatasetItemEntity
-from otx.api.entities.label import LabelEntity
+from otx.api.entities.label import LabelEntity, label_positions
 from otx.api.entities.metrics import CurveMetric, LineChartInfo, LineMetricsGroup, MultiScorePerformance, ScoreMetric
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.usecases.evaluation.performance_provider_interface import (
@@ -17,7 +17,6 @@ from otx.api.usecases.evaluation.performance_provider_interface import (
     bars_per_label,
     paired_items,
 )
-from otx.api.utils.label_positions import label_positions
 
 logger = logging.getLogger(__name__)
 

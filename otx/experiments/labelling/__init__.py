@@ -1,1 +1,0 @@
-"""What `otx predict` writes for those who label more images."""
