@@ -2,18 +2,15 @@
 
 import logging
 import math
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
 
 import numpy as np
 
 from otx.algorithms.parameters import TaskParameters
 from otx.algorithms.preparing import plan_model
 from otx.algorithms.torch_model import build_learner
-from otx.algorithms.training_data import TrainingData
+from otx.algorithms.training_options import TrainingData
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import with_values
@@ -22,13 +19,14 @@ from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import check_quantizable, quantize_unchecked
 from otx.runtime.engines.exported import open_files
 from otx.runtime.geometry.input_sizes import AUTOMATIC, size_step
+from otx.runtime.latency import measure_latency
 from otx.runtime.media.images import ArraySource
 from otx.runtime.model_metadata import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 INPUT_SIZE = "learning_parameters.input_size"
-_TIMED_IMAGES, _TIMED_CALLS = 3, 15
+_TIMED_IMAGES, _TIMING_SECONDS = 3, 0.5
 _HEADROOM = 0.97  # an untrained model finds no objects, and a trained one spends a little time on them
 _LEAST_SIDE = 56
 
@@ -109,9 +107,4 @@ def _time_untrained(spec: ModelSpec, data: TrainingData) -> float:
     items = [replace(item, source=ArraySource(item.source.read())) for item in data.train[:_TIMED_IMAGES]]
     exported = open_files(export_model(learner, spec, ExportOptions()), "The untrained model", spec.template)
     model = quantize_unchecked(check_quantizable(exported, "The untrained model"), items)
-    times = []
-    for item in islice(cycle(items), _TIMED_CALLS):
-        began = time.perf_counter()
-        model.result(item, model.pipeline.predict([item], model.graphs())[0])
-        times.append(time.perf_counter() - began)
-    return 1000 * statistics.median(times)
+    return measure_latency(model.pipeline, model.graphs(), items, _TIMING_SECONDS)

@@ -11,7 +11,7 @@ from typing import Any
 
 from otx.algorithms.model_files import stored_keys
 from otx.algorithms.performance import performance_of
-from otx.algorithms.training_data import TrainingData
+from otx.algorithms.training_options import TrainingData
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.explain_parameters import ExplainParameters

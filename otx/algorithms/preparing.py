@@ -22,8 +22,7 @@ from otx.algorithms.effective_settings import (
 )
 from otx.algorithms.parameters import SEMI_SUPERVISED, FewLabelsBackend
 from otx.algorithms.torch_model import build_learner, restore_learner
-from otx.algorithms.training_data import TrainingData
-from otx.algorithms.training_options import TrainOptions
+from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
@@ -138,7 +137,6 @@ def job_for(spec: ModelSpec, learner: Learner, data: TrainingData, options: Trai
         deterministic=options.deterministic,
         resume_from=options.resume_from,
         shared_features=options.shared_features,
-        shared_head=options.shared_head,
         started=options.started or time.time(),
         run_info=options.run_info,
     )

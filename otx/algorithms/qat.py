@@ -12,8 +12,7 @@ from otx.algorithms.common.quantized_backbones import add_quantizers, can_train_
 from otx.algorithms.parameters import INCREMENTAL
 from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE, job_for
 from otx.algorithms.torch_model import TorchModel, restore_learner
-from otx.algorithms.training_data import TrainingData
-from otx.algorithms.training_options import TrainOptions
+from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.errors import InputError
 from otx.exporting.export import convert_quantized_networks
 from otx.exporting.options import ExportOptions

@@ -20,8 +20,7 @@ from otx.algorithms.model_task import ModelTask
 from otx.algorithms.parameters import SEMI_SUPERVISED
 from otx.algorithms.preparing import CHECKPOINT_FILE, prepare_job
 from otx.algorithms.torch_model import TorchModel
-from otx.algorithms.training_data import TrainingData
-from otx.algorithms.training_options import TrainOptions
+from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity

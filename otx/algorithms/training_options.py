@@ -1,15 +1,31 @@
-"""What a command tells `OTXTask.train` beyond the TrainParameters of a host, and what a task tells its callbacks."""
+"""What a task trains on, what a command tells it beyond a host's TrainParameters, and what it tells its callbacks."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.train_parameters import TrainParameters
+from otx.runtime.items import Item
+from otx.runtime.seen_images import SeenImages
 from otx.training.events import Event
 from otx.training.job import Job, RunInfo
 
 if TYPE_CHECKING:
     from otx.training.devices import Devices
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """A dataset as the items that a task trains on."""
+
+    schema: LabelSchemaEntity
+    train: Sequence[Item]
+    val: Sequence[Item] = ()
+    unlabeled: Sequence[Item] = ()
+    other_val: Mapping[str, Sequence[Item]] = field(default_factory=dict)  # scored, but they choose nothing
+    seen: SeenImages = field(default_factory=SeenImages)  # by the starting model, with the images set aside now
 
 
 @dataclass(kw_only=True)
@@ -24,7 +40,6 @@ class TrainOptions(TrainParameters):
     run_info: RunInfo = field(default_factory=RunInfo)
     validation_path: Path | None = None  # gets the best epoch's predictions, for a report
     shared_features: Path | None = None  # a cache that the trials of a search share
-    shared_head: Path | None = None  # gets the checkpoint from before fine-tuning, for other trials to resume
     start_competes: bool = True  # off for a trial, which is to measure its parameters
 
     @classmethod

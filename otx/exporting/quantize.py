@@ -2,7 +2,6 @@
 
 import logging
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -17,7 +16,9 @@ from otx.exporting.recipes import INT8, RECIPES, TRAINED, Recipe, apply_recipe
 from otx.exporting.recording import record_inputs
 from otx.runtime.engines.exported import ExportedModel, OpenVINOModel, open_files
 from otx.runtime.items import Arrays, Item, Prediction
+from otx.runtime.latency import time_in_turns
 from otx.runtime.model_metadata import ModelSpec
+from otx.runtime.pipeline import Graphs
 
 logger = logging.getLogger(__name__)
 
@@ -183,14 +184,11 @@ def _predict(model: OpenVINOModel, items: Sequence[Item], activity: str, report:
 
 
 def _latencies_ms(models: Sequence[ExportedModel], inputs: dict[str, list[Arrays]]) -> list[float]:
-    """The median time of one call of each graph. The models take turns, so that a busy machine slows all alike."""
-    times: list[list[float]] = [[] for _ in models]
-    graphs = [model.graphs() for model in models]
-    end = time.perf_counter() + _TIMING_SECONDS
-    while len(times[0]) < 4 or (len(times[0]) < _TIMED_CALLS and time.perf_counter() < end):
-        for own_graphs, own_times in zip(graphs, times, strict=True):
-            began = time.perf_counter()
-            for name, graph in own_graphs.items():
-                graph(inputs[name][0])
-            own_times.append(time.perf_counter() - began)
-    return [1000 * statistics.median(own_times[1:]) for own_times in times]
+    """The median time of one call of each graph."""
+
+    def run(graphs: Graphs, _: int) -> None:
+        for name, graph in graphs.items():
+            graph(inputs[name][0])
+
+    calls = [partial(run, model.graphs()) for model in models]
+    return list(map(statistics.median, time_in_turns(calls, _TIMING_SECONDS, _TIMED_CALLS)))

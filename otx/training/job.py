@@ -53,6 +53,5 @@ class Job:
     start_metadata: ModelMetadata | None = None  # if the starting weights are a whole model, which an epoch has to beat
     resume_from: Path | None = None
     shared_features: Path | None = None  # a feature cache for jobs with the same items and starting weights
-    shared_head: Path | None = None  # gets the checkpoint from before fine-tuning, for other jobs to resume
     started: float  # `time.time()` from which the time budget counts
     run_info: RunInfo = field(default_factory=RunInfo)

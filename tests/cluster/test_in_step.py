@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from otx.algorithms.preparing import prepare_job
-from otx.algorithms.training_data import TrainingData
-from otx.algorithms.training_options import TrainOptions
+from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.parameters import with_values
 from otx.api.templates import installed_template
 from otx.data.digests import with_digests

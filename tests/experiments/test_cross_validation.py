@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import otx
-from otx.algorithms.training_data import TrainingData
+from otx.algorithms.training_options import TrainingData
 from otx.api.errors import InputError
 from otx.data.loading import load_training_data
 from otx.data.splitting.folds import stratified_folds

@@ -8,8 +8,7 @@ import torch
 import otx
 from otx.algorithms.effective_settings import with_gpu_batch
 from otx.algorithms.preparing import prepare_job
-from otx.algorithms.training_data import TrainingData
-from otx.algorithms.training_options import TrainOptions
+from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.entities.model_template import TaskType
 from otx.api.errors import InputError
 from otx.api.parameters import with_values

@@ -6,8 +6,7 @@ from otx.algorithms.anomaly.padim import Padim
 from otx.algorithms.anomaly.patchcore import PatchCore
 from otx.algorithms.anomaly.stfpm import Stfpm
 from otx.algorithms.task import OTXTask
-from otx.algorithms.training_data import TrainingData
-from otx.algorithms.training_options import TrainOptions
+from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.subset import Subset

@@ -2,7 +2,7 @@
 
 from otx.algorithms.common.adapted_backbones import is_self_supervised
 from otx.algorithms.latency import INPUT_SIZE, Candidate, choose_within
-from otx.algorithms.training_data import TrainingData
+from otx.algorithms.training_options import TrainingData
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.templates import find_template

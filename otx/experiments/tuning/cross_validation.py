@@ -14,7 +14,7 @@ from otx.algorithms.preparing import CHECKPOINT_FILE
 from otx.algorithms.task_adapter import (
     TrainingTask,
 )
-from otx.algorithms.training_data import TrainingData
+from otx.algorithms.training_options import TrainingData
 from otx.api.errors import InputError, OTXError
 from otx.data.labels import defect_labels
 from otx.data.splitting.folds import stratified_folds

@@ -12,8 +12,7 @@ from otx.algorithms.task_adapter import (
     TrainingTask,
     create_base_task,
 )
-from otx.algorithms.training_data import TrainingData
-from otx.algorithms.training_options import TaskCallback, TrainOptions
+from otx.algorithms.training_options import TaskCallback, TrainingData, TrainOptions
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.subset import Subset
