@@ -124,7 +124,7 @@ class Model(ABC):
         check_prompts(self.pipeline, prompts is not None)
         reader = self.pipeline.input_reader()
         is_folder = isinstance(image, str | os.PathLike) and file_input(image).is_dir()
-        if (is_folder or isinstance(image, list | tuple)) and not hasattr(self.pipeline, "window"):
+        if (is_folder or isinstance(image, list | tuple)) and not self.pipeline.window:
             if prompts is not None:
                 raise InputError("Prompts belong to one image. Call `predict` for each.")
             items = reader.items(file_input(image)) if is_folder else map(reader.item_of, image)

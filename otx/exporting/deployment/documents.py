@@ -77,7 +77,7 @@ def readme(spec: ModelSpec, requirements: Sequence[str]) -> str:
     for module, use in _OPTIONAL.items():
         uses.setdefault(module.replace("_", "-"), f'{use}: `pip install "{REQUIREMENTS[module]}"`')
     pipeline, task = spec.pipeline, _task(spec)
-    takes_clips = hasattr(pipeline, "window")
+    takes_clips = bool(pipeline.window)
     return _README.format(
         name=_text(spec.template.name),
         task=task,

@@ -56,7 +56,7 @@ def package(model: Model, source: object) -> bytes:
     files |= {f"{MODEL_FOLDER}/{name}": content for name, content in _model_files(model).items()}
     files |= {f"python/{name}": content for name, content in python.items()}
     loaded = _try_out(files, spec.template) if is_plugin(spec.template) else {}
-    libraries = requirements(python, loaded, takes_video=hasattr(spec.pipeline, "window"))
+    libraries = requirements(python, loaded, takes_video=bool(spec.pipeline.window))
     files["python/requirements.txt"] = _pinned(libraries)
     files["README.md"] = (readme(spec, libraries) + cpp_section).encode()
     content = io.BytesIO()
