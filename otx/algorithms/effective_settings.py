@@ -9,7 +9,7 @@ import timm
 
 from otx.algorithms.common.backbones import timm_name
 from otx.algorithms.common.flips import FLIP_AXES
-from otx.algorithms.parameters import BY_DEVICE, FAST, STANDARD, THOROUGH
+from otx.algorithms.parameters import BY_DEVICE, FAST, STANDARD, THOROUGH, TaskParameters
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import declared, with_switches_for, with_values
@@ -32,7 +32,7 @@ _FEWEST_STEPS = 50  # of an epoch, below which a batch does not grow with the nu
 _A1_WEIGHT_SIZE = 10  # timm's `a1` weights are about this many times the usual size, and need a learning rate to match
 
 
-def effective_settings(template: ModelTemplate, settings: Any, stated: Collection[str]) -> Any:
+def effective_settings(template: ModelTemplate, settings: TaskParameters, stated: Collection[str]) -> TaskParameters:
     """The template's values suit its own pretrained backbone. Those that were not stated follow another choice."""
     if settings.model.pretrained:
         defaults = template.default_settings()
@@ -44,7 +44,7 @@ def effective_settings(template: ModelTemplate, settings: Any, stated: Collectio
     return with_switches_for(_unless_stated(settings, values, stated), stated)
 
 
-def with_effort(settings: Any, stated: Collection[str], has_gpu: bool) -> Any:
+def with_effort(settings: TaskParameters, stated: Collection[str], has_gpu: bool) -> TaskParameters:
     """The template's recipe, with a quarter of its work or four times as much."""
     learning = settings.learning_parameters
     effort = learning.effort if learning.effort != BY_DEVICE else THOROUGH if has_gpu else STANDARD
@@ -59,7 +59,9 @@ def with_effort(settings: Any, stated: Collection[str], has_gpu: bool) -> Any:
     return with_values(_unless_stated(settings, values, stated), {_EFFORT: effort}, "the parameters", quiet=True)
 
 
-def with_gpu_batch(template: ModelTemplate, settings: Any, stated: Collection[str], images: int, gpus: int) -> Any:
+def with_gpu_batch(
+    template: ModelTemplate, settings: TaskParameters, stated: Collection[str], images: int, gpus: int
+) -> TaskParameters:
     """Each GPU takes several of a CPU's batches at once, if the data is large enough for that."""
     defaults = template.default_settings().learning_parameters
     steps = images * settings.learning_parameters.train_fraction / defaults.batch_size
@@ -71,7 +73,7 @@ def with_gpu_batch(template: ModelTemplate, settings: Any, stated: Collection[st
     return _unless_stated(settings, values, stated)
 
 
-def with_budget_of(earlier: Any, settings: Any, stated: Collection[str]) -> Any:
+def with_budget_of(earlier: TaskParameters, settings: TaskParameters, stated: Collection[str]) -> TaskParameters:
     """A resumed run keeps its recipe, on whichever devices it goes on. Another effort changes how long it goes on."""
     old = {name: leaf.value for name, leaf in declared(earlier).items()}
     if settings.learning_parameters.effort == BY_DEVICE:
@@ -83,13 +85,17 @@ def with_budget_of(earlier: Any, settings: Any, stated: Collection[str]) -> Any:
     return _unless_stated(settings, kept | {_MIN_EPOCHS: old[EPOCHS]}, stated)
 
 
-def with_epochs_for(settings: Any, stated: Collection[str], has_unlabeled: bool, has_teacher: bool) -> Any:
+def with_epochs_for(
+    settings: TaskParameters, stated: Collection[str], has_unlabeled: bool, has_teacher: bool
+) -> TaskParameters:
     """Unlabelled images join in the second epoch, and a teacher needs several epochs of fine-tuning."""
     needed = _DISTILLATION_EPOCHS if has_teacher else 1 + has_unlabeled
     return _unless_stated(settings, {_MIN_EPOCHS: max(settings.learning_parameters.min_epochs, needed)}, stated)
 
 
-def with_planned_epochs(settings: Any, stated: Collection[str], images: int, input_size: Sequence[int]) -> Any:
+def with_planned_epochs(
+    settings: TaskParameters, stated: Collection[str], images: int, input_size: Sequence[int]
+) -> TaskParameters:
     """As many cached views, then epochs, as `megapixels` allows, so that a run's time depends little on its data."""
     learning = settings.learning_parameters
     if not learning.megapixels or not settings.model.pretrained:
@@ -104,7 +110,7 @@ def with_planned_epochs(settings: Any, stated: Collection[str], images: int, inp
     return _unless_stated(settings, planned, stated)
 
 
-def without_head_warmup(settings: Any, stated: Collection[str]) -> Any:
+def without_head_warmup(settings: TaskParameters, stated: Collection[str]) -> TaskParameters:
     """A classifier that goes on with many images that it has learned does better with the head that it has."""
     if settings.learning_parameters.num_iters == 1 or settings.algo_backend.enable_noisy_label_detection:
         return settings
@@ -112,8 +118,12 @@ def without_head_warmup(settings: Any, stated: Collection[str]) -> Any:
 
 
 def continued_settings(
-    template: ModelTemplate, settings: Any, stated: Collection[str], earlier: ModelSpec, source: object
-) -> Any:
+    template: ModelTemplate,
+    settings: TaskParameters,
+    stated: Collection[str],
+    earlier: ModelSpec[TaskParameters],
+    source: object,
+) -> TaskParameters:
     """The settings, with an earlier model's architecture and inference parameters wherever none is stated."""
     if earlier.template.entrypoints.base != template.entrypoints.base:
         raise InputError(
@@ -144,7 +154,7 @@ def continued_settings(
     return settings
 
 
-def _unless_stated(settings: Any, values: Mapping[str, Any], stated: Collection[str]) -> Any:
+def _unless_stated(settings: TaskParameters, values: Mapping[str, Any], stated: Collection[str]) -> TaskParameters:
     unstated = {name: value for name, value in values.items() if name not in stated}
     return with_values(settings, unstated, "the parameters", quiet=True)
 

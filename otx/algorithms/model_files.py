@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from otx.algorithms.parameters import TaskParameters
 from otx.api.entities.model import ModelConfiguration, ModelEntity
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.entities.task_environment import TaskEnvironment
@@ -45,7 +46,7 @@ class FileModel(ModelEntity):
         self.source: object = path  # what messages call it
 
     @property
-    def settings(self) -> Any:
+    def settings(self) -> TaskParameters:
         return from_configurable(self.template.default_settings(), self.configuration.configurable_parameters)
 
     def environment(self) -> TaskEnvironment:

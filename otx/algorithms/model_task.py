@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from otx.algorithms.model_files import stored_keys
+from otx.algorithms.parameters import TaskParameters
 from otx.algorithms.performance import performance_of
 from otx.algorithms.training_options import TrainingData
 from otx.api.entities.dataset_item import DatasetItemEntity
@@ -73,7 +74,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         self._model: Model | None = None
 
     @property
-    def settings(self) -> Any:
+    def settings(self) -> TaskParameters:
         """The environment's parameters as they are now, as the family's dataclass."""
         return from_configurable(self.template.default_settings(), self.task_environment.get_hyper_parameters())
 

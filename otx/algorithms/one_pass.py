@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from otx.algorithms.parameters import AugmentationParameters, OptimizationLimits
+from otx.algorithms.parameters import AugmentationParameters
+from otx.exporting.options import OptimizationLimits
 
 NO_EFFECT = "Has no effect, since this method does not train by gradient."
 GRADIENT_PARAMETERS = (

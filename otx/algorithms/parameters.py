@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from otx.api.parameters import group, setting
 from otx.data.sizes import parse_size
+from otx.exporting.options import OptimizationLimits, QuantizationParameters
 from otx.runtime.geometry.input_sizes import parse_input_size
 from otx.runtime.media.intensity import checked_intensity_range
 from otx.training.parameters import TrainerParameters
@@ -112,44 +113,6 @@ class FewLabelsBackend(BackendParameters):
         2000, "The most unlabelled images that the model labels at a time.", low=1, high=20_000
     )
     enable_noisy_label_detection: bool = setting(False, "List the training labels that are most likely wrong.")
-
-
-@dataclass(frozen=True)
-class QuantizationParameters:
-    preset: str = setting(
-        "Performance", "Mixed allows asymmetric activations.", options=("Performance", "Mixed"), affects="NONE"
-    )
-    stat_subset_size: int = setting(100, "The most images that calibrate INT8.", low=1, high=1000, affects="NONE")
-    clip_activations: bool = setting(
-        True,
-        "INT8 covers a typical image's activations. Off, it covers those of all that calibrate it.",
-        affects="NONE",
-    )
-    stat_requests_number: int = setting(0, "OpenVINO chooses this.", low=0, high=200, unused=True)
-
-
-@dataclass(frozen=True)
-class OptimizationLimits:
-    maximal_accuracy_degradation: float = setting(
-        1.0,
-        "How far INT8 may lower the main metric, in points out of 100.",
-        low=0,
-        high=100,
-        affects="NONE",
-        turns_off="nncf_optimization.allow_one_image",
-    )
-    allow_one_image: bool = setting(
-        True, "Raise that limit to the share of one validation image, unless it is stated.", affects="NONE"
-    )
-    max_epochs: int = setting(
-        5, "The most epochs of quantization-aware training; 0 for none.", low=0, high=1000, affects="NONE"
-    )
-    learning_rate_factor: float = setting(
-        0.5, "Its learning rate, as a multiple of fine-tuning's.", low=1e-4, high=100, affects="NONE"
-    )
-    enable_quantization: bool = setting(True, "Optimizing always quantizes.", unused=True)
-    enable_pruning: bool = setting(False, "There is no pruning.", unused=True)
-    pruning_supported: bool = setting(False, "There is no pruning.", unused=True)
 
 
 @dataclass(frozen=True)

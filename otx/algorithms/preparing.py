@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from otx.algorithms.common import adapted_backbones
 from otx.algorithms.common.flips import FLIP_AXES, find_unsafe_flips
@@ -20,7 +19,7 @@ from otx.algorithms.effective_settings import (
     with_planned_epochs,
     without_head_warmup,
 )
-from otx.algorithms.parameters import SEMI_SUPERVISED, FewLabelsBackend
+from otx.algorithms.parameters import SEMI_SUPERVISED, FewLabelsBackend, TaskParameters
 from otx.algorithms.torch_model import build_learner, restore_learner
 from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.entities.model_template import ModelTemplate
@@ -48,7 +47,7 @@ _LEARNED_SHARE = 1 / 3
 
 def prepare_job(
     template: ModelTemplate,
-    settings: Any,
+    settings: TaskParameters,
     stated: frozenset[str],
     data: TrainingData,
     options: TrainOptions,
@@ -92,7 +91,10 @@ def prepare_job(
 
 
 def _build_starting_learner(
-    spec: ModelSpec, start: StoredModel | None, earlier: ModelSpec | None, source: object
+    spec: ModelSpec[TaskParameters],
+    start: StoredModel | None,
+    earlier: ModelSpec[TaskParameters] | None,
+    source: object,
 ) -> Learner:
     """From pretrained weights, a self-supervised backbone, or the `earlier` model that `start` holds."""
     if start is None:
@@ -105,7 +107,7 @@ def _build_starting_learner(
     return learner
 
 
-def job_for(spec: ModelSpec, learner: Learner, data: TrainingData, options: TrainOptions) -> Job:
+def job_for(spec: ModelSpec[TaskParameters], learner: Learner, data: TrainingData, options: TrainOptions) -> Job:
     assert options.folder is not None and options.devices is not None
     train, val = spec.pipeline.evaluator().split(data.train, data.val, options.seed)
     loop, backend = spec.settings.learning_parameters, spec.settings.algo_backend
@@ -142,7 +144,7 @@ def job_for(spec: ModelSpec, learner: Learner, data: TrainingData, options: Trai
     )
 
 
-def _teacher(path: Path, spec: ModelSpec, student: Learner) -> Callable[[], Learner]:
+def _teacher(path: Path, spec: ModelSpec[TaskParameters], student: Learner) -> Callable[[], Learner]:
     """What builds the teacher on a rank, once it is known to suit the student."""
     stored = load_model(path, path)
     own = stored.metadata.open(path)
@@ -161,7 +163,7 @@ def _teacher(path: Path, spec: ModelSpec, student: Learner) -> Callable[[], Lear
     return build
 
 
-def _check(settings: Any, data: TrainingData, seed: int) -> None:
+def _check(settings: TaskParameters, data: TrainingData, seed: int) -> None:
     if not data.train:
         raise InputError("There are no training images. Give the dataset items whose subset is TRAINING.")
     if not 0 <= seed < 2**63:
@@ -175,12 +177,12 @@ def _check(settings: Any, data: TrainingData, seed: int) -> None:
 
 def plan_model(
     template: ModelTemplate,
-    settings: Any,
+    settings: TaskParameters,
     stated: frozenset[str],
     data: TrainingData,
     seed: int,
-    earlier: ModelSpec | None,
-) -> ModelSpec:
+    earlier: ModelSpec[TaskParameters] | None,
+) -> ModelSpec[TaskParameters]:
     earlier_pipeline = earlier.pipeline if earlier else None
     pipeline = pipeline_class(template).from_dataset(settings, data.schema, data.train, earlier_pipeline)
     if earlier:
@@ -203,7 +205,7 @@ def plan_model(
     return metadata.open("The parameters", template)
 
 
-def _only_adds_images(data: TrainingData, earlier: ModelSpec) -> bool:
+def _only_adds_images(data: TrainingData, earlier: ModelSpec[TaskParameters]) -> bool:
     """Whether the data shows the model's own classes, all labelled, and the model has learned a good part of it."""
     names = label_names(data.schema)
     has_same_classes = {names[label] for label in _labels_in(data.train)} == set(names) == set(earlier.pipeline.labels)
@@ -213,8 +215,8 @@ def _only_adds_images(data: TrainingData, earlier: ModelSpec) -> bool:
 
 
 def _resumed(
-    template: ModelTemplate, settings: Any, stated: frozenset[str], data: TrainingData, checkpoint: Path
-) -> tuple[ModelSpec, Learner]:
+    template: ModelTemplate, settings: TaskParameters, stated: frozenset[str], data: TrainingData, checkpoint: Path
+) -> tuple[ModelSpec[TaskParameters], Learner]:
     _, run = load_checkpoint(checkpoint)
     metadata = ModelMetadata.from_json(run["card"], checkpoint)
     stored = metadata.open(checkpoint, template)

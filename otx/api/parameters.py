@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, ClassVar, Protocol, TypeVar, get_type_hints
 
 from otx.api.configuration.configurable_parameters import GROUP_FIELDS, ConfigurableParameters, ParameterGroup
 from otx.api.configuration.helper import create
@@ -16,7 +16,14 @@ from otx.api.utils.values import as_option, as_type, check_range, readable
 
 logger = logging.getLogger(__name__)
 
-Settings = TypeVar("Settings")
+
+class Dataclass(Protocol):
+    """Any family's parameters, or one group of them."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+
+Settings = TypeVar("Settings", bound=Dataclass)
 
 _LEAF_TYPES: dict[type, str] = {int: "INTEGER", float: "FLOAT", bool: "BOOLEAN", str: "STRING"}
 
@@ -105,18 +112,18 @@ def group(parameters: Callable[[], Settings], description: str, *, header: str |
     return field(default_factory=parameters, metadata={"description": description, "header": header})
 
 
-def declared(settings: Any) -> dict[str, Declaration]:
+def declared(settings: Dataclass) -> dict[str, Declaration]:
     """Every parameter by its dotted name, in the order of declaration."""
     found: dict[str, Declaration] = {}
     for name, member in _members(settings):
-        if is_dataclass(member.value):
+        if is_dataclass(member.type):
             found |= {f"{name}.{inner}": leaf for inner, leaf in declared(member.value).items()}
         else:
             found[name] = member
     return found
 
 
-def values_of(settings: Any) -> dict[str, Any]:
+def values_of(settings: Dataclass) -> dict[str, Any]:
     """The values as nested plain dicts."""
     return dataclasses.asdict(settings)
 
@@ -137,7 +144,7 @@ def with_values(settings: Settings, values: Mapping[str, Any], source: str, *, q
     return changed
 
 
-def warn_of_unused(before: Any, after: Any, source: str) -> None:
+def warn_of_unused(before: Dataclass, after: Dataclass, source: str) -> None:
     """Log the parameters that were given a new value in `after`, although they have no effect."""
     old = declared(before)
     idle = [
@@ -153,7 +160,7 @@ def with_switches_for(settings: Settings, stated: Collection[str]) -> Settings:
     return _replaced(settings, {switch: False for switch in switches if switch and switch not in stated}, prefix="")
 
 
-def checked_values(settings: Any, values: Mapping[str, Any], source: str) -> dict[str, Any]:
+def checked_values(settings: Dataclass, values: Mapping[str, Any], source: str) -> dict[str, Any]:
     """The values by today's dotted names, each as its parameter's type."""
     known = declared(settings)
     changes: dict[str, Any] = {}
@@ -176,18 +183,18 @@ def checked_values(settings: Any, values: Mapping[str, Any], source: str) -> dic
     return changes
 
 
-def describe(settings: Any, header: str) -> dict[str, Any]:
+def describe(settings: Dataclass, header: str) -> dict[str, Any]:
     """The parameters in the layout of configuration.yaml, with the instance's values as the defaults."""
     return _group_layout(settings, "CONFIGURABLE_PARAMETERS", header, description="")
 
 
-def to_configurable(settings: Any, header: str) -> ConfigurableParameters:
+def to_configurable(settings: Dataclass, header: str) -> ConfigurableParameters:
     """The parameters as the object that a host of OTX 1.6 expects."""
     return create(describe(settings, header), source=header)
 
 
 def hyper_parameters(
-    layout: Mapping[str, Any], settings: Any, stated: Collection[str] | None = None
+    layout: Mapping[str, Any], settings: Dataclass, stated: Collection[str] | None = None
 ) -> ConfigurableParameters:
     """A template's parameters as a host would set them: with the `stated` values assigned, or else all in use."""
     config, known = create(layout), declared(settings)
@@ -239,7 +246,7 @@ def from_configurable(settings: Settings, config: ParameterGroup) -> Settings:
     return with_values(settings, _known_values(config, known), "the hyper-parameters", quiet=True)
 
 
-def stated_in(defaults: Any, config: ParameterGroup) -> frozenset[str]:
+def stated_in(defaults: Dataclass, config: ParameterGroup) -> frozenset[str]:
     """The parameters that a host has assigned, or that differ from the template's defaults."""
     known = declared(defaults)
     values = checked_values(defaults, _known_values(config, known), "the hyper-parameters")
@@ -257,7 +264,7 @@ def _assigned(config: ParameterGroup) -> Iterator[str]:
         yield from (f"{name}.{inner}" for inner in _assigned(getattr(config, name)))
 
 
-def _members(settings: Any) -> Iterator[tuple[str, Declaration]]:
+def _members(settings: Dataclass) -> Iterator[tuple[str, Declaration]]:
     """The direct members, groups included."""
     for name, member in _class_members(settings.__class__).items():
         yield name, replace(member, value=getattr(settings, name))
@@ -297,11 +304,11 @@ def _unknown(key: str, known: Mapping[str, Declaration]) -> str:
     return " ".join(filter(None, [f"there is no parameter '{key}'.", hint, "`params --help` lists them."]))
 
 
-def _replaced(settings: Any, changes: Mapping[str, Any], prefix: str) -> Any:
+def _replaced(settings: Settings, changes: Mapping[str, object], prefix: str) -> Settings:
     values = {}
     for each in fields(settings):
         key, old = prefix + each.name, getattr(settings, each.name)
-        values[each.name] = _replaced(old, changes, f"{key}.") if is_dataclass(old) else changes.get(key, old)
+        values[each.name] = _replaced(old, changes, f"{key}.") if is_dataclass(type(old)) else changes.get(key, old)
     return replace(settings, **values)
 
 
@@ -310,10 +317,10 @@ def _held_values(config: ParameterGroup) -> dict[str, Any]:
     return values | {name: _held_values(getattr(config, name)) for name in config.groups}
 
 
-def _group_layout(settings: Any, element: str, header: str, description: str) -> dict[str, Any]:
+def _group_layout(settings: Dataclass, element: str, header: str, description: str) -> dict[str, Any]:
     members = {
         name: _group_layout(member.value, "PARAMETER_GROUP", member.header, member.description)
-        if is_dataclass(member.value)
+        if is_dataclass(member.type)
         else _leaf_layout(name, member)
         for name, member in _members(settings)
     }

@@ -19,6 +19,7 @@ from otx.cluster import node
 from otx.cluster.backend import Backend, Output, needed
 from otx.experiments.run.config import CONFIG_FILES
 from otx.experiments.run.files import METRICS_FILE, REPLACEMENT, RunOutput, is_run_file
+from otx.experiments.run.job_settings import AzureSettings
 from otx.experiments.run.submission import (
     ACTIVE,
     CANCELLED,
@@ -46,6 +47,8 @@ _FETCHED = "fetched"
 
 
 class AzureML(Backend):
+    settings: AzureSettings
+
     def __init__(self, job: Submission) -> None:
         super().__init__(job)
         # Azure mounts each job's inputs somewhere new. Links give them the same paths in each attempt and on each node.

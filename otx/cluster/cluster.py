@@ -133,6 +133,7 @@ class Cluster:
         if run.earlier and not run.is_in_place:
             raise InputError("A submitted run goes on only in its own folder. Leave out --output.")
         refuse_if_active(earlier := Submission.latest_in(run.home))
+        assert self._settings is not None
         job = Submission(new_id(), self._backend, self._settings, str(run.home.absolute()), entries)
         if earlier and run.is_in_place:
             job.id, job.attempt = earlier.id, earlier.attempt + 1

@@ -41,11 +41,12 @@ class Host:
 
 def run(record: str) -> int:
     job, stop = Submission.read(Path(record)), threading.Event()
-    bundle = RayJobs(job).bundle
+    backend = RayJobs(job)
+    bundle = backend.bundle
     group = ray.util.placement_group([bundle] * job.nodes, strategy="STRICT_SPREAD")
     ray.get(group.ready())
     (job.folder / PLACED).touch()
-    needs = {"num_cpus": bundle["CPU"], "num_gpus": job.gpus, "resources": job.settings.resources}
+    needs = {"num_cpus": bundle["CPU"], "num_gpus": job.gpus, "resources": backend.settings.resources}
     hosts = [
         ray.remote(Host).options(**needs, scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)).remote()
         for index in range(job.nodes)

@@ -19,6 +19,7 @@ import yaml
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import holds_secret
 from otx.cluster.backend import Backend, Output, needed
+from otx.experiments.run.job_settings import RaySettings
 from otx.experiments.run.submission import CANCELLED, FAILED, QUEUED, RECORD, RUNNING, SUCCEEDED
 
 DRIVER, REPORT, PLACED = "otx.cluster.ray_driver", "otx-nodes:", "placed"
@@ -29,6 +30,8 @@ _LOOK_SECONDS = 180
 
 
 class RayJobs(Backend):
+    settings: RaySettings
+
     def describe(self) -> str:
         needed("ray.job_submission", "ray")
         self._check_address()

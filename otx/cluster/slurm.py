@@ -16,6 +16,7 @@ from typing import Any
 from otx.api.errors import InputError, OTXError
 from otx.cluster import node
 from otx.cluster.backend import Backend, needed
+from otx.experiments.run.job_settings import SlurmSettings
 from otx.experiments.run.submission import CANCELLED, FAILED, QUEUED, RECORD, RUNNING, SUCCEEDED, TIMED_OUT
 
 _STATES = {
@@ -45,6 +46,8 @@ def _submitit() -> Any:
 
 
 class Slurm(Backend):
+    settings: SlurmSettings
+
     def describe(self) -> str:
         slurm = _submitit().slurm.slurm
         command = f"{self._python} -u -m submitit.core._submit {shlex.quote(str(self.job.folder))}"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from otx.algorithms.parameters import ModelParameters, TaskParameters
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import declared, flatten, with_values
@@ -49,13 +50,13 @@ def check_parameters(template: PathLike | ModelTemplate, params: Mapping[str, An
     return CheckedParameters(values, _problems(template, settings) | problems)
 
 
-def check_settings(template: ModelTemplate, settings: Any) -> None:
+def check_settings(template: ModelTemplate, settings: TaskParameters) -> None:
     """For a new run. A stored model or checkpoint opens whatever its values are."""
     if problems := _problems(template, settings):
         raise InputError("\n".join(f"{name} {problem}" for name, problem in problems.items()))
 
 
-def _problems(template: ModelTemplate, settings: Any) -> dict[str, str]:
+def _problems(template: ModelTemplate, settings: TaskParameters) -> dict[str, str]:
     values = {name: leaf.value for name, leaf in declared(settings).items() if not leaf.unused}
     defaults = template.default_settings()
     problems = {}
@@ -69,7 +70,7 @@ def _problems(template: ModelTemplate, settings: Any) -> dict[str, str]:
     return problems
 
 
-def _backbone_problem(template: ModelTemplate, model: Any, default: Any) -> str:
+def _backbone_problem(template: ModelTemplate, model: ModelParameters, default: ModelParameters) -> str:
     """What a name means to a plugin's task, or among the checkpoints of transformers, shows only when it is built."""
     is_shipped = template.entrypoints.base.startswith("otx.algorithms.")
     if not is_shipped or model.backbone in (default.backbone, *getattr(model, "other_backbones", ())):

@@ -13,7 +13,7 @@ import yaml
 
 from otx.api.entities.model_template import ModelTemplate, parse_model_template
 from otx.api.errors import InputError, choices_hint
-from otx.api.parameters import declared
+from otx.api.parameters import Dataclass, declared
 from otx.api.plugins import add_code_directory
 from otx.api.templates import TEMPLATE_FILE, code_beside
 from otx.api.utils.settings_files import read_settings
@@ -203,7 +203,7 @@ def _yaml(content: Any) -> str:
     return yaml.safe_dump(json.loads(json.dumps(content)), sort_keys=False, allow_unicode=True)
 
 
-def _commented_values(settings: Any) -> str:
+def _commented_values(settings: Dataclass) -> str:
     lines, open_groups = [], list[str]()
     known = declared(settings)
     for name, leaf in known.items():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from otx.api.errors import InputError, choices_hint
+from otx.api.parameters import setting
 
 EXPORT_TYPES = ("openvino", "onnx")
 OPSETS = range(14, 21)
@@ -32,3 +33,41 @@ class ExportOptions:
             )
         if self.opset not in OPSETS:
             raise InputError(f"--opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset}.")
+
+
+@dataclass(frozen=True)
+class QuantizationParameters:
+    preset: str = setting(
+        "Performance", "Mixed allows asymmetric activations.", options=("Performance", "Mixed"), affects="NONE"
+    )
+    stat_subset_size: int = setting(100, "The most images that calibrate INT8.", low=1, high=1000, affects="NONE")
+    clip_activations: bool = setting(
+        True,
+        "INT8 covers a typical image's activations. Off, it covers those of all that calibrate it.",
+        affects="NONE",
+    )
+    stat_requests_number: int = setting(0, "OpenVINO chooses this.", low=0, high=200, unused=True)
+
+
+@dataclass(frozen=True)
+class OptimizationLimits:
+    maximal_accuracy_degradation: float = setting(
+        1.0,
+        "How far INT8 may lower the main metric, in points out of 100.",
+        low=0,
+        high=100,
+        affects="NONE",
+        turns_off="nncf_optimization.allow_one_image",
+    )
+    allow_one_image: bool = setting(
+        True, "Raise that limit to the share of one validation image, unless it is stated.", affects="NONE"
+    )
+    max_epochs: int = setting(
+        5, "The most epochs of quantization-aware training; 0 for none.", low=0, high=1000, affects="NONE"
+    )
+    learning_rate_factor: float = setting(
+        0.5, "Its learning rate, as a multiple of fine-tuning's.", low=1e-4, high=100, affects="NONE"
+    )
+    enable_quantization: bool = setting(True, "Optimizing always quantizes.", unused=True)
+    enable_pruning: bool = setting(False, "There is no pruning.", unused=True)
+    pruning_supported: bool = setting(False, "There is no pruning.", unused=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from otx.api.errors import InputError, OTXError
 from otx.exporting.layers import layers_by_sensitivity
+from otx.exporting.options import OptimizationLimits
 from otx.exporting.packing import Files, pack_openvino
 from otx.exporting.recipes import INT8, RECIPES, TRAINED, Recipe, apply_recipe
 from otx.exporting.recording import record_inputs
@@ -143,7 +144,7 @@ def quantize_unchecked(model: OpenVINOModel, items: Sequence[Item]) -> OpenVINOM
     return _saved(networks, replace(model.spec, metadata=metadata), model.device)[1]
 
 
-def allowed_drop(limits: Any, validation_images: int) -> float:
+def allowed_drop(limits: OptimizationLimits, validation_images: int) -> float:
     """How far the main metric, from 0 to 1, may fall.
 
     Args:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from otx.exporting.layers import WEIGHTED, first_layers, float_layers, is_like_a_transformer, layers_sharing_input
+from otx.exporting.options import QuantizationParameters
 from otx.exporting.quiet import quiet_nncf
 from otx.runtime.items import Arrays
 
@@ -39,7 +40,11 @@ RECIPES = (
 
 
 def apply_recipe(
-    network: Any, inputs: list[Arrays], recipe: Recipe, settings: Any, by_sensitivity: Callable[[], list[str]]
+    network: Any,
+    inputs: list[Arrays],
+    recipe: Recipe,
+    settings: QuantizationParameters,
+    by_sensitivity: Callable[[], list[str]],
 ) -> Any:
     """A quantized copy of a graph. For FP16 it is a plain copy, whose weights are rounded when it is saved.
 

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.parameters import Dataclass
 from otx.runtime.items import Array, Arrays, Item
 from otx.runtime.media.images import ArraySource
 
@@ -60,7 +61,7 @@ class ExportSpec(Generic[AnyPipeline]):
     def check_exported(self, configured: AnyPipeline) -> None:
         """Raise if graphs that were exported with this pipeline cannot follow the parameters of `configured`."""
 
-    def extra_files(self, settings: Any) -> dict[str, bytes]:
+    def extra_files(self, settings: Dataclass) -> dict[str, bytes]:
         """Return further data that hosts of OTX 1.6 expect beside an export in a ModelEntity. otx never reads it."""
         return {}
 

@@ -4,7 +4,7 @@ import binascii
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 import otx
 from otx.api.entities.label_schema import LabelSchemaEntity
@@ -14,7 +14,7 @@ from otx.api.parameters import checked_values, values_of, with_switches_for, wit
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.templates import installed_template
 from otx.api.utils.importing import get_impl_class
-from otx.runtime.pipeline import Pipeline
+from otx.runtime.pipeline import Pipeline, Settings
 from otx.runtime.seen_images import SeenImages
 
 FORMAT_VERSION = 3
@@ -81,10 +81,10 @@ class ModelMetadata:
 
 
 @dataclass(frozen=True)
-class ModelSpec:
+class ModelSpec(Generic[Settings]):
     metadata: ModelMetadata
     template: ModelTemplate
-    settings: Any
+    settings: Settings
     schema: LabelSchemaEntity
     pipeline: Pipeline
 

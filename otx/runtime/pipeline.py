@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from otx.api.errors import InputError
 from otx.runtime.error_analysis import Reviewer
 from otx.runtime.evaluator import Evaluator
 from otx.runtime.export_spec import ExportSpec
+from otx.runtime.geometry.input_sizes import InputSettings
 from otx.runtime.inputs import InputReader
 from otx.runtime.items import Array, Arrays, Item, Prediction
 from otx.runtime.media.images import reduce_source
@@ -19,6 +20,7 @@ from otx.runtime.media.intensity import measure_window, parse_intensity_range, s
 from otx.runtime.pseudo_labels import PseudoLabeller
 from otx.runtime.records import prediction_record
 
+Settings = TypeVar("Settings", bound=InputSettings)
 Graph = Callable[[Arrays], Arrays]  # named arrays in and out, batch first: torch, ONNX Runtime or OpenVINO
 Graphs = Mapping[str, Graph]
 
@@ -29,11 +31,11 @@ REDUCTIONS, LARGEST_UNREDUCED = (8, 4), 1_000_000  # pixels
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pipeline(ABC):
+class Pipeline(ABC, Generic[Settings]):
     """Pre- and post-processing, shared by the torch model and every export of it.
 
-    A family implements `plan`, `predict` and `evaluator`. The fields are stored as JSON in each model file, so they
-    hold plain values, and sequences come back as lists.
+    A family names its parameters, as `Pipeline[MyParameters]`, and implements `plan`, `predict` and `evaluator`.
+    The fields are stored as JSON in each model file, so they hold plain values, and sequences come back as lists.
     """
 
     labels: Sequence[str]  # in the order of `schema.get_labels(include_empty=False)`
@@ -56,7 +58,7 @@ class Pipeline(ABC):
 
     @classmethod
     @abstractmethod
-    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(cls, settings: Settings, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         """Return values for `input_size` and the family's own fields.
 
         Args:
@@ -94,7 +96,7 @@ class Pipeline(ABC):
         """Return what semi-supervised training and label help need."""
         raise InputError("Label help serves classification, detection and both segmentations, but not this task.")
 
-    def configured(self, settings: Any) -> Self:
+    def configured(self, settings: Settings) -> Self:
         """Return a copy with the parameters that may change after training, such as a threshold."""
         return self
 
@@ -134,7 +136,7 @@ class Pipeline(ABC):
 
     @classmethod
     def from_dataset(
-        cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item], earlier: "Pipeline | None" = None
+        cls, settings: Settings, schema: LabelSchemaEntity, items: Sequence[Item], earlier: "Pipeline | None" = None
     ) -> Self:
         """The pipeline for a new model. One that starts from an `earlier` model sees pixels as that did."""
         labels = [label.name for label in schema.get_labels(include_empty=False)]
@@ -149,7 +151,7 @@ class Pipeline(ABC):
                 planned = replace(planned, intensity=window, pixel_type=pixel_type)
         return planned.configured(settings)
 
-    def with_stated_window(self, settings: Any) -> Self:
+    def with_stated_window(self, settings: Settings) -> Self:
         window = parse_intensity_range(settings.model.intensity_range)
         return replace(self, intensity=window, pixel_type=None) if window else self
 

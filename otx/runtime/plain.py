@@ -20,7 +20,7 @@ class PlainPipeline(Pipeline):
         return ["background", *self.labels] if self.has_background else list(self.labels)
 
     @classmethod
-    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(cls, settings: object, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         raise NotImplementedError
 
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:

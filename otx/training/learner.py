@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from otx.runtime.items import Item
 from otx.training.ranks import Ranks
 
+Settings = TypeVar("Settings", covariant=True)
 Example = dict[str, Tensor]
 Entry = dict[str, Any]  # an example with "features", a list of tensors, in place of its "image"
 Batch = dict[str, Any]  # "image" is stacked, as floats from 0 to 255; every other key is a list over the examples
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class Blueprint(Generic[Settings]):
     """What a task's `build_learner` receives.
 
     Attributes:
@@ -29,7 +30,7 @@ class Blueprint:
         architecture: The `Learner.architecture` of the stored model; empty for a new one.
     """
 
-    settings: Any
+    settings: Settings
     pipeline: Any
     pretrained: bool
     architecture: Mapping[str, Any]
@@ -67,7 +68,7 @@ class Teacher:
         return self.learner.features({"image": image})
 
 
-class Learner(nn.Module, ABC):
+class Learner(nn.Module, ABC, Generic[Settings]):
     """A model with its examples and losses. DistributedDataParallel wraps it, so every loss goes through `forward`.
 
     A subclass defines `streams`, `forward` and `graphs`; the other methods are optional. If no parameter requires a
@@ -76,12 +77,14 @@ class Learner(nn.Module, ABC):
     Attributes:
         backbone: Maps images from 0 to 255 to a list of batch-first tensors. If it is set, the first epoch is a head
             warm-up, which trains all other layers on its cached features.
+        settings: The blueprint's, if the subclass keeps them. As `Learner[MyParameters]`, mypy checks their names.
         pipeline: The model's pipeline. It is replaced when a loaded model is given other parameters.
         architecture: JSON that the model file keeps, and `build_learner` gets back to rebuild the layers offline.
         teacher: Set during distillation. `forward` then adds a loss on its outputs, for batches with an "image".
     """
 
     backbone: nn.Module | None
+    settings: Settings
     pipeline: Any
     teacher: Teacher | None = None
 

@@ -10,6 +10,7 @@ from otx.api.errors import InputError
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Example, Learner, Stream
+from small_net.parameters import SmallNetParameters
 
 
 class Graph(nn.Module):
@@ -26,8 +27,8 @@ class Graph(nn.Module):
         return {"logits": votes.mean((2, 3))} | extras
 
 
-class SmallNet(Learner):
-    def __init__(self, blueprint: Blueprint) -> None:
+class SmallNet(Learner[SmallNetParameters]):
+    def __init__(self, blueprint: Blueprint[SmallNetParameters]) -> None:
         super().__init__()
         self.settings, self.pipeline, width = blueprint.settings, blueprint.pipeline, blueprint.settings.model.width
         if not self.pipeline.is_multi_class:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from otx.algorithms.action.backbones import MOTION_WIDTH, ClipBackbone, MotionHead, clip_backbone, convolution
+from otx.algorithms.action.parameters import ActionClassificationParameters, ActionDetectionParameters
 from otx.algorithms.classification.model import MEMORY_KEY, Classifier
 from otx.algorithms.classification.network import Head
 from otx.algorithms.detection.model import Detector, DetectorGraph
@@ -21,8 +22,8 @@ _STAGES = (-2, -1)
 _APPEARANCE_DROPOUT = 0.5  # the scenery is quickly learned by heart; without it, the motion has to tell
 
 
-class ActionClassifier(Classifier):
-    def build(self, blueprint: Blueprint) -> None:
+class ActionClassifier(Classifier[ActionClassificationParameters]):
+    def build(self, blueprint: Blueprint[ActionClassificationParameters]) -> None:
         body = clip_backbone(blueprint.settings.model, self.pipeline.input_size, blueprint.pretrained, _STAGES)
         self.backbone = PooledClip(body)
         self.head = Head(2 * sum(body.channels), len(self.pipeline.labels))
@@ -110,8 +111,8 @@ class ActionOutputs(nn.Module):
         return outputs
 
 
-class ActionDetector(Detector):
-    def build_backbone(self, blueprint: Blueprint, stages: Sequence[int]) -> list[int]:
+class ActionDetector(Detector[ActionDetectionParameters]):
+    def build_backbone(self, blueprint: Blueprint[ActionDetectionParameters], stages: Sequence[int]) -> list[int]:
         body = clip_backbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained, stages)
         self.backbone, self.neck = KeyFrame(body), WithMotion(body.motion_steps)
         return [count + MOTION_WIDTH * bool(body.motion_steps) for count in body.channels]

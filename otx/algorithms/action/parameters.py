@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from otx.algorithms.classification import parameters as classification
 from otx.algorithms.detection import parameters as detection
-from otx.algorithms.parameters import BackendParameters, ModelParameters, TaskParameters
+from otx.algorithms.parameters import BackendParameters, ModelParameters
 from otx.api.parameters import group, setting
 
 VIDEO_NETWORKS = ("r2plus1d_18", "mc3_18", "r3d_18")
@@ -43,11 +43,9 @@ class ClassificationPostprocessing(Windows, classification.Postprocessing):
 
 
 @dataclass(frozen=True)
-class ActionClassificationParameters(TaskParameters):
+class ActionClassificationParameters(classification.ClassificationParameters):
     model: ClipModelParameters = group(ClipModelParameters, "The network.")
-    learning_parameters: classification.ClassificationLearning = group(
-        classification.ClassificationLearning, "How the model is trained."
-    )
+    algo_backend: BackendParameters = group(BackendParameters, "The kind of training, and its memory.")
     postprocessing: ClassificationPostprocessing = group(ClassificationPostprocessing, "From scores to labels.")
 
 
@@ -62,7 +60,7 @@ class DetectionPostprocessing(Windows, detection.Postprocessing):
 
 
 @dataclass(frozen=True)
-class ActionDetectionParameters(detection.ObjectParameters):
+class ActionDetectionParameters(detection.DetectorParameters):
     model: ActionModelParameters = group(ActionModelParameters, "The network.")
     algo_backend: BackendParameters = group(BackendParameters, "The kind of training, and its memory.")
     postprocessing: DetectionPostprocessing = group(DetectionPostprocessing, "Which candidates are reported.")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
 from otx.api.configuration.helper import config_to_bytes
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
-from otx.api.parameters import to_configurable
+from otx.api.parameters import Dataclass, to_configurable
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.inputs import InputReader
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
@@ -24,6 +24,9 @@ from otx.runtime.media.clips import Clip, FrameSequence, VideoSource
 from otx.runtime.media.images import ArraySource
 from otx.runtime.pipeline import Graphs, Pipeline
 from otx.runtime.pseudo_labels import PseudoLabeller
+
+if TYPE_CHECKING:  # a package carries no parameters
+    from otx.algorithms.action.parameters import ActionClassificationParameters, ActionDetectionParameters
 
 _LARGEST_STEP = 8  # beyond this, objects move too far between frames to be followed
 _DETECTION_STEP = 2
@@ -122,7 +125,7 @@ class ClipExport(ExportSpec[Any]):
         timing = {"clip_length": self.pipeline.clip_length, "frame_step": self.pipeline.frame_step}
         return super().model_info(graph, schema) | timing
 
-    def extra_files(self, settings: Any) -> dict[str, bytes]:
+    def extra_files(self, settings: Dataclass) -> dict[str, bytes]:
         return {"config.json": config_to_bytes(to_configurable(settings, "Parameters"))} | super().extra_files(settings)
 
     def example_inputs(self) -> list[Item]:
@@ -134,15 +137,17 @@ class ClipExport(ExportSpec[Any]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActionClassificationPipeline(ClipPipeline, ClassificationPipeline):
+class ActionClassificationPipeline(ClipPipeline, ClassificationPipeline["ActionClassificationParameters"]):
     @classmethod
-    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(
+        cls, settings: "ActionClassificationParameters", schema: LabelSchemaEntity, items: Sequence[Item]
+    ) -> dict[str, Any]:
         length = settings.model.clip_length
         usual = statistics.median(clip_of(item).stop - clip_of(item).start for item in items)
         step = settings.model.frame_step or min(max(1, int(usual / length)), _LARGEST_STEP)
         return super().plan(settings, schema, items) | {"clip_length": length, "frame_step": step, "antialias": False}
 
-    def configured(self, settings: Any) -> Self:
+    def configured(self, settings: "ActionClassificationParameters") -> Self:
         return replace(super().configured(settings), window_step=settings.postprocessing.window_step)
 
     def positions(self, clip: Clip, random: np.random.Generator | None = None) -> list[int]:
@@ -181,15 +186,17 @@ class ActionClassificationExport(ClipExport, ClassificationExport):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActionDetectionPipeline(ClipPipeline, DetectionPipeline):
+class ActionDetectionPipeline(ClipPipeline, DetectionPipeline["ActionDetectionParameters"]):
     """Boxes on the key frame, which is frame T // 2 of the input. The detection metrics are thus frame mAP."""
 
     @classmethod
-    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(
+        cls, settings: "ActionDetectionParameters", schema: LabelSchemaEntity, items: Sequence[Item]
+    ) -> dict[str, Any]:
         timing = {"clip_length": settings.model.clip_length, "frame_step": settings.model.frame_step or _DETECTION_STEP}
         return super().plan(settings, schema, items) | timing | {"antialias": False}
 
-    def configured(self, settings: Any) -> Self:
+    def configured(self, settings: "ActionDetectionParameters") -> Self:
         return replace(super().configured(settings), window_step=settings.postprocessing.window_step)
 
     def export_spec(self) -> "ActionDetectionExport":

@@ -5,6 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -14,10 +15,13 @@ from torch.nn import functional
 
 from otx.algorithms.anomaly.coreset import POOL_PATCHES, coreset
 from otx.algorithms.anomaly.model import AnomalyLearner, SmoothMap
+from otx.algorithms.anomaly.parameters import OnePassParameters
 from otx.algorithms.anomaly.thresholds import KNOWN_DEFECT_FACTOR
 from otx.runtime.items import Item
 from otx.training.learner import Batch, Blueprint, Example, Stream
 from otx.training.ranks import Ranks
+
+Settings = TypeVar("Settings", bound=OnePassParameters)
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +64,7 @@ class KnownDefects(nn.Module):
         return raised(points, distances, self.points, self.levels) if len(self.points) else distances
 
 
-class OnePassLearner(AnomalyLearner):
+class OnePassLearner(AnomalyLearner[Settings]):
     """Learns good images by `collect` and `fit`. With a starting model, the images are feedback.
 
     Then the good patches that the model finds strange are accepted one by one, so that a single false alarm is
@@ -70,7 +74,7 @@ class OnePassLearner(AnomalyLearner):
     scorer: PatchScorer
     most_accepted: int  # in one round of feedback
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[Settings]) -> None:
         super().__init__(blueprint)
         self._strange: list[Tensor] = []
         self._defects: list[tuple[list[Tensor], Tensor]] = []  # the feature maps and the mask of each

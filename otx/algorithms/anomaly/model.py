@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from otx.algorithms.anomaly.parameters import AnomalyParameters
 from otx.algorithms.anomaly.region import region_mask
 from otx.algorithms.augment import whole_image
 from otx.algorithms.common.backbones import Backbone
@@ -15,18 +17,20 @@ from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Blueprint, Example, Learner, Stream
 
+Settings = TypeVar("Settings", bound=AnomalyParameters)
+
 # The last layers are specialised to their pretraining's classes, and see too coarsely for small defects.
 STAGES, BLOCKS = (-3, -2), (-7, -4)
 _BLUR_STRIDE, _BLUR_REACH = 4, 3  # a Gaussian of 4 input pixels
 
 
-class AnomalyLearner(Learner):
+class AnomalyLearner(Learner[Settings]):
     """`extractor` gives feature maps, and `scorer` turns them into a map of distances from the normal."""
 
     extractor: nn.Module
     scorer: nn.Module
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[Settings]) -> None:
         super().__init__()
         self.settings, self.pipeline = blueprint.settings, blueprint.pipeline
 
@@ -91,7 +95,9 @@ def blurred(maps: Tensor) -> Tensor:
     return functional.conv2d(functional.pad(maps, [_BLUR_REACH] * 4, "replicate"), kernel)
 
 
-def frozen_backbone(blueprint: Blueprint, stages: Sequence[int] = STAGES, blocks: Sequence[int] = BLOCKS) -> Backbone:
+def frozen_backbone(
+    blueprint: Blueprint[Settings], stages: Sequence[int] = STAGES, blocks: Sequence[int] = BLOCKS
+) -> Backbone:
     backbone = Backbone(blueprint.settings.model, blueprint.pipeline.input_size, blueprint.pretrained, stages, blocks)
     backbone.keeps_statistics = True
     return backbone.requires_grad_(False)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from otx.algorithms.anomaly.feedback import OnePassLearner, PatchScorer, distances_between, takes_any_length
 from otx.algorithms.anomaly.model import directions, frozen_backbone, patches
+from otx.algorithms.anomaly.parameters import PadimParameters
 from otx.training.learner import Blueprint
 from otx.training.ranks import Ranks
 
@@ -14,13 +15,13 @@ _SHRINKAGE = 0.1  # of the mean variance, added to each: there are often fewer i
 _UNSTATED_COUNT = 100.0  # the images that a stored model stands for, if it does not say
 
 
-class Padim(OnePassLearner):
+class Padim(OnePassLearner[PadimParameters]):
     """Keeps only running sums, whose size does not depend on the number of images."""
 
     scorer: "Mahalanobis"
     most_accepted = 2000
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[PadimParameters]) -> None:
         super().__init__(blueprint)
         self.extractor = backbone = frozen_backbone(blueprint)
         with torch.no_grad():

@@ -9,10 +9,10 @@ from otx.algorithms.parameters import (
     AugmentationParameters,
     LearningParameters,
     ModelParameters,
-    QuantizationParameters,
     TaskParameters,
 )
 from otx.api.parameters import group, old_name, setting
+from otx.exporting.options import QuantizationParameters
 
 
 def _parse_blocks(text: str) -> str:

@@ -9,18 +9,19 @@ from torch.nn import functional
 from otx.algorithms.anomaly.coreset import POOL_PATCHES, coreset
 from otx.algorithms.anomaly.feedback import OnePassLearner, PatchScorer, root, takes_any_length
 from otx.algorithms.anomaly.model import directions, frozen_backbone, patches
+from otx.algorithms.anomaly.parameters import PatchCoreParameters
 from otx.training.learner import Blueprint
 from otx.training.ranks import Ranks
 
 _LEAST_SPREAD = 0.2  # of the mean one: a channel that is silent on good images must not be amplified without limit
 
 
-class PatchCore(OnePassLearner):
+class PatchCore(OnePassLearner[PatchCoreParameters]):
     """Memory does not grow with the data: whenever the pool is full, it is replaced by its coreset."""
 
     scorer: "NearestPatch"
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[PatchCoreParameters]) -> None:
         super().__init__(blueprint)
         model = self.settings.model
         blocks = [-int(block) for block in model.feature_blocks.split(",")]

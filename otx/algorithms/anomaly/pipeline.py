@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import cv2
 import numpy as np
@@ -13,15 +13,19 @@ from otx.algorithms.anomaly.metrics import AnomalyEvaluator
 from otx.algorithms.anomaly.thresholds import CEILING_FACTOR, LEAST_SPREAD, TINY, false_alarm_threshold
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
+from otx.api.parameters import Dataclass
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.items import Annotations, Item, Prediction
 from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 
+if TYPE_CHECKING:  # a package carries no parameters
+    from otx.algorithms.anomaly.parameters import AnomalyParameters
+
 
 @dataclass(frozen=True, kw_only=True)
-class AnomalyPipeline(Pipeline):
+class AnomalyPipeline(Pipeline["AnomalyParameters"]):
     """The graph gives `anomaly_map`, batch x 1 x H x W: distances from the normal. The largest is the image's.
 
     Reported scores are distances over twice the image threshold, so that 0.5 divides normal from anomalous.
@@ -42,7 +46,7 @@ class AnomalyPipeline(Pipeline):
     headroom: ClassVar[float] = 1.0  # defects lie outside the range of the good images
 
     @classmethod
-    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(cls, settings: "AnomalyParameters", schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         flags = [label.is_anomalous for label in schema.get_labels(include_empty=False)]
         if sorted(flags) != [False, True]:
             raise InputError("An anomaly task needs two labels, of which one has is_anomalous=True.")
@@ -55,7 +59,11 @@ class AnomalyPipeline(Pipeline):
 
     @classmethod
     def from_dataset(
-        cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item], earlier: Pipeline | None = None
+        cls,
+        settings: "AnomalyParameters",
+        schema: LabelSchemaEntity,
+        items: Sequence[Item],
+        earlier: Pipeline | None = None,
     ) -> Self:
         """A model that takes feedback keeps its thresholds, unless validation then chooses others."""
         planned = super().from_dataset(settings, schema, items, earlier)
@@ -69,7 +77,7 @@ class AnomalyPipeline(Pipeline):
             extended = replace(extended, threshold_ceiling=ceiling)
         return extended
 
-    def configured(self, settings: Any) -> Self:
+    def configured(self, settings: "AnomalyParameters") -> Self:
         chosen = settings.postprocessing
         return replace(
             self,
@@ -157,7 +165,7 @@ class AnomalyExport(ExportSpec[AnomalyPipeline]):
                 "Export its weights.pth again with this postprocessing.region_mask."
             )
 
-    def extra_files(self, settings: Any) -> dict[str, bytes]:
+    def extra_files(self, settings: Dataclass) -> dict[str, bytes]:
         return {"metadata": json.dumps(self._scale() | {"task": self.pipeline.model_api_task}).encode()}
 
     def _scale(self) -> dict[str, float]:

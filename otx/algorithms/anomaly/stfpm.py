@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from otx.algorithms.anomaly.model import BLOCKS, AnomalyLearner, frozen_backbone, resampled, unit
+from otx.algorithms.anomaly.parameters import AnomalyParameters
 from otx.algorithms.common.backbones import Backbone
 from otx.training.learner import Batch, Blueprint
 
 _STAGES = (-4, -3, -2)
 
 
-class Stfpm(AnomalyLearner):
-    def __init__(self, blueprint: Blueprint) -> None:
+class Stfpm(AnomalyLearner[AnomalyParameters]):
+    def __init__(self, blueprint: Blueprint[AnomalyParameters]) -> None:
         super().__init__(blueprint)
         untrained = replace(self.settings.model, pretrained=False, trainable_fraction=1.0)
         student = Backbone(untrained, self.pipeline.input_size, False, _STAGES, BLOCKS)

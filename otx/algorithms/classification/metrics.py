@@ -10,14 +10,14 @@ from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Goal, choose_by_label
 from otx.runtime.evaluator import Evaluator, WeightedScore
 from otx.runtime.items import Array, Item, Prediction
-from otx.runtime.pipeline import Pipeline
+from otx.runtime.pipeline import Pipeline, Settings
 from otx.runtime.ranking_metrics import Scored, average_precision, mean_of_known, weighted_average_precision
 
 NO_PARENT = -1
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelGroups(Pipeline):
+class LabelGroups(Pipeline[Settings]):
     """The part of the pipeline that scoring needs: which labels are true of an image, and which the model gives.
 
     The logits hold each exclusive group's slice, then one logit for each independent label.

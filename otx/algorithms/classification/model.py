@@ -5,6 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Entry, Example, Learner, Stream, with_rows_by_label
 from otx.training.ranks import Ranks
 
+Settings = TypeVar("Settings", bound=ClassificationParameters)
+
 logger = logging.getLogger(__name__)
 
 MEMORY_KEY = "memory.packed"
@@ -30,20 +33,20 @@ _CHANNEL_GAIN = 3  # larger features weaken head_l2, which guards against the sa
 _PROBE_TRAIN_IMAGES, _PROBE_VAL_IMAGES = 1000, 200  # at the most, for choosing how features are scaled
 
 
-class Classifier(Learner):
+class Classifier(Learner[Settings]):
     """A linear head on a backbone's feature vector. Image and action classification share it."""
 
     backbone: nn.Module
     head: Head
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[Settings]) -> None:
         super().__init__()
-        self.settings: ClassificationParameters = blueprint.settings
+        self.settings = blueprint.settings
         self.pipeline: ClassificationPipeline = blueprint.pipeline
         self.build(blueprint)
 
     @abstractmethod
-    def build(self, blueprint: Blueprint) -> None:
+    def build(self, blueprint: Blueprint[Settings]) -> None:
         """Create `backbone` and `head`."""
 
     def logits(self, features: list[Tensor]) -> Tensor:
@@ -107,16 +110,16 @@ class Classifier(Learner):
         return channel_divisor(deviation)
 
 
-class ClassificationLearner(Classifier):
+class ClassificationLearner(Classifier[Settings]):
     """The image classifier. It stores features of each class, and replays them when classes are added."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[Settings]) -> None:
         super().__init__(blueprint)
         self.memory = FeatureMemory(len(self.pipeline.labels), len(self.head.centre))
         self.remembered: list[int] | None = None
         self.scales_each_channel = False
 
-    def build(self, blueprint: Blueprint) -> None:
+    def build(self, blueprint: Blueprint[Settings]) -> None:
         size, dropout = self.pipeline.input_size, self.settings.learning_parameters.patch_dropout
         self.backbone = backbone = PooledBackbone(self.settings.model, size, blueprint.pretrained, dropout)
         self.head = Head(backbone.width, len(self.pipeline.labels))

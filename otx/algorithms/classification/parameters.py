@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from otx.algorithms.parameters import FewLabelsBackend, LearningParameters, TaskParameters
+from otx.algorithms.parameters import BackendParameters, FewLabelsBackend, LearningParameters, TaskParameters
 from otx.api.parameters import group, setting
 
 
@@ -35,5 +35,5 @@ class Postprocessing:
 @dataclass(frozen=True)
 class ClassificationParameters(TaskParameters):
     learning_parameters: ClassificationLearning = group(ClassificationLearning, "How the model is trained.")
-    algo_backend: FewLabelsBackend = group(FewLabelsBackend, "The kind of training, and its memory.")
+    algo_backend: BackendParameters = group(FewLabelsBackend, "The kind of training, and its memory.")
     postprocessing: Postprocessing = group(Postprocessing, "From scores to labels.")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -19,11 +19,16 @@ from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs
 from otx.runtime.pseudo_labels import PseudoLabeller
 
+if TYPE_CHECKING:  # a package carries no parameters
+    from otx.algorithms.classification.parameters import ClassificationParameters
+
+Settings = TypeVar("Settings", bound="ClassificationParameters")
+
 
 @dataclass(frozen=True, kw_only=True)
-class ClassificationPipeline(LabelGroups):
+class ClassificationPipeline(LabelGroups[Settings]):
     @classmethod
-    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(cls, settings: Settings, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         labels = schema.get_labels(include_empty=False)
         if len(labels) < 2 and all(len(item.truth) for item in items):
             raise InputError(
@@ -46,7 +51,7 @@ class ClassificationPipeline(LabelGroups):
             "parents": [position.get(schema.get_parent(label), NO_PARENT) for label in labels],
         }
 
-    def configured(self, settings: Any) -> Self:
+    def configured(self, settings: Settings) -> Self:
         threshold = settings.postprocessing.confidence_threshold
         # Another threshold than the one that `otx calibrate` stored was stated, so it applies to all labels.
         return self if threshold == self.threshold else replace(self, threshold=threshold, class_thresholds={})

@@ -4,13 +4,12 @@ import logging
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
 
 from otx.algorithms.common.backbones import timm_name
 from otx.algorithms.effective_settings import effective_settings
-from otx.algorithms.parameters import SELF_SUPERVISED
+from otx.algorithms.parameters import SELF_SUPERVISED, TaskParameters
 from otx.algorithms.torch_model import build_learner
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
@@ -27,14 +26,14 @@ _PREFIX = "adapted.network."
 _OF_THE_BACKBONE = ("backbone", "pretrained", "pretrained_weights", "trainable_fraction")
 
 
-def is_self_supervised(settings: Any) -> bool:
+def is_self_supervised(settings: TaskParameters) -> bool:
     """A task that only implements the interfaces may lack the parameter."""
     return getattr(getattr(settings, "algo_backend", None), "train_type", None) == SELF_SUPERVISED
 
 
 def for_its_backbone(
-    template: ModelTemplate, settings: Any, stated: frozenset[str]
-) -> tuple[ModelTemplate, Any, frozenset[str]]:
+    template: ModelTemplate, settings: TaskParameters, stated: frozenset[str]
+) -> tuple[ModelTemplate, TaskParameters, frozenset[str]]:
     """The self-supervised template, with this one's backbone and with the parameters that the user has stated."""
     if template.model_template_id == TEMPLATE_ID:
         return template, settings, stated
@@ -52,7 +51,7 @@ def for_its_backbone(
     return own, with_values(own.default_settings(), values, "the parameters", quiet=True), frozenset(values)
 
 
-def with_adapted_backbone(settings: Any, stated: frozenset[str], adapted: StoredModel) -> Any:
+def with_adapted_backbone(settings: TaskParameters, stated: frozenset[str], adapted: StoredModel) -> TaskParameters:
     """The adapted weights' own name, if the network is the same, since the learning rate follows that name."""
     theirs = adapted.metadata.parameters["model"]["backbone"]
     if "model.backbone" in stated or not _is_same_network(settings.model.backbone, theirs):
@@ -60,7 +59,7 @@ def with_adapted_backbone(settings: Any, stated: frozenset[str], adapted: Stored
     return with_values(settings, {"model.backbone": theirs}, "the parameters", quiet=True)
 
 
-def build_on_adapted(spec: ModelSpec, adapted: StoredModel, source: object) -> Learner:
+def build_on_adapted(spec: ModelSpec[TaskParameters], adapted: StoredModel, source: object) -> Learner:
     """A new model, in which the adapted weights stand in for the pretrained ones."""
     model, theirs = spec.settings.model, adapted.metadata.parameters["model"]["backbone"]
     if not _is_same_network(model.backbone, theirs):

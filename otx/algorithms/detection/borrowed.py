@@ -5,17 +5,20 @@ import logging
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from otx.algorithms.detection.borrowed_parameters import MMDetParameters, TransformersParameters
 from otx.algorithms.detection.dataset import object_stream
 from otx.algorithms.detection.decoding import at_cells
 from otx.api.errors import InputError
 from otx.runtime.items import Item
 from otx.training.learner import Batch, Blueprint, Learner, Stream
+
+Settings = TypeVar("Settings", bound=MMDetParameters | TransformersParameters)
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +27,8 @@ _SIZE_STEP = 32
 _SALIENCY_STRIDE = 16
 
 
-class BorrowedDetector(Learner):
-    def __init__(self, blueprint: Blueprint) -> None:
+class BorrowedDetector(Learner[Settings]):
+    def __init__(self, blueprint: Blueprint[Settings]) -> None:
         super().__init__()
         self.settings, self.pipeline = blueprint.settings, blueprint.pipeline
         self.padded_size = [-(-side // _SIZE_STEP) * _SIZE_STEP for side in self.pipeline.input_size]
@@ -38,7 +41,9 @@ class BorrowedDetector(Learner):
     def has_class_rows(self, name: str, weight: Tensor) -> bool:
         """Whether a tensor of this model has a row for each label."""
 
-    def configuration(self, blueprint: Blueprint, name: str, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def configuration(
+        self, blueprint: Blueprint[Settings], name: str, read: Callable[[], dict[str, Any]]
+    ) -> dict[str, Any]:
         """The one called `name` for a new model, else the stored one: loading reads no other file."""
         origin = [name, self.settings.model.config_overrides]
         self.architecture = dict(blueprint.architecture)

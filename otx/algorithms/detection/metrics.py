@@ -13,7 +13,7 @@ from otx.runtime.calibration import Calibration, Goal, choose_by_label
 from otx.runtime.evaluator import Evaluator, WeightedScore
 from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, find_touching_pairs
 from otx.runtime.items import Annotations, Array, Item, Prediction
-from otx.runtime.pipeline import Pipeline
+from otx.runtime.pipeline import Pipeline, Settings
 from otx.runtime.ranking_metrics import Scored, mean_of_known
 
 IOU_LEVELS = np.linspace(0.5, 0.95, 10)
@@ -118,7 +118,7 @@ def _weighted_average_precision(ranking: Ranking, counts: Array, objects: Array)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectThresholds(Pipeline):
+class ObjectThresholds(Pipeline[Settings]):
     """The part of the pipeline that scoring needs: what is true of an image, and which candidates are reported."""
 
     nms_threshold: float = 0.5

@@ -18,8 +18,9 @@ from otx.algorithms.detection.borrowed import (
     freeze_early_weights,
     padded,
 )
-from otx.algorithms.detection.borrowed_parameters import OWN_BACKBONE
+from otx.algorithms.detection.borrowed_parameters import OWN_BACKBONE, MMDetParameters
 from otx.algorithms.detection.mmdet_configs import build_layers, library, read_config
+from otx.algorithms.parameters import ModelParameters
 from otx.algorithms.task import OTXTask
 from otx.api.errors import InputError
 from otx.runtime.pipeline import MAIN_GRAPH
@@ -33,14 +34,14 @@ _MOSTLY_INSIDE = 0.5  # an anchor with this much of its area in an ignored box i
 
 class MMDetTask(OTXTask):
     @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
+    def build_learner(cls, blueprint: Blueprint[MMDetParameters]) -> Learner:
         return MMDetDetector(blueprint)
 
 
-class MMDetDetector(BorrowedDetector):
+class MMDetDetector(BorrowedDetector[MMDetParameters]):
     backbone: nn.Module
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[MMDetParameters]) -> None:
         super().__init__(blueprint)
         model, is_new = self.settings.model, blueprint.pretrained
         config = self.configuration(blueprint, model.config, lambda: read_config(model.config))
@@ -133,7 +134,7 @@ def _is_yolox(head: nn.Module) -> bool:
 
 class PaddedBackbone(nn.Module):
     def __init__(
-        self, settings: Any, size: Sequence[int], padded_size: Sequence[int], pretrained: bool, levels: int
+        self, settings: ModelParameters, size: Sequence[int], padded_size: Sequence[int], pretrained: bool, levels: int
     ) -> None:
         super().__init__()
         self.size, self.network = size, Backbone(settings, padded_size, pretrained, range(-levels, 0))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,13 @@ from otx.algorithms.detection.dataset import object_stream
 from otx.algorithms.detection.decoding import Peaks, RotatedOutputs, UprightOutputs
 from otx.algorithms.detection.geometry import Geometry, Rotated, Upright
 from otx.algorithms.detection.network import STRIDES, Dense, Grid, Head, by_cell, choose_strides
+from otx.algorithms.detection.parameters import DetectorParameters
 from otx.api.errors import InputError
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Learner, Stream, TeacherHead, with_rows_by_label
+
+Settings = TypeVar("Settings", bound=DetectorParameters)
 
 _BOX_WEIGHT, _CLASS_WEIGHT = 2.0, 0.5
 _MEMORY_WEIGHT = 4.0
@@ -37,13 +41,13 @@ class Step:
     assignment: Assignment
 
 
-class Detector(Learner):
+class Detector(Learner[Settings]):
     backbone: nn.Module
     geometry: Geometry = Upright()
     needs_finest_map = False
     earlier: TeacherHead | None = None
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[Settings]) -> None:
         super().__init__()
         self.settings, self.pipeline = blueprint.settings, blueprint.pipeline
         model, size = self.settings.model, self.pipeline.input_size
@@ -61,7 +65,7 @@ class Detector(Learner):
             channels, model.head_width, model.head_depth, len(self.pipeline.labels), self.geometry.code_size
         )
 
-    def build_backbone(self, blueprint: Blueprint, stages: Sequence[int]) -> list[int]:
+    def build_backbone(self, blueprint: Blueprint[Settings], stages: Sequence[int]) -> list[int]:
         """Set `backbone`, and return the channels of the maps that the head gets."""
         self.backbone = backbone = Backbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained, stages)
         return backbone.channels
@@ -182,7 +186,7 @@ class Detector(Learner):
         return checked
 
 
-class RotatedDetector(Detector):
+class RotatedDetector(Detector[Settings]):
     geometry = Rotated()
 
     def decoder(self) -> nn.Module:

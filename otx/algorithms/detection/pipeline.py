@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from otx.algorithms.detection.thresholds import parse_class_thresholds
 from otx.api.configuration.helper import config_to_bytes
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError, choices_hint
-from otx.api.parameters import to_configurable
+from otx.api.parameters import Dataclass, to_configurable
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.iou import box_areas, box_iou, boxes_of, clip_boxes, nms
 from otx.runtime.geometry.tiling import PAD_VALUE, SaliencyCanvas, View, tile_windows
@@ -26,13 +26,18 @@ from otx.runtime.pipeline import MAIN_GRAPH, Graphs
 from otx.runtime.pseudo_labels import PseudoLabeller
 from otx.runtime.threads import chunks
 
+if TYPE_CHECKING:  # a package carries no parameters
+    from otx.algorithms.detection.parameters import ObjectParameters
+
+Settings = TypeVar("Settings", bound="ObjectParameters")
+
 logger = logging.getLogger(__name__)
 
 _LEAST_SCORE = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
-class DetectionPipeline(ObjectThresholds):
+class DetectionPipeline(ObjectThresholds[Settings]):
     """The graph gives its N best candidates, in any order, before non-maximum suppression.
 
     `boxes` is batch x N x 5 (x1, y1, x2, y2 in input pixels, then the score) and `labels` is batch x N.
@@ -48,7 +53,7 @@ class DetectionPipeline(ObjectThresholds):
     views_at_once: int = 4
 
     @classmethod
-    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(cls, settings: Settings, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         planned = plan_for_objects(settings, [replace(item, truth=cls.truth_of(item)) for item in items])
         return planned | {"threshold": settings.postprocessing.confidence_threshold, "antialias": True}
 
@@ -56,7 +61,7 @@ class DetectionPipeline(ObjectThresholds):
     def object_limit(self) -> int:
         return self.stated_limit or self.planned_limit
 
-    def configured(self, settings: Any) -> Self:
+    def configured(self, settings: Settings) -> Self:
         chosen, tiling = settings.postprocessing, settings.tiling_parameters
         size = self.planned_tile_size if tiling.enable_adaptive_params else tiling.tile_size
         adapts_overlap = tiling.enable_adaptive_params and tiling.adaptive_overlap
@@ -189,7 +194,7 @@ class DetectionExport(ExportSpec[DetectionPipeline]):
         }
         return info | tiling if self.pipeline.tile_size else info
 
-    def extra_files(self, settings: Any) -> dict[str, bytes]:
+    def extra_files(self, settings: Dataclass) -> dict[str, bytes]:
         return {
             "config.json": config_to_bytes(to_configurable(settings, "Parameters")),
             "confidence_threshold": np.float32(self.pipeline.threshold).tobytes(),

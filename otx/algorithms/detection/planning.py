@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.geometry.iou import box_areas, boxes_of
 from otx.runtime.geometry.tiling import tile_windows
 from otx.runtime.items import Annotations, Array, Item
+
+if TYPE_CHECKING:  # a package carries no parameters
+    from otx.algorithms.detection.parameters import ObjectParameters, TilingParameters
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ def drop_crowds(truth: Annotations) -> Annotations:
     return truth if truth.crowd is None else truth[~truth.crowd]
 
 
-def plan_for_objects(settings: Any, items: Sequence[Item]) -> dict[str, Any]:
+def plan_for_objects(settings: "ObjectParameters", items: Sequence[Item]) -> dict[str, Any]:
     objects = [drop_crowds(item.truth) for item in items]
     if not any(len(boxes_of(rows)) for rows in objects):
         raise InputError("None of the training images has an object. Give data with boxes, polygons or masks.")
@@ -83,14 +86,14 @@ def _small(sides: Array, labels: Array) -> float:
     return max(1e-3, min(float(np.percentile(sides[labels == label], 25)) for label in common_labels(labels)))
 
 
-def _input_scale(settings: Any, sides: Array, labels: Array, shapes: Array) -> float:
+def _input_scale(settings: "ObjectParameters", sides: Array, labels: Array, shapes: Array) -> float:
     image_sides = np.sqrt(shapes.prod(axis=1))
     wanted = _AMPLE_SIDE / _small(sides / image_sides, labels)
     least, most = (settings.model.input_scale * factor for factor in _SCALE_RANGE)
     return min(max(wanted, least), most, _MOST_MAGNIFICATION * float(np.median(image_sides)))
 
 
-def _tile_size(tiling: Any, small: float, extents: Array) -> int:
+def _tile_size(tiling: "TilingParameters", small: float, extents: Array) -> int:
     wanted = max(small / tiling.object_tile_ratio, 1.5 * float(np.percentile(extents, 95)))
     return int(np.clip(wanted, _SMALLEST_TILE, _LARGEST_TILE))
 

@@ -11,6 +11,7 @@ from otx.algorithms.detection.decoding import at_cells
 from otx.algorithms.detection.geometry import box_grid
 from otx.algorithms.detection.model import Detector, DetectorGraph, Step
 from otx.algorithms.detection.network import Dense, by_cell
+from otx.algorithms.detection.parameters import DetectorParameters
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.hardware import full_precision
 from otx.training.learner import Blueprint, TeacherHead
@@ -82,10 +83,10 @@ class MaskHead(nn.Module):
         return functional.pixel_shuffle(self.pixels(hidden), 2).reshape(-1, boxes.shape[1], MASK_SIDE, MASK_SIDE)
 
 
-class Segmenter(Detector):
+class Segmenter(Detector[DetectorParameters]):
     needs_finest_map = True
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[DetectorParameters]) -> None:
         super().__init__(blueprint)
         self.mask_head = MaskHead(self.pipeline.input_size, self.channels[0], self.settings.model.head_width)
 

@@ -25,6 +25,7 @@ from otx.algorithms.detection.borrowed import (
     freeze_early_weights,
     padded,
 )
+from otx.algorithms.detection.borrowed_parameters import TransformersParameters
 from otx.algorithms.task import OTXTask
 from otx.api.errors import InputError
 from otx.runtime.items import Item
@@ -43,12 +44,12 @@ _checkpoint_file = partial(checkpoint_file, others=("config.json", "preprocessor
 
 class TransformersTask(OTXTask):
     @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
+    def build_learner(cls, blueprint: Blueprint[TransformersParameters]) -> Learner:
         return TransformersDetector(blueprint)
 
 
-class TransformersDetector(BorrowedDetector):
-    def __init__(self, blueprint: Blueprint) -> None:
+class TransformersDetector(BorrowedDetector[TransformersParameters]):
+    def __init__(self, blueprint: Blueprint[TransformersParameters]) -> None:
         super().__init__(blueprint)
         model = self.settings.model
         source = model.pretrained_weights or model.backbone

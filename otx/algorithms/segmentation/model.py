@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from otx.algorithms.segmentation.dataset import PixelExamples
 from otx.algorithms.segmentation.network import Decoder, Encoder, SegmentationGraph, enlarged
+from otx.algorithms.segmentation.parameters import SegmentationParameters
 from otx.runtime.items import IGNORED, Item
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Learner, Stream, TeacherHead, with_rows_by_label
@@ -16,11 +17,11 @@ _LOSS_STRIDE = 3  # finer than the logits, and odd, so that a sample is at a pix
 _IMPOSSIBLE = -1e4  # a logit that gets no probability and no gradient
 
 
-class SegmentationLearner(Learner):
+class SegmentationLearner(Learner[SegmentationParameters]):
     backbone: Encoder
     earlier: TeacherHead | None = None
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[SegmentationParameters]) -> None:
         super().__init__()
         self.settings, self.pipeline = blueprint.settings, blueprint.pipeline
         model = self.settings.model

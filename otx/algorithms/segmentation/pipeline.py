@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 from otx.runtime.pseudo_labels import PseudoLabeller
 from otx.runtime.threads import chunks
 
+if TYPE_CHECKING:  # a package carries no parameters
+    from otx.algorithms.segmentation.parameters import SegmentationParameters
+
 BACKGROUND = "background"
 _VIEWS_AT_ONCE = 4
 _PIXELS_AT_ONCE = 1 << 22
@@ -32,7 +35,7 @@ _LARGEST_TILE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class SegmentationPipeline(Pipeline):
+class SegmentationPipeline(Pipeline["SegmentationParameters"]):
     """The graph gives `probabilities` at the input's size: background first, then each label."""
 
     trained_side: int = 0  # of a training image or tile, in its own pixels
@@ -40,7 +43,9 @@ class SegmentationPipeline(Pipeline):
     tile_overlap: float = 0.0
 
     @classmethod
-    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(
+        cls, settings: "SegmentationParameters", schema: LabelSchemaEntity, items: Sequence[Item]
+    ) -> dict[str, Any]:
         if not any((true_indices(item) > 0).any() for item in items):
             raise InputError("The training masks hold only background. Give masks or shapes that mark a class.")
         tiling, scale = settings.tiling_parameters, settings.model.input_scale
@@ -54,7 +59,7 @@ class SegmentationPipeline(Pipeline):
         input_size = choose_input_size(settings, items, min(scale, own_side))
         return {"input_size": input_size, "trained_side": size, "antialias": True}
 
-    def configured(self, settings: Any) -> Self:
+    def configured(self, settings: "SegmentationParameters") -> Self:
         """Tiling may be turned on later: a model that learned from patches can map a whole scene."""
         tiling = settings.tiling_parameters
         size = self.trained_side if tiling.enable_adaptive_params else tiling.tile_size

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
@@ -13,15 +13,20 @@ from otx.runtime.items import Item, Prediction
 from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 
+if TYPE_CHECKING:  # a package carries no parameters
+    from otx.algorithms.self_supervised.parameters import SelfSupervisedParameters
+
 NO_LABELS = "A self-supervised backbone has no labels to be scored on. Train a task from it with --load-weights."
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddingPipeline(Pipeline):
+class EmbeddingPipeline(Pipeline["SelfSupervisedParameters"]):
     explainable: ClassVar[bool] = False
 
     @classmethod
-    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(
+        cls, settings: "SelfSupervisedParameters", schema: LabelSchemaEntity, items: Sequence[Item]
+    ) -> dict[str, Any]:
         if len(items) < 2:
             raise InputError("Self-supervised training tells images apart, so it needs at least two.")
         return {"input_size": choose_input_size(settings, items), "antialias": True}

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from otx.algorithms.augment import whole_image
 from otx.algorithms.common.backbones import Backbone
+from otx.algorithms.self_supervised.parameters import SelfSupervisedParameters
 from otx.algorithms.task import OTXTask
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
@@ -19,14 +20,14 @@ _HIDDEN, _PROJECTED = 512, 128
 
 class SelfSupervisedTask(OTXTask):
     @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
+    def build_learner(cls, blueprint: Blueprint[SelfSupervisedParameters]) -> Learner:
         return ContrastiveLearner(blueprint)
 
 
-class ContrastiveLearner(Learner):
+class ContrastiveLearner(Learner[SelfSupervisedParameters]):
     """It has no `backbone` in the loop's sense, since there is no head to fit first."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[SelfSupervisedParameters]) -> None:
         super().__init__()
         self.settings, self.pipeline = blueprint.settings, blueprint.pipeline
         self.adapted = Backbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)

@@ -17,6 +17,7 @@ from otx.algorithms.visual_prompting.network import (
     build_sam,
     checkpoint_config,
 )
+from otx.algorithms.visual_prompting.parameters import PromptingParameters
 from otx.algorithms.visual_prompting.pipeline import DECODER, ENCODER, FINDER, MASK_STRIDE, true_objects
 from otx.algorithms.visual_prompting.references import FinderGraph, References
 from otx.runtime.geometry import masks
@@ -32,10 +33,10 @@ _NO_POINT = -10  # the role that transformers reads as padding
 _OTHER_READINGS = 0.1  # the weight of the worse readings, so that none of them drifts away
 
 
-class PromptingLearner(Learner):
+class PromptingLearner(Learner[PromptingParameters]):
     backbone: Encoder
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint[PromptingParameters]) -> None:
         super().__init__()
         self.settings, self.pipeline = blueprint.settings, blueprint.pipeline
         model = self.settings.model

@@ -8,10 +8,10 @@ from otx.algorithms.parameters import (
     BackendParameters,
     LearningParameters,
     ModelParameters,
-    QuantizationParameters,
     TaskParameters,
 )
 from otx.api.parameters import group, old_name, setting
+from otx.exporting.options import QuantizationParameters
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import cv2
 import numpy as np
@@ -20,6 +20,9 @@ from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction, Prom
 from otx.runtime.pipeline import Graphs, Pipeline
 from otx.runtime.prompts import box_prompt
 
+if TYPE_CHECKING:  # a package carries no parameters
+    from otx.algorithms.visual_prompting.parameters import PromptingParameters
+
 # The names under which OTX 1.6 stores these graphs.
 ENCODER, DECODER, FINDER = (f"visual_prompting_{name}" for name in ("image_encoder", "decoder", "prompt_getter"))
 ZERO_SHOT = "Zeroshot"
@@ -34,7 +37,7 @@ _MOST_SHARED = 0.5  # of a found mask with those found before it
 
 
 @dataclass(frozen=True, kw_only=True)
-class PromptingPipeline(Pipeline):
+class PromptingPipeline(Pipeline["PromptingParameters"]):
     """Without prompts, a zero-shot model finds its own, and any other is prompted with the item's true objects."""
 
     zero_shot: bool = False
@@ -45,7 +48,7 @@ class PromptingPipeline(Pipeline):
     takes_prompts: ClassVar[bool] = True
 
     @classmethod
-    def plan(cls, settings: Any, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(cls, settings: "PromptingParameters", schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         if not any(len(true_objects(item)) for item in items):
             raise InputError("None of the training images has a mask. Give data with polygons or masks.")
         stated = settings.learning_parameters.input_size
@@ -59,7 +62,7 @@ class PromptingPipeline(Pipeline):
         side = max(2, round(side / SIDE_STEP)) * SIDE_STEP
         return {"input_size": (side, side), "zero_shot": settings.algo_backend.train_type == ZERO_SHOT}
 
-    def configured(self, settings: Any) -> Self:
+    def configured(self, settings: "PromptingParameters") -> Self:
         chosen = settings.postprocessing
         return replace(
             self,

@@ -11,7 +11,7 @@ import yaml
 from otx.api.configuration.configurable_parameters import is_layout
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, choices_hint
-from otx.api.parameters import checked_values, declared, flatten, values_of, with_values
+from otx.api.parameters import Dataclass, checked_values, declared, flatten, values_of, with_values
 from otx.api.templates import installed_templates
 from otx.api.utils.secrets import redacted
 from otx.api.utils.settings_files import read_settings
@@ -43,7 +43,7 @@ class Layer:
     # Only for a file that lists every value, as those that otx writes do: the names that it marks as chosen.
     marked: Sequence[str] | None = None
 
-    def stated(self, defaults: Any) -> tuple[set[str], set[str]]:
+    def stated(self, defaults: Dataclass) -> tuple[set[str], set[str]]:
         """The names that it gives, and those of them that someone chose."""
         known, values = declared(defaults), checked_values(defaults, self.values, self.source)
         if self.marked is None:

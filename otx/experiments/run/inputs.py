@@ -9,7 +9,7 @@ from typing import Any
 
 from otx.algorithms.common import adapted_backbones
 from otx.algorithms.model_files import FileModel
-from otx.algorithms.parameters import INCREMENTAL, SELF_SUPERVISED, SEMI_SUPERVISED
+from otx.algorithms.parameters import INCREMENTAL, SELF_SUPERVISED, SEMI_SUPERVISED, TaskParameters
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import declared, flatten
@@ -157,7 +157,7 @@ def _trained_weights(location: str, needed_to: str) -> StoredFiles:
     return stored
 
 
-def _is_feedback(config: TrainConfig, settings: Any, start: FileModel | None) -> bool:
+def _is_feedback(config: TrainConfig, settings: TaskParameters, start: FileModel | None) -> bool:
     if not getattr(settings, "takes_feedback", False) or config.split_version == 1:
         return False
     # A resumed run has no `start`, and a backbone has no labels.
@@ -204,7 +204,7 @@ def _with_unlabeled(config: TrainConfig, data: LabelledData) -> LabelledData:
 
 
 def _earlier_labels(
-    config: TrainConfig, settings: Any, start: FileModel | None, earlier: EarlierRun | None
+    config: TrainConfig, settings: TaskParameters, start: FileModel | None, earlier: EarlierRun | None
 ) -> EarlierLabels | None:
     keep = _value_of(settings, "algo_backend.keep_old_classes")
     if not (keep and config.load_weights):
@@ -264,7 +264,7 @@ def _workspace_config(workspace: Workspace, stated: TrainConfig) -> TrainConfig:
     )
 
 
-def _value_of(settings: Any, name: str) -> Any:
+def _value_of(settings: TaskParameters, name: str) -> Any:
     """None for a parameter that the template lacks."""
     leaf = declared(settings).get(name)
     return leaf and leaf.value

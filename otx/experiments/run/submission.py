@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from otx.api.errors import InputError, check_version, nearest_hint
-from otx.experiments.run.job_settings import SETTINGS
+from otx.experiments.run.job_settings import SETTINGS, JobSettings
 from otx.runtime.files import write_bytes, write_json
 
 FORMAT_VERSION = 1
@@ -27,7 +27,7 @@ class Submission:
 
     id: str
     backend: str
-    settings: Any  # the backend's `JobSettings`
+    settings: JobSettings
     output: str
     config: dict[str, Any]  # as `otx train --config` reads it
     attempt: int = 1
@@ -66,7 +66,7 @@ class Submission:
     @property
     def cpus_per_rank(self) -> int:
         """For Slurm and Ray."""
-        return self.settings.cpus_per_rank or (CPUS_PER_GPU if self.gpus else 1)
+        return getattr(self.settings, "cpus_per_rank", 0) or (CPUS_PER_GPU if self.gpus else 1)
 
     @property
     def fans_out(self) -> bool:

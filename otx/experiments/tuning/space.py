@@ -9,7 +9,7 @@ from typing import Any, Self
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from otx.api.errors import InputError, choices_hint, nearest_hint
-from otx.api.parameters import Declaration, declared
+from otx.api.parameters import Dataclass, Declaration, declared
 from otx.api.utils.values import as_option, as_type, check_range
 from otx.experiments.settings import read_versioned
 from otx.experiments.tuning.stages import SEARCH_FILE, read_stage
@@ -135,7 +135,7 @@ def _numbers(leaf: Declaration, low: Any, high: Any, log: bool) -> BaseDistribut
     return (IntDistribution if leaf.type is int else FloatDistribution)(low, high, log=log)
 
 
-def _setting(key: str, value: Any, settings: Any) -> dict[str, Any]:
+def _setting(key: str, value: Any, settings: Dataclass) -> dict[str, Any]:
     if key == "hp_space":
         return {"ranges": _stated_ranges(value or {}, declared(settings))}
     if key not in (known := ["hp_space", "metric", *_NUMBERS, *_OPTIONS]):

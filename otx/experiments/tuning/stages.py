@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from otx.api.errors import InputError, check_version
-from otx.api.parameters import declared
+from otx.api.parameters import Dataclass, declared
 from otx.runtime.files import write_json
 
 SEARCH_FILE, FOLDS_FILE = Path("hpo/study.json"), Path("cross_validation/metrics.json")
 FORMAT_VERSION = 1
 
 
-def config_hash(settings: Any, *others: object) -> str:
+def config_hash(settings: Dataclass, *others: object) -> str:
     """Of all that a stage's results depend on."""
     # Only what differs from the dataclass, so that a parameter of a later release changes no stamp.
     changed = {

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from otx.algorithms.model_files import FileModel, stored_files
+from otx.algorithms.parameters import TaskParameters
 from otx.algorithms.task_adapter import (
     TrainingTask,
     create_base_task,
@@ -43,7 +44,7 @@ class Training:
         return cls(environment, replace(data, other_val={}), replace(options, validation_sets={}))
 
     @property
-    def settings(self) -> Any:
+    def settings(self) -> TaskParameters:
         template = self.environment.model_template
         return from_configurable(template.default_settings(), self.environment.get_hyper_parameters())
 
@@ -53,7 +54,7 @@ class Training:
     def job(self) -> Job:
         return _task(self.environment, self.options.folder).prepare_job(self._dataset(), self.options)
 
-    def used_settings(self, job: Job) -> Any:
+    def used_settings(self, job: Job) -> TaskParameters:
         """With the values that the task derives, which are those that a resumed run reads from its config.yaml."""
         return with_values(self.settings, job.metadata.parameters, "the parameters", quiet=True)
 

@@ -4,9 +4,10 @@ import math
 import re
 import statistics
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol
 
 from otx.api.errors import InputError
+from otx.api.parameters import Dataclass
 
 if TYPE_CHECKING:
     from otx.runtime.items import Item
@@ -14,6 +15,29 @@ if TYPE_CHECKING:
 AUTOMATIC = ("Default", "Auto")
 SMALLEST_SIDE, LARGEST_SIDE = 28, 4096
 LARGEST_ASPECT = 8.0
+
+
+class _Model(Protocol):
+    @property
+    def backbone(self) -> str: ...
+    @property
+    def input_scale(self) -> int: ...
+    @property
+    def intensity_range(self) -> str: ...
+
+
+class _Learning(Protocol):
+    @property
+    def input_size(self) -> str: ...
+
+
+class InputSettings(Dataclass, Protocol):
+    """What the runtime reads of a family's parameters."""
+
+    @property
+    def model(self) -> _Model: ...
+    @property
+    def learning_parameters(self) -> _Learning: ...
 
 
 def parse_input_size(text: str) -> str:
@@ -35,7 +59,7 @@ def size_step(backbone: str) -> int:
     return max(int(patch[1]), 14) if patch and int(patch[1]) > 8 else 14 if "dinov2" in backbone else 32
 
 
-def choose_input_size(settings: Any, items: Sequence["Item"], scale: float | None = None) -> tuple[int, int]:
+def choose_input_size(settings: InputSettings, items: Sequence["Item"], scale: float | None = None) -> tuple[int, int]:
     """The size that the user set, else one with the data's median shape and the area of a square of side `scale`."""
     step = size_step(settings.model.backbone)
     stated = settings.learning_parameters.input_size
