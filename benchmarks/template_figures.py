@@ -22,7 +22,6 @@ from otx.algorithms.task_adapter import (
     create_base_task,
 )
 from otx.algorithms.torch_model import TorchModel
-from otx.algorithms.training_options import TrainOptions
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import OTXError
 from otx.api.parameters import declared
@@ -33,6 +32,7 @@ from otx.exporting.quantize import quantize
 from otx.runtime.engines.exported import open_files
 from otx.runtime.files import write_bytes
 from otx.testing.bench import Bench
+from otx.training.job import TrainOptions
 
 # A memory bank grows with the training set, and a self-supervised backbone is that of another template.
 WITHOUT_FIGURES = ("patchcore", "zero-shot", "self-supervised")

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from otx.algorithms.one_pass import NO_EFFECT
+from otx.algorithms.parameters import NO_EFFECT
 from otx.api.entities.model_template import parse_model_template
 from otx.api.parameters import Declaration, declared
 from otx.api.templates import TEMPLATE_FILE, shipped_folder

@@ -5,6 +5,8 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from otx.api import __version__ as __version__
+
 if TYPE_CHECKING:
     from otx.api.plugins import add_code_directory as add_code_directory
     from otx.cluster.managing import jobs as jobs
@@ -22,18 +24,16 @@ if TYPE_CHECKING:
     from otx.commands.export import export as export
     from otx.commands.find import find as find
     from otx.commands.optimize import optimize as optimize
+    from otx.commands.parameters import check_parameters as check_parameters
     from otx.commands.predict import predict as predict
     from otx.commands.quickstart import quickstart as quickstart
     from otx.commands.runs import runs as runs
     from otx.commands.train import train as train
-    from otx.experiments.parameter_checks import check_parameters as check_parameters
-    from otx.experiments.tasks import load as load
-    from otx.experiments.tuning.hosting import cross_validate as cross_validate
-    from otx.experiments.tuning.hosting import run_hpo as run_hpo
+    from otx.experiments.models import load as load
+    from otx.experiments.run.tuning import cross_validate as cross_validate
+    from otx.experiments.run.tuning import run_hpo as run_hpo
 
     eval = evaluate
-
-__version__ = "0.3.0"
 
 # These libraries report usage unless told not to, and read the switch when they are imported.
 for _switch in ("OPENVINO_TELEMETRY_OPTOUT", "ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
@@ -48,13 +48,13 @@ _MODULES = {
     "benchmark": "commands.benchmark",
     "build": "commands.build",
     "check": "commands.check",
-    "check_parameters": "experiments.parameter_checks",
+    "check_parameters": "commands.parameters",
     "convert": "commands.convert",
     "calibrate": "commands.calibrate",
     "compare": "commands.compare",
     "demo": "commands.demo",
-    "cross_validate": "experiments.tuning.hosting",
-    "run_hpo": "experiments.tuning.hosting",
+    "cross_validate": "experiments.run.tuning",
+    "run_hpo": "experiments.run.tuning",
     "write_report": "commands.evaluate",
     "deploy": "commands.deploy",
     "evaluate": "commands.evaluate",
@@ -62,7 +62,7 @@ _MODULES = {
     "export": "commands.export",
     "find": "commands.find",
     "jobs": "cluster.managing",
-    "load": "experiments.tasks",
+    "load": "experiments.models",
     "optimize": "commands.optimize",
     "predict": "commands.predict",
     "quickstart": "commands.quickstart",

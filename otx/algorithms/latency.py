@@ -10,7 +10,6 @@ import numpy as np
 from otx.algorithms.parameters import TaskParameters
 from otx.algorithms.preparing import plan_model
 from otx.algorithms.torch_model import build_learner
-from otx.algorithms.training_options import TrainingData
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import with_values
@@ -22,6 +21,7 @@ from otx.runtime.geometry.input_sizes import AUTOMATIC, size_step
 from otx.runtime.latency import measure_latency
 from otx.runtime.media.images import ArraySource
 from otx.runtime.model_metadata import ModelSpec
+from otx.training.job import TrainingData
 
 logger = logging.getLogger(__name__)
 

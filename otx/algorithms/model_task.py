@@ -7,25 +7,28 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from otx.algorithms.model_files import stored_keys
 from otx.algorithms.parameters import TaskParameters
-from otx.algorithms.performance import performance_of
-from otx.algorithms.training_options import TrainingData
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.explain_parameters import ExplainParameters
 from otx.api.entities.inference_parameters import InferenceParameters
 from otx.api.entities.label import LabelEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
-from otx.api.entities.metrics import MultiScorePerformance, ScoreMetric
+from otx.api.entities.metadata import video_metadata
+from otx.api.entities.metrics import MultiScorePerformance, NullPerformance, Performance, ScoreMetric
 from otx.api.entities.result_media import ResultMediaEntity
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.api.parameters import declared, from_configurable, stated_in, values_of
+from otx.api.usecases.evaluation.metrics_helper import MetricsHelper
+from otx.api.usecases.evaluation.performance_provider_interface import IPerformanceProvider
 from otx.api.usecases.tasks.interfaces.evaluate_interface import IEvaluationTask
 from otx.api.usecases.tasks.interfaces.explain_interface import IExplainTask
 from otx.api.usecases.tasks.interfaces.inference_interface import IInferenceTask
@@ -44,11 +47,20 @@ from otx.runtime.evaluator import WeightedScore
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.model import Answer, Model, Skip
 from otx.runtime.seen_images import SeenImages
+from otx.training.job import TrainingData
 
 logger = logging.getLogger(__name__)
 
 OnAnswer = Callable[[Item, Prediction], object]
 SaliencyMaps = list[tuple[str | None, Array]]  # each with the name of its label, if it is for one
+_METRICS: dict[TaskType, Callable[[ResultSetEntity], IPerformanceProvider]] = {
+    TaskType.CLASSIFICATION: MetricsHelper.compute_accuracy,
+    TaskType.ACTION_CLASSIFICATION: MetricsHelper.compute_accuracy,
+    TaskType.SEGMENTATION: MetricsHelper.compute_dice_averaged_over_pixels,
+    TaskType.VISUAL_PROMPTING: MetricsHelper.compute_dice_averaged_over_pixels,
+    TaskType.ANOMALY_DETECTION: MetricsHelper.compute_anomaly_detection_scores,
+    TaskType.ANOMALY_SEGMENTATION: MetricsHelper.compute_anomaly_segmentation_scores,
+}
 
 
 @dataclass(frozen=True)
@@ -323,6 +335,21 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
             entity.append_metadata_item(media, self.task_environment.model)
 
 
+def performance_of(results: ResultSetEntity, task: TaskType) -> Performance:
+    """The score that `evaluate` gives a host: the metric that OTX 1.6 has for the task type."""
+    if task in (TaskType.ACTION_CLASSIFICATION, TaskType.ACTION_DETECTION):
+        results = _without_empty_frames(results, one_per_clip=task is TaskType.ACTION_CLASSIFICATION)
+    return _METRICS.get(task, MetricsHelper.compute_f_measure)(results).get_performance()
+
+
+def scores_in(performance: Performance) -> dict[str, float]:
+    """The main score first."""
+    if isinstance(performance, NullPerformance):
+        return {}
+    scores = (performance.score, *getattr(performance, "additional_scores", ()))
+    return {score.name: float(score.value) for score in scores}
+
+
 def _paired(
     dataset: DatasetEntity,
     items: Sequence[Item | None],
@@ -340,3 +367,21 @@ def _paired(
                 waiting[item] -= 1
                 yield entity, held[item] if waiting[item] else held.pop(item)
             update_progress(100 * done // len(dataset))
+
+
+def _without_empty_frames(results: ResultSetEntity, one_per_clip: bool) -> ResultSetEntity:
+    """With `one_per_clip`, consecutive frames of a video that have the same truth count once."""
+
+    def clip_key(position: int) -> object:
+        truth = results.ground_truth_dataset[position]
+        frame = video_metadata(truth)
+        return (frame.video_id, truth.get_roi_labels()) if frame and one_per_clip else position
+
+    frames = [video_metadata(item) for item in results.ground_truth_dataset]
+    kept = [position for position, frame in enumerate(frames) if not (frame and frame.is_empty_frame)]
+    kept = [next(run) for _, run in groupby(kept, clip_key)]
+    truth, found = (
+        DatasetEntity([dataset[position] for position in kept])
+        for dataset in (results.ground_truth_dataset, results.prediction_dataset)
+    )
+    return ResultSetEntity(results.model, truth, found)

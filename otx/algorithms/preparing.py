@@ -21,7 +21,6 @@ from otx.algorithms.effective_settings import (
 )
 from otx.algorithms.parameters import SEMI_SUPERVISED, FewLabelsBackend, TaskParameters
 from otx.algorithms.torch_model import build_learner, restore_learner
-from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
@@ -33,7 +32,7 @@ from otx.runtime.items import Item
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec, pipeline_class, pipeline_fields
 from otx.runtime.seen_images import SeenImages, image_ids
 from otx.training.checkpoints import StoredModel, load_checkpoint, load_model
-from otx.training.job import Job
+from otx.training.job import Job, TrainingData, TrainOptions
 from otx.training.learner import Learner
 from otx.training.loaders import stratified_sample
 

@@ -20,7 +20,6 @@ from otx.algorithms.model_task import ModelTask
 from otx.algorithms.parameters import SEMI_SUPERVISED
 from otx.algorithms.preparing import CHECKPOINT_FILE, prepare_job
 from otx.algorithms.torch_model import TorchModel
-from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
@@ -44,9 +43,9 @@ from otx.runtime.items import Annotations, Item
 from otx.runtime.machine import release_memory
 from otx.training.checkpoints import StoredModel, load_model
 from otx.training.devices import Devices
+from otx.training.distributed.launch import launch
 from otx.training.events import EpochResult, Event, FirstModel, Listener
-from otx.training.job import Job
-from otx.training.launch import launch
+from otx.training.job import Job, TrainingData, TrainOptions
 from otx.training.learner import Blueprint, Learner
 from otx.training.ranks import Cancelled
 from otx.training.state import CANCELLED

@@ -9,9 +9,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from otx.algorithms.model_files import FileModel
-from otx.algorithms.model_task import ModelTask, OnAnswer, SaliencyMaps, Scores
-from otx.algorithms.performance import scores_in
-from otx.algorithms.training_options import TrainOptions
+from otx.algorithms.model_task import ModelTask, OnAnswer, SaliencyMaps, Scores, scores_in
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.explain_parameters import ExplainParameters
 from otx.api.entities.inference_parameters import InferenceParameters
@@ -34,6 +32,7 @@ from otx.runtime.model_metadata import ModelMetadata, ModelSpec
 from otx.runtime.pipeline import Graphs
 from otx.runtime.plain import PlainPipeline
 from otx.runtime.result import Result
+from otx.training.job import TrainOptions
 
 if TYPE_CHECKING:
     from otx.algorithms.exported_task import ExportedModelTask

@@ -2,8 +2,12 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
-import otx
+from otx.api import __version__
+
+# Only some inputs need these. Their wheels hold GPL code, so a deployment package goes without them.
+REQUIREMENTS = {"av": "av>=17.1,<20", "pillow_heif": "pillow-heif>=1.8.1"}
 
 
 class OTXError(Exception):
@@ -12,6 +16,17 @@ class OTXError(Exception):
 
 class InputError(OTXError, ValueError):
     """Bad usage or bad input. The message names the file, the cause and the fix."""
+
+
+class MissingLibrary(InputError):
+    """Unlike an unreadable file, which is skipped, this stops the work."""
+
+
+def require(module: str, subject: str) -> None:
+    if find_spec(module) is None:
+        raise MissingLibrary(
+            f'{subject} needs a library that is not installed. Run: pip install "{REQUIREMENTS[module]}"'
+        )
 
 
 _MOST_CHOICES = 50  # of more, a list would hide the message
@@ -39,5 +54,5 @@ def check_version(stated: object, known: int, source: object) -> None:
         raise InputError(f"{source}: has no valid format version, so it is damaged or was not written by otx.")
     if stated > known:
         raise InputError(
-            f"{source}: has format version {stated}, but otx {otx.__version__} reads up to {known}. Upgrade otx."
+            f"{source}: has format version {stated}, but otx {__version__} reads up to {known}. Upgrade otx."
         )

@@ -8,9 +8,13 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache
 from typing import Any, ClassVar, Protocol, TypeVar, get_type_hints
 
-from otx.api.configuration.configurable_parameters import GROUP_FIELDS, ConfigurableParameters, ParameterGroup
+from otx.api.configuration.configurable_parameters import (
+    GROUP_FIELDS,
+    ConfigurableParameters,
+    ParameterGroup,
+    complete_metadata,
+)
 from otx.api.configuration.helper import create
-from otx.api.configuration.leaves import complete_metadata
 from otx.api.errors import InputError, nearest_hint
 from otx.api.utils.values import as_option, as_type, check_range, readable
 

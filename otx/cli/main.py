@@ -109,8 +109,7 @@ def _command(name: str, words: list[str], terminal: "Terminal") -> None:
 
 
 def _message_and_status(error: BaseException) -> tuple[str, int]:
-    from otx.training import out_of_memory
-    from otx.training.signals import Terminated
+    from otx.training.signals import MEMORY_ADVICE, Terminated, is_out_of_memory
 
     if isinstance(error, KeyboardInterrupt):
         cause, status = (
@@ -120,8 +119,8 @@ def _message_and_status(error: BaseException) -> tuple[str, int]:
     if isinstance(error, OTXError):
         usual = BAD_INPUT if isinstance(error, InputError) else FAILED
         return f"error: {error}", getattr(error, "exit_status", None) or usual  # a job's own
-    if out_of_memory.is_out_of_memory(error):
-        return f"error: Out of memory. {error}\n{out_of_memory.ADVICE}", FAILED
+    if is_out_of_memory(error):
+        return f"error: Out of memory. {error}\n{MEMORY_ADVICE}", FAILED
     if isinstance(error, OSError) and error.strerror:
         return f"error: {error.filename or 'The system'}: {error.strerror}.", FAILED
     return f"error: {type(error).__name__}: {error}\nRun it again with --debug for the traceback.", FAILED

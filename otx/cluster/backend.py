@@ -9,14 +9,7 @@ from typing import Any
 
 from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
-from otx.experiments.run.submission import (
-    ACTIVE,
-    CANCELLED,
-    FAILED,
-    SUCCEEDED,
-    TIMED_OUT,
-    Submission,
-)
+from otx.experiments.run.submission import ACTIVE, CANCELLED, FAILED, SUCCEEDED, TIMED_OUT, Submission
 
 Output = Callable[[str], None]  # takes a job's log, line by line
 _CLASSES = {"slurm": "slurm.Slurm", "ray": "ray_jobs.RayJobs", "azureml": "azure_ml.AzureML"}

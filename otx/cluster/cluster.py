@@ -25,9 +25,9 @@ from otx.experiments.settings import read_versioned
 from otx.experiments.tuning.training import Training
 from otx.training.devices import Devices
 from otx.training.distributed.environment import ClusterEnvironment
-from otx.training.distributed.paths import paths_in
+from otx.training.distributed.launch import run_other_node
+from otx.training.distributed.payload import paths_in
 from otx.training.distributed.rendezvous import SETUP, Rendezvous
-from otx.training.distributed.supervisor import run_other_node
 
 if TYPE_CHECKING:
     from otx.experiments.tuning.pool import Executor

@@ -19,7 +19,7 @@ from otx.experiments.run.submission import FORMAT_VERSION, JUNIT, OUTCOME, RECOR
 from otx.runtime.files import write_json
 from otx.training.distributed.environment import ClusterEnvironment
 from otx.training.distributed.failures import BAD_INPUT
-from otx.training.distributed.paths import moved, with_moves
+from otx.training.distributed.payload import moved, with_moves
 
 CLAIM = "claimed"
 _GRACE_SECONDS = 120  # to write a checkpoint in

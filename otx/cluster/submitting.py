@@ -23,7 +23,7 @@ from otx.experiments.run.provenance import git_state
 from otx.experiments.run.submission import ACTIVE, CODE, JOB_FOLDER, JUNIT, RECORD, Submission, index_folder
 from otx.runtime.files import check_folder_writable
 from otx.runtime.output import Output, find_names
-from otx.training.distributed.paths import paths_in, with_moves
+from otx.training.distributed.payload import paths_in, with_moves
 
 _CODE_KEY, _CODE_FOLDER = "extra_code_directory", f"{JOB_FOLDER}/{CODE}"
 _CODE_FILES = (".py", ".yaml", ".yml")  # hooks and templates travel; weights and annotations are inputs

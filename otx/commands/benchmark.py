@@ -13,12 +13,10 @@ import numpy as np
 import psutil
 
 from otx.algorithms.model_files import FileModel
-from otx.algorithms.task_adapter import (
-    create_task,
-)
+from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
+from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, output_folder
-from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.runtime.files import write_json
 from otx.runtime.items import Item

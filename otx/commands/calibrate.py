@@ -9,17 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_files
-from otx.algorithms.task_adapter import (
-    create_task,
-)
+from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.commands.evaluate import check_scorable, training_data_of
 from otx.data.labelled import LabelledData
 from otx.data.loading import load_validation_data
-from otx.experiments.models import MODEL_LIST, is_torch_file, read_list
+from otx.experiments.models import MODEL_LIST, is_torch_file, open_model, read_list
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
-from otx.experiments.tasks import open_model
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
 from otx.exporting.deployment.package import ARCHIVE, package
 from otx.exporting.packing import SCHEMA_FILE, Files, pack_onnx, pack_openvino

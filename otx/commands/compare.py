@@ -12,18 +12,15 @@ from typing import Any
 
 from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.model_task import Scores
-from otx.algorithms.task_adapter import (
-    create_task,
-)
+from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
-from otx.api.utils.local_paths import without_folders
-from otx.api.utils.secrets import redacted
+from otx.api.utils.secrets import redacted, without_folders
 from otx.commands.evaluate import check_scorable, held_out_data
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabelled
+from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.run.config import TrainConfig
-from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace, data_paths
 from otx.reports.comparison import changes, report_comparison
 from otx.reports.intervals import FEWEST_IMAGES, Interval, paired_interval

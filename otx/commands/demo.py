@@ -8,12 +8,10 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from otx.algorithms.task_adapter import (
-    create_task,
-)
+from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
+from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, optional_path, output_folder
-from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.runtime.drawing.playback import Window
 from otx.runtime.drawing.visualizer import Shown, Visualizer, frames_of

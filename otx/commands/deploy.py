@@ -4,14 +4,12 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from otx.algorithms.task_adapter import (
-    create_exported_task,
-)
+from otx.algorithms.task_adapter import create_exported_task
 from otx.api.entities.model import ModelEntity
 from otx.api.errors import OTXError
 from otx.commands.export import environment_with_export
+from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Run, output_folder
-from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.exporting.deployment.package import ARCHIVE
 from otx.exporting.options import ExportOptions

@@ -11,11 +11,7 @@ from typing import Any
 from otx.algorithms.model_files import FileModel
 from otx.algorithms.model_task import ModelTask
 from otx.algorithms.self_supervised.pipeline import NO_LABELS
-from otx.algorithms.task_adapter import (
-    Task,
-    adapt,
-    create_task,
-)
+from otx.algorithms.task_adapter import Task, adapt, create_task
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.errors import InputError
 from otx.data.adapter import DatasetAdapter
@@ -27,8 +23,8 @@ from otx.data.loading import has_test_subset, load_test_data, read_training_data
 from otx.data.splitting.honest_scores import ScoredImages, images_to_score
 from otx.data.splitting.seen_v1 import seen_in_training_data
 from otx.data.splitting.splits import SplitOptions, split_data
+from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, output_folder
-from otx.experiments.tasks import open_model
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
 from otx.reports.results import Results
 from otx.reports.scoring import report_scores

@@ -8,13 +8,11 @@ from typing import Any
 
 import cv2
 
-from otx.algorithms.task_adapter import (
-    create_task,
-)
+from otx.algorithms.task_adapter import create_task
 from otx.api.entities.explain_parameters import ExplainParameters
 from otx.api.errors import InputError
+from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, output_folder
-from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.runtime.drawing.saliency import CLASS_WISE, coloured, parse_method
 from otx.runtime.items import Array

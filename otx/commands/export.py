@@ -14,9 +14,8 @@ from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError, OTXError
 from otx.api.parameters import values_of
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
-from otx.experiments.models import MODEL_LIST, SCHEMA_FILE, with_list
+from otx.experiments.models import MODEL_LIST, SCHEMA_FILE, open_model, with_list
 from otx.experiments.outputs import PathLike, Run, output_folder
-from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
 from otx.runtime.engines.graphs import METADATA_KEY, onnx_name, openvino_names

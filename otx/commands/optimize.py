@@ -5,13 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from otx.algorithms.model_files import FileModel
-from otx.algorithms.performance import scores_in
-from otx.algorithms.task_adapter import (
-    TaskAdapter,
-    create_exported_task,
-    create_optimizing_task,
-)
-from otx.algorithms.training_options import TaskCallback
+from otx.algorithms.model_task import scores_in
+from otx.algorithms.task_adapter import TaskAdapter, create_exported_task, create_optimizing_task
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import OPTIMIZING_TASK
 from otx.api.entities.optimization_parameters import OptimizationParameters
@@ -20,8 +15,8 @@ from otx.api.parameters import flatten
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
 from otx.commands.evaluate import check_scorable, training_data_of
 from otx.commands.export import write_export
+from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
-from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace, data_paths
 from otx.exporting.quantize import Quantized, check_quantizable
 from otx.reports.results import Results
@@ -31,6 +26,7 @@ from otx.runtime.files import write_json
 from otx.runtime.output import Output
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.events import Event, Listener, ignore
+from otx.training.job import TaskCallback
 
 METRICS_FILE, PERFORMANCE_FILE = "metrics.json", "ptq_performance.json"
 TRAINED_PERFORMANCE_FILE, TRAINING_FOLDER = "nncf_performance.json", "quantization-aware-training"

@@ -6,14 +6,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from otx.algorithms.task_adapter import (
-    create_task,
-)
+from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
 from otx.data.records import Kind, annotation_kind
 from otx.experiments.labelling import RANKING_FILE, LabelRanking, Writer, with_shapes, write_image, writer_for
+from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, optional_path, output_folder
-from otx.experiments.tasks import open_model
 from otx.experiments.workspace import Workspace
 from otx.runtime.feed import Feed
 from otx.runtime.files import write_bytes

@@ -8,9 +8,13 @@ from typing import Any
 import cv2
 import numpy as np
 
-import otx
 from otx.api.parameters import flatten
+from otx.commands.evaluate import evaluate
+from otx.commands.export import export
+from otx.commands.optimize import optimize
+from otx.commands.predict import predict
 from otx.data.loading import has_test_subset
+from otx.experiments.models import load
 from otx.experiments.outputs import PathLike
 from otx.runtime.inputs import IMAGE_SUFFIXES, VIDEO_SUFFIXES, walk_files
 from otx.runtime.items import Array
@@ -55,6 +59,8 @@ def quickstart(
     Returns:
         The scores of the torch and the INT8 model, and the paths of the latter and its predictions.
     """
+    from otx.commands.train import train  # imports torch, which `--help` does without
+
     folder = Path(output).expanduser()
     for step, command in _STEPS.items():  # before the long work
         results = Output(folder / step, command, force)
@@ -69,19 +75,19 @@ def quickstart(
     if time_budget is None and "learning_parameters.time_budget" not in flatten(params or {}):
         time_budget = "2m"
     common: dict[str, Any] = {"force": force, "progress": progress}
-    run = otx.train(
+    run = train(
         template, train_data_roots=data, output=folder / "train", time_budget=time_budget, params=params, **common
     )
-    exported = otx.export(load_weights=run, output=folder / "export", force=force)
-    int8 = otx.optimize(load_weights=exported, train_data_roots=data, output=folder / "int8", **common)
+    exported = export(load_weights=run, output=folder / "export", force=force)
+    int8 = optimize(load_weights=exported, train_data_roots=data, output=folder / "int8", **common)
     subset, scores = "validation", {"torch": run.metrics["validation"], "int8": int8.metrics["after"]["metrics"]}
     if has_test_subset(data):
         subset = "test"
         for name, model in {"torch": run, "int8": int8}.items():
-            scores[name] = otx.eval(load_weights=model, test_data_roots=data, output=folder / f"eval-{name}", **common)
+            scores[name] = evaluate(load_weights=model, test_data_roots=data, output=folder / f"eval-{name}", **common)
     predictions = None
-    if not otx.load(int8).pipeline.needs_prompts:
-        predictions = otx.predict(load_weights=int8, input=_some_input(Path(data)), output=folder / "predict", **common)
+    if not load(int8).pipeline.needs_prompts:
+        predictions = predict(load_weights=int8, input=_some_input(Path(data)), output=folder / "predict", **common)
     precision = int8.metrics.get("precision", "INT8")  # a plugin's own method names none
     return scores | {"subset": subset, "precision": precision, "weights": int8.weights, "predictions": predictions}
 

@@ -5,20 +5,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from otx.algorithms.task_adapter import (
-    create_base_task,
-)
+from otx.algorithms.task_adapter import create_base_task
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.parameters import hyper_parameters
 from otx.cluster.cluster import Cluster
+from otx.commands.parameters import check_settings
 from otx.experiments.outputs import PathLike, Paths, Run
-from otx.experiments.parameter_checks import check_settings
 from otx.experiments.run import inputs
 from otx.experiments.run.config import TrainConfig, config_files
+from otx.experiments.run.data import check_splits, get_dataset_adapter
 from otx.experiments.run.directory import RunDirectory
-from otx.experiments.run.idle_options import applicable, check_splits, check_task_applies
-from otx.experiments.run.latency_limit import fit_latency
 from otx.experiments.run.resume import EarlierRun
 from otx.experiments.run.tuning import tune
 from otx.experiments.workspace import Workspace
@@ -83,13 +80,13 @@ def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: f
     template, config = inputs.resolve_template(config, start, devices)
     if earlier is None:
         check_settings(template, config.settings(template))
-    config = applicable(config, given, earlier, template)
+    config = inputs.applicable(config, given, earlier, template)
 
     with RunDirectory(config, template, workspace, earlier, devices, progress, started, command) as run:
-        adapter = inputs.get_dataset_adapter(config, template, start, earlier)
+        adapter = get_dataset_adapter(config, template, start, earlier)
         if earlier is None:
             check_splits(config, adapter.data)
-            run.template, run.config = template, config = fit_latency(config, template, adapter.data)
+            run.template, run.config = template, config = inputs.fit_latency(config, template, adapter.data)
         dataset = adapter.get_otx_dataset()
         parameters = hyper_parameters(
             template.hyper_parameters.data, config.settings(template), config.stated(template)
@@ -102,7 +99,7 @@ def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: f
             environment = tune(run, environment, dataset, cluster.executor())
 
         task = create_base_task(environment, run.path)
-        check_task_applies(task, config, given)
+        inputs.check_task_applies(task, config, given)
         model = ModelEntity(dataset, environment.get_model_configuration())
         task.train(dataset, model, run.train_options(task))
         return run.save(task, model)

@@ -1,4 +1,4 @@
-"""Finding the files of the model that a command is given, and loading one of otx's own."""
+"""Finding the files of the model that a command is given, and opening it for its task to answer with."""
 
 import json
 from collections.abc import Mapping
@@ -6,19 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from otx.algorithms.model_files import FileModel
+from otx.algorithms.task_adapter import create_task
 from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.model import ModelConfiguration
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, OTXError, check_version
-from otx.api.serialization.label_mapper import label_schema_to_bytes
+from otx.api.parameters import declared, flatten, hyper_parameters, with_values
+from otx.api.serialization.label_mapper import LabelSchemaMapper, label_schema_to_bytes
+from otx.api.templates import find_template, installed_template
 from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest
 from otx.experiments.remote import is_url, local_model
+from otx.experiments.workspace import Workspace
+from otx.runtime.model import Model
+from otx.runtime.seen_images import SeenImages
 
 if TYPE_CHECKING:
     import torch
 
-    from otx.runtime.model import Model
-    from otx.runtime.seen_images import SeenImages
-    from otx.training.devices import Devices
+    from otx.training.devices import Devices, Gpus
 
 TORCH_SUFFIXES = (".pth", ".pt", ".ckpt")
 EXPORT_SUFFIXES = (".xml", ".bin", ".onnx", ".zip")
@@ -51,7 +57,7 @@ class StoredFiles:
     def is_export(self) -> bool:
         return self.listed["entrypoint"] != "base" if self.is_foreign else not is_torch_file(self.path)
 
-    def files(self, model: "Model | None") -> dict[str, Path]:
+    def files(self, model: Model | None) -> dict[str, Path]:
         """By the keys that a ModelEntity has for them."""
         files = {name: self.path.with_name(name) for name in self.listed.get("files", ())}
         if model is None:
@@ -115,7 +121,7 @@ def with_list(
     entrypoint: str,
     parameters: Mapping[str, Any],
     schema: LabelSchemaEntity,
-    seen: "SeenImages | None",
+    seen: SeenImages | None,
     is_native: bool,
 ) -> dict[str, bytes]:
     """A task's files, with a MODEL_LIST unless they are just those of a model that describes itself."""
@@ -144,7 +150,7 @@ def with_list(
 
 def load_native(
     path: Path, template: ModelTemplate | None, devices: "Devices | None" = None, device: str | None = None
-) -> "Model":
+) -> Model:
     """`devices` are those of a training run, and `device` is the one that a user has named for inference."""
     if is_torch_file(path):
         return _load_torch(path, template, devices, device)
@@ -157,7 +163,92 @@ def load_native(
     return model
 
 
-def _load_torch(path: Path, template: ModelTemplate | None, devices: "Devices | None", device: str | None) -> "Model":
+def load(
+    weights: PathLike,
+    template: PathLike | ModelTemplate | None = None,
+    params: Mapping[str, object] | None = None,
+    *,
+    device: str | None = None,
+) -> Model:
+    """Open a model, to call its `predict`.
+
+    Args:
+        weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or the URL of one.
+        template: Needed only if the model's own is not installed.
+        params: Parameters of inference to change, such as thresholds, by dotted name.
+        device: Where it runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
+    """
+    files = StoredFiles.at(weights)
+    named = template if template is None or isinstance(template, ModelTemplate) else find_template(template)
+    return create_task(read_model(files, named, params, device=device)).inference_model()
+
+
+def open_model(
+    weights: PathLike | None,
+    template: PathLike | None,
+    workspace: Workspace | None,
+    params: Mapping[str, object] | None,
+    device: str | None = None,
+    gpus: "Gpus" = None,
+    processes: int | None = None,
+) -> FileModel:
+    """The model that a command names, or else the workspace's latest.
+
+    A .pth is loaded on `device`, or else where `gpus` or `processes` would train.
+    """
+    if weights is None:
+        if workspace is None:
+            raise InputError("There is no model to use. Give --load-weights, or run the command in a workspace.")
+        weights = workspace.latest_model()
+    files, named = StoredFiles.at(weights), None if template is None else find_template(template)
+    devices = None
+    if not files.is_export and (gpus is not None or processes is not None):
+        from otx.training.devices import Devices
+
+        devices = Devices.chosen(gpus, processes)
+    stored = read_model(files, named or (workspace.template if workspace else None), params, workspace, devices, device)
+    if named and named.model_template_id != (actual := stored.template.model_template_id):
+        raise InputError(f"{files.path}: is a {actual} model, not {named.model_template_id}. Leave the template out.")
+    return stored
+
+
+def read_model(
+    files: StoredFiles,
+    template: ModelTemplate | None,
+    params: Mapping[str, object] | None = None,
+    workspace: Workspace | None = None,
+    devices: "Devices | None" = None,
+    device: str | None = None,
+) -> FileModel:
+    """The model with its parameters as `params` and the workspace change them.
+
+    `template` serves a model whose own is not installed.
+    """
+    loaded: Model | None = None
+    if files.is_foreign:
+        if device is not None:
+            raise InputError(f"{files.path}: is run by its own task, which chooses the device. Leave out --device.")
+        listed = files.listed
+        if template is None or template.model_template_id != listed["template_id"]:
+            template = installed_template(listed["template_id"])
+        trained = with_values(template.default_settings(), listed["parameters"], str(files.path), quiet=True)
+        settings = with_values(trained, _stated_in(workspace, template) | flatten(params or {}), "params")
+        schema, seen = LabelSchemaMapper.backward(listed["label_schema"]), SeenImages.from_json(listed["images"] or {})
+    else:
+        loaded = load_native(files.path, template, devices, device)
+        template, trained = loaded.spec.template, loaded.spec.settings
+        loaded.configure(_stated_in(workspace, template) | flatten(params or {}))
+        settings, schema = loaded.spec.settings, loaded.spec.schema
+        seen = loaded.spec.metadata.seen_images or SeenImages()
+    before = declared(trained)
+    for name, leaf in declared(settings).items():
+        if leaf.value != before[name].value and leaf.is_fixed_by_training and not leaf.unused:
+            raise InputError(f"{name} is fixed by training and cannot change for a trained model. Leave it out.")
+    configuration = ModelConfiguration(hyper_parameters(template.hyper_parameters.data, settings), schema)
+    return FileModel(files.path, files.is_export, files.files(loaded), configuration, template, seen, loaded)
+
+
+def _load_torch(path: Path, template: ModelTemplate | None, devices: "Devices | None", device: str | None) -> Model:
     from otx.algorithms.torch_model import TorchModel
     from otx.training.checkpoints import load_model
     from otx.training.devices import Devices
@@ -181,3 +272,12 @@ def _torch_device(name: str) -> "torch.device":
             f"{', '.join(present)}. Name one of these, or export the model for OpenVINO's."
         )
     return torch.device(name.strip().lower())
+
+
+def _stated_in(workspace: Workspace | None, template: ModelTemplate) -> dict[str, object]:
+    """What the user stated in the workspace, of the parameters that still matter after training."""
+    if workspace is None or workspace.template.model_template_id != template.model_template_id:
+        return {}
+    config = workspace.configuration()
+    stated, leaves = config.stated(workspace.template), declared(config.settings(workspace.template))
+    return {name: leaf.value for name, leaf in leaves.items() if name in stated and not leaf.is_fixed_by_training}

@@ -18,11 +18,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
-from otx.algorithms.training_options import TaskCallback
 from otx.api.errors import InputError, choices_hint
 from otx.api.utils.importing import get_impl_class
 from otx.api.utils.secrets import redacted
 from otx.training.events import EpochResult, Event
+from otx.training.job import TaskCallback
 
 logger = logging.getLogger(__name__)
 

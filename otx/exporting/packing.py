@@ -13,7 +13,7 @@ import numpy as np
 from otx.api.errors import OTXError
 from otx.api.parameters import declared, values_of, with_values
 from otx.api.serialization.label_mapper import label_schema_to_bytes
-from otx.api.utils.local_paths import without_folders
+from otx.api.utils.secrets import without_folders
 from otx.runtime.engines.exported import CHECKSUM_KEY, ONNX_CHECKSUM_KEY, ONNX_CHECKSUM_LENGTH, onnx_checksum
 from otx.runtime.engines.graphs import METADATA_KEY, keep_onnx_network, onnx_name, openvino_names, read_openvino
 from otx.runtime.model_metadata import ModelSpec

@@ -20,7 +20,7 @@ from otx.exporting.layers import FLOAT_PREFIX, SourceNode, float_modules, name_l
 from otx.exporting.quiet import mute_loggers
 from otx.exporting.rewrites import rewrite
 from otx.runtime.items import Arrays
-from otx.training.export_lock import exclusive_export
+from otx.training.optimizer import exclusive_export
 
 if TYPE_CHECKING:
     import onnx

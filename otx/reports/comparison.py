@@ -8,14 +8,7 @@ from typing import Any
 
 from otx.reports.elements import Comparison, Section, Table, overall
 from otx.reports.page import reporting, write_page
-from otx.reports.pictures import (
-    MOST_PICTURES,
-    mask_key,
-    name_of,
-    prediction_side,
-    remarks,
-    truth_side,
-)
+from otx.reports.pictures import MOST_PICTURES, mask_key, name_of, prediction_side, remarks, truth_side
 from otx.reports.results import Results
 from otx.runtime.error_analysis import Mistake
 

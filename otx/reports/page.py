@@ -12,8 +12,8 @@ from pathlib import Path
 
 import jinja2
 
-import otx
-from otx.api.utils.local_paths import without_local_paths
+from otx.api import __version__
+from otx.api.utils.secrets import without_local_paths
 from otx.reports.elements import MOST_ROWS, Section, overall
 from otx.runtime.files import write_bytes
 from otx.runtime.output import Output
@@ -59,7 +59,7 @@ def write_page(
     unmeasured: Sequence[str] = (),
 ) -> None:
     """`interval` is the 95% interval of the first of `metrics`. `unmeasured` stands above them."""
-    facts = {**facts, "Written": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}, by otx {otx.__version__}"}
+    facts = {**facts, "Written": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}, by otx {__version__}"}
     sections = [section for section in sections if any(section.elements)]
     text = _template().render(
         command=command,

@@ -14,19 +14,9 @@ from typing import Any, Self
 import numpy as np
 
 from otx.algorithms.model_task import Scores
-from otx.api.utils.local_paths import without_folders
+from otx.api.utils.secrets import without_folders
 from otx.data.labelled import LabelledData
-from otx.reports.elements import (
-    MOST_LINES,
-    MOST_ROWS,
-    Chart,
-    ColourKey,
-    Comparison,
-    Matrix,
-    Section,
-    Table,
-    by_label,
-)
+from otx.reports.elements import MOST_LINES, MOST_ROWS, Chart, ColourKey, Comparison, Matrix, Section, Table, by_label
 from otx.reports.intervals import Interval, score_interval
 from otx.reports.pictures import (
     MOST_PICTURES,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Generic, Self
 
-import otx
+from otx.api import __version__
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, check_version
@@ -25,7 +25,7 @@ class ModelMetadata:
     """Plain data only. Classes come from the installed template with this id, never from the file."""
 
     format_version: int = FORMAT_VERSION
-    otx_version: str = otx.__version__
+    otx_version: str = __version__
     template_id: str
     parameters: dict[str, Any]
     label_schema: dict[str, Any]

@@ -25,14 +25,13 @@ from otx.api.usecases.adapters.model_adapter import ModelAdapter
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.api.utils.importing import get_impl_class
 from otx.data.loading import load_training_data
-from otx.experiments.tasks import open_model
+from otx.experiments.models import open_model
 from otx.runtime.drawing.saliency import ACTIVATION_MAP, CLASS_WISE, EIGEN_CAM
 from otx.runtime.engines.graphs import onnx_name, openvino_names
-from otx.testing.bench import Bench, read_json
-from otx.testing.deployment import check_package
+from otx.testing.bench import Bench, check_package, read_json
 from otx.testing.predictions import assert_same_answers, without_nms
 from otx.training.checkpoints import load_checkpoint
-from otx.training.distributed.nccl_rules import NCCL_RULES
+from otx.training.distributed.group import NCCL_RULES
 from otx.training.events import EpochResult, Event
 
 

@@ -22,9 +22,8 @@ from _pytest.assertion.rewrite import rewrite_asserts
 
 from otx.runtime.files import write_bytes
 from otx.training.devices import Devices
-from otx.training.distributed.group import NodeSetup, joined_group
-from otx.training.distributed.nccl_rules import NCCL_RULES
-from otx.training.distributed.store import StoreAddress
+from otx.training.distributed.group import NCCL_RULES, NodeSetup, joined_group
+from otx.training.distributed.rendezvous import StoreAddress
 from otx.training.distributed.worker import as_child_of
 
 CALL, BEGUN, ENDED, COVERAGE = "call", "begun", "ended", "coverage"

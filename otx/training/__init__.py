@@ -1,1 +1,1 @@
-"""Training. `trainer` holds the loop, `learner` what a model supplies, and `launch` starts a job on its devices."""
+"""Training. `trainer` holds the loop, `learner` what a model supplies, and `job` what a run is given."""

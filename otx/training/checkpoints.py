@@ -11,19 +11,13 @@ import torch
 from torch import Tensor
 
 from otx.api.errors import InputError, check_version
+from otx.api.migrations import migrate_checkpoint_v1
 from otx.runtime.engines.packaged import unpacking_fault
 from otx.runtime.files import atomic_write
 from otx.runtime.model_metadata import ModelMetadata
 
 WEIGHTS, CHECKPOINT = "otx-weights", "otx-checkpoint"
 FORMAT_VERSIONS = {WEIGHTS: 1, CHECKPOINT: 2}
-_RENAMED_IN_VERSION_2 = {
-    "best_merit": "best_score",
-    "stale_epochs": "epochs_without_improvement",
-    "tuning_steps": "fine_tune_steps",
-    "tuning_began": "fine_tune_began",
-    "is_remembering": "uses_replay",
-}
 
 
 @dataclass(frozen=True)
@@ -67,16 +61,7 @@ def load_checkpoint(path: Path) -> tuple[StoredModel | None, dict[str, Any]]:
     if stored["format"] != CHECKPOINT:
         raise InputError(f"{path}: holds a model, not a run. Resume from the run's folder, or use --load-weights.")
     best = unpack_model(stored, path) if "card" in stored else None
-    return best, _from_version_1(stored["run"]) if stored["format_version"] == 1 else stored["run"]
-
-
-def _from_version_1(run: dict[str, Any]) -> dict[str, Any]:
-    run["state"] = {_RENAMED_IN_VERSION_2.get(name, name): value for name, value in run["state"].items()}
-    tuning = run.pop("tuning")
-    run["fine_tuning"] = None
-    if tuning:
-        run["fine_tuning"] = {"optimizer": tuning["stepper"] | {"momenta": {}}, "ema": tuning["average"]}
-    return run
+    return best, migrate_checkpoint_v1(stored["run"]) if stored["format_version"] == 1 else stored["run"]
 
 
 def check_archive(file: IO[bytes], source: object) -> None:

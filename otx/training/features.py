@@ -1,4 +1,4 @@
-"""The frozen backbone's features, which the head warm-up computes once and then reads many times."""
+"""Caches of what frozen layers give: the backbone for the head warm-up, and a transformer's blocks for validation."""
 
 import hashlib
 import io
@@ -6,14 +6,15 @@ import json
 import pickle
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import fields
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Protocol, overload, runtime_checkable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from otx.api.errors import OTXError
 from otx.api.parameters import flatten
@@ -118,6 +119,61 @@ class FeatureCache:
 
     def _path(self, view: int, index: int) -> Path:
         return self._folder / f"{view}-{index}.pt"
+
+
+@dataclass(frozen=True)
+class FrozenBlocks:
+    """The first blocks of a transformer. Each takes the tokens of the one before it."""
+
+    blocks: Sequence[nn.Module]
+    tapped: Collection[int]  # the positions of those whose output is also a feature map
+
+
+@runtime_checkable
+class HasFrozenBlocks(Protocol):
+    def frozen_blocks(self) -> FrozenBlocks | None: ...
+
+
+class FrozenBlockCache:
+    """What the frozen blocks give for the validation images, which is the same in every epoch.
+
+    For one thread on the CPU. Once it holds `most_bytes`, further batches are computed each time.
+    """
+
+    def __init__(self, learner: nn.Module, most_bytes: int) -> None:
+        found = (module.frozen_blocks() for module in learner.modules() if isinstance(module, HasFrozenBlocks))
+        self.frozen = next(filter(None, found), None)
+        self.free_bytes = most_bytes
+        self._by_input: dict[bytes, dict[int, Tensor]] = {}
+        self._outputs: dict[int, Tensor] = {}  # of the batch that is passing through, by the block's position
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within this, the frozen blocks answer from the cache."""
+        with ExitStack() as undo:
+            for position, block in enumerate(self.frozen.blocks if self.frozen else ()):
+                block.forward = partial(self._forward, position)
+                undo.callback(delattr, block, "forward")
+            yield
+
+    def _forward(self, position: int, tokens: Tensor, **options: Any) -> Tensor:
+        if position == 0:
+            key = hashlib.sha256(tokens.numpy().tobytes()).digest()
+            self._outputs = self._by_input.get(key) or self._compute(key, tokens, options)
+        return self._outputs.get(position, tokens)  # nothing reads the output of a block that is not in there
+
+    def _compute(self, key: bytes, tokens: Tensor, options: dict[str, Any]) -> dict[int, Tensor]:
+        assert self.frozen is not None
+        outputs, last = {}, len(self.frozen.blocks) - 1
+        for position, block in enumerate(self.frozen.blocks):
+            tokens = type(block).forward(block, tokens, **options)
+            if position == last or position in self.frozen.tapped:
+                outputs[position] = tokens
+        size = sum(output.nbytes for output in outputs.values())
+        if size <= self.free_bytes:
+            self._by_input[key] = outputs
+            self.free_bytes -= size
+        return outputs
 
 
 def _config_hash(job: Job) -> str:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from otx.runtime.machine import usable_cpus
-from otx.training.out_of_memory import is_out_of_memory
 from otx.training.parameters import TrainerParameters
+from otx.training.signals import is_out_of_memory
 
 _MOST_LOADERS = 8  # each holds a batch, and more would only wait for the interpreter's lock
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -11,17 +12,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from otx.api.errors import OTXError
-from otx.training.export_lock import outside_export
 from otx.training.hardware import half_precision_type
 from otx.training.learner import Learner
 from otx.training.loaders import StepExamples, collate
-from otx.training.out_of_memory import is_out_of_memory
 from otx.training.parameters import TrainerParameters
 from otx.training.ranks import FlatCopy, Ranks
 from otx.training.seeding import seeded_torch
+from otx.training.signals import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
+_EXPORTER = threading.Lock()
+_USERS_CHANGED = threading.Condition()
+_users: list[int] = []
 BAD_STEPS_BEFORE_FP32 = 5
 BAD_STEPS_BEFORE_FAILING = 15
 _SHORTEST_HORIZON = 10
@@ -31,6 +34,32 @@ _ADAMW_UPDATE_SIZE = 0.2  # the usual root mean square of its update, at a learn
 _NEWTON_SCHULZ_STEPS, _NEWTON_SCHULZ_FACTORS = 5, (3.4445, -4.775, 2.0315)
 # A narrower matrix is an output layer. For a wider one, the update would cost as much as the gradient does.
 _LEAST_SIDE, _MOST_SIDE = 32, 384
+
+
+@contextmanager
+def exclusive_export() -> Iterator[None]:
+    """Wait for other exports and for every `outside_export` block to end, and hold back new ones.
+
+    A host may run tasks in several threads. torch's exporters keep their state in globals, and an optimizer that is
+    called meanwhile writes to that state, and crashes.
+    """
+    with _EXPORTER:
+        with _USERS_CHANGED:
+            _USERS_CHANGED.wait_for(lambda: not _users)
+        yield
+
+
+@contextmanager
+def outside_export() -> Iterator[None]:
+    """For code that calls an optimizer. Any number of threads may be inside at once. Do not nest it."""
+    with _EXPORTER, _USERS_CHANGED:
+        _users.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _USERS_CHANGED:
+            _users.remove(threading.get_ident())
+            _USERS_CHANGED.notify_all()
 
 
 def suits_muon(weight: Tensor) -> bool:

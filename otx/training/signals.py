@@ -1,4 +1,7 @@
-"""Signal handling for the command line and the ranks. The library installs no handler. Nothing here imports torch."""
+"""How the system stops a process: by signals, or for lack of memory.
+
+Only the command line and the ranks handle signals; the library installs no handler. Nothing here imports torch.
+"""
 
 import faulthandler
 import logging
@@ -6,7 +9,8 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +22,10 @@ _STDERR = 2  # `sys.stderr` may be a wrapper without a descriptor
 _stop_requests: list[threading.Event] = []  # one for each run that saves a checkpoint before it stops
 _stack_forwarders: list[Callable[[], None]] = []
 _program_threads: list[threading.Thread] = []  # the main thread, while it handles signals
+MEMORY_ADVICE = (
+    "Lower --batch-size, --input-size or --mem-cache-size, choose a smaller template, or close other programs."
+)
+KILLED = "was killed, most often for lack of memory"
 
 
 class Terminated(KeyboardInterrupt):
@@ -90,6 +98,18 @@ def open_debugger() -> str:
     except (RuntimeError, OSError, ValueError) as error:
         return f"Process {os.getpid()} opened no debugger: {error}"
     return f"Process {os.getpid()} listens for a debugger at {host}:{bound}."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU or a GPU. torch raises several kinds of RuntimeError for it."""
+    by_torch = any(text in str(error) for text in ("out of memory", "can't allocate memory"))
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and by_torch)
+
+
+def raise_oom_score() -> None:
+    """When memory runs out, Linux should kill this process and not its parent, which can then say what happened."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("800")
 
 
 def _debug_here() -> None:

@@ -14,7 +14,7 @@ CANCELLED = "cancelled"
 
 @dataclass
 class RunState:
-    """Plain data. Checkpoints store these field names, so renaming one needs a migration in `checkpoints`."""
+    """Plain data. Checkpoints store these field names, so renaming one needs a migration in `otx.api.migrations`."""
 
     epoch: int = 0  # finished epochs
     step: int = 0  # finished steps of the current epoch

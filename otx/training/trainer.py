@@ -17,7 +17,7 @@ from otx.runtime.pipeline import Pipeline
 from otx.runtime.threads import chunks, map_ahead
 from otx.training.checkpoints import StoredModel, load_checkpoint, save_checkpoint
 from otx.training.events import EpochResult, FirstModel
-from otx.training.frozen_blocks import FrozenBlockCache
+from otx.training.features import FrozenBlockCache
 from otx.training.hardware import lay_out_channels_last, loader_threads
 from otx.training.head_warmup import HeadEpoch, HeadWarmup
 from otx.training.job import Job

@@ -13,7 +13,7 @@ from otx.api.errors import InputError
 from otx.api.templates import installed_template
 from otx.data.loading import load_training_data
 from otx.experiments.run.config import TrainConfig
-from otx.experiments.run.latency_limit import fit_latency
+from otx.experiments.run.inputs import fit_latency
 from tests.support import quick
 
 DEFAULT = "classification-dinov2-small"

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from otx.algorithms.preparing import prepare_job
-from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.parameters import with_values
 from otx.api.templates import installed_template
 from otx.data.digests import with_digests
 from otx.testing.distributed import Ranks, in_ranks
 from otx.training.devices import Devices
+from otx.training.job import TrainingData, TrainOptions
 from otx.training.trainer import Trainer
 from otx.training.validation import validate
 from tests.algorithms.detection.scenes import TINY, scene, schema_of

@@ -14,9 +14,9 @@ from otx.api.errors import InputError, OTXError
 from otx.training.devices import Devices
 from otx.training.distributed import group
 from otx.training.distributed.environment import ClusterEnvironment, first_host, timeout_seconds
-from otx.training.distributed.paths import moved, paths_in, with_moves
+from otx.training.distributed.launch import run_other_node
+from otx.training.distributed.payload import moved, paths_in, with_moves
 from otx.training.distributed.rendezvous import SETUP, STARTED, Rendezvous
-from otx.training.distributed.supervisor import run_other_node
 from tests.cluster.commands import free_port
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}

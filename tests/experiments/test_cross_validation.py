@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import otx
-from otx.algorithms.training_options import TrainingData
 from otx.api.errors import InputError
 from otx.data.loading import load_training_data
 from otx.data.splitting.folds import stratified_folds
@@ -17,6 +16,7 @@ from otx.data.splitting.splits import SplitOptions
 from otx.experiments.tuning.cross_validation import folds_of
 from otx.runtime.items import Annotations, Item
 from otx.training.events import Progress
+from otx.training.job import TrainingData
 from tests.support import quick, read_json
 
 HOOKS = """

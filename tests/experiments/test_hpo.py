@@ -12,7 +12,6 @@ import yaml
 from optuna.distributions import FloatDistribution
 
 import otx
-from otx.algorithms.training_options import TrainOptions
 from otx.api.configuration.helper import create
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.entities.task_type import TaskType
@@ -27,6 +26,7 @@ from otx.experiments.tuning.study import COMPLETE, Study, noise_margin
 from otx.experiments.tuning.training import Training
 from otx.training.devices import Devices
 from otx.training.events import Progress
+from otx.training.job import TrainOptions
 from tests.experiments.unlucky import HANGS, KILLED, OUT_OF_MEMORY
 from tests.support import OTX, as_words, last_state, quick, read_json
 

@@ -20,7 +20,7 @@ from otx.api.utils.image_files import image_size
 from otx.runtime.media import streams
 from otx.runtime.media.streams import open_input
 from otx.runtime.media.video import Video
-from otx.testing.deployment import run_demo, unpacked
+from otx.testing.bench import run_demo, unpacked
 from tests.runtime.cameras import PASSWORD, FileServer, HttpCamera, RtspCamera, write_certificate
 from tests.support import OTX, read_json
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from otx.training import callbacks, launch
+from otx.training import callbacks
+from otx.training.distributed import launch
 from otx.training.events import Progress
 from otx.training.trainer import Callback
 

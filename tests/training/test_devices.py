@@ -8,7 +8,6 @@ import torch
 import otx
 from otx.algorithms.effective_settings import with_gpu_batch
 from otx.algorithms.preparing import prepare_job
-from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.entities.model_template import TaskType
 from otx.api.errors import InputError
 from otx.api.parameters import with_values
@@ -17,6 +16,7 @@ from otx.cli import commands
 from otx.data.digests import with_digests
 from otx.training import devices, validation
 from otx.training.devices import Devices
+from otx.training.job import TrainingData, TrainOptions
 from otx.training.ranks import Ranks
 from otx.training.trainer import Trainer
 from tests.algorithms.detection.scenes import scene, schema_of

@@ -3,7 +3,7 @@ import torch
 
 from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.parameters import ModelParameters
-from otx.training.frozen_blocks import FrozenBlockCache
+from otx.training.features import FrozenBlockCache
 
 SIZE = (32, 32)
 

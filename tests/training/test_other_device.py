@@ -8,9 +8,9 @@ from torch import distributed
 import otx
 from otx.runtime.results import write_picture
 from otx.testing.bench import Bench
-from otx.training import launch
 from otx.training.devices import Devices
-from otx.training.distributed.nccl_rules import enforcing_nccl_rules
+from otx.training.distributed import launch
+from otx.training.distributed.group import enforcing_nccl_rules
 from otx.training.ranks import Ranks
 from tests.support import quick
 from tests.test_contract import ON_A_TINY_NETWORK, quick_parameters

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from otx.algorithms.anomaly.region import parse_region
-from otx.algorithms.one_pass import AUGMENTATIONS, GRADIENT_PARAMETERS, OnePassOptimization, without_effect
 from otx.algorithms.parameters import (
+    AUGMENTATIONS,
+    GRADIENT_PARAMETERS,
     AugmentationParameters,
     LearningParameters,
     ModelParameters,
+    OnePassOptimization,
     TaskParameters,
+    without_effect,
 )
 from otx.api.parameters import group, old_name, setting
 from otx.exporting.options import QuantizationParameters

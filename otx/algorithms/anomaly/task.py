@@ -6,7 +6,6 @@ from otx.algorithms.anomaly.padim import Padim
 from otx.algorithms.anomaly.patchcore import PatchCore
 from otx.algorithms.anomaly.stfpm import Stfpm
 from otx.algorithms.task import OTXTask
-from otx.algorithms.training_options import TrainingData, TrainOptions
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.subset import Subset
@@ -17,7 +16,7 @@ from otx.data.splitting.feedback import split_feedback
 from otx.runtime.geometry.input_sizes import AUTOMATIC, choose_input_size
 from otx.runtime.model import Model
 from otx.runtime.seen_images import SeenImages
-from otx.training.job import Job
+from otx.training.job import Job, TrainingData, TrainOptions
 from otx.training.learner import Blueprint, Learner
 
 _INPUT_SIZE = "learning_parameters.input_size"

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from otx.algorithms.common.pretrained import pretrained_file, read_weights
 from otx.algorithms.parameters import ModelParameters
 from otx.api.errors import InputError, nearest_hint
-from otx.training.frozen_blocks import FrozenBlocks
+from otx.training.features import FrozenBlocks
 
 # timm runs DINOv2 without the cost of importing transformers; the weights come from Meta's own repositories.
 DINOV2 = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}

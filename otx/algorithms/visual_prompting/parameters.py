@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
-from otx.algorithms.one_pass import AUGMENTATIONS, GRADIENT_PARAMETERS, OnePassOptimization, without_effect
 from otx.algorithms.parameters import (
+    AUGMENTATIONS,
+    GRADIENT_PARAMETERS,
     AugmentationParameters,
     BackendParameters,
     LearningParameters,
     ModelParameters,
+    OnePassOptimization,
     TaskParameters,
+    without_effect,
 )
 from otx.api.parameters import group, old_name, setting
 from otx.exporting.options import QuantizationParameters

@@ -11,9 +11,9 @@ from typing import Any
 
 from otx.api.entities.task_type import TargetDevice, TaskType, task_type_to_label_domain
 from otx.api.errors import InputError, choices_hint
+from otx.api.migrations import migrate_class_path_v1
 from otx.api.utils.importing import get_impl_class
 from otx.api.utils.settings_files import read_settings
-from otx.api.utils.templates_v1 import moved_since_v1
 from otx.api.utils.values import as_option, as_type
 
 __all__ = [
@@ -209,7 +209,7 @@ def parse_model_template(model_template_path: str | os.PathLike[str]) -> ModelTe
     template = ModelTemplate(model_template_path=path, **values)
     if version == "1":
         paths = vars(template.entrypoints)
-        template.entrypoints = EntryPoints(**{key: path and moved_since_v1(path) for key, path in paths.items()})
+        template.entrypoints = EntryPoints(**{key: path and migrate_class_path_v1(path) for key, path in paths.items()})
     if is_native:
         template.entrypoints.openvino = template.entrypoints.openvino or EXPORTED_MODEL_TASK
         template.entrypoints.nncf = template.entrypoints.nncf or OPTIMIZING_TASK

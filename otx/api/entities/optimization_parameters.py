@@ -17,5 +17,5 @@ class OptimizationParameters:
     resume: bool = False
     update_progress: UpdateProgressCallback = default_progress_callback
     save_model: Callable[[], object] = default_save_model_callback
-    callbacks: Sequence[Any] = ()  # each an `otx.algorithms.training_options.TaskCallback`
+    callbacks: Sequence[Any] = ()  # each an `otx.training.job.TaskCallback`
     checkpoint_folder: Path | None = None  # of quantization-aware training; default: nncf in the task's `output_path`

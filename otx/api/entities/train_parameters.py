@@ -28,5 +28,5 @@ class TrainParameters:
     update_progress: UpdateProgressCallback = default_progress_callback
     save_model: Callable[[], object] = default_save_model_callback
     update_curves: Callable[[int, dict[str, float]], object] = default_curves_callback
-    callbacks: Sequence[Any] = ()  # each an `otx.algorithms.training_options.TaskCallback`
+    callbacks: Sequence[Any] = ()  # each an `otx.training.job.TaskCallback`
     validation_sets: Mapping[str, DatasetEntity] = field(default_factory=dict)  # also scored after each epoch

@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
-from otx.api.errors import InputError
-from otx.api.utils.optional import MissingLibrary, require
+from otx.api.errors import InputError, MissingLibrary, require
 
 Array = NDArray[Any]
 PathLike = str | os.PathLike[str]

@@ -339,6 +339,10 @@ class TrainConfig(
         return frozenset(names)
 
     @property
+    def has_unlabeled(self) -> bool:
+        return bool(self.unlabeled_data_roots or self.unlabeled_file_list)
+
+    @property
     def data_paths(self) -> dict[str, list[str]]:
         return {name: paths for name in DATA_FIELDS if (paths := getattr(self, name))}
 

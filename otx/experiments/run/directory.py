@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from otx.algorithms.task_adapter import TrainingTask
-from otx.algorithms.training_options import TaskCallback, TrainOptions
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.entities.task_environment import TaskEnvironment
@@ -22,9 +21,9 @@ from otx.experiments.outputs import OUTPUTS, Run, logging_to, output_folder
 from otx.experiments.run import files, provenance
 from otx.experiments.run.config import TrainConfig, config_files
 from otx.experiments.run.hooks import Hooks
+from otx.experiments.run.provenance import ResourceUsage
 from otx.experiments.run.regression import DEFAULT_TOLERANCE, Expectations
 from otx.experiments.run.remote_copy import Upload
-from otx.experiments.run.resources import ResourceUsage
 from otx.experiments.run.results import RunResults, scores_before
 from otx.experiments.run.resume import EarlierRun, data_fingerprint
 from otx.experiments.trackers import TrackedRun, Tracking, serving_tensorboard, tracker_classes
@@ -32,7 +31,7 @@ from otx.experiments.workspace import Workspace, folder_for_run, is_workspace, w
 from otx.runtime.files import write_json
 from otx.training.devices import Devices
 from otx.training.events import Event, Listener, Progress
-from otx.training.job import Job, RunInfo
+from otx.training.job import Job, RunInfo, TaskCallback, TrainOptions
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,7 @@ from otx.api.errors import InputError
 from otx.experiments.models import MODEL_LIST, read_list
 from otx.experiments.outputs import write_files
 from otx.experiments.run.config import CONFIG_FILES
-from otx.experiments.run.provenance import RECORD_FILE
-from otx.experiments.run.resources import USAGE_FILE
+from otx.experiments.run.provenance import RECORD_FILE, USAGE_FILE
 from otx.experiments.run.submission import JOB_FOLDER, RECORD
 from otx.experiments.tuning.stages import FOLDS_FILE, SEARCH_FILE
 from otx.runtime.output import Output, find_names

@@ -1,4 +1,4 @@
-"""From a run's options to what its task is built from: the template, the starting model and the dataset."""
+"""From a run's options to its template and starting model, refusing the options that would have no effect."""
 
 import logging
 import os
@@ -8,38 +8,39 @@ from pathlib import Path
 from typing import Any
 
 from otx.algorithms.common import adapted_backbones
+from otx.algorithms.latency import INPUT_SIZE, Candidate, choose_within
 from otx.algorithms.model_files import FileModel
 from otx.algorithms.parameters import INCREMENTAL, SELF_SUPERVISED, SEMI_SUPERVISED, TaskParameters
+from otx.algorithms.task_adapter import TrainingTask
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import declared, flatten
 from otx.api.plugins import add_code_directory
-from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.templates import default_template, find_template, installed_template, installed_templates, parse_task_type
 from otx.api.utils.secrets import redacted
-from otx.data.adapter import DatasetAdapter
-from otx.data.incremental import EarlierLabels
 from otx.data.labelled import LabelledData
-from otx.data.loading import detect_task, has_test_subset, read_training_data
-from otx.data.splitting.feedback import split_feedback
-from otx.data.splitting.seen_v1 import seen_in_training_data
-from otx.data.splitting.splits import SplitOptions, split_data
-from otx.data.splitting.splits_v1 import split_data_v1
-from otx.data.unlabeled import load_unlabeled, without_held_out
-from otx.experiments.models import StoredFiles, model_file
+from otx.data.loading import detect_task
+from otx.experiments.models import StoredFiles, model_file, read_model
 from otx.experiments.outputs import Paths
 from otx.experiments.remote import is_url, run_url
-from otx.experiments.run.config import DATA_FIELDS, Layer, TrainConfig
+from otx.experiments.run.config import DATA_FIELDS, Layer, TrainConfig, flag_of
 from otx.experiments.run.resume import EarlierRun
-from otx.experiments.run.validation_sets import USUAL, with_validation_sets
-from otx.experiments.tasks import read_model
 from otx.experiments.workspace import CONFIGURATION_FILE, Workspace, data_paths
-from otx.runtime.seen_images import SeenImages
 from otx.training.devices import Devices
+from otx.training.job import TrainingData
 
 logger = logging.getLogger(__name__)
 
 _TRAIN_TYPE = "algo_backend.train_type"
+_NEEDS = {
+    "hpo_time_ratio": "enable_hpo",
+    "hpo_config": "enable_hpo",
+    "post_cross_validation_hook": "cross_validation",
+    "tracker_project": "tracker",
+    "regression_tolerance": "regression_test_folder",
+}
+_NEED_LABELS = ("val_data_roots", "train_ann_files", "val_ann_files", "test_fraction", "group_by")
+_NEED_OTX_TASK = ("gpus", "processes", "resume_from", "teacher", "validation_set", "world_size")
 
 
 def given_config(options: Mapping[str, Any], params: Mapping[str, Any] | None, files: Paths = ()) -> TrainConfig:
@@ -93,7 +94,7 @@ def resolve_template(
         template, settings, stated = adapted_backbones.for_its_backbone(template, settings, stated)
         values = {name: leaf.value for name, leaf in declared(settings).items() if name in stated}
         config = replace(config, layers=[Layer("the parameters", values)])
-    elif _has_unlabeled(config) and _TRAIN_TYPE in declared(settings):
+    elif config.has_unlabeled and _TRAIN_TYPE in declared(settings):
         if _TRAIN_TYPE in stated and settings.algo_backend.train_type == INCREMENTAL:
             raise InputError(f"--train-type {INCREMENTAL} uses no unlabelled images. Leave out one or the other.")
         config = config.with_parameters(
@@ -102,44 +103,57 @@ def resolve_template(
     return template, replace(config, task=template.task_type.name)
 
 
-def get_dataset_adapter(
-    config: TrainConfig, template: ModelTemplate, start: FileModel | None, earlier: EarlierRun | None
-) -> DatasetAdapter:
-    """The data, checked and divided. Faults in it are raised here."""
-    settings, task = config.settings(template), template.task_type
-    if adapted_backbones.is_self_supervised(settings):
-        folders = [*(config.train_data_roots or ()), *(config.unlabeled_data_roots or ())]
-        data = load_unlabeled(folders, config.unlabeled_file_list, task)
-        data, seen = replace(data, subsets={"train": data.subsets["unlabeled"]}), SeenImages()
-    else:
-        data = read_training_data(
-            config.train_data_roots or (),
-            config.val_data_roots,
-            task,
-            train_ann_files=config.train_ann_files,
-            val_ann_files=config.val_ann_files,
-            earlier=_earlier_labels(config, settings, start, earlier),
-            skip_unlabeled=bool(config.skip_unlabeled_images),
-        )
-        if _is_feedback(config, settings, start):
-            seen = start.seen if start else _seen_before(config, data, start, earlier)
-            data = split_feedback(data, seen, config.test_fraction or 0)
-        else:
-            if data.has_errors:
-                data.raise_or_warn()
-            seen = _seen_before(config, data, start, earlier)
-            data = _with_unlabeled(config, _split(config, data, seen))
-    data, other_val = with_validation_sets(data, config, seen)
-    data.raise_or_warn()
-    if "unlabeled" in data.subsets and config.validation_set:
-        held_out = [item for items in (data.subsets[USUAL], *other_val.values()) for item in items]
-        data.subsets["unlabeled"] = without_held_out(data.subsets["unlabeled"], held_out)
-    return DatasetAdapter(data, seen, other_val)
-
-
 def check_has_data(config: TrainConfig) -> None:
-    if not (config.train_data_roots or (_has_unlabeled(config) and _is_self_supervised(config))):
+    if not (config.train_data_roots or (config.has_unlabeled and _is_self_supervised(config))):
         raise InputError("There is no training data. Give --train-data-roots, or run the command in a workspace.")
+
+
+def applicable(
+    config: TrainConfig, given: TrainConfig, earlier: EarlierRun | None, template: ModelTemplate
+) -> TrainConfig:
+    """The config, unless one of its options would be ignored. `given` lacks the workspace and the resumed run."""
+    idle = {name: f"without {flag_of(other)}" for name, other in _NEEDS.items() if not getattr(config, other)}
+    if adapted_backbones.is_self_supervised(config.settings(template)):
+        idle |= dict.fromkeys(_NEED_LABELS, "in self-supervised training")
+    unset: dict[str, Any] = {}
+    for name, reason in idle.items():
+        value = getattr(config, name)
+        if value in (None, "") or (earlier and value == getattr(earlier.config, name)):
+            continue
+        if name not in DATA_FIELDS or getattr(given, name):
+            raise InputError(f"{flag_of(name)} has no effect {reason}. Leave it out.")
+        unset[name] = None  # a workspace's data serves its other runs
+    return replace(config, **unset)
+
+
+def check_task_applies(task: TrainingTask, config: TrainConfig, given: TrainConfig) -> None:
+    """A task of OTX 1.6 gets only what the signature of its `train` has."""
+    if task.uses_trainer:
+        return
+    for name in _NEED_OTX_TASK:
+        if getattr(config, name) is not None:
+            raise InputError(f"{flag_of(name)} needs a task that is built on OTXTask. Leave it out.")
+    is_saved = any(layer.marked is not None for layer in given.layers)  # a run saves its seed, stated or not
+    seed = config.seed or (None if is_saved else given.seed)
+    task.check_takes("train", seed=seed, deterministic=config.deterministic or None)
+
+
+def fit_latency(config: TrainConfig, template: ModelTemplate, data: LabelledData) -> tuple[ModelTemplate, TrainConfig]:
+    """The template and input size for `--max-latency`. A stated template, backbone or input size stays."""
+    if not config.max_latency:
+        return template, config
+    if (
+        config.load_weights
+        or not template.entrypoints.pipeline
+        or adapted_backbones.is_self_supervised(config.settings(template))
+    ):
+        raise InputError("--max-latency chooses a new model, which this run does not make. Leave it out.")
+    templates = [template]
+    while templates[-1].lighter and not config.template and "model.backbone" not in config.stated(template):
+        templates.append(find_template(templates[-1].lighter))
+    candidates = [Candidate(each, config.settings(each)) for each in templates]
+    template, size = choose_within(config.max_latency, candidates, TrainingData(data.schema, data.subsets["train"]))
+    return template, config.with_parameters({INPUT_SIZE: size}, "--max-latency")
 
 
 def _teacher_file(location: str) -> Path:
@@ -155,66 +169,6 @@ def _trained_weights(location: str, needed_to: str) -> StoredFiles:
             f"{stored.path}: is an export, which cannot {needed_to}. Give the weights.pth that it was made from."
         )
     return stored
-
-
-def _is_feedback(config: TrainConfig, settings: TaskParameters, start: FileModel | None) -> bool:
-    if not getattr(settings, "takes_feedback", False) or config.split_version == 1:
-        return False
-    # A resumed run has no `start`, and a backbone has no labels.
-    return bool(start.configuration.label_schema.get_groups() if start else config.load_weights)
-
-
-def _seen_before(
-    config: TrainConfig, data: LabelledData, start: FileModel | None, earlier: EarlierRun | None
-) -> SeenImages:
-    if earlier and earlier.checkpoint:
-        return earlier.seen_before
-    # What a teacher learned reaches its student, so it cannot validate or test that either.
-    teacher = read_model(StoredFiles.at(config.teacher), None, devices=Devices()) if config.teacher else None
-    seen = SeenImages()
-    for model in (start, teacher):
-        if model and model.configuration.label_schema.get_groups():  # a backbone has learned no labels
-            seen |= seen_in_training_data(model.loaded, data) if model.loaded else model.seen
-    return replace(seen, set_aside=frozenset()) if config.test_fraction == 0 else seen
-
-
-def _split(config: TrainConfig, data: LabelledData, seen: SeenImages) -> LabelledData:
-    seed, validates = config.seed or 0, USUAL not in (config.skip_validation or ())
-    if config.split_version == 1:
-        data = split_data_v1(data, seed)
-        if data.is_split and not validates:
-            data.subsets["train"] += data.subsets[USUAL]
-        return data
-    if config.test_fraction and has_test_subset(config.train_data_roots or ()):
-        raise InputError("The data has a test subset already. Leave out --test-fraction.")
-    return split_data(data, SplitOptions(seed, seen, config.group_by, config.test_fraction or 0, validates))
-
-
-def _with_unlabeled(config: TrainConfig, data: LabelledData) -> LabelledData:
-    if not _has_unlabeled(config):
-        return data
-    roots = [*(config.train_data_roots or ()), *(config.val_data_roots or ())]
-    more = load_unlabeled(config.unlabeled_data_roots, config.unlabeled_file_list, data.task, data, roots)
-    return replace(
-        data,
-        subsets=data.subsets | more.subsets,
-        skipped=data.skipped | more.skipped,
-        problems=data.problems + more.problems,
-    )
-
-
-def _earlier_labels(
-    config: TrainConfig, settings: TaskParameters, start: FileModel | None, earlier: EarlierRun | None
-) -> EarlierLabels | None:
-    keep = _value_of(settings, "algo_backend.keep_old_classes")
-    if not (keep and config.load_weights):
-        return None
-    if start:
-        schema = start.configuration.label_schema
-    else:  # a resumed run has the labels that it began with, whichever way they were chosen
-        assert earlier is not None and earlier.metadata is not None
-        schema, keep = LabelSchemaMapper.backward(earlier.metadata.label_schema), "Always"
-    return EarlierLabels(schema, keep) if schema.get_groups() else None
 
 
 def _template(config: TrainConfig, start: FileModel | None, devices: Devices) -> ModelTemplate:
@@ -238,10 +192,6 @@ def _template(config: TrainConfig, start: FileModel | None, devices: Devices) ->
         )
     logger.info("Using the template %s, the default for %s on a %s.", template.model_template_id, task, devices.kind)
     return template
-
-
-def _has_unlabeled(config: TrainConfig) -> bool:
-    return bool(config.unlabeled_data_roots or config.unlabeled_file_list)
 
 
 def _is_self_supervised(config: TrainConfig) -> bool:

@@ -5,12 +5,12 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from otx.algorithms.training_options import TaskCallback
 from otx.api.errors import InputError
 from otx.experiments.remote import Mirror, Remote, run_url
 from otx.experiments.run.config import CONFIG_FILES, TrainConfig
 from otx.experiments.run.files import RunOutput, is_run_file, run_names
 from otx.training.events import EpochResult, Event
+from otx.training.job import TaskCallback
 
 _CONFIG = CONFIG_FILES[0]
 

@@ -13,13 +13,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
-import otx
 from otx.algorithms.model_files import FileModel, stored_files
-from otx.algorithms.performance import scores_in
-from otx.algorithms.task_adapter import (
-    TrainingTask,
-)
-from otx.algorithms.training_options import TaskCallback
+from otx.algorithms.model_task import scores_in
+from otx.algorithms.task_adapter import TrainingTask
+from otx.api import __version__
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, OTXError
@@ -38,7 +35,7 @@ from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Item
 from otx.training.devices import Devices
 from otx.training.events import Listener, Progress
-from otx.training.job import Job
+from otx.training.job import Job, TaskCallback
 from otx.training.state import RunState
 
 logger = logging.getLogger(__name__)
@@ -151,7 +148,7 @@ class RunResults(TaskCallback):
     def _summary(self, metrics: dict[str, Any], devices: Devices, weights: Path) -> str:
         config = self.config
         facts = {
-            "otx": otx.__version__,
+            "otx": __version__,
             "Python": sys.version.split()[0],
             "Template": metrics["template"],
             "Training data": ", ".join(config.train_data_roots or ()),

@@ -11,10 +11,7 @@ from typing import Any
 import numpy as np
 
 from otx.algorithms.preparing import CHECKPOINT_FILE
-from otx.algorithms.task_adapter import (
-    TrainingTask,
-)
-from otx.algorithms.training_options import TrainingData
+from otx.algorithms.task_adapter import TrainingTask
 from otx.api.errors import InputError, OTXError
 from otx.data.labels import defect_labels
 from otx.data.splitting.folds import stratified_folds
@@ -33,7 +30,7 @@ from otx.runtime.results import PictureNames, write_mask
 from otx.runtime.seen_images import SeenImages, image_ids
 from otx.training.devices import Devices
 from otx.training.events import Listener, Progress
-from otx.training.job import Job
+from otx.training.job import Job, TrainingData
 
 logger = logging.getLogger(__name__)
 

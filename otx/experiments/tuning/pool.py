@@ -23,10 +23,9 @@ import torch
 
 from otx.api.plugins import code_directories
 from otx.runtime.files import write_bytes
-from otx.training import out_of_memory
 from otx.training.devices import Devices
 from otx.training.events import EpochResult, Listener
-from otx.training.signals import SIGKILL
+from otx.training.signals import KILLED, MEMORY_ADVICE, SIGKILL
 
 SCRATCH = ".work"
 WORK, MESSAGES, CANCEL = "work", "messages", "cancel"
@@ -91,7 +90,7 @@ class LocalExecutor:
         if (status := process.poll()) is None:
             return None
         if status == -SIGKILL:
-            return f"It {out_of_memory.KILLED}. {out_of_memory.ADVICE}"
+            return f"It {KILLED}. {MEMORY_ADVICE}"
         output.seek(0)
         last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
         return f"Its process ended with status {status}. {last[:300]}".strip()

@@ -21,8 +21,6 @@ from otx.training.events import EpochResult, Listener, Progress
 from otx.training.job import Job
 
 logger = logging.getLogger(__name__)
-
-DEFAULT_TIME_RATIO = 4.0
 _LOOP = "learning_parameters."
 _AFTER_HEAD = {"learning_rate", "batch_size", "backbone_rate_factor", "learning_rate_warmup_iters", "weight_averaging"}
 _FEWEST_TRIALS = 6  # after the first. They are shortened until this many fit.

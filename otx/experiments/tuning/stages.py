@@ -12,6 +12,7 @@ from otx.runtime.files import write_json
 
 SEARCH_FILE, FOLDS_FILE = Path("hpo/study.json"), Path("cross_validation/metrics.json")
 FORMAT_VERSION = 1
+DEFAULT_TIME_RATIO = 4.0
 
 
 def config_hash(settings: Dataclass, *others: object) -> str:

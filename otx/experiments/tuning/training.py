@@ -9,11 +9,7 @@ from typing import Any, Self
 
 from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.parameters import TaskParameters
-from otx.algorithms.task_adapter import (
-    TrainingTask,
-    create_base_task,
-)
-from otx.algorithms.training_options import TaskCallback, TrainingData, TrainOptions
+from otx.algorithms.task_adapter import TrainingTask, create_base_task
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.subset import Subset
@@ -23,7 +19,7 @@ from otx.api.parameters import assign, from_configurable, with_values
 from otx.data.entities.item_dataset import ItemDataset, Row
 from otx.training.devices import Devices
 from otx.training.events import Event, Listener
-from otx.training.job import Job, RunInfo
+from otx.training.job import Job, RunInfo, TaskCallback, TrainingData, TrainOptions
 from otx.training.state import RunState
 
 

@@ -21,8 +21,7 @@ from otx.experiments.outputs import logging_to
 from otx.experiments.tuning.pool import CANCEL, MESSAGES, WORK
 from otx.runtime.machine import tune_process
 from otx.training.events import EpochResult, Event
-from otx.training.out_of_memory import raise_oom_score
-from otx.training.signals import handling_signals
+from otx.training.signals import handling_signals, raise_oom_score
 
 logger = logging.getLogger("otx.experiments.tuning.worker")
 

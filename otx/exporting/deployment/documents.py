@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from otx.api.errors import REQUIREMENTS
 from otx.api.parameters import flatten, values_of
 from otx.api.templates import installed_template, installed_templates, shipped_folder
-from otx.api.utils.optional import REQUIREMENTS
 from otx.exporting.deployment.licences import library_licence, notes_on, timm_licence
 from otx.runtime.model_metadata import ModelSpec
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-import otx
+from otx.api import __version__
 from otx.api.entities.model_template import FORMAT_VERSION as TEMPLATE_VERSION
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, OTXError
@@ -121,7 +121,7 @@ def _template(template: ModelTemplate) -> bytes:
 
 
 def _pinned(distributions: list[str]) -> bytes:
-    lines = [f"# The versions that otx {otx.__version__} ran with. Others may change the last digits of a score."]
+    lines = [f"# The versions that otx {__version__} ran with. Others may change the last digits of a score."]
     for name in distributions:
         try:
             lines.append(f"{name}=={importlib.metadata.version(name).partition('+')[0]}")

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
 
-import otx
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.utils.secrets import holds_secret
@@ -48,7 +47,7 @@ def is_plugin(template: ModelTemplate) -> bool:
 def code_for(template: ModelTemplate) -> Files:
     """All of otx.api, otx.runtime and a plugin's package, and the other modules that importing the pipeline loads."""
     named = str(template.entrypoints.pipeline)
-    root = Path(otx.__file__).parent
+    root = Path(__file__).parents[2]
     files = _python_files(root / "api", "otx/api") | _python_files(root / "runtime", "otx/runtime")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     loaded = modules_loaded_by(f"import {named.rpartition('.')[0]}", named, root.parent, environment)

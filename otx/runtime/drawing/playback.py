@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from otx.api.utils.optional import require
+from otx.api.errors import require
 from otx.runtime.files import atomic_write
 from otx.runtime.items import Array
 

@@ -24,8 +24,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 
 import cv2
 
-from otx.api.errors import InputError, OTXError
-from otx.api.utils.optional import require
+from otx.api.errors import InputError, OTXError, require
 from otx.runtime.items import Array, Item
 from otx.runtime.media.clips import Clip, FrameSequence
 from otx.runtime.media.images import ArraySource

@@ -9,8 +9,8 @@ from typing import IO, Any, Self
 
 import numpy as np
 
+from otx.api.errors import require
 from otx.api.utils.image_files import UnreadableImage, oriented
-from otx.api.utils.optional import require
 from otx.runtime.items import Array
 from otx.runtime.media.images import resize_image
 

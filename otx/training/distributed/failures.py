@@ -12,8 +12,7 @@ from typing import Self
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import redacted
 from otx.runtime.files import write_json
-from otx.training import out_of_memory
-from otx.training.signals import SIGKILL, Terminated
+from otx.training.signals import KILLED, MEMORY_ADVICE, SIGKILL, Terminated, is_out_of_memory
 
 FAILED, BAD_INPUT, TERMINATED = 1, 2, 128 + signal.SIGTERM
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
@@ -33,11 +32,11 @@ class Failure:
             return cls("Stopped by SIGTERM.", TERMINATED)
         if isinstance(error, OTXError):
             message = str(error)
-        elif out_of_memory.is_out_of_memory(error):
-            message = f"{who} ran out of memory: {error}\n{out_of_memory.ADVICE}"
+        elif is_out_of_memory(error):
+            message = f"{who} ran out of memory: {error}\n{MEMORY_ADVICE}"
         elif is_collective_error(error):
             message = (
-                f"{who} lost the others: {error}\nAnother rank or its node {out_of_memory.KILLED}, or hangs, or its "
+                f"{who} lost the others: {error}\nAnother rank or its node {KILLED}, or hangs, or its "
                 f"link is down. Look at each node's log. If a rank was only slow, raise TORCH_DIST_TIMEOUT. {_RESUME}"
             )
         else:
@@ -51,7 +50,7 @@ class Failure:
         if status == -signal.SIGTERM:
             return cls("Stopped by SIGTERM.", TERMINATED)
         if status == -SIGKILL:
-            return cls(f"Rank {rank} {out_of_memory.KILLED}. {out_of_memory.ADVICE} Or use fewer ranks. {_RESUME}")
+            return cls(f"Rank {rank} {KILLED}. {MEMORY_ADVICE} Or use fewer ranks. {_RESUME}")
         ending = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
         return cls(f"Rank {rank} {ending}. {_RESUME} Its output ends:\n{redacted(output)[-2000:].strip()}")
 

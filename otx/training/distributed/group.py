@@ -9,20 +9,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
+from torch._prims_common import suggest_memory_format
 
 from otx.api.errors import InputError, OTXError
 from otx.training.callbacks import run_job
 from otx.training.devices import Devices, check_gpu
 from otx.training.distributed.environment import timeout_seconds
-from otx.training.distributed.nccl_rules import NCCL_RULES, enforcing_nccl_rules
-from otx.training.distributed.paths import DataPaths
-from otx.training.distributed.payload import Payload
-from otx.training.distributed.rendezvous import FIRST_NODE, STARTED, wait_until
-from otx.training.distributed.store import StoreAddress, interface_towards
+from otx.training.distributed.payload import DataPaths, Payload
+from otx.training.distributed.rendezvous import FIRST_NODE, STARTED, StoreAddress, interface_towards, wait_until
 from otx.training.job import Job
 from otx.training.ranks import Ranks
 from otx.training.signals import Terminated
@@ -31,6 +32,11 @@ from otx.training.state import RunState
 JOB = "job"
 _SHUTDOWN_SECONDS = 15  # of the timeout, to find the cause and end every process in
 _LEAST_SHARED_MEMORY = 256 << 20  # a container has 64 MB by default, in which NCCL fails
+NCCL_RULES = "OTX_NCCL_RULES"  # the variable that turns the checks on
+_COLLECTIVES = (
+    *("all_gather", "all_gather_into_tensor", "all_reduce", "broadcast", "reduce", "reduce_scatter_tensor"),
+    *("all_gather_object", "broadcast_object_list", "barrier"),
+)
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,32 @@ def train_as_rank(setup: NodeSetup, ranks: Ranks, job: Job | None = None) -> Run
     return state
 
 
+@contextmanager
+def enforcing_nccl_rules(device: torch.device, store: distributed.Store) -> Iterator[None]:
+    """Check what NCCL demands of a collective call and gloo lets pass, so that ranks on a CPU find such faults.
+
+    Tensors must be contiguous and on the rank's device, and all ranks must make the same calls in one order. torch
+    checks the order under TORCH_DISTRIBUTED_DEBUG=DETAIL, but in torch 2.14 that crashes DDP.
+    """
+    numbers = count()
+
+    def checked(name: str, collective: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        tensors = [] if "object" in name else _tensors([*arguments, *keywords.values()])
+        for tensor in tensors:
+            if fault := _fault(tensor, device):
+                raise ValueError(f"NCCL would refuse {name}: a {tuple(tensor.shape)} tensor {fault}.")
+        call = " ".join([name, *(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)])
+        if (first := store.compare_set(f"call-{next(numbers)}", "", call).decode()) != call:
+            raise ValueError(f"NCCL would hang: this rank calls {call} where another calls {first}.")
+        return collective(*arguments, **keywords)
+
+    with ExitStack() as undo:
+        for name in _COLLECTIVES:
+            undo.callback(setattr, distributed, name, getattr(distributed, name))
+            setattr(distributed, name, partial(checked, name, getattr(distributed, name)))
+        yield
+
+
 def _wait_for_all(
     store: distributed.Store, rank: int, devices: Devices, cancel_requested: Callable[[], bool], timeout: float
 ) -> None:
@@ -139,3 +171,17 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
         for name in values.keys() - before.keys():
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list):
+        return [tensor for each in value for tensor in _tensors(each)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _fault(tensor: Tensor, device: torch.device) -> str:
+    if tensor.device != device:
+        return f"is on {tensor.device}, and the rank on {device}"
+    if not tensor.is_contiguous(memory_format=suggest_memory_format(tensor)):
+        return "is not contiguous"
+    return ""

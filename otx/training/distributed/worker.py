@@ -16,8 +16,7 @@ import psutil
 
 from otx.runtime.machine import tune_process
 from otx.training.distributed.failures import ROOT_CAUSE_SECONDS, Failure, is_collective_error
-from otx.training.out_of_memory import raise_oom_score
-from otx.training.signals import Terminated, deferring_termination, handling_signals
+from otx.training.signals import Terminated, deferring_termination, handling_signals, raise_oom_score
 
 NODE_SETUP, CANCEL, EVENTS = "setup", "cancel", "events"
 

@@ -33,8 +33,7 @@ from otx.exporting.end_to_end.checking import _compiled
 from otx.exporting.end_to_end.joining import graph_after, graph_before
 from otx.runtime.engines.graphs import NETWORK_PORT
 from otx.runtime.inputs import image_item
-from otx.testing.bench import Bench
-from otx.testing.deployment import unpacked
+from otx.testing.bench import Bench, unpacked
 from tests.support import quick
 
 FIELDS = {"labels": list("abcde"), "input_size": (32, 48)}

@@ -10,8 +10,7 @@ import pytest
 import otx
 from otx.api.utils.image_files import read_image
 from otx.runtime.results import write_picture
-from otx.testing.bench import Bench
-from otx.testing.deployment import check_package, unpacked
+from otx.testing.bench import Bench, check_package, unpacked
 from tests.test_contract import ON_A_TINY_NETWORK, quick_parameters
 
 pytestmark = pytest.mark.skipif(not os.environ.get("OTX_FRESH_ENVIRONMENT"), reason="left to `tox -e deploy`")

@@ -21,8 +21,8 @@ from otx.api.templates import installed_template, installed_templates
 from otx.api.usecases.adapters.model_adapter import ModelAdapter
 from otx.exporting.deployment import documents, sources
 from otx.exporting.deployment.package import package
+from otx.testing.bench import ISOLATED, run_demo, unpacked
 from otx.testing.datasets import write_video
-from otx.testing.deployment import ISOLATED, run_demo, unpacked
 from tests.support import REPO, quick, read_json
 
 

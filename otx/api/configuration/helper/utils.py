@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from otx.api.configuration.configurable_parameters import ParameterGroup
-from otx.api.configuration.helper.convert import convert
+from otx.api.configuration.helper.layouts import convert
 from otx.api.entities.id import ID
 
 

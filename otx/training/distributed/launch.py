@@ -1,4 +1,4 @@
-"""What a command does while its ranks train: start them, pass on what they say, and raise the first failure.
+"""Running a job: in this process, or in ranks, which a command starts and watches until the first failure.
 
 The otx program, and a process that a launcher started, is itself its first rank. A host that calls the library keeps
 all ranks in child processes, since a process group is global, and NCCL aborts its process when a call times out.
@@ -19,26 +19,54 @@ from typing import IO, Any
 
 from torch import distributed
 
-import otx
+from otx.api import __version__
 from otx.api.errors import InputError, OTXError
+from otx.training.callbacks import run_job
 from otx.training.devices import Devices, Gpus
 from otx.training.distributed import worker
 from otx.training.distributed.environment import ClusterEnvironment
 from otx.training.distributed.failures import ROOT_CAUSE_SECONDS, Failure, is_collective_error
 from otx.training.distributed.group import JOB, NodeSetup, joined_group, train_as_rank
-from otx.training.distributed.paths import DataPaths
-from otx.training.distributed.payload import with_images_on_disk
+from otx.training.distributed.payload import DataPaths, with_images_on_disk
 from otx.training.distributed.processes import RankProcesses
-from otx.training.distributed.rendezvous import END, POLL_SECONDS, SETUP, Rendezvous, wait_until
-from otx.training.distributed.store import StoreAddress
+from otx.training.distributed.rendezvous import END, POLL_SECONDS, SETUP, Rendezvous, StoreAddress, wait_until
 from otx.training.events import Listener, ignore
 from otx.training.job import Job
-from otx.training.signals import deferring_termination, forwarding_stack_requests, is_otx_program
-from otx.training.state import RunState
+from otx.training.ranks import Ranks
+from otx.training.signals import Terminated, deferring_termination, forwarding_stack_requests, is_otx_program
+from otx.training.state import CANCELLED, RunState
 
 logger = logging.getLogger(__name__)
 
 STUCK_SECONDS = 10  # after another's failure, for this process's own rank to notice
+
+
+def launch(job: Job, devices: Devices, listener: Listener, cancel_requested: Callable[[], bool]) -> RunState:
+    """Train a job, and return its final state.
+
+    Args:
+        job: What to train.
+        devices: Where to train. A single rank runs in this process. A host's several ranks run in child processes.
+        listener: Receives the run's events, in the calling thread.
+        cancel_requested: Polled during the run. Once it is true, the run stops with the reason `CANCELLED`.
+
+    Raises:
+        Terminated: After SIGTERM, in a program that handles signals. The checkpoint is written first.
+    """
+    with deferring_termination() as termination:
+
+        def stop() -> bool:
+            return termination.is_set() or cancel_requested()
+
+        if devices.is_alone:
+            state = run_job(job, Ranks(devices.of_rank(), listener=listener, cancel_requested=stop))
+        else:
+            state = run_in_ranks(job, devices, listener, stop)
+    if termination.is_set() or (state.stop_reason == CANCELLED and not cancel_requested()):
+        if state.epoch == 0 and not state.first_model_seconds:
+            job.weights_path.unlink(missing_ok=True)  # it has learned too little to be taken for a model
+        raise Terminated
+    return state
 
 
 def run_in_ranks(job: Job, devices: Devices, listener: Listener, stop: Callable[[], bool]) -> RunState:
@@ -94,7 +122,7 @@ def _devices_for(place: ClusterEnvironment, gpus: Gpus, processes: int | None, f
 
 def _facts(devices: Devices) -> dict[str, Any]:
     """What all nodes must agree on."""
-    return {"version of otx": otx.__version__, "world size": devices.world_size, "kind of device": devices.kind}
+    return {"version of otx": __version__, "world size": devices.world_size, "kind of device": devices.kind}
 
 
 def _temporary_folder(stack: ExitStack, prefix: str, parent: Path | None = None) -> Path:

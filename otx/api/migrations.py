@@ -1,4 +1,6 @@
-"""The migration of templates of format version 1: where the classes that they name are now."""
+"""The migrations of templates and checkpoints that an earlier release stored."""
+
+from typing import Any
 
 # The start of a dotted path then, and what follows "otx.algorithms." in its place now.
 _MOVED = {
@@ -17,10 +19,26 @@ _MOVED = {
     "otx.algorithms.detection.parameters.Action": "action.parameters.Action",
     "otx.algorithms.detection.task.Action": "action.task.Action",
 }
+_RENAMED_IN_VERSION_2 = {
+    "best_merit": "best_score",
+    "stale_epochs": "epochs_without_improvement",
+    "tuning_steps": "fine_tune_steps",
+    "tuning_began": "fine_tune_began",
+    "is_remembering": "uses_replay",
+}
 
 
-def moved_since_v1(class_path: str) -> str:
+def migrate_class_path_v1(class_path: str) -> str:
     for old, new in _MOVED.items():
         if class_path.startswith(old):
             return f"otx.algorithms.{new}{class_path.removeprefix(old)}"
     return class_path
+
+
+def migrate_checkpoint_v1(run: dict[str, Any]) -> dict[str, Any]:
+    run["state"] = {_RENAMED_IN_VERSION_2.get(name, name): value for name, value in run["state"].items()}
+    tuning = run.pop("tuning")
+    run["fine_tuning"] = None
+    if tuning:
+        run["fine_tuning"] = {"optimizer": tuning["stepper"] | {"momenta": {}}, "ema": tuning["average"]}
+    return run
