@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from otx.commands.predict import predict as predict
     from otx.commands.quickstart import quickstart as quickstart
     from otx.commands.runs import runs as runs
+    from otx.commands.serve import serve as serve
     from otx.commands.train import train as train
     from otx.experiments.models import load as load
     from otx.experiments.run.tuning import cross_validate as cross_validate
@@ -67,6 +68,7 @@ _MODULES = {
     "predict": "commands.predict",
     "quickstart": "commands.quickstart",
     "runs": "commands.runs",
+    "serve": "commands.serve",
     "train": "commands.train",
 }
 __all__ = list(_MODULES)  # without `eval`, which would hide the built-in

@@ -141,6 +141,11 @@ def deploy(terminal: Terminal, **arguments: Any) -> None:
     terminal.say(str(otx.deploy(**arguments).weights))
 
 
+def serve(terminal: Terminal, **arguments: Any) -> None:
+    tune_process()
+    otx.serve(**arguments)
+
+
 def benchmark(terminal: Terminal, **arguments: Any) -> None:
     figures = otx.benchmark(**arguments)
     rows = {

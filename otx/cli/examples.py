@@ -26,6 +26,7 @@ EXAMPLES = {
     "explain": ["otx explain --load-weights run -i photo.jpg --process-saliency-maps"],
     "demo": ["otx demo --load-weights int8 -i video.mp4 --display-perf"],
     "deploy": ["otx deploy --load-weights int8 -o package"],
+    "serve": ["otx serve --load-weights int8", "otx serve --load-weights int8 --host 0.0.0.0 --token-file token.txt"],
     "benchmark": ["otx benchmark --load-weights int8 --device CPU"],
     "runs": ["otx runs", "otx runs --compare run new-run"],
     "jobs": ["otx jobs", "otx jobs logs run --wait"],

@@ -32,6 +32,7 @@ COMMANDS = {
     "explain": "Write saliency maps.",
     "demo": "Draw a model's predictions on an image, a folder, a video or a stream.",
     "deploy": "Pack an exported model with its runtime and a demo, as openvino.zip.",
+    "serve": "Answer images over HTTP.",
     "benchmark": "Measure a model's size, memory, latency and throughput on this machine.",
     "runs": "List and compare training runs.",
     "jobs": "List submitted jobs; show, follow or cancel one, or fetch its results.",

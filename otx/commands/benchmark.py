@@ -5,8 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
-from itertools import chain, cycle, islice, takewhile
+from itertools import chain, cycle, takewhile
 from typing import Any
 
 import numpy as np
@@ -20,19 +19,15 @@ from otx.experiments.outputs import PathLike, output_folder
 from otx.experiments.workspace import Workspace
 from otx.runtime.files import write_json
 from otx.runtime.items import Item
-from otx.runtime.latency import time_in_turns
+from otx.runtime.latency import load_timing_items, time_in_turns
 from otx.runtime.machine import usable_cpus
-from otx.runtime.media.images import ArraySource, FileSource
-from otx.runtime.media.streams import file_input
 from otx.runtime.model import Model
 from otx.runtime.output import Output
-from otx.runtime.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
 BENCHMARK_FILE = "benchmark.json"
 FORMAT_VERSION = 1
-_MOST_IMAGES = 16
 _SAMPLING_SECONDS = 0.01
 
 
@@ -80,7 +75,7 @@ def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: flo
         began = time.perf_counter()
         model = create_task(stored := load()).inference_model()
         load_seconds = time.perf_counter() - began
-        items, began = _items(model.pipeline, input), time.perf_counter()
+        items, began = load_timing_items(model.pipeline, input), time.perf_counter()
         model.predict_item(items[0])  # the first answer compiles the model
         load_seconds += time.perf_counter() - began
         (latencies,) = time_in_turns([lambda turn: model.predict_item(items[turn % len(items)])], seconds)
@@ -100,19 +95,6 @@ def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: flo
         "timed_calls": len(latencies),
         "image_sizes": [list(size) for size in sorted({(item.width, item.height) for item in items})],
     }
-
-
-def _items(pipeline: Pipeline, source: PathLike | None) -> list[Item]:
-    """Decoded beforehand, since a camera's frames are too."""
-    if source is None:
-        return pipeline.export_spec().example_inputs()
-    if pipeline.needs_prompts:
-        raise InputError("A model that needs prompts is measured on generated ones. Leave out --input.")
-    items = islice(pipeline.input_reader().items(file_input(source)), _MOST_IMAGES)
-    return [
-        replace(item, source=ArraySource(item.source.read())) if isinstance(item.source, FileSource) else item
-        for item in items
-    ]
 
 
 def _throughput(model: Model, items: Sequence[Item], seconds: float) -> float:

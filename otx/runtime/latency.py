@@ -1,15 +1,21 @@
 """Timing a model on this machine."""
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from itertools import count
+from dataclasses import replace
+from itertools import count, islice
 
+from otx.api.errors import InputError
 from otx.runtime.items import Item
+from otx.runtime.media.images import ArraySource, FileSource
+from otx.runtime.media.streams import file_input
 from otx.runtime.pipeline import Graphs, Pipeline
 
 _WARM_UP_TURNS, _FEWEST_TURNS = 2, 5  # the first call compiles
+_MOST_IMAGES = 16
 
 
 def measure_latency(pipeline: Pipeline, graphs: Graphs, items: Sequence[Item] = (), seconds: float = 1.0) -> float:
@@ -22,6 +28,19 @@ def measure_latency(pipeline: Pipeline, graphs: Graphs, items: Sequence[Item] = 
 
     (times,) = time_in_turns([answer], seconds)
     return statistics.median(times)
+
+
+def load_timing_items(pipeline: Pipeline, source: str | os.PathLike[str] | None) -> list[Item]:
+    """Decoded beforehand, since a camera's frames are too."""
+    if source is None:
+        return pipeline.export_spec().example_inputs()
+    if pipeline.needs_prompts:
+        raise InputError("A model that needs prompts is measured on generated ones. Leave out --input.")
+    items = islice(pipeline.input_reader().items(file_input(source)), _MOST_IMAGES)
+    return [
+        replace(item, source=ArraySource(item.source.read())) if isinstance(item.source, FileSource) else item
+        for item in items
+    ]
 
 
 def time_in_turns(

@@ -77,12 +77,12 @@ class InputRunner:
             self.labels, self._total = list(dict.fromkeys([*self.labels, *named])), len(items)
 
     def candidates(self, advance: Advance | None = None, with_features: bool = False) -> Generator[Answer, None, None]:
-        self._tally = Tally(self.feed.source, self._total, advance)
+        self.tally = Tally(self.feed.source, self._total, advance)
         answer = partial(
-            self.model.candidates, with_features=with_features, skip=self._tally.skip, threshold=self.threshold
+            self.model.candidates, with_features=with_features, skip=self.tally.skip, threshold=self.threshold
         )
         with closing(self.feed.answers(self._items, answer)) as answers:
-            for each in self._tally.through(answers):
+            for each in self.tally.through(answers):
                 yield each
                 self.answered += 1
 
@@ -124,7 +124,7 @@ class InputRunner:
             except (KeyboardInterrupt, GeneratorExit):
                 if not (log and self.answered):
                     raise
-            file.write(b'\n], "skipped": %s}\n' % _json(sorted(self._tally.skipped)))
+            file.write(b'\n], "skipped": %s}\n' % _json(sorted(self.tally.skipped)))
         logger.info("Wrote %s, for %d images.", output.folder / PREDICTIONS_FILE, count)
 
 
@@ -174,13 +174,20 @@ class PictureNames:
 
 def write_picture(path: Path, pixels: Array) -> None:
     """Write RGB or one-channel pixels in the format that the suffix names."""
-    _, encoded = cv2.imencode(path.suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)
     with atomic_write(path, sync=False) as file:  # pictures come by the thousand, and a disk would hold up the model
-        file.write(encoded.tobytes())
+        file.write(encode_picture(pixels, path.suffix))
+
+
+def encode_picture(pixels: Array, suffix: str) -> bytes:
+    return cv2.imencode(suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1].tobytes()
 
 
 def write_mask(path: Path, indices: Array, labels: Sequence[str]) -> None:
-    write_picture(path, indices.astype(np.uint8 if len(labels) <= 256 else np.uint16, copy=False))
+    write_picture(path, mask_pixels(indices, labels))
+
+
+def mask_pixels(indices: Array, labels: Sequence[str]) -> Array:
+    return indices.astype(np.uint8 if len(labels) <= 256 else np.uint16, copy=False)
 
 
 def _json(value: Any) -> bytes:

@@ -134,7 +134,7 @@ def lines(colour_run, colour_export, colours):
     }
 
 
-WRITING_COMMANDS = sorted(COMMANDS.keys() - {"find", "runs", "jobs", "quickstart", "calibrate"})
+WRITING_COMMANDS = sorted(COMMANDS.keys() - {"find", "runs", "jobs", "serve", "quickstart", "calibrate"})
 
 
 @pytest.mark.parametrize("command", WRITING_COMMANDS)

@@ -57,8 +57,6 @@ class Server:
 
 @pytest.fixture(scope="session")
 def server(colours, tmp_path_factory):
-    for package in ("fastapi", "uvicorn"):
-        pytest.importorskip(package, reason="the `host` extra is not installed")
     server = Server(tmp_path_factory.mktemp("host"))
     shutil.copytree(colours, server.data / server.dataset)
     shutil.move(server.data / server.dataset / "test/red one/0.png", server.data / server.dataset / server.mislabelled)

@@ -23,7 +23,14 @@ python demo.py --input IMAGES --output OUT{prompts}
 ```
 
 `--input` is {inputs}. `OUT` gets the `predictions.json` that `otx predict` would write, and
-annotated pictures under `pictures/`. `python demo.py --help` lists the other flags. From a program in `python/`:
+annotated pictures under `pictures/`. `python demo.py --benchmark` times the model on this machine, and `--help` lists
+the other flags.
+
+`python serve.py` answers over HTTP, with `counts` by label. Try it at http://127.0.0.1:8000/, or with
+`curl --data-binary @FILE http://127.0.0.1:8000/predict`. `/openapi.json` lists the routes and their options. For other
+machines add `--host 0.0.0.0 --token-file FILE`, and have them send `Authorization: Bearer TOKEN`. It has no TLS.
+
+From a program in `python/`:
 
 ```python
 from demo import load
@@ -47,6 +54,7 @@ Those with a `pip install` are not in `requirements.txt`. What a wheel bundles i
 systems' wheels differ, and may hold GPL code; each installs its licence texts in its `.dist-info` folder.
 """
 _OPTIONAL = {"av": "Videos and streams", "pillow_heif": "HEIC images"}
+_FOR_THE_SERVER = ("fastapi", "prometheus-client", "python-multipart", "starlette", "uvicorn")
 _CPP = """
 ## C++
 
@@ -73,7 +81,7 @@ _VIDEO_NETWORKS = ("r3d_18", "mc3_18")  # torchvision's, beside the one that has
 
 
 def readme(spec: ModelSpec, requirements: Sequence[str]) -> str:
-    uses = dict.fromkeys(requirements, "Every run")
+    uses = {name: "`serve.py`" if name in _FOR_THE_SERVER else "Every run" for name in requirements}
     for module, use in _OPTIONAL.items():
         uses.setdefault(module.replace("_", "-"), f'{use}: `pip install "{REQUIREMENTS[module]}"`')
     pipeline, task = spec.pipeline, _task(spec)

@@ -48,6 +48,7 @@ def package(model: Model, source: object) -> bytes:
     spec = portable(model.spec)
     python = code_for(spec.template) | {
         "demo.py": Path(__file__).with_name("demo.py").read_bytes(),
+        "serve.py": Path(__file__).with_name("serve.py").read_bytes(),
         "template.yaml": _template(spec.template),
         "LICENSE": _licence(),
     }

@@ -21,12 +21,17 @@ logger = logging.getLogger(__name__)
 _LIBRARIES = {
     "anyascii": "anyascii",
     "cv2": "opencv-python-headless",
+    "fastapi": "fastapi",
     "filelock": "filelock",
     "numpy": "numpy",
     "openvino": "openvino",
     "openvino_telemetry": "openvino-telemetry",  # an old one would not obey the switch that otx sets
     "PIL": "pillow",
+    "prometheus_client": "prometheus-client",
     "pycocotools": "pycocotools",
+    "python_multipart": "python-multipart",
+    "starlette": "starlette",
+    "uvicorn": "uvicorn",
     "yaml": "pyyaml",
 }
 _FOR_TRAINING = ("torch", "torchvision", "timm", "transformers", "nncf", "mmcv", "mmdet", "mmengine")
@@ -49,6 +54,7 @@ def code_for(template: ModelTemplate) -> Files:
     named = str(template.entrypoints.pipeline)
     root = Path(__file__).parents[2]
     files = _python_files(root / "api", "otx/api") | _python_files(root / "runtime", "otx/runtime")
+    files["otx/runtime/serving/page.html"] = (root / "runtime/serving/page.html").read_bytes()
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     loaded = modules_loaded_by(f"import {named.rpartition('.')[0]}", named, root.parent, environment)
     own = {"otx", named.partition(".")[0], pipeline_class(template).__module__.partition(".")[0]}
@@ -63,8 +69,9 @@ def code_for(template: ModelTemplate) -> Files:
     for package in own - {"otx"}:  # whole, since it may import within functions
         for folder in getattr(import_module(package), "__path__", ()):
             files = _without_secrets(_python_files(Path(folder), package)) | files
-    if "demo.py" in files or "demo/__init__.py" in files:
-        raise InputError(f"{named}: imports a module called demo, as the package's own program is. Rename it.")
+    for program in ("demo", "serve"):
+        if f"{program}.py" in files or f"{program}/__init__.py" in files:
+            raise InputError(f"{named}: imports a module called {program}, as a program of the package is. Rename it.")
     return files
 
 

@@ -81,6 +81,13 @@ def test_still_images_need_no_gpl_library_and_the_readme_gives_each_licence(arch
     assert "av" in sources.requirements({}, (), takes_video=True)
 
 
+def test_the_demo_times_the_model_and_writes_nothing(archive, colours, tmp_path):
+    done = run_demo(folder := unpacked(archive), "--benchmark", "-i", colours / "test", "-o", tmp_path / "out")
+    assert 0 < float(re.fullmatch(r"Median latency: (.*) ms\n", done.stdout)[1]) < 3000
+    assert not (tmp_path / "out").exists()
+    assert "Give --input, or --benchmark" in run_demo(folder).stderr
+
+
 def test_the_model_card_states_labels_preprocessing_thresholds_scores_and_licence(archive):
     metadata = zipfile.ZipFile(archive).read("MODEL_CARD.md").decode()
     for row in ("| 2 | 青 |", "| channel_order | RGB |", "| confidence_threshold | 0.5 |", "| Accuracy | 1.0000 |"):
