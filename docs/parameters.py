@@ -5,9 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from otx.algorithms.parameters import NO_EFFECT
 from otx.api.entities.model_template import parse_model_template
-from otx.api.parameters import Declaration, declared
+from otx.api.parameters import NO_EFFECT, Declaration, declared
 from otx.api.templates import TEMPLATE_FILE, shipped_folder
 
 INTRODUCTION = """\

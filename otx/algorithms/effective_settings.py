@@ -46,6 +46,8 @@ def effective_settings(template: ModelTemplate, settings: TaskParameters, stated
 
 def with_effort(settings: TaskParameters, stated: Collection[str], has_gpu: bool) -> TaskParameters:
     """The template's recipe, with a quarter of its work or four times as much."""
+    if _EFFORT in settings.without_effect:
+        return settings
     learning = settings.learning_parameters
     effort = learning.effort if learning.effort != BY_DEVICE else THOROUGH if has_gpu else STANDARD
     work = _WORK[effort]
@@ -75,6 +77,8 @@ def with_gpu_batch(
 
 def with_budget_of(earlier: TaskParameters, settings: TaskParameters, stated: Collection[str]) -> TaskParameters:
     """A resumed run keeps its recipe, on whichever devices it goes on. Another effort changes how long it goes on."""
+    if _EFFORT in settings.without_effect:
+        return settings
     old = {name: leaf.value for name, leaf in declared(earlier).items()}
     if settings.learning_parameters.effort == BY_DEVICE:
         settings = with_values(settings, {_EFFORT: old[_EFFORT]}, "the parameters", quiet=True)

@@ -1,8 +1,7 @@
 """The parameters that every family has. Nothing here imports torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import ClassVar
 
 from otx.api.parameters import group, setting
 from otx.data.sizes import parse_size
@@ -13,27 +12,6 @@ from otx.training.parameters import TrainerParameters
 
 INCREMENTAL, SEMI_SUPERVISED, SELF_SUPERVISED = "Incremental", "Semisupervised", "Selfsupervised"
 BY_DEVICE, FAST, STANDARD, THOROUGH = "Auto", "Fast", "Standard", "Thorough"
-NO_EFFECT = "Has no effect, since this method does not train by gradient."
-GRADIENT_PARAMETERS = (
-    "num_iters",
-    "learning_rate",
-    "backbone_rate_factor",
-    "learning_rate_warmup_iters",
-    "weight_decay",
-    "gradient_clip",
-    "weight_averaging",
-    "head_steps",
-    "head_batch_size",
-    "head_learning_rate",
-    "head_views",
-    "sampling",
-    "train_fraction",
-    "enable_early_stopping",
-    "early_stop_start",
-    "early_stop_patience",
-    "mixed_precision",
-    "auto_adapt_batch_size",
-)
 
 
 @dataclass(frozen=True)
@@ -142,6 +120,9 @@ class FewLabelsBackend(BackendParameters):
 class TaskParameters:
     """A family subclasses this, and redeclares the groups that it extends."""
 
+    # Inherited parameters that the family does not offer. Stored models and settings that hold them still open.
+    without_effect: ClassVar[tuple[str, ...]] = ()
+
     model: ModelParameters = group(ModelParameters, "The network.")
     learning_parameters: LearningParameters = group(LearningParameters, "How the model is trained.")
     augmentation: AugmentationParameters = group(AugmentationParameters, "How training images are varied.")
@@ -150,29 +131,13 @@ class TaskParameters:
     nncf_optimization: OptimizationLimits = group(OptimizationLimits, "What the INT8 model may lose.")
 
 
-AUGMENTATIONS = tuple(each.name for each in fields(AugmentationParameters))
-
-
-def without_effect(*names: str) -> Callable[[Any], Any]:
-    """A class decorator, placed below `@dataclass`, that marks inherited parameters as unused.
-
-    They keep their types, limits and defaults, so that stored models and settings which hold them still open.
-    """
-
-    def mark(cls: Any) -> Any:
-        for name in names:
-            inherited = cls.__dataclass_fields__[name]
-            # A class that changes only a default leaves the limits with its base.
-            declarations = (base.__dataclass_fields__[name].metadata for base in cls.__mro__)
-            facts = {**next(filter(None, declarations)), "unused": True, "hpo": False, "description": NO_EFFECT}
-            setattr(cls, name, field(default=inherited.default, metadata=facts))
-            cls.__annotations__[name] = inherited.type
-        return cls
-
-    return mark
-
-
-@dataclass(frozen=True)
-@without_effect("max_epochs", "learning_rate_factor")
-class OnePassOptimization(OptimizationLimits):
-    """For the methods that learn in one pass, without gradients, and so have no quantization-aware training."""
+_FOR_ANY_METHOD = (
+    *("batch_size", "input_size", "val_fraction", "evaluate_on_train", "time_budget"),
+    *("gpu_memory_fraction", "num_workers", "auto_num_workers"),
+)
+# The `without_effect` of a method that learns in one pass, without gradients.
+GRADIENT_PARAMETERS = (
+    *(f"learning_parameters.{each.name}" for each in fields(LearningParameters) if each.name not in _FOR_ANY_METHOD),
+    *(f"augmentation.{each.name}" for each in fields(AugmentationParameters)),
+    *("model.trainable_fraction", "nncf_optimization.max_epochs", "nncf_optimization.learning_rate_factor"),
+)

@@ -29,6 +29,7 @@ class Dataclass(Protocol):
 
 Settings = TypeVar("Settings", bound=Dataclass)
 
+NO_EFFECT = "Has no effect, since this method does not train by gradient."
 _LEAF_TYPES: dict[type, str] = {int: "INTEGER", float: "FLOAT", bool: "BOOLEAN", str: "STRING"}
 
 
@@ -124,6 +125,9 @@ def declared(settings: Dataclass) -> dict[str, Declaration]:
             found |= {f"{name}.{inner}": leaf for inner, leaf in declared(member.value).items()}
         else:
             found[name] = member
+    for name in getattr(settings, "without_effect", ()):
+        if not found[name].unused:
+            found[name] = replace(found[name], unused=True, hpo=False, description=NO_EFFECT)
     return found
 
 
@@ -189,7 +193,7 @@ def checked_values(settings: Dataclass, values: Mapping[str, Any], source: str) 
 
 def describe(settings: Dataclass, header: str) -> dict[str, Any]:
     """The parameters in the layout of configuration.yaml, with the instance's values as the defaults."""
-    return _group_layout(settings, "CONFIGURABLE_PARAMETERS", header, description="")
+    return _group_layout(settings, declared(settings), "", header, "") | {"type": "CONFIGURABLE_PARAMETERS"}
 
 
 def to_configurable(settings: Dataclass, header: str) -> ConfigurableParameters:
@@ -321,15 +325,17 @@ def _held_values(config: ParameterGroup) -> dict[str, Any]:
     return values | {name: _held_values(getattr(config, name)) for name in config.groups}
 
 
-def _group_layout(settings: Dataclass, element: str, header: str, description: str) -> dict[str, Any]:
+def _group_layout(
+    settings: Dataclass, leaves: Mapping[str, Declaration], prefix: str, header: str, description: str
+) -> dict[str, Any]:
     members = {
-        name: _group_layout(member.value, "PARAMETER_GROUP", member.header, member.description)
+        name: _group_layout(member.value, leaves, f"{prefix}{name}.", member.header, member.description)
         if is_dataclass(member.type)
-        else _leaf_layout(name, member)
+        else _leaf_layout(name, leaves[prefix + name])
         for name, member in _members(settings)
     }
     visible = any(member["visible_in_ui"] for member in members.values())
-    return {"type": element, "header": header, "description": description, "visible_in_ui": visible, **members}
+    return {"type": "PARAMETER_GROUP", "header": header, "description": description, "visible_in_ui": visible} | members
 
 
 def _leaf_layout(name: str, leaf: Declaration) -> dict[str, Any]:

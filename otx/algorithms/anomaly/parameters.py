@@ -5,14 +5,11 @@ from typing import ClassVar
 
 from otx.algorithms.anomaly.region import parse_region
 from otx.algorithms.parameters import (
-    AUGMENTATIONS,
     GRADIENT_PARAMETERS,
     AugmentationParameters,
     LearningParameters,
     ModelParameters,
-    OnePassOptimization,
     TaskParameters,
-    without_effect,
 )
 from otx.api.parameters import group, old_name, setting
 from otx.exporting.options import QuantizationParameters
@@ -38,7 +35,6 @@ class AnomalyModel(ModelParameters):
 
 
 @dataclass(frozen=True)
-@without_effect("trainable_fraction")
 class PatchCoreModel(AnomalyModel):
     memory_size: int = setting(
         5000,
@@ -60,7 +56,6 @@ class PatchCoreModel(AnomalyModel):
 
 
 @dataclass(frozen=True)
-@without_effect("trainable_fraction")
 class PadimModel(AnomalyModel):
     feature_channels: int = setting(
         100, "How many channels each position's Gaussian has.", low=2, high=1024, affects="ARCHITECTURE", hpo=True
@@ -137,26 +132,11 @@ class AnomalyParameters(TaskParameters):
 
 
 @dataclass(frozen=True)
-@without_effect(*GRADIENT_PARAMETERS)
-class OnePassLearning(AnomalyLearning):
-    pass
-
-
-@dataclass(frozen=True)
-@without_effect(*AUGMENTATIONS)
-class OnePassAugmentation(AnomalyAugmentation):
-    pass
-
-
-@dataclass(frozen=True)
 class OnePassParameters(AnomalyParameters):
     """PatchCore and PaDiM see each good image once, unchanged."""
 
     takes_feedback: ClassVar[bool] = True
-
-    learning_parameters: OnePassLearning = group(OnePassLearning, "How the images are read.")
-    augmentation: OnePassAugmentation = group(OnePassAugmentation, "Images are not varied.")
-    nncf_optimization: OnePassOptimization = group(OnePassOptimization, "What the INT8 model may lose.")
+    without_effect = GRADIENT_PARAMETERS
 
 
 @dataclass(frozen=True)

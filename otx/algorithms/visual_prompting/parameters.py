@@ -3,15 +3,11 @@
 from dataclasses import dataclass
 
 from otx.algorithms.parameters import (
-    AUGMENTATIONS,
     GRADIENT_PARAMETERS,
-    AugmentationParameters,
     BackendParameters,
     LearningParameters,
     ModelParameters,
-    OnePassOptimization,
     TaskParameters,
-    without_effect,
 )
 from otx.api.parameters import group, old_name, setting
 from otx.exporting.options import QuantizationParameters
@@ -104,28 +100,7 @@ class PromptingParameters(TaskParameters):
 
 
 @dataclass(frozen=True)
-@without_effect("trainable_decoder")
-class ZeroShotModel(PromptingModel):
-    pass
-
-
-@dataclass(frozen=True)
-@without_effect(*GRADIENT_PARAMETERS, "prompts_per_image")
-class ZeroShotLearning(PromptingLearning):
-    pass
-
-
-@dataclass(frozen=True)
-@without_effect(*AUGMENTATIONS)
-class ZeroShotAugmentation(AugmentationParameters):
-    pass
-
-
-@dataclass(frozen=True)
 class ZeroShotParameters(PromptingParameters):
     """Zero-shot prompting sees each reference image once, unchanged."""
 
-    model: ZeroShotModel = group(ZeroShotModel, "The network.")
-    learning_parameters: ZeroShotLearning = group(ZeroShotLearning, "How the images are read.")
-    augmentation: ZeroShotAugmentation = group(ZeroShotAugmentation, "Images are not varied.")
-    nncf_optimization: OnePassOptimization = group(OnePassOptimization, "What the INT8 model may lose.")
+    without_effect = (*GRADIENT_PARAMETERS, "model.trainable_decoder", "learning_parameters.prompts_per_image")
