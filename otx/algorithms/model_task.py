@@ -10,6 +10,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from otx.data.records import CLIP_KINDS, WHOLE_IMAGE_KINDS, annotation_kind, kind_of
 from otx.algorithms.model_files import stored_keys
 from otx.algorithms.parameters import TaskParameters
 from otx.api.entities.dataset_item import DatasetItemEntity
@@ -337,8 +338,8 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
 
 def performance_of(results: ResultSetEntity, task: TaskType) -> Performance:
     """The score that `evaluate` gives a host: the metric that OTX 1.6 has for the task type."""
-    if task in (TaskType.ACTION_CLASSIFICATION, TaskType.ACTION_DETECTION):
-        results = _without_empty_frames(results, one_per_clip=task is TaskType.ACTION_CLASSIFICATION)
+    if kind_of(task) in CLIP_KINDS:
+        results = _without_empty_frames(results, one_per_clip=annotation_kind(task) in WHOLE_IMAGE_KINDS)
     return _METRICS.get(task, MetricsHelper.compute_f_measure)(results).get_performance()
 
 

@@ -22,7 +22,6 @@ from otx.algorithms.effective_settings import (
 from otx.algorithms.parameters import SEMI_SUPERVISED, FewLabelsBackend, TaskParameters
 from otx.algorithms.torch_model import build_learner, restore_learner
 from otx.api.entities.model_template import ModelTemplate
-from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.api.parameters import declared, values_of, warn_of_unused
 from otx.api.serialization.label_mapper import LabelSchemaMapper
@@ -191,7 +190,7 @@ def plan_model(
             earlier.pipeline, [name for name in unmeasured if name in earlier.pipeline.labels]
         )
     settings = with_planned_epochs(settings, stated, len(data.train), pipeline.input_size)
-    if earlier and template.task_type is TaskType.CLASSIFICATION and _only_adds_images(data, earlier):
+    if earlier and pipeline.keeps_trained_head and _only_adds_images(data, earlier):
         settings = without_head_warmup(settings, stated)
     metadata = ModelMetadata(
         template_id=template.model_template_id,

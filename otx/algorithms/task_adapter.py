@@ -21,10 +21,10 @@ from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError, OTXError
 from otx.api.parameters import from_configurable, hyper_parameters
 from otx.api.utils.importing import get_impl_class
+from otx.data.entities.from_entities import read_prediction
 from otx.data.entities.item_dataset import ItemDataset, PredictionDataset, Row
-from otx.data.entities.predictions import prediction_on
 from otx.data.labels import label_names
-from otx.data.records import Kind, annotation_kind
+from otx.data.records import annotation_kind
 from otx.runtime.evaluator import by_repeating
 from otx.runtime.items import Item, Prediction
 from otx.runtime.model import Answer, Model, Skip, answer_in_batches
@@ -230,7 +230,7 @@ class TaskModel(Model):
             return row.prediction
         own = self._environment.get_labels()
         labels = [label for name in self.pipeline.labels for label in own if label.name == name]
-        return prediction_on(self.dataset_of([]).entity(row), labels, self.spec.template.task_type)
+        return read_prediction(self.dataset_of([]).entity(row), labels, self.spec.template.task_type)
 
     def _require_native(self) -> Model:
         if self.native is None:
@@ -246,8 +246,8 @@ def _plain_spec(environment: TaskEnvironment) -> ModelSpec:
         template_id=template.model_template_id, parameters={}, label_schema={}, pipeline={}, images=images
     )
     settings = from_configurable(template.default_settings(), environment.get_hyper_parameters())
-    is_semantic = annotation_kind(template.task_type) is Kind.PIXELS
-    pipeline = PlainPipeline(labels=label_names(schema), has_background=is_semantic)
+    kind = annotation_kind(template.task_type)
+    pipeline = PlainPipeline(labels=label_names(schema), has_background=kind.has_background)
     return ModelSpec(metadata, template, settings, schema, pipeline)
 
 

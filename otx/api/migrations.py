@@ -18,6 +18,9 @@ _MOVED = {
     "otx.algorithms.classification.task.Action": "action.task.Action",
     "otx.algorithms.detection.parameters.Action": "action.parameters.Action",
     "otx.algorithms.detection.task.Action": "action.task.Action",
+    "otx.algorithms.detection.borrowed_parameters.": "detection.backends.parameters.",
+    "otx.algorithms.detection.mmdet_": "detection.backends.mmdet_",
+    "otx.algorithms.detection.transformers_": "detection.backends.transformers_",
 }
 _RENAMED_IN_VERSION_2 = {
     "best_merit": "best_score",
@@ -28,7 +31,7 @@ _RENAMED_IN_VERSION_2 = {
 }
 
 
-def migrate_class_path_v1(class_path: str) -> str:
+def migrate_class_path(class_path: str) -> str:
     for old, new in _MOVED.items():
         if class_path.startswith(old):
             return f"otx.algorithms.{new}{class_path.removeprefix(old)}"

@@ -8,7 +8,6 @@ from typing import Any
 
 from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
-from otx.data.records import Kind, annotation_kind
 from otx.experiments.labelling import RANKING_FILE, LabelRanking, Writer, with_shapes, write_image, writer_for
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, optional_path, output_folder
@@ -133,4 +132,4 @@ def _annotation_writer(name: str, model: Model) -> Writer:
     task = model.spec.template.task_type
     if task.is_anomaly or not model.labels:
         raise InputError("This model's answers are not annotations to correct. Leave out --annotation-format.")
-    return writer_for(name, whole_image=annotation_kind(task) is Kind.LABELS)
+    return writer_for(name, task)

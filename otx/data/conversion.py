@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data.checks.problems import REPEATED_IMAGE
 from otx.data.index_maps import PaintedMap, classes_present
@@ -13,7 +12,7 @@ from otx.data.labels import label_names
 from otx.data.loading import check_data, detect_task
 from otx.data.records import CLIP_KINDS, TASK_KINDS, Kind, kind_of
 from otx.data.writers.datasets import TARGETS, Subsets, holds_crowds, write_dataset
-from otx.runtime.items import IGNORED, Item
+from otx.runtime.items import IGNORED, Annotations, Item
 
 # What each kind of annotation can become where a format lacks it, best first, and what is lost then.
 _SUBSTITUTES = {
@@ -83,13 +82,13 @@ def _substitute_kind(item: Item, kind: Kind) -> Item:
         indices = (truth.labels + 1).tolist()
         index_map = PaintedMap(truth.masks or [], indices, (item.height, item.width))
         return replace(item, truth=classes_present(indices), index_map=index_map)
-    return replace(item, truth=replace(truth, masks=None, corners=None), index_map=None)
+    return replace(item, truth=Annotations(truth.labels, boxes=truth.boxes, crowd=truth.crowd), index_map=None)
 
 
 def _known_losses(data: LabelledData, name: str) -> list[str]:
     kind, losses = kind_of(data.task), []
     items = [item for own in data.subsets.values() for item in own]
-    crowds = sum(int(item.truth.crowd.sum()) for item in items if item.truth.crowd is not None)
+    crowds = sum(int(item.truth.is_crowd.sum()) for item in items)
     if crowds and not holds_crowds(name, kind):
         losses.append(f"It cannot mark a region as ignored, so {crowds} crowds and difficult objects were left out.")
     loses_pixels = kind is Kind.PIXELS and name in _WITHOUT_IGNORED_PIXELS
@@ -132,7 +131,7 @@ def _describe_differences(data: LabelledData, written: LabelledData) -> list[str
             found += [f"In {subset}, counts changed: {', '.join(changed[:10])}."] * bool(changed)
     if lost := [name for name in label_names(data.schema) if name not in label_names(written.schema)]:
         found.append(f"These classes do not read back: {', '.join(lost[:10])}.")
-    if data.task is TaskType.CLASSIFICATION and _structure(data) != _structure(written):
+    if kind_of(data.task) is Kind.LABELS and _structure(data) != _structure(written):
         found.append("It holds no groups or parents of labels.")
     return found
 

@@ -41,8 +41,7 @@ class LabelledData:
     def counts(self, subset: str) -> dict[str, int]:
         """Objects of each class, or images for whole-image labels and semantic masks. Crowds do not count."""
         names = label_names(self.schema)
-        truths = (item.truth for item in self.subsets[subset])
-        labels = [truth.labels if truth.crowd is None else truth.labels[~truth.crowd] for truth in truths]
+        labels = [item.truth.without_crowds().labels for item in self.subsets[subset]]
         counts = np.bincount(np.concatenate([np.zeros(0, np.int64), *labels]), minlength=len(names))
         return dict(zip(names, counts.tolist(), strict=True))
 

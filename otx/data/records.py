@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings
-from otx.runtime.items import Rle
+from otx.runtime.kinds import objects
+from otx.runtime.kinds.objects import Shape
 from otx.runtime.media.clips import Clip
 
 NORMAL, ANOMALOUS = "Normal", "Anomalous"
@@ -21,14 +21,23 @@ UNNAMED_CLASS = "object"
 class Kind(Enum):
     """The annotations that a task learns from."""
 
-    LABELS = auto()
-    BOXES = auto()
-    ROTATED = auto()
-    INSTANCES = auto()
-    PIXELS = auto()
-    ANOMALY = auto()
-    CLIP_LABELS = auto()
-    CLIP_BOXES = auto()
+    LABELS = "labels"
+    BOXES = objects.BOXES
+    ROTATED = objects.ROTATED_BOXES
+    INSTANCES = objects.MASKS
+    PIXELS = "pixels"
+    ANOMALY = "anomaly"
+    CLIP_LABELS = "labels of clips"
+    CLIP_BOXES = "boxes on clips"
+
+    @property
+    def geometry(self) -> objects.Boxes:
+        """How its shapes are read. Those of a kind without objects are regions."""
+        return self.value if isinstance(self.value, objects.Boxes) else objects.MASKS
+
+    @property
+    def has_background(self) -> bool:
+        return self is Kind.PIXELS
 
 
 TASK_KINDS = {
@@ -46,7 +55,7 @@ TASK_KINDS = {
 }
 CLIP_KINDS = {Kind.CLIP_LABELS: Kind.LABELS, Kind.CLIP_BOXES: Kind.BOXES}
 WHOLE_IMAGE_KINDS = frozenset({Kind.LABELS, Kind.ANOMALY})
-OBJECT_KINDS = frozenset({Kind.BOXES, Kind.ROTATED, Kind.INSTANCES})
+OBJECT_KINDS = frozenset(map(Kind, objects.OBJECT_KINDS))
 SHAPE_KINDS = OBJECT_KINDS | {Kind.PIXELS}
 
 
@@ -59,20 +68,6 @@ def kind_of(task: TaskType) -> Kind:
 def annotation_kind(task: TaskType) -> Kind:
     """The kind, whether the annotations lie on images or on clips."""
     return CLIP_KINDS.get(kind_of(task), kind_of(task))
-
-
-class Shape(NamedTuple):
-    """One object, by whichever of its box, outlines and mask the file gives.
-
-    Readers pass any other field, such as keypoints, to `Findings.skip`. To use one, add it here and to their `_FIELDS`.
-    """
-
-    label: str
-    box: Sequence[float] | None = None  # x1, y1, x2, y2
-    polygons: Sequence[Any] = ()  # the parts, each N x 2 or flat
-    mask: Rle | None = None
-    crowd: bool = False  # or marked as difficult: neither learned nor scored
-    rotated: bool = False  # the polygon is a rotated box
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, choices_hint
+from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
 from otx.data.writers import labelling_tools
 from otx.data.writers.images import image_file
 from otx.data.writers.labelling_tools import WRITERS, Record, image_folder
@@ -23,11 +25,11 @@ RANKING_FILE = "to_label.csv"
 _SHORTLIST = 2000  # of the most uncertain, among which variety counts too
 
 
-def writer_for(name: str, whole_image: bool) -> Writer:
+def writer_for(name: str, task: TaskType) -> Writer:
     """The function that turns records and label names into the files of a format, by their paths."""
     if name.lower() not in WRITERS:
         raise InputError(f"There is no annotation format '{name}'. {choices_hint(name, WRITERS)}")
-    if whole_image and name.lower() == "yolo":
+    if annotation_kind(task) in WHOLE_IMAGE_KINDS and name.lower() == "yolo":
         raise InputError("YOLO's files cannot hold labels for whole images. Choose coco or cvat.")
     return partial(_files, name.lower())
 

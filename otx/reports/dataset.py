@@ -13,9 +13,9 @@ from otx.data.labels import label_names
 from otx.reports.elements import Chart, Comparison, Section, Table
 from otx.reports.page import reporting, write_page
 from otx.runtime.drawing.predictions import Canvas
-from otx.runtime.items import Item, Prediction
+from otx.runtime.items import Item
 from otx.runtime.media.clips import Clip
-from otx.runtime.records import prediction_record
+from otx.runtime.records import truth_entries
 
 _PICTURES, _PER_ROW, _PICTURE_SIZE = 24, 3, (360, 360)
 _PROBLEMS_SHOWN = 20  # of each kind
@@ -61,7 +61,7 @@ def _sizes(data: LabelledData) -> Section:
     common = Counter((item.width, item.height) for item in items).most_common(5)
     listed = ", ".join(f"{width} x {height} ({count:,})" for (width, height), count in common)
     images = f"The most common image sizes: {listed}." if common else ""
-    truths = [each if each.crowd is None else each[~each.crowd] for each in (item.truth for item in items)]
+    truths = [item.truth.without_crowds() for item in items]
     boxed = [(truth.labels, truth.boxes) for truth in truths if truth.boxes is not None and len(truth)]
     if not boxed:
         return Section("Sizes", [images])
@@ -106,14 +106,10 @@ def _varied(data: LabelledData) -> list[tuple[str, Item]]:
 
 
 def _picture(item: Item, names: Sequence[str]) -> bytes:
-    source, truth = item.source, item.truth
+    source = item.source
     pixels = source.frames([source.key])[0] if isinstance(source, Clip) else source.read()
     canvas = Canvas(for_display(pixels), names, _PICTURE_SIZE)
     canvas.regions(item.index_map() if item.index_map else None)
-    entries = prediction_record(item, Prediction(truth), names)["annotations"]
-    for row, entry in enumerate(entries):
-        entry["score"] = None
-        if truth.crowd is not None and truth.crowd[row]:
-            entry["label"] = "(ignored)"
-    canvas.annotations(entries)
+    entries = truth_entries(item, names)
+    canvas.annotations([entry | {"label": "(ignored)"} if entry["iscrowd"] else entry for entry in entries])
     return cv2.imencode(".jpg", canvas.finished()[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()

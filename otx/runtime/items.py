@@ -1,6 +1,6 @@
 """What every task computes on: images, and their annotations as parallel arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from typing import Any, ClassVar, Protocol, Self
@@ -56,9 +56,21 @@ class Annotations:
         }
         return type(self)(**chosen)
 
+    @property
+    def is_crowd(self) -> Array:
+        return np.zeros(len(self), bool) if self.crowd is None else self.crowd
+
+    def without_crowds(self) -> Self:
+        return self if self.crowd is None else self[~self.crowd]
+
     def columns(self) -> dict[str, Array | list[Rle]]:
         """The fields that are set, by name."""
         return {name: column for name in _ROW_SHAPES if (column := getattr(self, name)) is not None}
+
+    def fingerprint(self, names: Iterable[str]) -> bytes:
+        """The bytes of these columns, as far as they are set."""
+        chosen = (column for name in names if (column := getattr(self, name)) is not None)
+        return b"".join(repr(column).encode() if isinstance(column, list) else column.tobytes() for column in chosen)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
@@ -118,5 +130,5 @@ class Prediction:
     anomaly_map: Array | None = None
     feature_vector: Array | None = None
     saliency: Array | None = None  # labels x h x w, or 1 x h x w if class-agnostic; spans the whole image
-    tallies: Arrays = field(default_factory=dict)  # what `Pipeline.condensed` keeps for scoring
+    tallies: Arrays = field(default_factory=dict)  # what `Evaluator.condense` keeps for scoring
     is_final: bool = False  # read from the entities of a plugin's own `infer`, so no threshold of the model applies

@@ -49,6 +49,7 @@ class Pipeline(ABC, Generic[Settings]):
 
     explainable: ClassVar[bool] = True  # whether predictions can come with saliency
     takes_prompts: ClassVar[bool] = False
+    keeps_trained_head: ClassVar[bool] = False  # whether training on mostly learned images skips the head warm-up
     headroom: ClassVar[float] = 0.25  # at each end of a measured `intensity`, in ranges of the training images
 
     # These are not stored. A family that tiles, or that takes clips, makes them fields or properties.

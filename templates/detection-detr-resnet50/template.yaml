@@ -9,9 +9,9 @@ summary: DETR, pretrained on COCO, or any transformers detector by name. Needs t
 capabilities: [compute_representations]
 extra: transformers
 entrypoints:
-  base: otx.algorithms.detection.transformers_detector.TransformersTask
+  base: otx.algorithms.detection.backends.transformers_detector.TransformersTask
   pipeline: otx.algorithms.detection.pipeline.DetectionPipeline
-  parameters: otx.algorithms.detection.borrowed_parameters.TransformersParameters
+  parameters: otx.algorithms.detection.backends.parameters.TransformersParameters
 hyper_parameters:
   model: {backbone: facebook/detr-resnet-50, input_scale: 640, trainable_fraction: 0.8}
   learning_parameters:

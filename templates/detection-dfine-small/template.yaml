@@ -8,9 +8,9 @@ summary: A real-time detection transformer, pretrained on COCO. Needs the transf
 capabilities: [compute_representations]
 extra: transformers
 entrypoints:
-  base: otx.algorithms.detection.transformers_detector.TransformersTask
+  base: otx.algorithms.detection.backends.transformers_detector.TransformersTask
   pipeline: otx.algorithms.detection.pipeline.DetectionPipeline
-  parameters: otx.algorithms.detection.borrowed_parameters.TransformersParameters
+  parameters: otx.algorithms.detection.backends.parameters.TransformersParameters
 hyper_parameters:
   model: {backbone: ustc-community/dfine-small-coco, input_scale: 640}
   learning_parameters:

@@ -8,9 +8,9 @@ summary: mmdet's ATSS on a timm ResNet-50. Needs the mmdet environment and suits
 capabilities: [compute_representations]
 extra: mmdet
 entrypoints:
-  base: otx.algorithms.detection.mmdet_detector.MMDetTask
+  base: otx.algorithms.detection.backends.mmdet_detector.MMDetTask
   pipeline: otx.algorithms.detection.pipeline.DetectionPipeline
-  parameters: otx.algorithms.detection.borrowed_parameters.MMDetParameters
+  parameters: otx.algorithms.detection.backends.parameters.MMDetParameters
 hyper_parameters:
   model: {config: atss/atss_r50_fpn_1x_coco.py, backbone: resnet50.a1_in1k, input_scale: 640}
   learning_parameters:

@@ -8,9 +8,9 @@ summary: The neck and head of mmdet's YOLOX-tiny on a timm ResNet-18. Needs the 
 capabilities: [compute_representations]
 extra: mmdet
 entrypoints:
-  base: otx.algorithms.detection.mmdet_detector.MMDetTask
+  base: otx.algorithms.detection.backends.mmdet_detector.MMDetTask
   pipeline: otx.algorithms.detection.pipeline.DetectionPipeline
-  parameters: otx.algorithms.detection.borrowed_parameters.MMDetParameters
+  parameters: otx.algorithms.detection.backends.parameters.MMDetParameters
 hyper_parameters:
   model: {config: yolox/yolox_tiny_8xb8-300e_coco.py, backbone: resnet18.a1_in1k, input_scale: 416}
   learning_parameters:

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
-from otx.data.checks.objects import box_outline, rotate_outline, rotated_box
+from otx.data.checks.objects import rotate_outline
 from otx.data.loading import check_data, load_test_data, load_training_data, read_training_data
 from otx.runtime.geometry import masks
+from otx.runtime.geometry.rectangles import box_outline
+from otx.runtime.kinds.objects import rotated_box
 from tests.data.builders import HEIGHT, WIDTH, coco, image, kinds, objects, quick, write
 
 BOX = {"bbox": [1, 2, 3, 4]}

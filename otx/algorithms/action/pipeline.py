@@ -138,6 +138,8 @@ class ClipExport(ExportSpec[Any]):
 
 @dataclass(frozen=True, kw_only=True)
 class ActionClassificationPipeline(ClipPipeline, ClassificationPipeline["ActionClassificationParameters"]):
+    keeps_trained_head = False
+
     @classmethod
     def plan(
         cls, settings: "ActionClassificationParameters", schema: LabelSchemaEntity, items: Sequence[Item]

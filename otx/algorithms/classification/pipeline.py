@@ -27,6 +27,8 @@ Settings = TypeVar("Settings", bound="ClassificationParameters")
 
 @dataclass(frozen=True, kw_only=True)
 class ClassificationPipeline(LabelGroups[Settings]):
+    keeps_trained_head = True
+
     @classmethod
     def plan(cls, settings: Settings, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
         labels = schema.get_labels(include_empty=False)

@@ -37,9 +37,8 @@ def assign(logits: Tensor, shapes: Tensor, objects: Objects, grid: Grid, geometr
     images, wanted = objects.images[:, None], objects.shapes[:, None]
     local = geometry.local(grid.centres[cells], wanted)
     eligible = exist & (local.abs() < 1).all(dim=2)
-    eligible[:, (2 * _REACH + 1) ** 2 // 2].fill_(
-        True
-    )  # the finest cell at its centre, for an object smaller than that
+    # The finest cell at its centre, for an object that is smaller than that.
+    eligible[:, (2 * _REACH + 1) ** 2 // 2].fill_(True)
 
     overlap = geometry.iou(shapes[images, cells], wanted).clamp(min=1e-3)
     scores = logits[images, cells, objects.labels[:, None]].sigmoid().clamp(min=1e-6)

@@ -11,7 +11,7 @@ from otx.algorithms.augment import Warp, coarse_view, image_tensor, varied_image
 from otx.algorithms.detection.instance_pipeline import InstancePipeline
 from otx.algorithms.detection.parameters import ObjectParameters
 from otx.algorithms.detection.pipeline import DetectionPipeline
-from otx.algorithms.detection.planning import common_labels, drop_crowds, objects_in_windows
+from otx.algorithms.detection.planning import common_labels, objects_in_windows
 from otx.algorithms.detection.rotated_pipeline import RotatedPipeline
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.iou import box_areas, boxes_of, clip_boxes
@@ -70,7 +70,7 @@ def object_stream(items: Sequence[Item], pipeline: DetectionPipeline, settings: 
         view = View(window, pipeline.input_size)
         plain = _plain_warp(view)
         if random is None:
-            return {"image": image_tensor(view.input(pipeline.view(item)))} | _tensors(_targets(item, plain, pipeline))
+            return {"image": image_tensor(view.input(pipeline.view(item)))} | _targets(item, plain, pipeline)
         warp = plain.jittered(settings.augmentation, random)
         warp = warp.shifted(random.uniform(-_SHIFT, _SHIFT, 2) * pipeline.input_size[::-1])
         return _varied_example(item, plain, warp, pipeline, settings, random)
@@ -93,11 +93,7 @@ def _varied_example(
     pixels = coarse_view(pipeline, item, plain, settings.augmentation, random)
     image = varied_image(pixels, warp.for_pixels(pixels, item), settings.augmentation, random)
     item = replace(item, truth=item.truth[random.permutation(len(item.truth))])  # a loss may take the first few
-    return {"image": image} | _tensors(_targets(item, warp, pipeline))
-
-
-def _tensors(targets: dict[str, Array]) -> Example:
-    return {name: torch.from_numpy(value) for name, value in targets.items()}
+    return {"image": image} | _targets(item, warp, pipeline)
 
 
 def _tile_choices(items: Sequence[Item], pipeline: DetectionPipeline, ratio: float) -> list[list[Tile]]:
@@ -116,7 +112,7 @@ def _tile_choices(items: Sequence[Item], pipeline: DetectionPipeline, ratio: flo
     return [tiles[first::count] for tiles, count in counts for first in range(count)]
 
 
-def _targets(item: Item, warp: Warp, pipeline: DetectionPipeline) -> dict[str, Array]:
+def _targets(item: Item, warp: Warp, pipeline: DetectionPipeline) -> Example:
     frame = _frame(warp)
     whole = bounds(warp.points(box_corners(boxes_of(item.truth))))
     boxes = clip_boxes(whole, frame)
@@ -133,14 +129,14 @@ def _targets(item: Item, warp: Warp, pipeline: DetectionPipeline) -> dict[str, A
             moved = _moved_mask(mask, warp)
             boxes[row], shapes["masks"][row], visible[row] = moved or (boxes[row], 0, 0)
     learned = (visible >= _LEAST_VISIBLE) & (boxes[:, 2:] - boxes[:, :2] >= _LEAST_SIDE).all(axis=1)
-    if truth.crowd is not None:
-        learned &= ~truth.crowd
-    return {name: value[learned] for name, value in shapes.items()} | {
+    learned &= ~truth.is_crowd
+    targets = {name: value[learned] for name, value in shapes.items()} | {
         "labels": truth.labels[learned].astype(np.int64),
         "boxes": boxes[learned].astype(np.float32),
         "ignored_boxes": boxes[~learned].astype(np.float32),
         "ignored_labels": np.array(item.ignored_labels, np.int64),
     }
+    return {name: torch.from_numpy(value) for name, value in targets.items()}
 
 
 def _moved_rectangles(truth: Annotations, warp: Warp) -> tuple[Array, Array]:
@@ -156,10 +152,10 @@ def _moved_rectangles(truth: Annotations, warp: Warp) -> tuple[Array, Array]:
 
 def _moved_mask(mask: Rle, warp: Warp) -> tuple[Array, Array, float] | None:
     """The box around what stays in view, the mask within that box, and the share that stays."""
-    x1, y1, x2, y2 = masks.box(mask).astype(int).tolist()
-    if x2 <= x1:
+    window, left, top = masks.crop(mask)
+    if not window.size:
         return None
-    window, local = masks.decode_window(mask, x1, y1, x2, y2), warp.cropped(x1, y1)
+    local = warp.cropped(left, top)
     step = math.ceil(min(window.shape) / _OUTLINE_POINTS)
     points = local.points((np.argwhere(window[::step, ::step])[:, ::-1] + 0.5) * step)
     inside = points[((points >= 0) & (points < warp.size[::-1])).all(axis=1)]
@@ -180,7 +176,7 @@ class Anchors:
     """The objects that a crop can be centred on. False if too few of some class fit one."""
 
     def __init__(self, items: Sequence[Item], input_size: Sequence[int]) -> None:
-        objects = [drop_crowds(item.truth) for item in items]
+        objects = [item.truth.without_crowds() for item in items]
         self._items = items
         self._owners = np.repeat(np.arange(len(items)), [len(rows) for rows in objects])
         self._boxes = np.concatenate([boxes_of(rows) for rows in objects])

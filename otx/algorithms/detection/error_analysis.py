@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from otx.algorithms.detection.metrics import IOU_LEVELS, UNMATCHED, drop_suppressed
+from otx.algorithms.detection.metrics import IOU_LEVELS, UNMATCHED, drop_suppressed, is_wanted
 from otx.runtime.error_analysis import (
     FALSE_POSITIVE,
     MISSED,
@@ -16,7 +16,7 @@ from otx.runtime.error_analysis import (
     Reviewer,
     more_detail,
 )
-from otx.runtime.geometry.iou import box_areas, boxes_of, clip_boxes
+from otx.runtime.geometry.iou import box_areas, boxes_of, pairwise_iou
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import Scored, rates
@@ -38,7 +38,7 @@ class ObjectReviewer(Reviewer[Pipeline]):
         found = [drop_suppressed(self.pipeline, one) for one in found]
         judged = (_judge_predictions(item, one) for item, one in zip(truth, found, strict=True))
         labels, scores, right, false = map(np.concatenate, zip(*judged, strict=True))
-        wanted = np.bincount(np.concatenate([item.truth.labels[_wanted(item)] for item in truth]), minlength=count)
+        wanted = np.bincount(np.concatenate([item.truth.labels[is_wanted(item)] for item in truth]), minlength=count)
         passed = scores >= self.limits[labels]
         counts = [np.bincount(labels[passed & kind], minlength=count) for kind in (right, false)]
         rule = "A prediction is right if it overlaps a true object of its label by an IoU of 0.5."
@@ -80,7 +80,7 @@ class ObjectReviewer(Reviewer[Pipeline]):
         return mistakes
 
     def _label_at(self, box: Array, objects: Annotations) -> str:
-        overlaps = _overlaps(boxes_of(objects), box)
+        overlaps = pairwise_iou(box[None], boxes_of(objects))[0]
         return self.pipeline.labels[objects.labels[overlaps.argmax()]] if (overlaps >= IOU_LEVELS[0]).any() else ""
 
     def _confusions(self, item: Item, found: Prediction) -> Iterator[tuple[str, str]]:
@@ -89,8 +89,9 @@ class ObjectReviewer(Reviewer[Pipeline]):
         labels, scores, right, false = _judge_predictions(item, found)
         passed, missed = scores >= self.limits[labels], self._missed(item, found)
         yield from ((names[label], names[label]) for label in labels[passed & right])
-        for row in np.flatnonzero(passed & false):
-            overlaps = _overlaps(boxes, boxes_of(found.annotations)[row]) * missed * (item.truth.labels != labels[row])
+        rows = np.flatnonzero(passed & false)
+        for row, ious in zip(rows, pairwise_iou(boxes_of(found.annotations)[rows], boxes), strict=True):
+            overlaps = ious * missed * (item.truth.labels != labels[row])
             if (overlaps >= IOU_LEVELS[0]).any():
                 missed[overlaps.argmax()] = False
                 yield names[item.truth.labels[overlaps.argmax()]], names[labels[row]]
@@ -101,7 +102,7 @@ class ObjectReviewer(Reviewer[Pipeline]):
     def _missed(self, item: Item, found: Prediction) -> Array:
         """Which true objects have no prediction that passes its threshold."""
         labels, scores, right, _ = _judge_predictions(item, found)
-        missed = _wanted(item)
+        missed = is_wanted(item)
         missed[found.tallies["matches"][right & (scores >= self.limits[labels])]] = False
         return missed
 
@@ -111,8 +112,8 @@ class ObjectReviewer(Reviewer[Pipeline]):
         shrinking, sides, misses = [], [], []
         for item, one in zip(truth, found, strict=True):
             shrinking.append(float((np.minimum((item.height, item.width), tile or np.inf) / input_size).max()))
-            sides.append(np.sqrt(box_areas(boxes_of(item.truth)))[_wanted(item)] / shrinking[-1])
-            misses.append(self._missed(item, one)[_wanted(item)])
+            sides.append(np.sqrt(box_areas(boxes_of(item.truth)))[is_wanted(item)] / shrinking[-1])
+            misses.append(self._missed(item, one)[is_wanted(item)])
         is_small, missed = np.concatenate(sides) < _SMALL_SIDE, np.concatenate(misses)
         small, others = missed[is_small], missed[~is_small]
         if small.sum() < _FEWEST_SMALL_MISSES or small.mean() < max(0.2, 2 * others.sum() / max(1, len(others))):
@@ -124,18 +125,8 @@ class ObjectReviewer(Reviewer[Pipeline]):
         ]
 
 
-def _overlaps(boxes: Array, box: Array) -> Array:
-    shared = box_areas(clip_boxes(boxes, box))
-    return shared / (box_areas(boxes) + box_areas(box) - shared).clip(1e-9)
-
-
-def _wanted(item: Item) -> Array:
-    wanted = np.ones(len(item.truth), bool) if item.truth.crowd is None else ~item.truth.crowd
-    return wanted & ~np.isin(item.truth.labels, item.ignored_labels) if item.ignored_labels else wanted
-
-
 def _judge_predictions(item: Item, found: Prediction) -> tuple[Array, Array, Array, Array]:
     """Each prediction's label and score, and whether it is right or false. One within a crowd is neither."""
     rows, matches = found.annotations, found.tallies["matches"]
-    right = np.append(_wanted(item), False)[matches]
+    right = np.append(is_wanted(item), False)[matches]
     return rows.labels, np.zeros(0) if rows.scores is None else rows.scores, right, matches == UNMATCHED

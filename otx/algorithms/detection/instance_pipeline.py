@@ -22,13 +22,9 @@ class InstancePipeline(DetectionPipeline):
 
     @classmethod
     def truth_of(cls, item: Item) -> Annotations:
-        truth = super().truth_of(item)
-        if truth.masks is not None:
-            return truth
-        if len(truth) and truth.corners is None:
+        if len(item.truth) and item.truth.masks is None:
             raise InputError(f"{item.name}: has boxes but no masks. Give polygons or masks, or use --task detection.")
-        outlines = [] if truth.corners is None else list(truth.corners)
-        return replace(truth, masks=[masks.from_polygons([outline], item.height, item.width) for outline in outlines])
+        return replace(super().truth_of(item), masks=item.truth.masks or [])
 
     def completed(self, kept: Annotations, rows: Array, outputs: Arrays, view: View, item: Item) -> Annotations:
         boxes = view.to_image(outputs["boxes"][rows, :4])  # as the grids span them: not clipped

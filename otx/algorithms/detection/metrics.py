@@ -1,12 +1,11 @@
 """COCO's average precision for any measure of overlap, and the F1 score that thresholds are chosen by."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 import numpy as np
 
-from otx.algorithms.detection.planning import drop_crowds
 from otx.algorithms.detection.thresholds import ALWAYS, AUTO, SURVIVES, survives_across_labels
 from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Goal, choose_by_label
@@ -26,8 +25,7 @@ _THRESHOLDS = np.arange(1, 40) / 40
 
 def outcomes(matched: Array, truth: Annotations) -> Array:
     """For each of `matches`: HIT, FALSE, or IGNORED_MATCH within a crowd."""
-    by_row = np.full(len(truth), HIT) if truth.crowd is None else np.where(truth.crowd, IGNORED_MATCH, HIT)
-    return np.append(by_row, FALSE).astype(np.int8)[matched]
+    return np.append(np.where(truth.is_crowd, IGNORED_MATCH, HIT), FALSE).astype(np.int8)[matched]
 
 
 def matches(ranked: Annotations, truth: Annotations, overlap: IoU) -> Array:
@@ -37,8 +35,7 @@ def matches(ranked: Annotations, truth: Annotations, overlap: IoU) -> Array:
     if not len(rows):
         return result
     ious = overlap(ranked[rows], truth[targets])
-    crowd = np.zeros(len(truth), bool) if truth.crowd is None else truth.crowd
-    free = np.ones((len(truth), len(IOU_LEVELS)), bool)
+    crowd, free = truth.is_crowd, np.ones((len(truth), len(IOU_LEVELS)), bool)
     # Each prediction in turn takes its closest free object; as in COCO, the later of equals, and a crowd last.
     order = np.lexsort((-targets, -ious, crowd[targets], rows))
     for pair in order[ious[order] >= IOU_LEVELS[0]]:
@@ -75,13 +72,23 @@ class Ranking:
         """At IoU 0.5."""
         return Scored(self.scores, self.outcomes[:, 0] == HIT, self.outcomes[:, 0] == FALSE, self.objects.sum())
 
-    def average_precisions(self) -> dict[int, Array]:
-        """At each of IOU_LEVELS, for each label that has objects."""
-        return {
-            label: np.array([_average_precision(level, count) for level in self.outcomes[self.labels == label].T])
-            for label, count in enumerate(self.objects.tolist())
-            if count
-        }
+    def average_precisions(self, counts: Array, objects: Array) -> Array:
+        """Resamples x IOU_LEVELS, of one label.
+
+        Args:
+            counts: Resamples x images: how often each is drawn.
+            objects: How many each image has to find.
+        """
+        weights, totals = counts[:, self.images], counts @ objects
+        given, columns = weights.cumsum(1), []
+        for judged in self.outcomes.T:
+            places, ignored = np.flatnonzero(judged == HIT), judged == IGNORED_MATCH
+            hits = weights[:, places].cumsum(1)
+            answers = (given - (weights * ignored).cumsum(1) if ignored.any() else given)[:, places]
+            envelope = np.maximum.accumulate((hits / answers.clip(1))[:, ::-1], axis=1)[:, ::-1]
+            levels_reached = np.searchsorted(_RECALL_LEVELS, hits / totals.clip(1)[:, None], side="right")
+            columns.append((envelope * np.diff(levels_reached, prepend=0)).sum(1))
+        return np.where(totals[:, None] > 0, np.column_stack(columns) / len(_RECALL_LEVELS), np.nan)
 
     def f1(self, thresholds: Array | float) -> float:
         """At IoU 0.5, over all objects, with one threshold or one for each label."""
@@ -94,27 +101,6 @@ class Ranking:
         curve = np.array([self.f1(threshold) for threshold in _THRESHOLDS])
         best = _THRESHOLDS[curve == curve.max()]
         return float(best[len(best) // 2]) if curve.any() else None
-
-
-def _average_precision(judged: Array, objects: int) -> float:
-    hits = np.cumsum(judged[judged != IGNORED_MATCH])
-    precision = np.append(hits / np.arange(1, len(hits) + 1), 0)
-    envelope = np.maximum.accumulate(precision[::-1])[::-1]
-    return float(envelope[np.searchsorted(hits / objects, _RECALL_LEVELS)].mean())
-
-
-def _weighted_average_precision(ranking: Ranking, counts: Array, objects: Array) -> Array:
-    """One label's AP over all IOU_LEVELS, for each row of `counts`, in which it has so many `objects`."""
-    weights = counts[:, ranking.images]
-    given, total = weights.cumsum(1), np.zeros(len(counts))
-    for judged in ranking.outcomes.T:
-        places, ignored = np.flatnonzero(judged == HIT), judged == IGNORED_MATCH
-        hits = weights[:, places].cumsum(1)
-        answers = (given - (weights * ignored).cumsum(1) if ignored.any() else given)[:, places]
-        envelope = np.maximum.accumulate((hits / answers.clip(1))[:, ::-1], axis=1)[:, ::-1]
-        levels_reached = np.searchsorted(_RECALL_LEVELS, hits / objects.clip(1)[:, None], side="right")
-        total += (envelope * np.diff(levels_reached, prepend=0)).sum(1)
-    return np.where(objects > 0, total / len(_RECALL_LEVELS) / len(IOU_LEVELS), np.nan)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,8 +119,6 @@ class ObjectThresholds(Pipeline[Settings]):
     @classmethod
     def truth_of(cls, item: Item) -> Annotations:
         """The item's objects, with the geometry that this task learns and scores."""
-        if len(item.truth) and item.truth.boxes is None:
-            raise InputError(f"{item.name}: has labels for the whole image, but no objects. Give data with shapes.")
         return replace(item.truth, boxes=boxes_of(item.truth))
 
     @property
@@ -167,27 +151,19 @@ class DetectionEvaluator(Evaluator[ObjectThresholds]):
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
         scores: dict[str, float] = {}
         for prefix in self.pipeline.ious:
-            by_label = self._ranking(truth, found, prefix).average_precisions()
+            by_label = self._precisions(truth, found, prefix)(np.ones((1, len(truth)), int))
             if not by_label:
                 raise InputError("None of the images has an object, so there is nothing to score. Give labelled data.")
-            by_level = np.mean(list(by_label.values()), axis=0)
+            by_level = np.concatenate(list(by_label.values())).mean(axis=0)
             scores |= {f"{prefix}mAP": by_level.mean(), f"{prefix}AP50": by_level[0], f"{prefix}AP75": by_level[5]}
             if not prefix:
-                per_class = {f"AP/{self.pipeline.labels[label]}": levels.mean() for label, levels in by_label.items()}
+                per_class = {f"AP/{name}": levels.mean() for name, levels in by_label.items()}
         scores["F1"] = self._reported(truth, found).f1(self.pipeline.thresholds())
         return {name: float(value) for name, value in (scores | per_class).items()}
 
     def weighted_score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> WeightedScore:
-        ranking, objects = self._ranking(truth, found), self._objects(truth)
-        by_label = {label: ranking.of_labels([label]) for label in np.flatnonzero(ranking.objects).tolist()}
-
-        def mean_precision(counts: Array) -> Array:
-            columns = [
-                _weighted_average_precision(own, counts, counts @ objects[:, label]) for label, own in by_label.items()
-            ]
-            return mean_of_known(np.column_stack(columns))
-
-        return mean_precision
+        precisions = self._precisions(truth, found)
+        return lambda counts: mean_of_known(np.column_stack([own.mean(1) for own in precisions(counts).values()]))
 
     def calibrate(self, truth: Sequence[Item], found: Sequence[Prediction], goal: Goal) -> Calibration:
         """The thresholds are stored as validation's are, so a stated one wins, and training chooses them again."""
@@ -229,6 +205,14 @@ class DetectionEvaluator(Evaluator[ObjectThresholds]):
         best = self._reported(truth, found).of_labels(sharing).best_threshold()
         return self.pipeline if best is None else replace(self.pipeline, threshold=best)
 
+    def _precisions(
+        self, truth: Sequence[Item], found: Sequence[Prediction], prefix: str = ""
+    ) -> Callable[[Array], dict[str, Array]]:
+        """From resamples to the `average_precisions` of each label that has objects."""
+        ranking, objects, names = self._ranking(truth, found, prefix), self._objects(truth), self.pipeline.labels
+        by_label = {label: ranking.of_labels([label]) for label in np.flatnonzero(ranking.objects).tolist()}
+        return lambda counts: {names[n]: own.average_precisions(counts, objects[:, n]) for n, own in by_label.items()}
+
     def _ranking(self, truth: Sequence[Item], found: Sequence[Prediction], prefix: str = "") -> Ranking:
         objects = self._objects(truth).sum(0)
         return Ranking.of([one.annotations for one in found], [one.tallies[prefix] for one in found], objects)
@@ -238,16 +222,19 @@ class DetectionEvaluator(Evaluator[ObjectThresholds]):
 
     def _objects(self, truth: Sequence[Item]) -> Array:
         """Images x labels: how many there are to find."""
-        objects = np.zeros((len(truth), len(self.pipeline.labels)), np.int32)
-        for row, item in zip(objects, truth, strict=True):
-            np.add.at(row, drop_crowds(item.truth).labels, 1)
-            row[list(item.ignored_labels)] = 0
-        return objects
+        count = len(self.pipeline.labels)
+        return np.array([np.bincount(item.truth.labels[is_wanted(item)], minlength=count) for item in truth])
+
+
+def is_wanted(item: Item) -> Array:
+    """Which true objects count as missed if nothing finds them."""
+    return ~(item.truth.is_crowd | np.isin(item.truth.labels, item.ignored_labels))
 
 
 def reviewable(ranked: Annotations, matches: Array, tallies: dict[str, Array]) -> Prediction:
     """A condensed prediction, from the result of `matches`."""
-    return Prediction(replace(ranked, corners=None, masks=None), tallies=tallies | {"matches": matches[:, 0].copy()})
+    boxes = Annotations(ranked.labels, ranked.scores, ranked.boxes)
+    return Prediction(boxes, tallies=tallies | {"matches": matches[:, 0].copy()})
 
 
 def drop_suppressed(pipeline: Pipeline, condensed: Prediction) -> Prediction:

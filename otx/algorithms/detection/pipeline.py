@@ -178,9 +178,7 @@ class DetectionExport(ExportSpec[DetectionPipeline]):
             "label_ids": [str(label.id_) for label in schema.get_labels(include_empty=False)],
             "resize_type": "fit_to_window",
             "pad_value": int(np.clip(round(low + PAD_VALUE / 255 * (high - low)), 0, 65535)),  # before the window
-            "confidence_threshold": float(
-                self.pipeline.thresholds().min()
-            ),  # Model API has one threshold for all labels
+            "confidence_threshold": float(self.pipeline.thresholds().min()),  # Model API has one for all labels
             "nms_execute": True,
             "agnostic_nms": self.pipeline.class_agnostic_nms,
             "iou_threshold": self.pipeline.nms_threshold,

@@ -27,13 +27,8 @@ _MOST_MAGNIFICATION = 1.25
 _SMALLEST_TILE, _LARGEST_TILE = 100, 4096
 
 
-def drop_crowds(truth: Annotations) -> Annotations:
-    """The objects that are to be learned and found: all but crowds."""
-    return truth if truth.crowd is None else truth[~truth.crowd]
-
-
 def plan_for_objects(settings: "ObjectParameters", items: Sequence[Item]) -> dict[str, Any]:
-    objects = [drop_crowds(item.truth) for item in items]
+    objects = [item.truth.without_crowds() for item in items]
     if not any(len(boxes_of(rows)) for rows in objects):
         raise InputError("None of the training images has an object. Give data with boxes, polygons or masks.")
     boxes = np.concatenate([boxes_of(rows) for rows in objects])
@@ -109,5 +104,5 @@ def _most_in_a_tile(item: Item, size: int, overlap: float) -> int:
 
 def objects_in_windows(truth: Annotations, windows: Array) -> Array:
     """How many objects have their centre in each window."""
-    centres = boxes_of(drop_crowds(truth)).reshape(-1, 2, 2).mean(axis=1)
+    centres = boxes_of(truth.without_crowds()).reshape(-1, 2, 2).mean(axis=1)
     return np.array([((centres >= window[:2]) & (centres < window[2:])).all(axis=1).sum() for window in windows])

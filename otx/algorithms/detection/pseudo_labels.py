@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from otx.algorithms.detection.metrics import ObjectThresholds
-from otx.runtime.geometry.iou import box_iou, boxes_of, find_touching_pairs
+from otx.runtime.geometry.iou import boxes_of, pairwise_iou
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.pseudo_labels import Answers, LabelIssue, PseudoLabeller
 
@@ -63,15 +63,7 @@ class ObjectLabeller(PseudoLabeller):
         truth, names = self.pipeline.truth_of(item), self.pipeline.labels
         rows = found.annotations[self._sureness(found) >= _UNSURE_FROM]
         assert rows.scores is not None
-        overlap = np.zeros((len(rows), len(truth)))
-        if len(
-            (
-                pairs := find_touching_pairs(
-                    replace(rows, labels=rows.labels * 0), replace(truth, labels=truth.labels * 0)
-                )
-            )[0]
-        ):
-            overlap[pairs] = box_iou(rows[pairs[0]], truth[pairs[1]])
+        overlap = pairwise_iou(boxes_of(rows), boxes_of(truth), truth.crowd)
         same = overlap >= _SAME_OBJECT
         agreed = same & (rows.labels[:, None] == truth.labels)
         options = []
@@ -79,10 +71,8 @@ class ObjectLabeller(PseudoLabeller):
             given = names[truth.labels[overlap[row].argmax()]] if same[row].any() else ""
             support = (rows.scores[:, None] * agreed)[:, same[row]].max(initial=0)
             options.append((rows.scores[row] - support, given, names[rows.labels[row]], boxes_of(rows)[row]))
-        for row in np.flatnonzero(~same.any(0) & (True if truth.crowd is None else ~truth.crowd)):
-            options.append(
-                (0.5, names[truth.labels[row]], "", boxes_of(truth)[row])
-            )  # the model may be the one at fault
+        for row in np.flatnonzero(~same.any(0) & ~truth.is_crowd):  # here the model may be the one at fault
+            options.append((0.5, names[truth.labels[row]], "", boxes_of(truth)[row]))
         if not options:
             return None
         doubt, given, suggested, box = max(options, key=lambda option: option[0])

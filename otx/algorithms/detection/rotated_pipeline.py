@@ -9,11 +9,11 @@ from otx.algorithms.detection.instance_pipeline import as_mask_rcnn
 from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
-from otx.runtime.geometry import masks
-from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, find_touching_pairs, rotated_iou
+from otx.runtime.geometry.iou import IoU, boxes_of, pairwise_iou, rotated_iou
 from otx.runtime.geometry.rectangles import box_corners, canonical, corners_of, enclosing_rectangle
 from otx.runtime.geometry.tiling import View
-from otx.runtime.items import Annotations, Array, Arrays, Item, Rle
+from otx.runtime.items import Annotations, Array, Arrays, Item
+from otx.runtime.kinds.objects import Shape
 
 _TIE = 1e-3  # of two scores this close, either may lead in another runtime
 _DUPLICATE_WEIGHT = 0.05  # still enough to show a graph that suppresses nothing
@@ -33,10 +33,8 @@ class RotatedPipeline(DetectionPipeline):
     def truth_of(cls, item: Item) -> Annotations:
         truth = super().truth_of(item)
         outlines = list(box_corners(boxes_of(truth)) if truth.corners is None else truth.corners)
-        if truth.corners is None and truth.masks is not None:
-            outlines = [
-                _border(mask) if masks.area(mask) else box for mask, box in zip(truth.masks, outlines, strict=True)
-            ]
+        if truth.corners is None and truth.masks:  # from masks of classes
+            outlines = [Shape("", mask=mask).points() for mask in truth.masks]
         rectangles = np.array([enclosing_rectangle(outline) for outline in outlines]).reshape(-1, 5)
         return replace(truth, corners=corners_of(rectangles), masks=None)
 
@@ -71,23 +69,14 @@ class RotatedExport(DetectionExport):
 
     def signatures(self, outputs: Arrays) -> Array:
         corners = np.sort(corners_of(outputs["rectangles"].reshape(-1, 5)), axis=1)  # whichever comes first
-        return np.concatenate(
-            [super().signatures(outputs), corners.reshape(-1, 8) / max(self.pipeline.input_size)], axis=1
-        )
+        scaled = corners.reshape(-1, 8) / max(self.pipeline.input_size)
+        return np.concatenate([super().signatures(outputs), scaled], axis=1)
 
     def score_weights(self, outputs: Arrays) -> Array:
         """A duplicate that nearly ties with its rival is partly suppressed, which magnifies rounding in its score."""
         scores = outputs["boxes"][:, 4]
-        found = Annotations(labels=outputs["labels"], boxes=outputs["boxes"][:, :4])
-        own, rivals = find_touching_pairs(found, found)
+        boxes, labels = outputs["boxes"][:, :4], outputs["labels"]
         # These are the upright boxes, whose overlap can be well under that of the rectangles.
-        overlaps = box_iou(found[own], found[rivals]) > self.pipeline.nms_threshold / 2
-        beaten = (own != rivals) & (scores[rivals] > scores[own] - _TIE)
-        weights = np.ones(len(scores))
-        weights[own[overlaps & beaten]] = _DUPLICATE_WEIGHT
-        return weights
-
-
-def _border(mask: Rle) -> Array:
-    """The corners of the pixels along a mask's outline."""
-    return (np.concatenate(masks.outlines(mask))[:, None] + box_corners(np.array([0, 0, 1, 1]))).reshape(-1, 2)
+        rivals = (pairwise_iou(boxes, boxes) > self.pipeline.nms_threshold / 2) & (labels[:, None] == labels)
+        np.fill_diagonal(rivals, False)
+        return np.where((rivals & (scores > scores[:, None] - _TIE)).any(axis=1), _DUPLICATE_WEIGHT, 1.0)

@@ -6,7 +6,6 @@ import numpy as np
 
 from otx.algorithms.detection.instance_pipeline import InstancePipeline
 from otx.algorithms.detection.metrics import matches, reviewable
-from otx.algorithms.detection.planning import drop_crowds
 from otx.api.errors import InputError
 from otx.runtime.evaluator import Evaluator
 from otx.runtime.geometry import masks
@@ -49,4 +48,4 @@ class PromptingEvaluator(Evaluator[Pipeline]):
 
 
 def true_objects(item: Item) -> Annotations:
-    return drop_crowds(InstancePipeline.truth_of(item))
+    return InstancePipeline.truth_of(item).without_crowds()

@@ -11,7 +11,7 @@ from typing import Any
 
 from otx.api.entities.task_type import TargetDevice, TaskType, task_type_to_label_domain
 from otx.api.errors import InputError, choices_hint
-from otx.api.migrations import migrate_class_path_v1
+from otx.api.migrations import migrate_class_path
 from otx.api.utils.importing import get_impl_class
 from otx.api.utils.settings_files import read_settings
 from otx.api.utils.values import as_option, as_type
@@ -207,9 +207,8 @@ def parse_model_template(model_template_path: str | os.PathLike[str]) -> ModelTe
     parameters = values.pop("hyper_parameters", {})
     values.setdefault("model_template_id", values["name"].replace(" ", "_"))
     template = ModelTemplate(model_template_path=path, **values)
-    if version == "1":
-        paths = vars(template.entrypoints)
-        template.entrypoints = EntryPoints(**{key: path and migrate_class_path_v1(path) for key, path in paths.items()})
+    paths = vars(template.entrypoints)
+    template.entrypoints = EntryPoints(**{key: path and migrate_class_path(path) for key, path in paths.items()})
     if is_native:
         template.entrypoints.openvino = template.entrypoints.openvino or EXPORTED_MODEL_TASK
         template.entrypoints.nncf = template.entrypoints.nncf or OPTIMIZING_TASK

@@ -89,9 +89,8 @@ def match_entries(reader: Reader, schema: LabelSchemaEntity) -> dict[str, Counte
 def _with_ignored(truth: Annotations, regions: Annotations, classes: int) -> Annotations:
     """A region that counts for no class is a crowd of each."""
     copies = regions[np.repeat(np.arange(len(regions)), classes)]
-    crowd = np.zeros(len(truth), bool) if truth.crowd is None else truth.crowd
     copies = replace(copies, labels=np.tile(np.arange(classes), len(regions)), crowd=np.ones(len(copies), bool))
-    return Annotations.concatenate([replace(truth, crowd=crowd), copies])
+    return Annotations.concatenate([replace(truth, crowd=truth.is_crowd), copies])
 
 
 def _fits(entry: Entry, hierarchy: Hierarchy, names: Sequence[str]) -> bool:

@@ -251,8 +251,7 @@ class Reader:
             shapes = [shape._replace(crowd=False) for shape in shapes]  # a crowd's pixels are still of its class
             indices = [self._index(shape.label) for shape in shapes]
             painted = check_objects(shapes, indices, self.kind, size, warn, tally)
-            if painted.crowd is not None:
-                painted.labels[painted.crowd] = IGNORED
+            painted.labels[painted.is_crowd] = IGNORED
             index_map = PaintedMap(painted.masks or [], painted.labels.tolist(), size)
             entry.item = replace(item, truth=index_maps.classes_present(index_map.indices), index_map=index_map)
             return

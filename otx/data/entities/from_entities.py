@@ -1,4 +1,4 @@
-"""Dataset entities to items."""
+"""Dataset entities to items and predictions."""
 
 import logging
 from collections import Counter, defaultdict
@@ -7,27 +7,25 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from otx.api.entities.annotation import Annotation
 from otx.api.entities.dataset_item import DatasetItemEntity
-from otx.api.entities.label import LabelEntity
+from otx.api.entities.label import LabelEntity, label_positions
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.metadata import video_metadata
-from otx.api.entities.shapes.ellipse import Ellipse
-from otx.api.entities.shapes.polygon import Polygon
 from otx.api.entities.shapes.shape import Shape as ShapeEntity
 from otx.api.entities.task_type import TaskType
-from otx.api.errors import InputError, nearest_hint
-from otx.data.checks.objects import box_outline, check_objects, ellipse_outline
-from otx.data.entities.mask_polygons import IgnoredRegion, MaskPolygon
+from otx.api.errors import InputError, OTXError, nearest_hint
+from otx.data.checks.objects import check_objects
 from otx.data.entities.media import CroppedSource, source_of
 from otx.data.index_maps import PaintedMap, classes_present
 from otx.data.labels import Hierarchy
-from otx.data.records import CLIP_KINDS, OBJECT_KINDS, Kind, Shape, annotation_kind, kind_of
+from otx.data.records import CLIP_KINDS, OBJECT_KINDS, WHOLE_IMAGE_KINDS, Kind, Shape, annotation_kind, kind_of
 from otx.runtime.geometry import masks
-from otx.runtime.items import IGNORED, Annotations, Array, Item, Rle
+from otx.runtime.items import IGNORED, Annotations, Item, Prediction
+from otx.runtime.kinds.entity_shapes import IgnoredRegion, MaskPolygon, RoiView
+from otx.runtime.kinds.objects import BOXES
 from otx.runtime.media.clips import Clip, FrameSequence
 
 logger = logging.getLogger(__name__)
@@ -53,31 +51,35 @@ def item_of_each(entities: Sequence[DatasetItemEntity], schema: LabelSchemaEntit
     return items
 
 
-class RoiView:
-    """The ROI of an entity, in pixels of its image."""
+def read_prediction(entity: DatasetItemEntity, labels: Sequence[LabelEntity], task: TaskType) -> Prediction:
+    """What a plugin's own `infer` has put on an entity, by falling score. No threshold of the model applies to it."""
+    kind, position_of = annotation_kind(task), label_positions(labels)
+    rows, shown = [], entity.annotation_scene.annotations
+    for annotation in _whole_image_annotations(entity) if kind in WHOLE_IMAGE_KINDS else shown:
+        for scored in annotation.get_labels(include_empty=False):
+            if (label := position_of(scored.label)) is None:
+                raise OTXError(f"The task predicted '{scored.name}', which is not in its label schema.")
+            rows.append((label, scored.probability, annotation.shape))
+    rows.sort(key=lambda row: -row[1])
+    if kind in WHOLE_IMAGE_KINDS:  # the scene may hold the ROI too
+        rows = list({row[0]: row for row in rows}.values())
 
-    def __init__(self, entity: DatasetItemEntity, height: int, width: int) -> None:
-        self.image_size = height, width
-        self.bounds = self.left, self.top, right, bottom = entity.roi.shape.pixel_bounds(width, height)
-        self.size = bottom - self.top, right - self.left
+    found, scores = np.array([row[0] for row in rows], np.int64), np.array([row[1] for row in rows], float)
+    if kind in WHOLE_IMAGE_KINDS:
+        return Prediction(Annotations(found, scores), is_final=True)
+    view = RoiView(entity.roi.shape, entity.media.height, entity.media.width)
+    columns = {
+        each.column: each.to_column([each.from_entity(shape, view) for *_, shape in rows])
+        for each in (BOXES, kind.geometry)
+    }
+    if kind in OBJECT_KINDS:
+        return Prediction(Annotations(found, scores, **columns), is_final=True)
+    surest_last = PaintedMap(columns["masks"][::-1], (found[::-1] + 1).tolist(), view.size)
+    return Prediction(index_map=surest_last(), is_final=True)
 
-    def outline(self, shape: ShapeEntity) -> Array:
-        if isinstance(shape, Polygon):
-            points = np.array([(point.x, point.y) for point in shape.points])
-        else:
-            points = (ellipse_outline if isinstance(shape, Ellipse) else box_outline)(shape.bounds)
-        return points * self.image_size[::-1] - (self.left, self.top)
 
-    def mask(self, shape: ShapeEntity) -> Rle:
-        """Exact where the shape carries its mask; otherwise painted as the Dice metric paints it, outline included."""
-        if isinstance(shape, MaskPolygon):
-            window, left, top = shape.pixels(*self.image_size)
-            return masks.encode_window(window, left - self.left, top - self.top, *self.size)
-        points = np.floor(self.outline(shape)).astype(np.int32)
-        low = points.min(axis=0).clip(0, self.size[::-1])
-        columns, rows = (points.max(axis=0).clip(0, self.size[::-1]) - low + 1).tolist()
-        window = cv2.drawContours(np.zeros((rows, columns), np.uint8), [(points - low).astype(np.int32)], 0, (1,), -1)
-        return masks.encode_window(window, int(low[0]), int(low[1]), *self.size)
+def _whole_image_annotations(entity: DatasetItemEntity) -> list[Annotation]:
+    return [each for each in (entity.roi, *entity.annotation_scene.annotations) if each.shape == entity.roi.shape]
 
 
 class _Converter:
@@ -92,7 +94,7 @@ class _Converter:
 
     def item(self, entity: DatasetItemEntity, position: int) -> Item:
         source, height, width = source_of(entity.media)
-        view = RoiView(entity, height, width)
+        view = RoiView(entity.roi.shape, height, width)
         name = Path(entity.media.path).name if entity.media.path else f"item {position}"
         if not min(view.size):
             raise InputError(f"The ROI of {name} covers no pixel. Enlarge it or remove the item.")
@@ -104,8 +106,7 @@ class _Converter:
             return self._with_objects(item, entity, view)
         if self.kind is Kind.PIXELS:
             return self._with_pixels(item, entity, view)
-        whole = [a for a in (entity.roi, *entity.annotation_scene.annotations) if a.shape == entity.roi.shape]
-        labels = {label for annotation in whole for label in self._numbers(annotation, item)}
+        labels = {label for each in _whole_image_annotations(entity) for label in self._numbers(each, item)}
         if self.kind is Kind.ANOMALY:
             return self._with_defects(item, entity, view, labels)
         labels = self.hierarchy.completed(labels - set(ignored))

@@ -13,19 +13,18 @@ from otx.api.entities.metadata import FloatMetadata, FloatType, VideoMetadata
 from otx.api.entities.result_media import ResultMediaEntity
 from otx.api.entities.scored_label import ScoredLabel
 from otx.api.entities.shapes.ellipse import Ellipse
-from otx.api.entities.shapes.polygon import Point, Polygon
 from otx.api.entities.shapes.rectangle import Rectangle
-from otx.api.entities.shapes.shape import Shape
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_type import TaskType
 from otx.api.entities.tensor import TensorEntity
-from otx.data.checks.objects import box_outline
-from otx.data.entities.mask_polygons import IgnoredRegion, MaskPolygon
 from otx.data.entities.media import SourceImage
 from otx.data.index_maps import find_regions
 from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
 from otx.runtime.geometry import masks
+from otx.runtime.geometry.rectangles import box_outline
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Prediction
+from otx.runtime.kinds.entity_shapes import IgnoredRegion, MaskPolygon
+from otx.runtime.kinds.objects import kinds_in
 from otx.runtime.media.clips import Clip
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ def entity_from_item(
 ) -> DatasetItemEntity:
     """An entity from which `items_from_entities` gets the same truth back."""
     labels = schema.get_labels(include_empty=False)
-    annotations = list(_convert_objects(item.truth, labels, item.height, item.width))
+    annotations = list(_convert_objects(item.truth, labels, (item.height, item.width)))
     if annotation_kind(task) in WHOLE_IMAGE_KINDS and kind is AnnotationSceneKind.ANNOTATION:
         empty = [label for label in schema.get_labels(include_empty=True) if label.is_empty][:1]
         present = [labels[label] for label in item.truth.labels] or empty
@@ -71,7 +70,7 @@ def attach(
     """
     labels, found = labels or schema.get_labels(include_empty=False), prediction.annotations
     dataset_item.append_labels(_whole_image_labels(prediction, schema, labels))
-    annotations = list(_convert_objects(found, labels, dataset_item.height, dataset_item.width, use_ellipses))
+    annotations = list(_convert_objects(found, labels, (dataset_item.height, dataset_item.width), use_ellipses))
     domains = {label.domain for label in labels}
     if prediction.index_map is not None and not annotations and domains != {Domain.ANOMALY_CLASSIFICATION}:
         confidence = prediction.anomaly_map if prediction.confidence_map is None else prediction.confidence_map
@@ -100,8 +99,7 @@ def _whole_image_labels(
     prediction: Prediction, schema: LabelSchemaEntity, labels: Sequence[LabelEntity]
 ) -> list[ScoredLabel]:
     found = prediction.annotations
-    has_shapes = any(column is not None for column in (found.boxes, found.corners, found.masks))
-    if len(found) and not has_shapes:
+    if len(found) and not kinds_in(found):
         return [ScoredLabel(labels[label], score) for label, score in zip(found.labels, _scores(found), strict=True)]
     if prediction.anomaly_score is not None:
         score = min(max(float(prediction.anomaly_score), 0.0), 1.0)
@@ -117,32 +115,18 @@ def _scores(found: Annotations) -> list[float]:
 
 
 def _convert_objects(
-    found: Annotations, labels: Sequence[LabelEntity], height: int, width: int, use_ellipses: bool = False
+    found: Annotations, labels: Sequence[LabelEntity], size: tuple[int, int], use_ellipses: bool = False
 ) -> Iterator[Annotation]:
-    for row, score in enumerate(_scores(found)):
+    kinds, is_crowd = kinds_in(found), found.is_crowd
+    for row, score in enumerate(_scores(found) if kinds else ()):
         label = labels[found.labels[row]]
-        if found.crowd is not None and found.crowd[row] and found.boxes is not None:
-            mask = (
-                found.masks[row] if found.masks else masks.from_polygons([box_outline(found.boxes[row])], height, width)
-            )
-            if crowd := IgnoredRegion.of(mask):
+        if is_crowd[row] and found.boxes is not None:
+            outline = box_outline(found.boxes[row])
+            if crowd := IgnoredRegion.of(found.masks[row] if found.masks else masks.from_polygons([outline], *size)):
                 crowd.crowd_of = label
                 yield Annotation(crowd, [])
-        elif shape := _convert_shape(found, row, height, width, use_ellipses):
-            yield Annotation(shape, [ScoredLabel(label, score)])
-
-
-def _convert_shape(found: Annotations, row: int, height: int, width: int, use_ellipses: bool) -> Shape | None:
-    if found.corners is not None and not use_ellipses:
-        polygon = Polygon([Point(0, 0)])  # corners may rightly lie outside the image, of which the constructor warns
-        polygon.points = [Point(x / width, y / height) for x, y in found.corners[row].tolist()]
-        return polygon
-    if found.masks is not None and not (use_ellipses and found.boxes is not None):
-        return MaskPolygon.of(found.masks[row])
-    if found.boxes is None:
-        return None
-    x1, y1, x2, y2 = (found.boxes[row] / (width, height, width, height)).clip(0, 1).tolist()
-    return (Ellipse if use_ellipses else Rectangle)(x1, y1, x2, y2) if x2 > x1 and y2 > y1 else None
+        elif shape := kinds[0 if use_ellipses else -1].to_entity(found, row, *size):
+            yield Annotation(Ellipse(*shape.bounds) if use_ellipses else shape, [ScoredLabel(label, score)])
 
 
 def _convert_regions(index_map: Array, confidence: Array | None, labels: Sequence[LabelEntity]) -> Iterator[Annotation]:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.data.checks.objects import box_outline, box_shape, ellipse_outline, rotate_outline
+from otx.data.checks.objects import box_shape, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import find_matching_files, is_set, label_name, other_fields, read_json, stated_size
 from otx.data.files import ImageFinder, files_in, find_subfolder, subset_in
 from otx.data.formats.coco import parse_rle
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+from otx.runtime.geometry.rectangles import box_outline, ellipse_outline
 
 _FIELDS = {"is_crowd", "difficult", "rotation"}
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data import files
-from otx.data.checks.objects import box_shape, ellipse_outline, join_parts
+from otx.data.checks.objects import box_shape, join_parts
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import (
     first_mentions,
@@ -31,6 +31,7 @@ from otx.data.files import IMAGE_FOLDERS, files_in, files_under, find_subfolder
 from otx.data.index_maps import read_mask_values
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 from otx.runtime.geometry import masks
+from otx.runtime.geometry.rectangles import ellipse_outline
 
 _SUFFIXES = {".json", ".xml"}
 _MARK = r'"shapes"\s*:|<imagesize>|<pt>|<segm>'

@@ -11,7 +11,7 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data import files
-from otx.data.checks.objects import box_outline, box_shape, rotate_outline
+from otx.data.checks.objects import box_shape, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import (
     first_mentions,
@@ -29,6 +29,7 @@ from otx.data.formats.mask_folders import find_legend, legend_labels, mask_sampl
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskReading, read_mask_values, scan_mask
 from otx.data.records import SHAPE_KINDS, TASK_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
 from otx.runtime.geometry import masks
+from otx.runtime.geometry.rectangles import box_outline
 from otx.runtime.inputs import IMAGE_SUFFIXES
 
 _MARK = r"<annotation[\s>]"

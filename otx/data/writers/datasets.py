@@ -18,8 +18,8 @@ from otx.data.splitting.frame_sequences import path_of
 from otx.data.writers import through_datumaro
 from otx.data.writers.images import check_file_names, image_file, unique_stems
 from otx.data.writers.labelling_tools import WRITERS, Record, class_masks, image_folder
-from otx.runtime.items import IGNORED, Item, Prediction
-from otx.runtime.records import prediction_record
+from otx.runtime.items import IGNORED, Item
+from otx.runtime.records import truth_entries
 
 Subsets = Mapping[str | None, Sequence[Item]]  # None for a dataset that is not divided
 
@@ -58,7 +58,7 @@ def target_named(name: str) -> str:
 
 
 def holds_crowds(name: str, kind: Kind) -> bool:
-    return name in ("coco", "label_me") or through_datumaro.holds_crowds(TARGETS[name][kind] or "")
+    return name in ("coco", "label_me") or TARGETS[name][kind] in through_datumaro.CROWD_FLAGS
 
 
 def write_dataset(subsets: Subsets, schema: LabelSchemaEntity, kind: Kind, name: str, folder: Path) -> None:
@@ -72,7 +72,7 @@ def write_dataset(subsets: Subsets, schema: LabelSchemaEntity, kind: Kind, name:
         folder: Where to write.
     """
     if not holds_crowds(name, kind):
-        subsets = {subset: [_without_crowds(item) for item in items] for subset, items in subsets.items()}
+        subsets = {key: [replace(it, truth=it.truth.without_crowds()) for it in own] for key, own in subsets.items()}
     if exporter := TARGETS[name][kind]:
         through_datumaro.export(subsets, schema, kind, exporter, folder)
         return
@@ -80,17 +80,13 @@ def write_dataset(subsets: Subsets, schema: LabelSchemaEntity, kind: Kind, name:
         files = _lay_out_class_folders(subsets, label_names(schema))
     elif name in WRITERS:
         files = _for_labelling_tool(subsets, label_names(schema), kind, name)
+    elif name == "mvtec":
+        files = _lay_out_mvtec(subsets, schema)
     else:
-        files = (
-            _lay_out_mvtec(subsets, schema) if name == "mvtec" else _lay_out_mask_folders(subsets, label_names(schema))
-        )
+        files = _lay_out_mask_folders(subsets, label_names(schema))
     for path, content in files:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(content)
-
-
-def _without_crowds(item: Item) -> Item:
-    return item if item.truth.crowd is None else replace(item, truth=item.truth[~item.truth.crowd])
 
 
 def _name_items(subsets: Subsets, labels: Sequence[str] = ()) -> Iterator[tuple[str | None, Item, str]]:
@@ -119,11 +115,7 @@ def _for_labelling_tool(subsets: Subsets, labels: Sequence[str], kind: Kind, nam
 def _build_entries(item: Item, labels: Sequence[str], kind: Kind) -> list[Record]:
     if kind is Kind.PIXELS:
         return class_masks(item.index_map(), [BACKGROUND_NAME, *labels]) if item.index_map else []
-    entries = prediction_record(item, Prediction(item.truth), labels)["annotations"]
-    for row, entry in enumerate(entries):
-        del entry["score"]
-        entry["iscrowd"] = int(item.truth.crowd is not None and item.truth.crowd[row])
-    return entries
+    return truth_entries(item, labels)
 
 
 def _lay_out_class_folders(subsets: Subsets, labels: Sequence[str]) -> Iterator[tuple[Path, bytes]]:

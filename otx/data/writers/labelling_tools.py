@@ -16,9 +16,10 @@ import numpy as np
 import yaml
 
 from otx.api.errors import InputError
-from otx.data.checks.objects import box_outline
 from otx.runtime.geometry import masks
-from otx.runtime.items import Array
+from otx.runtime.geometry.rectangles import box_outline
+from otx.runtime.items import Annotations, Array
+from otx.runtime.kinds.objects import BOXES
 
 Record = dict[str, Any]  # an item of predictions.json
 Records = Mapping[str | None, Sequence[Record]]  # by subset; None for images that are not divided
@@ -31,8 +32,11 @@ def image_folder(format_name: str, subset: str | None) -> str:
 
 def class_masks(index_map: Array, labels: Sequence[str]) -> list[Record]:
     """An annotation for each class of a semantic mask. The labels start with the background."""
-    drawn = {labels[index]: masks.encode(index_map == index) for index in np.unique(index_map) if index > 0}
-    return [{"label": label, "segmentation": mask, "bbox": _bbox(mask)} for label, mask in drawn.items()]
+    present = np.unique(index_map[index_map > 0])
+    drawn = [masks.encode(index_map == index) for index in present]
+    boxes = BOXES.to_records(Annotations(present, boxes=BOXES.to_column([masks.box(mask) for mask in drawn])))
+    rows = zip(present, drawn, boxes, strict=True)
+    return [{"label": labels[index], "segmentation": mask, "bbox": box} for index, mask, box in rows]
 
 
 def upright_box(corners: Any) -> tuple[float, float, float, float, float]:
@@ -42,11 +46,6 @@ def upright_box(corners: Any) -> tuple[float, float, float, float, float]:
     width, height = float(np.hypot(*along)), float(np.hypot(*across))
     x, y = (corners.mean(0) - (width / 2, height / 2)).tolist()
     return x, y, width, height, float(np.degrees(np.arctan2(along[1], along[0])) % 360)
-
-
-def _bbox(mask: Any) -> list[float]:
-    x1, y1, x2, y2 = masks.box(mask).tolist()
-    return [x1, y1, x2 - x1, y2 - y1]
 
 
 def _encode_coco(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
@@ -141,10 +140,9 @@ def _cvat_shape(entry: Record) -> tuple[str, Record]:
     if "bbox" not in entry:
         return "tag", {}
     if "segmentation" in entry:
-        left, top, right, bottom = masks.box(entry["segmentation"]).astype(int).tolist()
-        window = masks.decode_window(entry["segmentation"], left, top, right, bottom)
+        window, left, top = masks.crop(entry["segmentation"])
         runs = ", ".join(map(str, masks.runs(masks.encode(window.T))))  # CVAT counts along the rows
-        place = {"left": left, "top": top, "width": right - left, "height": bottom - top}
+        place = {"left": left, "top": top, "width": window.shape[1], "height": window.shape[0]}
         return "mask", {"rle": runs, **place, "occluded": 0}
     x, y, width, height = entry["bbox"]
     turn = {}
@@ -155,16 +153,12 @@ def _cvat_shape(entry: Record) -> tuple[str, Record]:
     return "box", {key: f"{value:.2f}" for key, value in edges.items()} | turn | {"occluded": 0}
 
 
-def _label_me(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
+def _encode_label_me(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
     files = {}
     for subset, record in ((subset, record) for subset, records in subsets.items() for record in records):
         path, entries = PurePosixPath(image_folder("label_me", subset), record["image"]), record["annotations"]
-        content = {
-            "imagePath": path.name,
-            "imageData": None,
-            "imageHeight": record["height"],
-            "imageWidth": record["width"],
-        }
+        size = {"imageHeight": record["height"], "imageWidth": record["width"]}
+        content = {"imagePath": path.name, "imageData": None} | size
         content["flags"] = {entry["label"]: True for entry in entries if "bbox" not in entry}
         content["shapes"] = [_label_me_shape(entry) for entry in entries if "bbox" in entry]
         files[str(path.with_suffix(".json"))] = json.dumps(content).encode()
@@ -175,10 +169,10 @@ def _label_me_shape(entry: Record) -> Record:
     x, y, width, height = entry["bbox"]
     shape = {"label": entry["label"], "difficult": bool(entry.get("iscrowd")), "shape_type": "rectangle"}
     if "segmentation" in entry:
-        left, top, right, bottom = masks.box(entry["segmentation"]).astype(int).tolist()
-        window = masks.decode_window(entry["segmentation"], left, top, right, bottom).astype(np.uint8)
-        png = base64.b64encode(cv2.imencode(".png", window)[1].tobytes()).decode()
-        return shape | {"shape_type": "mask", "points": [[left, top], [right - 1, bottom - 1]], "mask": png}
+        window, left, top = masks.crop(entry["segmentation"])
+        png = base64.b64encode(cv2.imencode(".png", window.view(np.uint8))[1].tobytes()).decode()
+        points = [[left, top], [left + window.shape[1] - 1, top + window.shape[0] - 1]]
+        return shape | {"shape_type": "mask", "points": points, "mask": png}
     if "polygon" in entry:
         return shape | {"shape_type": "polygon", "points": entry["polygon"]}
     return shape | {"points": [[x, y], [x + width, y + height]]}
@@ -188,5 +182,5 @@ WRITERS: dict[str, Callable[[Records, Sequence[str]], dict[str, bytes]]] = {
     "coco": _encode_coco,
     "yolo": _encode_yolo,
     "cvat": _encode_cvat,
+    "label_me": _encode_label_me,
 }
-WRITERS["label_me"] = _label_me

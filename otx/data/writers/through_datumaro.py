@@ -9,7 +9,6 @@ import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
-from otx.data.checks.objects import box_outline
 from otx.data.formats.bridge import datumaro_warnings
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME
 from otx.data.labels import label_names
@@ -17,15 +16,12 @@ from otx.data.records import Kind
 from otx.data.writers.images import check_file_names, image_file, unique_stems
 from otx.data.writers.labelling_tools import upright_box
 from otx.runtime.geometry import masks
+from otx.runtime.geometry.rectangles import box_outline
 from otx.runtime.items import IGNORED, Item, Rle
 
 _OWN_FORMATS = ("datumaro", "datumaro_binary")
 _WITH_LEGEND = ("voc", "camvid", "cityscapes", "kitti_segmentation")
-_CROWD_FLAGS = dict.fromkeys(_OWN_FORMATS, "is_crowd") | {"voc_detection": "difficult", "dota": "difficulty"}
-
-
-def holds_crowds(exporter: str) -> bool:
-    return exporter in _CROWD_FLAGS
+CROWD_FLAGS = dict.fromkeys(_OWN_FORMATS, "is_crowd") | {"voc_detection": "difficult", "dota": "difficulty"}
 
 
 def export(
@@ -59,7 +55,7 @@ def export(
 
 def _has_background(kind: Kind, exporter: str) -> bool:
     """Whether the labels start with the background, as those of masks in image files do."""
-    return kind is Kind.PIXELS or exporter == "voc_instance_segmentation"
+    return kind.has_background or exporter == "voc_instance_segmentation"
 
 
 def _build_categories(dm: Any, schema: LabelSchemaEntity, kind: Kind, exporter: str) -> dict[Any, Any]:
@@ -90,8 +86,8 @@ def _build_annotations(dm: Any, item: Item, kind: Kind, exporter: str, classes: 
             yield dm.Label(label)
             continue
         facts: dict[str, Any] = {"label": label + _has_background(kind, exporter), "id": row + 1}
-        if truth.crowd is not None and truth.crowd[row]:
-            facts["attributes"] = {_CROWD_FLAGS[exporter]: 1 if exporter == "dota" else True}
+        if truth.is_crowd[row]:
+            facts["attributes"] = {CROWD_FLAGS[exporter]: 1 if exporter == "dota" else True}
         x1, y1, x2, y2 = truth.boxes[row].tolist()
         if kind is Kind.ROTATED:
             corners = box_outline((x1, y1, x2, y2)) if truth.corners is None else truth.corners[row]

@@ -84,14 +84,15 @@ def content_fingerprint(data: "LabelledData", of_annotations: str) -> str:
     """Adds the class names, and the content of the images and masks, to the fingerprint that a resume checks."""
     from otx.data.digests import file_digest
     from otx.data.index_maps import MaskFile
+    from otx.runtime.kinds.objects import BOXES, MASKS, OBJECT_KINDS
 
     digest = hashlib.sha256(json.dumps([of_annotations, data.report()["labels"]]).encode())
     for item in (item for name in ("train", "val") for item in data.subsets.get(name, ())):
-        video_source = getattr(item.source, "footage", None)
+        video_source = getattr(item.source, "video_source", None)
         digest.update(video_source.digest if video_source else item.digest)
         digest.update(file_digest(item.index_map.path) if isinstance(item.index_map, MaskFile) else b"")
         digest.update(repr([item.truth.masks, getattr(item.index_map, "regions", None)]).encode())
-        digest.update(b"" if item.truth.corners is None else item.truth.corners.tobytes())
+        digest.update(item.truth.fingerprint(kind.column for kind in OBJECT_KINDS if kind not in (BOXES, MASKS)))
     return digest.hexdigest()
 
 

@@ -132,6 +132,5 @@ def data_fingerprint(*subsets: Iterable[Item]) -> str:
         for item in items:
             digest.update(f"{number} {Path(item.name).name} {item.width} {item.height}".encode(errors="replace"))
             digest.update(b"" if item.frame is None else b"%d" % item.frame)
-            for column in (item.truth.labels, item.truth.boxes):
-                digest.update(b"" if column is None else column.tobytes())
+            digest.update(item.truth.fingerprint(["labels", "boxes"]))
     return digest.hexdigest()

@@ -1,22 +1,20 @@
 """Any task's prediction, or an item's truth, drawn on its image."""
 
 import colorsys
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from otx.runtime.drawing.fonts import render_text
-from otx.runtime.geometry import masks
-from otx.runtime.items import IGNORED, Array, Item, Prediction, Prompt, Rle
+from otx.runtime.drawing.pen import Colour, Pen
+from otx.runtime.items import IGNORED, Array, Item, Prediction, Prompt
+from otx.runtime.kinds.objects import OBJECT_KINDS, Entry
 from otx.runtime.pipeline import Pipeline
-from otx.runtime.records import prediction_record
-
-Colour = tuple[int, int, int]
+from otx.runtime.records import truth_entries
 
 WHITE, BLACK, GREY = (255, 255, 255), (0, 0, 0), (128, 128, 128)
-_OPACITY = 0.45
 _MOST_CAPTIONS = 30  # more would hide the objects, so a legend names their colours instead
 _MOST_CAPTIONS_WITH_MARKS = 10
 _LONGEST_NAME = 48
@@ -28,7 +26,7 @@ class Mark(NamedTuple):
     label: str
     box: Sequence[float]  # x1, y1, x2, y2
 
-    def is_of(self, entry: Mapping[str, Any]) -> bool:
+    def is_of(self, entry: Entry) -> bool:
         x1, y1, x2, y2 = self.box
         if entry["label"] != self.label or "bbox" not in entry:
             return False
@@ -48,8 +46,7 @@ def draw_truth(pipeline: Pipeline, item: Item, fit: Sequence[int] | None = None,
     """The same for the item's own labels, in the same colours. Ignored pixels are grey."""
     canvas = Canvas(pipeline.pixels(item), pipeline.labels, fit, marks)
     canvas.regions(item.index_map() if item.index_map else None)
-    entries = prediction_record(item, Prediction(item.truth), pipeline.labels)["annotations"]
-    canvas.annotations([entry | {"score": None} for entry in entries])
+    canvas.annotations(truth_entries(item, pipeline.labels))
     return canvas.finished()
 
 
@@ -93,10 +90,10 @@ class Canvas:
             if index:
                 colour = GREY if index == IGNORED else label_colour(index - 1)
                 self._legend["(ignored)" if index == IGNORED else _shorten(self._labels[index - 1])] = colour
-                self._fill(self.pixels, indices == index, colour)
+                Pen(self.pixels, self._zoom, colour, self._stroke).fill(indices == index)
 
-    def annotations(self, entries: Sequence[Mapping[str, Any]]) -> None:
-        """Entries of predictions.json, the best first. A score may be None."""
+    def annotations(self, entries: Sequence[Entry]) -> None:
+        """Entries of predictions.json, the best first. They need no score."""
         most = _MOST_CAPTIONS_WITH_MARKS if self._marks else _MOST_CAPTIONS
         crowded = sum("bbox" in entry for entry in entries) > most
         marked = {row: None for mark in self._marks for row, entry in enumerate(entries) if mark.is_of(entry)}
@@ -105,18 +102,15 @@ class Canvas:
             if entry["label"] not in self._labels:  # a prompt may bring its own
                 self._labels.append(entry["label"])
             name, colour = _shorten(entry["label"]), label_colour(self._labels.index(entry["label"]))
-            text = name if entry["score"] is None else f"{name}\t{entry['score']:.2f}"
+            text = f"{name}\t{entry['score']:.2f}" if "score" in entry else name
             if "bbox" not in entry:
                 self._legend.pop(name, None)
                 self._legend[text] = colour
                 continue
-            x, y, width, height = entry["bbox"]
-            corners = entry.get("polygon") or [[x, y], [x + width, y], [x + width, y + height], [x, y + height]]
-            corners = np.rint(corners * self._zoom).clip(None, self._size - 1).astype(np.int32)
-            if "segmentation" in entry:
-                self._mask(entry["segmentation"], colour)
-            if "polygon" in entry or "segmentation" not in entry:
-                cv2.polylines(self.pixels, [corners], True, colour, self._stroke, cv2.LINE_AA)
+            *_, kind = (kind for kind in OBJECT_KINDS if kind.key in entry)
+            pen = Pen(self.pixels, self._zoom, colour, self._stroke)
+            kind.draw(pen, entry)
+            corners = pen.locate(kind.outline(entry))
             caption = text, colour, corners[corners[:, 1].argmin()]
             if row in marked:
                 self._captions.insert(0, caption)
@@ -154,22 +148,6 @@ class Canvas:
         for tag, (x1, y1, x2, y2) in zip(tags[::-1], taken[::-1], strict=True):
             self.pixels[y1:y2, x1:x2] = tag
         return self.pixels
-
-    def _mask(self, mask: Rle, colour: Colour) -> None:
-        box = masks.box(mask).astype(int)
-        (x1, y1), (x2, y2) = np.rint(box.reshape(2, 2) * self._zoom).astype(int).tolist()
-        if x2 > x1 and y2 > y1:
-            inside: Array = masks.decode_window(mask, *box.tolist()).view(np.uint8)
-            inside = cv2.resize(inside, (x2 - x1, y2 - y1), interpolation=cv2.INTER_NEAREST)
-            self._fill(self.pixels[y1:y2, x1:x2], inside.view(bool), colour)
-
-    def _fill(self, window: Array, inside: Array, colour: Colour) -> None:
-        tinted: Array = cv2.transform(
-            window, np.column_stack([np.eye(3) * (1 - _OPACITY), np.multiply(colour, _OPACITY)])
-        )
-        borders, _ = cv2.findContours(inside.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-        cv2.drawContours(tinted, borders, -1, colour, self._stroke)
-        np.copyto(window, tinted, where=inside[..., None])
 
     def _tag(self, text: str, colour: Colour) -> Array:
         """A name and its score, with a tab between them, are lettered apart, so that each is found in the cache."""

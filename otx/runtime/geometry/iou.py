@@ -32,6 +32,11 @@ def box_iou(first: Annotations, second: Annotations) -> Array:
     return _ratio(box_areas(clip_boxes(own, other)), box_areas(own), box_areas(other), second.crowd)
 
 
+def pairwise_iou(first: Array, second: Array, crowd: Array | None = None) -> Array:
+    """N x M, for N and M upright boxes, of which the second may be crowds."""
+    return _ratio(box_areas(clip_boxes(first[:, None], second)), box_areas(first)[:, None], box_areas(second), crowd)
+
+
 def rotated_iou(first: Annotations, second: Annotations) -> Array:
     assert first.corners is not None and second.corners is not None
     areas = np.abs(polygon_areas(first.corners)), np.abs(polygon_areas(second.corners))
@@ -40,8 +45,7 @@ def rotated_iou(first: Annotations, second: Annotations) -> Array:
 
 def mask_iou(first: Annotations, second: Annotations) -> Array:
     assert first.masks is not None and second.masks is not None
-    crowd = np.zeros(len(second), bool) if second.crowd is None else second.crowd
-    pairs = zip(first.masks, second.masks, crowd.tolist(), strict=True)
+    pairs = zip(first.masks, second.masks, second.is_crowd.tolist(), strict=True)
     return np.array([coco.iou([own], [other], [many])[0, 0] for own, other, many in pairs])
 
 

@@ -87,6 +87,12 @@ def decode_window(mask: Rle, x1: int, y1: int, x2: int, y2: int) -> Array:
     return window
 
 
+def crop(mask: Rle) -> tuple[Array, int, int]:
+    """The booleans within the mask's box, with that box's left and top."""
+    x1, y1, x2, y2 = box(mask).astype(int).tolist()
+    return decode_window(mask, x1, y1, x2, y2), x1, y1
+
+
 def runs(mask: Rle) -> Array:
     """The run lengths that the text of a mask stands for."""
     text = mask["counts"]
@@ -129,11 +135,10 @@ def box(mask: Any) -> Array:
 
 def outlines(mask: Rle) -> list[Array]:
     """The outer border of each part as N x 2 pixel positions, largest part first. Holes are left out."""
-    x1, y1, x2, y2 = box(mask).astype(int).tolist()
-    if x2 <= x1:
+    window, left, top = crop(mask)
+    if not window.size:
         return []
-    window = decode_window(mask, x1, y1, x2, y2).view(np.uint8)
-    found, _ = cv2.findContours(window, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE, offset=(x1, y1))
+    found, _ = cv2.findContours(window.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE, offset=(left, top))
     return [contour[:, 0] for contour in sorted(found, key=cv2.contourArea, reverse=True)]
 
 

@@ -5,6 +5,8 @@ x axis to the long side: clockwise on the screen, at least -pi/2 and below pi/2.
 screen, and the first two span a long side at that angle.
 """
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 
@@ -37,6 +39,16 @@ def corners_of(rectangles: Array) -> Array:
 
 def box_corners(boxes: Array) -> Array:
     return boxes[..., [[0, 1], [2, 1], [2, 3], [0, 3]]]
+
+
+def box_outline(box: Sequence[float]) -> Array:
+    return box_corners(np.array(box, np.float64))
+
+
+def ellipse_outline(box: Sequence[float]) -> Array:
+    x1, y1, x2, y2 = box
+    angles = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+    return np.stack([x1 + x2 + (x2 - x1) * np.cos(angles), y1 + y2 + (y2 - y1) * np.sin(angles)], axis=1) / 2
 
 
 def bounds(points: Array) -> Array:

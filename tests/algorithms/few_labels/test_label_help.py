@@ -146,7 +146,7 @@ def test_written_annotations_read_back_as_they_were(kind, task, bars, tmp_path):
         records.append(
             with_shapes(prediction_record(replace(item, name=f"{number}.png"), Prediction(item.truth), LABELS), LABELS)
         )
-    write_files(tmp_path, writer_for(kind, whole_image=False)(records, LABELS))
+    write_files(tmp_path, writer_for(kind, TaskType.DETECTION)(records, LABELS))
     again = check_data(tmp_path, TaskType[task])
     assert again.report()["labels"] == list(LABELS)
     for before, after in zip(items, again.subsets["train"], strict=True):

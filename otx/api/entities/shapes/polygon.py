@@ -1,6 +1,7 @@
 """A closed outline."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Self
@@ -70,9 +71,8 @@ class Polygon(Shape):
         return zip(self.points, self.points[1:] + self.points[:1], strict=True)
 
     def _moved(self, move: Move) -> Self:
-        moved = object.__new__(type(self))
+        moved = copy(self)
         moved.points = [Point(*move(point.x, point.y)) for point in self.points]
-        moved.modification_date = self.modification_date
         return moved
 
     def __eq__(self, other: object) -> bool:

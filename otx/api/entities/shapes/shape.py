@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from copy import copy
 from datetime import UTC, datetime
 from enum import IntEnum
 from typing import ClassVar, Self
@@ -92,9 +93,8 @@ class BoxedShape(Shape):
         return self.y2 - self.y1
 
     def _moved(self, move: Move) -> Self:
-        moved = object.__new__(type(self))
+        moved = copy(self)
         (moved.x1, moved.y1), (moved.x2, moved.y2) = move(self.x1, self.y1), move(self.x2, self.y2)
-        moved.modification_date = self.modification_date
         return moved
 
     def __eq__(self, other: object) -> bool:

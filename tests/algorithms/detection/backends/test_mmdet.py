@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from otx.algorithms.detection.mmdet_configs import library, read_config
+from otx.algorithms.detection.backends.mmdet_configs import library, read_config
 from otx.algorithms.torch_model import TorchModel
 from otx.api.errors import InputError
 from otx.exporting.options import ExportOptions

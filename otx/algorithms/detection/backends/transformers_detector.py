@@ -17,7 +17,7 @@ from torchvision.ops import box_convert
 
 from otx.algorithms.common.pretrained import WEIGHTS_FILE
 from otx.algorithms.common.transformers_library import checkpoint_file, harmless, library, quiet, read_json
-from otx.algorithms.detection.borrowed import (
+from otx.algorithms.detection.backends.base import (
     IMPOSSIBLE,
     BorrowedDetector,
     Candidates,
@@ -25,7 +25,7 @@ from otx.algorithms.detection.borrowed import (
     freeze_early_weights,
     padded,
 )
-from otx.algorithms.detection.borrowed_parameters import TransformersParameters
+from otx.algorithms.detection.backends.parameters import TransformersParameters
 from otx.algorithms.task import OTXTask
 from otx.api.errors import InputError
 from otx.runtime.items import Item

@@ -18,6 +18,7 @@ _LAYER_PACKAGES = (
     *(f"mmdet.models.{name}." for name in ("backbones", "necks", "dense_heads", "losses", "layers", "task_modules")),
     *("mmcv.cnn.bricks.", "mmcv.ops.", "torch.nn."),
 )
+_INITIALIZERS = {"Constant", "Normal", "TruncNormal", "Uniform", "Xavier", "Kaiming", "Caffe2Xavier"}
 _EXCEPTED_MODULES = (".tracking.", "vlfusion", "grounding")
 
 
@@ -118,21 +119,10 @@ def _local(section: Any, initialized: bool) -> Any:
 def _named_types(section: Any) -> Iterator[str]:
     if isinstance(section, dict):
         yield from [str(section["type"])] if "type" in section else []
-        section = [value for key, value in section.items() if key != "init_cfg" or not _initializes(value)]
+        initializes = {*_named_types(section.get("init_cfg"))} <= _INITIALIZERS
+        section = [value for key, value in section.items() if key != "init_cfg" or not initializes]
     for entry in section if isinstance(section, list) else ():
         yield from _named_types(entry)
-
-
-def _initializes(config: Any) -> bool:
-    return {*_named_types(config)} <= {
-        "Constant",
-        "Normal",
-        "TruncNormal",
-        "Uniform",
-        "Xavier",
-        "Kaiming",
-        "Caffe2Xavier",
-    }
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Polygons that carry exact masks through the entity API, which has only outlines."""
+"""The shapes of the entity API in pixels, and polygons that carry exact masks through it."""
 
 from typing import Self
 
@@ -6,10 +6,11 @@ import cv2
 import numpy as np
 
 from otx.api.entities.label import LabelEntity
+from otx.api.entities.shapes.ellipse import Ellipse
 from otx.api.entities.shapes.polygon import Point, Polygon
-from otx.api.entities.shapes.shape import Move
-from otx.data.checks.objects import box_outline
+from otx.api.entities.shapes.shape import Shape
 from otx.runtime.geometry import masks
+from otx.runtime.geometry.rectangles import box_outline, ellipse_outline
 from otx.runtime.items import Array, Rle
 
 _INSET = 0.001  # keeps a point inside its pixel
@@ -29,8 +30,8 @@ class MaskPolygon(Polygon):
     @classmethod
     def of(cls, mask: Rle) -> Self | None:
         """None for an empty mask."""
-        x1, y1, x2, y2 = masks.box(mask).astype(int).tolist()
-        return cls(masks.decode_window(mask, x1, y1, x2, y2), x1, y1, *mask["size"]) if x2 > x1 else None
+        window, left, top = masks.crop(mask)
+        return cls(window, left, top, *mask["size"]) if window.size else None
 
     def pixels(self, height: int, width: int) -> tuple[Array, int, int]:
         """The window in an image of this size, with its left and top."""
@@ -38,21 +39,38 @@ class MaskPolygon(Polygon):
         window, size = masks.decode(self.window), (max(x2 - x1, 1), max(y2 - y1, 1))
         return cv2.resize(window.view(np.uint8), size, interpolation=cv2.INTER_NEAREST_EXACT), x1, y1
 
-    def _moved(self, move: Move) -> Self:
-        moved = super()._moved(move)
-        moved.window = self.window
-        return moved
-
 
 class IgnoredRegion(MaskPolygon):
     """Pixels that are neither learned nor scored. Its annotation has no label, so the entity metrics pass it by."""
 
     crowd_of: LabelEntity | None = None
 
-    def _moved(self, move: Move) -> Self:
-        moved = super()._moved(move)
-        moved.crowd_of = self.crowd_of
-        return moved
+
+class RoiView:
+    """The ROI of an entity, in pixels of its image."""
+
+    def __init__(self, roi: Shape, height: int, width: int) -> None:
+        self.image_size = height, width
+        self.bounds = self.left, self.top, right, bottom = roi.pixel_bounds(width, height)
+        self.size = bottom - self.top, right - self.left
+
+    def outline(self, shape: Shape) -> Array:
+        if isinstance(shape, Polygon):
+            points = np.array([(point.x, point.y) for point in shape.points])
+        else:
+            points = (ellipse_outline if isinstance(shape, Ellipse) else box_outline)(shape.bounds)
+        return points * self.image_size[::-1] - (self.left, self.top)
+
+    def mask(self, shape: Shape) -> Rle:
+        """Exact where the shape carries its mask; otherwise painted as the Dice metric paints it, outline included."""
+        if isinstance(shape, MaskPolygon):
+            window, left, top = shape.pixels(*self.image_size)
+            return masks.encode_window(window, left - self.left, top - self.top, *self.size)
+        points = np.floor(self.outline(shape)).astype(np.int32)
+        low = points.min(axis=0).clip(0, self.size[::-1])
+        columns, rows = (points.max(axis=0).clip(0, self.size[::-1]) - low + 1).tolist()
+        window = cv2.drawContours(np.zeros((rows, columns), np.uint8), [(points - low).astype(np.int32)], 0, (1,), -1)
+        return masks.encode_window(window, int(low[0]), int(low[1]), *self.size)
 
 
 def _outline(window: Array) -> Array:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.common.pretrained import read_weights
-from otx.algorithms.detection.borrowed import (
+from otx.algorithms.detection.backends.base import (
     IMPOSSIBLE,
     BorrowedDetector,
     Candidates,
@@ -18,8 +18,8 @@ from otx.algorithms.detection.borrowed import (
     freeze_early_weights,
     padded,
 )
-from otx.algorithms.detection.borrowed_parameters import OWN_BACKBONE, MMDetParameters
-from otx.algorithms.detection.mmdet_configs import build_layers, library, read_config
+from otx.algorithms.detection.backends.mmdet_configs import build_layers, library, read_config
+from otx.algorithms.detection.backends.parameters import OWN_BACKBONE, MMDetParameters
 from otx.algorithms.parameters import ModelParameters
 from otx.algorithms.task import OTXTask
 from otx.api.errors import InputError

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.detection.borrowed_parameters import MMDetParameters, TransformersParameters
+from otx.algorithms.detection.backends.parameters import MMDetParameters, TransformersParameters
 from otx.algorithms.detection.dataset import object_stream
 from otx.algorithms.detection.decoding import at_cells
 from otx.api.errors import InputError

@@ -1,0 +1,1 @@
+"""What differs between the kinds of object: their checks, records, drawing and entities."""

@@ -1,0 +1,168 @@
+"""Upright boxes, rotated boxes and instance masks. A further kind is a column of `Annotations` and a class here."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from otx.api.entities.shapes.polygon import Point, Polygon
+from otx.api.entities.shapes.rectangle import Rectangle
+from otx.api.entities.shapes.shape import Shape as ShapeEntity
+from otx.runtime.drawing.pen import Pen
+from otx.runtime.geometry import masks
+from otx.runtime.geometry.rectangles import box_outline
+from otx.runtime.items import Annotations, Array, Rle
+from otx.runtime.kinds.entity_shapes import MaskPolygon, RoiView
+
+Entry = Mapping[str, Any]  # an annotation of predictions.json
+
+
+class Shape(NamedTuple):
+    """One object, by whichever of its box, outlines and mask a file or an entity gives."""
+
+    label: str
+    box: Sequence[float] | None = None  # x1, y1, x2, y2
+    polygons: Sequence[Any] = ()  # the parts, each N x 2 or flat
+    mask: Rle | None = None
+    crowd: bool = False  # or marked as difficult: neither learned nor scored
+    rotated: bool = False  # the polygon is a rotated box
+
+    @property
+    def is_outlined(self) -> bool:
+        return self.mask is not None or len(self.polygons) > 0
+
+    def points(self) -> Array:
+        """N x 2 points along its edge."""
+        if self.mask is not None:  # an outline runs through pixels, each of which reaches one further
+            return (np.concatenate(masks.outlines(self.mask))[:, None] + box_outline((0, 0, 1, 1))).reshape(-1, 2)
+        if len(self.polygons):
+            return np.concatenate([np.reshape(part, (-1, 2)) for part in self.polygons])
+        return box_outline(self.box or (0, 0, 0, 0))
+
+
+class Row(NamedTuple):
+    """One checked object."""
+
+    box: Sequence[float] | Array
+    identity: Hashable  # equal for an object that is listed twice
+    value: object  # in the kind's column
+
+
+class Boxes:
+    """Upright boxes, which every object has. Each subclass adds a column."""
+
+    column, key = "boxes", "bbox"  # in `Annotations`, and in predictions.json
+    needs_outline = False  # whether an object that has only a box is ignored
+    prefers_box = True  # to the extent of the outline, where a file gives both
+    is_clipped = True  # to the image
+    when_empty = "empty box", "has no area"
+
+    def check(self, shape: Shape, box: Sequence[float], size: tuple[int, int]) -> Row | None:
+        """One object, from a shape whose visible part is `box`. None if nothing is left of it."""
+        return Row(box, tuple(box), box)
+
+    def to_column(self, values: Sequence[Any]) -> Any:
+        return np.array(values, np.float32).reshape(-1, 4)
+
+    def to_records(self, objects: Annotations) -> Sequence[object]:
+        """Each object's value for `key`."""
+        boxes = np.array(objects.boxes, float)
+        return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).round(2).tolist()
+
+    def outline(self, entry: Entry) -> Array:
+        x, y, width, height = entry["bbox"]
+        return box_outline((x, y, x + width, y + height))
+
+    def draw(self, pen: Pen, entry: Entry) -> None:
+        pen.trace(self.outline(entry))
+
+    def to_entity(self, objects: Annotations, row: int, height: int, width: int) -> ShapeEntity | None:
+        assert objects.boxes is not None
+        x1, y1, x2, y2 = (objects.boxes[row] / (width, height, width, height)).clip(0, 1).tolist()
+        return Rectangle(x1, y1, x2, y2) if x2 > x1 and y2 > y1 else None
+
+    def from_entity(self, shape: ShapeEntity, view: RoiView) -> object:
+        """The value in `column` of a predicted shape, which no check drops or clips."""
+        outline = view.outline(shape)
+        return [*outline.min(axis=0), *outline.max(axis=0)]
+
+
+class RotatedBoxes(Boxes):
+    column, key = "corners", "polygon"
+    prefers_box = False
+    is_clipped = False  # clipping would bend a rotated box, so its corners stay
+
+    def check(self, shape: Shape, box: Sequence[float], size: tuple[int, int]) -> Row | None:
+        corners = rotated_box(shape.points())
+        bounds = np.clip([corners.min(axis=0), corners.max(axis=0)], 0, size[::-1]).ravel()
+        return Row(bounds, corners.tobytes(), corners) if cv2.contourArea(corners.astype(np.float32)) > 0 else None
+
+    def to_column(self, values: Sequence[Array]) -> Array:
+        return np.array(values, np.float32).reshape(-1, 4, 2)
+
+    def to_records(self, objects: Annotations) -> Sequence[object]:
+        return np.array(objects.corners, float).round(2).tolist()
+
+    def outline(self, entry: Entry) -> Array:
+        return np.array(entry["polygon"])
+
+    def to_entity(self, objects: Annotations, row: int, height: int, width: int) -> Polygon:
+        assert objects.corners is not None
+        polygon = Polygon([Point(0, 0)])  # corners may rightly lie outside the image, of which the constructor warns
+        polygon.points = [Point(x / width, y / height) for x, y in objects.corners[row].tolist()]
+        return polygon
+
+    def from_entity(self, shape: ShapeEntity, view: RoiView) -> Array:
+        return rotated_box(view.outline(shape))
+
+
+class Masks(Boxes):
+    column, key = "masks", "segmentation"
+    needs_outline = True
+    prefers_box = False
+    when_empty = "empty mask", "covers no pixel"
+
+    def check(self, shape: Shape, box: Sequence[float], size: tuple[int, int]) -> Row | None:
+        reach = 4 * max(size)  # drawing takes memory in proportion to the outline's length
+        polygons = shape.polygons or [box_outline(box)]
+        mask = shape.mask or masks.from_polygons([np.clip(part, -reach, reach) for part in polygons], *size)
+        bounds = masks.box(mask)
+        return Row(bounds, mask["counts"], mask) if bounds[2] > bounds[0] else None
+
+    def to_column(self, values: Sequence[Rle]) -> list[Rle]:
+        return list(values)
+
+    def to_records(self, objects: Annotations) -> Sequence[object]:
+        return objects.masks or []
+
+    def draw(self, pen: Pen, entry: Entry) -> None:
+        box = masks.box(entry["segmentation"]).astype(int)
+        (x1, y1), (x2, y2) = np.rint(box.reshape(2, 2) * pen.zoom).astype(int).tolist()
+        if x2 > x1 and y2 > y1:
+            inside = masks.decode_window(entry["segmentation"], *box.tolist()).view(np.uint8)
+            pen.fill(cv2.resize(inside, (x2 - x1, y2 - y1), interpolation=cv2.INTER_NEAREST).view(bool), x1, y1)
+
+    def to_entity(self, objects: Annotations, row: int, height: int, width: int) -> MaskPolygon | None:
+        assert objects.masks is not None
+        return MaskPolygon.of(objects.masks[row])
+
+    def from_entity(self, shape: ShapeEntity, view: RoiView) -> Rle:
+        return view.mask(shape)
+
+
+def rotated_box(points: Array) -> Array:
+    """The smallest rectangle around points: clockwise on the screen, from the corner with the least x + y."""
+    points = points[np.lexsort(points.T)].astype(np.float32)  # sorted, so that ties do not depend on the given order
+    corners = cv2.boxPoints(cv2.minAreaRect(points)).astype(np.float64).round(3)
+    x, y = (corners - corners.mean(axis=0)).T
+    corners = corners[np.argsort(np.arctan2(y, x))]
+    return np.roll(corners, -np.lexsort((corners[:, 1], corners.sum(axis=1).round(2)))[0], axis=0)
+
+
+OBJECT_KINDS = BOXES, ROTATED_BOXES, MASKS = Boxes(), RotatedBoxes(), Masks()
+
+
+def kinds_in(objects: Annotations) -> list[Boxes]:
+    """Those whose columns are set. The last says the most about each object. Whole-image labels have none."""
+    return [kind for kind in OBJECT_KINDS if getattr(objects, kind.column) is not None]
