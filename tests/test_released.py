@@ -12,6 +12,7 @@ import pytest
 
 import otx
 from otx.api.errors import InputError
+from otx.api.templates import find_template
 from otx.data.loading import read_training_data
 from otx.runtime.results import write_picture
 from otx.runtime.seen_images import image_ids
@@ -120,3 +121,12 @@ def test_a_workspace_and_unfinished_folds_go_on(stored):
     assert otx.train(workspace=stored / "workspace").metrics["epochs"][-1]["epoch"] == 2
     (first,) = read_json(stored / "folds/cross_validation/metrics.json")["folds"]
     assert otx.train(resume_from=stored / "folds").metrics["cross_validation"]["folds"][0] == first
+
+
+@pytest.mark.parametrize("name", ["detection-dfine-small", "detection-mmdet-atss"])
+def test_a_stored_template_finds_the_classes_that_have_moved(name, tmp_path):
+    line = ["git", "show", f"76f4456:templates/{name}/template.yaml"]
+    if (shown := subprocess.run(line, cwd=REPO, capture_output=True, check=False)).returncode:
+        pytest.skip("the git history lacks the release")
+    (tmp_path / "template.yaml").write_bytes(shown.stdout)
+    assert find_template(str(tmp_path / "template.yaml")).entrypoints == find_template(name).entrypoints

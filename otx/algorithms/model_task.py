@@ -10,7 +10,6 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from otx.data.records import CLIP_KINDS, WHOLE_IMAGE_KINDS, annotation_kind, kind_of
 from otx.algorithms.model_files import stored_keys
 from otx.algorithms.parameters import TaskParameters
 from otx.api.entities.dataset_item import DatasetItemEntity
@@ -41,6 +40,7 @@ from otx.data.entities.screening import check_known_labels, readable_only, witho
 from otx.data.entities.to_entities import attach
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabelled
+from otx.data.records import CLIP_KINDS, WHOLE_IMAGE_KINDS, annotation_kind, kind_of
 from otx.data.splitting.seen_v1 import seen_in_training_data
 from otx.data.splitting.splits import SplitOptions, split_data
 from otx.runtime.drawing.saliency import CLASS_WISE, chosen_maps, coloured, parse_method
