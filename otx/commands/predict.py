@@ -8,6 +8,7 @@ from typing import Any
 
 from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
+from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
 from otx.experiments.labelling import RANKING_FILE, LabelRanking, Writer, with_shapes, write_image, writer_for
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, optional_path, output_folder
@@ -125,7 +126,7 @@ def _predict(
 
 def _has_one_answer(model: Model) -> bool:
     task, groups = model.spec.template.task_type, model.spec.schema.get_groups()
-    return task.is_anomaly or (annotation_kind(task) is Kind.LABELS and len(groups) == 1)
+    return task.is_anomaly or (annotation_kind(task) in WHOLE_IMAGE_KINDS and len(groups) == 1)
 
 
 def _annotation_writer(name: str, model: Model) -> Writer:
