@@ -24,7 +24,7 @@ from openvino.utils import get_cmake_path
 import otx as library
 from benchmarks.harness import DATA, Targets, otx, run_parts
 from otx.data.loading import load_test_data
-from otx.exporting.end_to_end.checking import whole_graph
+from otx.exporting.end_to_end.checking import compile_whole
 from otx.runtime.geometry import masks
 from otx.runtime.items import Annotations, Arrays, Item, Prediction
 from otx.runtime.model import Model
@@ -83,7 +83,8 @@ def with_passed_scores(found: Prediction, model: Model) -> Prediction:
 
 
 def compare(title: str, export: Path, items: list[Item], targets: Targets) -> None:
-    model, whole = library.load(export), whole_graph({file.name: file.read_bytes() for file in export.glob("*.[xbo]*")})
+    model = library.load(export)
+    whole = compile_whole({name: (export / name).read_bytes() for name in model.file_names()}, type(model))
     pipeline, evaluator = model.pipeline, model.pipeline.evaluator()
     own, others = [], []
     for item, found in model.candidates(items):

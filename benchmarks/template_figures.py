@@ -27,9 +27,9 @@ from otx.api.errors import OTXError
 from otx.api.parameters import declared
 from otx.api.templates import installed_templates
 from otx.commands.find import FIGURES_FILE
+from otx.exporting.formats import open_files
 from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import quantize
-from otx.runtime.engines.exported import open_files
 from otx.runtime.files import write_bytes
 from otx.testing.bench import Bench
 from otx.training.job import TrainOptions

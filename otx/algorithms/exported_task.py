@@ -1,19 +1,23 @@
 """The one task for exported models, of every family. Imports no torch."""
 
+from typing import cast
+
 from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.model_task import ModelTask
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.metrics import Performance, ScoreMetric
-from otx.api.entities.model import ModelEntity, ModelFormat, ModelOptimizationType, ModelPrecision, OptimizationMethod
+from otx.api.entities.model import ModelEntity, ModelOptimizationType, ModelPrecision, OptimizationMethod
 from otx.api.entities.optimization_parameters import OptimizationParameters
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
 from otx.api.usecases.tasks.interfaces.deployment_interface import IDeploymentTask
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
 from otx.exporting.deployment.package import package
+from otx.exporting.formats import format_of, open_files
+from otx.exporting.formats.base import Files
 from otx.exporting.quantize import Quantized, check_quantizable, quantize
 from otx.exporting.recipes import INT8_WEIGHTS, RECIPES
-from otx.runtime.engines.exported import ExportedModel, OpenVINOModel, open_files
+from otx.runtime.engines import ExportedModel
 from otx.runtime.machine import release_memory
 from otx.runtime.model import Model
 from otx.training.events import Progress
@@ -63,14 +67,10 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
         Args:
             output_model: Gets the files, in the format and precision of this task's model.
         """
-        from otx.exporting.end_to_end.checking import end_to_end_files  # onnx is slow to import
+        from otx.exporting.end_to_end.checking import pack_end_to_end  # onnx is slow to import
 
         model = self._current_model()
-        assert isinstance(model, ExportedModel)
-        for key, content in end_to_end_files(model).items():
-            output_model.set_data(key, content)
-        output_model.model_format = ModelFormat.OPENVINO if isinstance(model, OpenVINOModel) else ModelFormat.ONNX
-        output_model.precision = [precision_of(model)]
+        fill_export(output_model, pack_end_to_end(model), model)
 
     def deploy(self, output_model: ModelEntity) -> None:
         output_model.exportable_code = package(self._current_model(), self._source)
@@ -78,6 +78,9 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
     def unload(self) -> None:
         super().unload()
         release_memory()
+
+    def _current_model(self) -> ExportedModel:
+        return cast(ExportedModel, super()._current_model())
 
     def _load(self) -> Model:
         model = self.task_environment.model
@@ -91,21 +94,22 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
         return model.source if isinstance(model, FileModel) else "task_environment.model"
 
 
-def precision_of(model: Model) -> ModelPrecision:
+def fill_export(output_model: ModelEntity, files: Files, model: ExportedModel) -> None:
+    """Put files into a ModelEntity, with the format and precision of the model that they hold."""
+    for key, content in files.items():
+        output_model.set_data(key, content)
     precision = model.spec.metadata.precision
-    return ModelPrecision.INT8 if precision == INT8_WEIGHTS else ModelPrecision[precision]
+    output_model.model_format = format_of(model).model_format
+    output_model.precision = [ModelPrecision.INT8 if precision == INT8_WEIGHTS else ModelPrecision[precision]]
 
 
 def fill_optimized(
     output_model: ModelEntity, result: Quantized, kind: ModelOptimizationType, options: OptimizationParameters
 ) -> None:
-    for key, content in result.files.items():
-        output_model.set_data(key, content)
+    fill_export(output_model, result.files, result.model)
     before, after = result.report["before"], result.report["after"]
-    output_model.model_format = ModelFormat.OPENVINO
     output_model.optimization_type = kind
     output_model.optimization_methods = [OptimizationMethod.QUANTIZATION]
-    output_model.precision = [precision_of(result.model)]
     output_model.has_xai = result.model.spec.metadata.has_features
     output_model.performance = Performance(ScoreMetric(*next(iter(after["metrics"].items()))))
     output_model.latency = round(after["latency_ms"])

@@ -14,9 +14,9 @@ from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.parameters import with_values
 from otx.exporting.export import export_model
+from otx.exporting.formats import open_files
 from otx.exporting.options import ExportOptions
-from otx.exporting.quantize import check_quantizable, quantize_unchecked
-from otx.runtime.engines.exported import open_files
+from otx.exporting.quantize import quantize_unchecked
 from otx.runtime.geometry.input_sizes import AUTOMATIC, size_step
 from otx.runtime.latency import measure_latency
 from otx.runtime.media.images import ArraySource
@@ -106,5 +106,5 @@ def _time_untrained(spec: ModelSpec, data: TrainingData) -> float:
     spec = replace(spec, metadata=replace(spec.metadata, architecture=learner.architecture))
     items = [replace(item, source=ArraySource(item.source.read())) for item in data.train[:_TIMED_IMAGES]]
     exported = open_files(export_model(learner, spec, ExportOptions()), "The untrained model", spec.template)
-    model = quantize_unchecked(check_quantizable(exported, "The untrained model"), items)
+    model = quantize_unchecked(exported, items)
     return measure_latency(model.pipeline, model.graphs(), items, _TIMING_SECONDS)

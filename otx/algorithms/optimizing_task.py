@@ -9,23 +9,24 @@ from functools import partial
 import numpy as np
 
 from otx.algorithms.common.quantized_backbones import add_quantizers, can_train_quantized
-from otx.algorithms.exported_task import fill_optimized, precision_of
+from otx.algorithms.exported_task import fill_export, fill_optimized
 from otx.algorithms.model_files import WEIGHTS_KEY, stored_files
 from otx.algorithms.parameters import INCREMENTAL
 from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE, job_for
 from otx.algorithms.task import OTXTask
 from otx.algorithms.torch_model import TorchModel, restore_learner
 from otx.api.entities.datasets import DatasetEntity
-from otx.api.entities.model import ModelEntity, ModelFormat, ModelOptimizationType, ModelPrecision
+from otx.api.entities.model import ModelEntity, ModelOptimizationType, ModelPrecision
 from otx.api.entities.optimization_parameters import OptimizationParameters
 from otx.api.errors import InputError
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
 from otx.exporting.export import convert_quantized_networks
+from otx.exporting.formats import GRAPH_SUFFIXES, format_of, open_files
+from otx.exporting.formats.base import Files
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
-from otx.exporting.packing import Files
-from otx.exporting.quantize import Quantized, check_quantizable, quantize
-from otx.runtime.engines.exported import open_files
+from otx.exporting.quantize import Quantized, quantize
+from otx.runtime.engines import ExportedModel
 from otx.runtime.model import Model
 from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.output import Output
@@ -49,7 +50,7 @@ class OptimizingTask(OTXTask, IOptimizationTask):
     """
 
     _files: Files | None = None
-    _int8: Model | None = None
+    _int8: ExportedModel | None = None
 
     @classmethod
     def build_learner(cls, blueprint: Blueprint) -> Learner:
@@ -95,13 +96,10 @@ class OptimizingTask(OTXTask, IOptimizationTask):
         *,
         opset: int = DEFAULT_OPSET,
     ) -> None:
-        files = self._int8_files()
-        if not files or export_type is not ExportType.OPENVINO:
+        model = self.loaded_model()
+        if not isinstance(model, ExportedModel) or export_type is not format_of(model).export_type:
             raise InputError("This task exports an optimized model to OpenVINO. Otherwise, use entrypoints.base.")
-        for key, content in files.items():
-            output_model.set_data(key, content)
-        output_model.model_format = ModelFormat.OPENVINO
-        output_model.precision = [precision_of(self.loaded_model())]
+        fill_export(output_model, self._int8_files(), model)
         output_model.optimization_type, output_model.has_xai = ModelOptimizationType.NNCF, False
 
     def unload(self) -> None:
@@ -110,7 +108,7 @@ class OptimizingTask(OTXTask, IOptimizationTask):
 
     def _int8_files(self) -> Files:
         stored = stored_files(self.task_environment.model)
-        is_optimized = any(key.endswith(".xml") for key in stored)
+        is_optimized = any(key.endswith(GRAPH_SUFFIXES) for key in stored)
         return self._files or {key: data for key, data in stored.items() if is_optimized and key != WEIGHTS_KEY}
 
     def loaded_model(self) -> Model:
@@ -133,7 +131,7 @@ def to_int8(
     exported = open_files(model.export(ExportOptions()), "The export", model.spec.template)
     calibrate = partial(
         quantize,
-        check_quantizable(exported, "The export"),
+        exported,
         data.train,
         data.val,
         lambda activity, done, total: listener(Progress(activity, done, total)),

@@ -26,7 +26,7 @@ from otx.api.errors import InputError
 from otx.api.parameters import declared, values_of, warn_of_unused
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.data.labels import label_names
-from otx.exporting.int8_backbone import build_int8_encoder
+from otx.exporting.quantizers import build_int8_encoder
 from otx.runtime.items import Item
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec, pipeline_class, pipeline_fields
 from otx.runtime.seen_images import SeenImages, image_ids

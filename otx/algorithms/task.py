@@ -24,7 +24,7 @@ from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.metrics import CurveMetric, LineChartInfo, LineMetricsGroup, Performance, ScoreMetric
-from otx.api.entities.model import ModelEntity, ModelFormat, ModelOptimizationType, ModelPrecision
+from otx.api.entities.model import ModelEntity, ModelFormat, ModelPrecision
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.entities.train_parameters import TrainParameters
@@ -36,8 +36,9 @@ from otx.data.digests import with_digests
 from otx.data.entities.screening import readable_only
 from otx.data.incremental import with_old_labels
 from otx.data.unlabeled import without_held_out
+from otx.exporting.formats import find_format
+from otx.exporting.formats.base import SCHEMA_FILE
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
-from otx.exporting.packing import SCHEMA_FILE
 from otx.runtime.files import write_csv
 from otx.runtime.items import Annotations, Item
 from otx.runtime.machine import release_memory
@@ -217,17 +218,15 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
         """
         if precision not in (ModelPrecision.FP32, ModelPrecision.FP16):
             raise InputError(f"An export is FP32 or FP16, not {precision.name}. For INT8, optimize the exported model.")
-        to_onnx = export_type is ExportType.ONNX
-        options = ExportOptions(
-            "onnx" if to_onnx else "openvino", precision is ModelPrecision.FP16, dump_features, opset
-        )
+        export_format = find_format(export_type.name)
+        options = ExportOptions(export_format.name, precision is ModelPrecision.FP16, dump_features, opset)
         model = self._torch_model()
         for key, content in (
             model.export(options) | model.pipeline.export_spec().extra_files(model.spec.settings)
         ).items():
             output_model.set_data(key, content)
-        output_model.model_format = ModelFormat.ONNX if to_onnx else ModelFormat.OPENVINO
-        output_model.optimization_type = ModelOptimizationType.ONNX if to_onnx else ModelOptimizationType.MO
+        output_model.model_format = export_format.model_format
+        output_model.optimization_type = export_format.optimization_type
         output_model.precision = [precision]
         output_model.has_xai = dump_features
 

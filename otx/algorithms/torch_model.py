@@ -11,8 +11,8 @@ from otx.algorithms.common.quantized_backbones import restore_quantizers
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
+from otx.exporting.formats.base import Files
 from otx.exporting.options import ExportOptions
-from otx.exporting.packing import Files
 from otx.exporting.quantizers import QUANTIZERS
 from otx.runtime.drawing.saliency import CLASS_WISE, EIGEN_CAM
 from otx.runtime.items import Arrays

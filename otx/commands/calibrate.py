@@ -8,8 +8,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_files
-from otx.algorithms.task_adapter import create_task
+from otx.algorithms.model_files import WEIGHTS_KEY, FileModel
+from otx.algorithms.task_adapter import (
+    create_task,
+)
 from otx.api.errors import InputError
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.commands.evaluate import check_scorable, training_data_of
@@ -19,12 +21,12 @@ from otx.experiments.models import MODEL_LIST, is_torch_file, open_model, read_l
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
 from otx.exporting.deployment.package import ARCHIVE, package
-from otx.exporting.packing import SCHEMA_FILE, Files, pack_onnx, pack_openvino
+from otx.exporting.formats import format_of
+from otx.exporting.formats.base import SCHEMA_FILE, Files
 from otx.reports.results import Results
 from otx.reports.scoring import report_scores
 from otx.runtime.calibration import ENOUGH_EXAMPLES, Calibration, Goal
-from otx.runtime.engines.exported import OnnxModel, OpenVINOModel
-from otx.runtime.engines.graphs import onnx_name
+from otx.runtime.engines import ExportedModel
 from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Item
 from otx.runtime.model import Model
@@ -199,7 +201,7 @@ def _thresholds(calibration: Calibration) -> list[dict[str, Any]]:
 
 def _write_model(results: Output, model: Model, stored: FileModel) -> Path:
     """Gives the file that opens it. What a plugin's task stored beside the model goes along."""
-    source, files = stored.path, _repack(model, stored.path, stored_files(stored))
+    source, files = stored.path, _repack(model, stored.path)
     if source.name in (listed := read_list(source.parent).get("files", ())):
         files |= {name: source.with_name(name).read_bytes() for name in [*listed, MODEL_LIST] if name not in files}
     inside = "models/" if is_torch_file(source) else ""  # as in a training run
@@ -215,27 +217,13 @@ def _with_spec(model: Model, spec: ModelSpec) -> Model:
     return changed
 
 
-def _repack(model: Model, path: Path, stored: Mapping[str, bytes]) -> Files:
-    """The model with its present metadata, in the format that it was read from. The file that opens it comes first.
-
-    Args:
-        model: A torch, OpenVINO or ONNX model.
-        path: The file that it was read from.
-        stored: The content of that file and of its other graphs, by name.
-    """
-    spec = model.spec
-    if path.suffix.lower() == ".zip":
-        return {ARCHIVE: package(model, path)}
-    if isinstance(model, OpenVINOModel):
-        return pack_openvino({name: network.clone() for name, network in model.networks.items()}, spec)
-    if isinstance(model, OnnxModel):
-        import onnx
-
-        graphs = spec.metadata.graphs
-        names = {graph: onnx_name(graph) if len(graphs) > 1 else path.name for graph in graphs}
-        return pack_onnx({graph: onnx.load_model_from_string(stored[name]) for graph, name in names.items()}, spec)
+def _repack(model: Model, path: Path) -> Files:
+    """The model with its present metadata, in the format of `path`. The file that opens it comes first."""
+    if isinstance(model, ExportedModel):
+        is_package = path.suffix.lower() == ".zip"
+        return {ARCHIVE: package(model, path)} if is_package else format_of(model).repack(model, model.spec)
 
     from otx.algorithms.torch_model import TorchModel
 
     assert isinstance(model, TorchModel)
-    return {WEIGHTS_KEY: model.stored().to_bytes(), SCHEMA_FILE: label_schema_to_bytes(spec.schema)}
+    return {WEIGHTS_KEY: model.stored().to_bytes(), SCHEMA_FILE: label_schema_to_bytes(model.spec.schema)}

@@ -13,16 +13,15 @@ from otx.api.entities.model import ModelEntity, ModelPrecision
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError, OTXError
 from otx.api.parameters import values_of
-from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.experiments.models import MODEL_LIST, SCHEMA_FILE, open_model, with_list
 from otx.experiments.outputs import PathLike, Run, output_folder
 from otx.experiments.workspace import Workspace
+from otx.exporting.formats import FORMATS, GRAPH_SUFFIXES, find_format
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
-from otx.runtime.engines.graphs import METADATA_KEY, onnx_name, openvino_names
+from otx.runtime.engines import METADATA_KEY
 from otx.runtime.files import write_bytes
 from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.output import Output
-from otx.runtime.pipeline import MAIN_GRAPH
 
 logger = logging.getLogger(__name__)
 
@@ -56,13 +55,13 @@ def export(
         force: Replace this command's earlier results.
         params: Parameters of inference, by dotted name.
     """
-    options = ExportOptions(export_type.lower(), half_precision, dump_features, opset)
+    export_format = find_format(export_type)
+    options = ExportOptions(export_format.name, half_precision, dump_features, opset)
     if end_to_end and dump_features:
         raise InputError("An end-to-end file gives final answers only. Leave out --dump-features.")
     space = Workspace.find(workspace)
     folder = output_folder(output, space, "export", "openvino")
-    names = [onnx_name(MAIN_GRAPH)] if options.export_type == "onnx" else openvino_names(MAIN_GRAPH)
-    with Output(folder, "export", force, names) as results:
+    with Output(folder, "export", force, export_format.engine.file_names()) as results:
         stored = open_model(load_weights, template, space, params, processes=1)  # on the CPU
         if stored.is_export:
             _check_reexport(stored.path, folder, options, end_to_end)
@@ -75,7 +74,7 @@ def export(
 
 def export_model(stored: FileModel, options: ExportOptions) -> ModelEntity:
     opset = {} if options.opset == DEFAULT_OPSET else {"opset": options.opset}  # which a plugin's may not take
-    export_type = ExportType.ONNX if options.export_type == "onnx" else ExportType.OPENVINO
+    export_type = find_format(options.export_type).export_type
     precision = ModelPrecision.FP16 if options.half_precision else ModelPrecision.FP32
     exported = ModelEntity(None, stored.configuration)
     create_base_task(stored.environment()).export(export_type, exported, precision, options.dump_features, **opset)
@@ -93,7 +92,7 @@ def environment_with_export(stored: FileModel, options: ExportOptions) -> TaskEn
 def _check_reexport(path: Path, folder: Path, options: ExportOptions, end_to_end: bool) -> None:
     if not end_to_end:
         raise InputError(f"{path}: is an export already. Give the weights.pth of a training run.")
-    own_type = "onnx" if path.suffix.lower() == ".onnx" else "openvino"
+    own_type = next((each for each in FORMATS if path.suffix.lower() in each.engine.suffixes), FORMATS[0]).name
     if options != ExportOptions(own_type):
         raise InputError(
             f"{path}: is an export, whose format and precision stay. Give --export-type {own_type} "
@@ -104,10 +103,10 @@ def _check_reexport(path: Path, folder: Path, options: ExportOptions, end_to_end
 
 
 def _end_to_end(stored: FileModel, options: ExportOptions) -> ModelEntity:
-    from otx.exporting.end_to_end.base import end_to_end_of  # onnx is slow to import
+    from otx.exporting.end_to_end.base import find_end_to_end  # onnx is slow to import
 
     if stored.loaded:
-        end_to_end_of(stored.loaded.pipeline)  # refuses before the long work
+        find_end_to_end(stored.loaded.pipeline)  # refuses before the long work
     whole = ModelEntity(None, stored.configuration)
     create_exported_task(environment_with_export(stored, options)).export_end_to_end(whole)
     return whole
@@ -133,7 +132,7 @@ def write_export(results: Output, source: FileModel, exported: ModelEntity) -> P
         for key in (WEIGHTS_KEY, *source.loaded.pipeline.export_spec().extra_files(settings)):
             files.pop(key, None)
     is_native = any(
-        METADATA_KEY.encode() in content for name, content in files.items() if name.endswith((".xml", ".onnx"))
+        METADATA_KEY.encode() in content for name, content in files.items() if name.endswith(GRAPH_SUFFIXES)
     )
     labels = source.configuration.label_schema
     files = with_list(files, source.template, "openvino", values_of(settings), labels, source.seen, is_native)
@@ -144,6 +143,6 @@ def write_export(results: Output, source: FileModel, exported: ModelEntity) -> P
             results.keep([name])
         else:
             write_bytes(results.path(name), content)
-    main = results.folder / next((name for name in files if name.endswith((".xml", ".onnx"))), MODEL_LIST)
+    main = results.folder / next((name for name in files if name.endswith(GRAPH_SUFFIXES)), MODEL_LIST)
     logger.info("Wrote %s (%.1f MB).", main, sum(map(len, files.values())) / 1e6)
     return main

@@ -18,13 +18,12 @@ from otx.commands.export import write_export
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
 from otx.experiments.workspace import Workspace, data_paths
+from otx.exporting.formats import OPENVINO
 from otx.exporting.quantize import Quantized, check_quantizable
 from otx.reports.results import Results
 from otx.reports.scoring import report_scores
-from otx.runtime.engines.graphs import openvino_names
 from otx.runtime.files import write_json
 from otx.runtime.output import Output
-from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.events import Event, Listener, ignore
 from otx.training.job import TaskCallback
 
@@ -89,7 +88,7 @@ def optimize(
     if "train_data_roots" not in paths:
         raise InputError("INT8 is calibrated on training images. Give --train-data-roots, or run in a workspace.")
     folder = output_folder(output, space, "optimize", "ptq")
-    with Output(folder, "optimize", force, [*openvino_names(MAIN_GRAPH), METRICS_FILE, PERFORMANCE_FILE]) as results:
+    with Output(folder, "optimize", force, [*OPENVINO.engine.file_names(), METRICS_FILE, PERFORMANCE_FILE]) as results:
         if max_drop is not None:
             params = {**(params or {}), _MAX_DROP: 100 * max_drop}
         stored = open_model(load_weights, template, space, params, device, gpus, processes)

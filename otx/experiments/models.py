@@ -18,6 +18,8 @@ from otx.api.templates import find_template, installed_template
 from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest
 from otx.experiments.remote import is_url, local_model
 from otx.experiments.workspace import Workspace
+from otx.exporting.formats import FILE_SUFFIXES, FORMATS, GRAPH_SUFFIXES, load_export
+from otx.exporting.formats.base import SCHEMA_FILE
 from otx.runtime.model import Model
 from otx.runtime.seen_images import SeenImages
 
@@ -27,11 +29,10 @@ if TYPE_CHECKING:
     from otx.training.devices import Devices, Gpus
 
 TORCH_SUFFIXES = (".pth", ".pt", ".ckpt")
-EXPORT_SUFFIXES = (".xml", ".bin", ".onnx", ".zip")
-SCHEMA_FILE = "label_schema.json"
+EXPORT_SUFFIXES = (*FILE_SUFFIXES, ".zip")
 MODEL_LIST = "otx_model.json"  # describes the files of a model that do not describe themselves
 FORMAT_VERSION = 1
-_KINDS = "a .pth, .xml, .onnx or deployment .zip file"
+_KINDS = f"a .pth, {', '.join(GRAPH_SUFFIXES)} or deployment .zip file"
 _PLACES = ("models", "", "openvino", "ptq", "onnx", "model", f"{OUTPUTS}/{LATEST}/models")
 
 
@@ -83,10 +84,10 @@ def model_file(path: PathLike) -> Path:
         if not read_list(place).get("is_native", True):
             return place / MODEL_LIST
         files = sorted(file for file in place.iterdir() if not file.name.startswith("."))
-        for names in (["weights.pth"], ["openvino.xml", "model.onnx"], ["openvino.zip"]):
+        for names in (["weights.pth"], [each.engine.file_names()[0] for each in FORMATS], ["openvino.zip"]):
             if usual := [file for name in names for file in files if file.name.lower() == name]:
                 return max(usual, key=lambda file: file.stat().st_mtime_ns)
-        if graphs := [file for file in files if file.suffix.lower() in (".xml", ".onnx")]:
+        if graphs := [file for file in files if file.suffix.lower() in GRAPH_SUFFIXES]:
             return graphs[0]  # a model of several graphs opens from any of them
     raise InputError(
         f"{path}: holds no model. Give the output folder of `otx train`, `export`, `optimize` or `deploy`."
@@ -154,10 +155,7 @@ def load_native(
     """`devices` are those of a training run, and `device` is the one that a user has named for inference."""
     if is_torch_file(path):
         return _load_torch(path, template, devices, device)
-    from otx.runtime.engines.exported import load_exported
-    from otx.runtime.engines.packaged import load_archive
-
-    model = load_archive(path, template) if path.suffix.lower() == ".zip" else load_exported(path, template)
+    model = load_export(path, template)
     if device is not None:
         model.use_device(device)
     return model

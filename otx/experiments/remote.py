@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 _MARKS = ("config.yaml", "run.json")  # of a run's folder
 _REPLACEMENT = "otx-replacement"
-_MODEL_SUFFIXES = (".xml", ".bin", ".onnx", ".zip")
 _ATOMIC = {"s3", "s3a", "gs", "gcs", "abfs", "az", "memory"}  # an object appears only once all of it is there
 _SECONDS_BETWEEN_UPLOADS = 20
 _LAST_TRIES = 3
@@ -150,16 +149,19 @@ def run_url(url: str) -> str:
 
 def local_model(url: str) -> Path:
     """A copy, in the user's cache, of the model at a URL: a file, or the output folder of an earlier command."""
-    is_file = Path(url.partition("?")[0]).suffix.lower() in (".pth", ".pt", ".ckpt", *_MODEL_SUFFIXES)
+    from otx.exporting.formats import FILE_SUFFIXES  # which imports the runtime
+
+    suffixes = (".pth", ".zip", *FILE_SUFFIXES)
+    is_file = Path(url.partition("?")[0]).suffix.lower() in (*suffixes, ".pt", ".ckpt")
     remote, wanted = Remote(url), ""
     if is_file:
         remote.root, _, wanted = remote.root.rpartition("/")
     with remote._reaching("read"):
-        if is_file and not wanted.lower().endswith((".xml", ".bin", ".onnx")):  # those come with the files beside them
+        if is_file and not wanted.lower().endswith(FILE_SUFFIXES):  # those come with the files beside them
             files = {wanted: remote.fs.info(f"{remote.root}/{wanted}")}
         else:
             files = remote.files()
-            beside = [name for name in files if "/" not in name and name.lower().endswith((".pth", *_MODEL_SUFFIXES))]
+            beside = [name for name in files if "/" not in name and name.lower().endswith(suffixes)]
             names = [name for name in files if name.startswith("models/") and not is_file] or beside
             files = {name: files[name] for name in names}
     if not files or (wanted and wanted not in files):

@@ -1,1 +1,1 @@
-"""ONNX and OpenVINO export, and INT8 quantization."""
+"""Export, INT8 quantization and the deployment package."""

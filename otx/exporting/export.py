@@ -3,25 +3,29 @@
 import copy
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import nn
 
 from otx.api.errors import InputError, OTXError
+from otx.exporting.formats import find_format, open_files
+from otx.exporting.formats.base import Files
+from otx.exporting.formats.openvino import convert_linear_layers, convert_through_onnx
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
-from otx.exporting.packing import Files, pack_onnx, pack_openvino
+from otx.exporting.quantize import record_inputs
 from otx.exporting.quantizers import freeze_for_export
-from otx.exporting.recording import record_inputs
-from otx.exporting.tracing import FIRST_DYNAMO_OPSET, Tracer
-from otx.runtime.engines.exported import ExportedModel, OpenVINOModel, open_files
-from otx.runtime.engines.graphs import OpenVINOGraph
+from otx.exporting.tracing import Tracer
+from otx.runtime.engines import ExportedGraph, ExportedModel
 from otx.runtime.items import Arrays
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import Pipeline
 from otx.training.learner import Learner
 from otx.training.validation import TorchGraph, as_input, torch_graphs
+
+if TYPE_CHECKING:
+    import openvino
 
 logger = logging.getLogger(__name__)
 
@@ -49,12 +53,12 @@ def export_model(learner: Learner, spec: ModelSpec, options: ExportOptions) -> F
     precision = "FP16" if options.half_precision else "FP32"
     metadata = replace(spec.metadata, graphs=list(references), precision=precision, has_features=options.dump_features)
     spec = replace(spec, metadata=metadata)
-    if options.export_type == "onnx":
-        models = {name: reference.tracer().to_onnx(options.opset) for name, reference in references.items()}
-        files = pack_onnx(models, spec)
-    else:
-        networks = {name: _to_openvino(reference, options.opset) for name, reference in references.items()}
-        files = pack_openvino(networks, spec)
+    export_format = find_format(options.export_type)
+    networks = {
+        name: export_format.convert(reference.build_tracer(), options.opset, reference.is_faithful)
+        for name, reference in references.items()
+    }
+    files = export_format.pack(networks, spec)
     try:
         exported = open_files(files, "The export", spec.template)
     except InputError as error:
@@ -63,7 +67,7 @@ def export_model(learner: Learner, spec: ModelSpec, options: ExportOptions) -> F
     return files
 
 
-def convert_quantized_networks(learner: Learner, pipeline: Pipeline) -> dict[str, Any]:
+def convert_quantized_networks(learner: Learner, pipeline: Pipeline) -> dict[str, "openvino.Model"]:
     """Convert a model from quantization-aware training. As with any INT8 model, its validation score is its check.
 
     Args:
@@ -75,13 +79,11 @@ def convert_quantized_networks(learner: Learner, pipeline: Pipeline) -> dict[str
     """
     from openvino._offline_transformations import compress_quantize_weights_transformation
 
-    from otx.exporting.pointwise import convert_linear_layers
-
     networks = {}
     for name, reference in _record_references(learner, pipeline, with_features=False).items():
         frozen = copy.deepcopy(reference.graph.module)
         freeze_for_export(frozen)
-        networks[name] = reference.tracer(frozen).to_openvino_through_onnx(DEFAULT_OPSET)
+        networks[name] = convert_through_onnx(reference.build_tracer(frozen), DEFAULT_OPSET)
         compress_quantize_weights_transformation(networks[name])
         convert_linear_layers(networks[name])
     return networks
@@ -96,7 +98,7 @@ class _Reference:
         self.inputs = {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
         self.outputs = graph(self.inputs)
 
-    def tracer(self, module: nn.Module | None = None) -> Tracer:
+    def build_tracer(self, module: nn.Module | None = None) -> Tracer:
         """For this graph, or for a module with the same inputs and outputs."""
         # Traced on two rows and checked on one and three, so that a batch size fixed in the graph shows.
         rows = 2 if self.pipeline.export_spec().dynamic_batch else 1
@@ -109,6 +111,11 @@ class _Reference:
                     inputs[port] = inputs[port].repeat(2, axis)
         tensors = {key: as_input(value, _CPU) for key, value in inputs.items()}
         return Tracer(module or self.graph.module, tensors, outputs, dynamic_axes)
+
+    def is_faithful(self, graph: ExportedGraph) -> bool:
+        """By the tolerance for FP32, since the wider one for FP16 would hide a faulty conversion."""
+        run = graph.run if self.pipeline.export_spec().dynamic_batch else graph
+        return self.mismatch(run(self.inputs)) <= TOLERANCES["FP32"]
 
     def mismatch(self, actual: Arrays) -> float:
         """How far another runtime's outputs are from torch's, as a fraction of their size."""
@@ -123,23 +130,6 @@ def _record_references(learner: Learner, pipeline: Pipeline, with_features: bool
     return {name: _Reference(name, graph, examples[name], pipeline) for name, graph in graphs.items()}
 
 
-def _to_openvino(reference: _Reference, opset: int) -> Any:
-    """Directly where that works. OpenVINO lacks some of torch's operators, and converts a few patterns wrongly."""
-    tracer = reference.tracer()
-    network = tracer.to_openvino_directly() if opset >= FIRST_DYNAMO_OPSET else None
-    if network is not None:
-        try:
-            graph = OpenVINOGraph(network)
-            run = graph.run if reference.pipeline.export_spec().dynamic_batch else graph
-            mismatch = reference.mismatch(run(reference.inputs))
-        except RuntimeError:
-            mismatch = np.inf
-        if mismatch <= TOLERANCES["FP32"]:  # also for FP16, whose wider tolerance would hide such a fault
-            return network
-        logger.debug("The direct conversion to OpenVINO differs from torch by %.2g.", mismatch)
-    return tracer.to_openvino_through_onnx(opset)
-
-
 def _check_export(exported: ExportedModel, references: dict[str, _Reference]) -> None:
     precision = exported.spec.metadata.precision
     mismatches = []
@@ -147,7 +137,7 @@ def _check_export(exported: ExportedModel, references: dict[str, _Reference]) ->
         reference = references[name]
         mismatches.append(reference.mismatch(graph(reference.inputs)))
         if reference.pipeline.export_spec().dynamic_batch:
-            batched = OpenVINOGraph(exported.networks[name]) if isinstance(exported, OpenVINOModel) else graph
+            batched = exported.compile_as_stored(exported.networks[name])
             mismatches.append(reference.mismatch(batched.run(reference.inputs)))
     worst = float(np.max(mismatches))
     if not worst <= TOLERANCES[precision]:

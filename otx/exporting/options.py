@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from otx.api.errors import InputError, choices_hint
+from otx.api.errors import InputError
 from otx.api.parameters import setting
 
-EXPORT_TYPES = ("openvino", "onnx")
 OPSETS = range(14, 21)
-DEFAULT_OPSET = 18
+DEFAULT_OPSET = FIRST_DYNAMO_OPSET = 18
 
 
 @dataclass(frozen=True)
@@ -15,7 +14,7 @@ class ExportOptions:
     """How to export a model.
 
     Attributes:
-        export_type: "openvino" or "onnx".
+        export_type: The name of a format.
         half_precision: Store the weights as FP16. Inputs and outputs stay FP32.
         dump_features: Add the outputs `feature_vector` and `saliency_map`, where the task has them.
         opset: The ONNX opset. One below 18 selects torch's deprecated TorchScript exporter, for OpenVINO too.
@@ -27,10 +26,6 @@ class ExportOptions:
     opset: int = DEFAULT_OPSET
 
     def __post_init__(self) -> None:
-        if self.export_type not in EXPORT_TYPES:
-            raise InputError(
-                f"There is no export type '{self.export_type}'. {choices_hint(self.export_type, EXPORT_TYPES)}"
-            )
         if self.opset not in OPSETS:
             raise InputError(f"--opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {self.opset}.")
 

@@ -2,7 +2,7 @@
 
 import logging
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 
 from otx.api.errors import InputError, OTXError
-from otx.exporting.layers import layers_by_sensitivity
+from otx.exporting.formats import OPENVINO, format_of, open_files
+from otx.exporting.formats.base import Files
 from otx.exporting.options import OptimizationLimits
-from otx.exporting.packing import Files, pack_openvino
-from otx.exporting.recipes import INT8, RECIPES, TRAINED, Recipe, apply_recipe
-from otx.exporting.recording import record_inputs
-from otx.runtime.engines.exported import ExportedModel, OpenVINOModel, open_files
+from otx.exporting.recipes import INT8, RECIPES, TRAINED, Recipe
+from otx.runtime.engines import ExportedModel
 from otx.runtime.items import Arrays, Item, Prediction
 from otx.runtime.latency import time_in_turns
 from otx.runtime.model_metadata import ModelSpec
-from otx.runtime.pipeline import Graphs
+from otx.runtime.pipeline import Graph, Graphs, Pipeline
 
 logger = logging.getLogger(__name__)
 
 Report = Callable[[str, int, int], None]  # activity, done, total
-Networks = dict[str, Any]  # an OpenVINO model for each graph
+Networks = Mapping[str, object]  # each graph, as the model's format holds it
 
 _ROUNDING = 1e-9
+_FEWEST_ITEMS = 10
 _TIMED_CALLS, _TIMING_SECONDS = 30, 1.0
 _CLASS_MEAN_ALLOWANCE = 2  # times the allowed drop: one image weighs more in a small class than in the main metric
 
@@ -42,7 +42,7 @@ class Quantized:
     answers: Sequence[Prediction] = ()  # its condensed predictions for them
 
 
-def check_quantizable(model: object, source: object) -> OpenVINOModel:
+def check_quantizable(model: object, source: object) -> ExportedModel:
     """Return the model if `quantize` can take it.
 
     Args:
@@ -52,7 +52,7 @@ def check_quantizable(model: object, source: object) -> OpenVINOModel:
     Raises:
         InputError: If it is not an OpenVINO model in floating point.
     """
-    if not isinstance(model, OpenVINOModel):
+    if not isinstance(model, OPENVINO.engine):
         raise InputError(f"{source}: INT8 is made from an OpenVINO model. Export with --export-type openvino.")
     if model.spec.metadata.precision.startswith(INT8):
         raise InputError(f"{source}: is INT8 already. Give the FP32 or FP16 export that it was made from.")
@@ -60,7 +60,7 @@ def check_quantizable(model: object, source: object) -> OpenVINOModel:
 
 
 def quantize(
-    model: OpenVINOModel, train: Sequence[Item], val: Sequence[Item], report: Report, trained: Networks | None = None
+    model: ExportedModel, train: Sequence[Item], val: Sequence[Item], report: Report, trained: Networks | None = None
 ) -> Quantized:
     """Try the recipes in turn, and keep the first that is accurate enough.
 
@@ -86,21 +86,19 @@ def quantize(
         logger.warning("The calibrated thresholds are kept, but INT8 shifts scores. Run `otx calibrate` on the result.")
 
     attempts: list[dict[str, Any]] = []
-    for recipe, networks in _candidates(model, inputs, trained, report):
+    for recipe, networks in _apply_recipes(model, inputs, trained, report):
         metadata = replace(spec.metadata, precision=recipe.precision, recipe=recipe.name)
-        _, candidate = _saved(networks, replace(spec, metadata=metadata), model.device)
+        _, candidate = _pack_and_open(networks, replace(spec, metadata=metadata), model)
         found = _predict(candidate, val, "Scoring the quantized model", report)
         # Rounding shifts scores, and so the best thresholds.
         pipeline = evaluator.fit_thresholds(val, found) if refits else model.pipeline
         after = pipeline.evaluator().score(val, found)
-        old_ms, new_ms = _latencies_ms([model, candidate], inputs)
+        old_ms, new_ms = _time_graphs([model, candidate], inputs)
         attempts.append(
             {"recipe": recipe.name, metric: after[metric], "size_bytes": candidate.size_bytes, "latency_ms": new_ms}
         )
-        logger.info(
-            "Quantizing %s: %s %.4f from %.4f, %.1f MB, %.1f ms.",
-            *(recipe.name, metric, after[metric], before[metric], candidate.size_bytes / 1e6, new_ms),
-        )
+        change = f"{metric} {after[metric]:.4f} from {before[metric]:.4f}"
+        logger.info("Quantizing %s: %s, %.1f MB, %.1f ms.", recipe.name, change, candidate.size_bytes / 1e6, new_ms)
         drop = before[metric] - after[metric]
         in_class_mean = evaluator.monitored(before) - evaluator.monitored(after)
         if max(drop, in_class_mean / _CLASS_MEAN_ALLOWANCE) <= max_drop + _ROUNDING:
@@ -121,7 +119,7 @@ def quantize(
     metadata = replace(metadata.with_pipeline(pipeline), validation=after if held_out else {})
     if seen := metadata.seen_images:
         metadata = replace(metadata, images=seen.extended(train if trained else (), held_out).to_json())
-    files, quantized = _saved(networks, replace(spec, metadata=metadata, pipeline=pipeline), model.device)
+    files, quantized = _pack_and_open(networks, replace(spec, metadata=metadata, pipeline=pipeline), model)
     summary = {
         "format_version": 2,
         "main_metric": metric,
@@ -136,12 +134,12 @@ def quantize(
     return Quantized(files, quantized, summary, val, found)
 
 
-def quantize_unchecked(model: OpenVINOModel, items: Sequence[Item]) -> OpenVINOModel:
+def quantize_unchecked(model: ExportedModel, items: Sequence[Item]) -> ExportedModel:
     """The first recipe, calibrated on the items. It shows how fast INT8 is, and nothing of how accurate."""
     inputs = record_inputs(model.pipeline, model.graphs(), items, len(items))
-    recipe, networks = next(_candidates(model, inputs, None, lambda *_: None))
+    recipe, networks = next(_apply_recipes(model, inputs, None, lambda *_: None))
     metadata = replace(model.spec.metadata, precision=recipe.precision)
-    return _saved(networks, replace(model.spec, metadata=metadata), model.device)[1]
+    return _pack_and_open(networks, replace(model.spec, metadata=metadata), model)[1]
 
 
 def allowed_drop(limits: OptimizationLimits, validation_images: int) -> float:
@@ -155,37 +153,76 @@ def allowed_drop(limits: OptimizationLimits, validation_images: int) -> float:
     return max(stated, 1 / validation_images) if limits.allow_one_image else stated
 
 
-def _candidates(
-    model: OpenVINOModel, inputs: dict[str, list[Arrays]], trained: Networks | None, report: Report
+def record_inputs(pipeline: Pipeline, graphs: Graphs, items: Iterable[Item], most: int) -> dict[str, list[Arrays]]:
+    """Predict on items, and keep what the pipeline passes to each graph. So no family describes its inputs.
+
+    Args:
+        pipeline: The pre- and post-processing.
+        graphs: The graphs that it calls.
+        items: Read only until there are enough inputs.
+        most: The largest number of inputs to keep for a graph.
+
+    Returns:
+        The inputs of each graph, each a batch of one.
+    """
+    rows: dict[str, list[Arrays]] = {name: [] for name in graphs}
+    limits: dict[str, int] = {}
+    first_outputs: dict[tuple[str, int], Arrays] = {}
+
+    def build_recorder(name: str) -> Graph:
+        def run(inputs: Arrays) -> Arrays:
+            count = len(next(iter(inputs.values())))
+            for row in range(min(count, limits[name] - len(rows[name]))):
+                rows[name].append(inputs if count == 1 else {key: array[[row]] for key, array in inputs.items()})
+            if len(graphs) > 1:  # one graph's output may be the next one's input
+                return graphs[name](inputs)
+            if (name, count) not in first_outputs:  # the prediction is discarded, so any output will do
+                first_outputs[name, count] = graphs[name](inputs)
+            return first_outputs[name, count]
+
+        return run
+
+    recorders = {name: build_recorder(name) for name in graphs}
+    for item in items:
+        if all(len(recorded) >= most for recorded in rows.values()):
+            break
+        # An image's many tiles or prompts must leave room for other images.
+        limits |= {name: min(most, len(recorded) + max(1, most // _FEWEST_ITEMS)) for name, recorded in rows.items()}
+        pipeline.predict([item], recorders)
+    return rows
+
+
+def _apply_recipes(
+    model: ExportedModel, inputs: dict[str, list[Arrays]], trained: Networks | None, report: Report
 ) -> Iterator[tuple[Recipe, Networks]]:
     if trained:
         yield TRAINED, trained
-    settings = model.spec.settings.pot_parameters
-    ranked = {name: cache(partial(layers_by_sensitivity, model.networks[name], inputs[name])) for name in inputs}
+    export_format, settings = format_of(model), model.spec.settings.pot_parameters
+    copy = partial(export_format.copy_network, model)
+    rank = cache(lambda name: export_format.rank_layers(copy(name), inputs[name]))
     for recipe in RECIPES:
         report(f"Quantizing {recipe.name}", 0, 1)
         networks = {
-            name: apply_recipe(model.networks[name], rows, recipe, settings, ranked[name])
+            name: export_format.quantize(copy(name), rows, recipe, settings, rank(name) if recipe.float_share else ())
             for name, rows in inputs.items()
         }
         yield recipe, networks
 
 
-def _saved(networks: Networks, spec: ModelSpec, device: str) -> tuple[Files, OpenVINOModel]:
+def _pack_and_open(networks: Networks, spec: ModelSpec, original: ExportedModel) -> tuple[Files, ExportedModel]:
     """The files, and the model that a user gets from them."""
-    files = pack_openvino(networks, spec)
+    files = format_of(original).pack(networks, spec)
     model = open_files(files, "The quantized model", spec.template)
-    assert isinstance(model, OpenVINOModel)
-    model.use_device(device)
+    model.use_device(original.device)
     return files, model
 
 
-def _predict(model: OpenVINOModel, items: Sequence[Item], activity: str, report: Report) -> list[Prediction]:
+def _predict(model: ExportedModel, items: Sequence[Item], activity: str, report: Report) -> list[Prediction]:
     return model.scorable(items, lambda done: report(activity, done, len(items)))
 
 
-def _latencies_ms(models: Sequence[ExportedModel], inputs: dict[str, list[Arrays]]) -> list[float]:
-    """The median time of one call of each graph."""
+def _time_graphs(models: Sequence[ExportedModel], inputs: dict[str, list[Arrays]]) -> list[float]:
+    """For each model, the median milliseconds of one call of each graph."""
 
     def run(graphs: Graphs, _: int) -> None:
         for name, graph in graphs.items():

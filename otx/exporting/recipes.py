@@ -1,19 +1,28 @@
-"""The ways to make an OpenVINO model smaller, from the fastest result to the safest."""
+"""The ways to make a model smaller, from the fastest result to the safest: which layers NNCF quantizes, and how.
 
-from collections.abc import Callable
+An export names each layer `scope/name`. The scope is the torch module that the layer came from, and it starts with
+`FLOAT_PREFIX` if the model declared that module as floating point.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from enum import Enum
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from otx.exporting.layers import WEIGHTED, first_layers, float_layers, is_like_a_transformer, layers_sharing_input
 from otx.exporting.options import QuantizationParameters
-from otx.exporting.quiet import quiet_nncf
+from otx.runtime.engines import Network
 from otx.runtime.items import Arrays
 
 if TYPE_CHECKING:
-    from openvino import Model
+    from nncf import AdvancedQuantizationParameters
 
+FLOAT_PREFIX = "float:"
+_STORED_FLOAT_SCOPE = "/decode/"  # marks these layers in exports that were stored without FLOAT_PREFIX
+_NNCF_IN_USE = threading.Lock()
 INT8, INT8_WEIGHTS, FP16 = "INT8", "INT8 weights", "FP16"
 # SmoothQuant's share of the outliers that moves into the weights. NNCF's 0.95 is too much for weights of 7 bits: it
 # gives the last maps of ConvNeXt-T and DINOv2 over one and a half times the error.
@@ -39,49 +48,88 @@ RECIPES = (
 )
 
 
-def apply_recipe(
-    network: Any,
-    inputs: list[Arrays],
-    recipe: Recipe,
+Role = Enum("Role", ["WEIGHTED", "NORM", "SOFTMAX", "ATTENTION"])  # convolutions and matrix products are weighted
+
+
+class Layer(NamedTuple):
+    """What the recipes need to know of a layer, in any format. They take all layers, in topological order."""
+
+    name: str
+    role: Role | None
+    inputs: list[str]  # the names of tensors
+    outputs: list[str]
+
+    @property
+    def is_declared_float(self) -> bool:
+        return self.name.startswith(FLOAT_PREFIX) or _STORED_FLOAT_SCOPE in self.name
+
+
+def find_float_layers(layers: Sequence[Layer]) -> list[str]:
+    """The names of the layers that the model declared as floating point, and of the weightless layers after them."""
+    names, tensors = [], set[str]()
+    for layer in layers:
+        if layer.is_declared_float or (tensors.intersection(layer.inputs) and layer.role is not Role.WEIGHTED):
+            names.append(layer.name)
+            tensors.update(layer.outputs)
+    return names
+
+
+def find_first_layers(layers: Sequence[Layer]) -> list[str]:
+    """The names of the layers with weights that read an input, and of the weightless layers before them."""
+    names, behind_weights = [], set[str]()
+    for layer in layers:
+        is_behind = not behind_weights.isdisjoint(layer.inputs)
+        if is_behind or layer.role is Role.WEIGHTED:
+            behind_weights.update(layer.outputs)
+        if layer.inputs and not is_behind:
+            names.append(layer.name)
+    return names
+
+
+def find_layers_sharing_input(layers: Sequence[Layer], names: Collection[str]) -> list[str]:
+    """The named layers and all that read the same input, such as a residual sum, which gets the same noise."""
+    tensors = {layer.inputs[0] for layer in layers if layer.name in names}
+    return [layer.name for layer in layers if tensors.intersection(layer.inputs)]
+
+
+def is_like_a_transformer(layers: Sequence[Layer]) -> bool:
+    """Whether the part that may be quantized has attention or layer norms, and with them a few very large channels."""
+    weighed = {tensor for layer in layers if layer.role is Role.WEIGHTED for tensor in layer.inputs}
+    return any(
+        layer.role is Role.ATTENTION
+        or (layer.role is Role.NORM and not layer.is_declared_float)
+        or (layer.role is Role.SOFTMAX and not layer.is_declared_float and layer.outputs[0] in weighed)
+        for layer in layers
+    )
+
+
+def quantize_with_nncf(
+    network: Network,
+    layers: Sequence[Layer],
+    inputs: Sequence[Arrays],
+    cast: Callable[[Arrays], Arrays],
+    in_float: list[str],
     settings: QuantizationParameters,
-    by_sensitivity: Callable[[], list[str]],
-) -> Any:
-    """A quantized copy of a graph. For FP16 it is a plain copy, whose weights are rounded when it is saved.
-
-    Args:
-        network: An OpenVINO model in floating point.
-        inputs: The inputs to calibrate on.
-        recipe: What to quantize.
-        settings: The parameters `pot_parameters`.
-        by_sensitivity: Gives the names of the layers with weights, the most sensitive first.
-    """
-    layers = network.get_ordered_ops()
-    in_float = float_layers(layers)
-    weighted = {layer.friendly_name for layer in layers if layer.get_type_name() in WEIGHTED}
-    if recipe.precision == FP16 or weighted <= set(in_float):
-        return network.clone()
-    if recipe.precision == INT8_WEIGHTS:
-        convolutions = [layer.friendly_name for layer in layers if "Convolution" in layer.get_type_name()]
-        quantized = _compress_matrices(network.clone(), in_float + convolutions)
-    else:
-        # A quantized input would be clipped to the calibration images' range, which a change of light exceeds.
-        first = first_layers(layers)
-        if weighted - {*in_float, *first}:  # or nothing would be left to quantize
-            in_float += first
-        if recipe.float_share:
-            ranked = by_sensitivity()
-            in_float += layers_sharing_input(layers, ranked[: max(1, round(len(ranked) * recipe.float_share))])
-        quantized = _quantize(network.clone(), inputs, in_float, settings.preset, settings.clip_activations)
-    _store_float_weights_in_8_bits(quantized)
-    return quantized
+) -> Network:
+    """Quantize all layers but those `in_float`. `cast` gives a calibration input the types that the network takes."""
+    transformer = is_like_a_transformer(layers)
+    # OpenVINO fuses attention in floating point, which without VNNI is faster than its parts in INT8.
+    attention = [layer.name for layer in layers if layer.role is Role.ATTENTION]
+    with quiet_nncf() as nncf:
+        advanced = build_advanced_parameters(nncf, settings.clip_activations)
+        advanced.smooth_quant_alphas.matmul = _SMOOTHING
+        return nncf.quantize(
+            network,
+            nncf.Dataset(inputs, cast),
+            preset=nncf.QuantizationPreset("mixed" if transformer else settings.preset.lower()),
+            subset_size=len(inputs),
+            model_type=nncf.ModelType.TRANSFORMER if transformer else None,
+            ignored_scope=nncf.IgnoredScope(names=in_float + attention, validate=False),
+            advanced_parameters=advanced,
+        )
 
 
-def quantize_all_layers(network: "Model", inputs: list[Arrays]) -> "Model":
-    """The first recipe with its default settings, for a graph that is run at once and never stored."""
-    return _quantize(network, inputs, first_layers(network.get_ordered_ops()))
-
-
-def advanced_parameters(nncf: Any, clip_activations: bool) -> Any:
+def build_advanced_parameters(nncf: ModuleType, clip_activations: bool) -> "AdvancedQuantizationParameters":
     """NNCF's options that post-training INT8 and quantization-aware training share."""
     from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
@@ -92,66 +140,38 @@ def advanced_parameters(nncf: Any, clip_activations: bool) -> Any:
     return advanced
 
 
-def _quantize(
-    network: "Model", inputs: list[Arrays], in_float: list[str], preset: str = "Performance", clip: bool = True
-) -> "Model":
-    from otx.exporting.pointwise import convert_linear_layers
+@contextmanager
+def quiet_nncf() -> Iterator[ModuleType]:
+    """Yield the `nncf` module, which prints nothing meanwhile. The host's logging is left as it was."""
+    with _NNCF_IN_USE, mute_loggers("torch.utils.cpp_extension"):  # on import, that one warns of a missing CUDA
+        logger_class = logging.getLoggerClass()
+        import nncf
+        from nncf.common.logging import track_progress
 
-    layers, types = network.get_ordered_ops(), {port.any_name: port.element_type.to_dtype() for port in network.inputs}
-    transformer = is_like_a_transformer(layers)
-    # OpenVINO fuses attention in floating point, which without VNNI is faster than its parts in INT8.
-    attention = [layer.friendly_name for layer in layers if layer.get_type_name() == "ScaledDotProductAttention"]
-    with quiet_nncf() as nncf:
-        advanced = advanced_parameters(nncf, clip)
-        advanced.smooth_quant_alphas.matmul = _SMOOTHING
-        quantized = nncf.quantize(
-            network,
-            nncf.Dataset(inputs, lambda row: {name: np.ascontiguousarray(row[name], types[name]) for name in types}),
-            preset=nncf.QuantizationPreset("mixed" if transformer else preset.lower()),
-            subset_size=len(inputs),
-            model_type=nncf.ModelType.TRANSFORMER if transformer else None,
-            ignored_scope=nncf.IgnoredScope(names=in_float + attention, validate=False),
-            advanced_parameters=advanced,
-        )
-    convert_linear_layers(quantized)
-    return quantized
+        logging.setLoggerClass(logger_class)  # NNCF's import replaces it for the whole process
+        bars = {name: getattr(track_progress, name) for name in ("Progress", "WeightedProgress")}
+        for name, bar in bars.items():  # NNCF has no switch for its progress bars
+            setattr(track_progress, name, lambda *args, bar=bar, **kwargs: bar(*args, **kwargs | {"disable": True}))
+        try:
+            with mute_loggers("nncf"):
+                yield nncf
+        finally:
+            for name, bar in bars.items():
+                setattr(track_progress, name, bar)
 
 
-def _compress_matrices(network: Any, in_float: list[str]) -> Any:
-    """OpenVINO multiplies with these 8-bit weights directly, which is faster than FP32 on some CPUs."""
-    with quiet_nncf() as nncf:
-        return nncf.compress_weights(network, ignored_scope=nncf.IgnoredScope(names=in_float, validate=False))
+@contextmanager
+def mute_loggers(*names: str) -> Iterator[None]:
+    """Disable loggers for a while.
 
-
-def _store_float_weights_in_8_bits(network: Any) -> None:
-    """Layers that compute in floating point need no more room in the file than the others."""
-    from openvino import opset13 as ops
-
-    layers = network.get_ordered_ops()
-    declared = set(float_layers(layers))
-    for layer in layers:
-        if layer.get_type_name() not in WEIGHTED or layer.friendly_name in declared:
-            continue
-        weights = _float_weights(layer)
-        if weights is None:
-            continue
-        is_by_column = layer.get_type_name() == "MatMul" and not layer.get_attributes()["transpose_b"]
-        within_an_output = {"Convolution": 1, "GroupConvolution": 2}.get(layer.get_type_name(), weights.ndim - 1)
-        axes = (weights.ndim - 2,) if is_by_column else tuple(range(within_an_output, weights.ndim))
-        steps = np.abs(weights).max(axes, keepdims=True).clip(1e-12) / 127
-        stored = ops.constant(np.round(weights / steps).astype(np.int8).ravel())
-        # The reshape makes OpenVINO unpack the weights once, when it compiles. Without it they stay packed, and on
-        # several streams OpenVINO 2026.5 at times corrupts such a convolution.
-        unpacked = ops.reshape(ops.convert(stored, "f32"), np.array(weights.shape), special_zero=False)
-        layer.input(1).replace_source_output(ops.multiply(unpacked, steps).output(0))
-
-
-def _float_weights(layer: Any) -> Any | None:
-    """A layer's weights as an array, or None if they are quantized already or come from other layers."""
-    source = layer.input_value(1).get_node()
-    while source.get_type_name() in ("Convert", "Reshape"):
-        source = source.input_value(0).get_node()
-    if source.get_type_name() != "Constant" or not source.get_element_type().is_real():
-        return None
-    weights = source.data.astype(np.float32).reshape(list(layer.input_value(1).shape))
-    return weights if weights.ndim > 1 else None
+    Args:
+        names: The loggers' names. Their children are not affected.
+    """
+    before = {logger: logger.disabled for logger in map(logging.getLogger, names)}
+    for logger in before:
+        logger.disabled = True
+    try:
+        yield
+    finally:
+        for logger, was_disabled in before.items():
+            logger.disabled = was_disabled

@@ -26,8 +26,8 @@ from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.api.utils.importing import get_impl_class
 from otx.data.loading import load_training_data
 from otx.experiments.models import open_model
+from otx.exporting.formats import ONNX, OPENVINO
 from otx.runtime.drawing.saliency import ACTIVATION_MAP, CLASS_WISE, EIGEN_CAM
-from otx.runtime.engines.graphs import onnx_name, openvino_names
 from otx.testing.bench import Bench, check_package, read_json
 from otx.testing.predictions import assert_same_answers, without_nms
 from otx.training.checkpoints import load_checkpoint
@@ -123,7 +123,7 @@ class TaskContract(TrainsAndExports):
             pytest.skip("Model API has no wrapper for this task")
         for name in wrapped:
             wrapper = models.Model.create_model(
-                str(folder / (onnx_name(name) if "onnx" in flags else openvino_names(name)[0]))
+                str(folder / (ONNX if "onnx" in flags else OPENVINO).engine.file_names(name)[0])
             )
             assert (
                 wrapper.__model__.lower() == pipeline.export_spec().model_info(name, spec.schema)["model_type"].lower()

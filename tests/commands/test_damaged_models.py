@@ -11,9 +11,8 @@ import pytest
 
 import otx
 from otx.api.errors import InputError
-from otx.exporting.packing import pack_onnx, pack_openvino
+from otx.exporting.formats import ONNX, OPENVINO, open_files
 from otx.runtime.engines import packaged
-from otx.runtime.engines.exported import open_files
 from tests.support import python, quick
 
 MIB = 1 << 20
@@ -50,8 +49,8 @@ def test_the_graphs_of_two_models_do_not_load_as_one(onnx_export, colour_export,
         metadata = replace(model.spec.metadata, graphs=["encoder", "decoder"], seed=seed)
         spec = replace(model.spec, metadata=metadata)
         if suffix == ".onnx":
-            return pack_onnx({name: onnx.load(onnx_export) for name in metadata.graphs}, spec)
-        return pack_openvino({name: model.networks["model"].clone() for name in metadata.graphs}, spec)
+            return ONNX.pack({name: onnx.load(onnx_export) for name in metadata.graphs}, spec)
+        return OPENVINO.pack({name: model.networks["model"].clone() for name in metadata.graphs}, spec)
 
     own, other = exported(0), exported(1)
     assert list(open_files(own, "export").graphs()) == ["encoder", "decoder"]

@@ -16,7 +16,7 @@ import otx
 from otx.api.parameters import with_values
 from otx.api.templates import installed_template
 from otx.api.utils import secrets
-from otx.exporting import packing
+from otx.exporting.formats.base import strip_paths
 from otx.reports.page import write_page
 from otx.reports.training import experiment_sections
 from otx.training.events import EpochResult
@@ -134,7 +134,7 @@ def test_a_borrowed_detectors_configuration_loses_its_paths_and_labels_keep_thei
     }
     settings = with_values(template.default_settings(), values, "the test")
     metadata = replace(model.spec.metadata, architecture={"origin": [values["model.config"], ""]})
-    metadata = packing.portable(replace(model.spec, settings=settings, metadata=metadata)).metadata
+    metadata = strip_paths(replace(model.spec, settings=settings, metadata=metadata)).metadata
     assert "home" not in metadata.to_json()
     assert (metadata.parameters["model"]["config"], metadata.parameters["model"]["backbone"]) == ("atss.json", "net")
     assert json.loads(metadata.parameters["model"]["config_overrides"]) == {

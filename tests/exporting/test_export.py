@@ -14,10 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import otx
 from otx.api.errors import OTXError
+from otx.exporting.formats import open_files
+from otx.exporting.formats.openvino import convert_directly
 from otx.exporting.options import ExportOptions
 from otx.exporting.tracing import Tracer
-from otx.runtime.engines.exported import open_files
-from otx.runtime.engines.graphs import OnnxGraph
+from otx.runtime.engines.onnx import OnnxGraph
 from tests.training.hosting import new_task
 
 TORCHSCRIPT_OPSET = 17
@@ -67,7 +68,7 @@ def test_later_opsets_need_no_torchscript_and_older_ones_say_so(colour_run, monk
     model = otx.load(colour_run)
     files = model.export(ExportOptions("onnx") if opset == 18 else ExportOptions("onnx", opset=opset))
     assert onnx.load_from_string(files["model.onnx"]).opset_import[0].version == opset
-    with pytest.raises(OTXError, match=r"Opset 17 needs the TorchScript exporter.*--opset 18"):
+    with pytest.raises(OTXError, match=r"cannot be exported with opset 17.*Leave out --opset"):
         model.export(ExportOptions(opset=TORCHSCRIPT_OPSET))
 
 
@@ -108,15 +109,15 @@ def test_an_operator_that_openvino_lacks_goes_through_onnx_without_a_trace(colou
 
 
 def test_a_wrong_direct_conversion_goes_through_onnx_even_within_the_fp16_tolerance(colour_run, monkeypatch):
-    model, convert = otx.load(colour_run), Tracer.to_openvino_directly
+    model = otx.load(colour_run)
 
     def slightly_wrong(tracer):
-        network = convert(tracer)
+        network = convert_directly(tracer)
         logits = openvino.opset13.multiply(network.get_result().input_value(0), np.float32(1.03)).output(0)
         logits.tensor.set_names({"logits"})
         return openvino.Model([logits], network.get_parameters())
 
-    monkeypatch.setattr(Tracer, "to_openvino_directly", slightly_wrong)
+    monkeypatch.setattr("otx.exporting.formats.openvino.convert_directly", slightly_wrong)
     exported = open_files(model.export(ExportOptions(half_precision=True)), "")
     inputs = {"image": np.random.default_rng(0).integers(0, 256, (1, 3, 64, 64), np.uint8)}
     wanted, found = (each.graphs()["model"](inputs)["logits"] for each in (model, exported))

@@ -10,7 +10,7 @@ import otx
 from otx.algorithms.detection.decoding import Peaks, RotatedOutputs, UprightOutputs
 from otx.algorithms.detection.geometry import Rotated, Upright
 from otx.algorithms.detection.network import Grid
-from otx.exporting.recording import record_inputs
+from otx.exporting.quantize import record_inputs
 from otx.testing.bench import Bench
 from tests.test_contract import ON_A_TINY_NETWORK, quick_parameters
 

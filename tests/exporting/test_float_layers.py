@@ -19,19 +19,20 @@ from otx.api.errors import OTXError
 from otx.data.loading import load_training_data
 from otx.exporting import quantize
 from otx.exporting.export import convert_quantized_networks
-from otx.exporting.layers import WEIGHTED, float_layers
+from otx.exporting.formats import OPENVINO, open_files
+from otx.exporting.formats.openvino import WEIGHTED, convert_directly, convert_through_onnx
 from otx.exporting.options import ExportOptions
+from otx.exporting.recipes import find_float_layers
 from otx.exporting.tracing import Tracer
-from otx.runtime.engines.exported import open_files
-from otx.runtime.engines.graphs import OpenVINOGraph
+from otx.runtime.engines.openvino import OpenVINOGraph
 from tests.support import REPO, python, quick
 
 RELEASE = "ec4da06"
 
 ROUTES = {
-    "directly": lambda tracer: tracer.to_openvino_directly(),
-    "dynamo": lambda tracer: tracer.to_openvino_through_onnx(18),
-    "torchscript": lambda tracer: tracer.to_openvino_through_onnx(17),
+    "directly": convert_directly,
+    "dynamo": lambda tracer: convert_through_onnx(tracer, 18),
+    "torchscript": lambda tracer: convert_through_onnx(tracer, 17),
 }
 
 
@@ -73,8 +74,8 @@ def converted(route, declared):
 )
 def test_the_declared_modules_stay_in_floating_point(route, declared, channels, tmp_path):
     openvino.save_model(converted(route, declared), tmp_path / "model.xml")
-    layers = openvino.Core().read_model(tmp_path / "model.xml").get_ordered_ops()
-    names = float_layers(layers)
+    network = openvino.Core().read_model(tmp_path / "model.xml")
+    layers, names = network.get_ordered_ops(), find_float_layers(OPENVINO.list_layers(network))
     kept = [layer for layer in layers if layer.get_type_name() in WEIGHTED and layer.friendly_name in names]
     assert sorted(layer.output(0).shape[1] for layer in kept) == channels
 

@@ -8,10 +8,9 @@ import otx
 from otx.api.errors import OTXError
 from otx.data.loading import load_training_data
 from otx.exporting import quantize, recipes
-from otx.exporting.layers import layers_by_sensitivity
+from otx.exporting.formats import OPENVINO, open_files
 from otx.exporting.options import ExportOptions
-from otx.runtime.engines.exported import open_files
-from otx.runtime.engines.graphs import OpenVINOGraph, for_one_row
+from otx.runtime.engines.openvino import OpenVINOGraph, fix_batch_size
 from tests.support import python
 
 
@@ -43,7 +42,7 @@ def test_int8_finds_the_layers_that_must_stay_in_floating_point(outlier_model, s
     assert "most sensitive" in report["recipe"]
     assert all(attempt["size_bytes"] > 0 and attempt["latency_ms"] > 0 for attempt in report["attempts"])
     image = np.random.default_rng(0).integers(0, 256, (1, 3, 64, 64))
-    first, worst, *_ = layers_by_sensitivity(outlier_model.networks["model"], [{"image": image}])
+    first, worst, *_ = OPENVINO.rank_layers(outlier_model.networks["model"], [{"image": image}])
     assert "network.conv1.0/" in first and "layer1.0.conv1/" in worst
 
 
@@ -51,7 +50,7 @@ def test_int8_tells_apart_pixels_beyond_the_range_that_it_was_calibrated_on(colo
     model = otx.load(colour_export)
     network, settings = model.networks["model"], model.spec.settings.pot_parameters
     dull = [{"image": image} for image in np.random.default_rng(0).integers(100, 140, (8, 1, 3, 64, 64))]
-    quantized = recipes.apply_recipe(network, dull, recipes.RECIPES[0], settings, list)
+    quantized = OPENVINO.quantize(network, dull, recipes.RECIPES[0], settings)
     assert any(layer.get_type_name() == "FakeQuantize" for layer in quantized.get_ordered_ops())
     dark, darker = dull[0]["image"].copy(), dull[0]["image"].copy()
     dark[..., ::4, ::4], darker[..., ::4, ::4] = 70, 0
@@ -114,7 +113,7 @@ def test_a_transformer_falls_back_to_int8_weights(colours, subsets, tmp_path, mo
 
 def assert_alike_on_any_streams(model):
     inputs = {"image": np.random.default_rng(0).integers(0, 256, (1, 3, 64, 64))}
-    expected, network = model.graphs()["model"](inputs)["logits"], for_one_row(model.networks["model"])
+    expected, network = model.graphs()["model"](inputs)["logits"], fix_batch_size(model.networks["model"])
     for _ in range(15):  # a fault in sharing weights between streams shows in only some compilations
         np.testing.assert_allclose(OpenVINOGraph(network, throughput=True)(inputs)["logits"], expected, atol=0.01)
 

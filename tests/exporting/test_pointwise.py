@@ -6,9 +6,11 @@ import pytest
 import timm
 import torch
 
-from otx.exporting import pointwise
-from otx.exporting.recipes import quantize_all_layers
-from otx.runtime.engines.graphs import OpenVINOGraph
+from otx.exporting.formats import OPENVINO
+from otx.exporting.formats.openvino import convert_linear_layers
+from otx.exporting.options import QuantizationParameters
+from otx.exporting.recipes import find_first_layers
+from otx.runtime.engines.openvino import OpenVINOGraph
 
 
 def kinds_of(network):
@@ -24,10 +26,11 @@ def test_a_transformers_linear_layers_become_convolutions_with_the_same_outputs(
     network.output(0).set_names({"tokens"})
     rows = [{network.input(0).any_name: image} for image in images]
     with monkeypatch.context() as patch:
-        patch.setattr(pointwise, "convert_linear_layers", lambda network: None)
-        before = quantize_all_layers(network, rows)
+        patch.setattr("otx.exporting.formats.openvino.convert_linear_layers", lambda network: None)
+        in_float = find_first_layers(OPENVINO.list_layers(network))
+        before = OPENVINO.quantize_layers(network, rows, in_float, QuantizationParameters())
 
-    pointwise.convert_linear_layers(after := before.clone())
+    convert_linear_layers(after := before.clone())
     assert kinds_of(after).count("Convolution") - kinds_of(before).count("Convolution") == 4 * len(module.blocks)
     expected, actual = (OpenVINOGraph(each)(rows[0])["tokens"] for each in (before, after))
     assert np.linalg.norm(actual - expected) < 0.03 * np.linalg.norm(expected)

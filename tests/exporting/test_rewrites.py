@@ -4,8 +4,10 @@ import timm
 import torch
 from torch import nn
 
+from otx.exporting.formats.openvino import convert_directly
 from otx.exporting.tracing import Tracer
-from otx.runtime.engines.graphs import OnnxGraph, OpenVINOGraph
+from otx.runtime.engines.onnx import OnnxGraph
+from otx.runtime.engines.openvino import OpenVINOGraph
 
 BATCH = {0: "batch"}
 
@@ -45,7 +47,7 @@ def converted(module, other_shape, free_axes):
         outputs, expected = ({"map": module.eval()(image)["map"].numpy()} for image in (example, other))
     map_axes = {max(0, axis - 1): name for axis, name in free_axes.items()}  # the channels move to the end
     tracer = Tracer(module, {"image": example}, outputs, {"image": free_axes, "map": map_axes})
-    network = tracer.to_openvino_directly()
+    network = convert_directly(tracer)
     for graph in (OpenVINOGraph(network), OnnxGraph(tracer.to_onnx(18).SerializeToString(), "the test")):
         np.testing.assert_allclose(graph.run({"image": other.numpy()})["map"], expected["map"], atol=1e-3)
     norms = [layer for layer in network.get_ops() if layer.get_type_name() == "MVN"]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from otx.algorithms.common.backbones import Backbone
 from otx.exporting import quantizers
-from otx.exporting.layers import float_modules
+from otx.exporting.tracing import find_float_modules
 from otx.runtime.items import Item
 from otx.runtime.pipeline import Pipeline
 from otx.training.learner import Learner
@@ -72,4 +72,4 @@ def _backbones(learner: Learner) -> list[Backbone]:
 
 
 def _float_modules(learner: Learner) -> set[nn.Module]:
-    return {module for graph in learner.graphs(with_features=False).values() for module in float_modules(graph)}
+    return {module for graph in learner.graphs(with_features=False).values() for module in find_float_modules(graph)}

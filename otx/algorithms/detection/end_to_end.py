@@ -7,8 +7,7 @@ import numpy as np
 
 from otx.algorithms.detection.pipeline import _LEAST_SCORE, DetectionPipeline
 from otx.exporting.end_to_end.base import IMAGE_SHAPE, EndToEnd, Outputs
-from otx.exporting.end_to_end.builder import Value
-from otx.exporting.end_to_end.resizing import resize
+from otx.exporting.end_to_end.builder import Value, resize
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.tiling import PAD_VALUE
 from otx.runtime.items import Arrays, Item, Prediction

@@ -18,13 +18,12 @@ from otx.api.errors import InputError, OTXError
 from otx.api.templates import shipped_folder
 from otx.exporting.deployment.documents import cpp_readme, model_card, readme
 from otx.exporting.deployment.sources import code_for, is_plugin, modules_loaded_by, requirements
-from otx.exporting.packing import Files, pack_openvino, portable
-from otx.runtime.engines.exported import OpenVINOModel
-from otx.runtime.engines.graphs import openvino_names
+from otx.exporting.formats import format_of
+from otx.exporting.formats.base import Files, strip_paths
+from otx.runtime.engines.openvino import OpenVINOModel
 from otx.runtime.engines.packaged import MODEL_FOLDER
 from otx.runtime.model import Model
 from otx.runtime.model_metadata import ModelSpec
-from otx.runtime.pipeline import MAIN_GRAPH
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ def package(model: Model, source: object) -> bytes:
         raise InputError(
             f"{source}: is an ONNX model. Deploy an OpenVINO export, or the weights.pth that it came from."
         )
-    spec = portable(model.spec)
+    spec = strip_paths(model.spec)
     python = code_for(spec.template) | {
         "demo.py": Path(__file__).with_name("demo.py").read_bytes(),
         "serve.py": Path(__file__).with_name("serve.py").read_bytes(),
@@ -71,10 +70,10 @@ def package(model: Model, source: object) -> bytes:
 
 def _cpp(model: OpenVINOModel) -> tuple[Files, str]:
     """The C++ program, with an end-to-end copy of a model that is not one; and its part of the README."""
-    from otx.exporting.end_to_end.checking import end_to_end_files  # onnx is slow to import
+    from otx.exporting.end_to_end.checking import pack_end_to_end  # onnx is slow to import
 
     try:
-        whole = end_to_end_files(model)
+        whole = pack_end_to_end(model)
     except Exception as error:  # a plugin's pipeline may inherit graphs that do not fit it, and still run in Python
         if model.spec.metadata.end_to_end:
             raise
@@ -87,12 +86,12 @@ def _cpp(model: OpenVINOModel) -> tuple[Files, str]:
     files = {f"cpp/{name}": (Path(__file__).with_name("cpp") / name).read_bytes() for name in _CPP_FILES}
     if model.spec.metadata.end_to_end:
         return files, cpp_readme(f"../{MODEL_FOLDER}/model.xml")
-    xml, weights = openvino_names(MAIN_GRAPH)
+    xml, weights = model.file_names()
     return files | {"cpp/model.xml": whole[xml], "cpp/model.bin": whole[weights]}, cpp_readme("model.xml")
 
 
 def _model_files(model: OpenVINOModel) -> Files:
-    files = pack_openvino({name: network.clone() for name, network in model.networks.items()}, model.spec)
+    files = format_of(model).repack(model, model.spec)
     if len(model.networks) == 1:
         files = {("model" + name[-4:] if name.endswith((".xml", ".bin")) else name): files[name] for name in files}
     return files | {"config.json": _config(model.spec)}

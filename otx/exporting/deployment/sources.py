@@ -13,7 +13,7 @@ from pathlib import Path
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
 from otx.api.utils.secrets import holds_secret
-from otx.exporting.packing import Files
+from otx.exporting.formats.base import Files
 from otx.runtime.model_metadata import pipeline_class
 
 logger = logging.getLogger(__name__)

@@ -1,20 +1,24 @@
 """What a task family supplies for an end-to-end file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
+import onnx
+from numpy.typing import DTypeLike
 
 from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
-from otx.exporting.end_to_end.builder import Shape, Value
-from otx.exporting.end_to_end.resizing import antialias, resize
+from otx.exporting.end_to_end.builder import Builder, Shape, Value, antialias, resize
+from otx.exporting.options import DEFAULT_OPSET
+from otx.runtime.engines import IMAGE, NETWORK_PORT
 from otx.runtime.items import Arrays, Item, Prediction
 from otx.runtime.pipeline import Pipeline
 
-Outputs = dict[str, tuple[Value, Any, Shape]]  # each with its type and shape
+Outputs = dict[str, tuple[Value, DTypeLike, Shape]]  # each with its type and shape
+Ports = Mapping[str, tuple[DTypeLike, Sequence[int]]]  # the type and shape of each output of a network
 AnyPipeline = TypeVar("AnyPipeline", bound=Pipeline)
 IMAGE_SHAPE = ("height", "width")
 
@@ -54,6 +58,21 @@ class EndToEnd(ABC, Generic[AnyPipeline]):
     def expected(self, item: Item, found: Prediction) -> Arrays:
         """Return the pipeline's thresholded prediction, laid out as the outputs of `after`."""
 
+    def build_before(self, transposes_quickly: bool, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
+        op = Builder("before", opset, transposes_quickly)
+        resized = self.before(op.input(IMAGE, np.uint8, [*IMAGE_SHAPE, 3]))
+        return op.model({NETWORK_PORT + IMAGE: (resized, np.float32, [1, 3, *self.pipeline.input_size])})
+
+    def build_after(self, ports: Ports, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
+        """The graph takes the image too, for its size."""
+        op = Builder("after", opset)
+        sides = op.Shape(op.input(IMAGE, np.uint8, [*IMAGE_SHAPE, 3])).take([0, 1])
+        outputs = {
+            name: op.input(NETWORK_PORT + name, dtype, [1, *shape[1:]]).reshape(*shape[1:])
+            for name, (dtype, shape) in sorted(ports.items())
+        }
+        return op.model(self.after(outputs, sides))
+
     def lenient(self) -> AnyPipeline:
         """Return the pipeline with thresholds that let an example image have answers."""
         return replace(self.pipeline, threshold=0.0, class_thresholds={})
@@ -69,7 +88,7 @@ class EndToEnd(ABC, Generic[AnyPipeline]):
         return float(np.max(gaps))
 
 
-def end_to_end_of(pipeline: Pipeline) -> EndToEnd[Any]:
+def find_end_to_end(pipeline: Pipeline) -> EndToEnd:
     """The graphs of a pipeline's family.
 
     Args:

@@ -2,26 +2,14 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import onnx
 
 from otx.api.errors import OTXError
-from otx.exporting.end_to_end.base import EndToEnd, end_to_end_of
-from otx.exporting.end_to_end.joining import graph_after, graph_before, openvino_of
-from otx.exporting.packing import Files, pack_onnx, pack_openvino
-from otx.runtime.engines.exported import ExportedModel, OnnxModel, OpenVINOModel
-from otx.runtime.engines.graphs import (
-    IMAGE,
-    NETWORK_PORT,
-    ExportedGraph,
-    OnnxGraph,
-    OpenVINOGraph,
-    onnx_name,
-    openvino_names,
-    read_openvino,
-)
+from otx.exporting.end_to_end.base import EndToEnd, find_end_to_end
+from otx.exporting.formats import format_of
+from otx.exporting.formats.base import Files
+from otx.runtime.engines import IMAGE, NETWORK_PORT, ExportedGraph, ExportedModel
 from otx.runtime.export_spec import example_image
 from otx.runtime.inputs import image_item
 from otx.runtime.items import Array, Arrays
@@ -34,31 +22,25 @@ _SHAPES = ((961, 1283), (333, 217), (61, 509), (40, 40))
 _GREY_LEVELS = 1  # by which OpenCV's own resizing differs between processors
 
 
-def end_to_end_files(model: ExportedModel) -> Files:
+def pack_end_to_end(model: ExportedModel) -> Files:
     """Put an export's pre- and post-processing into its graph, and check the result.
 
     Args:
-        model: An OpenVINO or ONNX export of any precision, with its parameters as they are to be stored.
+        model: An export of any precision, with its parameters as they are to be stored.
 
     Returns:
         The content of each file, by name.
     """
     spec = replace(model.spec, metadata=replace(model.spec.metadata, end_to_end=True, has_features=False))
-    if isinstance(model, OpenVINOModel):
-        files = pack_openvino({name: network.clone() for name, network in model.networks.items()}, spec)
-    else:
-        assert isinstance(model, OnnxModel)
-        files = pack_onnx({name: onnx.load_from_string(model.content_of(name)) for name in spec.metadata.graphs}, spec)
+    files = format_of(model).repack(model, spec)
     check_end_to_end(files, model)
     return files
 
 
-def whole_graph(files: Files) -> ExportedGraph:
+def compile_whole(files: Files, engine: type[ExportedModel]) -> ExportedGraph:
     """The end-to-end graph in an export's files. Its `run` takes one image."""
-    if onnx_name(MAIN_GRAPH) in files:
-        return OnnxGraph(files[onnx_name(MAIN_GRAPH)], "The export")
-    xml, weights = openvino_names(MAIN_GRAPH)
-    return OpenVINOGraph(read_openvino(files[xml], files[weights], "The export"))
+    whole, _ = engine.read_network([files[name] for name in engine.file_names()], "The export")
+    return engine.compile_as_stored(whole)
 
 
 def check_end_to_end(files: Files, model: ExportedModel) -> None:
@@ -73,17 +55,18 @@ def check_end_to_end(files: Files, model: ExportedModel) -> None:
     Raises:
         OTXError: If the answers differ.
     """
-    steps, is_onnx = end_to_end_of(model.pipeline), onnx_name(MAIN_GRAPH) in files
-    lenient = end_to_end_of(steps.lenient())
+    steps, export_format = find_end_to_end(model.pipeline), format_of(model)
+    lenient = find_end_to_end(steps.lenient())
     network = model.graphs()[MAIN_GRAPH]
     random = np.random.default_rng(0)
     images = [example_image(height, width, random) for height, width in _SHAPES]
 
-    whole, before = whole_graph(files), _compiled(graph_before(steps, is_onnx), is_onnx)
+    whole = compile_whole(files, export_format.engine)
+    before = export_format.compile_steps(steps.build_before(export_format.transposes_quickly))
     inputs = [before.run({IMAGE: image})[NETWORK_PORT + IMAGE] for image in images]
     outputs = [network({IMAGE: own}) for own in inputs]
     ports = {name: (value.dtype, value.shape) for name, value in outputs[0].items()}
-    after = _compiled(graph_after(lenient, ports, is_onnx), is_onnx)
+    after = export_format.compile_steps(lenient.build_after(ports))
 
     gaps = []
     for image, resized, raw in zip(images, inputs, outputs, strict=True):
@@ -97,7 +80,7 @@ def check_end_to_end(files: Files, model: ExportedModel) -> None:
     logger.info("On %d shapes of image, the end-to-end file differs from `otx predict` by %.1e.", len(images), worst)
 
 
-def _predict_with_pipeline(steps: EndToEnd[Any], image: Array, resized: Array, outputs: Arrays) -> Arrays:
+def _predict_with_pipeline(steps: EndToEnd, image: Array, resized: Array, outputs: Arrays) -> Arrays:
     """The pipeline's answer, if the network gives these outputs for the graph's resized image."""
 
     def network(inputs: Arrays) -> Arrays:
@@ -108,10 +91,6 @@ def _predict_with_pipeline(steps: EndToEnd[Any], image: Array, resized: Array, o
     item = image_item(image)
     (found,) = steps.pipeline.predict([item], {MAIN_GRAPH: network})
     return steps.expected(item, steps.pipeline.apply_threshold(found))
-
-
-def _compiled(model: Any, is_onnx: bool) -> ExportedGraph:
-    return OnnxGraph(model.SerializeToString(), "The export") if is_onnx else OpenVINOGraph(openvino_of(model))
 
 
 def _mismatch_error(how: str) -> OTXError:

@@ -7,23 +7,24 @@ from collections.abc import Collection
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from otx.api.entities.model_template import ModelTemplate, parse_model_template
+from otx.api.entities.model_template import parse_model_template
 from otx.api.errors import InputError
 from otx.api.serialization.label_mapper import LabelSchemaMapper
-from otx.runtime.engines.exported import ExportedModel, OpenVINOModel, open_files, read_beside, read_networks
-from otx.runtime.model_metadata import ModelSpec, pipeline_class
+from otx.runtime.engines import ExportedModel, read_beside
+from otx.runtime.engines.openvino import OpenVINOModel
+from otx.runtime.model_metadata import ModelMetadata, ModelSpec, pipeline_class
 
 MODEL_FOLDER = "model"
 MOST_UNPACKED_BYTES = 2 << 30  # every export passes through ONNX, which holds no more
 _MOST_RATIO, _ANY_RATIO_BYTES = 20, 100 << 20  # weights hardly compress, but a small file of text or zeros may
 
 
-def load_archive(path: Path, template: ModelTemplate | None = None) -> ExportedModel:
-    """Only the graphs are read, and in memory. The archive's code is never run."""
+def read_archive(path: Path, suffixes: Collection[str]) -> dict[str, bytes]:
+    """The model's files that have these suffixes, by name. The archive's code is never read."""
     files = {}
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {name: member for member in archive.infolist() if (name := _graph_file_name(member))}
+            members = {name: member for member in archive.infolist() if (name := _graph_file_name(member, suffixes))}
             if fault := unpacking_fault(members.values(), path.stat().st_size, MOST_UNPACKED_BYTES):
                 raise InputError(f"{path}: {fault}. If you trust it, unpack it and give its folder.")
             for name, member in members.items():
@@ -31,9 +32,9 @@ def load_archive(path: Path, template: ModelTemplate | None = None) -> ExportedM
                     files[name] = file.read(member.file_size)  # without a size, it unpacks past a header that lies
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
         raise InputError(f"{path}: is not a zip archive, or is damaged. Run `otx deploy` again.") from error
-    if not any(name.endswith(".xml") for name in files):
+    if not files:
         raise InputError(f"{path}: holds no {MODEL_FOLDER}/model.xml. Give the openvino.zip that `otx deploy` wrote.")
-    return open_files(files, path, template)
+    return files
 
 
 def unpacking_fault(members: Collection[zipfile.ZipInfo], archive_bytes: int, most_bytes: float = math.inf) -> str:
@@ -49,24 +50,27 @@ def unpacking_fault(members: Collection[zipfile.ZipInfo], archive_bytes: int, mo
     return ""
 
 
-def load_unpacked(folder: Path, template_path: Path) -> OpenVINOModel:
+def load_unpacked(folder: Path, template_path: Path) -> ExportedModel:
     """The pipeline's stored fields are all that inference needs, so the family's parameters stay behind."""
-    first = min(folder.glob("[!.]*.xml"), default=None)
+    template, engine = parse_model_template(template_path), OpenVINOModel
+    first = min(folder.glob(f"[!.]*{engine.suffixes[0]}"), default=None)
     if first is None:
         raise InputError(f"{folder}: holds no model. Unpack the whole archive, and keep its folders together.")
-    metadata, networks, size_bytes = read_networks(first.name, partial(read_beside, first), first)
-    template = parse_model_template(template_path)
-    if metadata.template_id != template.model_template_id:
-        raise InputError(
-            f"{first}: is a {metadata.template_id} model, but this package runs {template.model_template_id}. "
-            "Use the package that was made for it."
-        )
-    schema, pipeline = LabelSchemaMapper.backward(metadata.label_schema), pipeline_class(template)(**metadata.pipeline)
-    return OpenVINOModel(ModelSpec(metadata, template, None, schema, pipeline), networks, size_bytes)
+
+    def describe(metadata: ModelMetadata) -> ModelSpec:
+        if metadata.template_id != template.model_template_id:
+            raise InputError(
+                f"{first}: is a {metadata.template_id} model, but this package runs {template.model_template_id}. "
+                "Use the package that was made for it."
+            )
+        schema = LabelSchemaMapper.backward(metadata.label_schema)
+        return ModelSpec(metadata, template, None, schema, pipeline_class(template)(**metadata.pipeline))
+
+    return engine.read(first.name, partial(read_beside, first), first, describe)
 
 
-def _graph_file_name(member: zipfile.ZipInfo) -> str | None:
+def _graph_file_name(member: zipfile.ZipInfo, suffixes: Collection[str]) -> str | None:
     place = PurePosixPath(member.filename.replace("\\", "/"))
     suffix = place.suffix.lower()
-    is_graph = place.parent.name.lower() == MODEL_FOLDER and suffix in (".xml", ".bin") and place.name[0] != "."
+    is_graph = place.parent.name.lower() == MODEL_FOLDER and suffix in suffixes and place.name[0] != "."
     return place.stem + suffix if is_graph else None

@@ -12,8 +12,8 @@ from otx.algorithms.torch_model import TorchModel, build_learner
 from otx.api.errors import InputError
 from otx.api.parameters import values_of
 from otx.api.serialization.label_mapper import LabelSchemaMapper
+from otx.exporting.formats import open_files
 from otx.exporting.options import ExportOptions
-from otx.runtime.engines.exported import open_files
 from otx.runtime.geometry import masks
 from otx.runtime.model_metadata import ModelMetadata, pipeline_fields
 from otx.training.loaders import collate

@@ -12,7 +12,7 @@ from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.api.usecases.tasks.interfaces.optimization_interface import OptimizationType
 from otx.api.utils.importing import get_impl_class
 from otx.exporting import quantize, quantizers, recipes
-from otx.runtime.engines.graphs import OpenVINOGraph, for_one_row
+from otx.runtime.engines.openvino import OpenVINOGraph, fix_batch_size
 from otx.testing.bench import Bench
 from otx.training.events import EpochResult
 from tests.support import in_whole_contract, quick
@@ -21,7 +21,7 @@ BRIEF = {"nncf_optimization.max_epochs": 2, "pot_parameters.stat_subset_size": 6
 
 
 def runs_in_int8(weights):
-    graph = OpenVINOGraph(for_one_row(otx.load(weights).networks["model"]))
+    graph = OpenVINOGraph(fix_batch_size(otx.load(weights).networks["model"]))
     layers = [layer.get_rt_info() for layer in graph._compiled.get_runtime_model().get_ordered_ops()]
     return any(
         facts["layerType"] == "Convolution" and facts["runtimePrecision"].astype(str) in ("u8", "i8")

@@ -28,17 +28,16 @@ from otx.algorithms.segmentation.pipeline import SegmentationPipeline
 from otx.algorithms.self_supervised.pipeline import EmbeddingPipeline
 from otx.api.errors import InputError
 from otx.api.utils.image_files import read_image
-from otx.exporting.end_to_end.base import end_to_end_of
-from otx.exporting.end_to_end.checking import _compiled
-from otx.exporting.end_to_end.joining import graph_after, graph_before
-from otx.runtime.engines.graphs import NETWORK_PORT
+from otx.exporting.end_to_end.base import find_end_to_end
+from otx.exporting.formats import FORMATS, ONNX
+from otx.runtime.engines import NETWORK_PORT
 from otx.runtime.inputs import image_item
 from otx.testing.bench import Bench, unpacked
 from tests.support import quick
 
 FIELDS = {"labels": list("abcde"), "input_size": (32, 48)}
 SHAPES = [(1, 1), (64, 96), (32, 48), (5, 96), (7, 96), (301, 203), (3, 900), (97, 131)]
-each_runtime = pytest.mark.parametrize("is_onnx", [True, False], ids=["onnx", "openvino"])
+each_runtime = pytest.mark.parametrize("export_format", FORMATS, ids=lambda each: each.name)
 
 
 def candidates(random):
@@ -96,10 +95,10 @@ def batch_of(outputs):
 @each_runtime
 @pytest.mark.parametrize("case", ["multi-class", "boxes"])
 @pytest.mark.parametrize("fields", [{"input_size": (224, 352)}, {"antialias": True}], ids=["plain", "antialiased"])
-def test_the_graph_resizes_as_the_pipeline_does(case, is_onnx, fields):
+def test_the_graph_resizes_as_the_pipeline_does(case, export_format, fields):
     (pipeline, draw), random = CASES[case], np.random.default_rng(0)
     pipeline = replace(pipeline, **fields)  # one pixel in 100,000 that is off shows in an INT8 model
-    graph = _compiled(graph_before(end_to_end_of(pipeline), is_onnx), is_onnx)
+    graph = export_format.compile_steps(find_end_to_end(pipeline).build_before(export_format.transposes_quickly))
     for shape in [
         *SHAPES,
         (1000, 1000),
@@ -116,13 +115,13 @@ def test_the_graph_resizes_as_the_pipeline_does(case, is_onnx, fields):
 
 @each_runtime
 @pytest.mark.parametrize("case", CASES)
-def test_the_graph_answers_as_the_pipeline_does(case, is_onnx):
+def test_the_graph_answers_as_the_pipeline_does(case, export_format):
     (pipeline, draw), random = CASES[case], np.random.default_rng(0)
-    steps = end_to_end_of(pipeline)
+    steps = find_end_to_end(pipeline)
     ports = {name: (value.dtype, value.shape) for name, value in batch_of(draw(random)).items()}
-    model = graph_after(steps, ports, is_onnx, opset=14 if is_onnx else 18)
+    model = steps.build_after(ports, opset=14 if export_format is ONNX else 18)
     onnx.checker.check_model(model, full_check=True)
-    graph, sizes = _compiled(model, is_onnx), 0
+    graph, sizes = export_format.compile_steps(model), 0
     for shape in SHAPES:
         item, outputs = image_item(image := np.zeros((*shape, 3), np.uint8)), batch_of(draw(random))
         expected = steps.expected(item, answer_and_input(pipeline, item, outputs)[0])
@@ -151,7 +150,7 @@ def test_the_graph_answers_as_the_pipeline_does(case, is_onnx):
 )
 def test_what_no_graph_can_do_is_refused_with_the_reason(pipeline, cause):
     with pytest.raises(InputError, match=cause):
-        end_to_end_of(pipeline)
+        find_end_to_end(pipeline)
 
 
 def test_a_graph_that_differs_is_not_written(colour_export, cli, monkeypatch):

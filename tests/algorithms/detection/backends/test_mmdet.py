@@ -8,9 +8,9 @@ import torch
 from otx.algorithms.detection.backends.mmdet_configs import library, read_config
 from otx.algorithms.torch_model import TorchModel
 from otx.api.errors import InputError
+from otx.exporting.formats import open_files
 from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import quantize
-from otx.runtime.engines.exported import open_files
 from otx.testing.contract import TaskContract
 from tests.support import tiny_backbone
 

@@ -9,8 +9,8 @@ import torch
 
 from otx.algorithms.torch_model import TorchModel
 from otx.api.errors import InputError
+from otx.exporting.formats import open_files
 from otx.exporting.options import ExportOptions
-from otx.runtime.engines.exported import open_files
 from otx.testing.contract import TaskContract, TrainsAndExports
 from tests.support import whole_contract_only
 

@@ -1,0 +1,102 @@
+"""Reading and running an export with ONNX Runtime."""
+
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from otx.api.errors import InputError
+from otx.runtime.engines import ADDED, CPU, IMAGE, METADATA_KEY, NETWORK_PORT, ExportedGraph, ExportedModel, cast_inputs
+from otx.runtime.engines.openvino import OpenVINOGraph, find_openvino_device, fix_batch_size, read_openvino
+from otx.runtime.items import Arrays
+from otx.runtime.machine import usable_cpus
+
+if TYPE_CHECKING:
+    from onnx import GraphProto
+
+CHECKSUM_KEY = "otx_file_crc32"  # its value ends the file, and is that of all the bytes before
+CHECKSUM_LENGTH = 8
+
+
+class OnnxGraph(ExportedGraph):
+    def __init__(self, content: bytes, source: object) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = usable_cpus()
+        options.log_severity_level = 4
+        try:
+            self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            raise InputError(f"{source}: is not an ONNX model, or is damaged. Export the model again.") from error
+        self.content = content
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        types = {port.name: port.type.removeprefix("tensor(").removesuffix(")") for port in self._session.get_inputs()}
+        self.input_types = {name: np.float32 if kind == "float" else kind for name, kind in types.items()}
+        self._outputs = [port.name for port in self._session.get_outputs()]
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return dict(zip(self._outputs, self._session.run(None, cast_inputs(inputs, self.input_types)), strict=True))
+
+
+class OnnxModel(ExportedModel[OnnxGraph]):
+    """ONNX Runtime runs it on the CPU, and OpenVINO on any other device."""
+
+    suffixes = (".onnx",)
+
+    @staticmethod
+    def read_network(contents: Sequence[bytes], source: object) -> tuple[OnnxGraph, str | None]:
+        (content,) = contents
+        with ThreadPoolExecutor(1, "otx") as beside:
+            checksum = beside.submit(compute_checksum, memoryview(content)[:-CHECKSUM_LENGTH])
+            graph = OnnxGraph(content, source)
+        if graph.metadata.get(CHECKSUM_KEY) not in (None, checksum.result()):  # the first exports of otx have none
+            raise InputError(
+                f"{source}: does not match its checksum, so it is damaged or another tool has changed it. "
+                "Use an intact copy, or export the model again."
+            )
+        return graph, graph.metadata.get(METADATA_KEY)
+
+    @staticmethod
+    def extract_network(whole: OnnxGraph) -> OnnxGraph:
+        import onnx
+
+        graph = (model := onnx.load_from_string(whole.content)).graph
+        ports = [port for port in graph.value_info if port.name.startswith(NETWORK_PORT)]
+        for parts in (graph.node, graph.initializer):
+            for position in reversed(range(len(parts))):
+                if parts[position].name.startswith(ADDED):
+                    del parts[position]
+        del graph.input[:], graph.output[:]
+        for port in ports:
+            (graph.input if port.name == NETWORK_PORT + IMAGE else graph.output).append(port)
+            graph.value_info.remove(port)
+        rename_values(graph, {port.name: port.name.removeprefix(NETWORK_PORT) for port in ports})
+        return OnnxGraph(model.SerializeToString(), "The network")
+
+    @staticmethod
+    def compile_as_stored(network: OnnxGraph) -> ExportedGraph:
+        return network
+
+    def _compile(self, network: OnnxGraph, throughput: bool) -> ExportedGraph:
+        if self.device == CPU:
+            return network
+        return OpenVINOGraph(fix_batch_size(read_openvino(network.content, b"", "The model")), throughput, self.device)
+
+    def _find_device(self, name: str) -> str:
+        return find_openvino_device(name)
+
+
+def compute_checksum(content: bytes | memoryview) -> str:
+    """A CRC finds damage as well as a hash does, in half the time or less."""
+    return f"{zlib.crc32(content):08x}"
+
+
+def rename_values(graph: "GraphProto", names: dict[str, str]) -> None:
+    for port in (*graph.input, *graph.output, *graph.value_info):
+        port.name = names.get(port.name, port.name)
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
