@@ -164,7 +164,7 @@ def test_a_graph_that_differs_is_not_written(colour_export, cli, monkeypatch):
     assert "answers differ" in cli(*words).err
     monkeypatch.setattr(ClassificationEndToEnd, "after", real)
     monkeypatch.setattr(
-        "otx.algorithms.classification.pipeline.resized", lambda pixels, size: np.resize(pixels, (*size, 3))
+        "otx.algorithms.classification.pipeline.resize_image", lambda pixels, size: np.resize(pixels, (*size, 3))
     )
     assert "prepares an image otherwise" in cli(*words).err
     assert not Path("out").exists()
