@@ -14,9 +14,11 @@ from xml.etree.ElementTree import Element
 
 from otx.api.utils.settings_files import decode_text
 from otx.data.checks.problems import Malformed
-from otx.data.files import subset_in, subset_named
+from otx.data.files import IMAGE_FOLDERS, files_in, files_under, find_subfolder, subset_in, subset_named
 
 logger = logging.getLogger(__name__)
+
+Record = dict[str, Any]  # a JSON object
 
 _PEEKED_BYTES = 1 << 15
 _PEEKED_FILES = 20
@@ -81,7 +83,7 @@ def csv_delimiter(lines: Sequence[str]) -> str:
     return (dialect and dialect.delimiter) or ","
 
 
-def read_json(file: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+def read_json(file: Path, object_hook: Callable[[Record], object] | None = None) -> Any:
     return json.loads(_read_nonempty_text(file), object_hook=object_hook)
 
 
@@ -109,7 +111,7 @@ def text_of(element: Element, path: str) -> str:
     return text
 
 
-def label_name(value: Any) -> str:
+def label_name(value: object) -> str:
     """The name in Unicode's composed form and with plain spaces, so that names that look the same are the same."""
     name = "" if value is None else str(value).replace("\0", "").strip()
     if not name.isascii():
@@ -136,12 +138,12 @@ def row_fields(line: str) -> list[str]:
     return fields
 
 
-def is_set(flag: Any) -> bool:
+def is_set(flag: object) -> bool:
     """Whether a flag such as `difficult` or `iscrowd` is on, however it is written."""
     return bool(flag) and str(flag).strip().lower() not in ("", "0", "0.0", "false", "no", "unspecified")
 
 
-def other_fields(entry: Mapping[str, Any] | Element, known: Set[str]) -> list[str]:
+def other_fields(entry: Mapping[str, object] | Element, known: Set[str]) -> list[str]:
     """The names of the further fields of a JSON object or an XML element that say something."""
     if isinstance(entry, Element):
         return [child.tag for child in entry if child.tag not in known and (len(child) or is_set(child.text))]
@@ -154,7 +156,7 @@ def check_one_subset(stated: Iterable[object]) -> None:
         raise Malformed(f"it mixes the subsets '{values[0]}' and '{values[1]}', which need a file each")
 
 
-def stated_size(height: Any, width: Any) -> tuple[int, int] | None:
+def stated_size(height: str | float | None, width: str | float | None) -> tuple[int, int] | None:
     size = round(float(height or 0)), round(float(width or 0))
     return size if min(size) > 0 else None
 
@@ -183,6 +185,14 @@ def first_mentions(files: Iterable[Path], pattern: str) -> bool:
     if first and subset_named(first[0].parent.name) == "test":
         first = list(islice((f for f in chain(first, filled) if f.parent != first[0].parent), _PEEKED_FILES)) or first
     return any(mentions(file, pattern) for file in first)
+
+
+def find_sidecars(folder: Path, homes: Sequence[str], suffixes: Set[str], pattern: str) -> tuple[Path, Path] | None:
+    """The folders of images and of their annotation files, which lie in one of `homes` or beside the images."""
+    if images := find_subfolder(folder, *IMAGE_FOLDERS):
+        labels = find_subfolder(folder, *homes) or images
+        return (images, labels) if first_mentions(files_under(labels, suffixes), pattern) else None
+    return (folder, folder) if first_mentions(files_in(folder, suffixes), pattern) and files_in(folder) else None
 
 
 def find_matching_files(files: Sequence[Path], pattern: str) -> list[Path]:

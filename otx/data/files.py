@@ -5,12 +5,13 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from operator import eq
 from pathlib import Path
 
+from otx.api.entities.task_type import TaskType
 from otx.data.checks.problems import Findings
-from otx.data.records import Sample
+from otx.data.records import Contents, Part, Sample
 from otx.runtime.inputs import IMAGE_SUFFIXES, is_litter, walk_files
 
 SUBSETS = ("train", "val", "test")
@@ -117,6 +118,14 @@ def subset_pairs(images: Path, annotations: Path) -> list[tuple[str | None, Path
         for folder in folders_in(images)
         for subset in [subset_named(folder.name)]
     ]
+
+
+def pair_parts(
+    images: Path, annotations: Path, read: Callable[..., Contents], task: TaskType | None = None
+) -> list[Part]:
+    """A part for each of the `subset_pairs`. `read` gets the subset's two folders before its usual arguments."""
+    pairs = subset_pairs(images, annotations)
+    return [Part(own or source, subset, partial(read, source, own), task) for subset, source, own in pairs]
 
 
 def pair_with_annotations(

@@ -40,7 +40,7 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 
 def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
     lists = [*files_in(file.parent, {".pbtxt"}), *files_in(folder, {".pbtxt"})]
-    names = _action_names(min(lists, key=lambda found: len(found.name))) if lists else {}
+    names = _read_action_names(min(lists, key=lambda found: len(found.name))) if lists else {}
     videos: dict[str, Rows] = defaultdict(lambda: defaultdict(list))
     lines = [(number, line) for number, line in read_lines(file) if not line.lower().startswith("sep=")]
     delimiter = csv_delimiter([line for _, line in lines])
@@ -60,7 +60,7 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
     return Contents(_read_samples(folder, file, videos, findings), list(names.values()))
 
 
-def _action_names(file: Path) -> dict[int, str]:
+def _read_action_names(file: Path) -> dict[int, str]:
     names = {}
     for block in re.findall(r"\{([^{}]*)\}", read_text(file)):
         name, number = re.search(r"""name\s*:\s*(["'])(.*?)\1""", block), re.search(r"(?:\b|_)id\s*:\s*(\d+)", block)
@@ -80,7 +80,7 @@ def _read_samples(folder: Path, file: Path, videos: dict[str, Rows], findings: F
         if isinstance(video_source, UnreadableImage):
             yield Sample(place, file, clip=video_source)
             continue
-        for time, key in _key_frames(place, video_source, sorted(rows)).items():
+        for time, key in _find_key_frames(place, video_source, sorted(rows)).items():
             if key is None:
                 findings.warn(file, "time outside the video", f"{place.name} has no frame at {time:g}; left out.")
             else:
@@ -88,7 +88,7 @@ def _read_samples(folder: Path, file: Path, videos: dict[str, Rows], findings: F
                 yield Sample(place, file, shapes=rows[time], fractional=fractional, clip=clip)
 
 
-def _key_frames(place: Path, video_source: VideoSource, times: list[float]) -> dict[float, int | None]:
+def _find_key_frames(place: Path, video_source: VideoSource, times: list[float]) -> dict[float, int | None]:
     """The frame at each time. Times are seconds, or frame numbers for a folder that is not AVA's usual cut."""
     if isinstance(video_source, Video):
         is_cut = times[0] >= _CUT_START and video_source.position_at(times[-1]) > video_source.length

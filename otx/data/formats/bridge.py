@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
@@ -20,7 +20,7 @@ from otx.api.entities.task_type import TaskType
 from otx.data.archives import store_folder
 from otx.data.checks.mask_pairs import alike_groups, are_flat, is_named_as_mask
 from otx.data.checks.objects import box_shape, join_parts
-from otx.data.checks.problems import Findings, Malformed, cause_of
+from otx.data.checks.problems import MALFORMED_ANNOTATION, Findings, Malformed, cause_of
 from otx.data.documents import is_set, label_name, mentions, other_fields, peek, read_lines
 from otx.data.files import files_in, files_under, find_child, subset_in
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, read_mask_values, role_of
@@ -40,6 +40,10 @@ from otx.data.records import (
 from otx.runtime.files import write_bytes
 from otx.runtime.geometry import masks
 
+if TYPE_CHECKING:
+    from datumaro import Annotation, DatasetItem
+    from datumaro.components.errors import ItemImportError
+
 _CROWD_FLAGS = ("is_crowd", "is_group_of", "difficult", "ignored", "invalid")
 _OTHER_LAYERS = re.compile("annot|instance|semantic|semseg|panoptic|_parts_|depth|gtleft", re.IGNORECASE)
 _DOCUMENTS = r"\.(txt|csv|json|xml|datum|arrow|meta)$|-ubyte\.gz$|(^|/)(meta|train|test|\w*batch\w*)$"
@@ -49,7 +53,7 @@ _LABELS = frozenset({Kind.LABELS})
 @dataclass
 class _Imported:
     name: str
-    items: dict[str | None, list[Any]] = field(default_factory=lambda: defaultdict(list))  # by subset
+    items: dict[str | None, list["DatasetItem"]] = field(default_factory=lambda: defaultdict(list))  # by subset
     labels: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -78,19 +82,19 @@ def _import(name: str, folder: Path) -> _Imported:
         from datumaro.components.contexts.importer import ImportErrorPolicy
 
         class Recording(ImportErrorPolicy):
-            def fail(self, error: Any) -> None:
+            def fail(self, error: "ItemImportError") -> None:
                 imported.faults.append(f"The entry for '{error.item_id[0]}' cannot be read: {_describe_cause(error)}.")
 
         dataset = datumaro.Dataset.import_from(str(folder), name, error_policy=Recording())
         for item in dataset:
             imported.items[subset_in(item.subset)].append(item)
         categories = dataset.categories().get(datumaro.AnnotationType.label, ())
-    shown = _open_images_names(folder) if name == "open_images" else {}
+    shown = _read_open_images_names(folder) if name == "open_images" else {}
     imported.labels = [shown.get(label.name, label.name) for label in categories]
     return imported
 
 
-def _open_images_names(folder: Path) -> dict[str, str]:
+def _read_open_images_names(folder: Path) -> dict[str, str]:
     """Datumaro keeps ids such as /m/01g317, of which the file of descriptions has the names."""
     files = (folder / "annotations").glob("*class-descriptions*.csv")
     rows = (row for file in files for row in csv.reader(line for _, line in read_lines(file)))
@@ -110,7 +114,7 @@ def _describe_cause(error: BaseException) -> str:
 
 def _refuse(name: str, error: Exception, findings: Findings, task: TaskType | None) -> Contents:
     message = f"It cannot be read as {name}: {_describe_cause(error)}. Correct or export it again."
-    findings.error(findings.root, "malformed annotation", message)
+    findings.error(findings.root, MALFORMED_ANNOTATION, message)
     return Contents([])
 
 
@@ -129,7 +133,7 @@ def _read(
 def _reconcile(folder: Path, imported: _Imported, findings: Findings) -> None:
     """Datumaro does not say which files it has read, so masks and `_DOCUMENTS` count as used."""
     for fault in imported.faults:
-        findings.error(folder, "malformed annotation", f"{fault} Correct or export it again.")
+        findings.error(folder, MALFORMED_ANNOTATION, f"{fault} Correct or export it again.")
     for message in dict.fromkeys(imported.warnings):
         findings.warn(folder, "warning from Datumaro", message)
     read = {_file_of(item) for items in imported.items.values() for item in items}
@@ -139,13 +143,13 @@ def _reconcile(folder: Path, imported: _Imported, findings: Findings) -> None:
             findings.use(*group)
 
 
-def _file_of(item: Any) -> Path | None:
+def _file_of(item: "DatasetItem") -> Path | None:
     path = getattr(item.media, "path", None)
     return Path(path) if path and Path(path).is_file() else None
 
 
 def _read_samples(
-    folder: Path, items: Sequence[Any], imported: _Imported, kind: Kind | None, findings: Findings
+    folder: Path, items: Sequence["DatasetItem"], imported: _Imported, kind: Kind | None, findings: Findings
 ) -> Iterator[Sample]:
     for item in items:
         with findings.parsing(folder, f"The entry for '{item.id}'"):
@@ -155,7 +159,8 @@ def _read_samples(
                 )
                 continue
             sample = Sample(image, folder)
-            annotations = _of_ade20k(item.annotations, kind) if imported.name.startswith("ade20k") else item.annotations
+            is_ade20k = imported.name.startswith("ade20k")
+            annotations = _pick_ade20k(item.annotations, kind) if is_ade20k else item.annotations
             _describe(sample, annotations, imported.labels, kind, findings)
             if not item.annotations and kind is Kind.PIXELS:
                 findings.warn(image, "missing mask", "It has no mask; left out.")
@@ -165,22 +170,19 @@ def _read_samples(
             yield sample
 
 
-def _store_image(item: Any) -> Path | None:
+def _store_image(item: "DatasetItem") -> Path | None:
     """A file for pixels that the format packs together, as CIFAR does."""
     if item.media is None or hasattr(item.media, "path") or not item.media.has_data:
         return None
     content = cv2.imencode(".png", np.asarray(item.media.data).astype(np.uint8))[1].tobytes()
-    path = (
-        store_folder()
-        / "images"
-        / f"{hashlib.sha256(f'{item.subset} {item.id}'.encode() + content).hexdigest()[:32]}.png"
-    )
+    digest = hashlib.sha256(f"{item.subset} {item.id}".encode() + content).hexdigest()
+    path = store_folder() / "images" / f"{digest[:32]}.png"
     if not path.exists():
         write_bytes(path, content)
     return path
 
 
-def _of_ade20k(annotations: Sequence[Any], kind: Kind | None) -> list[Any]:
+def _pick_ade20k(annotations: Sequence["Annotation"], kind: Kind | None) -> list["Annotation"]:
     """Without parts, such as a chair's legs. Its 2020 layout gives each object as a class's mask and a polygon too."""
     whole = [each for each in annotations if each.z_order == 0]
     polygons = [each for each in whole if each.type.name == "polygon"]
@@ -190,7 +192,7 @@ def _of_ade20k(annotations: Sequence[Any], kind: Kind | None) -> list[Any]:
 
 
 def _describe(
-    sample: Sample, annotations: Sequence[Any], labels: Sequence[str], kind: Kind | None, findings: Findings
+    sample: Sample, annotations: Sequence["Annotation"], labels: Sequence[str], kind: Kind | None, findings: Findings
 ) -> None:
     outlines = [each for each in annotations if each.type.name in ("mask", "polygon")]
     # A box in an outline's group is that object again. Group 0 is none, except in Segment Anything's unlabelled ones.
@@ -216,7 +218,7 @@ def _describe(
     sample.shapes = join_parts(grouped)
 
 
-def _read_shape(name: str, annotation: Any) -> Shape:
+def _read_shape(name: str, annotation: "Annotation") -> Shape:
     crowd = any(is_set(annotation.attributes.get(flag)) for flag in _CROWD_FLAGS)
     if annotation.type.name == "bbox":
         return box_shape(name, annotation.points, float(annotation.attributes.get("rotation") or 0), crowd)

@@ -9,7 +9,7 @@ import numpy as np
 from otx.api.entities.task_type import TaskType
 from otx.data.checks.mask_pairs import sample_files
 from otx.data.checks.problems import Findings
-from otx.data.files import files_under, find_subfolder, fold_name, subset_named, subset_pairs
+from otx.data.files import files_under, find_subfolder, fold_name, pair_parts, subset_named
 from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
 from otx.data.index_maps import IGNORED_NAME, read_mask_values
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
@@ -31,12 +31,7 @@ _PER_CLASS = 1000
 def find(folder: Path, kind: Kind | None) -> list[Part]:
     images = find_subfolder(find_subfolder(folder, "imgsFine") or folder, "leftImg8bit")
     truth = find_subfolder(folder, "gtFine", "gtCoarse")
-    if not images or not truth:
-        return []
-    return [
-        Part(own or source, subset, partial(_read, folder, source, own), TaskType.SEGMENTATION)
-        for subset, source, own in subset_pairs(images, truth)
-    ]
+    return pair_parts(images, truth, partial(_read, folder), TaskType.SEGMENTATION) if images and truth else []
 
 
 def _read(folder: Path, images: Path, truth: Path | None, findings: Findings, task: TaskType | None) -> Contents:
@@ -60,7 +55,7 @@ def _read(folder: Path, images: Path, truth: Path | None, findings: Findings, ta
     if semantic:
         return Contents(samples, legend_labels(legend))
     countable = {} if declared else {index: _NAMES[index] for index in _BENCHMARK_IDS if index >= _FIRST_COUNTABLE}
-    return Contents(_instances(samples, legend, countable, findings), list(countable.values()))
+    return Contents(_read_instances(samples, legend, countable, findings), list(countable.values()))
 
 
 def _are_placeholders(pairs: list[tuple[Path, Path | None]], names: Mapping[int, str]) -> bool:
@@ -70,7 +65,7 @@ def _are_placeholders(pairs: list[tuple[Path, Path | None]], names: Mapping[int,
     return all(value == 255 or names.get(value) == IGNORED_NAME for value in values)
 
 
-def _instances(
+def _read_instances(
     samples: Iterator[Sample], legend: Legend, countable: dict[int, str], findings: Findings
 ) -> Iterator[Sample]:
     for sample in samples:

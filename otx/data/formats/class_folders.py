@@ -32,7 +32,7 @@ _NO_CLASS = re.compile(rf"extra|data|predict(ions?)?|inference|{OTHER_SUBSETS.pa
 
 
 def _find_images(folder: Path, kind: Kind | None) -> list[Part]:
-    classes = [sub for sub in _class_folders(folder) if has_images(sub)]
+    classes = [sub for sub in _list_class_folders(folder) if has_images(sub)]
     if not classes or find_subfolder(folder, *IMAGE_FOLDERS[:2]):
         return []
     subsets: Sequence[str | None] = inner_subsets(classes) if len(classes) > 1 and not subset_named(folder.name) else []
@@ -41,7 +41,7 @@ def _find_images(folder: Path, kind: Kind | None) -> list[Part]:
     ]
 
 
-def _class_folders(folder: Path) -> list[Path]:
+def _list_class_folders(folder: Path) -> list[Path]:
     """Subset folders are no classes. A lone `train` among other classes, such as bus and car, is the vehicle."""
     inner = [sub for sub in folders_in(folder) if not is_unlabelled(sub)]
     # cars_train and cars_test differ only by the subset that they mention.
@@ -70,7 +70,7 @@ def _is_subset(name: str) -> bool:
 
 
 def _read_images(folder: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
-    classes = {sub: list(files_under(sub)) for sub in _class_folders(folder)}
+    classes = {sub: list(files_under(sub)) for sub in _list_class_folders(folder)}
     if subset:
         classes = {sub: [file for file in own if inner_subset_of(file, sub) == subset] for sub, own in classes.items()}
     masks = masks_among([image for images in classes.values() for image in images], folder)
@@ -93,10 +93,10 @@ def _find_videos(folder: Path, kind: Kind | None) -> list[Part]:
 
 
 def _read_videos(folder: Path, findings: Findings, task: TaskType | None) -> Contents:
-    return Contents(_video_samples(folder, findings))
+    return Contents(_read_clips(folder, findings))
 
 
-def _video_samples(folder: Path, findings: Findings) -> Iterator[Sample]:
+def _read_clips(folder: Path, findings: Findings) -> Iterator[Sample]:
     for class_folder in folders_in(folder):
         videos = list(files_under(class_folder, VIDEO_SUFFIXES))
         if not videos:

@@ -13,6 +13,7 @@ from otx.api.entities.task_type import TaskType
 from otx.data.checks.objects import box_shape
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
 from otx.data.documents import (
+    Record,
     check_one_subset,
     find_matching_files,
     is_set,
@@ -26,7 +27,9 @@ from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, find_subfolder,
 from otx.data.index_maps import IGNORED_NAME, read_mask_values
 from otx.data.records import SHAPE_KINDS, TASK_KINDS, UNNAMED_CLASS, Contents, Format, Kind, Legend, Part, Sample, Shape
 from otx.runtime.geometry import masks
-from otx.runtime.items import Rle
+from otx.runtime.items import Array, Rle
+
+Id = int | str | None
 
 # The file prefixes to look for, in order of preference. "" stands for any other name.
 _PURPOSES = "instances|panoptic|stuff|labels|person_keypoints|captions|image_info"
@@ -44,13 +47,13 @@ _TASKS = {"panoptic": TaskType.SEGMENTATION, "stuff": TaskType.SEGMENTATION, "la
 class _Row(NamedTuple):
     """An annotation, in a tenth of the memory that its dictionary takes."""
 
-    id: Any
-    image: Any
-    category: Any
+    id: Id
+    image: Id
+    category: Id
     box: Any
     segmentation: Any
-    crowd: Any
-    rotation: Any = 0
+    crowd: object
+    rotation: float | str = 0
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
@@ -95,7 +98,7 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
     names = {_key(category["id"]): label_name(category["name"]) for category in categories}
     if len({(_key(category["id"]), category["name"]) for category in categories}) > len(names):
         raise Malformed("two categories have the same id")
-    rows: dict[Any, list[Any]] = defaultdict(list)
+    rows: dict[Id, list[Any]] = defaultdict(list)
     for row in document.pop("annotations", None) or ():
         rows[_key(row.image if isinstance(row, _Row) else row["image_id"])].append(row)
     if rows and all(_is_crowd_mask(row) for listed in rows.values() for row in listed):
@@ -113,7 +116,7 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
     return Contents(_read_samples(folder, file, document["images"], rows, names, kind, findings), labels)
 
 
-def _is_crowd_mask(row: Any) -> bool:
+def _is_crowd_mask(row: object) -> bool:
     return isinstance(row, _Row) and is_set(row.crowd) and isinstance(row.segmentation, dict)
 
 
@@ -142,7 +145,7 @@ def _read_samples(
         findings.warn(file, "annotation without an image", message)
 
 
-def _add(sample: Sample, row: Any, names: dict[Any, str], kind: Kind | None, findings: Findings) -> None:
+def _add(sample: Sample, row: _Row | Record, names: dict[Id, str], kind: Kind | None, findings: Findings) -> None:
     try:
         if not isinstance(row, _Row):
             findings.use(_add_panoptic(sample, row, names, kind))
@@ -177,7 +180,7 @@ def _read_shape(name: str, row: _Row) -> Shape:
     return Shape(name, box, _read_polygons(row.segmentation) if row.segmentation else (), crowd=crowd)
 
 
-def _read_polygons(segmentation: Any) -> list[Any]:
+def _read_polygons(segmentation: Any) -> list[Array]:
     parts = [segmentation] if np.isscalar(segmentation[0]) else segmentation
     polygons = [np.asarray(part, np.float32) for part in parts if len(part)]
     if any(polygon.size % 2 for polygon in polygons):
@@ -185,7 +188,7 @@ def _read_polygons(segmentation: Any) -> list[Any]:
     return [polygon for polygon in polygons if polygon.size > 4]  # some tools repeat a box as two corners
 
 
-def parse_rle(counts: Any, height: Any, width: Any) -> Rle:
+def parse_rle(counts: str | list[int], height: float, width: float) -> Rle:
     """Compressed or uncompressed RLE. The C library trusts its input, so check that the runs fill the image."""
     height, width = int(height), int(width)
     runs = masks.runs({"counts": counts}) if isinstance(counts, str) else np.array(counts, np.int64)
@@ -194,7 +197,7 @@ def parse_rle(counts: Any, height: Any, width: Any) -> Rle:
     return masks.from_runs(runs.tolist(), height, width)
 
 
-def _add_panoptic(sample: Sample, row: dict[str, Any], names: dict[Any, str], kind: Kind | None) -> Path:
+def _add_panoptic(sample: Sample, row: Record, names: dict[Id, str], kind: Kind | None) -> Path:
     file = sample.origin.with_suffix("") / Path(row["file_name"]).name
     # A segment's id is red + 256 green + 65536 blue.
     segments = {int.from_bytes(int(s["id"]).to_bytes(3, "little")): s for s in row["segments_info"]}
@@ -209,7 +212,7 @@ def _add_panoptic(sample: Sample, row: dict[str, Any], names: dict[Any, str], ki
     return file
 
 
-def _compact_entry(keep_outlines: bool, skip: Callable[..., None], entry: dict[str, Any]) -> Any:
+def _compact_entry(keep_outlines: bool, skip: Callable[..., None], entry: Record) -> object:
     if "image_id" not in entry or "segments_info" in entry or "file_name" in entry:
         return entry
     if not entry.keys() <= _FIELDS:
@@ -236,12 +239,12 @@ def _compact_entry(keep_outlines: bool, skip: Callable[..., None], entry: dict[s
 _SOME_OUTLINE = (np.zeros(6, np.float32),)
 
 
-def _key(identifier: Any) -> Any:
+def _key(identifier: Id) -> Id:
     """7, 7.0 and "7" are one id."""
     return int(identifier) if isinstance(identifier, str) and identifier.isdecimal() else identifier
 
 
-def _order(key: Any) -> tuple[bool, Any]:
+def _order(key: Id) -> tuple[bool, Id]:
     return isinstance(key, str), key
 
 

@@ -22,10 +22,10 @@ from otx.runtime.geometry.rectangles import ellipse_outline
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
     candidates = files_in(folder, {".xml"})
+    if len(candidates) >= 50:  # a file for each image, as in VOC
+        return []
     parts = []
-    for file in find_matching_files(
-        candidates if len(candidates) < 50 else [], r"<annotations[\s>]"
-    ):  # VOC has more files
+    for file in find_matching_files(candidates, r"<annotations[\s>]"):
         named = [] if subset_in(file.stem) else re.findall(rb"""\ssubset=["']([^"']*)""", file.read_bytes())
         for subset in dict.fromkeys(subset_in(name.decode(errors="ignore")) for name in named or [file.stem.encode()]):
             parts.append(Part(file, subset, partial(read, folder, file, subset)))

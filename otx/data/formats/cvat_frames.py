@@ -44,21 +44,21 @@ def _read_samples(files: list[Path], findings: Findings, task: TaskType | None) 
         with findings.parsing(file):
             listed = cvat.read(file.parent, file, None, findings, task).samples
             frames = {positions[sample.image]: replace(sample, image=file.parent) for sample in listed}
-            in_order = dict(sorted(frames.items()))
-            yield from (_key_frames if task is TaskType.ACTION_DETECTION else _runs)(in_order, video_source, findings)
+            make_clips = _cut_key_frames if task is TaskType.ACTION_DETECTION else _join_runs
+            yield from make_clips(dict(sorted(frames.items())), video_source, findings)
 
 
-def _key_frames(frames: dict[int, Sample], video_source: VideoSource, findings: Findings) -> Iterator[Sample]:
+def _cut_key_frames(frames: dict[int, Sample], video_source: VideoSource, findings: Findings) -> Iterator[Sample]:
     for position, sample in frames.items():
         shapes = [shape for shape in sample.shapes if shape.label != EMPTY_FRAME]
-        if shapes or EMPTY_FRAME not in _labels(sample):
+        if shapes or EMPTY_FRAME not in _list_labels(sample):
             yield replace(sample, shapes=shapes, clip=Clip(video_source, 0, video_source.length, position))
 
 
-def _runs(frames: dict[int, Sample], video_source: VideoSource, findings: Findings) -> Iterator[Sample]:
+def _join_runs(frames: dict[int, Sample], video_source: VideoSource, findings: Findings) -> Iterator[Sample]:
     """Consecutive frames with the same labels are one clip. A single tag in a video labels all of it."""
-    labelled = [position for position, sample in frames.items() if _labels(sample)]
-    for labels, members in groupby(labelled if len(labelled) == 1 else frames, lambda at: _labels(frames[at])):
+    labelled = [position for position, sample in frames.items() if _list_labels(sample)]
+    for labels, members in groupby(labelled if len(labelled) == 1 else frames, lambda at: _list_labels(frames[at])):
         run = list(members)
         sample = frames[run[0]]
         if not labels:
@@ -69,7 +69,7 @@ def _runs(frames: dict[int, Sample], video_source: VideoSource, findings: Findin
             yield replace(sample, tags=tags, shapes=[], clip=Clip.spanning(video_source, *span))
 
 
-def _labels(sample: Sample) -> list[str]:
+def _list_labels(sample: Sample) -> list[str]:
     return sorted(set(sample.tags or [shape.label for shape in sample.shapes]))
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data.checks.objects import box_shape, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
-from otx.data.documents import find_matching_files, is_set, label_name, other_fields, read_json, stated_size
+from otx.data.documents import Record, find_matching_files, is_set, label_name, other_fields, read_json, stated_size
 from otx.data.files import ImageFinder, files_in, find_subfolder, subset_in
 from otx.data.formats.coco import parse_rle
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
@@ -39,13 +38,14 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
             groups[group["name"] if group["name"] not in groups else f"{group['name']} {len(groups)}"] = members
         else:
             groups |= {f"{group['name']}___{name}": [name] for name in members}
-    return Contents(_read_samples(folder, file, document["items"], names, findings), names, groups, parents)
+    return Contents(_read_items(folder, file, document["items"], names, findings), names, groups, parents)
 
 
-def _read_samples(folder: Path, file: Path, items: Any, names: list[str], findings: Findings) -> Iterator[Sample]:
-    finder = ImageFinder(
-        folder, subset_in(file.stem), findings, find_subfolder(find_subfolder(folder, "images"), file.stem)
-    )
+def _read_items(
+    folder: Path, file: Path, items: list[Record], names: list[str], findings: Findings
+) -> Iterator[Sample]:
+    home = find_subfolder(find_subfolder(folder, "images"), file.stem)
+    finder = ImageFinder(folder, subset_in(file.stem), findings, home)
     for position, item in enumerate(items, 1):
         with findings.parsing(file, f"Item {position}"):
             image = item.get("image") or item.get("media") or {}
@@ -57,7 +57,7 @@ def _read_samples(folder: Path, file: Path, items: Any, names: list[str], findin
                 yield sample
 
 
-def _add(sample: Sample, annotation: dict[str, Any], names: list[str], findings: Findings) -> None:
+def _add(sample: Sample, annotation: Record, names: list[str], findings: Findings) -> None:
     form, number = annotation["type"], annotation.get("label_id")
     if number is None or form not in ("label", "bbox", "rotated_bbox", "polygon", "ellipse", "mask"):
         findings.skip(sample.origin, form + " without a label" * (number is None))

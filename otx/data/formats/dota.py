@@ -7,7 +7,7 @@ from pathlib import Path
 from otx.api.entities.task_type import TaskType
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import label_name, mentions, read_lines, row_fields
-from otx.data.files import IMAGE_FOLDERS, files_under, find_subfolder, pair_with_annotations, read_samples, subset_pairs
+from otx.data.files import IMAGE_FOLDERS, files_under, find_subfolder, pair_parts, pair_with_annotations, read_samples
 from otx.data.records import OBJECT_KINDS, Contents, Format, Kind, Part, Sample, Shape
 
 _ROW = r"(?m)^\s*(?:[-+\d.e]+[\s,;|]+){8}\S"
@@ -16,18 +16,12 @@ _ROW = r"(?m)^\s*(?:[-+\d.e]+[\s,;|]+){8}\S"
 def find(folder: Path, kind: Kind | None) -> list[Part]:
     images = find_subfolder(folder, *IMAGE_FOLDERS)
     labels = find_subfolder(folder, "labelTxt", "labelTxt-v1.0", "labelTxt-v1.5", "labelTxt-v2.0", "annfiles")
-    if not images or not labels:
-        return []
-    return [
-        Part(own_labels or own_images, subset, partial(_read, own_images, own_labels), TaskType.ROTATED_DETECTION)
-        for subset, own_images, own_labels in subset_pairs(images, labels)
-    ]
+    return pair_parts(images, labels, _read, TaskType.ROTATED_DETECTION) if images and labels else []
 
 
 def _read(images: Path, labels: Path | None, findings: Findings, task: TaskType | None) -> Contents:
-    pairs = pair_with_annotations(
-        images, list(files_under(labels, {".txt"})), labels, findings, partial(mentions, pattern=_ROW)
-    )
+    texts = list(files_under(labels, {".txt"}))
+    pairs = pair_with_annotations(images, texts, labels, findings, partial(mentions, pattern=_ROW))
     return Contents(read_samples(pairs, _describe, findings))
 
 

@@ -7,10 +7,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from otx.data.checks.problems import Malformed
-from otx.data.documents import mentions, read_json, read_lines
+from otx.data.documents import Record, mentions, read_json, read_lines
 from otx.data.files import files_in, find_child
-
-Record = dict[str, Any]
 
 STUDIO_COLUMN = "annotation_id"
 

@@ -38,10 +38,10 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
     others = [file for file in files if file.suffix.lower() == ".json" and file.stem not in stems]
     tables += [file for file in others if mentions(file, r'"segment"\s*:\s*\[')]
     task = TaskType.ACTION_CLASSIFICATION
-    return [Part(file, _subset(file), partial(_read, folder, file), task) for file in tables]
+    return [Part(file, _name_subset(file), partial(_read, folder, file), task) for file in tables]
 
 
-def _subset(file: Path) -> str | None:
+def _name_subset(file: Path) -> str | None:
     return subset_in(file.stem.lower().replace("validate", "val"))
 
 
@@ -57,7 +57,8 @@ def _read_samples(folder: Path, file: Path, findings: Findings) -> Iterator[Samp
     rows = defaultdict(list)
     for row in _read_rows(file, findings):
         name = Path(row.video).stem if Path(row.video).suffix.lower() in VIDEO_SUFFIXES else row.video
-        if matches := _best(by_id[fold_name(re.sub(_CUT_SUFFIX, "", name))], name, row, _subset(file), folder):
+        namesakes = by_id[fold_name(re.sub(_CUT_SUFFIX, "", name))]
+        if matches := _pick_videos(namesakes, name, row, _name_subset(file), folder):
             if len(matches) > 1:
                 findings.error(file, "ambiguous video", f"{len(matches)} files are named '{row.video}'. Keep one.")
             rows[matches[0]].append(row)
@@ -67,14 +68,14 @@ def _read_samples(folder: Path, file: Path, findings: Findings) -> Iterator[Samp
         for row in own:
             if isinstance(video_source, UnreadableImage):
                 yield Sample(video, file, clip=video_source)
-            elif isinstance(video_source, Video) and (clip := _clip(video_source, row, is_cut=len(own) == 1)):
+            elif isinstance(video_source, Video) and (clip := _cut_clip(video_source, row, is_cut=len(own) == 1)):
                 yield Sample(video, file, tags=[row.label], clip=clip)
             else:
                 message = f"{video.name} ends before second {row.start:g}, where '{row.label}' begins; left out."
                 findings.warn(file, "stretch outside the video", message)
 
 
-def _best(videos: list[Path], name: str, row: _Row, subset: str | None, root: Path) -> list[Path]:
+def _pick_videos(videos: list[Path], name: str, row: _Row, subset: str | None, root: Path) -> list[Path]:
     """Among videos with one id, prefer in turn: this stretch, this spelling, this subset, this label's folder."""
     cut = f"_{int(row.start):06d}_{int(row.end):06d}"
 
@@ -87,7 +88,7 @@ def _best(videos: list[Path], name: str, row: _Row, subset: str | None, root: Pa
     return [video for video in usable if fit(video) == max(map(fit, usable))]
 
 
-def _clip(video: Video, row: _Row, is_cut: bool) -> Clip | None:
+def _cut_clip(video: Video, row: _Row, is_cut: bool) -> Clip | None:
     """A video that only one row names, and that is no longer than its stretch, has been cut to it already."""
     if is_cut and video.length / video.rate <= row.end - row.start + _SLACK_SECONDS:
         return Clip.spanning(video)

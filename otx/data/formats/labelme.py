@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 from xml.etree.ElementTree import Element
 
 import cv2
@@ -17,7 +16,8 @@ from otx.data import files
 from otx.data.checks.objects import box_shape, join_parts
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import (
-    first_mentions,
+    Record,
+    find_sidecars,
     is_set,
     label_name,
     mentions,
@@ -27,7 +27,7 @@ from otx.data.documents import (
     stated_size,
     text_of,
 )
-from otx.data.files import IMAGE_FOLDERS, files_in, files_under, find_subfolder
+from otx.data.files import files_under, find_subfolder
 from otx.data.index_maps import read_mask_values
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 from otx.runtime.geometry import masks
@@ -40,14 +40,8 @@ _XML_FIELDS = {"name", "deleted", "verified", "type", "polygon", "segm", "parts"
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    images = find_subfolder(folder, *IMAGE_FOLDERS)
-    labels = images and (find_subfolder(folder, "Annotations", "labels", "json") or images)
-    if not first_mentions(files_under(labels, _SUFFIXES) if labels else files_in(folder, _SUFFIXES), _MARK):
-        return []
-    if not images and not files_in(folder):
-        return []
-    pairs = files.subset_pairs(images or folder, labels or folder)
-    return [Part(own or source, subset, partial(_read, folder, source, own)) for subset, source, own in pairs]
+    homes = find_sidecars(folder, ("Annotations", "labels", "json"), _SUFFIXES, _MARK)
+    return files.pair_parts(*homes, partial(_read, folder)) if homes else []
 
 
 def _read(folder: Path, images: Path, labels: Path | None, findings: Findings, task: TaskType | None) -> Contents:
@@ -59,9 +53,8 @@ def _read(folder: Path, images: Path, labels: Path | None, findings: Findings, t
         else:
             _describe_xml(sample, mask_folder / sample.origin.parent.relative_to(annotations or folder), findings)
 
-    pairs = files.pair_with_annotations(
-        images, list(files_under(labels, _SUFFIXES)), labels, findings, partial(mentions, pattern=_MARK)
-    )
+    found = list(files_under(labels, _SUFFIXES))
+    pairs = files.pair_with_annotations(images, found, labels, findings, partial(mentions, pattern=_MARK))
     return Contents(_read_labelled_samples(pairs, describe, findings))
 
 
@@ -89,14 +82,14 @@ def _describe_json(sample: Sample, findings: Findings) -> None:
     for position, entry in enumerate(document["shapes"], 1):
         with findings.parsing(sample.origin, f"Shape {position}"):
             findings.skip(sample.origin, *other_fields(entry | (entry.get("flags") or {}), _FIELDS))
-            if shape := _json_shape(entry, sample.size):
+            if shape := _read_json_shape(entry, sample.size):
                 grouped.append((entry.get("group_id"), shape._replace(crowd=is_set(entry.get("difficult")))))
             else:
                 findings.skip(sample.origin, entry["shape_type"])
     sample.shapes = join_parts(grouped)
 
 
-def _json_shape(entry: dict[str, Any], size: tuple[int, int] | None) -> Shape | None:
+def _read_json_shape(entry: Record, size: tuple[int, int] | None) -> Shape | None:
     name, form = label_name(entry["label"]), entry.get("shape_type") or "polygon"
     points = np.array(entry["points"], np.float64).reshape(-1, 2)
     if form in ("polygon", "rotation", "oriented_rectangle"):

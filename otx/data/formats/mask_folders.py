@@ -18,8 +18,8 @@ from otx.data.files import (
     find_subfolder,
     has_images,
     outside_test,
+    pair_parts,
     subset_of,
-    subset_pairs,
 )
 from otx.data.index_maps import BACKGROUND_NAME, class_names, pack_colours, read_mask_values, role_of
 from otx.data.records import UNNAMED_CLASS, Contents, Format, Kind, Legend, Part, Sample, Shape
@@ -40,12 +40,7 @@ def _find_by_name(folder: Path, kind: Kind | None) -> list[Part]:
     images = find_subfolder(folder, *IMAGE_FOLDERS)
     candidates = (find_subfolder(folder, name) for name in ("masks", "mask", "ann_dir", "annotations", "labels"))
     masks = images and next((found for found in candidates if found and has_images(found)), None)
-    if not images or not masks:
-        return []
-    return [
-        Part(own_masks or own_images, subset, partial(_read, folder, own_images, own_masks), TaskType.SEGMENTATION)
-        for subset, own_images, own_masks in subset_pairs(images, masks)
-    ]
+    return pair_parts(images, masks, partial(_read, folder), TaskType.SEGMENTATION) if images and masks else []
 
 
 def _read(folder: Path, images: Path, masks: Path | None, findings: Findings, task: TaskType | None) -> Contents:
@@ -106,10 +101,10 @@ def read_paired_samples(
     pairs = [(image, pairing.masks.get(image, [None])[0]) for image in images]
     has_objects = any(len(own) > 1 for own in pairing.masks.values())
     for sample in mask_samples(pairs, legend, findings):
-        yield _with_objects(sample.image, pairing.masks[sample.image], findings) if has_objects else sample
+        yield _read_objects(sample.image, pairing.masks[sample.image], findings) if has_objects else sample
 
 
-def _with_objects(image: Path, masks: Sequence[Path], findings: Findings) -> Sample:
+def _read_objects(image: Path, masks: Sequence[Path], findings: Findings) -> Sample:
     sample = Sample(image, masks[0])
     findings.use(*masks)
     # a_mask.png and a_mask_1.png count objects; a_road.png and a_water.png would name classes.
@@ -148,30 +143,31 @@ def find_legend(folder: Path, findings: Findings) -> Legend | None:
     if file := find_beside(folder, *_LEGEND_FILES):
         findings.use(file)
         with findings.parsing(file):
-            return {".json": _json_legend, ".csv": _table_legend}.get(file.suffix.lower(), _text_legend)(file)
+            readers = {".json": _read_json_legend, ".csv": _read_table_legend}
+            return readers.get(file.suffix.lower(), _read_text_legend)(file)
     return None
 
 
-def _json_legend(file: Path) -> Legend:
+def _read_json_legend(file: Path) -> Legend:
     meta = read_json(file)
     listed = meta.get("label_map") or dict(enumerate(meta["labels"]))
     if not all(str(key).strip().isdigit() for key in listed):
         listed = {index: name for name, index in listed.items()}
     names = dict(sorted((int(index), label_name(name)) for index, name in listed.items()))
-    colours = [int(pack_colours([int(part) for part in colour])) for colour in meta.get("segmentation_colors") or ()]
+    colours = [_parse_colour(colour) for colour in meta.get("segmentation_colors") or ()]
     if len(colours) != len(names):  # the colours must then be listed by mask value
-        return _read_legend(names, {colour: names[index] for index, colour in enumerate(colours) if index in names})
-    return _read_legend(names, dict(zip(colours, names.values(), strict=True)))
+        return _make_legend(names, {colour: names[index] for index, colour in enumerate(colours) if index in names})
+    return _make_legend(names, dict(zip(colours, names.values(), strict=True)))
 
 
-def _table_legend(file: Path) -> Legend:
+def _read_table_legend(file: Path) -> Legend:
     """The columns name, r, g and b, as Kaggle's copies of CamVid and DeepGlobe have them."""
     rows = [row for _, row in read_table(file, "name")[1]]
-    colours = {int(pack_colours([int(part) for part in row[-3:]])): label_name(row[-4]) for row in rows}
-    return _read_legend(dict(enumerate(colours.values())), colours)
+    colours = {_parse_colour(row[-3:]): label_name(row[-4]) for row in rows}
+    return _make_legend(dict(enumerate(colours.values())), colours)
 
 
-def _text_legend(file: Path) -> Legend:
+def _read_text_legend(file: Path) -> Legend:
     """A class on each line, as `name`, `name:r,g,b::` (VOC) or `r g b name` (CamVid, Cityscapes)."""
     names: dict[int, str] = {}
     colours = {}
@@ -180,11 +176,15 @@ def _text_legend(file: Path) -> Legend:
         match = re.match(rf"{rgb}\s+(?P<name>.+)", line) or re.match(rf"(?P<name>[^:]+):\s*{rgb}?", line)
         name = names[len(names)] = label_name(match["name"] if match else line)
         if match and match["rgb"]:
-            colours[int(pack_colours([int(part) for part in re.findall(r"\d+", match["rgb"])]))] = name
-    return _read_legend(names, colours)
+            colours[_parse_colour(re.findall(r"\d+", match["rgb"]))] = name
+    return _make_legend(names, colours)
 
 
-def _read_legend(names: dict[int, str], colours: dict[int, str]) -> Legend:
+def _parse_colour(parts: Iterable[str]) -> int:
+    return int(pack_colours([int(part) for part in parts]))
+
+
+def _make_legend(names: dict[int, str], colours: dict[int, str]) -> Legend:
     if len(class_names(names.values())) == 1 and BACKGROUND_NAME not in map(role_of, names.values()):
         # A lone class cannot be learned against ignored pixels, so void is its background.
         names, colours = (

@@ -41,7 +41,7 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
         return []
     in_dataset = bool(subset_named(folder.name)) or folder.name == "default"
     dataset = folder.parent if in_dataset else folder
-    homes = _homes(folder, _DEEPEST)
+    homes = _find_homes(folder, _DEEPEST)
     home = homes[0] if len(homes) == 1 else folder
     if kind is Kind.ANOMALY:
         is_bare = in_dataset or bool(files_in(folder)) or any(stated_verdict(sub.name) for sub in folders_in(folder))
@@ -64,12 +64,12 @@ def _is_good(folder: Path) -> bool:
     return is_good_name(folder.name)
 
 
-def _homes(folder: Path, depth: int) -> list[Path]:
+def _find_homes(folder: Path, depth: int) -> list[Path]:
     """The folders that hold a folder of good images."""
     inner = [sub for sub in folders_in(folder) if not is_named_as_mask(sub.name) and not subset_named(sub.name)]
     if any(map(_is_good, inner)):
         return [folder]
-    return [home for sub in inner for home in _homes(sub, depth - 1)] if depth else []
+    return [home for sub in inner for home in _find_homes(sub, depth - 1)] if depth else []
 
 
 def _mirrors_defects(folder: Path, dataset: Path) -> bool:
@@ -89,14 +89,14 @@ def _has_defect_masks(dataset: Path) -> bool:
         return True
     files = outside_test(files_under(dataset), dataset)
     masks = masks_among(files, dataset)
-    good, defective = _by_verdict([file for file in files if file not in masks], dataset)
+    good, defective = _sort_by_verdict([file for file in files if file not in masks], dataset)
     of_defects = pair_masks(defective, sorted(masks), dataset, good)
     of_good = [own[0] for own in pair_masks(good, of_defects.orphans, dataset, defective).masks.values()]
     is_paired = bool(of_defects.masks or of_defects.ambiguous)
     return is_paired and all(each.is_blank for each in map(measure_texture, sample_files(of_good)) if each)
 
 
-def _by_verdict(images: Sequence[Path], dataset: Path) -> tuple[list[Path], list[Path]]:
+def _sort_by_verdict(images: Sequence[Path], dataset: Path) -> tuple[list[Path], list[Path]]:
     folders = {image.parent for image in images}
     good = {folder for folder in folders if any(map(is_good_name, folder.relative_to(dataset).parts))}
     return [image for image in images if image.parent in good], [image for image in images if image.parent not in good]
@@ -109,7 +109,7 @@ def _read(
     if all(image.parent.parent == home and _is_good(image.parent) for image in files):
         masks = masks_among(files, dataset)  # blank ones can lie among the good images
     else:
-        masks = _masks(folder, dataset)
+        masks = _find_masks(folder, dataset)
     findings.use(*masks)
     pairing, images = _pair_defect_masks(masks, folder, dataset), [file for file in files if file not in masks]
     images = [image for image in images if not subset or inner_subset_of(image, folder) == subset]
@@ -121,7 +121,7 @@ def _read(
     for image in defects:
         if masks and image not in pairing.masks:
             record = findings.error if needs_masks else findings.warn
-            record(image, "missing mask", _why_no_mask(image, pairing, masks, findings))
+            record(image, "missing mask", _explain_missing_mask(image, pairing, masks, findings))
     for mask in pairing.orphans if folder == dataset or subset_named(folder.name) == "test" else ():
         if (found := measure_texture(mask)) and not found.is_blank:
             findings.warn(mask, "mask without an image", "It fits no image of a defect; left out.")
@@ -144,7 +144,7 @@ def _judge_samples(
             continue
         if verdict == ANOMALOUS:
             findings.skip(own[0].parent, *["kind of defect"] * len(own) * (not stated_verdict(names[0])))
-            yield from (_defect(image, pairing) for image in own)
+            yield from (_make_defect(image, pairing) for image in own)
         elif verdict:
             yield from (Sample(image, image, tags=[NORMAL]) for image in own)
         elif not has_good and unmasked == [names] and len(by_names) > 1:
@@ -154,10 +154,10 @@ def _judge_samples(
             findings.use(*own)
             findings.error(own[0].parent, "unclear verdict", f"By its name, {unclear_verdict('folder')}")
     if not any(map(_is_good, folders_in(home))):
-        yield from _loose_samples(loose, pairing, folder, findings)
+        yield from _judge_loose_images(loose, pairing, folder, findings)
 
 
-def _masks(folder: Path, dataset: Path) -> set[Path]:
+def _find_masks(folder: Path, dataset: Path) -> set[Path]:
     """Those of the folder, and of the folders beside it that are no subsets."""
     beside = [sub for sub in folders_in(dataset) if folder != dataset and not subset_named(sub.name) and sub != folder]
     files = [file for top in (folder, *beside) for file in files_under(top)]
@@ -176,31 +176,31 @@ def _pair_defect_masks(masks: set[Path], folder: Path, dataset: Path) -> Pairing
     subsets = [sub for sub in folders_in(dataset) if subset_named(sub.name) and sub != folder]
     is_shared = not all(mask.is_relative_to(folder) for mask in masks)
     files = (file for top in [folder, *subsets * is_shared] for file in files_under(top))
-    good, defective = _by_verdict([file for file in files if file not in masks], dataset)
+    good, defective = _sort_by_verdict([file for file in files if file not in masks], dataset)
     return pair_masks(defective, sorted(masks), dataset, good)
 
 
-def _loose_samples(images: Sequence[Path], pairing: Pairing, folder: Path, findings: Findings) -> Iterator[Sample]:
+def _judge_loose_images(images: Sequence[Path], pairing: Pairing, folder: Path, findings: Findings) -> Iterator[Sample]:
     """Images in no folder of a verdict: their masks tell, or the name of the folder that was given."""
     verdict = stated_verdict(folder.name) or (NORMAL if _is_good(folder.parent) else None)
     is_held_out = subset_named(folder.name) in ("val", "test") and folder != findings.root
     for image in images:
         if image in pairing.masks:
             is_blank = all(each and each.is_blank for each in map(measure_texture, pairing.masks[image]))
-            yield Sample(image, image, tags=[NORMAL]) if is_blank else _defect(image, pairing)
+            yield Sample(image, image, tags=[NORMAL]) if is_blank else _make_defect(image, pairing)
         elif is_held_out:
             findings.warn(image, "image without a label", "It is in neither a good nor a defect folder; left out.")
         else:
             yield Sample(image, image, tags=[verdict or NORMAL], is_presumed_good=not verdict)
 
 
-def _defect(image: Path, pairing: Pairing) -> Sample:
+def _make_defect(image: Path, pairing: Pairing) -> Sample:
     if masks := pairing.masks.get(image):
         return Sample(image, masks[0], tags=[ANOMALOUS], mask=masks[0], further_masks=masks[1:])
     return Sample(image, image, tags=[ANOMALOUS])
 
 
-def _why_no_mask(image: Path, pairing: Pairing, masks: set[Path], findings: Findings) -> str:
+def _explain_missing_mask(image: Path, pairing: Pairing, masks: set[Path], findings: Findings) -> str:
     for mask, images in pairing.ambiguous.items():
         if image in images:
             other = findings.name(next(each for each in images if each != image))

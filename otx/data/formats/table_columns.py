@@ -93,11 +93,8 @@ def read_rows(file: Path) -> tuple[Row, list[tuple[int, Row]]]:
         return ["image", "label"], [(number, list(match.groups()) if match else []) for number, match in matches]
     starts = [at for at, (_, line) in enumerate(lines[:_TITLE_LINES]) if _is_header_or_row(line)]
     start = next((at for at in starts if not lines[at][1].startswith("#")), 0)
-    if (
-        start
-        and _IMAGE_NAME.search(lines[start][1])
-        and len(_cells(lines[start - 1][1])) == len(_cells(lines[start][1]))
-    ):
+    is_row = start > 0 and _IMAGE_NAME.search(lines[start][1])  # then the line above may be a header of unusual names
+    if is_row and len(_split_cells(lines[start - 1][1])) == len(_split_cells(lines[start][1])):
         start -= 1
     header, rows = parse_table(lines[start:])
     if STUDIO_COLUMN in header:
@@ -109,12 +106,12 @@ def read_rows(file: Path) -> tuple[Row, list[tuple[int, Row]]]:
     return names[len(header)] if is_known else ["image"], [(lines[start][0], header), *rows]
 
 
-def _cells(line: str) -> list[str]:
+def _split_cells(line: str) -> list[str]:
     return [key for key in map(key_of, re.split(r"[,;\t|]", line)) if key]
 
 
 def _is_header_or_row(line: str) -> bool:
-    cells = _cells(line)
+    cells = _split_cells(line)
     return len(cells) > 1 and bool(set(cells) & set(_IMAGE) or _IMAGE_NAME.search(line))
 
 
@@ -122,7 +119,7 @@ def find_columns(header: Row, rows: Sequence[Row], is_image: Callable[[str], boo
     """None for a table that names no images, or whose annotations are of a kind that cannot be read."""
     keys = [key_of(name) for name in header]
     values = [[row[at] for row in rows if at < len(row) and row[at]] for at in range(len(keys))]
-    named = partial(_positions, keys)
+    named = partial(_find_positions, keys)
     by_suffix = [at for at in (*named(_IMAGE), *range(len(keys))) if any(map(_IMAGE_NAME.search, values[at][:5]))]
     by_stem = (at for at in (*named(_IMAGE), 0) if 2 * sum(map(is_image, values[at][:500])) > len(values[at][:500]))
     image = by_suffix[0] if by_suffix else next(by_stem, None)
@@ -130,7 +127,7 @@ def find_columns(header: Row, rows: Sequence[Row], is_image: Callable[[str], boo
         return None
     distinct = {at: set(own) for at, own in enumerate(values) if at != image}
     marked = [at for at, own in distinct.items() if keys[at] and own and all(each.lower() in MARKS for each in own)]
-    split, (box, form) = _split_columns(header, distinct), _box_columns(keys)
+    split, (box, form) = _find_split(header, distinct), _find_box(keys)
     others = [at for at in distinct if at not in (*split, *box) and not _PREDICTED.fullmatch(keys[at])]
     unread = [at for at in others if _GEOMETRY.fullmatch(keys[at]) and distinct[at] and at not in marked]
     if unread and (not box or any(keys[at] in ("angle", "rotation") for at in unread)):
@@ -142,24 +139,24 @@ def find_columns(header: Row, rows: Sequence[Row], is_image: Callable[[str], boo
     marks = marks if set(marks) <= set(marked) else [at for at in possible if at in marked and not kinds]
     if len(marks) > 1 and not (box or stated):
         return Columns(image, marks=marks, split=split)
-    label = _only_label(header, rows, stated or kinds or named(["name"] * bool(box)))
+    label = _choose_label(header, rows, stated or kinds or named(["name"] * bool(box)))
     likely = [at for at in possible if _LIKE_LABEL.search(keys[at])]
     if box:
         likely = likely or [at for at in possible if any(re.search(r"[^\W\d_]{2}", each) for each in distinct[at])]
         size = [at for at in named(["imageheight", "imagewidth"]) or named(["height", "width"]) if at not in box]
         ignored = next(iter(named(["difficult", "iscrowd", "isgroupof"])), None)
-        label = _only_label(header, rows, likely) if label is None else label
+        label = _choose_label(header, rows, likely) if label is None else label
         return Columns(image, label, (), box, form, size if len(size) == 2 else (), split, ignored)
     if label is None and not likely and len(possible) == 1 and 2 * len(distinct[possible[0]]) <= len(rows):
         return Columns(image, possible[0], split=split, is_guessed=True)
-    return Columns(image, _only_label(header, rows, likely) if label is None else label, split=split)
+    return Columns(image, _choose_label(header, rows, likely) if label is None else label, split=split)
 
 
-def _positions(keys: Sequence[str], names: Sequence[str]) -> list[int]:
+def _find_positions(keys: Sequence[str], names: Sequence[str]) -> list[int]:
     return [at for name in names for at, key in enumerate(keys) if key == name]
 
 
-def _only_label(header: Row, rows: Sequence[Row], candidates: Sequence[int]) -> int | None:
+def _choose_label(header: Row, rows: Sequence[Row], candidates: Sequence[int]) -> int | None:
     """The first of the columns that could hold the labels, if the others only spell the same classes differently."""
     for first, other in ((candidates[0], at) for at in candidates[1:]):
         pairs = {(row[first], row[other]) for row in rows if max(first, other) < len(row)}
@@ -170,7 +167,7 @@ def _only_label(header: Row, rows: Sequence[Row], candidates: Sequence[int]) -> 
     return candidates[0] if candidates else None
 
 
-def _split_columns(header: Row, distinct: dict[int, set[str]]) -> list[int]:
+def _find_split(header: Row, distinct: dict[int, set[str]]) -> list[int]:
     keys = {at: key_of(header[at]) for at, own in distinct.items() if own}
     found = [at for at, key in keys.items() if key in _SPLIT] or [
         at
@@ -207,7 +204,7 @@ def assign_subsets(names: Sequence[str], source: str) -> list[str]:
     return [subsets[name] for name in names]
 
 
-def _box_columns(keys: Sequence[str]) -> tuple[list[int], str]:
+def _find_box(keys: Sequence[str]) -> tuple[list[int], str]:
     bare = [
         key if key in ("bboxwidth", "bboxheight", "boxwidth", "boxheight") else re.sub("^(b?box|roi)(?=.)", "", key)
         for key in keys

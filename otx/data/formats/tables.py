@@ -98,7 +98,7 @@ class _Table:
 
     @cached_property
     def has_class_folders(self) -> bool:
-        return len(_class_folders(files_under(self.folder))) > 1
+        return len(_name_class_folders(files_under(self.folder))) > 1
 
 
 def _list_tables(folder: Path) -> list[Path]:
@@ -117,7 +117,7 @@ def _find(has_boxes: bool, list_files: Callable[[Path], list[Path]], folder: Pat
     if not files or len(files) > _MOST_TABLES or not has_images(folder):
         return []
     opened = [file for file in files if subset_in(file.stem) != "test"] or files
-    parts = [part for file in opened for part in _parts(folder, file, has_boxes)]
+    parts = [part for file in opened for part in _make_parts(folder, file, has_boxes)]
     # A table of a subset that is faulty is reported when it is read, and one of the test subset stays unopened.
     covered = {part.subset for part in parts} | {None}
     missing = [file for file in files if parts and subset_in(file.stem) not in covered]
@@ -129,7 +129,7 @@ def _is_list(file: Path) -> bool:
     return subset_in(file.stem) == "test" or mentions(file, _LIST_ROW)
 
 
-def _parts(folder: Path, file: Path, has_boxes: bool) -> list[Part]:
+def _make_parts(folder: Path, file: Path, has_boxes: bool) -> list[Part]:
     task = TaskType.DETECTION if has_boxes else TaskType.CLASSIFICATION
     faulty = [Part(file, subset_in(file.stem), partial(_read_file, folder, file), task)]  # reading it says why
     try:
@@ -146,7 +146,7 @@ def _parts(folder: Path, file: Path, has_boxes: bool) -> list[Part]:
         return faulty if file.name.lower() in _ROBOFLOW or mentions(file, _OF_IMAGES) else []
 
 
-def _class_folders(images: Iterable[Path]) -> set[str]:
+def _name_class_folders(images: Iterable[Path]) -> set[str]:
     """The names of the images' folders that could be classes."""
     names = {image.parts[-2] for image in images}
     return {name for name in names if not subset_in(name) and name.lower() not in map(str.lower, IMAGE_FOLDERS)}
@@ -195,15 +195,15 @@ def _read(table: _Table, subset: str, findings: Findings, task: TaskType | None)
                 raise Malformed("it names no image")
             if image := find(row[columns.image], file):
                 add(samples.setdefault(image, Sample(image, file)), row)
-    homes = _class_folders(samples)
+    homes = _name_class_folders(samples)
     if columns.is_labelled and not columns.box and len(homes) > 1 and not table.repeats_folders:
         message = f"The labels are taken from it, and not from folders such as {' and '.join(sorted(homes)[:2])}."
         findings.warn(file, "table over class folders", message)
     labels = [label_name(header[column]) for column in columns.marks]
-    return Contents([*samples.values(), *_without_boxes(table, finder)], labels)
+    return Contents([*samples.values(), *_list_background_images(table, finder)], labels)
 
 
-def _without_boxes(table: _Table, finder: ImageFinder) -> Iterator[Sample]:
+def _list_background_images(table: _Table, finder: ImageFinder) -> Iterator[Sample]:
     """A table of boxes has no row for an image without objects. A labelling tool's export has."""
     file, columns = table.file, table.columns
     is_alone = bool(subset_in(file.stem)) or len(files_in(file.parent, {file.suffix.lower()})) == 1
@@ -226,7 +226,7 @@ def _label_adder(header: Row, columns: Columns, rows: Rows, task: TaskType | Non
     if (column := columns.label) is None:
         return add_marked if columns.marks else add_folder
     cells = {row[column] for _, row in rows if column < len(row)}
-    separator, verdicts = _label_separator(key_of(header[column]), cells), {}
+    separator, verdicts = _choose_separator(key_of(header[column]), cells), {}
     of_one = stated_verdict(header[column]) or (None if columns.is_guessed else ANOMALOUS)  # as in is_good and label
     if task and task.is_anomaly and of_one and all(cell.lower() in MARKS for cell in cells):
         verdicts = {cell: NORMAL if MARKS[cell.lower()] == (of_one == NORMAL) else ANOMALOUS for cell in cells if cell}
@@ -243,7 +243,7 @@ def _label_adder(header: Row, columns: Columns, rows: Rows, task: TaskType | Non
     return add
 
 
-def _label_separator(column: str, cells: set[str]) -> str:
+def _choose_separator(column: str, cells: set[str]) -> str:
     """A pattern. Spaces and commas also occur in names, so they separate only where the parts stand alone too."""
     signs = "|;"
     for sign in ", ":
@@ -287,7 +287,7 @@ def _box_adder(columns: Columns, rows: Rows) -> Callable[[Sample, Row], None]:
         if box := numbers(row):
             name = UNNAMED_CLASS if columns.label is None else label_name(row[columns.label])
             crowd = columns.ignored is not None and is_set(row[columns.ignored])
-            sample.shapes.append(Shape(name, _corners(box, columns.box_form), crowd=crowd))
+            sample.shapes.append(Shape(name, _convert_to_corners(box, columns.box_form), crowd=crowd))
 
     return add
 
@@ -302,7 +302,7 @@ def _refuse_grouped_digits(cells: Sequence[str]) -> None:
         raise Malformed(f"'{grouped[0]}' could be a fraction or over a thousand, so leave out thousands separators")
 
 
-def _corners(box: Sequence[float], form: str) -> Sequence[float]:
+def _convert_to_corners(box: Sequence[float], form: str) -> Sequence[float]:
     if form == "corners":
         return box
     x, y, width, height = box

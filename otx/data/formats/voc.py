@@ -1,6 +1,6 @@
 """Pascal VOC: an XML file for each image, in Annotations or beside it, and optionally masks and subset lists."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from functools import partial
 from math import degrees
@@ -73,50 +73,41 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 
 def _read(layout: _Layout, findings: Findings, task: TaskType | None) -> Contents:
     kind = TASK_KINDS[task] if task else None
-    classes, objects = (
-        find_subfolder(layout.root, "SegmentationClass"),
-        find_subfolder(layout.root, "SegmentationObject"),
-    )
+    classes = find_subfolder(layout.root, "SegmentationClass")
+    objects = find_subfolder(layout.root, "SegmentationObject")
     legend = find_legend(layout.root, findings)
     described = any(files_under(layout.annotations, {".xml"}))
     if classes is None or (described and (kind in (None, Kind.BOXES) or (kind is not Kind.PIXELS and not objects))):
-        pairs = _pairs(layout, layout.annotations, {".xml"}, findings)
+        pairs = _pair_files(layout, layout.annotations, {".xml"}, findings)
         return Contents(files.read_samples(pairs, _describe, findings), legend_labels(legend))
     if legend is None:
         findings.warn(classes, "no label names", "There is no labelmap.txt, so the 20 classes of VOC are assumed.")
-        legend = _standard_legend()
-    elif not legend.colours:
-        legend = Legend(legend.indices, {_colour(index): name for index, name in legend.indices.items()})
-    samples = mask_samples(_pairs(layout, classes, IMAGE_SUFFIXES, findings), legend, findings)
+        legend = Legend(dict(enumerate(_CLASSES.split())) | {255: IGNORED_NAME})
+    if not legend.colours:
+        legend = Legend(legend.indices, {_palette_colour(index): name for index, name in legend.indices.items()})
+    samples = mask_samples(_pair_files(layout, classes, IMAGE_SUFFIXES, findings), legend, findings)
     if objects and kind is not Kind.PIXELS:
-        samples = _with_instances(samples, classes, objects, findings)
+        samples = _read_instances(samples, classes, objects, findings)
     return Contents(samples, legend_labels(legend))
 
 
-def _pairs(
-    layout: _Layout, top: Path | None, suffixes: frozenset[str] | set[str], findings: Findings
+def _pair_files(
+    layout: _Layout, top: Path | None, suffixes: Set[str], findings: Findings
 ) -> Iterator[tuple[Path, Path | None]]:
-    annotations = list(files_under(top, suffixes))
+    def needs_image(file: Path) -> bool:
+        return layout.listing is None and (".xml" not in suffixes or mentions(file, _MARK))
+
+    pairs = files.pair_with_annotations(layout.images, list(files_under(top, suffixes)), top, findings, needs_image)
     if layout.listing is None:
-        yield from files.pair_with_annotations(
-            layout.images, annotations, top, findings, partial(_is_annotation, suffixes)
-        )
+        yield from pairs
         return
-    by_stem = {
-        fold_name(image.relative_to(layout.images).with_suffix("").as_posix()): (image, file)
-        for image, file in files.pair_with_annotations(layout.images, annotations, top, findings, lambda file: False)
-    }
+    by_stem = {fold_name(pair[0].relative_to(layout.images).with_suffix("").as_posix()): pair for pair in pairs}
     for stem, line in _read_image_list(layout.listing).items():
         if pair := by_stem.get(stem) or by_stem.get(stem.rpartition("/")[2]):
             yield pair
         else:
-            findings.error(
-                layout.listing, "missing image", f"The image '{line}' is missing. Add it or remove its line."
-            )
-
-
-def _is_annotation(suffixes: frozenset[str] | set[str], file: Path) -> bool:
-    return ".xml" not in suffixes or mentions(file, _MARK)
+            message = f"The image '{line}' is missing. Add it or remove its line."
+            findings.error(layout.listing, "missing image", message)
 
 
 def _read_image_list(listing: Path) -> dict[str, str]:
@@ -134,9 +125,8 @@ def _describe(sample: Sample, findings: Findings) -> None:
         attributes = {each.findtext("name", ""): each.findtext("value") for each in element.iter("attribute")}
         findings.skip(sample.origin, *other_fields(element, _FIELDS), *other_fields(attributes, {"rotation"}))
         with findings.parsing(sample.origin, f"Object {position}"):
-            sample.shapes.append(
-                _read_shape(element, attributes.get("rotation"))._replace(crowd=is_set(element.findtext("difficult")))
-            )
+            shape = _read_shape(element, attributes.get("rotation"))
+            sample.shapes.append(shape._replace(crowd=is_set(element.findtext("difficult"))))
 
 
 def _read_shape(element: Element, rotation: str | None) -> Shape:
@@ -156,7 +146,7 @@ def _read_shape(element: Element, rotation: str | None) -> Shape:
     return Shape(name, box, [polygon]) if polygon else box_shape(name, box, float(rotation or 0))  # from CVAT
 
 
-def _with_instances(samples: Iterator[Sample], classes: Path, objects: Path, findings: Findings) -> Iterator[Sample]:
+def _read_instances(samples: Iterator[Sample], classes: Path, objects: Path, findings: Findings) -> Iterator[Sample]:
     """Replace each class mask by the objects of the mask with the same name in SegmentationObject."""
     for sample in samples:
         findings.use(sample.origin)
@@ -170,21 +160,15 @@ def _with_instances(samples: Iterator[Sample], classes: Path, objects: Path, fin
             labelled = np.isin(class_values, [v for v in names if names[v] not in (BACKGROUND_NAME, IGNORED_NAME)])
             shapes = []
             for instance in np.unique(instances[labelled & (instances != 0)]):
-                values, counts = np.unique(
-                    class_values[region := labelled & (instances == instance)], return_counts=True
-                )
+                region = labelled & (instances == instance)
+                values, counts = np.unique(class_values[region], return_counts=True)
                 shapes.append(Shape(str(names[int(values[counts.argmax()])]), mask=masks.encode(region)))
             yield Sample(sample.image, file, scan.size, shapes=shapes)
 
 
-def _colour(index: int) -> int:
+def _palette_colour(index: int) -> int:
     """VOC spreads the index's bits over red, green and blue, high bit first."""
     return sum((index >> bit & 1) << (23 - 8 * (bit % 3) - bit // 3) for bit in range(8))
-
-
-def _standard_legend() -> Legend:
-    names = dict(enumerate(_CLASSES.split())) | {255: IGNORED_NAME}
-    return Legend(names, {_colour(index): name for index, name in names.items()})
 
 
 FORMAT = Format("voc", SHAPE_KINDS, find, companions="(^|/)imagesets/")

@@ -1,11 +1,11 @@
 """YOLO, as Darknet, Ultralytics and Roboflow lay it out: a text file for each image, in fractions of its size."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
@@ -13,8 +13,9 @@ from otx.api.entities.task_type import TaskType
 from otx.data import files
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
 from otx.data.documents import (
+    Record,
     find_matching_files,
-    first_mentions,
+    find_sidecars,
     label_name,
     mentions,
     read_json,
@@ -38,7 +39,7 @@ class _Names(NamedTuple):
 class _TextLoader(yaml.BaseLoader):
     """All values are text, so that a class named "no" does not become False."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         if len(mapping := super().construct_mapping(node, deep)) < len(node.value):
             raise Malformed(f"the mapping from line {node.start_mark.line + 1} has a key twice")
         return mapping
@@ -49,22 +50,16 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
         return []  # the parent folder's files assign the images to subsets
     if declared := _read_declared_subsets(folder):
         return [Part(source, subset, partial(_read, folder, source, None)) for subset, source in declared]
-    images = find_subfolder(folder, *IMAGE_FOLDERS)
-    labels = images and (find_subfolder(folder, "labels", "Annotations") or images)
-    if not first_mentions(files_under(labels, {".txt"}) if labels else files_in(folder, {".txt"}), _ROW):
-        return []
-    if not images and not files_in(folder):
-        return []
-    pairs = files.subset_pairs(images or folder, labels or folder)
-    return [Part(own or source, subset, partial(_read, folder, source, own)) for subset, source, own in pairs]
+    homes = find_sidecars(folder, ("labels", "Annotations"), {".txt"}, _ROW)
+    return files.pair_parts(*homes, partial(_read, folder)) if homes else []
 
 
-def _settings_file(folder: Path) -> Path | None:
+def _find_settings_file(folder: Path) -> Path | None:
     candidates = sorted(files_in(folder, {".yaml", ".yml"}), key=lambda file: file.stem.lower() != "data")
     return next((file for file in candidates if mentions(file, r"\bnames['\"]?\s*:")), None)
 
 
-def _read_settings(file: Path) -> Any:
+def _read_settings(file: Path) -> Record:
     try:
         return yaml.load(read_text(file), _TextLoader)
     except yaml.YAMLError as error:
@@ -74,22 +69,17 @@ def _read_settings(file: Path) -> Any:
 
 def _read_declared_subsets(folder: Path) -> list[tuple[str | None, Path]]:
     """The lists or folders of images for each subset, unless the folder names already say the same."""
-    file = _settings_file(folder)
-    if not (
-        file
-        or find_child(folder, *_NAME_FILES, "obj.data")
-        or any(files_under(find_subfolder(folder, "labels"), {".txt"}))
-    ):
+    file = _find_settings_file(folder)
+    has_names = file or find_child(folder, *_NAME_FILES, "obj.data")
+    if not (has_names or any(files_under(find_subfolder(folder, "labels"), {".txt"}))):
         return []
     named = [listing for listing in files_in(folder, {".txt"}) if subset_named(listing.stem)]
-    lists = [
-        (subset_named(listing.stem), listing)
-        for listing in find_matching_files(named, r"(?m)\.(jpe?g|png|bmp|tiff?|webp)\s*$")
-    ]
+    listings = find_matching_files(named, r"(?m)\.(jpe?g|png|bmp|tiff?|webp)\s*$")
+    lists = [(subset_named(listing.stem), listing) for listing in listings]
     try:
         settings = _read_settings(file) if file else {}
         entries = [
-            (subset_named(key), _inside(folder, entry))
+            (subset_named(key), _find_inside(folder, entry))
             for key, value in settings.items()
             for entry in (value if isinstance(value, list) else [value])
             if subset_named(key) and entry
@@ -106,7 +96,7 @@ def _read_declared_subsets(folder: Path) -> list[tuple[str | None, Path]]:
     return found + [(subset, listing) for subset, listing in lists if subset not in dict(found)]
 
 
-def _inside(folder: Path, entry: str) -> Path | None:
+def _find_inside(folder: Path, entry: str) -> Path | None:
     """The longest end of a path, perhaps from another computer, that exists in the folder."""
     parts = [part for part in re.split(r"[\\/]", entry) if part not in ("", ".", "..") and ":" not in part]
     tails = (folder.joinpath(*parts[start:]) for start in range(len(parts)))
@@ -116,7 +106,7 @@ def _inside(folder: Path, entry: str) -> Path | None:
 def _read(folder: Path, source: Path, labels: Path | None, findings: Findings, task: TaskType | None) -> Contents:
     names = _read_names(folder, labels, findings)
     if source.is_dir():
-        labels = labels or _label_folder(folder, source)
+        labels = labels or _find_label_folder(folder, source)
         texts = [file for file in files_under(labels, {".txt"}) if file.name.lower() not in _NAME_FILES]
         pairs = files.pair_with_annotations(source, texts, labels, findings, partial(mentions, pattern=_ROW))
     else:
@@ -125,7 +115,7 @@ def _read(folder: Path, source: Path, labels: Path | None, findings: Findings, t
     return Contents(files.read_samples(pairs, describe, findings), list(names.by_number.values()))
 
 
-def _label_folder(root: Path, images: Path) -> Path:
+def _find_label_folder(root: Path, images: Path) -> Path:
     for top in islice((images, *images.parents), len(images.parts) - len(root.parts)):
         if top.name.lower() in map(str.lower, IMAGE_FOLDERS) and (labels := find_subfolder(top.parent, "labels")):
             return labels / images.relative_to(top)
@@ -138,14 +128,14 @@ def _read_listed_pairs(folder: Path, listing: Path, findings: Findings) -> Itera
     for line in dict.fromkeys(line for _, line in read_lines(listing)):
         if image := finder.find(line, listing):
             if image.parent not in texts:
-                homes = image.parent, _label_folder(folder, image.parent)
+                homes = image.parent, _find_label_folder(folder, image.parent)
                 texts[image.parent] = {files.fold_name(f.stem): f for home in homes for f in files_in(home, {".txt"})}
             yield image, texts[image.parent].get(files.fold_name(image.stem))
 
 
 def _read_names(folder: Path, labels: Path | None, findings: Findings) -> _Names:
     for home in (folder, labels, folder.parent if subset_named(folder.name) else None):
-        if file := home and _settings_file(home):
+        if file := home and _find_settings_file(home):
             with findings.parsing(file):
                 settings = _read_settings(file)
                 listed = settings["names"]
@@ -162,9 +152,8 @@ def _read_names(folder: Path, labels: Path | None, findings: Findings) -> _Names
                     return _Names(dict(enumerate(label_name(line) for line in lines if line.strip())), file.name)
     if (file := find_child(folder, "notes.json")) and mentions(file, '"categories"'):  # from Label Studio
         with findings.parsing(file):
-            return _Names(
-                {int(each["id"]): label_name(each["name"]) for each in read_json(file)["categories"]}, file.name
-            )
+            categories = read_json(file)["categories"]
+            return _Names({int(each["id"]): label_name(each["name"]) for each in categories}, file.name)
     findings.warn(folder, "no label names", "No data.yaml or obj.names has names, so classes are named by number.")
     return _Names({})
 
