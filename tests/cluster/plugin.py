@@ -7,7 +7,7 @@ from otx.api.templates import installed_template
 TASK = """
 import os, time
 from pathlib import Path
-from otx.algorithms.classification.model import ClassificationLearner
+from otx.algorithms.classification.task import ClassificationLearner
 from otx.algorithms.task import OTXTask
 
 class Learner(ClassificationLearner):

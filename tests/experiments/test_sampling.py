@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import otx
-from otx.algorithms.classification.model import ClassificationLearner
+from otx.algorithms.classification.task import ClassificationLearner
 from otx.training.loaders import drawn_order
 from tests.support import quick, read_json
 

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from otx.algorithms.classification.model import ClassificationLearner
+from otx.algorithms.classification.task import ClassificationLearner
 from otx.algorithms.task import OTXTask
 
 KILLED, HANGS, OUT_OF_MEMORY = 0.2, 0.3, 0.4

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from otx.algorithms.classification.model import ClassificationLearner
+from otx.algorithms.classification.task import ClassificationLearner
 from otx.algorithms.task import OTXTask
 from otx.api.templates import installed_template
 

@@ -40,7 +40,7 @@ class FrameBackbone(ClipBackbone):
     def forward(self, clip: Tensor) -> list[Tensor]:
         maps = self.body(clip.transpose(1, 2).flatten(0, 1).contiguous(memory_format=torch.channels_last))
         maps = [level.reshape(-1, self.motion_steps + 1, *map(int, level.shape[1:])) for level in maps]
-        return [*maps[-len(self.channels) :], _likeness_to_next_frame(maps[self._motion_level])]
+        return [*maps[-len(self.channels) :], _measure_motion(maps[self._motion_level])]
 
 
 class VideoBackbone(ClipBackbone):
@@ -72,7 +72,7 @@ class VideoBackbone(ClipBackbone):
         return [level.transpose(1, 2) for level in maps[-len(self.channels) :]]
 
 
-def clip_backbone(
+def build_clip_backbone(
     settings: ClipModelParameters, size: Sequence[int], pretrained: bool, stages: Sequence[int]
 ) -> ClipBackbone:
     if settings.backbone in VIDEO_NETWORKS:
@@ -98,7 +98,7 @@ def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
 
 
-def _likeness_to_next_frame(maps: Tensor) -> Tensor:
+def _measure_motion(maps: Tensor) -> Tensor:
     """Batch x (steps x shifts) x h x w: the cosine to the next frame's neighbours, less that to the frame's own.
 
     The difference is 0 wherever nothing moves, whatever the texture there.

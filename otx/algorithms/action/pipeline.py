@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from otx.algorithms.classification.metrics import rank_labels
 from otx.algorithms.classification.pipeline import ClassificationExport, ClassificationPipeline
 from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
 from otx.api.configuration.helper import config_to_bytes
@@ -18,7 +19,7 @@ from otx.api.errors import InputError
 from otx.api.parameters import Dataclass, to_configurable
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.inputs import InputReader
-from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
+from otx.runtime.items import Array, Arrays, Item, Prediction
 from otx.runtime.media.clip_inputs import array_video, one_video, videos_in
 from otx.runtime.media.clips import Clip, FrameSequence, VideoSource
 from otx.runtime.media.images import ArraySource
@@ -44,6 +45,9 @@ class ClipPipeline(Pipeline):
     @property
     def window(self) -> int:  # type: ignore[override]
         return self.clip_length * self.frame_step
+
+    def configured(self, settings: "ActionClassificationParameters | ActionDetectionParameters") -> Self:
+        return replace(super().configured(settings), window_step=settings.postprocessing.window_step)
 
     def positions(self, clip: Clip, random: np.random.Generator | None = None) -> list[int]:
         """The frames around the key frame. At a clip's ends the last one repeats, so that motion keeps its speed."""
@@ -80,12 +84,8 @@ class ClipReader(InputReader):
         self.pipeline = pipeline
 
     def items(self, path: Path) -> Iterator[Item]:
-        found = videos_in(path)
-        return (
-            item
-            for name, video_source in found
-            for item in ([video_source] if isinstance(video_source, Item) else self._windows(name, video_source))
-        )
+        listed = videos_in(path)  # now, so that a wrong input is refused at once
+        return (item for name, video in listed for item in self._slide_window(name, video))
 
     def count(self, path: Path) -> int:
         return 0
@@ -95,23 +95,21 @@ class ClipReader(InputReader):
             return Clip.spanning(one_video(Path(image))).item(Path(image).name)
         return Clip.spanning(array_video(image)).item("clip")
 
-    def _windows(self, name: str, video_source: VideoSource) -> Iterator[Item]:
+    def _slide_window(self, name: str, video: VideoSource | Item) -> Iterator[Item]:
         """The video is decoded once from start to end, and each window holds its own frames."""
-        count = max(1, round(video_source.length / (self.pipeline.window_step or self.pipeline.window)))
-        clips = [
-            self.pipeline.window_at(video_source, int((part + 0.5) * video_source.length / count))
-            for part in range(count)
-        ]
+        if isinstance(video, Item):  # it stands for a video that cannot be read
+            yield video
+            return
+        count = max(1, round(video.length / (self.pipeline.window_step or self.pipeline.window)))
+        clips = [self.pipeline.window_at(video, int((part + 0.5) * video.length / count)) for part in range(count)]
         needs = [{clip.key, *self.pipeline.positions(clip)} for clip in clips]
         wanted = sorted(set().union(*needs))
-        decoded = zip(wanted, video_source.frames(wanted), strict=True)
-        held: dict[int, Any] = {}
+        decoded = zip(wanted, video.frames(wanted), strict=True)
+        held: dict[int, ArraySource] = {}
         for number, (clip, needed) in enumerate(zip(clips, needs, strict=True)):
             while not needed <= held.keys():
                 held |= {position: ArraySource(pixels) for position, pixels in islice(decoded, 1)}
-            excerpt = FrameSequence(
-                {key: held[key] for key in needed}, video_source.height, video_source.width, video_source.length
-            )
+            excerpt = FrameSequence({key: held[key] for key in needed}, video.height, video.width, video.length)
             yield replace(clip, video_source=excerpt).item(name)
             if number + 1 < count:
                 held = {position: source for position, source in held.items() if position >= clips[number + 1].start}
@@ -149,9 +147,6 @@ class ActionClassificationPipeline(ClipPipeline, ClassificationPipeline["ActionC
         step = settings.model.frame_step or min(max(1, int(usual / length)), _LARGEST_STEP)
         return super().plan(settings, schema, items) | {"clip_length": length, "frame_step": step, "antialias": False}
 
-    def configured(self, settings: "ActionClassificationParameters") -> Self:
-        return replace(super().configured(settings), window_step=settings.postprocessing.window_step)
-
     def positions(self, clip: Clip, random: np.random.Generator | None = None) -> list[int]:
         """A label holds for the whole clip, so any window of it will do: the middle one, or one at random."""
         spare = clip.stop - clip.start - 1 - (self.clip_length - 1) * self.frame_step
@@ -171,10 +166,8 @@ class ActionClassificationPipeline(ClipPipeline, ClassificationPipeline["ActionC
             edges = np.linspace(clip.start, clip.stop, count + 1).astype(int).tolist()
             parts = [replace(item, source=Clip.spanning(clip.video_source, *edges[n : n + 2])) for n in range(count)]
             answers = super().predict(parts, graphs)
-            probabilities = np.mean(np.array([answer.probabilities for answer in answers]), axis=0)
-            ranked = np.argsort(-probabilities, kind="stable")
-            annotations = Annotations(ranked, probabilities[ranked])
-            found.append(replace(answers[count // 2], annotations=annotations, probabilities=probabilities))
+            mean = rank_labels(np.mean(np.array([answer.probabilities for answer in answers]), axis=0))
+            found.append(replace(answers[count // 2], annotations=mean.annotations, probabilities=mean.probabilities))
         return found
 
     def export_spec(self) -> "ActionClassificationExport":
@@ -197,9 +190,6 @@ class ActionDetectionPipeline(ClipPipeline, DetectionPipeline["ActionDetectionPa
     ) -> dict[str, Any]:
         timing = {"clip_length": settings.model.clip_length, "frame_step": settings.model.frame_step or _DETECTION_STEP}
         return super().plan(settings, schema, items) | timing | {"antialias": False}
-
-    def configured(self, settings: "ActionDetectionParameters") -> Self:
-        return replace(super().configured(settings), window_step=settings.postprocessing.window_step)
 
     def export_spec(self) -> "ActionDetectionExport":
         return ActionDetectionExport(self)

@@ -29,7 +29,7 @@ class ClassificationEndToEnd(EndToEnd[ClassificationPipeline]):
         scores, labels = op.Concat(*probabilities, axis=0).take(by_label).ranked(len(pipeline.labels))
         is_chosen = op.Concat(*chosen, axis=0).take(by_label)
         kept = is_chosen
-        for ancestors in self._generations():
+        for ancestors in self._list_generations():
             kept = kept & is_chosen.take(ancestors)
         rows = kept.take(labels).nonzero()
         return {
@@ -48,7 +48,7 @@ class ClassificationEndToEnd(EndToEnd[ClassificationPipeline]):
             own[answer["labels"]] = answer["scores"]
         return float(np.abs(scores[0] - scores[1]).max())
 
-    def _generations(self) -> list[Array]:
+    def _list_generations(self) -> list[Array]:
         """Each label's parent, then its grandparent, and so on. A root stands for its own parent."""
         labels, stated = np.arange(len(self.pipeline.labels)), np.array(self.pipeline.parents)
         parents = np.where(stated == NO_PARENT, labels, stated)

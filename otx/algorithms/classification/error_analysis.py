@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from otx.algorithms.classification.metrics import LabelGroups
+from otx.algorithms.classification.metrics import LabelGroups, rank_labels
 from otx.runtime.error_analysis import (
     FALSE_POSITIVE,
     MISSED,
@@ -16,7 +16,7 @@ from otx.runtime.error_analysis import (
     Mistake,
     Reviewer,
 )
-from otx.runtime.items import Annotations, Array, Item, Prediction
+from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.ranking_metrics import Scored, rates
 
 
@@ -25,7 +25,7 @@ class ClassReviewer(Reviewer[LabelGroups]):
         pipeline, names = self.pipeline, self.pipeline.labels
         present, probabilities, chosen = pipeline.evaluator().as_arrays(truth, found)
         wanted, absent, likely = present.sum(0), ~present, probabilities >= THRESHOLDS[0]
-        verdicts = (verdict for row in zip(present, chosen, strict=True) for verdict in self._verdicts(*row))
+        verdicts = (verdict for row in zip(present, chosen, strict=True) for verdict in self._pair_labels(*row))
         return Findings(
             labels=names,
             by_label={"Images": wanted} | rates((present & chosen).sum(0), (absent & chosen).sum(0), wanted),
@@ -45,7 +45,7 @@ class ClassReviewer(Reviewer[LabelGroups]):
         names, scores = self.pipeline.labels, found.probabilities
         present, chosen = self.pipeline.present(item), self.pipeline.chosen(scores)
         mistakes, alone = [], [label for label in self.pipeline.independent if present[label] != chosen[label]]
-        for true, given in self._verdicts(present, chosen):
+        for true, given in self._pair_labels(present, chosen):
             if given is None:  # its parent lost
                 alone.append(true)
             elif given != true:
@@ -61,10 +61,9 @@ class ClassReviewer(Reviewer[LabelGroups]):
 
     def drawable(self, found: Prediction) -> Prediction:
         assert found.probabilities is not None
-        ranked = np.argsort(-found.probabilities, kind="stable")
-        return Prediction(Annotations(ranked, found.probabilities[ranked]), probabilities=found.probabilities)
+        return rank_labels(found.probabilities)
 
-    def _verdicts(self, present: Array, chosen: Array) -> Iterator[tuple[int, int | None]]:
+    def _pair_labels(self, present: Array, chosen: Array) -> Iterator[tuple[int, int | None]]:
         """The true and the given label, in each exclusive group that the image has a label of."""
         for part in self.pipeline.slices:
             group = self.pipeline.logit_labels[part]

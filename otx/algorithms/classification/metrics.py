@@ -9,11 +9,17 @@ import numpy as np
 from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Goal, choose_by_label
 from otx.runtime.evaluator import Evaluator, WeightedScore
-from otx.runtime.items import Array, Item, Prediction
+from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline, Settings
 from otx.runtime.ranking_metrics import Scored, average_precision, mean_of_known, weighted_average_precision
 
 NO_PARENT = -1
+
+
+def rank_labels(probabilities: Array) -> Prediction:
+    """A prediction with every label, the most probable first."""
+    ranked = np.argsort(-probabilities, kind="stable")
+    return Prediction(Annotations(ranked, probabilities[ranked]), probabilities=probabilities)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +81,7 @@ class ClassificationEvaluator(Evaluator[LabelGroups]):
 
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
         present, probabilities, chosen = self.as_arrays(truth, found)
-        right, asked = self._verdicts(present, chosen)
+        right, asked = self._count_right_groups(present, chosen)
         seen = np.flatnonzero(present.any(0))
         if not len(seen):
             raise InputError("None of the images has a label, so there is nothing to score. Give labelled data.")
@@ -94,7 +100,7 @@ class ClassificationEvaluator(Evaluator[LabelGroups]):
 
     def weighted_score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> WeightedScore:
         present, probabilities, chosen = self.as_arrays(truth, found)
-        right, asked = self._verdicts(present, chosen)
+        right, asked = self._count_right_groups(present, chosen)
 
         def accuracy(counts: Array) -> Array:
             with np.errstate(invalid="ignore"):
@@ -143,7 +149,7 @@ class ClassificationEvaluator(Evaluator[LabelGroups]):
         probabilities = np.array([prediction.probabilities for prediction in found])
         return present, probabilities, np.array([self.pipeline.chosen(row) for row in probabilities])
 
-    def _verdicts(self, present: Array, chosen: Array) -> tuple[Array, Array]:
+    def _count_right_groups(self, present: Array, chosen: Array) -> tuple[Array, Array]:
         """For each image, how many label groups it gets right, and how many apply to it."""
         alone = list(self.pipeline.independent)
         right, asked = (present == chosen)[:, alone].sum(1), np.full(len(present), len(alone))

@@ -1,12 +1,11 @@
-"""A linear head on pooled features from several depths of a backbone."""
+"""A linear head on pooled features from several depths of a backbone, and how those features are scaled for it."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from otx.algorithms.common.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone, resize_maps
 from otx.algorithms.parameters import ModelParameters
 
 # The last layer is specialised to its pretraining; earlier ones add the texture and shape that new classes may need.
@@ -14,6 +13,10 @@ _BLOCKS = (-7, -5, -3, -1)
 _STAGES = (-2, -1)
 _REFERENCE_WIDTH = 256
 _MOST_VECTORS, _FEWEST_EACH, _MOST_EACH = 4096, 4, 128
+_SMALLEST_DEVIATION = 0.1  # of the mean one: a channel that is silent on the training set must not be amplified
+_RIDGE = 0.1
+_FEWEST_VALIDATION_IMAGES = 20
+_STANDARD_ERRORS = 2  # by which scaling each channel has to win, since one factor is the safer choice
 
 
 class PooledBackbone(nn.Module):
@@ -52,7 +55,7 @@ class Head(nn.Module):
 
     def forward(self, vector: Tensor, maps: Sequence[Tensor] = ()) -> dict[str, Tensor]:
         logits = self.linear((vector - self.centre) * self.scale)
-        return {"logits": logits, "saliency_map": self._shares(maps)} if maps else {"logits": logits}
+        return {"logits": logits, "saliency_map": self._map_saliency(maps)} if maps else {"logits": logits}
 
     @torch.no_grad()
     def standardise(self, centre: Tensor, scale: Tensor, keep_logits: bool) -> None:
@@ -63,14 +66,13 @@ class Head(nn.Module):
         self.centre.copy_(centre)
         self.scale.copy_(scale)
 
-    def _shares(self, maps: Sequence[Tensor]) -> Tensor:
+    def _map_saliency(self, maps: Sequence[Tensor]) -> Tensor:
         """Each position's part in each logit. The head is linear, so this is exact for the pooled maps."""
         weights, start, shares = self.linear.weight * self.scale, 0, []
-        size = [int(side) for side in maps[0].shape[2:]]
         for level in maps:
             channels = int(level.shape[1])
             share = (level.permute(0, 2, 3, 1) @ weights[:, start : start + channels].T).permute(0, 3, 1, 2)
-            shares.append(functional.interpolate(share, size, mode="bilinear"))
+            shares.append(resize_maps(share, maps[0].shape[2:]))
             start += channels
         return torch.stack(shares).sum(0)
 
@@ -118,7 +120,7 @@ class FeatureMemory(nn.Module):
         is_new = (places < counts) | (earlier.flatten(1).amax(1, keepdim=True) == 0)
         self.packed[labels] = torch.where(is_new[..., None], new[rows], shifted)
 
-    def drawn(self, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def draw(self, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Random vectors of these labels, and the label of each."""
         chosen = labels[torch.randint(len(labels), (count,), device=labels.device)]
         return self.vectors[chosen, torch.randint(self.packed.shape[1], (count,), device=labels.device)].float(), chosen
@@ -127,6 +129,41 @@ class FeatureMemory(nn.Module):
         """Whether it holds all examples of these labels. If so, some of its vectors repeat."""
         return all(len(rows.unique(dim=0)) < len(rows) for rows in self.packed[list(labels)])
 
-    def resized(self, packed: Tensor) -> Tensor:
+    def resize(self, packed: Tensor) -> Tensor:
         """Another memory's content, with as many vectors for each label as this one has."""
         return packed[:, torch.arange(self.packed.shape[1]) % packed.shape[1]]
+
+
+def common_divisor(deviation: Tensor) -> Tensor:
+    return deviation.square().mean().sqrt().expand_as(deviation)
+
+
+def channel_divisor(deviation: Tensor) -> Tensor:
+    return deviation.clamp(min=_SMALLEST_DEVIATION * float(deviation.mean()))
+
+
+def channel_scaling_wins(train: Tensor, train_truth: Tensor, val: Tensor, val_truth: Tensor) -> bool:
+    """Whether ridge regression has a clearly lower Brier score with `channel_divisor` than with `common_divisor`.
+
+    Scaling each channel amplifies early layers, which see colour, texture and background. That gains where new images
+    resemble those of training, and loses where they show other scenes. Only validation can tell which holds.
+
+    The features are images x channels, and the truth is images x labels.
+    """
+    if len(train) < 2 or len(val) < _FEWEST_VALIDATION_IMAGES:
+        return False
+    centre, deviation = train.mean(0), train.std(0)
+    errors = []
+    for divisor in (common_divisor(deviation), channel_divisor(deviation)):
+        to_unit_length = 1 / (divisor.clamp(1e-6) * len(divisor) ** 0.5)
+        predicted = _predict_by_ridge((train - centre) * to_unit_length, train_truth, (val - centre) * to_unit_length)
+        errors.append((predicted.clamp(0, 1) - val_truth).square().sum(1))
+    gains = errors[0] - errors[1]
+    return bool(gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5)
+
+
+def _predict_by_ridge(train: Tensor, truth: Tensor, val: Tensor) -> Tensor:
+    """The predictions for `val`. The dual form is the cheaper one, since there are fewer images than channels."""
+    prior = truth.mean(0)
+    weights = torch.linalg.solve(train @ train.T + _RIDGE * torch.eye(len(train)), truth - prior)
+    return val @ train.T @ weights + prior

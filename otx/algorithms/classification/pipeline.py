@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from otx.algorithms.classification.error_analysis import ClassReviewer
-from otx.algorithms.classification.metrics import NO_PARENT, LabelGroups
+from otx.algorithms.classification.metrics import NO_PARENT, LabelGroups, rank_labels
 from otx.algorithms.classification.pseudo_labels import ClassLabeller
+from otx.api.entities.label import LabelEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.runtime.export_spec import ExportSpec, single_words
 from otx.runtime.geometry.input_sizes import choose_input_size
-from otx.runtime.items import Annotations, Array, Item, Prediction
+from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs
 from otx.runtime.pseudo_labels import PseudoLabeller
@@ -37,7 +38,7 @@ class ClassificationPipeline(LabelGroups[Settings]):
                 f"Classification needs at least two classes, but all images are {[label.name for label in labels]}. "
                 "Add a folder of images for another class."
             )
-        position: dict[Any, int] = {label: index for index, label in enumerate(labels)}
+        position: dict[LabelEntity | None, int] = {label: index for index, label in enumerate(labels)}
         groups = [[position[label] for label in group.labels if label in position] for group in schema.get_groups()]
         groups = [group for group in groups if group]
         if len(groups) > 1 and any(len(group) > 1 for group in groups):  # OTX 1.6 orders a hierarchy by name
@@ -62,16 +63,10 @@ class ClassificationPipeline(LabelGroups[Settings]):
         outputs = graphs[MAIN_GRAPH](self.stacked([resize_image(self.view(item), self.input_size) for item in items]))
         by_label = np.argsort(self.logit_labels)
         found = []
-        for row, probabilities in enumerate(self._probabilities(outputs["logits"])[:, by_label]):
-            ranked = np.argsort(-probabilities, kind="stable")
-            found.append(
-                Prediction(
-                    Annotations(ranked, probabilities[ranked]),
-                    probabilities=probabilities,
-                    feature_vector=outputs["feature_vector"][row] if "feature_vector" in outputs else None,
-                    saliency=outputs["saliency_map"][row][by_label] if "saliency_map" in outputs else None,
-                )
-            )
+        for row, probabilities in enumerate(self._activate(outputs["logits"])[:, by_label]):
+            vector = outputs["feature_vector"][row] if "feature_vector" in outputs else None
+            saliency = outputs["saliency_map"][row][by_label] if "saliency_map" in outputs else None
+            found.append(replace(rank_labels(probabilities), feature_vector=vector, saliency=saliency))
         return found
 
     def apply_threshold(self, found: Prediction, threshold: float | None = None) -> Prediction:
@@ -90,7 +85,7 @@ class ClassificationPipeline(LabelGroups[Settings]):
     def export_spec(self) -> "ClassificationExport":
         return ClassificationExport(self)
 
-    def _probabilities(self, logits: Array) -> Array:
+    def _activate(self, logits: Array) -> Array:
         probabilities = (1 + np.tanh(logits / 2)) / 2  # the sigmoid, without overflow
         for part in self.slices:
             powers = np.exp(logits[:, part] - logits[:, part].max(1, keepdims=True))
@@ -114,28 +109,22 @@ class ClassificationExport(ExportSpec[ClassificationPipeline]):
             "labels": [self.pipeline.labels[label] for label in self.pipeline.logit_labels],
             "label_ids": [str(labels[label].id_) for label in self.pipeline.logit_labels],
         }
-        return info | {"hierarchical_config": json.dumps(self._hierarchy())} if hierarchical else info
+        return info | {"hierarchical_config": json.dumps(self._describe_hierarchy())} if hierarchical else info
 
-    def _hierarchy(self) -> dict[str, Any]:
-        words = single_words(self.pipeline.labels)
-        groups = [
-            [words[label] for label in group] for group in [*self.pipeline.exclusive, *zip(self.pipeline.independent)]
-        ]
+    def _describe_hierarchy(self) -> dict[str, Any]:
+        pipeline, words = self.pipeline, single_words(self.pipeline.labels)
+        groups = [[words[label] for label in group] for group in [*pipeline.exclusive, *zip(pipeline.independent)]]
+        places = {word: [head, place] for head, group in enumerate(groups) for place, word in enumerate(group)}
+        ranges = {str(head): [part.start, part.stop] for head, part in enumerate(pipeline.slices)}
         heads = {
-            "num_multiclass_heads": len(self.pipeline.exclusive),
-            "num_multilabel_classes": len(self.pipeline.independent),
-            "head_idx_to_logits_range": {
-                str(head): [part.start, part.stop] for head, part in enumerate(self.pipeline.slices)
-            },
-            "num_single_label_classes": self.pipeline.slices[-1].stop,
-            "class_to_group_idx": {
-                word: [head, place] for head, group in enumerate(groups) for place, word in enumerate(group)
-            },
+            "num_multiclass_heads": len(pipeline.exclusive),
+            "num_multilabel_classes": len(pipeline.independent),
+            "head_idx_to_logits_range": ranges,
+            "num_single_label_classes": pipeline.slices[-1].stop,
+            "class_to_group_idx": places,
             "all_groups": groups,
-            "label_to_idx": {words[label]: logit for logit, label in enumerate(self.pipeline.logit_labels)},
+            "label_to_idx": {words[label]: logit for logit, label in enumerate(pipeline.logit_labels)},
             "empty_multiclass_head_indices": [],
         }
-        edges = [
-            [words[child], words[parent]] for child, parent in enumerate(self.pipeline.parents) if parent != NO_PARENT
-        ]
+        edges = [[words[child], words[parent]] for child, parent in enumerate(pipeline.parents) if parent != NO_PARENT]
         return {"cls_heads_info": heads, "label_tree_edges": edges}

@@ -31,8 +31,8 @@ class ClassLabeller(PseudoLabeller):
         """Beliefs spread between images that look alike, and each class takes about its share of the labelled ones."""
         present = np.array([self.pipeline.present(item) for item, _ in known])
         beliefs = np.array([found.probabilities for _, found in unknown])
-        vectors = _whiten(unit_vectors([*known, *unknown]), max(_DIRECTIONS, 2 * beliefs.shape[1]))
-        spread = _spread(vectors, present, beliefs)
+        vectors = _whiten(_normalize_features([*known, *unknown]), max(_DIRECTIONS, 2 * beliefs.shape[1]))
+        spread = _propagate(vectors, present, beliefs)
         chosen = np.zeros(beliefs.shape, bool)
         for group in map(list, self.pipeline.exclusive):
             balanced = _balance_classes(spread[:, group], present[:, group].sum(0) + 1)
@@ -52,8 +52,10 @@ class ClassLabeller(PseudoLabeller):
     def label_issues(self, known: Answers) -> list[LabelIssue]:
         """Each label against a linear model that was fitted on all other images, and so cannot have learned it."""
         names, present = self.pipeline.labels, np.array([self.pipeline.present(item) for item, _ in known])
-        doubts = []
-        for (item, _), own, fitted in zip(known, present, _predict_left_out(unit_vectors(known), present), strict=True):
+        issues = []
+        for (item, _), own, fitted in zip(
+            known, present, _predict_left_out(_normalize_features(known), present), strict=True
+        ):
             options = []
             for group in (np.array(group) for group in self.pipeline.exclusive if own[list(group)].any()):
                 given, others = group[own[group]][0], group[~own[group]]
@@ -64,8 +66,8 @@ class ClassLabeller(PseudoLabeller):
                 options.append(((1 - 2 * fitted[label]) * (1 if own[label] else -1), *change))
             if options:
                 lead, given_name, suggested = max(options)
-                doubts.append(LabelIssue(item.name, float(1 + np.tanh(2 * lead)) / 2, given_name, suggested))
-        return doubts
+                issues.append(LabelIssue(item.name, float(1 + np.tanh(2 * lead)) / 2, given_name, suggested))
+        return issues
 
     def uncertainty(self, found: Prediction) -> float:
         assert found.probabilities is not None
@@ -74,7 +76,7 @@ class ClassLabeller(PseudoLabeller):
         return 1 - float(min([*margins, *np.abs(2 * found.probabilities[list(self.pipeline.independent)] - 1)]))
 
 
-def unit_vectors(answers: Answers) -> Array:
+def _normalize_features(answers: Answers) -> Array:
     """Standardised, so that all layers count, and at a length of 1."""
     vectors = np.array([found.feature_vector for _, found in answers], np.float32)
     vectors -= vectors.mean(0)
@@ -92,7 +94,7 @@ def _whiten(vectors: Array, directions: int) -> Array:
     return at_unit_length(places * np.sqrt(strengths))
 
 
-def _spread(vectors: Array, present: Array, beliefs: Array) -> Array:
+def _propagate(vectors: Array, present: Array, beliefs: Array) -> Array:
     """Each unlabelled image's belief, mixed again and again with its neighbours'. The labelled ones stay fixed."""
     known, count = len(present), min(_NEIGHBOURS, len(vectors) - 1)
     likeness = vectors[known:] @ vectors.T

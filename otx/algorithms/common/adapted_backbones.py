@@ -69,9 +69,8 @@ def build_on_adapted(spec: ModelSpec[TaskParameters], adapted: StoredModel, sour
         )
     weights = {name.removeprefix(_PREFIX): value for name, value in adapted.weights.items() if name.startswith(_PREFIX)}
     with tempfile.TemporaryDirectory(prefix="otx-") as folder:
-        save_file(
-            {name: value.contiguous() for name, value in weights.items()}, path := Path(folder) / "backbone.safetensors"
-        )
+        path = Path(folder) / "backbone.safetensors"
+        save_file({name: value.contiguous() for name, value in weights.items()}, path)
         settings = replace(spec.settings, model=replace(model, pretrained=True, pretrained_weights=str(path)))
         return build_learner(replace(spec, settings=settings), pretrained=True)
 

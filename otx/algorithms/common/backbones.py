@@ -60,8 +60,8 @@ class Backbone(nn.Module):
         blocks: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        self.network: Any = _create(settings, input_size)
-        weights = _pretrained_weights(self.network, settings) if pretrained and settings.pretrained else None
+        self.network: Any = _create_network(settings, input_size)
+        weights = _fetch_weights(self.network, settings) if pretrained and settings.pretrained else None
         config = self.network.pretrained_cfg
         self.register_buffer("mean", 255 * torch.tensor(config["mean"]).view(1, 3, 1, 1))
         self.register_buffer("deviation", 255 * torch.tensor(config["std"]).view(1, 3, 1, 1))
@@ -71,7 +71,7 @@ class Backbone(nn.Module):
         has_one_stride = len({level["reduction"] for level in self.network.feature_info}) == 1
         self.levels = self._prune(blocks if blocks and has_one_stride else levels)
         if weights is not None:
-            _load(self.network, *weights, settings.backbone)
+            _load_weights(self.network, *weights, settings.backbone)
         self._freeze_early_layers(settings.trainable_fraction)
         with torch.no_grad():
             maps = self.eval()(torch.zeros(1, 3, *input_size))
@@ -103,9 +103,8 @@ class Backbone(nn.Module):
             return self.maps_and_tokens(image)
         whole, network.patch_drop = network.patch_drop, PatchDropout(dropped, network.num_prefix_tokens)
         try:
-            found = network.forward_intermediates(
-                (image - self.mean) / self.deviation, **self.options, output_fmt="NLC"
-            )
+            normalized = (image - self.mean) / self.deviation
+            found = network.forward_intermediates(normalized, **self.options, output_fmt="NLC")
         finally:
             network.patch_drop = whole
         return [patches.mT[:, :, None] for patches, _ in found], [tokens[:, 0] for _, tokens in found]
@@ -136,6 +135,11 @@ class Backbone(nn.Module):
                 weight.requires_grad_(False)
 
 
+def resize_maps(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """Bilinear, to a size that stays a constant in a traced graph."""
+    return nn.functional.interpolate(maps, [int(side) for side in size], mode="bilinear")
+
+
 def _is_frozen(module: nn.Module) -> bool:
     return not any(weight.requires_grad for weight in module.parameters())
 
@@ -159,7 +163,7 @@ def name_problem(backbone: str) -> str:
     return ""
 
 
-def _create(settings: ModelParameters, input_size: Sequence[int]) -> Any:
+def _create_network(settings: ModelParameters, input_size: Sequence[int]) -> Any:
     if problem := name_problem(settings.backbone):
         raise InputError(f"model.backbone: {problem}")
     name = timm_name(settings.backbone)
@@ -175,7 +179,7 @@ def _create(settings: ModelParameters, input_size: Sequence[int]) -> Any:
     return network
 
 
-def _pretrained_weights(network: Any, settings: ModelParameters) -> tuple[dict[str, Tensor], Path]:
+def _fetch_weights(network: Any, settings: ModelParameters) -> tuple[dict[str, Tensor], Path]:
     repository = settings.backbone if settings.backbone in DINOV2 else network.pretrained_cfg.get("hf_hub_id")
     if not (settings.pretrained_weights or repository):
         raise InputError(
@@ -185,7 +189,7 @@ def _pretrained_weights(network: Any, settings: ModelParameters) -> tuple[dict[s
     path = Path(settings.pretrained_weights) if settings.pretrained_weights else pretrained_file(repository)
     weights = read_weights(path)
     if "embeddings.cls_token" in weights:
-        weights = _from_transformers_layout(weights)
+        weights = _convert_from_transformers(weights)
     # Each timm family has its own way to fit stored weights, such as resampling position embeddings.
     fit = getattr(importlib.import_module(type(network).__module__), "checkpoint_filter_fn", None)
     try:
@@ -194,7 +198,7 @@ def _pretrained_weights(network: Any, settings: ModelParameters) -> tuple[dict[s
         raise InputError(f"{path}: these are not weights of '{settings.backbone}'. Name the matching file.") from error
 
 
-def _load(network: Any, weights: dict[str, Tensor], path: Path, backbone: str) -> None:
+def _load_weights(network: nn.Module, weights: dict[str, Tensor], path: Path, backbone: str) -> None:
     """After pruning, so that a file need not hold the layers that are not used."""
     try:
         missing = network.load_state_dict(weights, strict=False).missing_keys
@@ -204,7 +208,7 @@ def _load(network: Any, weights: dict[str, Tensor], path: Path, backbone: str) -
         raise InputError(f"{path}: has no '{missing[0]}', which '{backbone}' needs. Name the matching file.")
 
 
-def _from_transformers_layout(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def _convert_from_transformers(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     converted = {}
     for name, value in weights.items():
         if ".query." in name:

@@ -22,21 +22,21 @@ class Intermediates(nn.Module):
         super().__init__()
         self.network, self.options = backbone.network, backbone.options
 
-    def forward(self, image: Tensor) -> Any:
+    def forward(self, image: Tensor) -> object:
         return self.network.forward_intermediates(image, **self.options)
 
-    def forward_intermediates(self, image: Tensor, **_: Any) -> Any:
+    def forward_intermediates(self, image: Tensor, **_: object) -> object:
         return self(image)
 
 
 def can_train_quantized(learner: Learner) -> bool:
-    return bool(_backbones(learner)) and any(weight.requires_grad for weight in learner.parameters())
+    return bool(_list_backbones(learner)) and any(weight.requires_grad for weight in learner.parameters())
 
 
 def add_quantizers(learner: Learner, pipeline: Pipeline, items: Sequence[Item], clip_activations: bool) -> None:
     """Calibrated on what the backbones get when the model predicts on these items."""
     inputs: dict[nn.Module, list[Tensor]] = {}
-    for backbone in _backbones(learner):
+    for backbone in _list_backbones(learner):
         backbone.network = Intermediates(backbone)
         inputs[backbone.network] = []
     hooks = [
@@ -59,13 +59,13 @@ def add_quantizers(learner: Learner, pipeline: Pipeline, items: Sequence[Item], 
 
 
 def restore_quantizers(learner: Learner, layouts: Sequence[dict[str, Any]]) -> None:
-    for backbone, layout in zip(_backbones(learner), layouts, strict=True):
+    for backbone, layout in zip(_list_backbones(learner), layouts, strict=True):
         backbone.network = Intermediates(backbone)
         quantizers.restore(backbone.network, layout)
     learner.architecture = learner.architecture | {quantizers.QUANTIZERS: layouts}
 
 
-def _backbones(learner: Learner) -> list[Backbone]:
+def _list_backbones(learner: Learner) -> list[Backbone]:
     """Those that may be quantized."""
     in_float = _float_modules(learner)
     return [module for module in learner.modules() if isinstance(module, Backbone) and module.network not in in_float]

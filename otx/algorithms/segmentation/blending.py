@@ -1,4 +1,4 @@
-"""Class probabilities of overlapping tiles, blended into one index map in bounded memory."""
+"""Class probabilities of overlapping tiles, blend into one index map in bounded memory."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -32,17 +32,13 @@ class Mosaic:
         self.classes = classes
         step = max(4 * self.tile[1], BAND_BYTES // (4 * classes * self.tile[0]))
         lefts = self.corners[:, 1]
-        self.stripes = [
-            (
-                left,
-                min(left + step, self.size[1]),
-                np.flatnonzero((lefts < left + step) & (lefts + self.tile[1] > left)),
-            )
-            for left in range(0, self.size[1], step)
-        ]
+        self.stripes = []  # the left and right of each, and the tiles that reach into it
+        for left in range(0, self.size[1], step):
+            tiles = np.flatnonzero((lefts < left + step) & (lefts + self.tile[1] > left))
+            self.stripes.append((left, min(left + step, self.size[1]), tiles))
         self.windows = np.concatenate([windows[tiles] for *_, tiles in self.stripes])  # in the order they are needed
 
-    def blended(self, answers: Iterator[Arrays]) -> Prediction:
+    def blend(self, answers: Iterator[Arrays]) -> Prediction:
         """Takes the graph's outputs for each of `windows` from `answers`."""
         vectors: list[Array] = []
         explained = SaliencyCanvas(*self.image_size)  # for a graph whose saliency is not its probabilities
@@ -59,18 +55,18 @@ class Mosaic:
         stride = math.ceil(self.size.max() / _LONGEST_SALIENCY_SIDE)
         rows, columns = (np.arange(min(stride, side) // 2, side, stride) for side in self.size)
         saliency = np.zeros((self.classes - 1, len(rows), len(columns)), np.float32)
-        for top, left, block in self._blocks(probabilities()):
+        for top, left, block in self._finish_blocks(probabilities()):
             bottom, right = top + block.shape[1], left + block.shape[2]
-            confidence[top:bottom, left:right] = _winners(block, indices[top:bottom, left:right])
+            confidence[top:bottom, left:right] = _pick_classes(block, indices[top:bottom, left:right])
             if vectors:
                 down, across = slice(*rows.searchsorted([top, bottom])), slice(*columns.searchsorted([left, right]))
                 saliency[:, down, across] = block[1:, rows[down, None] - top, columns[across] - left]
-        confidence = self._enlarged(confidence.view(np.uint16)).view(np.float16)  # OpenCV resizes no 16-bit floats
-        found = Prediction(index_map=self._enlarged(indices), confidence_map=confidence)
+        confidence = self._enlarge(confidence.view(np.uint16)).view(np.float16)  # OpenCV resizes no 16-bit floats
+        found = Prediction(index_map=self._enlarge(indices), confidence_map=confidence)
         saliency = saliency if explained.maps is None else explained.maps
         return replace(found, feature_vector=np.mean(vectors, axis=0), saliency=saliency) if vectors else found
 
-    def _blocks(self, answers: Iterator[Array]) -> Iterator[tuple[int, int, Array]]:
+    def _finish_blocks(self, answers: Iterator[Array]) -> Iterator[tuple[int, int, Array]]:
         """Finished parts of the canvas, each with its top and left."""
         if len(self.windows) == 1:
             yield 0, 0, next(answers)
@@ -94,14 +90,14 @@ class Mosaic:
                 band[:, : height - done] = band[:, done:]
                 band[:, height - done :] = 0
 
-    def _enlarged(self, canvas: Array) -> Array:
+    def _enlarge(self, canvas: Array) -> Array:
         """By nearest neighbour, as openvino-model-api does it, so that both give the same mask."""
         if (self.size == self.image_size).all():
             return canvas
         return cv2.resize(canvas, self.image_size[::-1].tolist(), interpolation=cv2.INTER_NEAREST)
 
 
-def _winners(probabilities: Array, indices: Array) -> Array:
+def _pick_classes(probabilities: Array, indices: Array) -> Array:
     """Each pixel's highest probability. Its class goes into `indices`: `argmax` is slow across the first axis."""
     highest = probabilities.max(0)
     for index in reversed(range(len(probabilities))):

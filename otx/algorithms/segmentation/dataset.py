@@ -31,28 +31,24 @@ class PixelExamples:
         # An index stands for a run of tiles, so an epoch that draws only some of them still covers every image.
         first, last = (position * len(self.tiles) // self.size for position in (index, index + 1))
         item, window = self.tiles[int(random.integers(first, last)) if random else first]
-        x1, y1, x2, y2 = window
-        plain = Warp.stretch((y2 - y1, x2 - x1), self.pipeline.input_size)
+        pipeline, (x1, y1, x2, y2) = self.pipeline, window
+        plain = Warp.stretch((y2 - y1, x2 - x1), pipeline.input_size)
         warp = plain.jittered(self.augmentation, random) if random else plain
         if (x2 - x1, y2 - y1) != (item.width, item.height):
-            pixels, moved = self.pipeline.pixels(item, item.source.read()[y1:y2, x1:x2]), warp
+            pixels, moved = pipeline.pixels(item, item.source.read()[y1:y2, x1:x2]), warp
         else:
-            pixels = (
-                coarse_view(self.pipeline, item, plain, self.augmentation, random)
-                if random
-                else self.pipeline.view(item)
-            )
+            pixels = coarse_view(pipeline, item, plain, self.augmentation, random) if random else pipeline.view(item)
             moved = warp.for_pixels(pixels, item)
         image = varied_image(pixels, moved, self.augmentation, random) if random else image_tensor(moved.image(pixels))
-        unchecked = torch.zeros(len(self.pipeline.labels) + 1, dtype=torch.bool)
+        unchecked = torch.zeros(len(pipeline.labels) + 1, dtype=torch.bool)
         unchecked[[label + 1 for label in item.ignored_labels]] = True
         return {
             "image": image,
-            "indices": torch.from_numpy(warp.index_map(self._indices(item, window))),
+            "indices": torch.from_numpy(warp.index_map(self._read_indices(item, window))),
             "unchecked": unchecked,
         }
 
-    def _indices(self, item: Item, window: tuple[int, ...]) -> Array:
+    def _read_indices(self, item: Item, window: tuple[int, ...]) -> Array:
         """A tiled image's mask is decoded once. Its tiles are kept deflated, at a small fraction of their size."""
         shape = window[3] - window[1], window[2] - window[0]
         if shape == (item.height, item.width):

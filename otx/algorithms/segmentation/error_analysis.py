@@ -28,10 +28,7 @@ _SMALL_SHARE, _LOW_RECALL, _MUCH_SHRINKING = 0.02, 0.7, 1.5
 class PixelReviewer(Reviewer[Pipeline]):
     def findings(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Findings:
         names = self.pipeline.reported_labels()
-        confusion = np.zeros((len(names),) * 2, np.int64)
-        for prediction in found:
-            true, given, pixels = prediction.tallies["confusion"].T
-            confusion[true, given] += pixels
+        confusion = sum_confusion(found, len(names))
         right, wanted = confusion.diagonal(), confusion.sum(1)
         cells = np.argwhere(confusion).tolist()
         return Findings(
@@ -43,7 +40,7 @@ class PixelReviewer(Reviewer[Pipeline]):
             trade_off=scored_pixels(found).at(THRESHOLDS),
             threshold=self.pipeline.threshold,
             rule="A less probable pixel becomes background. The rates are of the other classes, on a grid of pixels.",
-            advice=self._resolution_advice(truth, confusion),
+            advice=self._advise_on_resolution(truth, confusion),
         )
 
     def mistakes(self, item: Item, found: Prediction) -> list[Mistake]:
@@ -56,9 +53,9 @@ class PixelReviewer(Reviewer[Pipeline]):
             for kind in [WRONG_LABEL if true and given else MISSED if true else FALSE_POSITIVE]
         ]
 
-    def _resolution_advice(self, truth: Sequence[Item], confusion: Array) -> list[str]:
+    def _advise_on_resolution(self, truth: Sequence[Item], confusion: Array) -> list[str]:
         """If the images are shrunk much, and a class that covers little of them is often missed."""
-        shrinking = float(np.median([self._shrinking(item) for item in truth]))
+        shrinking = float(np.median([self._measure_shrinking(item) for item in truth]))
         wanted = confusion.sum(1)
         is_lost = (wanted < _SMALL_SHARE * wanted.sum()) & (confusion.diagonal() < _LOW_RECALL * wanted)
         names = [name for name, lost in zip(self.pipeline.labels, is_lost[1:], strict=True) if lost]
@@ -69,9 +66,18 @@ class PixelReviewer(Reviewer[Pipeline]):
             f"'{names[0]}', which covers little of them. {more_detail(shrinking, bool(self.pipeline.tile_size))}"
         ]
 
-    def _shrinking(self, item: Item) -> float:
+    def _measure_shrinking(self, item: Item) -> float:
         tile = self.pipeline.tile_size or math.inf
         return math.sqrt(min(item.width, tile) * min(item.height, tile) / math.prod(self.pipeline.input_size))
+
+
+def sum_confusion(found: Sequence[Prediction], classes: int) -> Array:
+    """The pixels of all images, by true and predicted class."""
+    confusion = np.zeros((classes, classes), np.int64)
+    for prediction in found:
+        true, predicted, pixels = prediction.tallies["confusion"].T
+        confusion[true, predicted] += pixels
+    return confusion
 
 
 def scored_pixels(found: Sequence[Prediction]) -> Scored:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from otx.algorithms.segmentation.error_analysis import confidence_levels, scored_pixels
+from otx.algorithms.segmentation.error_analysis import confidence_levels, scored_pixels, sum_confusion
 from otx.api.errors import InputError
 from otx.runtime.calibration import Calibration, Choice, Goal, choose_threshold
 from otx.runtime.evaluator import Evaluator, WeightedScore
@@ -25,9 +25,8 @@ class SegmentationEvaluator(Evaluator[Pipeline]):
         counts = np.zeros((classes + 1) * classes, np.int64)
         for start in range(0, len(truth), _PIXELS_AT_ONCE):
             part = slice(start, start + _PIXELS_AT_ONCE)
-            counts += np.bincount(
-                (truth[part].astype(int) - IGNORED) * classes + predicted[part], minlength=len(counts)
-            )
+            pairs = (truth[part].astype(int) - IGNORED) * classes + predicted[part]
+            counts += np.bincount(pairs, minlength=len(counts))
         confusion = counts.reshape(-1, classes)[1:]
         # What looks like background may be a label that nobody looked for.
         confusion[0, [label + 1 for label in item.ignored_labels]] = 0
@@ -36,10 +35,7 @@ class SegmentationEvaluator(Evaluator[Pipeline]):
 
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
         """Means are over the labels that occur. Background is not one, but a label painted on it is a mistake."""
-        confusion = np.zeros((len(self.pipeline.labels) + 1,) * 2, np.int64)
-        for prediction in found:
-            true, predicted, pixels = prediction.tallies["confusion"].T
-            confusion[true, predicted] += pixels
+        confusion = sum_confusion(found, len(self.pipeline.labels) + 1)
         if not confusion[1:].any():
             raise InputError("None of the masks marks a class, so there is nothing to score. Give labelled data.")
         shared, total = confusion.diagonal(), confusion.sum(0) + confusion.sum(1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.common.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone, resize_maps
 from otx.algorithms.parameters import ModelParameters
 
 _DETAIL_STRIDES = (4, 8)
@@ -49,7 +49,7 @@ class Decoder(nn.Module):
         mixed = self.mixers[-1](self.laterals[-1](maps[-1]))
         for level in reversed(range(len(maps) - 1)):
             lateral = self.laterals[level](maps[level])
-            mixed = self.mixers[level](lateral + enlarged(mixed, lateral.shape[2:]))
+            mixed = self.mixers[level](lateral + resize_maps(mixed, lateral.shape[2:]))
         return self.classifier(mixed.relu())
 
 
@@ -59,7 +59,7 @@ class Probabilities(nn.Module):
         self.size = size
 
     def forward(self, logits: Tensor) -> Tensor:
-        return enlarged(logits, self.size).softmax(1)
+        return resize_maps(logits, self.size).softmax(1)
 
 
 class SegmentationGraph(nn.Module):
@@ -73,7 +73,3 @@ class SegmentationGraph(nn.Module):
         outputs = {"probabilities": self.decode(self.pyramid(maps))}
         # There is no `saliency_map`: the probabilities are one, and Model API refuses a further output.
         return outputs | {"feature_vector": maps[-1].mean((2, 3))} if self.with_features else outputs
-
-
-def enlarged(maps: Tensor, size: Sequence[int]) -> Tensor:
-    return functional.interpolate(maps, [int(side) for side in size], mode="bilinear")

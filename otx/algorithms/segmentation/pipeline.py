@@ -53,7 +53,7 @@ class SegmentationPipeline(Pipeline["SegmentationParameters"]):
         if tiling.enable_tiling:
             size = tiling.tile_size
             if tiling.enable_adaptive_params:
-                size = int(min(max(_finest_region_side(items) / tiling.object_tile_ratio, scale), _LARGEST_TILE))
+                size = int(min(max(_measure_finest_region(items) / tiling.object_tile_ratio, scale), _LARGEST_TILE))
             items = [replace(item, width=min(item.width, size), height=min(item.height, size)) for item in items]
         own_side = statistics.median(math.sqrt(item.width * item.height) for item in items)
         input_size = choose_input_size(settings, items, min(scale, own_side))
@@ -85,8 +85,8 @@ class SegmentationPipeline(Pipeline["SegmentationParameters"]):
             if not item.width:
                 item.source.read()  # raises the reason why its size is unknown
         mosaics = [Mosaic(self.windows(item), self.input_size, len(self.labels) + 1) for item in items]
-        answers = self._answers(items, mosaics, graphs)
-        return [mosaic.blended(answers) for mosaic in mosaics]
+        answers = self._run_tiles(items, mosaics, graphs)
+        return [mosaic.blend(answers) for mosaic in mosaics]
 
     def apply_threshold(self, found: Prediction, threshold: float | None = None) -> Prediction:
         """A pixel whose class is less probable than the threshold becomes background."""
@@ -111,7 +111,7 @@ class SegmentationPipeline(Pipeline["SegmentationParameters"]):
     def export_spec(self) -> "SegmentationExport":
         return SegmentationExport(self)
 
-    def _answers(self, items: Sequence[Item], mosaics: Sequence[Mosaic], graphs: Graphs) -> Iterator[Arrays]:
+    def _run_tiles(self, items: Sequence[Item], mosaics: Sequence[Mosaic], graphs: Graphs) -> Iterator[Arrays]:
         def views() -> Iterator[Array]:
             for item, mosaic in zip(items, mosaics, strict=True):
                 pixels = self.view(item)
@@ -133,9 +133,7 @@ class SegmentationExport(ExportSpec[SegmentationPipeline]):
             "label_ids": [str(label.id_) for label in schema.get_labels(include_empty=False)],
             "return_soft_prediction": True,
             "soft_threshold": self.pipeline.threshold,
-            "blur_strength": 1
-            if self.pipeline.threshold
-            else -1,  # Model API thresholds only after a blur, and 1 blurs nothing
+            "blur_strength": 1 if self.pipeline.threshold else -1,  # Model API thresholds only after a blur; 1 is none
         }
         tiling = {
             # Model API names channel i by label i - 1, but its tiler wants as many names as there are channels.
@@ -147,7 +145,7 @@ class SegmentationExport(ExportSpec[SegmentationPipeline]):
         return info | tiling if self.pipeline.tile_size else info
 
 
-def _finest_region_side(items: Sequence[Item]) -> float:
+def _measure_finest_region(items: Sequence[Item]) -> float:
     """The mean length of a run of pixels, along rows and columns, in the class where that is shortest."""
     areas, runs = Counter[int](), Counter[int]()
     for item in items[:: math.ceil(len(items) / _MEASURED_IMAGES)]:

@@ -75,12 +75,12 @@ class PromptingPipeline(Pipeline["PromptingParameters"]):
     def needs_prompts(self) -> bool:
         return not self.zero_shot
 
-    def placed(self, item: Item) -> View:
+    def place(self, item: Item) -> View:
         """Padded with black, as Model API pads."""
         return View(np.array([0, 0, item.width, item.height]), self.input_size, padding=0)
 
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
-        return [self._predicted(item, graphs) for item in items]
+        return [self._predict_item(item, graphs) for item in items]
 
     def apply_threshold(self, found: Prediction, threshold: float | None = None) -> Prediction:
         """Each prompt gets its mask, however unsure, unless a threshold is given."""
@@ -102,21 +102,21 @@ class PromptingPipeline(Pipeline["PromptingParameters"]):
     def export_spec(self) -> "PromptingExport":
         return PromptingExport(self)
 
-    def _predicted(self, item: Item, graphs: Graphs) -> Prediction:
-        view = self.placed(item)
+    def _predict_item(self, item: Item, graphs: Graphs) -> Prediction:
+        view = self.place(item)
         pixels = self.pixels(item)
         embeddings = graphs[ENCODER](self.stacked([view.input(pixels)]))
         if self.zero_shot and item.prompts is None:
-            return Prediction(_ranked(list(self._found(embeddings, view, graphs)))[0])
+            return Prediction(_rank_objects(list(self._find_objects(embeddings, view, graphs)))[0])
         rows = []
-        for prompt in self._true_prompts(item) if item.prompts is None else item.prompts:
-            logits, quality = self._decoded(embeddings, prompt, view, graphs)
+        for prompt in self._prompt_with_truth(item) if item.prompts is None else item.prompts:
+            logits, quality = self._decode(embeddings, prompt, view, graphs)
             label = self.labels.index(prompt.label) if prompt.label in self.labels else 0
-            rows.append((label, float(quality.max()), _pasted(logits[quality.argmax()], view)))
-        annotations, order = _ranked(rows)
+            rows.append((label, float(quality.max()), _paste_mask(logits[quality.argmax()], view)))
+        annotations, order = _rank_objects(rows)
         return Prediction(annotations, tallies={"prompts": order})
 
-    def _true_prompts(self, item: Item) -> Iterator[Prompt]:
+    def _prompt_with_truth(self, item: Item) -> Iterator[Prompt]:
         truth = true_objects(item)
         for label, mask in zip(truth.labels, truth.masks or [], strict=True):
             if self.prompt_type == "Box":
@@ -124,7 +124,7 @@ class PromptingPipeline(Pipeline["PromptingParameters"]):
             else:
                 yield Prompt(self.labels[label], masks.innermost_point(mask)[None], np.array([Prompt.ON_OBJECT]))
 
-    def _decoded(self, embeddings: Arrays, prompt: Prompt, view: View, graphs: Graphs) -> tuple[Array, Array]:
+    def _decode(self, embeddings: Arrays, prompt: Prompt, view: View, graphs: Graphs) -> tuple[Array, Array]:
         """The three readings of a prompt, and how good the model thinks each is."""
         points = {
             "point_coords": (prompt.points * view.zoom)[None].astype(np.float32),
@@ -133,7 +133,7 @@ class PromptingPipeline(Pipeline["PromptingParameters"]):
         outputs = graphs[DECODER](embeddings | points | _NO_MASK | {"orig_size": _TOKEN_SIZE})
         return outputs["low_res_masks"][0, 1:], outputs["iou_predictions"][0, 1:]
 
-    def _found(self, embeddings: Arrays, view: View, graphs: Graphs) -> Iterator[tuple[int, float, Rle]]:
+    def _find_objects(self, embeddings: Arrays, view: View, graphs: Graphs) -> Iterator[tuple[int, float, Rle]]:
         """Prompt with the places that are most like a reference, and keep the reading that covers such places best."""
         likeness = graphs[FINDER](embeddings)["likeness"][0]
         columns, rows = np.ceil(view.filled / MASK_STRIDE).astype(int)
@@ -148,14 +148,14 @@ class PromptingPipeline(Pipeline["PromptingParameters"]):
                 return
             label = int(likeness[:, y, x].argmax())
             point = (np.array([[x, y]]) + 0.5) * MASK_STRIDE / view.zoom
-            logits, quality = self._decoded(embeddings, Prompt("", point, np.array([Prompt.ON_OBJECT])), view, graphs)
+            logits, quality = self._decode(embeddings, Prompt("", point, np.array([Prompt.ON_OBJECT])), view, graphs)
             inside = logits > 0
             areas = inside.sum(axis=(1, 2)).clip(1)
             scores = ((inside & ~taken) * likeness[label].clip(0, 1)).sum(axis=(1, 2)) / areas
             chosen = (scores * quality).argmax()
             if scores[chosen] >= _LEAST_LIKENESS and (inside[chosen] & taken).sum() < _MOST_SHARED * areas[chosen]:
                 taken |= inside[chosen]
-                yield label, float(scores[chosen]), _pasted(logits[chosen], view)
+                yield label, float(scores[chosen]), _paste_mask(logits[chosen], view)
 
 
 class PromptingExport(ExportSpec[PromptingPipeline]):
@@ -179,7 +179,7 @@ class PromptingExport(ExportSpec[PromptingPipeline]):
         return {"point_coords": [1], "point_labels": [1], "upscaled_masks": [2, 3]} if graph == DECODER else {}
 
 
-def _ranked(rows: Sequence[tuple[int, float, Rle]]) -> tuple[Annotations, Array]:
+def _rank_objects(rows: Sequence[tuple[int, float, Rle]]) -> tuple[Annotations, Array]:
     """Labels, scores and masks by falling score, and where each of them stood before."""
     labels, scores, drawn = zip(*rows, strict=True) if rows else ((), (), ())
     boxes = np.array([masks.box(mask) for mask in drawn], np.float32).reshape(-1, 4)
@@ -187,7 +187,7 @@ def _ranked(rows: Sequence[tuple[int, float, Rle]]) -> tuple[Annotations, Array]
     return Annotations(np.array(labels, np.int64), np.array(scores), boxes, masks=list(drawn))[order], order
 
 
-def _pasted(logits: Array, view: View) -> Rle:
+def _paste_mask(logits: Array, view: View) -> Rle:
     """Only the part of the image around the mask is computed."""
     width, height = view.window[2:].tolist()
     left, top, columns, rows = cv2.boundingRect((logits > 0).view(np.uint8))

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import otx
-from otx.algorithms.classification import model
-from otx.algorithms.classification.feature_scaling import channel_scaling_wins
+from otx.algorithms.classification import task
+from otx.algorithms.classification.network import channel_scaling_wins
 from otx.training.checkpoints import load_model
 from tests.support import quick
 
@@ -42,7 +42,7 @@ def test_the_probe_sees_both_subsets_and_the_model_keeps_its_choice(colours, tmp
         counts.append([len(each) for each in samples])
         return wins
 
-    monkeypatch.setattr(model, "channel_scaling_wins", decided)
+    monkeypatch.setattr(task, "channel_scaling_wins", decided)
     run = otx.train("ResNet-18", train_data_roots=colours, output=tmp_path / "run", params=quick())
     assert counts == [[21, 21, 9, 9]]
     assert (len(load_model(run.weights, "").weights["head.scale"].unique()) > 1) == wins

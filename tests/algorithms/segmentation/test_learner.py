@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from otx.algorithms.segmentation.model import SegmentationLearner, pixel_losses
 from otx.algorithms.segmentation.parameters import SegmentationParameters
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline
+from otx.algorithms.segmentation.task import SegmentationLearner, pixel_losses
 from otx.algorithms.torch_model import TorchModel
 from otx.api.parameters import values_of, with_values
 from otx.api.serialization.label_mapper import LabelSchemaMapper

@@ -256,7 +256,7 @@ def test_a_plugins_package_travels_with_its_libraries_but_without_secrets(with_p
     ("helper", "cause"),
     [
         ("from .. import learner\nMARK = 7", "Marked: imports torch,"),
-        ("from otx.algorithms.classification import model", "does not run from a package.*model"),
+        ("from otx.algorithms.classification import task", "does not run from a package.*task"),
         ("MARK = open(__file__.replace('helper.py', 'mark.txt')).read()", r"does not run from a package.*mark\.txt"),
     ],
     ids=["torch", "training code", "data file"],
