@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.harness import DATA, Targets, otx, run_parts, score
 from otx.runtime.items import Array
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from otx.testing.datasets import write_video
 
 HEIGHT, WIDTH, FRAMES, KEY = 144, 192, 16, 8

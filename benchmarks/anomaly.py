@@ -13,8 +13,8 @@ from otx import load, train
 from otx.api.utils.image_files import read_image
 from otx.runtime.files import write_bytes
 from otx.runtime.items import Array
+from otx.runtime.media.images import write_picture
 from otx.runtime.model import Model
-from otx.runtime.results import write_picture
 
 BALL_SCREW = DATA / "ball_screw"
 SETS = ("ball_screw", "marble")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Targets, otx, run_parts
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 
 _CLASSES, _DISTINCT, _IMAGES = 20, 5, 100_000
 

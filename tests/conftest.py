@@ -18,7 +18,7 @@ def colours(tmp_path_factory):
     """Class folders that even a random backbone separates."""
     import numpy as np
 
-    from otx.runtime.results import write_picture
+    from otx.runtime.media.images import write_picture
 
     root, random = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
     for subset, count in {"train": 7, "val": 3, "test": 2}.items():

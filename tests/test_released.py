@@ -14,7 +14,7 @@ import otx
 from otx.api.errors import InputError
 from otx.api.templates import find_template
 from otx.data.loading import read_training_data
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from otx.runtime.seen_images import image_ids
 from otx.testing.datasets import write_coco
 from tests.support import REPO, last_state, python, quick, read_json

@@ -11,7 +11,7 @@ from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.parameters import from_configurable
 from otx.api.usecases.adapters.model_adapter import IDataSource, ModelAdapter
 from otx.data.labelled import LabelledData
-from otx.data.splitting.seen_v1 import seen_in_test_data
+from otx.data.splitting.migration import seen_in_test_data
 from otx.runtime.model import Model
 from otx.runtime.seen_images import SeenImages
 

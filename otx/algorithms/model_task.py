@@ -39,9 +39,9 @@ from otx.data.entities.item_dataset import ItemDataset, PredictionDataset
 from otx.data.entities.screening import check_known_labels, readable_only, without_learned
 from otx.data.entities.to_entities import attach
 from otx.data.labelled import LabelledData
-from otx.data.labels import label_names, relabelled
+from otx.data.labels import label_names, relabel
 from otx.data.records import CLIP_KINDS, WHOLE_IMAGE_KINDS, annotation_kind, kind_of
-from otx.data.splitting.seen_v1 import seen_in_training_data
+from otx.data.splitting.migration import seen_in_training_data
 from otx.data.splitting.splits import SplitOptions, split_data
 from otx.runtime.drawing.saliency import CLASS_WISE, chosen_maps, coloured, parse_method
 from otx.runtime.evaluator import WeightedScore
@@ -277,7 +277,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         items = self._items(dataset)
         if items and not any(len(item.truth) for item in items):
             raise InputError("There are no prompts. Give the items labelled shapes around the objects to outline.")
-        return relabelled(items, label_names(self.task_environment.label_schema), [label.name for label in labels])
+        return relabel(items, label_names(self.task_environment.label_schema), [label.name for label in labels])
 
     def _divided_items(self, dataset: DatasetEntity) -> list[Item] | None:
         """The items of a dataset that a command has checked and divided, and that nothing has changed since."""
@@ -301,7 +301,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
 
         if model and schema is model.spec.schema:
             names = label_names(self.task_environment.label_schema), [label.name for label in self._own_labels(model)]
-            train, val = relabelled(train, *names), relabelled(val, *names)
+            train, val = relabel(train, *names), relabel(val, *names)
         data = LabelledData(
             self.template.task_type, "entities", schema, {"train": train} | ({"val": val} if val else {})
         )

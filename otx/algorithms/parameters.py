@@ -4,10 +4,10 @@ from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from otx.api.parameters import group, setting
-from otx.data.sizes import parse_size
 from otx.exporting.options import OptimizationLimits, QuantizationParameters
 from otx.runtime.geometry.input_sizes import parse_input_size
-from otx.runtime.media.intensity import checked_intensity_range
+from otx.runtime.machine import parse_size
+from otx.runtime.media.intensity import check_intensity_range
 from otx.training.parameters import TrainerParameters
 
 INCREMENTAL, SEMI_SUPERVISED, SELF_SUPERVISED = "Incremental", "Semisupervised", "Selfsupervised"
@@ -36,7 +36,7 @@ class ModelParameters:
         "",
         "The values of 16-bit or float images that mean black and white, as LOW,HIGH. Empty to measure them.",
         affects="INFERENCE",
-        parse=checked_intensity_range,
+        parse=check_intensity_range,
     )
 
 

@@ -34,7 +34,7 @@ from otx.api.usecases.tasks.interfaces.export_interface import ExportType, IExpo
 from otx.api.usecases.tasks.interfaces.training_interface import ITrainingTask
 from otx.data.digests import with_digests
 from otx.data.entities.screening import readable_only
-from otx.data.incremental import with_old_labels
+from otx.data.labels import with_old_labels
 from otx.data.unlabeled import without_held_out
 from otx.exporting.formats import find_format
 from otx.exporting.formats.base import SCHEMA_FILE

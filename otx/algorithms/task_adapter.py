@@ -29,8 +29,7 @@ from otx.runtime.evaluator import by_repeating
 from otx.runtime.items import Item, Prediction
 from otx.runtime.model import Answer, Model, Skip, answer_in_batches
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec
-from otx.runtime.pipeline import Graphs
-from otx.runtime.plain import PlainPipeline
+from otx.runtime.pipeline import Graphs, PlainPipeline
 from otx.runtime.result import Result
 from otx.training.job import TrainOptions
 

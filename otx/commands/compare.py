@@ -17,7 +17,7 @@ from otx.api.errors import InputError
 from otx.api.utils.secrets import redacted, without_folders
 from otx.commands.evaluate import check_scorable, held_out_data
 from otx.data.labelled import LabelledData
-from otx.data.labels import label_names, relabelled
+from otx.data.labels import label_names, relabel
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.run.config import TrainConfig
@@ -181,7 +181,7 @@ def _without_labels(items: Sequence[Item], names: Sequence[str], unshared: set[s
     ignored = {label for label, name in enumerate(names) if name in unshared}
     return [
         replace(item, ignored_labels=tuple(sorted(ignored.union(item.ignored_labels))))
-        for item in relabelled(relabelled(items, names, kept), kept, names)
+        for item in relabel(relabel(items, names, kept), kept, names)
     ]
 
 

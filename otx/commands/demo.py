@@ -20,7 +20,7 @@ from otx.runtime.files import check_folder_writable
 from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
 from otx.runtime.model import check_threshold
 from otx.runtime.output import Output
-from otx.runtime.results import InputRunner
+from otx.runtime.runner import InputRunner
 from otx.training.events import Listener, advancing, ignore
 
 logger = logging.getLogger(__name__)

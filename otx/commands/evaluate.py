@@ -20,9 +20,8 @@ from otx.data.entities.from_entities import items_from_entities
 from otx.data.entities.item_dataset import ItemDataset
 from otx.data.labelled import LabelledData
 from otx.data.loading import has_test_subset, load_test_data, read_training_data
-from otx.data.splitting.honest_scores import ScoredImages, images_to_score
-from otx.data.splitting.seen_v1 import seen_in_training_data
-from otx.data.splitting.splits import SplitOptions, split_data
+from otx.data.splitting.migration import seen_in_training_data
+from otx.data.splitting.splits import ScoredImages, SplitOptions, images_to_score, split_data
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.workspace import DataPaths, Workspace, data_paths

@@ -16,9 +16,10 @@ from otx.experiments.outputs import PathLike, output_folder
 from otx.experiments.workspace import Workspace
 from otx.runtime.drawing.saliency import CLASS_WISE, coloured, parse_method
 from otx.runtime.items import Array
+from otx.runtime.media.images import write_picture
 from otx.runtime.media.streams import file_input
 from otx.runtime.output import Output
-from otx.runtime.results import PictureNames, Tally, write_picture
+from otx.runtime.runner import PictureNames, Tally
 from otx.training.events import Listener, advancing, ignore
 
 logger = logging.getLogger(__name__)

@@ -13,13 +13,13 @@ from otx.experiments.labelling import RANKING_FILE, LabelRanking, Writer, with_s
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, optional_path, output_folder
 from otx.experiments.workspace import Workspace
-from otx.runtime.counts import TABLE_FILE, AnswerTable
 from otx.runtime.feed import Feed
 from otx.runtime.files import write_bytes
 from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
 from otx.runtime.model import Model, check_threshold
 from otx.runtime.output import Output
-from otx.runtime.results import PREDICTIONS_FILE, InputRunner
+from otx.runtime.records import TABLE_FILE, AnswerTable
+from otx.runtime.runner import PREDICTIONS_FILE, InputRunner
 from otx.training.events import Listener, advancing, ignore
 
 logger = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from otx.experiments.models import load
 from otx.experiments.outputs import PathLike
 from otx.runtime.inputs import IMAGE_SUFFIXES, VIDEO_SUFFIXES, walk_files
 from otx.runtime.items import Array
+from otx.runtime.media.images import write_picture
 from otx.runtime.output import Output
-from otx.runtime.results import write_picture
 from otx.training.events import Listener, ignore
 
 logger = logging.getLogger(__name__)

@@ -1,13 +1,13 @@
 """Labelled folders to checked items."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from otx.data.adapter import load_dataset as load_dataset
 
 
-def __getattr__(name: str) -> Any:
-    """Imported on first use, so that a light module such as `otx.data.sizes` stays light."""
+def __getattr__(name: str) -> object:
+    """Imported on first use, so that importing one module does not load every reader."""
     if name != "load_dataset":
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     from otx.data.adapter import load_dataset

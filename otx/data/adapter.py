@@ -13,8 +13,8 @@ from otx.data.discovery import Roots
 from otx.data.entities.item_dataset import ItemDataset, Row
 from otx.data.labelled import LabelledData
 from otx.data.loading import check_data, load_test_data, load_training_data
-from otx.data.sizes import parse_size
 from otx.runtime.items import Item
+from otx.runtime.machine import parse_size
 from otx.runtime.seen_images import SeenImages
 
 SUBSETS = {"train": Subset.TRAINING, "val": Subset.VALIDATION, "test": Subset.TESTING, "unlabeled": Subset.UNLABELED}

@@ -3,13 +3,11 @@
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
+from otx.runtime.inputs import JPEG_SUFFIXES
 from otx.runtime.items import Array, Item, Source
 from otx.runtime.media.clips import Clip
 from otx.runtime.media.images import ArraySource, FileSource, reduce_source
-
-_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 
 
 class ImageCache:
@@ -26,7 +24,7 @@ class ImageCache:
         self._pixels: dict[Source, Array] = {}
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ImageCache, (0,)  # a copy in another process keeps nothing, so the limit holds for all together
 
     def wrap(self, items: Iterable[Item]) -> list[Item]:
@@ -76,6 +74,6 @@ def reduce_for_zoom(source: Source, zoom: float) -> Source:
     """For a JPEG file that will be shown at this zoom, the smallest size that decoding offers and that is enough."""
     if isinstance(source, CachedSource):
         return CachedSource(reduce_for_zoom(source.source, zoom), source.cache)
-    if isinstance(source, FileSource) and str(source.path).lower().endswith(_JPEG_SUFFIXES):
+    if isinstance(source, FileSource) and str(source.path).lower().endswith(JPEG_SUFFIXES):
         return replace(source, reduction=next((times for times in (8, 4, 2) if times * zoom <= 1), 1))
     return source

@@ -9,10 +9,9 @@ import numpy as np
 
 from otx.data.cache import CachedSource
 from otx.runtime.items import Item, Source
-from otx.runtime.machine import usable_cpus
+from otx.runtime.machine import map_ahead, usable_cpus
 from otx.runtime.media.clips import Clip
 from otx.runtime.media.images import FileSource
-from otx.runtime.threads import map_ahead
 
 
 def file_digest(path: Path | str) -> bytes:

@@ -24,10 +24,8 @@ logger = logging.getLogger(__name__)
 Roots = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _INNER_FOLDERS = {name.lower() for name in IMAGE_FOLDERS} | {"annotations", "labels", "labeltxt", "masks"}
-_PEEKED_BYTES = 1 << 20  # a larger file is not parsed twice
-
-
 _INNER_FOLDERS |= {"imagesets", "gtfine", "leftimg8bit"}
+_PEEKED_BYTES = 1 << 20  # a larger file is not parsed twice
 _DEEPEST = 3
 
 
@@ -100,7 +98,7 @@ def _locate(root: Path, kind: Kind | None, with_test: bool, unpacked: list[Path]
         if found[0].root != root:
             logger.info("Found the dataset at %s.", found[0].root)
         _check_surroundings(found[0], root, kind)
-        return _without_unlabelled(replace(found[0], given=root), kind, with_test)
+        return _drop_unlabelled(replace(found[0], given=root), kind, with_test)
     if found:
         listed = ", ".join(f"{dataset.root} ({dataset.format.name})" for dataset in found[:10])
         raise InputError(f"{root} holds {len(found)} datasets. Give one, or several separated by commas: {listed}.")
@@ -132,13 +130,13 @@ def _check_surroundings(dataset: Dataset, root: Path, kind: Kind | None) -> None
         )
 
 
-def _without_unlabelled(dataset: Dataset, kind: Kind | None, with_test: bool) -> Dataset:
+def _drop_unlabelled(dataset: Dataset, kind: Kind | None, with_test: bool) -> Dataset:
     """A subset that is empty, or a public test set without its labels, counts as absent."""
     if dataset.format.kinds <= CLIP_KINDS.keys() or len(dataset.parts) == 1:
         return dataset
     task = next((task for task, needed in TASK_KINDS.items() if needed is kind), None)
     unopened = [] if with_test else dataset.subset("test")
-    kept = [part for part in dataset.parts if part in unopened or is_present(part, dataset.root, task)]
+    kept = [part for part in dataset.parts if part in unopened or _is_present(part, dataset.root, task)]
     absent = [part for part in dataset.parts if part not in kept]
     return replace(dataset, parts=kept, absent=absent) if kept else dataset
 
@@ -182,11 +180,8 @@ def _find_at_or_below(folder: Path, kind: Kind | None, with_test: bool, depth: i
     if here.format is mask_folders.BY_CONTENT:
         deeper = (dataset for sub in inner for dataset in _find_at_or_below(sub, None, with_test, min(depth - 1, 1)))
         # Folders such as <patient>/images with <patient>/masks are parts of this one.
-        below = [
-            each
-            for each in deeper
-            if _is_certain(each) and (each.format.name, each.subsets) != (here.format.name, {None})
-        ]
+        of_this = here.format.name, {None}
+        below = [each for each in deeper if _is_certain(each) and (each.format.name, each.subsets) != of_this]
     else:
         below = [dataset for sub in inner if (dataset := _find_at(sub, None, with_test))]
         wrapped = sum(map(has_images, inner)) == 1 and not files_in(folder)
@@ -252,7 +247,7 @@ def _unwrap_subset(subset: Path) -> Path:
     return inner[0] if is_doubled else subset
 
 
-def is_present(part: Part, root: Path, task: TaskType | None) -> bool:
+def _is_present(part: Part, root: Path, task: TaskType | None) -> bool:
     """Whether it is labelled or faulty. Reads up to the first labelled sample, and decodes no image."""
     if part.subset not in ("val", "test"):
         return part.path.is_file() or any(walk_files(part.path))

@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
@@ -12,7 +11,7 @@ from pathlib import Path
 from otx.api.entities.task_type import TaskType
 from otx.data.checks.problems import Findings
 from otx.data.records import Contents, Part, Sample
-from otx.runtime.inputs import IMAGE_SUFFIXES, is_litter, walk_files
+from otx.runtime.inputs import IMAGE_SUFFIXES, fold_name, is_litter, walk_files
 
 SUBSETS = ("train", "val", "test")
 IMAGE_FOLDERS = ("images", "JPEGImages", "image", "imgs", "img", "img_dir")
@@ -21,10 +20,6 @@ OTHER_SUBSETS = re.compile(r"dev(el(opment)?)?|eval(uation)?|h[oe]ld[-_ ]?out", 
 _SUBSET_WORDS = {"training": "train", "trainval": "train", "valid": "val", "validation": "val", "testing": "test"}
 _SUBSET_WORDS |= {subset: subset for subset in SUBSETS} | {f"{subset}set": subset for subset in SUBSETS}
 _FILLER_WORDS = {"set", "data", "dataset", "split", "images", "image", "imgs", "img", "obj", "seg", "public"}
-
-
-def fold_name(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def subset_in(name: str) -> str | None:

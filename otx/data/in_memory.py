@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
@@ -18,7 +19,7 @@ from otx.data.adapter import SUBSETS
 from otx.data.archives import keep_entry, new_entry, store_folder
 from otx.data.checks.problems import MALFORMED, Malformed, cause_of
 from otx.data.digests import file_digest
-from otx.data.documents import label_name
+from otx.data.documents import Record, label_name
 from otx.data.entities.from_entities import items_from_entities
 from otx.data.entities.item_dataset import ItemDataset
 from otx.data.formats.bridge import datumaro_warnings
@@ -48,7 +49,7 @@ def is_in_memory(data: Any) -> bool:
     return is_pair or isinstance(data, DatasetEntity) or _is_datumaros(data)
 
 
-def _is_datumaros(data: Any) -> bool:
+def _is_datumaros(data: object) -> bool:
     return hasattr(data, "categories") and any(kind.__module__.startswith("datumaro.") for kind in type(data).__mro__)
 
 
@@ -59,7 +60,7 @@ def store(data: Any) -> Path:
         if _is_datumaros(data):
             _write_datumaros(data, folder)
         elif isinstance(data, DatasetEntity):
-            _write(*_from_entities(data), folder)
+            _write(*_read_entities(data), folder)
         else:
             _write_pair(data[0], data[1], folder)
         digest = hashlib.sha256()
@@ -90,18 +91,16 @@ def _write_datumaros(dataset: Any, folder: Path) -> None:
             items.append(item)
         if not items:
             raise InputError("The Datumaro dataset has no items.")
-        dm.Dataset.from_iterable(items, categories=dataset.categories()).export(
-            str(folder), "datumaro", save_media=True
-        )
+        copy = dm.Dataset.from_iterable(items, categories=dataset.categories())
+        copy.export(str(folder), "datumaro", save_media=True)
 
 
-def _from_entities(dataset: DatasetEntity) -> tuple[Subsets, LabelSchemaEntity, TaskType]:
+def _read_entities(dataset: DatasetEntity) -> tuple[Subsets, LabelSchemaEntity, TaskType]:
     if isinstance(dataset, ItemDataset):
         schema, task = dataset.schema, dataset.task
     else:
-        labels = sorted(
-            dataset.get_labels(include_empty=False), key=lambda label: (len(label.id_), label.id_, label.name)
-        )
+        labels = dataset.get_labels(include_empty=False)
+        labels = sorted(labels, key=lambda label: (len(label.id_), label.id_, label.name))
         tasks = [task for task in TASK_KINDS if {task.domain} == {label.domain for label in labels}]
         if not tasks:
             raise InputError("The DatasetEntity needs annotations, and labels that are all of one task's domain.")
@@ -132,11 +131,11 @@ def _write_pair(images: Sequence[Any], labels: Sequence[Any], folder: Path) -> N
         entries.append(label if isinstance(label, Mapping) else np.asarray(label))
     try:
         if all(isinstance(entry, Mapping) for entry in entries):
-            _write(*_with_objects(items, entries), folder)
+            _write(*_read_objects(items, entries), folder)
         elif all(entry.ndim == 2 and entry.dtype.kind in "biu" for entry in entries):
             _write_masks(items, entries, folder)
         else:
-            _write(*_with_tags(items, entries), folder)
+            _write(*_read_tags(items, entries), folder)
     except InputError:
         raise
     except MALFORMED as error:
@@ -146,7 +145,7 @@ def _write_pair(images: Sequence[Any], labels: Sequence[Any], folder: Path) -> N
         ) from error
 
 
-def _name_classes(values: Sequence[Any]) -> dict[Any, str]:
+def _name_classes(values: Sequence[str | float]) -> dict[str | float, str]:
     """The name of each class, given as text or as a number, in order."""
     distinct = set(values)
     if any(isinstance(value, float) and not value.is_integer() for value in distinct):
@@ -155,7 +154,7 @@ def _name_classes(values: Sequence[Any]) -> dict[Any, str]:
     return {value: label_name(int(value) if isinstance(value, float) else value) for value in ordered}
 
 
-def _with_tags(items: list[Item], entries: list[Any]) -> tuple[Subsets, LabelSchemaEntity, TaskType]:
+def _read_tags(items: list[Item], entries: list[Array]) -> tuple[Subsets, LabelSchemaEntity, TaskType]:
     if any(entry.ndim > 1 for entry in entries):
         raise Malformed("a mask has several channels or holds fractions")
     tags = [entry.ravel().tolist() for entry in entries]
@@ -170,7 +169,7 @@ def _with_tags(items: list[Item], entries: list[Any]) -> tuple[Subsets, LabelSch
     return _attach_truth(items, truths), build_schema(task, list(names.values()), {}, {}), task
 
 
-def _with_objects(items: list[Item], entries: list[Any]) -> tuple[Subsets, LabelSchemaEntity, TaskType]:
+def _read_objects(items: list[Item], entries: list[Record]) -> tuple[Subsets, LabelSchemaEntity, TaskType]:
     labels = [np.asarray(entry["labels"]).ravel().tolist() for entry in entries]
     names = _name_classes([label for own in labels for label in own])
     number = {value: position for position, value in enumerate(names)}
@@ -189,7 +188,7 @@ def _with_objects(items: list[Item], entries: list[Any]) -> tuple[Subsets, Label
     return _attach_truth(items, truths), build_schema(task, list(names.values()), {}, {}), task
 
 
-def _binarize_mask(mask: Any, item: Item) -> Array:
+def _binarize_mask(mask: ArrayLike, item: Item) -> Array:
     """A model's soft mask counts from a half."""
     values = np.asarray(mask)
     values = values[0] if values.ndim == 3 and len(values) == 1 else values
@@ -202,7 +201,7 @@ def _attach_truth(items: list[Item], truths: list[Annotations]) -> Subsets:
     return {None: [replace(item, truth=truth) for item, truth in zip(items, truths, strict=True)]}
 
 
-def _write_masks(items: list[Item], index_maps: list[Any], folder: Path) -> None:
+def _write_masks(items: list[Item], index_maps: list[Array], folder: Path) -> None:
     """Without a file of names, so that the values mean what they mean in mask files."""
     if any(each.min() < -1 or each.max() > 255 for each in index_maps):
         raise Malformed("a mask has values outside 0 to 255")

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 
 from otx.api.utils.image_files import read_mask
 from otx.data.records import UNNAMED_CLASS, Legend
 from otx.runtime.geometry import masks
+from otx.runtime.inputs import JPEG_SUFFIXES
 from otx.runtime.items import IGNORED, Annotations, Array, Rle
 
 logger = logging.getLogger(__name__)
@@ -30,11 +32,11 @@ def role_of(name: str) -> str:
     return BACKGROUND_NAME if lower in _BACKGROUND_NAMES else name
 
 
-def class_names(names: Any) -> list[str]:
+def class_names(names: Iterable[str]) -> list[str]:
     return [name for name in dict.fromkeys(map(role_of, names)) if name not in (BACKGROUND_NAME, IGNORED_NAME)]
 
 
-def pack_colours(colours: Any) -> Array:
+def pack_colours(colours: ArrayLike) -> Array:
     """0xRRGGBB for colours on the last axis."""
     colours = np.asarray(colours)
     return colours[..., 0].astype(np.int32) << 16 | colours[..., 1].astype(np.int32) << 8 | colours[..., 2]
@@ -48,7 +50,7 @@ def read_mask_values(path: Path) -> Array:
 def _read(path: Path) -> tuple[Array, Array | None]:
     """As `read_mask`, but a JPEG that was black and white before saving is black and white again."""
     values, palette = read_mask(path)
-    if not _is_jpeg(path):
+    if path.suffix.lower() not in JPEG_SUFFIXES:
         return values, palette
     darkest = brightest = values
     if values.ndim == 3:
@@ -56,17 +58,10 @@ def _read(path: Path) -> tuple[Array, Array | None]:
         darkest, brightest = cv2.min(cv2.min(red, green), blue), cv2.max(cv2.max(red, green), blue)
     # Compression scatters other levels along the edges. A third class would fill an area with them.
     between = ((brightest > 20) & (darkest < 235)).view(np.uint8)
-    if (
-        brightest.max() < 128
-        or between.mean() > 0.25
-        or cv2.erode(between, np.ones((5, 5), np.uint8), borderValue=(0,)).any()
-    ):
+    has_third_class = between.mean() > 0.25 or cv2.erode(between, np.ones((5, 5), np.uint8), borderValue=(0,)).any()
+    if brightest.max() < 128 or has_third_class:
         return values, palette
     return np.where(darkest // 2 + brightest // 2 >= 127, np.uint8(255), np.uint8(0)), None
-
-
-def _is_jpeg(path: Path) -> bool:
-    return path.suffix.lower() in (".jpg", ".jpeg", ".jpe", ".jfif")
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,12 +158,11 @@ def scan_mask(path: Path, declared: bool) -> Scan:
     stored, palette = _read(path)
     coloured = stored.ndim == 3
     stored = pack_colours(stored) if coloured else stored
-    present = solid = _distinct(stored)
+    present = solid = _list_values(stored)
     if not declared:
         corner = stored[1:, 1:]
-        solid = _distinct(
-            corner[(corner == stored[:-1, 1:]) & (corner == stored[1:, :-1]) & (corner == stored[:-1, :-1])]
-        )
+        is_solid = (corner == stored[:-1, 1:]) & (corner == stored[1:, :-1]) & (corner == stored[:-1, :-1])
+        solid = _list_values(corner[is_solid])
     solid_values = set(solid)
 
     def readings(value: int) -> tuple[int | None, int | None]:
@@ -177,10 +171,11 @@ def scan_mask(path: Path, declared: bool) -> Scan:
         return value, int(pack_colours(palette[value])) if palette is not None and value < len(palette) else None
 
     values = [Value(value, *readings(value), value in solid_values) for value in present]
-    return Scan((stored.shape[0], stored.shape[1]), values, _is_jpeg(path) and not {*present} <= {0, 255})
+    is_lossy = path.suffix.lower() in JPEG_SUFFIXES and not {*present} <= {0, 255}
+    return Scan((stored.shape[0], stored.shape[1]), values, is_lossy)
 
 
-def _distinct(values: Array) -> list[int]:
+def _list_values(values: Array) -> list[int]:
     flat = values.ravel()
     return np.unique(flat[np.append(True, flat[1:] != flat[:-1])] if flat.size else flat).tolist()
 
@@ -203,17 +198,19 @@ class MaskReading:
         legend = legend or self.guessed
         colours = [_grey_or_colour(value) for value in scan.values]
         by_colour = [legend.colours.get(colour) for colour in colours]
-        by_number = [self._numbered(value.number, legend) for value in scan.values]
+        by_number = [self._name_number(value.number, legend) for value in scan.values]
         for position, colour in enumerate(colours):
             if by_colour[position] is None and colour in (0, _WHITE) and legend.colours:
-                by_colour[position] = self._numbered(colour & 255, Legend(dict(enumerate(legend.colours.values(), 1))))
+                by_colour[position] = self._name_number(
+                    colour & 255, Legend(dict(enumerate(legend.colours.values(), 1)))
+                )
         readings = [by_number, by_colour] if scan.values[0].colour is None else [by_colour, by_number]
         if not any(colour in legend.colours for colour in colours) and legend.indices:
             readings = [by_number]
         best = min(readings, key=lambda names: names.count(None))
         return {value.stored: name and role_of(name) for value, name in zip(scan.values, best, strict=True)}
 
-    def _numbered(self, number: int | None, legend: Legend) -> str | None:
+    def _name_number(self, number: int | None, legend: Legend) -> str | None:
         if number is None:
             return None
         if 0 < legend.instances_per_class <= number:

@@ -1,8 +1,10 @@
-"""Label schemas for datasets, and moving items from one list of labels to another."""
+"""Label schemas for datasets and for models that know classes already, and moving items between them."""
 
 import colorsys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 
@@ -79,7 +81,7 @@ class Hierarchy:
         return {label for label, lineage in enumerate(self.lineages) if lineage & clashing} if clashing else clashing
 
 
-def relabelled(items: Iterable[Item], old_names: Sequence[str], new_names: Sequence[str]) -> list[Item]:
+def relabel(items: Iterable[Item], old_names: Sequence[str], new_names: Sequence[str]) -> list[Item]:
     """Items whose labels index `new_names`. Rows of a label that it lacks are dropped, and such pixels ignored."""
     if list(old_names) == list(new_names):
         return list(items)
@@ -98,3 +100,59 @@ def relabelled(items: Iterable[Item], old_names: Sequence[str], new_names: Seque
         )
 
     return [moved(item) for item in items]
+
+
+@dataclass(frozen=True)
+class EarlierLabels:
+    """The classes of a starting model, and whether they stay."""
+
+    schema: LabelSchemaEntity
+    keep: str = "Auto"  # or Always, which is the same, or Never
+
+    def merged(self, new: LabelSchemaEntity, task: TaskType) -> LabelSchemaEntity:
+        """The data's labels, after the model's where those stay."""
+        old_names, new_names = label_names(self.schema), label_names(new)
+        if self.keep == "Never" or set(old_names) <= set(new_names):
+            return new
+        if set(new_names) <= set(old_names):
+            return self.schema
+        groups: dict[str, list[str]] = {}
+        parents: dict[str, str] = {}
+        for schema in (self.schema, new):
+            # New classes without groups of their own are of the kind that the model's are.
+            if schema is self.schema or len(schema.get_groups()) > 1 or len(self.schema.get_groups()) == 1:
+                for group in schema.get_groups():
+                    name = "labels" if len(schema.get_groups()) == 1 else group.name
+                    groups.setdefault(name, []).extend(label.name for label in group.labels)
+            labels = schema.get_labels(include_empty=False)
+            parents |= {label.name: parent.name for label in labels if (parent := schema.get_parent(label))}
+        return build_schema(task, list(dict.fromkeys(old_names + new_names)), groups, parents)
+
+
+def with_old_labels(schema: LabelSchemaEntity, old: LabelSchemaEntity, task: TaskType) -> LabelSchemaEntity:
+    """A host's schema, or a new one with the host's own label objects and the model's labels that it lacks."""
+    own = {label.name: label for label in schema.get_labels(include_empty=True)}
+    ids = {label.id_ for label in own.values()}
+    lacking = [label for label in old.get_labels(include_empty=False) if label.name not in own]
+    # Every dataset has a label 0, so only a generated id can show that a label was renamed.
+    lacking = [label for label in lacking if label.id_.isdecimal() or label.id_ not in ids]
+    if not lacking:
+        return schema
+
+    merged = EarlierLabels(old).merged(schema, task)
+    free_ids = (ID(number) for number in count() if ID(number) not in ids)
+    empty = [label for label in merged.get_labels(include_empty=True) if label.is_empty]
+    for label in [*lacking, *empty]:
+        label = copy(label)
+        label.id_ = next(free_ids) if label.id_.isdecimal() else label.id_
+        own.setdefault(label.name, label)
+    own |= {label.name: theirs for label in empty for theirs in schema.get_labels(True) if theirs.is_empty}
+
+    extended = LabelSchemaEntity()
+    for group in merged.get_groups(include_empty=True):
+        members = [own[label.name] for label in group.labels if label.name in own]
+        extended.add_group(LabelGroup(group.name, members, group.group_type, group.id_))
+    for child, parent in merged.label_tree.edges:
+        if child.name in own and parent.name in own:
+            extended.add_child(own[parent.name], own[child.name])
+    return extended

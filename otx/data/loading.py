@@ -17,10 +17,9 @@ from otx.data.checks.unexplained import UnexplainedFiles
 from otx.data.checks.verdicts import check_presumed_good
 from otx.data.discovery import Dataset, Roots, locate_all
 from otx.data.files import OTHER_SUBSETS, SUBSETS, subset_named
-from otx.data.incremental import EarlierLabels, mark_unchecked
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, role_of
 from otx.data.labelled import LabelledData
-from otx.data.labels import label_names
+from otx.data.labels import EarlierLabels, label_names
 from otx.data.records import IGNORE_LABEL, Kind, Part, Sample, kind_of
 from otx.data.splitting.splits import SplitOptions, split_data
 from otx.runtime.inputs import IMAGE_SUFFIXES
@@ -251,7 +250,7 @@ class _Plan:
         schema = earlier.merged(schema, self.task) if earlier else schema
         unknown = matching.match_entries(reader, schema)
         if earlier:
-            mark_unchecked(reader, schema)
+            matching.mark_unchecked(reader, schema)
         matching.check_repeats(reader)
         subsets = {subset: [entry.item for entry in entries] for subset, entries in reader.entries.items()}
         data = LabelledData(self.task, self.first.format.name, schema, subsets, self.problems, reader.skipped)

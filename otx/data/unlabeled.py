@@ -15,13 +15,13 @@ from otx.data.checks.problems import MALFORMED, Findings, Problem
 from otx.data.digests import file_digest, with_digests
 from otx.data.discovery import Roots, folders_of, locate_all, paths_of
 from otx.data.documents import read_lines
-from otx.data.files import files_under, fold_name, subset_named
+from otx.data.files import files_under, subset_named
 from otx.data.labelled import LabelledData
 from otx.data.records import kind_of
+from otx.runtime.inputs import fold_name
 from otx.runtime.items import Item
-from otx.runtime.machine import usable_cpus
+from otx.runtime.machine import map_ahead, usable_cpus
 from otx.runtime.media.images import FileSource
-from otx.runtime.threads import map_ahead
 
 logger = logging.getLogger(__name__)
 

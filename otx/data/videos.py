@@ -8,11 +8,10 @@ from otx.api.utils.image_files import UnreadableImage, verify_image
 from otx.data.checks.problems import Findings
 from otx.data.digests import file_digest
 from otx.data.files import files_in
-from otx.runtime.machine import usable_cpus
+from otx.runtime.machine import map_ahead, usable_cpus
 from otx.runtime.media.clips import FrameSequence, VideoSource, in_frame_order
 from otx.runtime.media.images import FileSource
 from otx.runtime.media.video import Video
-from otx.runtime.threads import map_ahead
 
 EMPTY_FRAME = "EmptyFrame"  # OTX 1.6's label for a frame that only serves as context
 

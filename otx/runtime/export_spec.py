@@ -99,7 +99,7 @@ def single_words(names: Iterable[str]) -> list[str]:
     return words
 
 
-def _format_value(key: str, value: Any) -> str:
+def _format_value(key: str, value: object) -> str:
     if not isinstance(value, list | tuple):
         return str(value)
     return " ".join(single_words(value) if key in ("labels", "label_ids") else map(str, value))

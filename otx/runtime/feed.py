@@ -11,7 +11,7 @@ from typing import TypeVar
 from otx.api.errors import InputError
 from otx.runtime.inputs import frame_items, is_video
 from otx.runtime.items import Item
-from otx.runtime.media.streams import Stream
+from otx.runtime.media.streams import FrameStream
 from otx.runtime.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ T = TypeVar("T")
 class Feed:
     """Files or a stream, and which of their frames are wanted."""
 
-    source: Path | Stream
+    source: Path | FrameStream
     frame_step: int = 1
     max_frames: int | None = None
 
@@ -33,8 +33,8 @@ class Feed:
                 raise InputError(f"{flag} must be at least 1, not {value}.")
 
     @property
-    def stream(self) -> Stream | None:
-        return self.source if isinstance(self.source, Stream) else None
+    def stream(self) -> FrameStream | None:
+        return self.source if isinstance(self.source, FrameStream) else None
 
     @property
     def path(self) -> Path | None:
@@ -45,17 +45,17 @@ class Feed:
         window = pipeline.window
         if self.frame_step > 1 and window:
             raise InputError("An action model needs every frame. Use `params --postprocessing.window_step` instead.")
-        if isinstance(self.source, Stream):
+        if isinstance(self.source, FrameStream):
             step = (pipeline.window_step or window) if window else self.frame_step
             self.source.wanted_size = pipeline.training_image_size
-            return self._limited(self.source.items(step, window or None))
+            return self._limit(self.source.items(step, window or None))
         if self.frame_step == 1 or not self.source.exists():
             return islice(pipeline.input_reader().items(self.source), self.max_frames)
         if not is_video(self.source):
             raise InputError(
                 f"{self.source}: is no video or stream, so it has no frames to skip. Leave out --frame-step."
             )
-        return self._limited(frame_items(self.source, self.frame_step))
+        return self._limit(frame_items(self.source, self.frame_step))
 
     def count(self, pipeline: Pipeline) -> int:
         """How many `items` gives; 0 if that is not known beforehand."""
@@ -87,6 +87,6 @@ class Feed:
         """What the latest answer's record gains: when its frame arrived, if the source is live."""
         return {"time": round(self.stream.time, 3)} if self.stream and self.stream.is_live else {}
 
-    def _limited(self, items: Generator[Item, None, None]) -> Generator[Item, None, None]:
+    def _limit(self, items: Generator[Item, None, None]) -> Generator[Item, None, None]:
         with closing(items):
             yield from islice(items, self.max_frames)

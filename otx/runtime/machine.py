@@ -1,14 +1,24 @@
-"""What the process may use of the machine."""
+"""What the process may use of the machine: its cores, threads and memory."""
 
 import ctypes
 import gc
 import math
 import os
 import platform
+import re
 import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from fractions import Fraction
+from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+T = TypeVar("T")
+R = TypeVar("R")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(ib?|b)?|b)?", re.IGNORECASE | re.ASCII)
 
 
 def usable_cpus() -> int:
@@ -39,3 +49,37 @@ def release_memory() -> None:
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def chunks(values: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(values)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
+
+
+def map_ahead(work: Callable[[T], R], values: Iterable[T], threads: int) -> Generator[R, None, None]:
+    """Like `map`, in threads that keep a bounded lead. With none, the caller does the work. Closing it ends them."""
+    if threads < 1:
+        yield from map(work, values)
+        return
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="otx")
+    pending: deque[Future[R]] = deque()
+    try:
+        for value in values:
+            pending.append(pool.submit(work, value))
+            if len(pending) > threads + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def parse_size(text: str | int) -> int:
+    """An amount of memory in bytes. 7KiB and 2G are powers of two, 3MB is a power of ten."""
+    match = _SIZE.fullmatch(str(text).strip().lower())
+    if match is None:
+        raise ValueError(f"'{text}' is not a size. Write bytes, or a number with a unit such as 7KiB, 3MB or 2G.")
+    number, prefix, unit = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(Fraction(number) * (1000 if unit == "b" else 1024) ** power)

@@ -14,14 +14,13 @@ from otx.api.utils.image_files import UnreadableImage
 from otx.runtime.drawing.saliency import CLASS_WISE
 from otx.runtime.feed import Feed
 from otx.runtime.items import Item, Prediction
+from otx.runtime.machine import chunks, map_ahead
 from otx.runtime.media.streams import RECONNECT_SECONDS, file_input, open_input
 from otx.runtime.model_metadata import ModelSpec
-from otx.runtime.pipeline import Graphs, Pipeline
-from otx.runtime.plain import pipeline_for
-from otx.runtime.prompts import check_prompts, parsed_prompts
+from otx.runtime.pipeline import Graphs, Pipeline, pipeline_for
+from otx.runtime.prompts import check_prompts, parse_prompts
 from otx.runtime.result import Result
 from otx.runtime.seen_images import SeenImages
-from otx.runtime.threads import chunks, map_ahead
 
 logger = logging.getLogger(__name__)
 
@@ -56,12 +55,12 @@ def answer_in_batches(
             skip(chunk[0], error)
             return []
 
-    with closing(map_ahead(pair, _batches(items, batch), threads)) as batches:
+    with closing(map_ahead(pair, _make_batches(items, batch), threads)) as batches:
         for answers in batches:
             yield from answers
 
 
-def _batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def _make_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     """Huge images go alone, since a per-pixel answer is as large as its image."""
     for chunk in chunks(items, size):
         yield from chunks(chunk, max(1, _BATCH_PIXELS // max(1, *(item.width * item.height for item in chunk))))
@@ -108,7 +107,7 @@ class Model(ABC):
     def batch_and_threads(self) -> tuple[int, int]:
         """How many items to give the pipeline at a time, and from how many threads."""
 
-    def predict(self, image: Any, threshold: float | None = None, prompts: Any = None) -> Any:
+    def predict(self, image: Any, threshold: float | None = None, prompts: object = None) -> Any:
         """Answer for one image, or for several.
 
         Args:
@@ -131,7 +130,7 @@ class Model(ABC):
             return [self.result(item, found, threshold) for item, found in self.candidates(items, threshold=threshold)]
         item = reader.item_of(image)
         if prompts is not None:
-            item = replace(item, prompts=parsed_prompts(prompts, item, self.pipeline.labels, "prompts"))
+            item = replace(item, prompts=parse_prompts(prompts, item, self.pipeline.labels, "prompts"))
         return self.predict_item(item, threshold)
 
     def predict_item(self, item: Item, threshold: float | None = None, *, throughput: bool = False) -> Result:
@@ -158,9 +157,11 @@ class Model(ABC):
         check_threshold(threshold)
         check_prompts(self.pipeline, False)
         feed = Feed(open_input(source, reconnect), frame_step)
-        return self._results(feed, feed.items(self.pipeline), threshold)
+        return self._stream_results(feed, feed.items(self.pipeline), threshold)
 
-    def _results(self, feed: Feed, items: Iterable[Item], threshold: float | None) -> Generator[Result, None, None]:
+    def _stream_results(
+        self, feed: Feed, items: Iterable[Item], threshold: float | None
+    ) -> Generator[Result, None, None]:
         with closing(feed.answers(items, partial(self.candidates, threshold=threshold))) as answers:
             for item, found in answers:
                 result = self.result(item, found, threshold)
@@ -187,16 +188,17 @@ class Model(ABC):
         self._is_batching |= not (isinstance(items, Sized) and len(items) == 1)
         graphs = self.graphs(with_features=with_features, throughput=self._is_batching)
         batch, threads = self.batch_and_threads() if self._is_batching else (1, 0)
-        return predictions(self.pipeline, graphs, map(self._warned_of_size, items), batch, threads, skip)
+        return predictions(self.pipeline, graphs, map(self._warn_if_large, items), batch, threads, skip)
 
-    def _warned_of_size(self, item: Item) -> Item:
+    def _warn_if_large(self, item: Item) -> Item:
         ratio = self.pipeline.oversize(item)
         if ratio >= _MUCH_LARGER and not self._has_warned_of_size:
             self._has_warned_of_size = True
             logger.warning(
                 "%s: is %.0f times as wide as the training images, and is shrunk to fit. If it shows a wider scene, "
                 "and not the same one in more detail, add `params --tiling_parameters.enable_tiling true`.",
-                *(item.name, ratio),
+                item.name,
+                ratio,
             )
         return item
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from otx.api.errors import InputError, check_version, choices_hint, nearest_hint
+from otx.runtime.inputs import fold_name
 from otx.runtime.items import Array, Item, Prompt
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.records import FORMAT_VERSION
@@ -28,19 +28,19 @@ _SLACK = 1.0  # pixels by which a rounded box may leave its image
 Key = tuple[str, int | None]  # an image's name, and its frame in a video
 
 
-def prompted_items(items: Iterable[Item], path: Path, labels: Sequence[str]) -> list[Item]:
+def attach_prompts(items: Iterable[Item], path: Path, labels: Sequence[str]) -> list[Item]:
     """The items that a prompts file names, with their prompts. All are checked before any is predicted."""
-    entries = _entries(path)
-    loose = {(_folded(name), frame): (name, frame) for name, frame in entries}
+    entries = _read_entries(path)
+    loose = {(fold_name(name), frame): (name, frame) for name, frame in entries}
     prompted, others, used = [], [], set()
     for item in items:
         key = (item.name, item.frame)
-        key = key if key in entries else loose.get((_folded(item.name), item.frame), key)
+        key = key if key in entries else loose.get((fold_name(item.name), item.frame), key)
         if key not in entries:
             others.append(item.name)
             continue
         used.add(key)
-        prompts = parsed_prompts(entries[key], item, labels, f"In {path}") if item.width else ()
+        prompts = parse_prompts(entries[key], item, labels, f"In {path}") if item.width else ()
         prompted.append(replace(item, prompts=prompts))
     if missing := [key for key in entries if key not in used]:
         listed = ", ".join(name if frame is None else f"{name} frame {frame}" for name, frame in missing[:10])
@@ -54,13 +54,13 @@ def prompted_items(items: Iterable[Item], path: Path, labels: Sequence[str]) -> 
     return prompted
 
 
-def parsed_prompts(entries: Any, item: Item, labels: Sequence[str], source: str) -> tuple[Prompt, ...]:
+def parse_prompts(entries: object, item: Item, labels: Sequence[str], source: str) -> tuple[Prompt, ...]:
     if not isinstance(entries, list | tuple) or not all(isinstance(entry, Mapping) for entry in entries):
         raise InputError(f'{source}, those of {item.name} must be a list such as [{{"points": [[x, y]]}}].')
     prompts = []
     for number, entry in enumerate(entries, 1):
         try:
-            prompts.append(_prompt(entry, item, labels[0] if len(labels) == 1 else UNNAMED))
+            prompts.append(_parse_prompt(entry, item, labels[0] if len(labels) == 1 else UNNAMED))
         except ValueError as error:
             raise InputError(f"{source}, prompt {number} of {item.name} {error}") from error
     return tuple(prompts)
@@ -70,16 +70,16 @@ def box_prompt(label: str, box: Array) -> Prompt:
     return Prompt(label, box.reshape(2, 2), np.array([Prompt.TOP_LEFT, Prompt.BOTTOM_RIGHT]))
 
 
-def _prompt(entry: Mapping[str, Any], item: Item, default_label: str) -> Prompt:
+def _parse_prompt(entry: Mapping[str, Any], item: Item, default_label: str) -> Prompt:
     for key in entry.keys() - {*_KEYS, *_CARRIED_KEYS}:
         raise ValueError(f"has the unknown key '{key}'. {choices_hint(str(key), _KEYS)}")
     sides = np.array([item.width, item.height])
     outside = f"lies outside the image of {item.width} x {item.height}. Give pixels of the upright image."
-    on, off = (_numbers(entry, key, 2) for key in ("points", "background_points"))
+    on, off = (_parse_numbers(entry, key, 2) for key in ("points", "background_points"))
     for point in (*on, *off):
         if (point < 0).any() or (point > sides).any():
             raise ValueError(f"has the point {point.tolist()}, which {outside}")
-    corners = _numbers(entry, "bbox", 4).reshape(-1, 2)
+    corners = _parse_numbers(entry, "bbox", 4).reshape(-1, 2)
     if len(corners) > 2 or (corners[1:] <= 0).any():
         raise ValueError("needs one bbox of x, y, width and height, whose sides are above 0.")
     corners = corners.cumsum(axis=0)
@@ -93,7 +93,7 @@ def _prompt(entry: Mapping[str, Any], item: Item, default_label: str) -> Prompt:
     return Prompt(label or default_label, np.concatenate([corners, on, off]), np.array(roles))
 
 
-def _numbers(entry: Mapping[str, Any], key: str, columns: int) -> Array:
+def _parse_numbers(entry: Mapping[str, Any], key: str, columns: int) -> Array:
     try:
         values = np.array([] if entry.get(key) is None else entry[key], np.float64)
         if values.size and (values.shape[-1:] != (columns,) or not math.isfinite(values.sum())):
@@ -104,7 +104,7 @@ def _numbers(entry: Mapping[str, Any], key: str, columns: int) -> Array:
         raise ValueError(f"has {key} {entry[key]!r}, where {wanted} is expected.") from None
 
 
-def _entries(path: Path) -> dict[Key, list[Any]]:
+def _read_entries(path: Path) -> dict[Key, list[Any]]:
     try:
         content = json.loads(path.read_bytes())  # from bytes, it takes a BOM and UTF-16
     except OSError as error:
@@ -115,7 +115,7 @@ def _entries(path: Path) -> dict[Key, list[Any]]:
     try:
         if isinstance(content, dict):
             check_version(content.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
-            content = _from_coco(content) if "images" in content else content["items"]
+            content = _convert_coco(content) if "images" in content else content["items"]
         for item in content:
             entries[item["image"].replace("\\", "/").removeprefix("./"), item.get("frame")] += item["annotations"]
     except InputError:
@@ -128,7 +128,7 @@ def _entries(path: Path) -> dict[Key, list[Any]]:
     return dict(entries)
 
 
-def _from_coco(content: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _convert_coco(content: Mapping[str, Any]) -> list[dict[str, Any]]:
     names = {category["id"]: category["name"] for category in content.get("categories", ())}
     items = {image["id"]: {"image": image["file_name"], "annotations": []} for image in content["images"]}
     for entry in content["annotations"]:
@@ -136,10 +136,6 @@ def _from_coco(content: Mapping[str, Any]) -> list[dict[str, Any]]:
             {"label": names.get(entry.get("category_id")), "bbox": entry["bbox"]}
         )
     return list(items.values())
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def check_prompts(pipeline: Pipeline, given: bool) -> None:

@@ -84,7 +84,7 @@ class Result(dict[str, Any]):
             return super().items()
         return (dict(self) | {"mask": self.mask.tolist()}).items()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (dict(self), self._pipeline, self._item, self._found)
 
     def _repr_png_(self) -> bytes:

@@ -14,7 +14,7 @@ from otx.api.entities.task_type import TaskType
 from otx.commands.quickstart import background, write_class_folders
 from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Array
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 
 LABELS = ("red bar", "grün")  # a space and a letter outside ASCII, which must come back as they are
 COUNTS = {"train": 12, "val": 5, "test": 4}  # five does not divide between two ranks

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from otx.runtime.threads import chunks, map_ahead
+from otx.runtime.machine import chunks, map_ahead
 from otx.training.features import FeatureCache, FeatureStore, StoredFeatures
 from otx.training.hardware import half_precision_type, loader_threads, split_on_out_of_memory
 from otx.training.job import Job

@@ -11,7 +11,7 @@ from torch import Tensor
 from otx.api.errors import InputError
 from otx.data.splitting.groups import NO_LABEL, rarest_labels
 from otx.runtime.items import Array, Item
-from otx.runtime.threads import map_ahead
+from otx.runtime.machine import map_ahead
 from otx.training.learner import Batch, Example, Learner, Stream
 from otx.training.parameters import BALANCED, STRATIFIED, UNIFORM
 from otx.training.ranks import Ranks

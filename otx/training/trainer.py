@@ -12,9 +12,9 @@ import torch
 
 from otx.data.cache import ImageCache
 from otx.runtime.items import Item
+from otx.runtime.machine import chunks, map_ahead
 from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.pipeline import Pipeline
-from otx.runtime.threads import chunks, map_ahead
 from otx.training.checkpoints import StoredModel, load_checkpoint, save_checkpoint
 from otx.training.events import EpochResult, FirstModel
 from otx.training.features import FrozenBlockCache

@@ -10,7 +10,7 @@ import otx
 from otx.api.errors import InputError
 from otx.cli.terminal import plain
 from otx.runtime.items import Item
-from otx.runtime.results import PictureNames
+from otx.runtime.runner import PictureNames
 from tests.support import read_json
 
 

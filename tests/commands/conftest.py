@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from tests.support import as_words, quick
 
 CLASSES = {"red": (140, 0, 0), "green": (0, 140, 0), "blue": (0, 0, 140), "yellow": (140, 140, 0)}

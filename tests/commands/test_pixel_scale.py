@@ -11,8 +11,8 @@ import otx
 from otx.api.errors import InputError
 from otx.api.utils.image_files import read_image
 from otx.runtime.inputs import image_item
+from otx.runtime.media.images import write_picture
 from otx.runtime.media.intensity import measure_window, to_uint8
-from otx.runtime.results import write_picture
 from tests.support import tiny_backbone
 
 

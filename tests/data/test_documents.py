@@ -7,7 +7,7 @@ import pytest
 
 from otx.api.errors import InputError
 from otx.data.documents import csv_delimiter, read_table, read_text
-from otx.data.splitting.group_rules import group_names
+from otx.data.splitting.groups import group_names
 
 TABLES = {
     "commas in the names": [["filename", "tench, Tinca tinca", "shark, man-eater, Carcharodon"], ["a.png", "0", "1"]],

@@ -16,8 +16,8 @@ from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data.cache import ImageCache
 from otx.data.loading import check_data, detect_task, load_test_data, load_training_data
-from otx.data.sizes import parse_size
 from otx.runtime.inputs import input_items
+from otx.runtime.machine import parse_size
 from tests.data.builders import class_folders, coco, datumaro, image, kinds, names_of, save, stripes, write
 
 BOX = [{"bbox": [1, 2, 3, 4]}]
@@ -235,5 +235,5 @@ def test_sizes():
     for text in ("", "-1", "GB", "2X", "1,5G"):
         with pytest.raises(ValueError, match="7KiB"):
             parse_size(text)
-    script = "import sys; from otx.data.sizes import parse_size; sys.exit('numpy' in sys.modules)"
+    script = "import sys; from otx.runtime.machine import parse_size; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

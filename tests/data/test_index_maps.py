@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from otx.api.errors import InputError
-from otx.data.labels import relabelled
+from otx.data.labels import relabel
 from otx.data.loading import check_data, load_test_data
 from tests.data.builders import image, kinds, mask_folders, save, stripes, write
 
@@ -93,7 +93,7 @@ def test_subsets_with_other_legends_are_matched_by_name(tmp_path):
     data = check_data(tmp_path)
     assert first_row(data, "val") == [2, -1, 0]
     assert kinds(data) == {"unknown class": 1, "class not measured": 1}
-    [item] = relabelled(data.subsets["train"], ["road", "water"], ["water"])
+    [item] = relabel(data.subsets["train"], ["road", "water"], ["water"])
     assert (item.index_map()[0, ::10].tolist(), item.truth.labels.tolist()) == ([0, -1, 1], [0])
 
 

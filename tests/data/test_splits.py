@@ -12,8 +12,7 @@ from otx.data.digests import with_digests
 from otx.data.loading import load_training_data, read_training_data
 from otx.data.splitting.splits import SplitOptions, split_data, split_items
 from otx.runtime.items import Annotations, Item
-from otx.runtime.media.images import ArraySource
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import ArraySource, write_picture
 from otx.runtime.seen_images import SeenImages, image_ids
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 import otx
 from otx.api.errors import InputError
 from otx.data.loading import load_training_data
-from otx.data.splitting.folds import stratified_folds
-from otx.data.splitting.group_rules import group_names
+from otx.data.splitting.groups import group_names, stratified_folds
 from otx.data.splitting.splits import SplitOptions
 from otx.experiments.tuning.cross_validation import folds_of
 from otx.runtime.items import Annotations, Item

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from otx.runtime.geometry import masks
-from otx.runtime.results import write_mask
+from otx.runtime.media.images import write_mask
 from otx.testing.predictions import assert_same_answers
 
 FP32, FP16 = 2e-3, 5e-2

@@ -13,7 +13,7 @@ from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline
 from otx.api.errors import InputError
 from otx.api.parameters import with_values
-from otx.runtime.calibration import Goal, choose_by_label, choose_threshold
+from otx.runtime.evaluator import Goal, choose_by_label, choose_threshold
 from otx.runtime.items import Annotations, Item, Prediction
 from otx.runtime.ranking_metrics import FALSE_ALARM_RATE, Scored
 from otx.testing.datasets import write_mvtec

@@ -25,7 +25,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import otx
-from otx.runtime.counts import AnswerTable, count_labels
+from otx.runtime.records import AnswerTable, count_labels
 from otx.runtime.serving import app
 from otx.testing.bench import ISOLATED, Bench, unpacked
 from tests.support import OTX, in_whole_contract, read_json

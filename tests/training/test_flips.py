@@ -5,7 +5,7 @@ import pytest
 
 import otx
 from otx.runtime.files import write_bytes, write_json
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from tests.support import quick
 
 TASKS = ["classification", "detection", "segmentation"]

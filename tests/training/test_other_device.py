@@ -6,7 +6,7 @@ import torch
 from torch import distributed
 
 import otx
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from otx.testing.bench import Bench
 from otx.training.devices import Devices
 from otx.training.distributed import launch

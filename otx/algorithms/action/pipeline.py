@@ -18,9 +18,8 @@ from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.api.parameters import Dataclass, to_configurable
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.inputs import InputReader
+from otx.runtime.inputs import InputReader, array_video, one_video, videos_in
 from otx.runtime.items import Array, Arrays, Item, Prediction
-from otx.runtime.media.clip_inputs import array_video, one_video, videos_in
 from otx.runtime.media.clips import Clip, FrameSequence, VideoSource
 from otx.runtime.media.images import ArraySource
 from otx.runtime.pipeline import Graphs, Pipeline

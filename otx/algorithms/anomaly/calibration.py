@@ -8,7 +8,7 @@ import numpy as np
 
 from otx.algorithms.anomaly.thresholds import best_f1_threshold, summary
 from otx.api.errors import InputError
-from otx.runtime.calibration import Calibration, Choice, Goal, choose_threshold
+from otx.runtime.evaluator import Calibration, Choice, Goal, choose_threshold
 from otx.runtime.items import Item, Prediction
 from otx.runtime.ranking_metrics import FALSE_ALARM_RATE, Scored
 

@@ -17,8 +17,7 @@ from otx.algorithms.anomaly.thresholds import (
     threshold_from_defects,
 )
 from otx.api.errors import InputError
-from otx.runtime.calibration import Calibration, Goal
-from otx.runtime.evaluator import Evaluator, WeightedScore
+from otx.runtime.evaluator import Calibration, Evaluator, Goal, WeightedScore
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.media.images import resize_image
 from otx.runtime.ranking_metrics import auroc, f1_by_cut, weighted_auroc

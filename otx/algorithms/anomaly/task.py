@@ -12,7 +12,7 @@ from otx.api.entities.subset import Subset
 from otx.api.errors import InputError
 from otx.api.parameters import declared
 from otx.data.labelled import LabelledData
-from otx.data.splitting.feedback import split_feedback
+from otx.data.splitting.splits import split_feedback
 from otx.runtime.geometry.input_sizes import AUTOMATIC, choose_input_size
 from otx.runtime.model import Model
 from otx.runtime.seen_images import SeenImages

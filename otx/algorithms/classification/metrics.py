@@ -7,8 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from otx.api.errors import InputError
-from otx.runtime.calibration import Calibration, Goal, choose_by_label
-from otx.runtime.evaluator import Evaluator, WeightedScore
+from otx.runtime.evaluator import Calibration, Evaluator, Goal, WeightedScore, choose_by_label
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline, Settings
 from otx.runtime.ranking_metrics import Scored, average_precision, mean_of_known, weighted_average_precision

@@ -8,8 +8,7 @@ import numpy as np
 
 from otx.algorithms.detection.thresholds import ALWAYS, AUTO, SURVIVES, survives_across_labels
 from otx.api.errors import InputError
-from otx.runtime.calibration import Calibration, Goal, choose_by_label
-from otx.runtime.evaluator import Evaluator, WeightedScore
+from otx.runtime.evaluator import Calibration, Evaluator, Goal, WeightedScore, choose_by_label
 from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, find_touching_pairs
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline, Settings

@@ -22,9 +22,9 @@ from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.iou import box_areas, box_iou, boxes_of, clip_boxes, nms
 from otx.runtime.geometry.tiling import PAD_VALUE, SaliencyCanvas, View, tile_windows
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
+from otx.runtime.machine import chunks
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs
 from otx.runtime.pseudo_labels import PseudoLabeller
-from otx.runtime.threads import chunks
 
 if TYPE_CHECKING:  # a package carries no parameters
     from otx.algorithms.detection.parameters import ObjectParameters

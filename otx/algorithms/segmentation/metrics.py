@@ -6,8 +6,7 @@ import numpy as np
 
 from otx.algorithms.segmentation.error_analysis import confidence_levels, scored_pixels, sum_confusion
 from otx.api.errors import InputError
-from otx.runtime.calibration import Calibration, Choice, Goal, choose_threshold
-from otx.runtime.evaluator import Evaluator, WeightedScore
+from otx.runtime.evaluator import Calibration, Choice, Evaluator, Goal, WeightedScore, choose_threshold
 from otx.runtime.items import IGNORED, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import mean_of_known

@@ -19,10 +19,10 @@ from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.geometry.tiling import tile_windows
 from otx.runtime.items import IGNORED, Array, Arrays, Item, Prediction
+from otx.runtime.machine import chunks
 from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
 from otx.runtime.pseudo_labels import PseudoLabeller
-from otx.runtime.threads import chunks
 
 if TYPE_CHECKING:  # a package carries no parameters
     from otx.algorithms.segmentation.parameters import SegmentationParameters

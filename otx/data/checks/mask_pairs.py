@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from otx.api.utils.image_files import UnreadableImage
-from otx.data.files import fold_name, subset_in
+from otx.data.files import subset_in
 from otx.data.index_maps import read_mask_values
+from otx.runtime.inputs import fold_name
 
 _WORDS = "masks?|seg|segmentation|labels?|gt|ground[ _-]?truth|anno?|annotations?"
 _ENDING = re.compile(rf"[ _.-](?:{_WORDS})(?:[ _-]?\d{{1,3}})?$")
@@ -105,7 +106,7 @@ def masks_among(files: Sequence[Path], root: Path) -> set[Path]:
     groups = alike_groups(files)
     flat = [group for group in groups if are_flat(group)]
     if len(flat) == len(groups):  # drawings, whose masks only a name can tell
-        flat = [group for group in flat if is_named_as_mask(str(group[0].relative_to(root)))]
+        flat = [group for group in flat if _is_named(group, root)]
     candidates = [file for group in flat for file in group]
     if not candidates:
         return set()
@@ -115,18 +116,22 @@ def masks_among(files: Sequence[Path], root: Path) -> set[Path]:
     found = [group for group in flat if _fit_their_images(group, partners, root)]
     if not any(_shows_something(group, root) for group in found):  # a class of blank pictures
         return set()
-    homes = {group[0].parent for group in found if is_named_as_mask(str(group[0].relative_to(root)))}
+    homes = {group[0].parent for group in found if _is_named(group, root)}
     return {file for group in flat if group in found or group[0].parent in homes for file in group}
 
 
+def _is_named(group: Sequence[Path], root: Path) -> bool:
+    return is_named_as_mask(str(group[0].relative_to(root)))
+
+
 def _shows_something(group: Sequence[Path], root: Path) -> bool:
-    named = is_named_as_mask(str(group[0].relative_to(root)))
+    named = _is_named(group, root)
     return named or any(each.roughness for each in map(measure_texture, sample_files(group)) if each)
 
 
 def _fit_their_images(group: Sequence[Path], partners: dict[Path, Path], root: Path) -> bool:
     paired = [file for file in group if file in partners]
-    named = is_named_as_mask(str(group[0].relative_to(root)))
+    named = _is_named(group, root)
     if not paired or (not named and 2 * len(paired) < len(group)):
         return False
     verdicts = []
@@ -149,7 +154,7 @@ def pair_masks(images: Sequence[Path], masks: Sequence[Path], root: Path, others
         root: The folder that holds both.
         others: Further images. A mask that lies in a folder named like theirs goes to none of `images`.
     """
-    words = {folder: _words(folder, root) for folder in {file.parent for file in (*images, *masks, *others)}}
+    words = {folder: _name_folders(folder, root) for folder in {file.parent for file in (*images, *masks, *others)}}
     of_images = set().union(*(words[file.parent] for file in (*images, *others)))
     of_masks = set().union(*(words[file.parent] for file in masks))
     telling = of_images & of_masks  # folder names that both sides use must agree
@@ -177,7 +182,7 @@ def pair_masks(images: Sequence[Path], masks: Sequence[Path], root: Path, others
     return pairing
 
 
-def _words(folder: Path, root: Path) -> set[str]:
+def _name_folders(folder: Path, root: Path) -> set[str]:
     """The folder names on a path. Those that mention a subset, such as train_masks, stand for it."""
     names = [fold_name(name) for name in folder.relative_to(root).parts]
     return {subset_in(name.removesuffix("annot")) or _strip_mask_words(name) for name in names}
@@ -197,31 +202,25 @@ def _find_namesakes(
         by_name[fold_name(image.name)].append(image)
     found = {}
     for mask in masks:
-        stem, folders = (
-            fold_name(mask.stem),
-            [fold_name(name) for name in reversed(mask.parent.relative_to(root).parts)],
-        )
+        stem = fold_name(mask.stem)
+        folders = [fold_name(name) for name in reversed(mask.parent.relative_to(root).parts)]
         # In ground_truth/000/001.png, 000 is the image and 001 only counts its masks.
-        names = [
-            *(name for name in folders[:1] if name not in image_folders),
-            stem,
-            _strip_mask_words(stem),
-            *folders[1:2],
-        ]
+        by_folder = [name for name in folders[:1] if name not in image_folders]
+        names = [*by_folder, stem, _strip_mask_words(stem), *folders[1:2]]
         found[mask] = next((by_name[name] for name in names if name in by_name), [])
     if any(found.values()):
         return found
     # Each side has an affix of its own, as 21_training.tif and 21_manual1.gif do.
-    for keys in (_without_affixes(masks, beginning=False), _without_affixes(masks)):
+    for keys in (_strip_affixes(masks, beginning=False), _strip_affixes(masks)):
         if any(key in by_name for key in keys.values()):
             return {mask: by_name.get(key, []) for mask, key in keys.items()}
     by_core = defaultdict(list)
-    for image, core in _without_affixes(images).items():
+    for image, core in _strip_affixes(images).items():
         by_core[core].append(image)
-    return {mask: by_core.get(core, []) if core else [] for mask, core in _without_affixes(masks).items()}
+    return {mask: by_core.get(core, []) if core else [] for mask, core in _strip_affixes(masks).items()}
 
 
-def _without_affixes(files: Sequence[Path], beginning: bool = True) -> dict[Path, str]:
+def _strip_affixes(files: Sequence[Path], beginning: bool = True) -> dict[Path, str]:
     """Each stem without the start and the end that its whole folder shares. A number is never cut."""
     by_folder, cores = defaultdict(list), dict[Path, str]()
     for file in files:

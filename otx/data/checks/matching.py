@@ -13,7 +13,7 @@ from otx.data.checks.problems import NO_GOOD_IMAGES, REPEATED_IMAGE, Findings
 from otx.data.checks.reading import Entry, Reader
 from otx.data.digests import with_digests
 from otx.data.labelled import LabelledData
-from otx.data.labels import Hierarchy, build_schema, label_names, relabelled
+from otx.data.labels import Hierarchy, build_schema, label_names, relabel
 from otx.data.records import ANOMALOUS, NORMAL, SHAPE_KINDS, WHOLE_IMAGE_KINDS, Kind
 from otx.runtime.items import Annotations
 from otx.runtime.seen_images import image_ids
@@ -69,7 +69,7 @@ def match_entries(reader: Reader, schema: LabelSchemaEntity) -> dict[str, Counte
     hierarchy = Hierarchy(schema) if reader.kind is Kind.LABELS else None
     for subset, entries in reader.entries.items():
         kept = []
-        for entry, item in zip(entries, relabelled([entry.item for entry in entries], old, new), strict=True):
+        for entry, item in zip(entries, relabel([entry.item for entry in entries], old, new), strict=True):
             lost = Counter(label for label in entry.item.truth.labels.tolist() if label in unknown) if unknown else {}
             for label, count in lost.items():
                 left_out[subset][old[label]] += count
@@ -169,3 +169,14 @@ def check_coverage(
         kind, effect = ("class not learned", "learned") if training else ("class not measured", "measured")
         for name in [name for name, count in counts.items() if not count and (name in own_names or not training)]:
             findings.warn(root, kind, f"The {subset} data has no example of '{name}', so it is not {effect}.")
+
+
+def mark_unchecked(reader: Reader, schema: LabelSchemaEntity) -> None:
+    """An image was not checked for the labels that its dataset neither declares nor uses."""
+    names, entries = label_names(schema), [entry for subset in reader.entries.values() for entry in subset]
+    checked = {root: {n for n, name in enumerate(names) if name in own} for root, own in reader.declared_by.items()}
+    for entry in entries:
+        checked[entry.findings.root].update(entry.item.truth.labels.tolist())
+    for entry in entries:
+        unchecked = set(range(len(names))) - checked[entry.findings.root]
+        entry.item = replace(entry.item, ignored_labels=tuple(sorted({*entry.item.ignored_labels, *unchecked})))

@@ -31,6 +31,7 @@ MALFORMED = (
 NO_GOOD_IMAGES = "no good images"
 MALFORMED_ANNOTATION = "malformed annotation"
 REPEATED_IMAGE = "image repeated across splits"
+_NOT_A_NUMBER = re.compile(r"(?:could not convert string to float|invalid literal for int.*?): (?:np\.str_\()?([^)]*)")
 
 
 class Malformed(ValueError):
@@ -51,9 +52,7 @@ def cause_of(error: BaseException) -> str:
         return f"it lacks {error}"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
-    if number := re.match(
-        r"(?:could not convert string to float|invalid literal for int.*?): (?:np\.str_\()?([^)]*)", str(error)
-    ):
+    if number := _NOT_A_NUMBER.match(str(error)):
         return f"{number[1]} is not a {'whole ' * str(error).startswith('invalid')}number"
     return "a value is missing, or is not of the kind that the format has there"
 

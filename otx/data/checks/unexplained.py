@@ -10,9 +10,9 @@ from otx.api.errors import InputError
 from otx.data.archives import PART_NUMBER
 from otx.data.checks.mask_pairs import are_plain, is_named_as_mask, masks_among
 from otx.data.documents import peek
-from otx.data.files import OTHER_SUBSETS, files_under, fold_name, subset_named, subset_of
+from otx.data.files import OTHER_SUBSETS, files_under, subset_named, subset_of
 from otx.data.formats.tables import repeats_folders
-from otx.runtime.inputs import IMAGE_SUFFIXES, walk_files
+from otx.runtime.inputs import IMAGE_SUFFIXES, fold_name, walk_files
 
 _TEXT_SUFFIXES = {".json", ".jsonl", ".ndjson", ".manifest", ".geojson", ".labels"}
 _TEXT_SUFFIXES |= {".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml"}
@@ -57,9 +57,8 @@ class UnexplainedFiles(InputError):
 
 def check_images(root: Path, home: Path, subsets: Collection[Path], is_asked_for: bool) -> None:
     """Refuse class folders at `home`, inside `subsets`, if the root holds many other images or a folder of masks."""
-    by_folder = {
-        folder: list(own) for folder, own in groupby(sorted(files_under(root), key=os.path.dirname), os.path.dirname)
-    }
+    found = sorted(files_under(root), key=os.path.dirname)
+    by_folder = {folder: list(own) for folder, own in groupby(found, os.path.dirname)}
     kept = {Path(folder): own for folder, own in by_folder.items() if subset_of(own[0], root) != "test"}
     images = [image for own in kept.values() for image in own]
     strays = [

@@ -15,12 +15,11 @@ from otx.api.errors import InputError, nearest_hint
 from otx.api.utils.image_files import UnreadableImage, verify_image
 from otx.data.digests import with_digests
 from otx.data.entities.from_entities import item_of_each
-from otx.data.splitting.honest_scores import images_to_score
+from otx.data.splitting.splits import images_to_score
 from otx.runtime.items import Item
-from otx.runtime.machine import usable_cpus
+from otx.runtime.machine import map_ahead, usable_cpus
 from otx.runtime.media.images import file_of
 from otx.runtime.seen_images import SeenImages, image_ids
-from otx.runtime.threads import map_ahead
 
 logger = logging.getLogger(__name__)
 

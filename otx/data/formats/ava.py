@@ -13,10 +13,10 @@ from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import csv_delimiter, label_name, mentions, read_lines, read_text
-from otx.data.files import files_in, files_under, find_subfolder, fold_name, folders_in, subset_in
+from otx.data.files import files_in, files_under, find_subfolder, folders_in, subset_in
 from otx.data.records import Contents, Format, Kind, Part, Sample, Shape
 from otx.data.videos import frame_files, open_videos
-from otx.runtime.inputs import VIDEO_SUFFIXES
+from otx.runtime.inputs import VIDEO_SUFFIXES, fold_name
 from otx.runtime.media.clips import Clip, VideoSource
 from otx.runtime.media.video import Video
 

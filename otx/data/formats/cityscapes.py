@@ -9,11 +9,12 @@ import numpy as np
 from otx.api.entities.task_type import TaskType
 from otx.data.checks.mask_pairs import sample_files
 from otx.data.checks.problems import Findings
-from otx.data.files import files_under, find_subfolder, fold_name, pair_parts, subset_named
+from otx.data.files import files_under, find_subfolder, pair_parts, subset_named
 from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
 from otx.data.index_maps import IGNORED_NAME, read_mask_values
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
 from otx.runtime.geometry import masks
+from otx.runtime.inputs import fold_name
 
 _CLASSES = (
     "unlabeled,ego vehicle,rectification border,out of roi,static,dynamic,ground,road,sidewalk,parking,rail track,"

@@ -11,10 +11,10 @@ from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import check_one_subset, label_name, mentions, read_json, read_table
-from otx.data.files import files_in, files_under, find_subfolder, fold_name, subset_in, subset_named
+from otx.data.files import files_in, files_under, find_subfolder, subset_in, subset_named
 from otx.data.records import Contents, Format, Kind, Part, Sample
 from otx.data.videos import open_videos
-from otx.runtime.inputs import VIDEO_SUFFIXES
+from otx.runtime.inputs import VIDEO_SUFFIXES, fold_name
 from otx.runtime.media.clips import Clip
 from otx.runtime.media.video import Video
 

@@ -20,7 +20,6 @@ from otx.data.files import (
     files_under,
     find_child,
     find_subfolder,
-    fold_name,
     has_images,
     subset_in,
     subset_named,
@@ -30,6 +29,7 @@ from otx.data.formats import datumaro
 from otx.data.formats.json_tables import STUDIO_COLUMN, find_create_ml, find_exports
 from otx.data.formats.table_columns import MARKS, Columns, Row, assign_subsets, find_columns, read_rows, stated_subset
 from otx.data.records import ANOMALOUS, NORMAL, OBJECT_KINDS, UNNAMED_CLASS, Contents, Format, Kind, Part, Sample, Shape
+from otx.runtime.inputs import fold_name
 
 logger = logging.getLogger(__name__)
 

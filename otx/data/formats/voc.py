@@ -24,13 +24,13 @@ from otx.data.documents import (
     stated_size,
     text_of,
 )
-from otx.data.files import IMAGE_FOLDERS, files_in, files_under, find_subfolder, fold_name, subset_named
+from otx.data.files import IMAGE_FOLDERS, files_in, files_under, find_subfolder, subset_named
 from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskReading, read_mask_values, scan_mask
 from otx.data.records import SHAPE_KINDS, TASK_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline
-from otx.runtime.inputs import IMAGE_SUFFIXES
+from otx.runtime.inputs import IMAGE_SUFFIXES, fold_name
 
 _MARK = r"<annotation[\s>]"
 _FIELDS = {"name", "bndbox", "robndbox", "polygon", "difficult", "attributes", "type"}

@@ -25,6 +25,7 @@ from otx.data.documents import (
 )
 from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, files_under, find_child, find_subfolder, subset_named
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+from otx.runtime.inputs import fold_name
 
 _ROW = r"(?m)^[\s\"]*\d+(?:\.0*)?(?:[ \t\xa0,;|\"]+[-+\d.e]+){4}"
 _NAME_FILES = ("obj.names", "classes.names", "classes.txt", "_darknet.labels")
@@ -129,8 +130,8 @@ def _read_listed_pairs(folder: Path, listing: Path, findings: Findings) -> Itera
         if image := finder.find(line, listing):
             if image.parent not in texts:
                 homes = image.parent, _find_label_folder(folder, image.parent)
-                texts[image.parent] = {files.fold_name(f.stem): f for home in homes for f in files_in(home, {".txt"})}
-            yield image, texts[image.parent].get(files.fold_name(image.stem))
+                texts[image.parent] = {fold_name(f.stem): f for home in homes for f in files_in(home, {".txt"})}
+            yield image, texts[image.parent].get(fold_name(image.stem))
 
 
 def _read_names(folder: Path, labels: Path | None, findings: Findings) -> _Names:

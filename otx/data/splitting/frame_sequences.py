@@ -10,10 +10,9 @@ import numpy as np
 
 from otx.data.cache import reduce_for_zoom
 from otx.runtime.items import Array, Item
-from otx.runtime.machine import usable_cpus
+from otx.runtime.machine import map_ahead, usable_cpus
 from otx.runtime.media.clips import Clip
 from otx.runtime.media.images import file_of
-from otx.runtime.threads import map_ahead
 
 _ROBOFLOW = re.compile(r"(.+?)(_[A-Za-z]{3,4})?\.rf\.[0-9A-Za-z]+")
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
@@ -50,9 +49,8 @@ def frame_sequences(items: Sequence[Item], strata: Sequence[int]) -> Iterator[tu
             unnamed.append(positions)
 
     compared = [position for positions in unnamed for position in positions]
-    thumbnails = dict(
-        zip(compared, map_ahead(_make_thumbnail, (items[at] for at in compared), usable_cpus()), strict=True)
-    )
+    made = map_ahead(_make_thumbnail, (items[position] for position in compared), usable_cpus())
+    thumbnails = dict(zip(compared, made, strict=True))
     usual = _usual_distances(thumbnails, strata)
     for positions in unnamed:
         runs = [positions[:1]]

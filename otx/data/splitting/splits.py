@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from otx.api.errors import InputError
-from otx.data.checks.problems import REPEATED_IMAGE, Problem
+from otx.data.checks.problems import NO_GOOD_IMAGES, REPEATED_IMAGE, Problem
 from otx.data.checks.verdicts import check_presumed_good
 from otx.data.labelled import LabelledData
 from otx.data.labels import defect_labels
@@ -60,7 +60,7 @@ def split_data(data: LabelledData, options: SplitOptions) -> LabelledData:
     if held_out:
         logger.info("%d of %d images are held out for validation.", len(held_out), len(train))
     elif needs_validation and not val:
-        problems.append(_no_validation(train, defects, options))
+        problems.append(_explain_no_validation(train, defects, options))
     if subsets["test"]:
         logger.info("%d images are set aside for testing. `otx eval` on this data scores them.", len(subsets["test"]))
     elif options.test_fraction:
@@ -98,7 +98,7 @@ def remove_overlap(train: list[Item], val: list[Item], seen: SeenImages) -> tupl
     return kept, val
 
 
-def _no_validation(train: list[Item], defects: Collection[int], options: SplitOptions) -> Problem:
+def _explain_no_validation(train: list[Item], defects: Collection[int], options: SplitOptions) -> Problem:
     if options.seen.learned and split_items(train, defects, replace(options, seen=SeenImages()))["val"]:
         raise InputError(
             "The model has learned these images, so none of them can validate it. "
@@ -193,3 +193,87 @@ def _labels(items: Sequence[Item]) -> set[int]:
 
 def _has_any(item: Item, labels: Collection[int]) -> bool:
     return any(label in labels for label in item.truth.labels.tolist())
+
+
+def split_feedback(data: LabelledData, seen: SeenImages, test_fraction: float = 0) -> LabelledData:
+    """The data with every new training image in "train": feedback that was held out would have no effect.
+
+    Where the training data is the model's own dataset again, the images that were held out of it keep their roles.
+
+    Args:
+        data: The training data, perhaps with validation data.
+        seen: The images of the model.
+        test_fraction: As the user gave it. No new image is set aside.
+    """
+    # Defects alone are feedback too, and so are validation images.
+    data = replace(data, problems=[each for each in data.problems if each.kind not in (NO_GOOD_IMAGES, REPEATED_IMAGE)])
+    if data.has_errors:
+        data.raise_or_warn()
+    given, val, defects = data.subsets["train"], data.subsets.get("val", []), set(defect_labels(data.schema))
+    seen = seen.with_copies([*given, *val])
+    check_presumed_good(data.presumed_good, seen.ids)
+    roles: dict[bytes, str] = {}
+    if not seen.learned.isdisjoint(image_ids(given)):
+        roles = dict.fromkeys(seen.set_aside, "test")
+        if all(_has_any(item, defects) for item in val):
+            roles |= dict.fromkeys(seen.validated, "val")
+    train, held_out, test = (
+        [item for item in given if roles.get(image_id(item), "train") == role] for role in ("train", "val", "test")
+    )
+    if test_fraction and not test:
+        raise InputError("Feedback is learned whole, so no test part can be set aside. Leave out --test-fraction.")
+
+    unseen = _without(val, seen.learned | image_ids(given))
+    if len(unseen) < len(val):
+        logger.info("%d validation images are feedback, so they no longer validate.", len(val) - len(unseen))
+    if not (unseen or held_out):
+        logger.info("There are no validation images, so the model keeps its thresholds.")
+    return replace(
+        data,
+        subsets=data.subsets | {"train": train, "val": unseen + held_out} | ({"test": test} if test else {}),
+        skipped={"val": 0} | data.skipped,
+        is_split=bool(held_out),
+    )
+
+
+@dataclass(frozen=True)
+class ScoredImages:
+    items: list[Item]
+    note: str  # what a reader of the scores must know about these images; empty if all are new to the model
+
+
+def images_to_score(items: Sequence[Item], seen: SeenImages | None, include_training_images: bool) -> ScoredImages:
+    """Without those that the model learned, and also without its validation images if its test part is here."""
+    if seen is None:
+        note = "The model does not list its training images, so any that are among these count too."
+        return _warn_and_keep(items, note)
+    seen = seen.with_copies(items)
+    learned = sum(image_id(item) in seen.learned for item in items)
+    if include_training_images:
+        note = f"The model learned {learned} of these images, so the scores are too good."
+        return _warn_and_keep(items, note if learned else "")
+    kept = _without(items, seen.learned)
+    if items and not kept:
+        raise InputError(
+            f"The model learned all {learned} of these images, so they say nothing of its quality. "
+            "Give other images, or score them on purpose with --include-training-images."
+        )
+
+    sentences = [f"Left out {learned} images that the model learned."] if learned else []
+    validated = sum(image_id(item) in seen.validated for item in kept)
+    if validated and any(image_id(item) in seen.set_aside for item in kept):
+        kept = _without(kept, seen.validated)
+        sentences.append(f"Left out {validated} validation images too, and scored the other {len(kept)}.")
+    elif validated:
+        share = f"All {validated}" if validated == len(kept) else f"{validated} of the {len(kept)}"
+        sentences.append(
+            f"{share} scored images are validation images, which chose the model, so the scores may be a little high. "
+            "For a test part, train with --test-fraction."
+        )
+    return _warn_and_keep(kept, " ".join(sentences))
+
+
+def _warn_and_keep(items: Sequence[Item], note: str) -> ScoredImages:
+    if note:
+        logger.warning("%s", note)
+    return ScoredImages(list(items), note)

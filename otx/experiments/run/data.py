@@ -9,13 +9,11 @@ from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, choices_hint
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.data.adapter import DatasetAdapter
-from otx.data.incremental import EarlierLabels
 from otx.data.labelled import LabelledData
+from otx.data.labels import EarlierLabels
 from otx.data.loading import has_test_subset, load_validation_data, read_training_data
-from otx.data.splitting.feedback import split_feedback
-from otx.data.splitting.seen_v1 import seen_in_training_data
-from otx.data.splitting.splits import SplitOptions, remove_overlap, split_data
-from otx.data.splitting.splits_v1 import split_data_v1
+from otx.data.splitting.migration import seen_in_training_data, split_data_v1
+from otx.data.splitting.splits import SplitOptions, remove_overlap, split_data, split_feedback
 from otx.data.unlabeled import load_unlabeled, without_held_out
 from otx.experiments.models import StoredFiles, read_model
 from otx.experiments.run.config import TrainConfig

@@ -99,7 +99,7 @@ def hook(value: Any, base: Path, what: str) -> Any:
 
 
 def group_by(value: Any, base: Path, what: str) -> str:
-    from otx.data.splitting.group_rules import is_group_table
+    from otx.data.splitting.groups import is_group_table
 
     given = as_type(str, value)
     return path(given, base, what) if is_group_table(given) else given

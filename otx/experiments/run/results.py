@@ -23,7 +23,7 @@ from otx.api.errors import InputError, OTXError
 from otx.api.parameters import values_of
 from otx.data.adapter import DatasetAdapter
 from otx.data.labelled import LabelledData
-from otx.data.labels import label_names, relabelled
+from otx.data.labels import label_names, relabel
 from otx.experiments.models import MODEL_LIST, model_file, with_list
 from otx.experiments.outputs import Run
 from otx.experiments.run.config import CONFIG_FILES, TrainConfig
@@ -175,7 +175,7 @@ def scores_before(start: ModelEntity | None, data: LabelledData, progress: Liste
     model = start.loaded if isinstance(start, FileModel) else None
     if model is None or not model.pipeline.labels:
         return {}
-    items = relabelled(data.subsets.get("val", ()), label_names(data.schema), model.pipeline.labels)
+    items = relabel(data.subsets.get("val", ()), label_names(data.schema), model.pipeline.labels)
     if any(len(item.truth) for item in items):
         with suppress(InputError):
             scores = model.score(items, lambda done: progress(Progress("Scoring the starting model", done, len(items))))

@@ -14,19 +14,19 @@ from otx.algorithms.preparing import CHECKPOINT_FILE
 from otx.algorithms.task_adapter import TrainingTask
 from otx.api.errors import InputError, OTXError
 from otx.data.labels import defect_labels
-from otx.data.splitting.folds import stratified_folds
-from otx.data.splitting.groups import image_groups
+from otx.data.splitting.groups import image_groups, stratified_folds
+from otx.data.splitting.migration import groups_v1, split_groups_v1
 from otx.data.splitting.splits import SplitOptions, split_items
-from otx.data.splitting.splits_v1 import groups_v1, split_groups_v1
 from otx.data.unlabeled import without_held_out
 from otx.experiments.tuning.pool import Executor, Outcome, Pool
 from otx.experiments.tuning.stages import FOLDS_FILE, config_hash, read_stage, write_stage
 from otx.experiments.tuning.training import Training
 from otx.runtime.files import atomic_write, write_csv
 from otx.runtime.items import Item, Prediction
+from otx.runtime.media.images import write_mask
 from otx.runtime.model import Model
 from otx.runtime.records import FORMAT_VERSION
-from otx.runtime.results import PictureNames, write_mask
+from otx.runtime.runner import PictureNames
 from otx.runtime.seen_images import SeenImages, image_ids
 from otx.training.devices import Devices
 from otx.training.events import Listener, Progress

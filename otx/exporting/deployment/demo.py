@@ -19,7 +19,7 @@ from otx.runtime.machine import tune_process
 from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
 from otx.runtime.model import Model
 from otx.runtime.output import Output
-from otx.runtime.results import PREDICTIONS_FILE, InputRunner
+from otx.runtime.runner import PREDICTIONS_FILE, InputRunner
 
 HERE = Path(__file__).resolve().parent
 

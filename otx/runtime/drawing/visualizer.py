@@ -14,16 +14,15 @@ from PIL import Image
 from otx.runtime.drawing.playback import Window, video_writer
 from otx.runtime.drawing.predictions import Canvas
 from otx.runtime.files import atomic_write
+from otx.runtime.inputs import one_video
 from otx.runtime.items import Array, Item, Prediction
-from otx.runtime.media.clip_inputs import one_video
 from otx.runtime.media.clips import Clip
-from otx.runtime.media.streams import Stream
+from otx.runtime.media.streams import FrameStream
 from otx.runtime.media.video import Video
 from otx.runtime.model import Answer
 from otx.runtime.output import Output
-from otx.runtime.pipeline import Pipeline
-from otx.runtime.plain import pipeline_for
-from otx.runtime.results import InputRunner, PictureNames
+from otx.runtime.pipeline import Pipeline, pipeline_for
+from otx.runtime.runner import InputRunner, PictureNames
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +76,7 @@ def file_frames(pipeline: Pipeline, answers: Iterable[Answer], path: Path) -> Ge
             done = stop
 
 
-def stream_frames(pipeline: Pipeline, answers: Iterable[Answer], stream: Stream) -> Generator[Frame, None, None]:
+def stream_frames(pipeline: Pipeline, answers: Iterable[Answer], stream: FrameStream) -> Generator[Frame, None, None]:
     """Those that were answered. A live source's are placed by the clock, so that the recording keeps its pace."""
     began = 0.0
     for item, found in answers:
@@ -91,7 +90,7 @@ def stream_frames(pipeline: Pipeline, answers: Iterable[Answer], stream: Stream)
 
 def frames_of(runner: InputRunner, answers: Iterable[Answer]) -> Generator[Frame, None, None]:
     source = runner.feed.source
-    if isinstance(source, Stream):
+    if isinstance(source, FrameStream):
         return stream_frames(runner.pipeline, answers, source)
     return file_frames(runner.pipeline, answers, source)
 

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from otx.api.utils.image_files import averaged, read_image
+from otx.runtime.files import atomic_write
 from otx.runtime.items import Array, Source
 
 
@@ -80,3 +81,21 @@ def resize_image(pixels: Array, size: Sequence[int]) -> Array:
     if pixels.shape[:2] == (height, width):
         return pixels
     return cv2.resize(pixels, (int(width), int(height)), interpolation=cv2.INTER_LINEAR)
+
+
+def write_picture(path: Path, pixels: Array) -> None:
+    """Write RGB or one-channel pixels in the format that the suffix names."""
+    with atomic_write(path, sync=False) as file:  # pictures come by the thousand, and a disk would hold up the model
+        file.write(encode_picture(pixels, path.suffix))
+
+
+def encode_picture(pixels: Array, suffix: str) -> bytes:
+    return cv2.imencode(suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1].tobytes()
+
+
+def write_mask(path: Path, indices: Array, labels: Sequence[str]) -> None:
+    write_picture(path, mask_pixels(indices, labels))
+
+
+def mask_pixels(indices: Array, labels: Sequence[str]) -> Array:
+    return indices.astype(np.uint8 if len(labels) <= 256 else np.uint16, copy=False)

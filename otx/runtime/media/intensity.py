@@ -8,9 +8,8 @@ import numpy as np
 
 from otx.api.utils.image_files import has_8_bits
 from otx.runtime.items import Array, Item
-from otx.runtime.machine import usable_cpus
+from otx.runtime.machine import map_ahead, usable_cpus
 from otx.runtime.media.images import file_of
-from otx.runtime.threads import map_ahead
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +35,7 @@ def parse_intensity_range(text: str) -> list[float] | None:
     return [low, high]
 
 
-def checked_intensity_range(text: str) -> str:
+def check_intensity_range(text: str) -> str:
     parse_intensity_range(text)
     return text.strip()
 
@@ -47,11 +46,11 @@ def measure_window(items: Sequence[Item], headroom: float) -> tuple[list[float] 
     The window is the range of all the images, widened at each end by `headroom` times that range.
     """
     sample = np.linspace(0, len(items) - 1, min(len(items), _SAMPLED_IMAGES), dtype=int)
-    types = [_pixel_type(items[position]) for position in sample]
+    types = [_read_pixel_type(items[position]) for position in sample]
     if 2 * types.count("uint8") >= len(types):
         return None, None
     pixel_type = max(("uint16", "float32"), key=types.count)
-    ranges = np.array([own for own in map_ahead(_deep_range, items, usable_cpus()) if own] or [(0.0, 1.0)])
+    ranges = np.array([own for own in map_ahead(_measure_range, items, usable_cpus()) if own] or [(0.0, 1.0)])
     low, high = float(ranges[:, 0].min()), float(ranges[:, 1].max())
     margin = (high - low) * headroom if high > low else 1.0
     window = [low - margin, high + margin]
@@ -65,7 +64,7 @@ def to_uint8(pixels: Array, window: Sequence[float] | None = None, pixel_type: s
     A model without a window learned 8-bit images. One without a `pixel_type` was given its window, and clips at it.
     """
     if window is None:
-        return _by_type(pixels)
+        return _convert_by_type(pixels)
     low, high = map(float, window)
     if pixels.dtype == np.uint8:
         if pixel_type is None:
@@ -79,7 +78,7 @@ def to_uint8(pixels: Array, window: Sequence[float] | None = None, pixel_type: s
     def mapped(values: Array) -> Array:
         with np.errstate(invalid="ignore", over="ignore"):
             levels = np.nan_to_num((values - low) * (255 / (high - low)), copy=False)
-        return _round_to_bytes(_with_knees(levels) if pixel_type else levels)
+        return _round_to_bytes(_compress_ends(levels) if pixel_type else levels)
 
     return mapped(np.arange(1 << 16, dtype=np.float32))[pixels] if pixels.dtype == np.uint16 else mapped(pixels)
 
@@ -90,12 +89,12 @@ def spans_its_type(window: Sequence[float], pixel_type: str | None) -> bool:
     return high - low > _FULL_16_BITS / 2 if pixel_type == "uint16" else _is_unit_window(low, high)
 
 
-def _pixel_type(item: Item) -> str:
+def _read_pixel_type(item: Item) -> str:
     file = file_of(item.source)
     return "uint8" if file and has_8_bits(file.path) else item.source.read().dtype.name
 
 
-def _deep_range(item: Item) -> tuple[float, float] | None:
+def _measure_range(item: Item) -> tuple[float, float] | None:
     pixels = item.source.read()
     step = math.ceil(math.sqrt(pixels.size / 3 / _SAMPLED_PIXELS))
     sample = pixels[..., ::step, ::step, :]
@@ -106,17 +105,16 @@ def _deep_range(item: Item) -> tuple[float, float] | None:
     return float(low), float(high)
 
 
-def _with_knees(levels: Array) -> Array:
+def _compress_ends(levels: Array) -> Array:
     """The ends are compressed by a logarithm and not clipped, so that a hotter pixel stays a brighter one."""
     straight = levels.clip(_KNEE, 255 - _KNEE)
     beyond = (levels - straight).clip(-255 * _KNEE_REACH, 255 * _KNEE_REACH)
     softness = _KNEE / 8
-    return straight + np.sign(beyond) * _KNEE * np.log1p(np.abs(beyond) / softness) / math.log1p(
-        255 * _KNEE_REACH / softness
-    )
+    farthest = math.log1p(255 * _KNEE_REACH / softness)
+    return straight + np.sign(beyond) * _KNEE * np.log1p(np.abs(beyond) / softness) / farthest
 
 
-def _by_type(pixels: Array) -> Array:
+def _convert_by_type(pixels: Array) -> Array:
     """For a model of 8-bit images: 16 bits span 0 to 65535, and floats 0 to 1, unless they hold whole bytes."""
     if pixels.dtype == np.uint8:
         return pixels

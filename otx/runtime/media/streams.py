@@ -18,7 +18,7 @@ from functools import partial
 from http.client import HTTPException
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib import request
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -29,6 +29,10 @@ from otx.runtime.items import Array, Item
 from otx.runtime.media.clips import Clip, FrameSequence
 from otx.runtime.media.images import ArraySource
 from otx.runtime.media.video import open_container, upright_pixels
+
+if TYPE_CHECKING:  # PyAV is optional in a package
+    from av import Packet, VideoFrame, VideoStream
+    from av.container import InputContainer
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +70,7 @@ class _Frame:
 _Window = list[_Frame]
 
 
-class Stream(ABC):
+class FrameStream(ABC):
     """A source of frames. Its `str` and its `name` are safe to show."""
 
     name: str  # in results, and for files
@@ -81,7 +85,7 @@ class Stream(ABC):
         self.loss: OTXError | None = None  # why the items have ended early, to raise once their results are kept
 
     @abstractmethod
-    def _connection(self) -> Connection:
+    def _connect(self) -> Connection:
         """The frames of one connection. Raises `_Lost`, unless the source ends in order."""
 
     @abstractmethod
@@ -97,13 +101,13 @@ class Stream(ABC):
         """
         stop, first = threading.Event(), None
         try:
-            with closing(self._windows(step, window or 1, stop)) as windows:
+            with closing(self._read_windows(step, window or 1, stop)) as windows:
                 first = next(windows)
                 wanted = (
                     self._newest(first, windows, stop) if self.is_live else (one for one in chain([first], windows))
                 )
                 with closing(wanted):
-                    yield from (self._item(frames, window) for frames in wanted)
+                    yield from (self._make_item(frames, window) for frames in wanted)
         except _Lost as error:
             if first is None:
                 raise self._unreachable(str(error)) from None
@@ -137,7 +141,7 @@ class Stream(ABC):
             stop.set()
             thread.join()
 
-    def _item(self, frames: _Window, window: int | None) -> Item:
+    def _make_item(self, frames: _Window, window: int | None) -> Item:
         self.time = frames[-1].time
         sources = {frame.number: ArraySource(frame.pixels()) for frame in frames}
         start, stop = frames[0].number, frames[-1].number + 1
@@ -147,9 +151,9 @@ class Stream(ABC):
         clip = Clip.spanning(FrameSequence(sources, height, width, stop), start, stop)
         return replace(clip.item(self.name), timestamp=frames[clip.key - start].timestamp)
 
-    def _windows(self, step: int, length: int, stop: threading.Event) -> Generator[_Window, None, None]:
+    def _read_windows(self, step: int, length: int, stop: threading.Event) -> Generator[_Window, None, None]:
         recent: deque[_Frame] = deque(maxlen=length)
-        with closing(self._frames(stop)) as frames:
+        with closing(self._read_frames(stop)) as frames:
             for number, frame in enumerate(frames):
                 recent.append(_Frame(number, time.time(), *frame))
                 if len(recent) == length and (number + 1 - length) % step == 0:
@@ -159,13 +163,13 @@ class Stream(ABC):
         if len(recent) < length:
             yield list(recent)
 
-    def _frames(self, stop: threading.Event) -> Connection:
+    def _read_frames(self, stop: threading.Event) -> Connection:
         """Those of one connection after another."""
         has_given, lost_at = False, None
         while not stop.is_set():
             cause = "it has ended"
             try:
-                with closing(self._connection()) as connection:
+                with closing(self._connect()) as connection:
                     for frame in connection:
                         if lost_at is not None:
                             logger.info("Reconnected to %s.", self)
@@ -185,7 +189,7 @@ class Stream(ABC):
             stop.wait(_RETRY_SECONDS)
 
 
-class Camera(Stream):
+class Camera(FrameStream):
     def __init__(self, number: int, reconnect: float = RECONNECT_SECONDS) -> None:
         super().__init__(reconnect)
         self.number, self.name = number, f"camera{number}"
@@ -193,7 +197,7 @@ class Camera(Stream):
     def __str__(self) -> str:
         return f"camera {self.number}"
 
-    def _connection(self) -> Connection:
+    def _connect(self) -> Connection:
         camera, size = cv2.VideoCapture(self.number), None
         try:
             if self.wanted_size:  # its driver takes the nearest that it has; unasked, that is 640 x 480
@@ -215,7 +219,7 @@ class Camera(Stream):
         )
 
 
-class NetworkStream(Stream):
+class NetworkStream(FrameStream):
     """Cameras take passwords in the login, the path and the query, so no more than the host is ever shown."""
 
     name = "stream"
@@ -238,7 +242,7 @@ class NetworkStream(Stream):
     def __str__(self) -> str:
         return self._shown
 
-    def _connection(self) -> Connection:
+    def _connect(self) -> Connection:
         require("av", f"Reading {self}")
         import av
 
@@ -252,7 +256,7 @@ class NetworkStream(Stream):
             self._check_segments()
             raise _Lost(str(error.strerror).lower()) from None
 
-    def _open(self) -> Any:
+    def _open(self) -> "InputContainer":
         import av
 
         trusted = ssl.get_default_verify_paths().cafile  # the FFmpeg in a wheel does not know where this system's are
@@ -268,18 +272,18 @@ class NetworkStream(Stream):
         options |= {"http_persistent": "0", "http_multiple": "0"}
         return open_url(self._segments.url, format="hls", options=options, io_open=self._segments)
 
-    def _decode(self, container: Any) -> Connection:
+    def _decode(self, container: "InputContainer") -> Connection:
         if not container.streams.video:
             raise _Lost("it has no picture")
         video, start = container.streams.video[0], None
         self.is_live, self.rate = not _is_file(container), float(video.average_rate or video.guessed_rate or 0)
-        for packet in chain(self._packets(container), [None]):  # None flushes the decoder
+        for packet in chain(self._read_packets(container), [None]):  # None flushes the decoder
             for frame in _decode_packet(video, packet):
                 start = frame.time if start is None else start
                 is_timed = not self.is_live and frame.time is not None
                 yield partial(upright_pixels, frame), frame.time - start if is_timed else None
 
-    def _packets(self, container: Any) -> Iterator[Any]:
+    def _read_packets(self, container: "InputContainer") -> Iterator["Packet"]:
         import av
 
         end = 0.0
@@ -287,7 +291,7 @@ class NetworkStream(Stream):
             for packet in container.demux():
                 self._check_segments()
                 if packet.size:
-                    end = max(end, ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * packet.time_base)
+                    end = max(end, float(((packet.pts or packet.dts or 0) + (packet.duration or 0)) * packet.time_base))
                 if packet.size and packet.stream is container.streams.video[0]:
                     yield packet
         except av.error.OSError:
@@ -308,14 +312,14 @@ class NetworkStream(Stream):
         )
 
 
-def _is_file(container: Any) -> bool:
+def _is_file(container: "InputContainer") -> bool:
     """A live playlist has a size too, and a live MP4 has the duration of its first fragment."""
     if container.format.name != "hls" and (container.size or 0) > 0:
         return True
     return bool(container.streams.video[0].frames if "mp4" in container.format.name else container.duration)
 
 
-def _decode_packet(video: Any, packet: Any) -> list[Any]:
+def _decode_packet(video: "VideoStream", packet: "Packet | None") -> list["VideoFrame"]:
     import av
 
     try:
@@ -335,7 +339,7 @@ def file_input(source: str | os.PathLike[str]) -> Path:
     return Path(source).expanduser()
 
 
-def open_input(source: str | os.PathLike[str] | int, reconnect: float = RECONNECT_SECONDS) -> Path | Stream:
+def open_input(source: str | os.PathLike[str] | int, reconnect: float = RECONNECT_SECONDS) -> Path | FrameStream:
     """What a user's input names. Nothing is connected to yet.
 
     Args:
@@ -361,9 +365,8 @@ class SegmentFetcher:
         parts, logins = urlsplit(url), request.HTTPPasswordMgrWithDefaultRealm()
         host = parts.netloc.rpartition("@")[2]
         if parts.username:
-            logins.add_password(
-                None, f"{parts.scheme}://{host}", unquote(parts.username), unquote(parts.password or "")
-            )
+            user, password = unquote(parts.username), unquote(parts.password or "")
+            logins.add_password(None, f"{parts.scheme}://{host}", user, password)
         self.url, self.fault, self._timeout = parts._replace(netloc=host).geturl(), "", timeout
         self._opener = request.build_opener(request.HTTPBasicAuthHandler(logins), request.HTTPDigestAuthHandler(logins))
 

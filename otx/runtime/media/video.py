@@ -1,11 +1,11 @@
 """Video files, decoded with PyAV, and only from the key frame before the frames that are asked for."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from otx.api.errors import require
 from otx.api.utils.image_files import UnreadableImage, oriented
 from otx.runtime.items import Array
 from otx.runtime.media.images import resize_image
+
+if TYPE_CHECKING:  # PyAV is optional in a package
+    from av import Packet, VideoFrame, VideoStream
+    from av.container import InputContainer
 
 _USUAL_RATE = 25.0
 _HASHED_BYTES = 256  # of each packet: enough to tell videos apart
@@ -39,25 +43,25 @@ class Video:
     @classmethod
     def open(cls, path: Path) -> Self:
         """Counts the packets, and decodes the two ends. Only if they disagree is the whole file decoded."""
-        with _stream(path) as stream:
+        with _open_stream(path) as stream:
             stated, rate = stream.frames, float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
-            unit, digest, stamps = float(stream.time_base), hashlib.sha256(), []
-            for packet in _packets(stream):
+            unit, digest, stamps = float(stream.time_base or 0), hashlib.sha256(), list[Any]()
+            for packet in _read_packets(stream):
                 if packet.size:
                     digest.update(memoryview(packet)[:_HASHED_BYTES])
                     stated -= packet.is_discard
                     stamps += [packet.pts] * (not packet.is_discard)
-        with _stream(path) as stream, closing(_decode_frames(stream)) as frames:
+        with _open_stream(path) as stream, closing(_decode_frames(stream)) as frames:
             if (first := next(frames, None)) is None:
                 raise UnreadableVideo(path, "it has no frame that decodes")
             (height, width), first_time = upright_pixels(first).shape[:2], first.pts
         stated = max(stated, len(stamps))
         times = _check_timestamps(sorted(stamps)) if None not in stamps else None
-        if times is None or first_time != times[0] or _last_time(path, int(times[-1])) != times[-1]:
-            with _stream(path) as stream:
+        if times is None or first_time != times[0] or _find_last_time(path, int(times[-1])) != times[-1]:
+            with _open_stream(path) as stream:
                 stamps = [frame.pts for frame in _decode_frames(stream)]
             times = _check_timestamps(stamps)
-        damage = f"Only {len(stamps)} of its {stated} frames decode, and are used." * (stated > len(stamps) + 1)
+        damage = f"Only {len(stamps)} of its {stated} frames decode, and are used." if stated > len(stamps) + 1 else ""
         return cls(path, height, width, len(stamps), rate, times, unit, digest.digest(), damage)
 
     def timestamp(self, position: int) -> float:
@@ -70,14 +74,13 @@ class Video:
         """The frame nearest in time. Beyond the video's ends, the position is beyond them too."""
         within = min(max(seconds, 0), self.timestamp(self.length - 1))
         starts = np.arange(self.length) / self.rate if self.times is None else (self.times - self.times[0]) * self.unit
-        return round(
-            round(float(np.interp(within, starts, np.arange(self.length))) + (seconds - within) * self.rate, 3)
-        )
+        position = float(np.interp(within, starts, np.arange(self.length))) + (seconds - within) * self.rate
+        return round(round(position, 3))
 
     def frames(self, positions: Sequence[int]) -> Iterator[Array]:
         """The frames at rising positions. For one that does not decode, its neighbour stands in."""
         done, frame = 0, None
-        with closing(self._numbered(positions[0])) as numbered:
+        with closing(self._decode_from(positions[0])) as numbered:
             for position, frame in numbered:
                 while done < len(positions) and positions[done] <= position:
                     yield resize_image(upright_pixels(frame), (self.height, self.width))
@@ -88,23 +91,23 @@ class Video:
             raise UnreadableVideo(self.path, "it has changed since it was opened")
         yield from [resize_image(upright_pixels(frame), (self.height, self.width))] * (len(positions) - done)
 
-    def _numbered(self, start: int) -> Any:
+    def _decode_from(self, start: int) -> Generator[tuple[int, "VideoFrame"], None, None]:
         """Frames with their positions, from `start` or earlier."""
         if self.times is not None and start:
-            with _stream(self.path) as stream, closing(_decode_frames(stream, int(self.times[start]))) as frames:
+            with _open_stream(self.path) as stream, closing(_decode_frames(stream, int(self.times[start]))) as frames:
                 first = next(frames, None)
                 if first is not None and first.pts is not None and first.pts <= self.times[start]:  # not overshot
                     yield self._position(first, 0), first
                     yield from ((self._position(frame, 0), frame) for frame in frames)
                     return
-        with _stream(self.path) as stream:
+        with _open_stream(self.path) as stream:
             yield from ((self._position(frame, count), frame) for count, frame in enumerate(_decode_frames(stream)))
 
-    def _position(self, frame: Any, counted: int) -> int:
+    def _position(self, frame: "VideoFrame", counted: int) -> int:
         return counted if self.times is None or frame.pts is None else int(np.searchsorted(self.times, frame.pts))
 
 
-def open_container(source: IO[bytes] | str, **options: Any) -> Any:
+def open_container(source: IO[bytes] | str, **options: Any) -> "InputContainer":
     import av
 
     if int(av.__version__.partition(".")[0]) < 19:  # these refuse a title that is not UTF-8; later ones lack the option
@@ -113,7 +116,7 @@ def open_container(source: IO[bytes] | str, **options: Any) -> Any:
 
 
 @contextmanager
-def _stream(path: Path) -> Iterator[Any]:
+def _open_stream(path: Path) -> Iterator["VideoStream"]:
     require("av", f"The video {path}")
     import av
 
@@ -128,26 +131,26 @@ def _stream(path: Path) -> Iterator[Any]:
         raise UnreadableVideo(path, str(error.strerror).lower()) from error
 
 
-def _packets(stream: Any) -> Iterator[Any]:
+def _read_packets(stream: "VideoStream") -> Iterator["Packet"]:
     import av
 
     with suppress(av.FFmpegError):  # a file that is cut short ends here
-        yield from stream.container.demux(stream)
+        yield from cast("InputContainer", stream.container).demux(stream)
 
 
-def _decode_frames(stream: Any, start_time: int | None = None) -> Any:
+def _decode_frames(stream: "VideoStream", start_time: int | None = None) -> Generator["VideoFrame", None, None]:
     import av
 
     if start_time is not None:
         with suppress(av.FFmpegError):
-            stream.container.seek(start_time, stream=stream)
-    for packet in _packets(stream):
+            cast("InputContainer", stream.container).seek(start_time, stream=stream)
+    for packet in _read_packets(stream):
         with suppress(av.FFmpegError):
             yield from packet.decode()
 
 
-def _last_time(path: Path, expected: int) -> int | None:
-    with _stream(path) as stream:
+def _find_last_time(path: Path, expected: int) -> int | None:
+    with _open_stream(path) as stream:
         return max((frame.pts for frame in _decode_frames(stream, expected) if frame.pts is not None), default=None)
 
 
@@ -156,7 +159,7 @@ def _check_timestamps(stamps: Sequence[int | None]) -> Array | None:
     return times if len(times) and None not in stamps and (np.diff(times) > 0).all() else None
 
 
-def upright_pixels(frame: Any) -> Array:
+def upright_pixels(frame: "VideoFrame") -> Array:
     """Phones store video sideways, and a front camera's mirrored, with a matrix that says how to show it."""
     from av.sidedata.sidedata import SideDataContainer  # before PyAV 18.1.1, `frame.side_data` keeps the frame alive
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from fastapi import HTTPException
 
-from otx.runtime.counts import count_labels
 from otx.runtime.items import Array, Item
+from otx.runtime.media.images import encode_picture, mask_pixels
 from otx.runtime.model import Model
-from otx.runtime.prompts import parsed_prompts
-from otx.runtime.results import encode_picture, mask_pixels
+from otx.runtime.prompts import parse_prompts
+from otx.runtime.records import count_labels
 
 MOST_MEGAPIXELS = 64  # a small PNG can unpack to far more, and several are decoded at once
 _PICTURE_SIZE = (1280, 960)
@@ -36,7 +36,7 @@ def answer_upload(model: Model, upload: Upload, is_busy: bool) -> str:
             raise HTTPException(413, f"The image is above {MOST_MEGAPIXELS} megapixels. Scale it down.")
         item = replace(item, name=upload.name)
         if upload.prompts is not None:
-            item = replace(item, prompts=parsed_prompts(upload.prompts, item, model.pipeline.labels, "In `prompts`"))
+            item = replace(item, prompts=parse_prompts(upload.prompts, item, model.pipeline.labels, "In `prompts`"))
         result = model.predict_item(item, upload.threshold, throughput=is_busy)
         record = {**result, "counts": count_labels(result, model.labels)}
         if result.mask is not None:

@@ -7,7 +7,7 @@ import pytest
 
 from otx.api.entities.task_type import TaskType
 from otx.data.loading import check_data, load_training_data
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from otx.testing.datasets import write_ava, write_video, write_video_folders
 
 

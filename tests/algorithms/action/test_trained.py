@@ -19,8 +19,8 @@ from otx.api.entities.subset import Subset
 from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
 from otx.data.loading import check_data
+from otx.runtime.media.images import write_picture
 from otx.runtime.media.video import Video
-from otx.runtime.results import write_picture
 from otx.testing.bench import Bench
 from otx.testing.datasets import LABELS, write_video, write_video_folders
 from tests.support import in_model_api, read_json, tiny_backbone

@@ -19,7 +19,7 @@ from otx.api.usecases.adapters.model_adapter import ModelAdapter
 from otx.api.utils.image_files import read_image
 from otx.api.utils.importing import get_impl_class
 from otx.data import load_dataset
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from otx.training.checkpoints import StoredModel, load_model
 from tests.support import tiny_backbone
 

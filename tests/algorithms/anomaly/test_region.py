@@ -11,7 +11,7 @@ from otx.algorithms.anomaly.model import SmoothMap
 from otx.algorithms.anomaly.region import parse_region, region_mask
 from otx.api.errors import InputError
 from otx.api.utils.image_files import read_image
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from otx.testing.datasets import write_mvtec
 from tests.support import in_model_api, tiny_backbone
 

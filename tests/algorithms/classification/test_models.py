@@ -14,7 +14,7 @@ from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.parameters import ModelParameters
 from otx.api.errors import InputError
 from otx.api.utils.image_files import read_image
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from tests.support import SHARED, in_model_api, needs_shared, quick, read_json
 
 HIERARCHY = {"kind": ["warm", "cold"], "shade of warm": ["red", "amber"], "mark": ["striped"]}

@@ -5,7 +5,7 @@ import pytest
 import otx
 from otx.api.errors import InputError
 from otx.data.loading import load_training_data
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from otx.training.checkpoints import load_model
 from tests.algorithms.few_labels.test_unlabeled import CLASSES, assert_resumes_exactly
 from tests.support import quick

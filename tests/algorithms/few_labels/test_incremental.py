@@ -9,8 +9,7 @@ import torch
 
 import otx
 from otx.api.entities.task_type import TaskType
-from otx.data.incremental import EarlierLabels
-from otx.data.labels import build_schema, label_names
+from otx.data.labels import EarlierLabels, build_schema, label_names
 from otx.data.loading import load_training_data, read_training_data
 from otx.testing.datasets import LABELS
 from otx.training.ranks import Ranks

@@ -18,8 +18,8 @@ from otx.experiments.labelling import LabelRanking, with_shapes, writer_for
 from otx.experiments.outputs import write_files
 from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Item, Prediction
+from otx.runtime.media.images import write_picture
 from otx.runtime.records import prediction_record
-from otx.runtime.results import write_picture
 from otx.testing.datasets import LABELS, write_video
 from tests.support import as_words, quick, read_json
 

@@ -14,7 +14,7 @@ from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
 from otx.data.loading import load_training_data
 from otx.data.unlabeled import load_unlabeled
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from otx.testing import datasets
 from otx.testing.bench import Bench
 from otx.testing.predictions import assert_same_answers, without_nms

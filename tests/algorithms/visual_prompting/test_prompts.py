@@ -6,14 +6,14 @@ import pytest
 
 from otx.api.errors import InputError
 from otx.runtime.items import Item
-from otx.runtime.prompts import prompted_items
+from otx.runtime.prompts import attach_prompts
 
 ITEMS = [Item(None, "sub/é.JPG", 100, 50), Item(None, "b.png", 100, 50)]
 
 
 def read(tmp_path, content, encoding="utf-8"):
     (tmp_path / "p.json").write_text(content if isinstance(content, str) else json.dumps(content), encoding)
-    items = prompted_items(ITEMS, tmp_path / "p.json", ["cell"])
+    items = attach_prompts(ITEMS, tmp_path / "p.json", ["cell"])
     return {i.name: [(p.label, p.points.tolist(), p.roles.tolist()) for p in i.prompts] for i in items}
 
 

@@ -12,7 +12,7 @@ from otx.algorithms.common.pretrained import pretrained_file
 from otx.algorithms.common.transformers_library import quiet
 from otx.commands.quickstart import background
 from otx.runtime.geometry import masks
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from tests.support import in_model_api, read_json, whole_contract_only
 
 DISCS = [(50, 60), (190, 130)]

@@ -9,7 +9,7 @@ import pytest
 
 import otx
 from otx.api.utils.image_files import read_image
-from otx.runtime.results import write_picture
+from otx.runtime.media.images import write_picture
 from otx.testing.bench import Bench, check_package, unpacked
 from tests.test_contract import ON_A_TINY_NETWORK, quick_parameters
 

@@ -10,19 +10,17 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeVar
 
-import cv2
-import numpy as np
-
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
 from otx.runtime.feed import Feed
 from otx.runtime.files import atomic_write
 from otx.runtime.inputs import is_video
-from otx.runtime.items import Array, Item
+from otx.runtime.items import Item
+from otx.runtime.media.images import write_mask
 from otx.runtime.model import Answer, Model, check_threshold
 from otx.runtime.output import Output
-from otx.runtime.plain import final_record
-from otx.runtime.prompts import check_prompts, prompted_items
+from otx.runtime.pipeline import final_record
+from otx.runtime.prompts import attach_prompts, check_prompts
 from otx.runtime.records import FORMAT_VERSION
 
 logger = logging.getLogger(__name__)
@@ -72,7 +70,7 @@ class InputRunner:
         if feed.path and feed.path.is_file() and not is_video(feed.path):  # one image, which then gets every core
             self._items = list(self._items)
         if prompts is not None:
-            self._items = items = prompted_items(self._items, prompts, self.labels)
+            self._items = items = attach_prompts(self._items, prompts, self.labels)
             named = (prompt.label for item in items for prompt in item.prompts or ())
             self.labels, self._total = list(dict.fromkeys([*self.labels, *named])), len(items)
 
@@ -108,7 +106,7 @@ class InputRunner:
             stack.enter_context(closing(candidates))
             log = stack.enter_context(closing(_StreamLog(output))) if self.feed.stream else None
             file = stack.enter_context(atomic_write(output.path(PREDICTIONS_FILE)))
-            file.write(b'{"format_version": %d, "labels": %s, "items": [' % (FORMAT_VERSION, _json(self.labels)))
+            file.write(b'{"format_version": %d, "labels": %s, "items": [' % (FORMAT_VERSION, _dump(self.labels)))
             start = file.tell()
             try:
                 for answer in candidates:
@@ -118,13 +116,13 @@ class InputRunner:
                     elif (mask := record.get("mask")) is not None:
                         record["mask"] = f"{MASKS_FOLDER}/{names.new(answer[0], suffix='.png')}"
                         write_mask(output.path(record["mask"]), mask, self.labels)
-                    file.write((b",\n" if file.tell() > start else b"\n") + _json(record))
+                    file.write((b",\n" if file.tell() > start else b"\n") + _dump(record))
                     count += 1
                     yield answer
             except (KeyboardInterrupt, GeneratorExit):
                 if not (log and self.answered):
                     raise
-            file.write(b'\n], "skipped": %s}\n' % _json(sorted(self.tally.skipped)))
+            file.write(b'\n], "skipped": %s}\n' % _dump(sorted(self.tally.skipped)))
         logger.info("Wrote %s, for %d images.", output.folder / PREDICTIONS_FILE, count)
 
 
@@ -145,7 +143,7 @@ class _StreamLog:
             write_mask(self._folder / record["mask"], mask, labels)
         if self._file is None:  # only now, so that a stream which cannot be reached replaces nothing
             self._file = (self._folder / STREAM_FILE).open("wb")
-        self._file.write(_json({"format_version": FORMAT_VERSION} | record) + b"\n")
+        self._file.write(_dump({"format_version": FORMAT_VERSION} | record) + b"\n")
         self._file.flush()
 
     def close(self) -> None:
@@ -172,23 +170,5 @@ class PictureNames:
         return name + suffix
 
 
-def write_picture(path: Path, pixels: Array) -> None:
-    """Write RGB or one-channel pixels in the format that the suffix names."""
-    with atomic_write(path, sync=False) as file:  # pictures come by the thousand, and a disk would hold up the model
-        file.write(encode_picture(pixels, path.suffix))
-
-
-def encode_picture(pixels: Array, suffix: str) -> bytes:
-    return cv2.imencode(suffix, pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1].tobytes()
-
-
-def write_mask(path: Path, indices: Array, labels: Sequence[str]) -> None:
-    write_picture(path, mask_pixels(indices, labels))
-
-
-def mask_pixels(indices: Array, labels: Sequence[str]) -> Array:
-    return indices.astype(np.uint8 if len(labels) <= 256 else np.uint16, copy=False)
-
-
-def _json(value: Any) -> bytes:
+def _dump(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")

@@ -1,16 +1,20 @@
-"""Finding the images of a model of format version 1, which holds only the seed of its split."""
+"""The migration of models and runs of format version 1, which hold only the seed of their split."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from otx.api.errors import InputError
 from otx.data.labelled import LabelledData
-from otx.data.labels import label_names, relabelled
-from otx.data.splitting.splits_v1 import split_data_v1
+from otx.data.labels import defect_labels, label_names, relabel
+from otx.data.splitting.groups import find_connected, group_names, rarest_labels
 from otx.runtime.items import Item
+from otx.runtime.media.clips import Clip
 from otx.runtime.media.images import file_of
 from otx.runtime.model import Model
 from otx.runtime.seen_images import SeenImages
@@ -20,6 +24,7 @@ logger = logging.getLogger(__name__)
 _SAME_SCORE = 1e-3
 
 Division = tuple[Sequence[Item], Sequence[Item]]  # training and validation
+_VALIDATION_SHARE = 0.2
 
 
 def seen_in_training_data(model: Model, data: LabelledData) -> SeenImages:
@@ -28,9 +33,8 @@ def seen_in_training_data(model: Model, data: LabelledData) -> SeenImages:
     if metadata.seen_images is not None:
         return metadata.seen_images.with_copies([item for items in data.subsets.values() for item in items])
     if "val" in data.subsets:
-        return SeenImages().extended(
-            *model.pipeline.evaluator().split(data.subsets["train"], data.subsets["val"], metadata.seed)
-        )
+        division = model.pipeline.evaluator().split(data.subsets["train"], data.subsets["val"], metadata.seed)
+        return SeenImages().extended(*division)
     divisions = list(_repeat_splits(model, data))
     if not divisions:
         return SeenImages()
@@ -57,7 +61,7 @@ def seen_in_test_data(model: Model, data: LabelledData, subset: str) -> SeenImag
 def _repeat_splits(model: Model, data: LabelledData) -> Iterator[Division]:
     """The old split of all images, and of those whose files are older than the model."""
     spec = model.spec
-    items = relabelled(data.subsets["train"], label_names(data.schema), spec.pipeline.labels)
+    items = relabel(data.subsets["train"], label_names(data.schema), spec.pipeline.labels)
     # The images of a class that was added since have lost their label.
     known = [new for old, new in zip(data.subsets["train"], items, strict=True) if len(new.truth) or not len(old.truth)]
     made = max((label.creation_date.timestamp() for label in spec.schema.get_labels(True)), default=0)
@@ -77,3 +81,48 @@ def _has_stored_scores(model: Model, val: Sequence[Item]) -> bool:
     except InputError:
         return False
     return scores.keys() == stored.keys() and all(abs(scores[name] - stored[name]) <= _SAME_SCORE for name in stored)
+
+
+def split_data_v1(data: LabelledData, seed: int) -> LabelledData:
+    if "val" in data.subsets:
+        return data
+    items = data.subsets["train"]
+    train, val = split_groups_v1(items, groups_v1(items), seed, defect_labels(data.schema))
+    subsets = data.subsets | {"train": train, "val": val or list(train)}
+    return replace(data, subsets=subsets, skipped=data.skipped | {"val": 0}, is_split=bool(val))
+
+
+def groups_v1(items: Sequence[Item], group_by: str | None = None) -> list[list[int]]:
+    """The positions of identical images, of the clips of one video, and of each stated group."""
+    sharing: dict[Hashable, list[int]] = defaultdict(list)
+    for position, item in enumerate(items):
+        video = item.source.video_source if isinstance(item.source, Clip) else None
+        sharing[item.digest if video is None else video.digest or video].append(position)
+    for position, name in enumerate(group_names(items, group_by) if group_by else ()):
+        sharing[name].append(position)
+    return [members for _, members in find_connected(len(items), [((0, ""), linked) for linked in sharing.values()])]
+
+
+def split_groups_v1(
+    items: Sequence[Item], groups: Sequence[Sequence[int]], seed: int, defects: Collection[int]
+) -> tuple[list[Item], list[Item]]:
+    """Train and validation, dealt at random within each class."""
+    labels = [{label for position in group for label in items[position].truth.labels.tolist()} for group in groups]
+    in_train = Counter(label for present in labels for label in present)
+    strata, rarest = defaultdict(list), rarest_labels(labels)
+    for number in np.random.default_rng(seed % 2**64).permutation(len(groups)).tolist():
+        strata[rarest[number]].append(number)
+
+    held_out: set[int] = set()
+    for label, members in sorted(strata.items()):
+        if label in defects:
+            held_out.update(position for number in members for position in groups[number])
+            continue
+        wanted = max(round(_VALIDATION_SHARE * len(members)), len(members) > 1)
+        for number in members:
+            if wanted and all(in_train[present] > 1 for present in labels[number]):
+                in_train.subtract(labels[number])
+                held_out.update(groups[number])
+                wanted -= 1
+    kept = {position for group in groups for position in group} - held_out
+    return [items[position] for position in sorted(kept)], [items[position] for position in sorted(held_out)]
