@@ -25,8 +25,8 @@ from otx.exporting.formats import format_of
 from otx.exporting.formats.base import SCHEMA_FILE, Files
 from otx.reports.results import Results
 from otx.reports.scoring import report_scores
-from otx.runtime.evaluator import ENOUGH_EXAMPLES, Calibration, Goal
 from otx.runtime.engines import ExportedModel
+from otx.runtime.evaluator import ENOUGH_EXAMPLES, Calibration, Goal
 from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Item
 from otx.runtime.model import Model
