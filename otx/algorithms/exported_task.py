@@ -88,11 +88,6 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
             return model.loaded
         return open_files(stored_files(model), self._source, self.template)
 
-    @property
-    def _source(self) -> object:
-        model = self.task_environment.model
-        return model.source if isinstance(model, FileModel) else "task_environment.model"
-
 
 def fill_export(output_model: ModelEntity, files: Files, model: ExportedModel) -> None:
     """Put files into a ModelEntity, with the format and precision of the model that they hold."""

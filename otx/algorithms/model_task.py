@@ -10,7 +10,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from otx.algorithms.model_files import stored_keys
+from otx.algorithms.model_files import FileModel, stored_keys
 from otx.algorithms.parameters import TaskParameters
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
@@ -194,11 +194,8 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         """
         if evaluation_metric:
             logger.warning("evaluation_metric '%s' has no effect: each task has its own metric.", evaluation_metric)
-        results, truth, predictions = (
-            output_resultset,
-            output_resultset.ground_truth_dataset,
-            output_resultset.prediction_dataset,
-        )
+        results = output_resultset
+        truth, predictions = results.ground_truth_dataset, results.prediction_dataset
         arrays = predictions if isinstance(predictions, PredictionDataset) else None  # as a `TaskAdapter` gives them
         if arrays and arrays.condensed is not None:
             items = arrays.items()
@@ -219,6 +216,12 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
     @abstractmethod
     def _load(self) -> Model:
         """The model of the environment."""
+
+    @property
+    def _source(self) -> object:
+        """What messages call the model."""
+        model = self.task_environment.model
+        return model.source if isinstance(model, FileModel) else "task_environment.model"
 
     def _has_model(self) -> bool:
         return self._model is not None or bool(stored_keys(self.task_environment.model))

@@ -10,7 +10,7 @@ import numpy as np
 
 from otx.algorithms.common.quantized_backbones import add_quantizers, can_train_quantized
 from otx.algorithms.exported_task import fill_export, fill_optimized
-from otx.algorithms.model_files import WEIGHTS_KEY, stored_files
+from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_files
 from otx.algorithms.parameters import INCREMENTAL
 from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE, job_for
 from otx.algorithms.task import OTXTask
@@ -101,6 +101,13 @@ class OptimizingTask(OTXTask, IOptimizationTask):
             raise InputError("This task exports an optimized model to OpenVINO. Otherwise, use entrypoints.base.")
         fill_export(output_model, self._int8_files(), model)
         output_model.optimization_type, output_model.has_xai = ModelOptimizationType.NNCF, False
+
+    def _load(self) -> TorchModel:
+        if isinstance(model := self.task_environment.model, FileModel) and model.loaded is None:
+            raise InputError(
+                f"{model.path}: can be read only by its own task. Name one that optimizes it as entrypoints.nncf."
+            )
+        return super()._load()
 
     def unload(self) -> None:
         self._files = self._int8 = None

@@ -1,9 +1,8 @@
 """From a template, settings and data to a job for the loop. Whatever can fail on bad input fails here."""
 
 import logging
-import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +30,7 @@ from otx.runtime.items import Item
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec, pipeline_class, pipeline_fields
 from otx.runtime.seen_images import SeenImages, image_ids
 from otx.training.checkpoints import StoredModel, load_checkpoint, load_model
-from otx.training.job import Job, TrainingData, TrainOptions
+from otx.training.job import Job, RunOptions, TrainingData, TrainOptions
 from otx.training.learner import Learner
 from otx.training.loaders import stratified_sample
 
@@ -131,14 +130,8 @@ def job_for(spec: ModelSpec[TaskParameters], learner: Learner, data: TrainingDat
         finds_label_issues=few_labels.enable_noisy_label_detection,
         checkpoint_path=(options.folder / CHECKPOINT_FILE).absolute(),
         weights_path=(options.folder / WEIGHTS_FILE).absolute(),
-        validation_path=options.validation_path,
         cache_bytes=backend.mem_cache_size,
-        seed=options.seed,
-        deterministic=options.deterministic,
-        resume_from=options.resume_from,
-        shared_features=options.shared_features,
-        started=options.started or time.time(),
-        run_info=options.run_info,
+        **{each.name: getattr(options, each.name) for each in fields(RunOptions)},
     )
 
 

@@ -3,7 +3,6 @@
 import logging
 import tempfile
 import threading
-import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -119,12 +118,8 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
             deterministic: Use only GPU kernels that repeat exactly.
         """
         options = TrainOptions.of(train_parameters)
-        options = replace(
-            options,
-            seed=options.seed if seed is None else seed,
-            deterministic=deterministic or options.deterministic,
-            started=options.started or time.time(),
-        )
+        seed = options.seed if seed is None else seed
+        options = replace(options, seed=seed, deterministic=deterministic or options.deterministic)
         self.devices = options.devices or self.devices
         with self._cancellable():
             job = self.prepare_job(dataset, options)
@@ -323,11 +318,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
 
     @property
     def _source(self) -> object:
-        """What messages call the model."""
-        model = self.task_environment.model
-        return self._newest or (
-            model.source if isinstance(model, FileModel) else f"task_environment.model['{WEIGHTS_KEY}']"
-        )
+        return self._newest or super()._source
 
     def _has_model(self) -> bool:
         return bool(self._model or self._newest or WEIGHTS_KEY in stored_keys(self.task_environment.model))

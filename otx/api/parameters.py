@@ -13,10 +13,11 @@ from otx.api.configuration.configurable_parameters import (
     ConfigurableParameters,
     ParameterGroup,
     complete_metadata,
+    walk_parameters,
 )
 from otx.api.configuration.helper import create
 from otx.api.errors import InputError, nearest_hint
-from otx.api.utils.values import as_option, as_type, check_range, readable
+from otx.api.utils.values import as_option, naming, read_value, readable
 
 logger = logging.getLogger(__name__)
 
@@ -60,15 +61,7 @@ class Declaration:
         """The value as this parameter's type and within its limits, or ValueError."""
         if self.options:
             return as_option(self.options, value)
-        if self.parse and (self.type is str or isinstance(value, str)):
-            text = as_type(str, value)
-            try:
-                value = self.parse(text)
-            except ValueError as error:
-                raise ValueError(f"is not valid: {error}") from error
-        typed = as_type(self.type, value)
-        check_range(typed, self.low, self.high)
-        return typed
+        return read_value(self.type, value, self.low, self.high, self.parse)
 
 
 def setting(
@@ -176,18 +169,14 @@ def checked_values(settings: Dataclass, values: Mapping[str, Any], source: str) 
         if key in changes:
             raise InputError(f"In {source}, {key} is given twice.")
         if key in known:
-            try:
+            with naming(f"In {source}, {key}"):
                 changes[key] = known[key].converted(value)
-            except ValueError as error:
-                raise InputError(f"In {source}, {key} {error}") from error
         elif value not in (None, {}) or not any(name.startswith(f"{key}.") for name in known):  # a group may be empty
             raise InputError(f"In {source}, {_unknown(key, known)}")
     for key in [key for key in changes if known[key].stands_for and changes[key] != known[key].default]:
         today = known[key].stands_for or key
-        try:
+        with naming(f"In {source}, {key}"):
             changes[today] = known[today].converted(changes.pop(key))
-        except ValueError as error:
-            raise InputError(f"In {source}, {key} {error}") from error
     return changes
 
 
@@ -248,28 +237,21 @@ def parameters_from(values: Mapping[str, Any] | ParameterGroup, name: str = "Par
 
 def from_configurable(settings: Settings, config: ParameterGroup) -> Settings:
     """A copy with the values that `config` holds. Those that have no counterpart give one warning."""
-    known = declared(settings)
-    if foreign := [key for key in flatten(_held_values(config)) if key not in known]:
+    known, held = declared(settings), {key: getattr(holder, name) for key, holder, name in walk_parameters(config)}
+    if foreign := [key for key in held if key not in known]:
         logger.warning("This task has no such parameters, and ignores them: %s", ", ".join(foreign))
-    return with_values(settings, _known_values(config, known), "the hyper-parameters", quiet=True)
+    return with_values(settings, {key: held[key] for key in held if key in known}, "the hyper-parameters", quiet=True)
 
 
 def stated_in(defaults: Dataclass, config: ParameterGroup) -> frozenset[str]:
     """The parameters that a host has assigned, or that differ from the template's defaults."""
     known = declared(defaults)
-    values = checked_values(defaults, _known_values(config, known), "the hyper-parameters")
-    assigned = {known[name].stands_for or name for name in _assigned(config) if name in known}
+    held = [(key, holder, name) for key, holder, name in walk_parameters(config) if key in known]
+    values = checked_values(
+        defaults, {key: getattr(holder, name) for key, holder, name in held}, "the hyper-parameters"
+    )
+    assigned = {known[key].stands_for or key for key, holder, name in held if holder.is_assigned(name)}
     return frozenset(name for name, value in values.items() if name in assigned or value != known[name].value)
-
-
-def _known_values(config: ParameterGroup, known: Collection[str]) -> dict[str, Any]:
-    return {name: value for name, value in flatten(_held_values(config)).items() if name in known}
-
-
-def _assigned(config: ParameterGroup) -> Iterator[str]:
-    yield from filter(config.is_assigned, config.parameters)
-    for name in config.groups:
-        yield from (f"{name}.{inner}" for inner in _assigned(getattr(config, name)))
 
 
 def _members(settings: Dataclass) -> Iterator[tuple[str, Declaration]]:
@@ -318,11 +300,6 @@ def _replaced(settings: Settings, changes: Mapping[str, object], prefix: str) ->
         key, old = prefix + each.name, getattr(settings, each.name)
         values[each.name] = _replaced(old, changes, f"{key}.") if is_dataclass(type(old)) else changes.get(key, old)
     return replace(settings, **values)
-
-
-def _held_values(config: ParameterGroup) -> dict[str, Any]:
-    values = {name: getattr(config, name) for name in config.parameters}
-    return values | {name: _held_values(getattr(config, name)) for name in config.groups}
 
 
 def _group_layout(

@@ -21,6 +21,7 @@ from otx.cli.examples import with_examples
 PARAMS = "params"
 HELP_FLAGS = ("-h", "--help")
 _NOT_FLAGS = (PARAMS, "progress", "job_output")
+_ARGUMENT_KEYS = ("help", "metavar", "action", "nargs", "const")
 _SHORT_FLAGS = {"output": ["-o"], "input": ["-i"]}
 _DATA_FLAG = re.compile(r"--\w+-(data-roots|ann-files|file-list)")  # of which the last would drop the others' images
 
@@ -116,7 +117,7 @@ class Parser(ArgumentParser):
         for options in OPTION_GROUPS:
             group = self.add_argument_group(options.__doc__)
             for option in fields(options):
-                flag = {key: value for key, value in option.metadata["flag"].items() if value is not None}
+                flag = {key: value for key in _ARGUMENT_KEYS if (value := option.metadata.get(key)) is not None}
                 if option.name == "template":
                     group.add_argument("template", nargs="?", **flag)
                 elif flag["help"]:

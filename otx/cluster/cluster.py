@@ -3,6 +3,8 @@
 import logging
 import os
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import add
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,7 +13,7 @@ from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
 from otx.api.plugins import add_code_directory
 from otx.api.utils.secrets import redacted
-from otx.api.utils.values import as_option
+from otx.api.utils.values import check_keys
 from otx.cluster.backend import Output
 from otx.cluster.managing import JobFailed, JobRun, wait_for
 from otx.experiments.outputs import Run
@@ -19,7 +21,7 @@ from otx.experiments.remote import is_url
 from otx.experiments.run import tuning
 from otx.experiments.run.config import TrainConfig, flag_of
 from otx.experiments.run.directory import RunDirectory
-from otx.experiments.run.job_settings import SECTIONS, SETTINGS, JobSettings
+from otx.experiments.run.job_settings import SETTINGS, JobSettings
 from otx.experiments.run.submission import QUEUED, SUCCEEDED, Submission, new_id
 from otx.experiments.settings import read_versioned
 from otx.experiments.tuning.training import Training
@@ -51,7 +53,7 @@ class Cluster:
         """`config` holds the call's own options. `output` takes the lines of a job's log, or of a dry run."""
         self._config, self._output = config, output
         self._earlier = Submission.find(config.run_recovery_id) if config.run_recovery_id else None
-        self._backend = self._chosen_backend()
+        self._backend = config.submit or (self._earlier.backend if self._earlier else None)
         for name in _OF_NODES if self._backend else _OF_JOBS:
             if getattr(config, name) is not None and getattr(config, name) is not False:
                 advice = "does not go with a submitted job: give --num-nodes" if self._backend else "needs --submit"
@@ -156,27 +158,19 @@ class Cluster:
             raise JobFailed(result)
         return result
 
-    def _chosen_backend(self) -> str | None:
-        stated = self._config.submit
-        try:
-            backend = None if stated is None else as_option(SECTIONS, stated)
-        except ValueError as error:
-            raise InputError(f"--submit {error}") from None
-        return backend or (self._earlier.backend if self._earlier else None)
-
     def _job_settings(self, backend: str) -> JobSettings:
         earlier = self._earlier
         settings = earlier.settings if earlier and earlier.backend == backend else SETTINGS[backend]()
         for path in self._config.files:
-            entries = read_versioned(path)
-            if not isinstance(section := entries.get(backend) or {}, dict):
-                raise InputError(f"In {path}, {backend} must hold settings, such as 'num_nodes: 2'.")
+            section = read_versioned(path).get(backend) or {}
+            check_keys(section, vars(settings), f"In {path}, {backend}")
             if isinstance(section.get("data"), dict):
                 section["data"] = {
                     str(path.absolute().parent / Path(key).expanduser()): uri for key, uri in section["data"].items()
                 }
-            settings = settings.updated(section, f"In {path}, {backend}.")
-        return settings.updated({name: getattr(self._config, name) for name in ("num_nodes", "max_run_duration")}, "--")
+            settings = settings.with_values(section, partial(add, f"In {path}, {backend}."))
+        flags = {name: getattr(self._config, name) for name in ("num_nodes", "max_run_duration")}
+        return settings.with_values(flags, flag_of)
 
 
 def _job_entries(run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from otx.api.errors import InputError, OTXError
-from otx.api.utils.values import as_option
+from otx.api.utils.values import as_option, naming
 from otx.cluster.backend import Backend, Output, backend_for
 from otx.experiments.outputs import PathLike, Run
 from otx.experiments.run.submission import ACTIVE, JUNIT, SUCCEEDED, Submission, registered
@@ -67,10 +67,8 @@ def jobs(
         wait: Wait until the job has ended. One that did not succeed raises `JobFailed`, unless this call cancelled it.
         job_output: Gets the lines of a log.
     """
-    try:
+    with naming("The action"):
         action = as_option(ACTIONS, action)
-    except ValueError as error:
-        raise InputError(f"The action {error}") from None
     if job is None:
         if action != "status" or wait:
             raise InputError(f"Name the job: otx jobs {action} ID. `otx jobs` lists the ids.")

@@ -8,7 +8,6 @@ from otx.algorithms.model_files import FileModel
 from otx.algorithms.model_task import scores_in
 from otx.algorithms.task_adapter import TaskAdapter, create_exported_task, create_optimizing_task
 from otx.api.entities.model import ModelEntity
-from otx.api.entities.model_template import OPTIMIZING_TASK
 from otx.api.entities.optimization_parameters import OptimizationParameters
 from otx.api.errors import InputError
 from otx.api.parameters import flatten
@@ -24,8 +23,8 @@ from otx.reports.results import Results
 from otx.reports.scoring import report_scores
 from otx.runtime.files import write_json
 from otx.runtime.output import Output
-from otx.training.events import Event, Listener, ignore
-from otx.training.job import TaskCallback
+from otx.training.events import Listener, ignore
+from otx.training.job import Recorder
 
 METRICS_FILE, PERFORMANCE_FILE = "metrics.json", "ptq_performance.json"
 TRAINED_PERFORMANCE_FILE, TRAINING_FOLDER = "nncf_performance.json", "quantization-aware-training"
@@ -95,7 +94,7 @@ def optimize(
         if device is not None and not stored.is_export:
             raise InputError(f"{stored.path}: is quantized by training it, which takes --gpus. Leave out --device.")
         check_scorable(stored)
-        watcher = _Watcher(progress)
+        watcher = Recorder[Quantized](progress)
         options = OptimizationParameters(resume, callbacks=[watcher], checkpoint_folder=folder / TRAINING_FOLDER)
         task, kind = _task(stored, options, gpus, processes)
         adapter = training_data_of(stored, paths)
@@ -135,24 +134,8 @@ def _task(
         if stored.loaded:
             check_quantizable(stored.loaded, stored.path)
         return create_exported_task(stored.environment()), OptimizationType.POT
-    if stored.loaded is None and stored.template.entrypoints.nncf == OPTIMIZING_TASK:
-        raise InputError(
-            f"{stored.path}: can be read only by its own task. Name one that optimizes it as entrypoints.nncf."
-        )
     if options.resume and not any(Path(options.checkpoint_folder or "").glob("checkpoints/*.pth")):
         raise InputError(
             f"{options.checkpoint_folder}: holds no checkpoint, so there is nothing to resume. Leave out --resume."
         )
     return create_optimizing_task(stored.environment(), gpus, processes), OptimizationType.NNCF
-
-
-class _Watcher(TaskCallback):
-    def __init__(self, progress: Listener) -> None:
-        self.progress = progress
-        self.result: Quantized | None = None
-
-    def on_event(self, event: Event) -> None:
-        self.progress(event)
-
-    def on_end(self, result: Quantized) -> None:
-        self.result = result

@@ -11,12 +11,13 @@ from otx.algorithms.task_adapter import create_task
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.model import ModelConfiguration
 from otx.api.entities.model_template import ModelTemplate
-from otx.api.errors import InputError, OTXError, check_version
+from otx.api.errors import InputError, OTXError
 from otx.api.parameters import declared, flatten, hyper_parameters, with_values
 from otx.api.serialization.label_mapper import LabelSchemaMapper, label_schema_to_bytes
 from otx.api.templates import find_template, installed_template
 from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest
 from otx.experiments.remote import is_url, local_model
+from otx.experiments.settings import read_stored_json
 from otx.experiments.workspace import Workspace
 from otx.exporting.formats import FILE_SUFFIXES, FORMATS, GRAPH_SUFFIXES, load_export
 from otx.exporting.formats.base import SCHEMA_FILE
@@ -100,19 +101,11 @@ def is_torch_file(path: Path) -> bool:
 
 def read_list(folder: Path) -> dict[str, Any]:
     """Empty if the folder has none."""
-    if not (path := folder / MODEL_LIST).is_file():
-        return {}
-    try:
-        listed = json.loads(path.read_bytes())
-        version, names = listed["format_version"], listed["files"]
-        if (
-            any(Path(name).name != name for name in names)
-            or not {"is_native", "entrypoint", "template_id"} <= listed.keys()
-        ):
-            raise KeyError
-    except (ValueError, LookupError, TypeError) as error:
-        raise InputError(f"{path}: is damaged. Use an intact copy.") from error
-    check_version(version, FORMAT_VERSION, path)
+    path, advice = folder / MODEL_LIST, "Use an intact copy."
+    listed = read_stored_json(path, FORMAT_VERSION, advice, ["files", "is_native", "entrypoint", "template_id"])
+    names = listed.get("files", [])
+    if not isinstance(names, list) or any(Path(str(name)).name != name for name in names):
+        raise InputError(f"{path}: is damaged. {advice}")
     return listed
 
 

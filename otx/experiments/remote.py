@@ -3,13 +3,10 @@
 import copy
 import hashlib
 import json
-import logging
 import os
 import re
 import secrets
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,13 +15,9 @@ from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import redacted
 from otx.runtime.files import atomic_write
 
-logger = logging.getLogger(__name__)
-
-_MARKS = ("config.yaml", "run.json")  # of a run's folder
+MARKS = ("config.yaml", "run.json")  # of a run's folder
 _REPLACEMENT = "otx-replacement"
 _ATOMIC = {"s3", "s3a", "gs", "gcs", "abfs", "az", "memory"}  # an object appears only once all of it is there
-_SECONDS_BETWEEN_UPLOADS = 20
-_LAST_TRIES = 3
 _BLOCK = 1 << 23
 
 
@@ -72,7 +65,7 @@ class Remote:
                 self.fs.makedirs(self.root, exist_ok=True)
             self.fs.pipe_file(probe, b"otx")
             self.fs.rm_file(probe)
-            has_config, has_record = (self.fs.exists(f"{self.root}/{name}") for name in _MARKS)
+            has_config, has_record = (self.fs.exists(f"{self.root}/{name}") for name in MARKS)
             is_taken = (has_record or (has_config and key is None)) and not self._has_key(key)
             if is_taken and not force and not self.replacement._has_key(key):
                 raise InputError(
@@ -89,7 +82,7 @@ class Remote:
         return inner
 
     def _has_key(self, key: str | None) -> bool:
-        record = f"{self.root}/{_MARKS[1]}"
+        record = f"{self.root}/{MARKS[1]}"
         return self.fs.exists(record) and json.loads(self.fs.cat_file(record)).get("key") == key
 
     def remove(self, is_outdated: Callable[[str], bool]) -> None:
@@ -172,69 +165,3 @@ def local_model(url: str) -> Path:
         if not (folder / name).is_file():
             remote.download(name, folder / name)
     return folder / wanted
-
-
-class Mirror:
-    """Uploads the listed files as they change, from a thread, so that a slow server never holds up training."""
-
-    def __init__(self, folder: Path, remote: Remote, listing: Callable[[Path], Sequence[str]]) -> None:
-        self.folder, self.remote, self.listing = folder, remote, listing
-        self.failure: str | None = None
-        self._sent: dict[tuple[str, str], tuple[int, int]] = {}  # by the remote's root and the file's name
-        self._wake, self._closing = threading.Event(), False
-        self._thread = threading.Thread(target=self._keep_up, daemon=True)
-
-    def __enter__(self) -> "Mirror":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._closing = True
-        self._wake.set()
-        self._thread.join()
-        self.flush()
-
-    def flush(self) -> None:
-        for attempt in range(_LAST_TRIES):
-            time.sleep(attempt)
-            if self._upload():
-                return
-
-    def nudge(self) -> None:
-        self._wake.set()
-
-    def _keep_up(self) -> None:
-        while not self._closing:
-            self._wake.clear()
-            self._upload()
-            if not self._closing:
-                self._wake.wait(_SECONDS_BETWEEN_UPLOADS)
-
-    def _upload(self) -> bool:
-        try:
-            # Settings go first and results last, so that an upload that is cut short can still be resumed.
-            for name in sorted(
-                self.listing(self.folder), key=lambda name: (name not in _MARKS, name == "metrics.json")
-            ):
-                self._send(name)
-        except Exception as error:
-            cause = redacted(str(error) or type(error).__name__)
-            if self.failure is None:
-                logger.warning("%s cannot be reached (%s). The upload will be tried again.", self.remote.url, cause)
-            self.failure = cause
-            return False
-        if self.failure is not None:
-            logger.info("%s has caught up.", self.remote.url)
-        self.failure = None
-        return True
-
-    def _send(self, name: str) -> None:
-        file = self.folder / name
-        try:
-            facts = file.stat()
-            if self._sent.get((self.remote.root, name)) != (facts.st_mtime_ns, facts.st_size):
-                self.remote.upload(file, name)
-                self._sent[self.remote.root, name] = facts.st_mtime_ns, facts.st_size
-        except FileNotFoundError:
-            if file.exists():
-                raise

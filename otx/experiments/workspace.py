@@ -12,11 +12,12 @@ from typing import Any, Self
 import yaml
 
 from otx.api.entities.model_template import ModelTemplate, parse_model_template
-from otx.api.errors import InputError, choices_hint
+from otx.api.errors import InputError
 from otx.api.parameters import Dataclass, declared
 from otx.api.plugins import add_code_directory
 from otx.api.templates import TEMPLATE_FILE, code_beside
 from otx.api.utils.settings_files import read_settings
+from otx.api.utils.values import check_keys
 from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest, output_folder
 from otx.experiments.run.config import STATED, TrainConfig
 from otx.experiments.settings import FORMAT_VERSION, absolute_paths, read_versioned
@@ -160,14 +161,13 @@ def read_data_file(path: PathLike) -> DataPaths:
     """The paths in a data.yaml. Relative ones start at its folder."""
     path = Path(path)
     paths = {}
-    subsets = _checked(
-        _checked(read_versioned(path), ("data",), path, "the file").get("data"), _DATA_KEYS, path, "data"
-    )
+    check_keys(content := read_versioned(path), ("data",), f"In {path}, the file")
+    check_keys(subsets := content.get("data") or {}, _DATA_KEYS, f"In {path}, data")
     for subset, entries in subsets.items():
-        spelt = (
-            {key.replace("_", "-"): value for key, value in entries.items()} if isinstance(entries, dict) else entries
-        )
-        for key, value in _checked(spelt, _DATA_KEYS[subset], path, f"data.{subset}").items():
+        if isinstance(entries := entries or {}, dict):
+            entries = {key.replace("_", "-"): value for key, value in entries.items()}
+        check_keys(entries, _DATA_KEYS[subset], f"In {path}, data.{subset}")
+        for key, value in entries.items():
             if value:
                 paths[_argument(subset, key)] = absolute_paths(value, path.parent, f"In {path}, data.{subset}.{key}")
     return paths
@@ -180,15 +180,6 @@ def data_paths(given: Mapping[str, Any], data: PathLike | None, workspace: Works
     # Annotation files belong to the root that they were stored with.
     replaced = {name.removesuffix("data_roots") + "ann_files" for name in stated if name.endswith("data_roots")}
     return {name: paths for name, paths in stored.items() if name not in replaced} | stated
-
-
-def _checked(entries: Any, valid: Any, path: Path, where: str) -> dict[str, Any]:
-    if not isinstance(entries or {}, dict):
-        raise InputError(f"In {path}, {where} must be a mapping with the keys {', '.join(valid)}.")
-    for key in entries or {}:
-        if key not in valid:
-            raise InputError(f"In {path}, {where} has the unknown key '{key}'. {choices_hint(key, valid)}")
-    return entries or {}
 
 
 def _argument(subset: str, key: str) -> str:

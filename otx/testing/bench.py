@@ -15,6 +15,7 @@ import otx
 from otx.api.configuration.helper import create
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.task_environment import TaskEnvironment
+from otx.api.parameters import assign
 from otx.api.templates import find_template
 from otx.cli.main import main
 from otx.data import load_dataset
@@ -108,12 +109,7 @@ class Bench:
         """What a host would build, and the dataset."""
         dataset, schema = load_dataset(self.data, None, self.data, self.template.task_type)
         hyper_parameters = create(self.template.hyper_parameters.data)
-        for name, value in self.params.items():
-            *groups, leaf = name.split(".")
-            holder = hyper_parameters
-            for group in groups:
-                holder = getattr(holder, group)
-            setattr(holder, leaf, value)
+        assign(hyper_parameters, self.params)
         return TaskEnvironment(self.template, model, hyper_parameters, schema), dataset
 
 

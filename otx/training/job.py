@@ -1,9 +1,10 @@
 """What a task trains on and with, the job that it makes of that for the trainer, and what it tells its callbacks."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.train_parameters import TrainParameters
@@ -11,7 +12,7 @@ from otx.runtime.items import Item
 from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.seen_images import SeenImages
-from otx.training.events import Event
+from otx.training.events import Event, Listener
 from otx.training.parameters import TrainerParameters
 
 if TYPE_CHECKING:  # a task for exports knows this module, and imports no torch
@@ -19,6 +20,8 @@ if TYPE_CHECKING:  # a task for exports knows this module, and imports no torch
 
     from otx.training.devices import Devices
     from otx.training.learner import Learner
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,20 @@ class RunInfo:
     scores_before: dict[str, float] = field(default_factory=dict)  # of the starting model
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
+@dataclass(kw_only=True)
+class RunOptions:
+    """The options that a task hands on to the trainer as they are."""
+
+    seed: int = 0
+    deterministic: bool = False
+    started: float = field(default_factory=time.time)  # the time budget counts from here
+    resume_from: Path | None = None
+    run_info: RunInfo = field(default_factory=RunInfo)
+    shared_features: Path | None = None  # a feature cache for jobs with the same items and starting weights
+
+
+@dataclass(kw_only=True)
+class Job(RunOptions):
     """Everything that the trainer needs for one run. It is pickled to reach the ranks."""
 
     build: Callable[[], "Learner"]
@@ -52,16 +67,9 @@ class Job:
     goal: float | None = None  # a value of the monitored metric that is good enough to stop at
     checkpoint_path: Path
     weights_path: Path  # holds the best model so far, from the first epoch on
-    validation_path: Path | None = None  # gets the best epoch's Validation, pickled, so its folder must be private
     cache_bytes: int
-    seed: int
-    deterministic: bool = False
     new_head: bool = True  # False when the learner starts from a trained model
     start_metadata: ModelMetadata | None = None  # if the starting weights are a whole model, which an epoch has to beat
-    resume_from: Path | None = None
-    shared_features: Path | None = None  # a feature cache for jobs with the same items and starting weights
-    started: float  # `time.time()` from which the time budget counts
-    run_info: RunInfo = field(default_factory=RunInfo)
 
 
 @dataclass(frozen=True)
@@ -77,29 +85,22 @@ class TrainingData:
 
 
 @dataclass(kw_only=True)
-class TrainOptions(TrainParameters):
+class TrainOptions(TrainParameters, RunOptions):
+    """What a command tells a task beyond a host's TrainParameters."""
+
     folder: Path | None = None  # for the checkpoint and the best weights; default: the task's `output_path`
     devices: "Devices | None" = None  # default: the task's own
-    seed: int = 0
-    deterministic: bool = False
-    started: float | None = None  # the `time.time()` from which the time budget counts; default: now
-    resume_from: Path | None = None
     teacher: Path | None = None  # the weights.pth of a model to distil from
-    run_info: RunInfo = field(default_factory=RunInfo)
-    validation_path: Path | None = None  # gets the best epoch's predictions, for a report
-    shared_features: Path | None = None  # a cache that the trials of a search share
     start_competes: bool = True  # off for a trial, which is to measure its parameters
 
     @classmethod
     def of(cls, parameters: TrainParameters | None) -> Self:
         if isinstance(parameters, cls):
             return parameters
-        return cls(
-            **{each.name: getattr(parameters or TrainParameters(), each.name) for each in fields(TrainParameters)}
-        )
+        return cls(**{each.name: getattr(parameters, each.name) for each in fields(TrainParameters) if parameters})
 
 
-class TaskCallback:
+class TaskCallback(Generic[Result]):
     """Watches a task's `train` or `optimize`, in the thread that called it."""
 
     def on_start(self, job: Job) -> None:
@@ -108,5 +109,23 @@ class TaskCallback:
     def on_event(self, event: Event) -> None:
         """A batch or an epoch has ended."""
 
-    def on_end(self, result: Any) -> None:
+    def on_end(self, result: Result) -> None:
         """Unless cancelled. The result is training's `RunState`, or optimizing's `Quantized`."""
+
+
+class Recorder(TaskCallback[Result]):
+    """Passes the events on to a listener, and keeps the job and the result."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.job: Job | None = None
+        self.result: Result | None = None
+
+    def on_start(self, job: Job) -> None:
+        self.job = job
+
+    def on_event(self, event: Event) -> None:
+        self.listener(event)
+
+    def on_end(self, result: Result) -> None:
+        self.result = result

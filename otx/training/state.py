@@ -8,6 +8,7 @@ from otx.training.events import EpochResult
 from otx.training.job import Job
 from otx.training.parameters import TrainerParameters
 from otx.training.ranks import Ranks
+from otx.training.validation import Validation
 
 CANCELLED = "cancelled"
 
@@ -34,6 +35,9 @@ class RunState:
     uses_replay: bool = False  # whether old classes without images are being kept
     doubts: list[dict[str, Any]] | None = None  # label issues, the likeliest first
     stop_reason: str = ""
+
+    def __post_init__(self) -> None:
+        self.best_validation: Validation | None = None  # for the report. It is no field, so no checkpoint holds it.
 
     def results(self) -> list[EpochResult]:
         return [EpochResult(**entry) for entry in self.history]

@@ -2,9 +2,8 @@
 
 import logging
 import math
-import pickle
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -85,7 +84,6 @@ class Trainer:
 
         self.state = RunState()
         self.best: StoredModel | None = None
-        self.best_validation: Validation | None = None
         self.optimizer: OptimizerWrapper | None = None  # this and the EMA exist once fine-tuning has begun
         self.ema: EMA | None = None
         self._resumed_fine_tuning: dict[str, Any] | None = None  # their state in the checkpoint, until then
@@ -151,7 +149,7 @@ class Trainer:
         """Make the learner's current weights the run's result."""
         if validation:
             metadata = replace(metadata.with_pipeline(validation.pipeline), validation=validation.metrics)
-        self.best, self.best_validation = StoredModel(metadata, self._copy_weights()), validation
+        self.best, self.state.best_validation = StoredModel(metadata, self._copy_weights()), validation
         if self.ranks.is_main_process:
             self.best.save(self.job.weights_path)
 
@@ -293,9 +291,6 @@ class Trainer:
             StoredModel(self.job.metadata, self._copy_weights()).save(self.job.weights_path)
         elif self.job.resume_from:  # the best epoch may have been written to another folder
             self.best.save(self.job.weights_path)
-        if self.job.validation_path and self.best_validation:
-            with suppress(OSError):  # the report can do without
-                self.job.validation_path.write_bytes(pickle.dumps(self.best_validation))
 
     def _save_checkpoint(self) -> None:
         self._saved_at = self.state.seconds = self.budget.seconds

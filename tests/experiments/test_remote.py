@@ -90,7 +90,7 @@ def test_training_goes_on_while_the_server_is_down(s3, colours, tmp_path, caplog
 def test_an_upload_that_fails_to_the_end_is_an_error_and_can_be_made_up_for(train, cli, monkeypatch):
     Path("share").mkdir()
     Path("share/models").write_text("a file where the folder should go")
-    monkeypatch.setattr(remote, "_LAST_TRIES", 1)
+    monkeypatch.setattr("otx.experiments.run.remote_copy._LAST_TRIES", 1)
     outcome = train("--remote-dir", "share", "-o", "run")
     assert (outcome.status, "To upload them: otx train --resume-from run" in outcome.err) == (1, True)
     Path("share/models").unlink()

@@ -1,7 +1,7 @@
 """The tree of parameters that a host reads and assigns to, with the metadata of configuration.yaml."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from numbers import Integral, Real
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from otx.api.configuration.enums import AutoHPOState, ConfigElementType, ModelLifecycle, option_member
 from otx.api.entities.id import ID
 from otx.api.errors import choices_hint
-from otx.api.utils.values import as_option, as_type, check_range, readable
+from otx.api.utils.values import as_option, as_type, naming, read_value, readable
 
 GROUP_FIELDS = ("header", "description", "visible_in_ui", "id", "type")
 _NO_LIMITS = {"min_value": None, "max_value": None}
@@ -75,8 +75,7 @@ def converted(metadata: Mapping[str, Any], value: object) -> Any:
     if metadata["type"] == ConfigElementType.SELECTABLE:
         options = metadata["options"]
         return option_member(metadata["enum_name"], tuple(options.items()), as_option(options.values(), value))
-    typed = as_type(_KINDS[metadata["type"]][0], value)
-    check_range(typed, metadata.get("min_value"), metadata.get("max_value"))
+    typed = read_value(_KINDS[metadata["type"]][0], value, metadata.get("min_value"), metadata.get("max_value"))
     if "options" in metadata and typed not in metadata["options"]:
         raise ValueError(f"must be one of {metadata['options']}, not {typed}.")
     return typed
@@ -87,10 +86,8 @@ def assigned(name: str, metadata: Mapping[str, Any], value: object) -> Any:
     kind, accepted, _ = _KINDS[metadata["type"]]
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
         raise TypeError(f"{name} takes {kind.__name__}, not {type(value).__name__}.")
-    try:
+    with naming(name):
         return converted(metadata, value)
-    except ValueError as error:
-        raise ValueError(f"{name} {error}") from None
 
 
 class ParameterGroup:
@@ -173,3 +170,10 @@ class ConfigurableParameters(ParameterGroup):
     def __init__(self, header: str, description: str = "", visible_in_ui: bool = True, id: str | None = None) -> None:
         super().__init__(header, description, visible_in_ui)
         vars(self)["id"] = ID(id)
+
+
+def walk_parameters(group: ParameterGroup, prefix: str = "") -> Iterator[tuple[str, ParameterGroup, str]]:
+    """Each parameter at any depth: its dotted name, its group, and its name there."""
+    yield from ((prefix + name, group, name) for name in group.parameters)
+    for name in group.groups:
+        yield from walk_parameters(getattr(group, name), f"{prefix}{name}.")

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from enum import Enum
 
-from otx.api.entities.id import ID, Identified
+from otx.api.entities.id import ID, Identified, NamedEnum
 from otx.api.entities.label import LabelEntity
 from otx.api.entities.scored_label import ScoredLabel
 from otx.api.entities.shapes.shape import Shape
@@ -41,16 +40,13 @@ class Annotation(Identified):
         return f"Annotation(shape={self.shape}, labels={self._labels}, id={self.id_})"
 
 
-class AnnotationSceneKind(Enum):
+class AnnotationSceneKind(NamedEnum):
     NONE = 0
     ANNOTATION = 1
     PREDICTION = 2
     EVALUATION = 3
     INTERMEDIATE = 4
     TASK_PREDICTION = 5
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class AnnotationSceneEntity(Identified):

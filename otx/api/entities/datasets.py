@@ -2,26 +2,23 @@
 
 import copy
 from collections.abc import Collection, Iterable, Iterator
-from enum import Enum
 from types import GenericAlias
 from typing import overload
 
 from otx.api.entities.annotation import Annotation, AnnotationSceneEntity, AnnotationSceneKind, labels_in
 from otx.api.entities.dataset_item import DatasetItemEntity
+from otx.api.entities.id import NamedEnum
 from otx.api.entities.label import LabelEntity
 from otx.api.entities.subset import Subset
 
 
-class DatasetPurpose(Enum):
+class DatasetPurpose(NamedEnum):
     INFERENCE = 0
     TRAINING = 1
     EVALUATION = 2
     GENERATING_OUTPUT = 3
     TEMPORARY_DATASET = 4
     TASK_INFERENCE = 5
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class DatasetEntity:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from enum import Enum
 from typing import Self
 
 
@@ -37,6 +38,13 @@ if hasattr(os, "register_at_fork"):
 def new_id() -> ID:
     """24 hex digits that sort after every id generated earlier in this process."""
     return ID(f"{next(_serials):024x}")
+
+
+class NamedEnum(Enum):
+    """A member's text is its bare name."""
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Identified:

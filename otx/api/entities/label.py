@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from enum import Enum
 
 from otx.api.entities.color import Color
-from otx.api.entities.id import Identified
+from otx.api.entities.id import Identified, NamedEnum
 
 
-class Domain(Enum):
+class Domain(NamedEnum):
     """The kind of task that a label belongs to."""
 
     NULL = 1
@@ -23,9 +22,6 @@ class Domain(Enum):
     ACTION_CLASSIFICATION = 10
     ACTION_DETECTION = 11
     VISUAL_PROMPTING = 12
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class LabelEntity(Identified):

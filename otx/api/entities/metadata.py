@@ -1,8 +1,9 @@
 """Facts that a task or a host attaches to a dataset item."""
 
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any, Protocol
+
+from otx.api.entities.id import NamedEnum
 
 
 class IMetadata:
@@ -11,13 +12,10 @@ class IMetadata:
     name: str
 
 
-class FloatType(Enum):
+class FloatType(NamedEnum):
     FLOAT = 1
     EMBEDDING_VALUE = 2
     ACTIVE_SCORE = 3
-
-    def __str__(self) -> str:
-        return self.name
 
 
 @dataclass

@@ -1,11 +1,11 @@
 """A model as bytes, with what is needed to use it."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from datetime import UTC, datetime
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from otx.api.entities.id import Identified
+from otx.api.entities.id import ID, Identified
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.metrics import NullPerformance, Performance
 from otx.api.entities.task_type import TargetDevice
@@ -53,61 +53,41 @@ class ModelConfiguration:
         return self.label_schema
 
 
+@dataclass(eq=False, repr=False)
 class ModelEntity(Identified):
     """Named files of a model. A task fills an empty one; the host stores the bytes wherever it likes."""
 
-    def __init__(
-        self,
-        train_dataset: "DatasetEntity | None",
-        configuration: ModelConfiguration,
-        *,
-        creation_date: datetime | None = None,
-        performance: Performance | None = None,
-        previous_trained_revision: "ModelEntity | None" = None,
-        previous_revision: "ModelEntity | None" = None,
-        version: int = 1,
-        tags: list[str] | None = None,
-        model_format: ModelFormat = ModelFormat.OPENVINO,
-        training_duration: float = 0.0,
-        model_adapters: dict[str, Any] | None = None,  # ModelAdapters, and a bare bool under "resume"
-        exportable_code_adapter: ExportableCodeAdapter | None = None,
-        precision: list[ModelPrecision] | None = None,
-        latency: int = 0,
-        fps_throughput: int = 0,
-        target_device: TargetDevice = TargetDevice.CPU,
-        target_device_type: str | None = None,
-        optimization_type: ModelOptimizationType = ModelOptimizationType.NONE,
-        optimization_methods: list[OptimizationMethod] | None = None,
-        optimization_objectives: dict[str, str] | None = None,
-        performance_improvement: dict[str, float] | None = None,
-        model_size_reduction: float = 0.0,
-        has_xai: bool = False,
-        _id: str | None = None,
-    ) -> None:
-        super().__init__("" if _id is None else _id)
-        self.train_dataset = train_dataset
-        self.configuration = configuration
-        self.creation_date = creation_date or datetime.now(UTC)
-        self.performance = performance or NullPerformance()
-        self.previous_trained_revision = previous_trained_revision
-        self.previous_revision = previous_revision
-        self.version = version
-        self.tags = tags or []
-        self.model_format = model_format
-        self.training_duration = training_duration
-        self.model_adapters = {} if model_adapters is None else model_adapters
-        self.exportable_code_adapter = exportable_code_adapter
-        self.precision = [ModelPrecision.FP32] if precision is None else precision
-        self.latency = latency
-        self.fps_throughput = fps_throughput
-        self.target_device = target_device
-        self.target_device_type = target_device_type
-        self.optimization_type = optimization_type
-        self.optimization_methods = optimization_methods or []
-        self.optimization_objectives = optimization_objectives or {}
-        self.performance_improvement = performance_improvement or {}
-        self.model_size_reduction = model_size_reduction
-        self.has_xai = has_xai
+    train_dataset: "DatasetEntity | None"
+    configuration: ModelConfiguration
+    _: KW_ONLY
+    creation_date: datetime = field(default_factory=lambda: datetime.now(UTC))
+    performance: Performance = field(default_factory=NullPerformance)
+    previous_trained_revision: "ModelEntity | None" = None
+    previous_revision: "ModelEntity | None" = None
+    version: int = 1
+    tags: list[str] = field(default_factory=list)
+    model_format: ModelFormat = ModelFormat.OPENVINO
+    training_duration: float = 0.0
+    model_adapters: dict[str, Any] = field(default_factory=dict)  # ModelAdapters, and a bare bool under "resume"
+    exportable_code_adapter: ExportableCodeAdapter | None = None
+    precision: list[ModelPrecision] = field(default_factory=lambda: [ModelPrecision.FP32])
+    latency: int = 0
+    fps_throughput: int = 0
+    target_device: TargetDevice = TargetDevice.CPU
+    target_device_type: str | None = None
+    optimization_type: ModelOptimizationType = ModelOptimizationType.NONE
+    optimization_methods: list[OptimizationMethod] = field(default_factory=list)
+    optimization_objectives: dict[str, str] = field(default_factory=dict)
+    performance_improvement: dict[str, float] = field(default_factory=dict)
+    model_size_reduction: float = 0.0
+    has_xai: bool = False
+    _id: ID | int = field(default_factory=ID)
+
+    def __post_init__(self) -> None:
+        for each in fields(self):  # OTX 1.6 takes None for a default
+            if getattr(self, each.name) is None and each.default_factory is not MISSING:
+                setattr(self, each.name, each.default_factory())
+        self._id = ID(self._id)
         self.model_adapters_to_delete: list[ModelAdapter] = []
 
     def get_data(self, key: str) -> bytes:

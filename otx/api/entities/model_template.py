@@ -2,33 +2,20 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
-from enum import Enum
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from otx.api.entities.task_type import TargetDevice, TaskType, task_type_to_label_domain
-from otx.api.errors import InputError, choices_hint
+from otx.api.entities.id import NamedEnum
+from otx.api.entities.task_type import TargetDevice as TargetDevice
+from otx.api.entities.task_type import TaskType as TaskType
+from otx.api.entities.task_type import task_type_to_label_domain as task_type_to_label_domain
+from otx.api.errors import InputError
 from otx.api.migrations import migrate_class_path
 from otx.api.utils.importing import get_impl_class
 from otx.api.utils.settings_files import read_settings
-from otx.api.utils.values import as_option, as_type
-
-__all__ = [
-    "EntryPoints",
-    "HyperParameterData",
-    "InstantiationType",
-    "ModelCategory",
-    "ModelStatus",
-    "ModelTemplate",
-    "TargetDevice",
-    "TaskFamily",
-    "TaskType",
-    "parse_model_template",
-    "task_type_to_label_domain",
-]
+from otx.api.utils.values import as_type, check_keys, naming, read_fields
 
 logger = logging.getLogger(__name__)
 
@@ -39,30 +26,25 @@ EXPORTED_MODEL_TASK = "otx.algorithms.exported_task.ExportedModelTask"
 _WITHOUT_EFFECT = ("base_model_path", "dependencies", "exportable_code_paths", "grpc_address", "hpo", "initial_weights")
 
 
-class _Named(Enum):
-    def __str__(self) -> str:
-        return self.name
-
-
-class TaskFamily(_Named):
+class TaskFamily(NamedEnum):
     VISION = 1
     FLOW_CONTROL = 2
     DATASET = 3
 
 
-class InstantiationType(_Named):
+class InstantiationType(NamedEnum):
     NONE = 1
     CLASS = 2
 
 
-class ModelCategory(_Named):
+class ModelCategory(NamedEnum):
     SPEED = 1
     BALANCE = 2
     ACCURACY = 3
     OTHER = 4
 
 
-class ModelStatus(_Named):
+class ModelStatus(NamedEnum):
     ACTIVE = 1
     DEPRECATED = 2
 
@@ -130,7 +112,7 @@ class ModelTemplate:
     model_category: ModelCategory = ModelCategory.OTHER
     model_status: ModelStatus = ModelStatus.ACTIVE
     is_default_for_task: bool = False
-    default_on: list[str] = field(default_factory=list)  # "CPU" or "GPU": where `otx train` picks this template
+    default_on: list[Literal["CPU", "GPU"]] = field(default_factory=list)  # where `otx train` picks this template
     lighter: str = ""  # the template that `--max-latency` takes where this one is too slow
     lighter_below: float = 0.0  # the share of the input's usual sides below which that one should score better
     gigaflops: float = 0.0
@@ -192,30 +174,25 @@ def parse_model_template(model_template_path: str | os.PathLike[str]) -> ModelTe
         raise InputError(
             f"{path} has format_version {version}, but this otx reads up to {FORMAT_VERSION}. Upgrade otx."
         )
-    _check_keys(entries, _CONVERTERS, ("name", "task_type", "entrypoints"), f"In {path}, the template")
-    values = {}
-    for key, value in entries.items():
-        try:
-            if value is not None:
-                values[key] = _CONVERTERS[key](value)
-        except InputError as error:
-            raise InputError(f"In {path}, {error}") from error
-        except ValueError as error:
-            raise InputError(f"In {path}, {key} {error}") from error
+    keys = [each.name for each in fields(ModelTemplate) if each.name != "model_template_path"]
+    check_keys(entries, keys, f"In {path}, the template", required=("name", "task_type", "entrypoints"))
+    values = read_fields(ModelTemplate, entries, lambda key: f"In {path}, {key}")
+    check_keys(values["entrypoints"], EntryPoints.__annotations__, f"In {path}, entrypoints", required=("base",))
+    classes = read_fields(EntryPoints, values.pop("entrypoints"), lambda key: f"In {path}, entrypoints.{key}")
     if unused := tuple(key for key in _WITHOUT_EFFECT if values.get(key)):
         _warn_once(path, unused)
-    parameters = values.pop("hyper_parameters", {})
+    with naming(f"In {path}, hyper_parameters"):
+        parameters = as_type(dict[str, object], values.pop("hyper_parameters", {}))
+    classes = {key: migrate_class_path(class_path) for key, class_path in classes.items()}
     values.setdefault("model_template_id", values["name"].replace(" ", "_"))
-    template = ModelTemplate(model_template_path=path, **values)
-    paths = vars(template.entrypoints)
-    template.entrypoints = EntryPoints(**{key: path and migrate_class_path(path) for key, path in paths.items()})
+    template = ModelTemplate(model_template_path=path, entrypoints=EntryPoints(**classes), **values)
     if is_native:
         template.entrypoints.openvino = template.entrypoints.openvino or EXPORTED_MODEL_TASK
         template.entrypoints.nncf = template.entrypoints.nncf or OPTIMIZING_TASK
         template.hyper_parameters.values = parameters
     else:
         where = f"In {path}, which has no format_version and so is read as in OTX 1.6, hyper_parameters"
-        _check_keys(parameters, ("base_path", "parameter_overrides"), ("base_path",), where)
+        check_keys(parameters, ("base_path", "parameter_overrides"), where, required=("base_path",))
         template.hyper_parameters.base_path = str(parameters["base_path"])
         template.hyper_parameters.parameter_overrides = parameters.get("parameter_overrides") or {}
         _ = template.hyper_parameters.data  # OTX 1.6 reports faulty overrides while it parses
@@ -225,14 +202,6 @@ def parse_model_template(model_template_path: str | os.PathLike[str]) -> ModelTe
 @cache  # a command reads its templates several times
 def _warn_once(path: str, keys: tuple[str, ...]) -> None:
     logger.warning("In %s, these keys of OTX 1.6 have no effect here: %s", path, ", ".join(keys))
-
-
-def _check_keys(entries: Mapping[str, Any], valid: Collection[str], required: Collection[str], where: str) -> None:
-    for key in entries:
-        if key not in valid:
-            raise InputError(f"{where} has the unknown key '{key}'. {choices_hint(key, valid)}")
-    if missing := [key for key in required if entries.get(key) is None]:
-        raise InputError(f"{where} needs {' and '.join(missing)}.")
 
 
 def _without_values(layout: dict[str, Any]) -> dict[str, Any]:
@@ -249,48 +218,9 @@ def _override(layout: dict[str, Any], overrides: Any, where: str) -> None:
             raise InputError(f"{where} sets value. A template may only set default_value.")
         layout.update(overrides)
         return
-    _check_keys(overrides, {*layout, "description", "visible_in_ui"}, (), where)
+    check_keys(overrides, {*layout, "description", "visible_in_ui"}, where)
     for key, override in overrides.items():
         if isinstance(layout.get(key), dict):
             _override(layout[key], override, f"{where}.{key}")
         else:
             layout[key] = override
-
-
-def _mapping(value: object) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError("must hold names with their values.")
-    return value
-
-
-def _entrypoints(value: object) -> EntryPoints:
-    paths = _mapping(value)
-    _check_keys(paths, [each.name for each in fields(EntryPoints)], ("base",), "entrypoints")
-    return EntryPoints(**{key: as_type(str, path) for key, path in paths.items() if path is not None})
-
-
-def _member(enum: type[Enum], value: object) -> Enum:
-    return enum[as_option(enum.__members__, value)]
-
-
-def _each(convert: Callable[[Any], Any], value: object) -> list[Any]:
-    return [convert(member) for member in (value if isinstance(value, list) else [value])]
-
-
-def _converter(kind: Any) -> Callable[[Any], Any]:
-    """How a value from the file becomes the type that ModelTemplate declares for it."""
-    if kind is Any:
-        return lambda value: value
-    if getattr(kind, "__origin__", None) is list:
-        return partial(_each, _converter(kind.__args__[0]))
-    if isinstance(kind, type) and issubclass(kind, Enum):
-        return partial(_member, kind)
-    return partial(as_type, kind if kind in (int, float, bool) else str)
-
-
-_CONVERTERS: dict[str, Callable[[Any], Any]] = {
-    **{each.name: _converter(each.type) for each in fields(ModelTemplate) if each.name != "model_template_path"},
-    "entrypoints": _entrypoints,
-    "hyper_parameters": _mapping,
-    "default_on": partial(_each, partial(as_option, ("CPU", "GPU"))),
-}

@@ -1,9 +1,9 @@
 """The part of a dataset that an item belongs to."""
 
-from enum import Enum
+from otx.api.entities.id import NamedEnum
 
 
-class Subset(Enum):
+class Subset(NamedEnum):
     NONE = 0
     TRAINING = 1
     VALIDATION = 2
@@ -11,6 +11,3 @@ class Subset(Enum):
     UNLABELED = 4
     PSEUDOLABELED = 5
     UNASSIGNED = 6
-
-    def __str__(self) -> str:
-        return self.name

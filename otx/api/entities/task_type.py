@@ -1,11 +1,12 @@
 """The kinds of task, and the devices that they run on."""
 
-from enum import Enum, IntEnum
+from enum import IntEnum
 
+from otx.api.entities.id import NamedEnum
 from otx.api.entities.label import Domain
 
 
-class TaskType(Enum):
+class TaskType(NamedEnum):
     NULL = 1
     DATASET = 2
     CLASSIFICATION = 3
@@ -43,9 +44,6 @@ class TaskType(Enum):
     @property
     def is_local(self) -> bool:
         return self.is_trainable and not self.is_global
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class TargetDevice(IntEnum):

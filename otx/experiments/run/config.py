@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import yaml
 
@@ -15,10 +15,26 @@ from otx.api.parameters import Dataclass, checked_values, declared, flatten, val
 from otx.api.templates import installed_templates
 from otx.api.utils.secrets import redacted
 from otx.api.utils.settings_files import read_settings
-from otx.experiments.run import option_types as types
+from otx.api.utils.values import as_type, naming, read_fields
 from otx.experiments.run.hooks import Hook, hook_name
-from otx.experiments.run.job_settings import SECTIONS
-from otx.experiments.settings import FORMAT_VERSION, absolute_paths, parameter_values, without_version
+from otx.experiments.run.job_settings import SECTIONS, Section
+from otx.experiments.settings import (
+    FORMAT_VERSION,
+    absolute_path,
+    absolute_paths,
+    parameter_values,
+    parse_milliseconds,
+    read_gpus,
+    read_group_rule,
+    read_hook,
+    read_names,
+    read_notes,
+    read_run_id,
+    read_tags,
+    read_template,
+    read_validation_sets,
+    without_version,
+)
 
 CONFIG_FILES = ("config.yaml", "config.json")
 STATED = "stated"
@@ -32,6 +48,7 @@ DATA_FIELDS = (
 )
 # Where an option may stand. run.json keeps a FILE one, so that a repeat of the run does not claim it too.
 SAVED, FILE, CALL = "saved in config.yaml", "in a settings file", "only in a call"
+Reader = Callable[[object, Path, str], object]
 
 
 @dataclass(frozen=True)
@@ -53,60 +70,66 @@ class Layer:
         }
 
 
-def option(
-    read: types.Reader, help: str, metavar: str | None = None, *, place: str = SAVED, parameter: str = "", **flag: Any
-) -> Any:
-    """Declare an option. One with a `parameter` is a short name for that. `flag` goes to `add_argument`."""
-    facts = {"read": read, "place": FILE if parameter else place, "parameter": parameter}
-    return field(default=None, metadata=facts | {"flag": {"help": help, "metavar": metavar, **flag}})
+def option(help: str, metavar: str | None = None, read: Reader | None = None, **facts: object) -> Any:
+    """Declare an option, which is read as its annotation says.
+
+    Args:
+        help: Its text in `otx train --help`.
+        metavar: What that calls its value.
+        read: Goes first. It gets the value, the folder at which relative paths start, and a name for errors.
+        **facts: Its `place`; the `low`, `high` and `parse` of `read_value`; or keywords for `add_argument`.
+    """
+    return field(default=None, metadata={"help": help, "metavar": metavar, "read": read, "place": SAVED} | facts)
 
 
-def switch(help: str, **facts: Any) -> Any:
-    return option(types.scalar(bool), help, action="store_true", **facts)
+def switch(help: str, place: str = SAVED) -> Any:
+    return option(help, action="store_true", place=place)
 
 
-def short_for(parameter: str, help: str, metavar: str) -> Any:
-    return option(types.as_given, help, metavar, parameter=parameter)
+def short_for(parameter: str, help: str, metavar: str | None = None) -> object:
+    """Declare a short name for a parameter, which then reads the value. Without a `metavar` it is a switch."""
+    return option(help, metavar, action=None if metavar else "store_true", place=FILE, parameter=parameter)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CommonOptions:
     """Common options"""
 
-    template: str | None = option(types.template, "A template's id, name or path. Default: by the data.", "TEMPLATE")
+    template: str | None = option("A template's id, name or path. Default: by the data.", "TEMPLATE", read_template)
     train_data_roots: list[str] | None = option(
-        absolute_paths,
         "Training data: a whole dataset or one subset's folder; several with commas between them.",
         "DIR",
+        absolute_paths,
     )
-    task: str | None = option(
-        types.text, "Such as classification or detection. Default: detected from the data.", "TASK"
-    )
-    output: str | None = option(
-        types.as_given, "The run's folder. Default: a dated one in a workspace.", "DIR", place=CALL
-    )
+    task: str | None = option("Such as classification or detection. Default: detected from the data.", "TASK")
+    output: str | None = option("The run's folder. Default: a dated one in a workspace.", "DIR", place=CALL)
     force: bool | None = switch("Replace the run in that folder, once the new one has finished.", place=CALL)
-    effort: str | None = short_for("learning_parameters.effort", "fast, standard or thorough (on a GPU).", "EFFORT")
+    effort: object = short_for("learning_parameters.effort", "fast, standard or thorough (on a GPU).", "EFFORT")
     max_latency: float | None = option(
-        types.milliseconds, "Choose the template and input size to answer in this time, such as 15ms.", "MS", place=FILE
+        "Choose the template and input size to answer in this time, such as 15ms.",
+        "MS",
+        parse=parse_milliseconds,
+        low=0.01,
+        high=1e6,
+        place=FILE,
     )
-    epochs: int | None = short_for("learning_parameters.num_iters", "The most epochs.", "N")
-    batch_size: int | None = short_for("learning_parameters.batch_size", "Images in a fine-tuning step.", "N")
-    lr: float | None = short_for("learning_parameters.learning_rate", "The learning rate of fine-tuning.", "RATE")
-    input_size: str | None = short_for("learning_parameters.input_size", "A side, or HEIGHTxWIDTH, in pixels.", "SIZE")
-    time_budget: str | None = short_for("learning_parameters.time_budget", "The most time, such as 90s or 10m.", "TIME")
-    workspace: str | None = option(types.as_given, "Default: the current folder, if it is one.", "DIR", place=CALL)
-    seed: int | None = option(types.scalar(int, low=0), "Determines every random choice. Default: 0.", "N")
+    epochs: object = short_for("learning_parameters.num_iters", "The most epochs.", "N")
+    batch_size: object = short_for("learning_parameters.batch_size", "Images in a fine-tuning step.", "N")
+    lr: object = short_for("learning_parameters.learning_rate", "The learning rate of fine-tuning.", "RATE")
+    input_size: object = short_for("learning_parameters.input_size", "A side, or HEIGHTxWIDTH, in pixels.", "SIZE")
+    time_budget: object = short_for("learning_parameters.time_budget", "The most time, such as 90s or 10m.", "TIME")
+    workspace: str | None = option("Default: the current folder, if it is one.", "DIR", place=CALL)
+    seed: int | None = option("Determines every random choice. Default: 0.", "N", low=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StartOptions:
     """Starting from another model"""
 
-    load_weights: str | None = option(types.path, "Start from this model: a .pth, a run's folder or a URL.", "PATH")
-    teacher: str | None = option(types.path, "Distil from this trained model: a .pth or a run's folder.", "RUN")
+    load_weights: str | None = option("Start from this model: a .pth, a run's folder or a URL.", "PATH", absolute_path)
+    teacher: str | None = option("Distil from this trained model: a .pth or a run's folder.", "RUN", absolute_path)
     resume_from: str | None = option(
-        types.as_given, "Go on with this run: its folder, checkpoint or URL. It needs no other flag.", "RUN", place=CALL
+        "Go on with this run: its folder, checkpoint or URL. It needs no other flag.", "RUN", place=CALL
     )
 
 
@@ -115,37 +138,35 @@ class DataOptions:
     """Data and validation"""
 
     val_data_roots: list[str] | None = option(
-        absolute_paths, "Validation data. Default: the dataset's own, else a split.", "DIR"
+        "Validation data. Default: the dataset's own, else a split.", "DIR", absolute_paths
     )
-    train_ann_files: list[str] | None = option(absolute_paths, "COCO annotations to use for training.", "FILE")
-    val_ann_files: list[str] | None = option(absolute_paths, "COCO annotations to use for validation.", "FILE")
-    unlabeled_data_roots: list[str] | None = option(absolute_paths, "Unlabelled images, to learn from as well.", "DIR")
+    train_ann_files: list[str] | None = option("COCO annotations to use for training.", "FILE", absolute_paths)
+    val_ann_files: list[str] | None = option("COCO annotations to use for validation.", "FILE", absolute_paths)
+    unlabeled_data_roots: list[str] | None = option("Unlabelled images, to learn from as well.", "DIR", absolute_paths)
     unlabeled_file_list: list[str] | None = option(
-        absolute_paths, "Use only the unlabelled images that this lists.", "FILE"
+        "Use only the unlabelled images that this lists.", "FILE", absolute_paths
     )
-    data: str | None = option(types.as_given, "A data.yaml that names the data roots.", "FILE", place=CALL)
+    data: str | None = option("A data.yaml that names the data roots.", "FILE", place=CALL)
     skip_unlabeled_images: bool | None = switch("Leave out images without an annotation file, else background.")
     test_fraction: float | None = option(
-        types.scalar(float, low=0, high=0.5), "Set this share of the images aside for `otx eval`, such as 0.2.", "SHARE"
+        "Set this share of the images aside for `otx eval`, such as 0.2.", "SHARE", low=0, high=0.5
     )
     group_by: str | None = option(
-        types.group_by, "Keep groups in one subset: a regular expression or a .csv file.", "RULE"
+        "Keep groups in one subset: a regular expression or a .csv file.", "RULE", read_group_rule
     )
     validation_set: dict[str, list[str]] | None = option(
-        types.validation_sets, "A further set to score, beside the one called val.", "NAME=DIR", action="append"
+        "A further set to score, beside the one called val.", "NAME=DIR", read_validation_sets, action="append"
     )
-    select_on: str | None = option(types.text, "The validation set that chooses the model. Default: val.", "NAME")
-    skip_validation: list[str] | None = option(types.names(), "Leave this validation set out.", "NAME", action="append")
-    split_version: int | None = option(
-        types.scalar(int, low=1, high=1), ""
-    )  # 1 in a resumed run of that format version
-    train_type: str | None = short_for(
+    select_on: str | None = option("The validation set that chooses the model. Default: val.", "NAME")
+    skip_validation: list[str] | None = option("Leave this validation set out.", "NAME", read_names, action="append")
+    split_version: int | None = option("", low=1, high=1)  # 1 in a resumed run of that format version
+    train_type: object = short_for(
         "algo_backend.train_type",
         "Incremental (the default), Semisupervised, Selfsupervised or, for SAM, Zeroshot.",
         "TYPE",
     )
-    check_labels: bool | None = switch(
-        "List the labels that are most likely wrong.", parameter="algo_backend.enable_noisy_label_detection"
+    check_labels: object = short_for(
+        "algo_backend.enable_noisy_label_detection", "List the labels that are most likely wrong."
     )
 
 
@@ -153,11 +174,11 @@ class DataOptions:
 class MachineOptions:
     """Devices and code"""
 
-    gpus: str | None = option(types.gpus, "One rank on each of these GPUs. Default: the first, if any.", "0,1")
-    processes: int | None = option(types.scalar(int), "Train in this many CPU ranks.", "N")
+    gpus: str | None = option("One rank on each of these GPUs. Default: the first, if any.", "0,1", read_gpus)
+    processes: int | None = option("Train in this many CPU ranks.", "N")
     deterministic: bool | None = switch("Use only GPU kernels that repeat exactly.")
-    mem_cache_size: str | None = short_for("algo_backend.mem_cache_size", "Memory for caches, such as 2G.", "SIZE")
-    extra_code_directory: str | None = option(types.path, "A folder with your own templates and code.", "DIR")
+    mem_cache_size: object = short_for("algo_backend.mem_cache_size", "Memory for caches, such as 2G.", "SIZE")
+    extra_code_directory: str | None = option("A folder with your own templates and code.", "DIR", absolute_path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,17 +186,13 @@ class TuningOptions:
     """Search and cross-validation"""
 
     enable_hpo: bool | None = switch("Search for good parameters, then train with the best.")
-    hpo_time_ratio: float | None = option(
-        types.scalar(float, low=1), "The search's time, in trainings. Default: 4.", "RATIO"
-    )
+    hpo_time_ratio: float | None = option("The search's time, in trainings. Default: 4.", "RATIO", low=1)
     hpo_config: str | None = option(
-        types.path, "What to search. Default: hpo_config.yaml, else the declared ranges.", "FILE"
+        "What to search. Default: hpo_config.yaml, else the declared ranges.", "FILE", absolute_path
     )
-    cross_validation: int | None = option(
-        types.scalar(int, low=2), "Score K stratified folds, then train as usual.", "K"
-    )
+    cross_validation: int | None = option("Score K stratified folds, then train as usual.", "K", low=2)
     post_cross_validation_hook: str | Hook | None = option(
-        types.hook, "A function to give the folds' metrics to.", "FILE.py:NAME"
+        "A function to give the folds' metrics to.", "FILE.py:NAME", read_hook
     )
 
 
@@ -183,27 +200,23 @@ class TuningOptions:
 class RecordOptions:
     """Records and tracking"""
 
-    run_id: str | None = option(types.run_id, "The run's name, and its folder's under outputs/.", "ID", place=FILE)
-    tag: list[str] | None = option(
-        types.texts, "A word to find the run by. It may be repeated.", "TAG", action="append"
-    )
+    run_id: str | None = option("The run's name, and its folder's under outputs/.", "ID", read_run_id, place=FILE)
+    tag: list[str] | None = option("A word to find the run by. It may be repeated.", "TAG", read_tags, action="append")
     note: dict[str, str] | None = option(
-        types.notes, "A fact to keep with the run. It may be repeated.", "KEY=VALUE", action="append"
+        "A fact to keep with the run. It may be repeated.", "KEY=VALUE", read_notes, action="append"
     )
-    tracker: list[str] | None = option(types.names(), "Also log to mlflow, wandb or comet.", "NAME", action="append")
-    tracker_project: str | None = option(types.text, "The tracker's project or experiment. Default: otx.", "NAME")
+    tracker: list[str] | None = option("Also log to mlflow, wandb or comet.", "NAME", read_names, action="append")
+    tracker_project: str | None = option("The tracker's project or experiment. Default: otx.", "NAME")
     tensorboard: bool | None = switch("Serve the curves on loopback while training.")
-    track_resource_usage: list[str] | None = option(
-        types.names("cpu", "gpu", "all"), "Write resource_usage.yaml.", "cpu,gpu,all", nargs="?", const="all"
+    track_resource_usage: list[Literal["cpu", "gpu", "all"]] | None = option(
+        "Write resource_usage.yaml.", "cpu,gpu,all", read_names, nargs="?", const="all"
     )
     remote_dir: str | None = option(
-        types.path, "Keep a copy of the run there, such as s3://bucket/run.", "URL", place=FILE
+        "Keep a copy of the run there, such as s3://bucket/run.", "URL", absolute_path, place=FILE
     )
-    deployment_hook: str | Hook | None = option(types.hook, "A function to give the finished run to.", "FILE.py:NAME")
-    regression_test_folder: str | None = option(types.path, "Fail if the run's files differ from those here.", "DIR")
-    regression_tolerance: float | None = option(
-        types.scalar(float, low=0), "By how much numbers may differ. Default: 0.001.", "GAP"
-    )
+    deployment_hook: str | Hook | None = option("A function to give the finished run to.", "FILE.py:NAME", read_hook)
+    regression_test_folder: str | None = option("Fail if the run's files differ from those here.", "DIR", absolute_path)
+    regression_tolerance: float | None = option("By how much numbers may differ. Default: 0.001.", "GAP", low=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,34 +224,28 @@ class NodeOptions:
     """Many nodes (under torchrun or srun, none of these is needed)"""
 
     rdzv_endpoint: str | None = option(
-        types.text, "Where the nodes meet: on the node whose base rank is 0.", "HOST:PORT", place=CALL
+        "Where the nodes meet: on the node whose base rank is 0.", "HOST:PORT", place=CALL
     )
-    base_rank: int | None = option(
-        types.scalar(int), "The number of ranks on the nodes before this one.", "N", place=CALL
-    )
-    world_size: int | None = option(
-        types.scalar(int), "The number of ranks on all nodes. Default: this node's.", "N", place=CALL
-    )
+    base_rank: int | None = option("The number of ranks on the nodes before this one.", "N", place=CALL)
+    world_size: int | None = option("The number of ranks on all nodes. Default: this node's.", "N", place=CALL)
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions:
     """Submitting a job"""
 
-    submit: str | None = option(
-        types.text, "Run as a job, with that section of the --config files.", "slurm|ray|azureml", place=CALL
+    submit: Section | None = option(
+        "Run as a job, with that section of the --config files.", "slurm|ray|azureml", place=CALL
     )
-    num_nodes: int | None = option(
-        types.scalar(int), "Nodes, each with the --gpus or --processes given. Default: 1.", "N", place=CALL
-    )
+    num_nodes: int | None = option("Nodes, each with the --gpus or --processes given. Default: 1.", "N", place=CALL)
     max_run_duration: str | None = option(
-        types.as_given, "When the job is stopped, with a checkpoint; such as 12h.", "TIME", place=CALL
+        "When the job is stopped, with a checkpoint; such as 12h.", "TIME", place=CALL
     )
     wait: bool | None = switch("Show the job's log until it ends, and exit with its status.", place=CALL)
     dry_run: bool | None = switch("Check the settings and the data, and print the job.", place=CALL)
-    run_recovery_id: str | None = option(types.as_given, "Go on with a job that failed or timed out.", "ID", place=CALL)
+    run_recovery_id: str | None = option("Go on with a job that failed or timed out.", "ID", place=CALL)
     pytest_mark: str | None = option(
-        types.text, "After training, run the extra code's tests that have this mark.", "MARK", place=CALL
+        "After training, run the extra code's tests that have this mark.", "MARK", place=CALL
     )
 
 
@@ -292,19 +299,21 @@ class TrainConfig(
         stated = cls._read({key: entries.get(key) for key in own}, path.parent, lambda key: f"In {path}, {key}")
         marked = None
         if STATED in entries:
-            marked = types.converted(types.texts, entries[STATED] or [], path, f"In {path}, {STATED}")
+            with naming(f"In {path}, {STATED}"):
+                marked = as_type(list[str], entries[STATED] or [])
         elif version == 1 or is_layout(groups):  # these list every value too
             marked = [name.removesuffix(".assigned") for name in flatten(groups) if name.endswith(".assigned")]
         layers = [Layer(str(path), parameter_values(groups), marked), *_short_names(stated, lambda _: str(path))]
         return cls(**stated, layers=layers)
 
-    @staticmethod
-    def _read(entries: Mapping[str, Any], base: Path, named: Callable[[str], str]) -> dict[str, Any]:
-        return {
-            name: types.converted(_options()[name].metadata["read"], value, base, named(name))
-            for name, value in entries.items()
-            if value is not None
-        }
+    @classmethod
+    def _read(cls, entries: Mapping[str, object], base: Path, name_of: Callable[[str], str]) -> dict[str, Any]:
+        given = dict(entries)
+        for name, value in entries.items():
+            if value is not None and (read := _options()[name].metadata["read"]):
+                with naming(name_of(name)):
+                    given[name] = read(value, base, name_of(name))
+        return read_fields(cls, given, name_of)
 
     def over(self, lower: "TrainConfig") -> Self:
         """These settings, with those of `lower` where these state none."""
@@ -371,5 +380,5 @@ def _options() -> dict[str, Field[Any]]:
 
 
 def _short_names(stated: Mapping[str, Any], source: Callable[[str], str]) -> list[Layer]:
-    parameters = {name: _options()[name].metadata["parameter"] for name in stated}
+    parameters = {name: _options()[name].metadata.get("parameter") for name in stated}
     return [Layer(source(name), {parameter: stated[name]}) for name, parameter in parameters.items() if parameter]

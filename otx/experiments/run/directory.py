@@ -30,7 +30,7 @@ from otx.experiments.trackers import TrackedRun, Tracking, serving_tensorboard, 
 from otx.experiments.workspace import Workspace, folder_for_run, is_workspace, workspace_output
 from otx.runtime.files import write_json
 from otx.training.devices import Devices
-from otx.training.events import Event, Listener, Progress
+from otx.training.events import Listener, Progress
 from otx.training.job import Job, RunInfo, TaskCallback, TrainOptions
 
 logger = logging.getLogger(__name__)
@@ -106,9 +106,7 @@ class RunDirectory(TaskCallback):
 
     def train_options(self, task: TrainingTask) -> TrainOptions:
         """What the task's `train` gets."""
-        self._results = self._lock.enter_context(
-            RunResults(self.path, self.output, self.config, self.template, self._adapter)
-        )
+        self._results = RunResults(self.path, self.output, self.config, self.template, self._adapter, self.progress)
         earlier = self.earlier
         if earlier and earlier.metadata:
             self._results.scores_before = earlier.scores_before
@@ -118,7 +116,6 @@ class RunDirectory(TaskCallback):
         options = replace(
             self.options,
             run_info=replace(self.options.run_info, config=entries, scores_before=before),
-            validation_path=self._results.validation_path,
             callbacks=[self, self._results, self._tracking, *([self.upload] if self.upload else [])],
         )
         if task.uses_trainer:
@@ -132,9 +129,6 @@ class RunDirectory(TaskCallback):
         logger.info(
             "Training on %d images and validating on %d, at %s, in %s.", len(job.train), len(job.val), size, self.home
         )
-
-    def on_event(self, event: Event) -> None:
-        self.progress(event)
 
     def open(self, parameters: Mapping[str, Any]) -> None:
         """Write the run's settings, with the parameters that the task really uses. The first call begins the run."""
@@ -161,7 +155,7 @@ class RunDirectory(TaskCallback):
         """Write the results, put them in place, and hand them to the hooks and the remote folder."""
         if not self._tracking.has_started:  # the task's own `train` has not called that of OTXTask
             self._start({})
-        run = self._results.write(task, model, self.devices, self.progress)
+        run = self._results.write(task, model, self.devices)
         self._tracking.summary = {f"best/{name}": value for name, value in run.metrics["validation"].items()}
         self._watchers.close()
         self.output.finish(self.path)

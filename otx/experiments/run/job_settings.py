@@ -2,41 +2,37 @@
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, Self, get_args, get_origin
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self, get_args
 
-from otx.api.errors import InputError, choices_hint
+from otx.api.errors import InputError
 from otx.api.utils.secrets import holds_secret, is_secret_variable, redacted, secret_variables_in
-from otx.api.utils.values import as_type, check_range
+from otx.api.utils.values import naming, read_fields
 from otx.training.parameters import parse_duration
 
-SECTIONS = ("slurm", "ray", "azureml")
+Section = Literal["slurm", "ray", "azureml"]
+SECTIONS = get_args(Section)
+_COUNT, _DURATION = {"low": 1, "high": 4096}, {"low": 0, "high": 10**8, "parse": parse_duration}
 
 
 @dataclass(frozen=True)
 class JobSettings:
-    num_nodes: int = 0  # not stated
-    max_run_duration: float = 0.0  # seconds; 0 for no limit of its own
+    num_nodes: int = field(default=0, metadata=_COUNT)  # 0 if not stated
+    max_run_duration: float = field(default=0.0, metadata=_DURATION)  # seconds; 0 for no limit of its own
     python: str = ""  # on the nodes
     env: dict[str, str] = field(default_factory=dict)
     pass_env: list[str] = field(default_factory=list)  # names, whose values the job inherits and otx never saves
 
     secret_advice: ClassVar[str] = ""  # how a job on this kind of cluster gets a secret
 
-    def updated(self, values: Mapping[str, Any], where: str) -> Self:
-        """`where` starts each error's sentence, up to the setting's name."""
-        kinds, changes = {each.name: each.type for each in fields(self)}, {}
-        for key, value in values.items():
-            if key not in kinds:
-                raise InputError(f"{where}{key} is not a setting. {choices_hint(key, kinds)}")
-            if value is None:
-                continue
-            try:
-                changes[key] = _checked(key, kinds[key], value)
-                self._check_no_secret(key, changes[key])
-            except ValueError as error:
-                raise InputError(f"{where}{key.replace('_', '-') if where == '--' else key} {error}") from None
+    def with_values(self, values: Mapping[str, object], name_of: Callable[[str], str]) -> Self:
+        """`name_of` says what errors call a setting."""
+        changes = read_fields(type(self), values, name_of)
+        for key, value in changes.items():
+            with naming(name_of(key)):
+                _check_texts(key, value)
+                self._check_no_secret(key, value)
         return replace(self, **changes)
 
     def check_no_secrets(self, where: str) -> None:
@@ -71,7 +67,7 @@ class SlurmSettings(JobSettings):
     qos: str = ""
     constraint: str = ""
     mem: str = ""
-    cpus_per_rank: int = 0  # not stated
+    cpus_per_rank: int = field(default=0, metadata=_COUNT)  # 0 if not stated
     setup: list[str] = field(default_factory=list)  # shell lines, such as `module load cuda`
     options: dict[str, str] = field(default_factory=dict)  # any other option of sbatch
     shared_folders: list[str] = field(default_factory=list)
@@ -82,7 +78,7 @@ class SlurmSettings(JobSettings):
 @dataclass(frozen=True)
 class RaySettings(JobSettings):
     address: str = ""
-    cpus_per_rank: int = 0  # not stated
+    cpus_per_rank: int = field(default=0, metadata=_COUNT)  # 0 if not stated
     resources: dict[str, float] = field(default_factory=dict)  # that each node of the job must have
     autoscaling: bool = False
 
@@ -112,19 +108,15 @@ class AzureSettings(JobSettings):
 SETTINGS: dict[str, type[JobSettings]] = dict(zip(SECTIONS, (SlurmSettings, RaySettings, AzureSettings), strict=True))
 
 
-def _checked(key: str, kind: Any, value: Any) -> Any:
-    if key == "max_run_duration":
-        try:
-            value = parse_duration(str(value))
-        except ValueError as error:
-            raise ValueError(f"is not valid: {error}.") from None
-    typed = _converted(kind, value)
-    if kind in (int, float):
-        check_range(typed, int(kind is int), 10**8 if kind is float else 4096)
-    for name in typed if key in ("env", "pass_env", "options") else ():
+def _check_texts(key: str, value: object) -> None:
+    """They become lines of a script."""
+    names = [*value] if isinstance(value, dict | list) else []
+    for name in names if key in ("env", "pass_env", "options") else ():
         if not re.fullmatch(r"[A-Za-z_][\w-]*" if key == "options" else r"[A-Za-z_]\w*", name, re.ASCII):
             raise ValueError(f"has the name '{redacted(name)}', which may hold only letters, digits and underscores.")
-    return typed
+    for text in map(str, value.values() if isinstance(value, dict) else names or [value]):
+        if not text.isprintable():
+            raise ValueError(f"must be one line of text, not {redacted(text)!r}.")
 
 
 def _place_of_secret(key: str, value: Any) -> str:
@@ -143,16 +135,3 @@ def _place_of_secret(key: str, value: Any) -> str:
         if holds_secret(text):
             return f", in {place}"
     return ""
-
-
-def _converted(kind: Any, value: Any) -> Any:
-    if get_origin(kind) is list:
-        return [_converted(str, each) for each in (value if isinstance(value, list) else [value])]
-    if get_origin(kind) is dict:
-        if not isinstance(value, dict):
-            raise ValueError("must hold names with their values, such as 'name: value'.")
-        return {str(name): _converted(get_args(kind)[1], each) for name, each in value.items()}
-    typed = as_type(kind, value)
-    if kind is str and not typed.isprintable():
-        raise ValueError(f"must be one line of text, not {redacted(typed)!r}.")
-    return typed

@@ -22,9 +22,10 @@ import psutil
 import yaml
 
 from otx.api import __version__
-from otx.api.errors import InputError, OTXError, check_version
+from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import HIDDEN, is_secret_name, redacted
 from otx.experiments.run.submission import origin_of_this_job
+from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_bytes, write_json
 from otx.runtime.machine import usable_cpus
 
@@ -43,15 +44,7 @@ def new_run_id() -> str:
 
 def read_record(folder: Path) -> dict[str, Any]:
     """Empty for a run that was submitted and has not begun."""
-    path = folder / RECORD_FILE
-    if not path.is_file():
-        return {}
-    try:
-        record = json.loads(path.read_bytes())
-        check_version(record.get("format_version"), FORMAT_VERSION, path)
-    except (json.JSONDecodeError, UnicodeError, AttributeError) as error:
-        raise InputError(f"{path}: is damaged. Put back an intact copy, or remove it.") from error
-    return record
+    return read_stored_json(folder / RECORD_FILE, FORMAT_VERSION, "Put back an intact copy, or remove it.")
 
 
 def circumstances(command: Sequence[str], code_directory: str | None) -> dict[str, Any]:
@@ -117,7 +110,7 @@ def recorded(folder: Path, facts: dict[str, Any], start: dict[str, Any]) -> Iter
 
 def note_error(folder: Path, error: str) -> None:
     """Of a finished run, such as a hook that failed."""
-    write_json(folder / RECORD_FILE, read_record(folder) | {"error": error})
+    write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION} | read_record(folder) | {"error": error})
 
 
 class ResourceUsage:

@@ -1,49 +1,110 @@
 """A run's copy in a remote folder: keeping it up to date, and fetching it to resume the run."""
 
 import glob
+import logging
 import shlex
 import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from otx.api.errors import InputError
-from otx.experiments.remote import Mirror, Remote, run_url
+from otx.api.utils.secrets import redacted
+from otx.experiments.remote import MARKS, Remote, run_url
 from otx.experiments.run.config import CONFIG_FILES, TrainConfig
-from otx.experiments.run.files import RunOutput, is_run_file, run_names
+from otx.experiments.run.files import METRICS_FILE, RunOutput, is_run_file, run_names
 from otx.training.events import EpochResult, Event
 from otx.training.job import TaskCallback
 
+logger = logging.getLogger(__name__)
+
 _CONFIG = CONFIG_FILES[0]
+_SECONDS_BETWEEN_UPLOADS = 20
+_LAST_TRIES = 3
 
 
 class Upload(TaskCallback):
-    """A run that the remote folder holds goes only at the end, when the new one is whole beside it."""
+    """Uploads a run's files as they change, from a thread, so that a slow server never holds up training.
+
+    A run that the remote folder holds goes only at the end, when the new one is whole beside it.
+    """
 
     def __init__(self, url: str, home: Path, key: str | None, force: bool) -> None:
         self.remote = Remote(url)
         self.replaces = self.remote.check_writable(home, key, force)
+        self._failure: str | None = None
+        self._sent: dict[tuple[str, str], tuple[int, int]] = {}  # by the remote's root and the file's name
+        self._wake = threading.Event()
 
-    def mirroring(self, folder: Path) -> Mirror:
-        self._mirror = Mirror(folder, self.remote.replacement if self.replaces else self.remote, run_names)
-        return self._mirror
+    @contextmanager
+    def mirroring(self, folder: Path) -> Iterator[None]:
+        target, closing = self.remote.replacement if self.replaces else self.remote, threading.Event()
+
+        def keep_up() -> None:
+            while not closing.is_set():
+                self._upload(folder, target)
+                self._wake.wait(_SECONDS_BETWEEN_UPLOADS)
+                self._wake.clear()
+
+        (thread := threading.Thread(target=keep_up, daemon=True)).start()
+        try:
+            yield
+        finally:
+            closing.set()
+            self._wake.set()
+            thread.join()
+            self._flush(folder, target)
 
     def on_event(self, event: Event) -> None:
         if isinstance(event, EpochResult):
-            self._mirror.nudge()
+            self._wake.set()
 
     def finish(self, home: Path) -> list[str]:
         """Upload the last changes. Returns what went wrong."""
-        mirror = self._mirror
-        if not (self.replaces and mirror.failure):
-            mirror.folder, mirror.remote = home, self.remote
-            mirror.flush()
-        if mirror.failure:
+        if not (self.replaces and self._failure):
+            self._flush(home, self.remote)
+        if self._failure:
             again = f"otx train --resume-from {shlex.quote(str(home))}"
-            return [f"{self.remote.url} lacks some results ({mirror.failure}). To upload them: {again}"]
+            return [f"{self.remote.url} lacks some results ({self._failure}). To upload them: {again}"]
         if self.replaces:
             own = set(run_names(home))
             self.remote.remove(lambda name: is_run_file(name) and name not in own)
             self.remote.replacement.remove(is_run_file)
         return []
+
+    def _flush(self, folder: Path, target: Remote) -> None:
+        for attempt in range(_LAST_TRIES):
+            time.sleep(attempt)
+            if self._upload(folder, target):
+                return
+
+    def _upload(self, folder: Path, target: Remote) -> bool:
+        try:
+            # Settings go first and results last, so that an upload that is cut short can still be resumed.
+            for name in sorted(run_names(folder), key=lambda name: (name not in MARKS, name == METRICS_FILE)):
+                self._send(folder / name, target, name)
+        except Exception as error:
+            cause = redacted(str(error) or type(error).__name__)
+            if self._failure is None:
+                logger.warning("%s cannot be reached (%s). The upload will be tried again.", target.url, cause)
+            self._failure = cause
+            return False
+        if self._failure is not None:
+            logger.info("%s has caught up.", target.url)
+        self._failure = None
+        return True
+
+    def _send(self, file: Path, target: Remote, name: str) -> None:
+        try:
+            facts = file.stat()
+            if self._sent.get((target.root, name)) != (facts.st_mtime_ns, facts.st_size):
+                target.upload(file, name)
+                self._sent[target.root, name] = facts.st_mtime_ns, facts.st_size
+        except FileNotFoundError:
+            if file.exists():
+                raise
 
 
 def download_run(url: str, folder: Path, force: bool, stated: TrainConfig) -> Path:

@@ -2,16 +2,14 @@
 
 import hashlib
 import logging
-import pickle
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.model_task import scores_in
@@ -35,7 +33,7 @@ from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Item
 from otx.training.devices import Devices
 from otx.training.events import Listener, Progress
-from otx.training.job import Job, TaskCallback
+from otx.training.job import Recorder
 from otx.training.state import RunState
 
 logger = logging.getLogger(__name__)
@@ -43,37 +41,29 @@ logger = logging.getLogger(__name__)
 _PICTURE_SHARE = 0.01  # of the time budget
 
 
-class RunResults(TaskCallback):
-    """Spans the training, so that the trainer can leave the best epoch's predictions at `validation_path`."""
-
+class RunResults(Recorder[RunState]):
     def __init__(
-        self, folder: Path, output: RunOutput, config: TrainConfig, template: ModelTemplate, adapter: DatasetAdapter
+        self,
+        folder: Path,
+        output: RunOutput,
+        config: TrainConfig,
+        template: ModelTemplate,
+        adapter: DatasetAdapter,
+        progress: Listener,
     ) -> None:
+        super().__init__(progress)
         self.folder, self.output, self.home = folder, output, output.folder
         self.config, self.template, self.adapter = config, template, adapter
         self.scores_before: dict[str, float] = {}
-        self._job: Job | None = None
-        self._state: RunState | None = None
         self._began = time.time()
-        self._temporary = tempfile.TemporaryDirectory(prefix="otx-")  # private, as it holds a pickle
-        self.validation_path = Path(self._temporary.name) / "validation.pickle"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._temporary.cleanup()
-
-    def on_start(self, job: Job) -> None:
-        self._job = job
 
     def on_end(self, result: RunState) -> None:
-        self._state = result
+        super().on_end(result)
         logger.info("Stopped after epoch %d: %s.", result.epoch, result.stop_reason)
         if (self.config.lr or self.config.batch_size) and {epoch.stage for epoch in result.results()} == {"head"}:
             logger.warning("--lr and --batch-size had no effect, as only the head was fitted. Give more --epochs.")
 
-    def write(self, task: TrainingTask, model: ModelEntity, devices: Devices, progress: Listener) -> Run:
+    def write(self, task: TrainingTask, model: ModelEntity, devices: Devices) -> Run:
         name = self._write_model(task, model)
         metrics = self._metrics(model)
         write_json(self.folder / METRICS_FILE, metrics)
@@ -81,9 +71,9 @@ class RunResults(TaskCallback):
         write_bytes(
             self.folder / SUMMARY_FILE, self._summary(metrics, devices, weights).encode(errors="backslashreplace")
         )
-        results = partial(self._validation, task, metrics, progress) if self._state and metrics["validation"] else None
+        results = partial(self._validation, task, metrics) if self.result and metrics["validation"] else None
         roots = [*(self.config.train_data_roots or ()), *(self.config.val_data_roots or ())]
-        report_training(self.output, self.template, self._job, self.adapter.data, metrics, results, roots)
+        report_training(self.output, self.template, self.job, self.adapter.data, metrics, results, roots)
         return Run(self.home, weights, metrics)
 
     def _write_model(self, task: TrainingTask, model: ModelEntity) -> str:
@@ -105,7 +95,7 @@ class RunResults(TaskCallback):
         return model_file(self.folder / MODELS_FOLDER).name if task.uses_trainer else MODEL_LIST
 
     def _metrics(self, model: ModelEntity) -> dict[str, Any]:
-        state, data = self._state, self.adapter.data
+        state, data = self.result, self.adapter.data
         best = state.best_result() if state else None
         validation = best.validation if best else scores_in(model.performance)
         metrics = {
@@ -118,7 +108,7 @@ class RunResults(TaskCallback):
             "stop_reason": state.stop_reason if state else "the task has finished",
             "seconds": state.seconds if state else time.time() - self._began,
             "images": {name: len(items) for name, items in data.subsets.items()},
-            "validation_fingerprint": _fingerprint(self._job.val if self._job else data.subsets.get("val", ())),
+            "validation_fingerprint": _fingerprint(self.job.val if self.job else data.subsets.get("val", ())),
             "skipped_images": data.skipped,
             "epochs": [asdict(result) for result in state.results()] if state else [],
         }
@@ -132,15 +122,14 @@ class RunResults(TaskCallback):
         }
         return metrics | ({"old_classes": both} if both else {})
 
-    def _validation(self, task: TrainingTask, metrics: dict[str, Any], progress: Listener) -> Results:
-        assert self._job is not None
-        job, model = self._job, cache(task.loaded_model)
-        try:
-            validation = pickle.loads(self.validation_path.read_bytes())
+    def _validation(self, task: TrainingTask, metrics: dict[str, Any]) -> Results:
+        assert self.job is not None and self.result is not None
+        job, model = self.job, cache(task.loaded_model)
+        if validation := self.result.best_validation:
             pipeline, answers = validation.pipeline, validation.answers
-        except (OSError, EOFError, pickle.UnpicklingError):  # the best epoch came before a resume
+        else:  # the best epoch came before a resume
             report = partial(Progress, "Validating for the report", total=len(job.val), overall=1.0)
-            pipeline, answers = model().pipeline, model().scorable(job.val, lambda done: progress(report(done)))
+            pipeline, answers = model().pipeline, model().scorable(job.val, lambda done: self.listener(report(done)))
         budget = job.settings.time_budget
         seconds = min(_PICTURE_SHARE * budget, PICTURE_SECONDS) if budget else PICTURE_SECONDS
         return Results(pipeline, job.val, answers, metrics["validation"], model, seconds)

@@ -1,6 +1,5 @@
 """The record of a submitted job. It lies in the run's folder, where the nodes read it, and an index finds it by id."""
 
-import json
 import os
 import secrets
 from dataclasses import asdict, dataclass, field
@@ -8,8 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from otx.api.errors import InputError, check_version, nearest_hint
-from otx.experiments.run.job_settings import SETTINGS, JobSettings
+from otx.api.errors import InputError, nearest_hint
+from otx.experiments.run.job_settings import SETTINGS, JobSettings, Section
+from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_bytes, write_json
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ class Submission:
     """One attempt at a run. Paths are those of the machine that submits."""
 
     id: str
-    backend: str
+    backend: Section
     settings: JobSettings
     output: str
     config: dict[str, Any]  # as `otx train --config` reads it
@@ -93,15 +93,14 @@ class Submission:
 
     def outcome(self) -> dict[str, Any]:
         """What the job's first node wrote as it ended; nothing if it never did."""
-        path = self.folder / OUTCOME
-        return _read(path) if path.is_file() else {}
+        return read_stored_json(self.folder / OUTCOME, FORMAT_VERSION, "Use an intact copy.")
 
     def parts(self) -> list[Self]:
         return [self.read(path) for path in sorted(self.folder.glob(f"part-*/{RECORD}"))]
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        entries = _read(path)
+        entries = read_stored_json(path, FORMAT_VERSION, "Use an intact copy.")
         try:
             entries["settings"] = SETTINGS[entries["backend"]](**entries["settings"])
             return cls(**entries)
@@ -154,12 +153,3 @@ def index_folder() -> Path:
 
 def registered() -> dict[str, Path]:
     return {path.name: Path(os.fsdecode(path.read_bytes())) for path in sorted(index_folder().glob("otx-*"))}
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        entries = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path}: is damaged ({error}). Use an intact copy.") from None
-    check_version(entries.pop("format_version", None), FORMAT_VERSION, path)
-    return entries

@@ -6,7 +6,6 @@ as a cluster's job.
 
 import json
 import math
-import os
 import pickle
 import shutil
 import subprocess
@@ -17,13 +16,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import IO, Any, Protocol, Self
 
 import torch
 
 from otx.api.plugins import code_directories
 from otx.runtime.files import write_bytes
 from otx.training.devices import Devices
+from otx.training.distributed.processes import MessageFile, start_child
 from otx.training.events import EpochResult, Listener
 from otx.training.signals import KILLED, MEMORY_ADVICE, SIGKILL
 
@@ -32,15 +32,12 @@ WORK, MESSAGES, CANCEL = "work", "messages", "cancel"
 _WORKER = [sys.executable, "-P", "-m", "otx.experiments.tuning.worker"]
 _POLL_SECONDS = 0.05
 
+PoolTask = Callable[[Devices, Listener, Callable[[], bool]], object]  # the last says whether it is cancelled
+
 
 def worker_command(folder: Path) -> list[str]:
     """Does the work in that folder, and ends."""
     return [*_WORKER, str(folder)]
-
-
-class PoolTask(Protocol):
-    def __call__(self, devices: Devices, listener: Listener, cancelled: Callable[[], bool]) -> Any:
-        """Gives a result that JSON can hold."""
 
 
 class Executor(Protocol):
@@ -65,7 +62,7 @@ class LocalExecutor:
 
     def __init__(self, devices: Devices) -> None:
         self.devices, self.slots = devices, devices.processes
-        self._workers: dict[int, tuple[subprocess.Popen[bytes], Any]] = {}
+        self._workers: dict[int, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
 
     def share(self, slot: int, alone: bool) -> tuple[Devices, int]:
         if alone:
@@ -76,10 +73,7 @@ class LocalExecutor:
         if slot not in self._workers or self.failure(slot):
             self.kill(slot)
             output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `kill`
-            imports = {"PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)}
-            streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output, "bufsize": 0}
-            process = subprocess.Popen(_WORKER, env=os.environ | imports, start_new_session=True, **streams)
-            self._workers[slot] = process, output
+            self._workers[slot] = start_child(_WORKER, output, {}, subprocess.PIPE), output
         orders = self._workers[slot][0].stdin
         assert orders is not None
         with suppress(BrokenPipeError):  # `failure` will tell
@@ -112,15 +106,8 @@ class Outcome:
 class _Running:
     key: int
     scratch: Path
-    read: int = 0  # bytes of its messages
+    messages: MessageFile
     heard: float | None = None  # None until it first speaks, as it may wait in a queue
-
-    def poll(self) -> Iterator[dict[str, Any]]:
-        with suppress(FileNotFoundError), (self.scratch / MESSAGES).open("rb") as messages:
-            messages.seek(self.read)
-            while (line := messages.readline()).endswith(b"\n"):
-                self.read += len(line)
-                yield json.loads(line)
 
 
 @dataclass
@@ -153,7 +140,7 @@ class Pool:
         shutil.rmtree(scratch, ignore_errors=True)
         parts = code_directories(), (work, *self.executor.share(slot, alone))  # the first is needed to read the second
         write_bytes(scratch / WORK, b"".join(map(pickle.dumps, parts)))
-        self._running[slot] = _Running(key, scratch)
+        self._running[slot] = _Running(key, scratch, MessageFile(scratch / MESSAGES))
         self.executor.start(slot, scratch)
 
     def cancel(self, key: int) -> None:
@@ -166,13 +153,13 @@ class Pool:
         time.sleep(_POLL_SECONDS)
         for slot, running in list(self._running.items()):
             failure, outcome, now = self.executor.failure(slot), None, time.monotonic()
-            for message in running.poll():
+            for message in running.messages.poll():
                 self.longest_silence = max(self.longest_silence, now - (running.heard or now))
                 running.heard = now
-                if "epoch" in message:
-                    yield running.key, EpochResult(**message["epoch"])
-                elif message:
-                    outcome = Outcome(**message)
+                if isinstance(message, EpochResult):
+                    yield running.key, message
+                elif isinstance(message, Outcome):
+                    outcome = message
             if running.heard and now - running.heard > self.hang_seconds:
                 failure = f"It hung: there was no progress for {self.hang_seconds:.0f} s."
             if outcome := outcome or (Outcome(error=failure) if failure else None):

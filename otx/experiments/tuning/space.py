@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from otx.api.errors import InputError, choices_hint, nearest_hint
-from otx.api.parameters import Dataclass, Declaration, declared
-from otx.api.utils.values import as_option, as_type, check_range
+from otx.api.parameters import Declaration, declared
+from otx.api.utils.values import as_option, as_type, check_keys, naming, read_fields
 from otx.experiments.settings import read_versioned
 from otx.experiments.tuning.stages import SEARCH_FILE, read_stage
 from otx.experiments.tuning.training import Training
@@ -23,8 +23,9 @@ CONFIG_FILE = "hpo_config.yaml"
 _LOOP = "learning_parameters."
 _KINDS = ("uniform", "quniform", "loguniform", "qloguniform", "choice")
 _ENTRY_KEYS = ("param_type", "range", "min", "max", "step", "log_base", "choice_list")
-_NUMBERS = {"minimum_resource": int, "maximum_resource": int, "max_trials": int, "hang_timeout": float}
-_OPTIONS = {"mode": ("max", "min"), "search_algorithm": ("asha", "smbo"), "early_stop": ("None", "median_stop")}
+_WITHOUT_EFFECT = {"search_algorithm": ("asha", "smbo"), "early_stop": ("None", "median_stop")}  # it always prunes
+_SETTINGS = ("metric", "mode", "minimum_resource", "maximum_resource", "max_trials", "hang_timeout")
+_POSITIVE = {"low": 1}
 _OLD_METRICS = {"mdice": "dice", "image_f1score": "image_f1"}
 INPUT_SCALE = "model.input_scale"
 # A default range runs from the template's value divided by this factor to that value times it.
@@ -54,27 +55,30 @@ class SearchSpace:
     source: str = "the template's ranges"
     metric: str | None = None  # None for the score that chooses the task's models
     monitored: Callable[[Mapping[str, float]], float] = lambda metrics: next(iter(metrics.values()))
-    mode: str = "max"
-    minimum_resource: int = 1  # the first epoch after which a trial may be pruned
-    maximum_resource: int | None = None  # the most epochs of a trial
-    max_trials: int = 200
-    hang_timeout: float = 600
+    mode: Literal["max", "min"] = "max"
+    minimum_resource: int = field(default=1, metadata=_POSITIVE)  # the first epoch after which a trial may be pruned
+    maximum_resource: int | None = field(default=None, metadata=_POSITIVE)  # the most epochs of a trial
+    max_trials: int = field(default=200, metadata=_POSITIVE)
+    hang_timeout: float = field(default=600, metadata=_POSITIVE)
 
     @classmethod
     def of(cls, job: Job, training: Training, path: Path | None) -> Self:
         """The space that the file at `path` states; where it states none, the template's."""
-        entries, settings = read_versioned(path) if path else {}, training.settings
-        stated: dict[str, Any] = {}
-        for key, value in entries.items():
-            try:
-                stated |= _setting(key, value, settings)
-            except ValueError as error:
-                raise InputError(f"In {path}, {error}") from error
-        if not stated.get("ranges") and ("ranges" in stated or not (ranges := _template_ranges(job, training))):
-            place = f"In {path}, hp_space" if "ranges" in stated else "For this model, the search space"
+        entries = read_versioned(path) if path else {}
+        check_keys(entries, ("hp_space", *_SETTINGS, *_WITHOUT_EFFECT), str(path))
+        for key in entries.keys() & _WITHOUT_EFFECT.keys():
+            with naming(f"In {path}, {key}"):
+                as_option(_WITHOUT_EFFECT[key], entries[key])
+            logger.warning("In %s, %s of OTX 1.6 has no effect here.", CONFIG_FILE, key)
+        stated = read_fields(cls, {key: entries.get(key) for key in _SETTINGS}, lambda key: f"In {path}, {key}")
+        if "hp_space" in entries:
+            ranges = _stated_ranges(entries["hp_space"] or {}, declared(training.settings), f"In {path}, hp_space")
+        else:
+            ranges = _template_ranges(job, training)
+        if not ranges:
+            place = f"In {path}, hp_space" if "hp_space" in entries else "For this model, the search space"
             raise InputError(f"{place} is empty. List a parameter and its range under hp_space in {CONFIG_FILE}.")
-        space = cls(**stated) if "ranges" in stated else cls(ranges, **stated)
-        return replace(space, source=str(path) if path else space.source, monitored=job.pipeline.evaluator().monitored)
+        return cls(ranges, str(path or cls.source), monitored=job.pipeline.evaluator().monitored, **stated)
 
     def score(self, metrics: Mapping[str, float]) -> float:
         if self.metric is None:
@@ -135,43 +139,19 @@ def _numbers(leaf: Declaration, low: Any, high: Any, log: bool) -> BaseDistribut
     return (IntDistribution if leaf.type is int else FloatDistribution)(low, high, log=log)
 
 
-def _setting(key: str, value: Any, settings: Dataclass) -> dict[str, Any]:
-    if key == "hp_space":
-        return {"ranges": _stated_ranges(value or {}, declared(settings))}
-    if key not in (known := ["hp_space", "metric", *_NUMBERS, *_OPTIONS]):
-        raise ValueError(f"there is no setting '{key}'. {choices_hint(key, known)}")
-    try:
-        if key in _OPTIONS:  # pruning is always on, so two of these are only checked
-            option = as_option(_OPTIONS[key], value)
-            if key == "mode":
-                return {key: option}
-            logger.warning("In %s, %s of OTX 1.6 has no effect here.", CONFIG_FILE, key)
-            return {}
-        if value is None:
-            return {}
-        typed = as_type(_NUMBERS.get(key, str), value)
-        if key in _NUMBERS:
-            check_range(typed, 1, None)
-        return {key: typed}
-    except ValueError as error:
-        raise ValueError(f"{key} {error}") from error
-
-
-def _stated_ranges(entries: Any, known: Mapping[str, Declaration]) -> dict[str, Range]:
+def _stated_ranges(entries: Any, known: Mapping[str, Declaration], where: str) -> dict[str, Range]:
     if not isinstance(entries, dict):
-        raise ValueError("hp_space must map dotted parameter names to their param_type and range.")
+        raise InputError(f"{where} must map dotted parameter names to their param_type and range.")
     ranges = {}
     for name, entry in entries.items():
         if name not in known:
             hint = nearest_hint(name, known) or "`params --help` lists them."
-            raise ValueError(f"hp_space names '{name}', which is no parameter. {hint}")
+            raise InputError(f"{where} names '{name}', which is no parameter. {hint}")
         today = known[name].stands_for or name
-        try:
+        with naming(f"{where}.{name}"):
             if known[today].unused or today in ranges:
                 raise ValueError("is given twice." if today in ranges else "has no effect here. Leave it out.")
             ranges[today] = _stated_range(entry, known[today])
-        except ValueError as error:
-            raise ValueError(f"hp_space.{name} {error}") from error
     return ranges
 
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from otx.api.errors import InputError, check_version
+from otx.api.errors import InputError
 from otx.api.parameters import Dataclass, declared
+from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_json
 
 SEARCH_FILE, FOLDS_FILE = Path("hpo/study.json"), Path("cross_validation/metrics.json")
@@ -28,14 +29,8 @@ def config_hash(settings: Dataclass, *others: object) -> str:
 
 def read_stage(path: Path, stamp: str | None = None) -> dict[str, Any]:
     """Empty if the stage has not begun."""
-    if not path.is_file():
-        return {}
-    try:
-        state = json.loads(path.read_bytes())
-        check_version(state.pop("format_version", None), FORMAT_VERSION, path)
-        stored = state.pop("stamp")
-    except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError) as error:
-        raise InputError(f"{path}: is damaged. Remove its folder to do that stage again.") from error
+    state = read_stored_json(path, FORMAT_VERSION, "Remove its folder to do that stage again.", ["stamp"])
+    stored = state.pop("stamp", stamp)
     if stamp not in (None, stored):
         raise InputError(
             f"{path}: was made with other settings or data. Resume with those, or remove its folder to start it anew."

@@ -19,7 +19,7 @@ from otx.api.parameters import assign, from_configurable, with_values
 from otx.data.entities.item_dataset import ItemDataset, Row
 from otx.training.devices import Devices
 from otx.training.events import Event, Listener
-from otx.training.job import Job, RunInfo, TaskCallback, TrainingData, TrainOptions
+from otx.training.job import Job, Recorder, RunInfo, TrainingData, TrainOptions
 from otx.training.state import RunState
 
 
@@ -64,11 +64,17 @@ class Training:
         """Gives the task, and how its run ended unless that was cancelled."""
         environment = with_hyper_parameters(self.environment, {"algo_backend.enable_noisy_label_detection": False})
         task, dataset = _task(environment, self.options.folder), self._dataset()
-        relay = _Relay(task, listener, cancelled)
+
+        def listen(event: Event) -> None:
+            listener(event)
+            if cancelled():
+                task.cancel_training()
+
+        relay = Recorder[RunState](listen)
         options = replace(self.options, devices=devices, started=time.time(), run_info=RunInfo(), callbacks=[relay])
         model = ModelEntity(dataset, environment.get_model_configuration())
         task.train(dataset, model, options)
-        return task, relay.state
+        return task, relay.result
 
     def _dataset(self) -> ItemDataset:
         data = self.data
@@ -92,17 +98,3 @@ def _task(environment: TaskEnvironment, folder: Path | None) -> TrainingTask:
             f"A search, folds and jobs need a task that is built on OTXTask, which {template.name} is not."
         )
     return task
-
-
-class _Relay(TaskCallback):
-    def __init__(self, task: TrainingTask, listener: Listener, cancelled: Callable[[], bool]) -> None:
-        self.task, self.listener, self.cancelled = task, listener, cancelled
-        self.state: RunState | None = None
-
-    def on_event(self, event: Event) -> None:
-        self.listener(event)
-        if self.cancelled():
-            self.task.cancel_training()
-
-    def on_end(self, result: RunState) -> None:
-        self.state = result

@@ -8,9 +8,7 @@ import queue
 import sys
 import threading
 import time
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,9 +16,10 @@ from otx.api.errors import OTXError
 from otx.api.plugins import add_code_directory
 from otx.api.utils.secrets import redacted
 from otx.experiments.outputs import logging_to
-from otx.experiments.tuning.pool import CANCEL, MESSAGES, WORK
+from otx.experiments.tuning.pool import CANCEL, MESSAGES, WORK, Outcome
 from otx.runtime.machine import tune_process
-from otx.training.events import EpochResult, Event
+from otx.training.distributed.processes import MessageFile
+from otx.training.events import EpochResult, Event, Progress
 from otx.training.signals import handling_signals, raise_oom_score
 
 logger = logging.getLogger("otx.experiments.tuning.worker")
@@ -29,19 +28,13 @@ _SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.5
 
 
 def perform(scratch: Path) -> None:
-    spoke = 0.0
-
-    def say(message: dict[str, Any]) -> None:
-        nonlocal spoke
-        spoke = time.monotonic()
-        with (scratch / MESSAGES).open("a") as messages:
-            messages.write(json.dumps(message) + "\n")
+    messages, spoke = MessageFile(scratch / MESSAGES), 0.0
 
     def listen(event: Event) -> None:
-        if isinstance(event, EpochResult):
-            say({"epoch": asdict(event)})
-        elif time.monotonic() - spoke > _SECONDS_BETWEEN_SIGNS_OF_LIFE:
-            say({})
+        nonlocal spoke
+        if isinstance(event, EpochResult) or time.monotonic() - spoke > _SECONDS_BETWEEN_SIGNS_OF_LIFE:
+            messages.put_nowait(event)
+            spoke = time.monotonic()
 
     with logging_to(scratch.parent / "otx.log"):
         try:
@@ -49,13 +42,13 @@ def perform(scratch: Path) -> None:
                 for directory in pickle.load(file):
                     add_code_directory(directory)
                 work, devices, threads = pickle.load(file)
-            say({})
+            listen(Progress("Starting", 0, 0))
             torch.set_num_threads(threads or torch.get_num_threads())
-            outcome = {"result": work(devices, listen, (scratch / CANCEL).exists)}
+            outcome = Outcome(work(devices, listen, (scratch / CANCEL).exists))
         except Exception as error:
             logger.exception("The work failed.")
-            outcome = {"error": redacted(str(error) if isinstance(error, OTXError) else repr(error))}
-    say(outcome)
+            outcome = Outcome(error=redacted(str(error) if isinstance(error, OTXError) else repr(error)))
+    messages.put_nowait(outcome)
 
 
 def serve() -> None:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from torch import distributed
 
@@ -28,9 +28,9 @@ from otx.training.distributed.environment import ClusterEnvironment
 from otx.training.distributed.failures import ROOT_CAUSE_SECONDS, Failure, is_collective_error
 from otx.training.distributed.group import JOB, NodeSetup, joined_group, train_as_rank
 from otx.training.distributed.payload import DataPaths, with_images_on_disk
-from otx.training.distributed.processes import RankProcesses
+from otx.training.distributed.processes import MessageFile, RankProcesses
 from otx.training.distributed.rendezvous import END, POLL_SECONDS, SETUP, Rendezvous, StoreAddress, wait_until
-from otx.training.events import Listener, ignore
+from otx.training.events import Event, Listener, ignore
 from otx.training.job import Job
 from otx.training.ranks import Ranks
 from otx.training.signals import Terminated, deferring_termination, forwarding_stack_requests, is_otx_program
@@ -156,16 +156,15 @@ class _Supervisor:
             logger.info("%s", text)
 
     def _watch_children(self) -> RunState | None:
-        with ((self.setup.job_folder or self.setup.folder) / worker.EVENTS).open("a+b") as events:
-            events.seek(0)
-            while True:
-                have_ended = self.processes.have_ended
-                self._poll_children()
-                if (state := _relay(events, self.listener)) or have_ended or self.rendezvous.failure:
-                    return state
-                if self.stop():
-                    (self.setup.folder / worker.CANCEL).touch()
-                time.sleep(POLL_SECONDS)
+        events = MessageFile((self.setup.job_folder or self.setup.folder) / worker.EVENTS)
+        while True:
+            have_ended = self.processes.have_ended
+            self._poll_children()
+            if (state := _relay(events, self.listener)) or have_ended or self.rendezvous.failure:
+                return state
+            if self.stop():
+                (self.setup.folder / worker.CANCEL).touch()
+            time.sleep(POLL_SECONDS)
 
     def _train_here(self, job: Job | None) -> RunState | None:
         has_left, state = threading.Event(), None
@@ -218,18 +217,13 @@ def _abort_nccl() -> None:
             group.abort()
 
 
-def _relay(events: IO[bytes], listener: Listener) -> RunState | None:
+def _relay(events: MessageFile, listener: Listener) -> RunState | None:
     """Pass on rank 0's new events and log records. Its last message is its result."""
-    while True:
-        start = events.tell()
-        try:
-            message = pickle.load(events)
-        except (EOFError, pickle.UnpicklingError):  # the rest is still being written
-            events.seek(start)
-            return None
+    for message in events.poll():
         if isinstance(message, RunState):
             return message
-        if not isinstance(message, logging.LogRecord):
+        if isinstance(message, Event):
             listener(message)
-        elif (source := logging.getLogger(message.name)).isEnabledFor(message.levelno):
-            source.handle(message)
+        elif isinstance(message, logging.LogRecord) and logging.getLogger(message.name).isEnabledFor(message.levelno):
+            logging.getLogger(message.name).handle(message)
+    return None

@@ -1,18 +1,55 @@
-"""The child processes of one command: a rank in each."""
+"""Child processes, such as a command's ranks, and the file through which one reports to its parent."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import psutil
 
 from otx.runtime.machine import usable_cpus
 from otx.training.devices import Devices
 from otx.training.distributed.failures import ERROR_FILE, Failure
+
+
+def start_child(
+    command: Sequence[str], output: IO[bytes], variables: Mapping[str, str], stdin: int = subprocess.DEVNULL
+) -> subprocess.Popen[bytes]:
+    """It imports what this process would import, and nothing from a working folder that this one would not."""
+    imports = {"PYTHONPATH": os.pathsep.join(str(Path(each).resolve()) for each in sys.path)}
+    return subprocess.Popen(
+        command,
+        stdin=stdin,
+        stdout=output,
+        stderr=output,
+        bufsize=0,
+        env={**os.environ, **imports, **variables},
+        start_new_session=True,  # so Ctrl-C goes to the command alone
+    )
+
+
+class MessageFile:
+    """One process appends objects, and another reads on. To a `QueueHandler` it is a queue."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._read = path, 0
+
+    def put_nowait(self, message: object) -> None:
+        with self._path.open("ab", buffering=0) as file:
+            file.write(pickle.dumps(message))
+
+    def poll(self) -> Iterator[object]:
+        """The messages that have been written whole since the last call."""
+        with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError), self._path.open("rb") as file:
+            file.seek(self._read)
+            while True:
+                message, self._read = pickle.load(file), file.tell()
+                yield message
 
 
 class RankProcesses:
@@ -23,20 +60,13 @@ class RankProcesses:
         self.children: dict[int, subprocess.Popen[bytes]] = {}  # by rank
         self._read: dict[int, tuple[int, int]] = {}  # how much of each output is read, and its size when last seen
         defaults = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // devices.ranks_on_node)), "PYTHONWARNINGS": "ignore"}
-        # The ranks import what this process would import, and nothing from a working folder that it would not.
-        imports = {"PYTHONPATH": os.pathsep.join(str(Path(each).resolve()) for each in sys.path)}
+        defaults = {name: value for name, value in defaults.items() if name not in os.environ}
         for local_rank in local_ranks:
             rank = devices.base_rank + local_rank
             own = devices.variables(local_rank) | {ERROR_FILE: str(folder / f"error-{rank}.json")}
             with (folder / f"output-{rank}").open("ab") as output:
-                self.children[rank] = subprocess.Popen(
-                    [sys.executable, "-u", "-P", "-m", module, str(folder), str(local_rank), str(os.getpid())],
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    env=defaults | dict(os.environ) | imports | own,
-                    start_new_session=True,  # so Ctrl-C goes to the command alone
-                )
+                command = [sys.executable, "-u", "-P", "-m", module, str(folder), str(local_rank), str(os.getpid())]
+                self.children[rank] = start_child(command, output, defaults | own)
 
     @property
     def have_ended(self) -> bool:

@@ -9,8 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from logging.handlers import QueueHandler
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -44,32 +44,20 @@ def _end_with(parent: psutil.Process) -> None:
     os._exit(1)
 
 
-class EventWriter(logging.Handler):
-    """Appends rank 0's events and log records to a file that the parent reads."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self._file = path.open("ab", buffering=0)
-
-    def send(self, message: Any) -> None:
-        self._file.write(pickle.dumps(message))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.send(logging.makeLogRecord(vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}))
-
-
 def _train(folder: Path, local_rank: int, cancel_requested: Callable[[], bool]) -> None:
     from torch import distributed
 
     from otx.training.distributed.group import joined_group, train_as_rank
+    from otx.training.distributed.processes import MessageFile
 
     setup, logger = pickle.loads((folder / NODE_SETUP).read_bytes()), logging.getLogger("otx")
     with joined_group(setup, local_rank, cancel_requested) as ranks:
         if ranks.is_main_process:
-            logger.addHandler(writer := EventWriter(setup.job_folder / EVENTS))
+            events = MessageFile(setup.job_folder / EVENTS)
+            logger.addHandler(QueueHandler(events))
             logger.setLevel(logging.DEBUG)
-            ranks.listener = writer.send
-            writer.send(train_as_rank(setup, ranks))
+            ranks.listener = events.put_nowait
+            events.put_nowait(train_as_rank(setup, ranks))
         else:
             logger.addHandler(logging.StreamHandler())
             train_as_rank(setup, ranks)

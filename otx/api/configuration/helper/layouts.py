@@ -16,11 +16,12 @@ from otx.api.configuration.configurable_parameters import (
     complete_metadata,
     converted,
     is_layout,
+    walk_parameters,
 )
 from otx.api.entities.id import ID
 from otx.api.errors import InputError
 from otx.api.utils.settings_files import parse_settings, read_settings
-from otx.api.utils.values import as_type, readable
+from otx.api.utils.values import as_type, naming, readable
 
 Layout = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -28,10 +29,8 @@ Layout = Mapping[str, Any] | str | os.PathLike[str]
 def create(input_config: Layout, source: str = "the configuration") -> ConfigurableParameters:
     """Build the parameters from a dict, YAML text or the path of a YAML file. `value` wins over `default_value`."""
     layout, source = read_layout(input_config, source)
-    try:
+    with naming(f"In {source}, visible_in_ui"):
         root = ConfigurableParameters(*_group_fields(layout, "parameters"), id=layout.get("id"))
-    except ValueError as error:
-        raise InputError(f"In {source}, visible_in_ui {error}") from error
     _fill(root, layout, f"In {source}, ")
     return root
 
@@ -74,9 +73,9 @@ def substitute_values(
 
 def validate(config: ParameterGroup) -> bool:
     """Return True, or raise as assigning the faulty value would."""
-    for name in config.parameters:
-        assigned(name, config.get_metadata(name), getattr(config, name))
-    return all(validate(getattr(config, name)) for name in config.groups)
+    for _, group, name in walk_parameters(config):
+        assigned(name, group.get_metadata(name), getattr(group, name))
+    return True
 
 
 def _group_fields(layout: Mapping[str, Any], name: str) -> tuple[str, str, bool]:
@@ -134,11 +133,9 @@ def _changes(
         entry = layout.get(name)
         value = entry.get("value") if isinstance(entry, Mapping) else entry
         if value is not None:
-            try:
-                is_assigned = isinstance(entry, Mapping) and bool(entry.get("assigned"))
-                yield group, name, converted(group.get_metadata(name), value), is_assigned
-            except ValueError as error:
-                raise InputError(f"{prefix}{name} {error}") from None
+            with naming(prefix + name):
+                value = converted(group.get_metadata(name), value)
+            yield group, name, value, isinstance(entry, Mapping) and bool(entry.get("assigned"))
         elif not allow_missing:
             raise InputError(f"There is no value for {prefix}{name}. To keep its own, pass allow_missing_values=True.")
     for name in group.groups:
