@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import otx
 from otx.api.errors import InputError
-from otx.cli.pipes import reconfigure_stdout
-from otx.cli.terminal import Terminal
+from otx.cli.terminal import Terminal, reconfigure_stdout
+from otx.exporting.deployment.licences import notes_on
 from otx.runtime.machine import tune_process
 
 if TYPE_CHECKING:
     from otx.experiments.outputs import Run
 
 _PROBLEMS_SHOWN = 5  # of each kind
+_COLUMNS = {"Task": "task_type", "Id": "id", "Name": "name", "Category": "category"}
 
 
 def quickstart(terminal: Terminal, **arguments: Any) -> None:
@@ -24,6 +25,23 @@ def quickstart(terminal: Terminal, **arguments: Any) -> None:
     terminal.table([f"On {result['subset']}", "torch", result["precision"]], rows)
     answers = f", and its answers are in {result['predictions']}" if result["predictions"] else ""
     terminal.say(f"The {result['precision']} model is {result['weights']}{answers}")
+
+
+def find(terminal: Terminal, template: bool = False, as_json: bool = False, **arguments: Any) -> None:
+    if template and "backbone" in arguments:
+        raise InputError("--template is not allowed with --backbone. Leave out one of them.")
+    found = otx.find(**arguments)
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    if "backbone" in arguments:
+        terminal.table(["Backbone", "Weights"], [list(row.values()) for row in found])
+    else:
+        header = [*_COLUMNS, "Default", "Input", "Params (M)", "GFLOPs", "INT8 (MB)", "Extra", "Weights"]
+        terminal.table(header, list(map(_template_row, found)))
+    for note in notes_on(" ".join(row["weights_licence"] for row in found)):
+        terminal.say("")
+        terminal.paragraph(note, indent=0)
 
 
 def check(terminal: Terminal, **arguments: Any) -> None:
@@ -243,6 +261,18 @@ def _show_training(terminal: Terminal, result: "Run") -> None:
         terminal.say(f"No epoch beat the starting model on validation, so that is kept as {result.weights}")
     else:
         terminal.say(f"The model of epoch {epoch} is {result.weights}")
+
+
+def _template_row(template: dict[str, Any]) -> list[str]:
+    units = {"parameters": 1e6, "gflops": 1, "int8_size_bytes": 1e6}
+    return [
+        *(template[key] for key in _COLUMNS.values()),
+        "yes" if template["default"] else "",
+        "x".join(map(str, template["input_size"] or "-")),
+        *("-" if template[key] is None else f"{template[key] / unit:.1f}" for key, unit in units.items()),
+        template["extra"] or "",
+        template["weights_licence"],
+    ]
 
 
 def _run_row(run: dict[str, Any]) -> list[object]:

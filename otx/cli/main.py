@@ -3,15 +3,11 @@
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import otx
 from otx.api.errors import InputError, OTXError, choices_hint
 from otx.api.utils.secrets import redacted
-from otx.cli.pipes import surviving_closed_pipes
-
-if TYPE_CHECKING:
-    from otx.cli.terminal import Terminal
+from otx.cli.terminal import Terminal, surviving_closed_pipes
 
 STARTED = time.time()
 
@@ -77,20 +73,12 @@ def _run(words: list[str], debug: bool, started: float) -> int:
     if words[0] not in COMMANDS:
         hint = choices_hint(words[0], [*COMMANDS, "--help", "--version"])
         raise InputError(f"There is no command '{words[0]}'. {hint}")
-    from otx.cli.terminal import Terminal
-
     with Terminal(debug, started, ["otx", *words]) as terminal:
-        _command(words[0], words[1:], terminal)
+        _run_command(words[0], words[1:], terminal)
     return 0
 
 
-def _command(name: str, words: list[str], terminal: "Terminal") -> None:
-    if name == "find":
-        from otx.cli.find import find
-
-        find(words, COMMANDS[name], terminal)
-        return
-
+def _run_command(name: str, words: list[str], terminal: Terminal) -> None:
     from otx.cli import commands
     from otx.cli.parsing import Parser
     from otx.training.signals import handling_signals
@@ -100,8 +88,6 @@ def _command(name: str, words: list[str], terminal: "Terminal") -> None:
         otx.add_code_directory(folder)
         if name != "train":  # which saves it with the run
             del arguments["extra_code_directory"]
-    if arguments.pop("json", False):
-        arguments["as_json"] = True
     if arguments.pop("params_help", False):
         commands.list_parameters(terminal, name, arguments)
         return

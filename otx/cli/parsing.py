@@ -11,91 +11,116 @@ from dataclasses import fields
 from types import NoneType, UnionType
 from typing import Any, NoReturn, get_args
 
-import docstring_parser
-from jsonargparse import ArgumentParser, DefaultHelpFormatter
-
 import otx
 from otx.api.errors import InputError, nearest_hint
-from otx.cli.examples import with_examples
 
 PARAMS = "params"
 HELP_FLAGS = ("-h", "--help")
 _NOT_FLAGS = (PARAMS, "progress", "job_output")
 _ARGUMENT_KEYS = ("help", "metavar", "action", "nargs", "const")
 _SHORT_FLAGS = {"output": ["-o"], "input": ["-i"]}
+_DOCUMENTED_ARGUMENT = re.compile(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", re.MULTILINE)  # a line under Args
 _DATA_FLAG = re.compile(r"--\w+-(data-roots|ann-files|file-list)")  # of which the last would drop the others' images
 
-# What a signature cannot say, by the argument's name.
+# What a signature cannot say, by command and argument.
 _DETAILS: dict[str, dict[str, Any]] = {
-    "fit_to_size": {"type": int, "nargs": 2, "metavar": ("W", "H")},
-    "tag": {"action": "append"},
-    "compare": {"nargs": "+", "metavar": "RUN"},
-    "folders": {"nargs": "*", "metavar": "DIR"},
+    "demo fit_to_size": {"type": int, "nargs": 2, "metavar": ("W", "H")},
+    "find backbone": {"nargs": "*", "metavar": "TEXT"},
+    "runs tag": {"action": "append"},
+    "runs compare": {"nargs": "+", "metavar": "RUN"},
+    "runs folders": {"nargs": "*", "metavar": "DIR"},
 }
 _OTHER_NAMES = {("build", "workspace"): ["-o", "--output"], ("jobs", "wait"): ["--follow"]}
+EXAMPLES = {
+    "quickstart": ["otx quickstart", "otx quickstart photos --time-budget 5m"],
+    "find": ["otx find --task detection", "otx find --backbone convnext"],
+    "check": ["otx check photos"],
+    "convert": ["otx convert photos --format yolo -o photos-yolo"],
+    "build": ["otx build --train-data-roots photos --workspace project"],
+    "train": [
+        "otx train --train-data-roots photos -o run",
+        "otx train --train-data-roots photos --time-budget 10m params --augmentation.max_rotation 15",
+        "otx train --resume-from run",
+    ],
+    "eval": [
+        "otx eval --load-weights run --test-data-roots photos",
+        "otx eval --load-weights run --test-data-roots photos params --tiling_parameters.enable_tiling true",
+    ],
+    "compare": ["otx compare run new-run --test-data-roots photos"],
+    "calibrate": ["otx calibrate --load-weights run --val-data-roots new-photos --recall 0.95"],
+    "predict": [
+        "otx predict --load-weights run -i new-photos",
+        "otx predict --load-weights run -i video.mp4 --threshold 0.6",
+    ],
+    "export": ["otx export --load-weights run -o exported", "otx export --load-weights run --export-type onnx"],
+    "optimize": ["otx optimize --load-weights exported --train-data-roots photos --max-drop 0.01 -o int8"],
+    "explain": ["otx explain --load-weights run -i photo.jpg --process-saliency-maps"],
+    "demo": ["otx demo --load-weights int8 -i video.mp4 --display-perf"],
+    "deploy": ["otx deploy --load-weights int8 -o package"],
+    "serve": ["otx serve --load-weights int8", "otx serve --load-weights int8 --host 0.0.0.0 --token-file token.txt"],
+    "benchmark": ["otx benchmark --load-weights int8 --device CPU"],
+    "runs": ["otx runs", "otx runs --compare run new-run"],
+    "jobs": ["otx jobs", "otx jobs logs run --wait"],
+}
 
 
-class _Help(DefaultHelpFormatter, argparse.RawDescriptionHelpFormatter):
-    def _get_help_string(self, action: argparse.Action) -> str:
-        """Without "(default: null)": each text says what its default is."""
-        return action.help or ""
-
-
-class Parser(ArgumentParser):
+class Parser(argparse.ArgumentParser):
     """A flag that is not given stays out of the arguments, so that defaults live in the library alone."""
 
-    def __init__(self, command: str, description: str) -> None:
+    def __init__(self, command: str, summary: str) -> None:
+        heading = "Examples:" if len(EXAMPLES[command]) > 1 else "Example:"
         super().__init__(
             prog=f"otx {command}",
-            description=with_examples(command, description),
+            description="\n  ".join([f"{summary}\n\n{heading}", *EXAMPLES[command]]),
             add_help=False,
             allow_abbrev=False,
-            formatter_class=_Help,
-            print_config=None,
+            argument_default=argparse.SUPPRESS,
+            formatter_class=argparse.RawDescriptionHelpFormatter,  # so that each example can be copied
         )
         self._required: list[str] = []  # checked here, since `params --help` needs none
         function = getattr(otx, command) if command != "train" else None  # whose module imports torch
         self.takes_params = function is None or PARAMS in inspect.signature(function).parameters
         if self.takes_params:
             self.epilog = "The template's parameters follow the word params. `params --help` lists them."
-        last: Any = self  # the group of the flags that are listed last
+        last: argparse._ActionsContainer = self  # the group of the flags that are listed last
         if function is None:
             self.usage = f"otx train [TEMPLATE] [flags] [{PARAMS} --group.name VALUE ...]"
             last = self._add_train_options()
         else:
             self._add_arguments_of(command, function)
             self.add_argument("--extra-code-directory", metavar="DIR", help="A folder with your templates and code.")
-        if command in ("runs", "jobs"):
-            self.add_argument("--json", action="store_true", default=None, help="Print JSON in place of a table.")
-        last.add_argument("--debug", action="store_true", default=None, help="Log more, and show tracebacks.")
+        if command == "find":
+            self.add_argument("--template", action="store_true", help="List templates, which is the default.")
+        if command in ("find", "runs", "jobs"):
+            self.add_argument("--json", dest="as_json", action="store_true", help="Print JSON in place of a table.")
+        last.add_argument("--debug", action="store_true", help="Log more, and show tracebacks.")
         last.add_argument(*HELP_FLAGS, action="help", help="Show this help.")
 
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+    def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
     def arguments(self, words: Sequence[str]) -> dict[str, Any]:
         """Those that were given. `params --help` gives a true "params_help"."""
         flags, parameters = self._split_at_params(list(words))
         self._check_flags(flags)
-        given = {name: value for name, value in self.parse_args(flags).items() if value not in (None, [])}
+        given = vars(self.parse_args(flags))
         if any(word in HELP_FLAGS for word in parameters):
             return given | {"params_help": True}
         if missing := [f"--{name}" for name in self._required if name not in given]:
             self.error(f"The flag {missing[0]} is required")
         return given | {PARAMS: self._parameters(parameters)} if parameters else given
 
-    def _add_arguments_of(self, command: str, function: Callable[..., Any]) -> None:
-        documented = docstring_parser.parse(function.__doc__ or "", docstring_parser.DocstringStyle.GOOGLE).params
-        descriptions = {each.arg_name: each.description or "" for each in documented}
+    def _add_arguments_of(self, command: str, function: Callable[..., object]) -> None:
+        descriptions = dict(_DOCUMENTED_ARGUMENT.findall(inspect.getdoc(function) or ""))
         for name, argument in inspect.signature(function).parameters.items():
             if name in _NOT_FLAGS:
                 continue
             is_required = argument.default is argument.empty
-            flag: dict[str, Any] = {"help": descriptions[name]}
+            flag: dict[str, Any] = {"help": descriptions[name].replace("%", "%%")}
             if argument.default and not is_required:
                 flag["help"] += f" Default: {argument.default}."
             if (kind := _plain_type(argument.annotation)) is bool:
-                flag |= {"action": "store_true", "default": None}
+                flag["action"] = "store_true"
             elif kind in (int, float):
                 flag["type"] = kind
 
@@ -108,9 +133,9 @@ class Parser(ArgumentParser):
             else:
                 names = [name]
                 flag |= {"metavar": name.upper()} | ({} if is_required else {"nargs": "?"})
-            self.add_argument(*names, **flag | _DETAILS.get(name, {}))
+            self.add_argument(*names, **flag | _DETAILS.get(f"{command} {name}", {}))
 
-    def _add_train_options(self) -> Any:
+    def _add_train_options(self) -> argparse._ArgumentGroup:
         """Gives the last group."""
         from otx.experiments.run.config import OPTION_GROUPS, flag_of
 
@@ -121,7 +146,7 @@ class Parser(ArgumentParser):
                 if option.name == "template":
                     group.add_argument("template", nargs="?", **flag)
                 elif flag["help"]:
-                    group.add_argument(flag_of(option.name), *_SHORT_FLAGS.get(option.name, ()), default=None, **flag)
+                    group.add_argument(flag_of(option.name), *_SHORT_FLAGS.get(option.name, ()), **flag)
         group = self.add_argument_group("Settings files and help")
         group.add_argument(
             "--config", action="extend", nargs="+", metavar="FILE", help="Settings files; later ones win."
@@ -130,7 +155,6 @@ class Parser(ArgumentParser):
             "--print_config",
             "--print-config",
             action="store_true",
-            default=None,
             help="Print the settings that the run would have, as a file for --config, and stop.",
         )
         return group
@@ -172,19 +196,18 @@ class Parser(ArgumentParser):
 
 
 def completion_script(shell: str, commands: dict[str, str]) -> str:
-    from otx.cli.find import add_flags
+    import shtab
 
     if shell not in ("bash", "zsh", "tcsh"):
         raise InputError(f"--print_completion takes bash, zsh or tcsh, not '{shell}'.")
-    program = ArgumentParser(prog="otx")
-    subcommands = program.add_subcommands()
+    program = argparse.ArgumentParser(prog="otx")
+    subcommands = program.add_subparsers()
     for command, summary in commands.items():
-        parser = add_flags(ArgumentParser()) if command == "find" else Parser(command, summary)
-        subcommands.add_subcommand(command, parser, help=summary)
-    return program.get_completion_script(f"shtab-{shell}")
+        subcommands.add_parser(command, help=summary, parents=[Parser(command, summary)], add_help=False)
+    return shtab.complete(program, shell)
 
 
-def _plain_type(annotation: Any) -> Any:
+def _plain_type(annotation: object) -> object:
     """The type without `| None`. Whatever has several types is left as text, so that a folder may be called 007."""
     kinds = [kind for kind in get_args(annotation) if kind is not NoneType] if isinstance(annotation, UnionType) else []
     return kinds[0] if len(kinds) == 1 else annotation

@@ -1,4 +1,3 @@
-import argparse
 import inspect
 import json
 import re
@@ -14,7 +13,6 @@ import otx
 from otx.api.entities.model_template import ModelStatus
 from otx.api.parameters import declared
 from otx.api.templates import find_template
-from otx.cli.find import add_flags
 from otx.cli.main import COMMANDS, main
 from otx.cli.parsing import Parser
 from otx.experiments.run.config import TrainConfig
@@ -24,7 +22,7 @@ from tests.support import as_words, python, quick, read_json
 @pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"find"}))
 def test_each_command_is_a_function_with_the_same_argument_names(command):
     parser = Parser(command, "")
-    flags = {action.dest for action in parser._actions} - {"help", "debug", "json", "print_config"}
+    flags = {action.dest for action in parser._actions} - {"help", "debug", "as_json", "print_config"}
     options = [each.name for each in fields(TrainConfig)] if command == "train" else ["extra_code_directory"]
     assert flags <= {*inspect.signature(getattr(otx, command)).parameters, *options}
     assert all(action.help for action in parser._actions)
@@ -41,11 +39,8 @@ def test_the_help_of_each_command_has_its_own_examples_which_it_accepts(command,
     examples = [line.split() for line in help_of(command, capsys).splitlines() if line.startswith("  otx ")]
     assert {words[1] for words in examples} == {command}
     for words in examples:
-        if command == "find":
-            add_flags(argparse.ArgumentParser()).parse_args(words[2:])
-        else:
-            params = Parser(command, "").arguments(words[2:]).get("params", {})
-            assert params.keys() <= declared(find_template("detection-resnet18").default_settings()).keys()
+        params = Parser(command, "").arguments(words[2:]).get("params", {})
+        assert params.keys() <= declared(find_template("detection-convnext-tiny").default_settings()).keys()
 
 
 def test_the_help_of_train_groups_its_flags_with_the_common_ones_first(capsys):
@@ -186,7 +181,7 @@ def test_a_deprecated_template_is_not_listed_but_answers_to_its_name(name):
 
 def test_help_and_find_import_nothing_heavy():
     code = "import sys; from otx.cli.main import main; main(['--help']); main(['find']); print('\\n', *sys.modules)"
-    assert not {"numpy", "torch", "rich", "cv2", "jsonargparse"} & set(python(code).stdout.split())
+    assert not {"numpy", "torch", "rich", "cv2"} & set(python(code).stdout.split())
 
 
 def test_commands_on_an_export_import_no_torch_and_print_no_noise(colour_export, colours, tmp_path):

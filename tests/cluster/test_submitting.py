@@ -74,8 +74,8 @@ logging.warning("still open")
 @pytest.mark.parametrize(
     ("settings", "flags", "phrases"),
     [
-        ("slurm: {partiton: a}", [], ["cluster.yaml", "slurm.partiton", "'partition'"]),
-        ("slurm: gpu", [], ["cluster.yaml", "must hold settings"]),
+        ("slurm: {partiton: a}", [], ["cluster.yaml", "slurm has the unknown key 'partiton'", "'partition'"]),
+        ("slurm: gpu", [], ["cluster.yaml", "slurm must hold names"]),
         ("slurm: {num_nodes: 1.5}", [], ["cluster.yaml", "slurm.num_nodes", "whole number"]),
         ('slurm: {partition: "a\\nrm x"}', [], ["slurm.partition", "one line"]),
         ("slurm: {env: {A;B: 1}}", [], ["slurm.env", "A;B"]),

@@ -4,7 +4,6 @@ import ast
 import json
 import os
 import re
-from argparse import ArgumentParser
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,7 +15,6 @@ from docs import parameters
 from otx.api.errors import InputError
 from otx.api.parameters import declared, with_values
 from otx.api.templates import installed_templates
-from otx.cli.find import add_flags
 from otx.cli.main import COMMANDS
 from otx.cli.parsing import Parser
 from tests.manual import props
@@ -32,9 +30,6 @@ def all_settings():
 
 
 def check_command(command, *words):
-    if command == "find":
-        add_flags(ArgumentParser()).parse_args(words)
-        return None
     arguments = Parser(command, COMMANDS[command]).arguments(words)
     if values := arguments.get("params"):
         for settings in all_settings():

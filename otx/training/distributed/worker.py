@@ -54,7 +54,7 @@ def _train(folder: Path, local_rank: int, cancel_requested: Callable[[], bool]) 
     with joined_group(setup, local_rank, cancel_requested) as ranks:
         if ranks.is_main_process:
             events = MessageFile(setup.job_folder / EVENTS)
-            logger.addHandler(QueueHandler(events))
+            logger.addHandler(QueueHandler(events))  # type: ignore[arg-type]  # it only puts
             logger.setLevel(logging.DEBUG)
             ranks.listener = events.put_nowait
             events.put_nowait(train_as_rank(setup, ranks))
