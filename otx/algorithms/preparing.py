@@ -55,7 +55,7 @@ def prepare_job(
     _check(settings, data, options.seed)
     warn_of_unused(template.default_settings(), settings, "the settings")
     if adapted_backbones.is_self_supervised(settings):
-        template, settings, stated = adapted_backbones.for_its_backbone(template, settings, stated)
+        template, settings, stated = adapted_backbones.switch_to_self_supervised(template, settings, stated)
     if options.resume_from:
         spec, learner = _resumed(template, settings, stated, data, options.resume_from)
         return replace(job_for(spec, learner, data, options), new_head=False)

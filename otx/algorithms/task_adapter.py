@@ -25,7 +25,7 @@ from otx.data.entities.from_entities import read_prediction
 from otx.data.entities.item_dataset import ItemDataset, PredictionDataset, Row
 from otx.data.labels import label_names
 from otx.data.records import annotation_kind
-from otx.runtime.evaluator import by_repeating
+from otx.runtime.evaluator import score_each_resample
 from otx.runtime.items import Item, Prediction
 from otx.runtime.model import Answer, Model, Skip, answer_in_batches
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec
@@ -137,7 +137,7 @@ class TaskAdapter:
         if not (metrics := evaluate(range(len(items)))):
             raise OTXError(f"{self.name}.evaluate has not set the result set's performance.")
         main_metric = next(iter(metrics.items()))
-        through_task = partial(by_repeating, main_metric[0], evaluate)
+        through_task = partial(score_each_resample, main_metric[0], evaluate)
         if model.native is None or not has_arrays:
             return Scores(items, metrics, through_task)
         evaluator = model.pipeline.evaluator()

@@ -15,8 +15,9 @@ from typing import Any
 import yaml
 
 from otx.api.errors import InputError, OTXError
+from otx.api.utils.importing import import_extra
 from otx.cluster import node
-from otx.cluster.backend import Backend, Output, needed
+from otx.cluster.backend import Backend, Output
 from otx.experiments.run.config import CONFIG_FILES
 from otx.experiments.run.files import METRICS_FILE, REPLACEMENT, RunOutput, is_run_file
 from otx.experiments.run.job_settings import AzureSettings
@@ -141,7 +142,7 @@ class AzureML(Backend):
         elif not follow:
             raise InputError("Azure ML gives the log of a job that has not ended only as a stream. Add --follow.")
         else:
-            failed = needed("azure.ai.ml.exceptions", "azureml").JobException
+            failed = import_extra("azure.ai.ml.exceptions", "azureml").JobException
             with self._asking() as client, redirect_stdout(_Lines(output)):  # the SDK can only print it
                 try:
                     client.jobs.stream(self.job.handle)
@@ -188,7 +189,7 @@ class AzureML(Backend):
 
     def _validated(self, definition: dict[str, Any]) -> Any:
         """The SDK's object for the job, which its own schema has checked without the service."""
-        load_job = needed("azure.ai.ml", "azureml").load_job
+        load_job = import_extra("azure.ai.ml", "azureml").load_job
         try:
             return load_job(io.StringIO(yaml.safe_dump(definition)))
         except Exception as error:  # it wraps its schema's errors in several ways
@@ -196,9 +197,9 @@ class AzureML(Backend):
 
     @cached_property
     def _client(self) -> Any:
-        credential = needed("azure.identity", "azureml").DefaultAzureCredential()
+        credential = import_extra("azure.identity", "azureml").DefaultAzureCredential()
         scope = self.settings.subscription_id, self.settings.resource_group, self.settings.workspace
-        return needed("azure.ai.ml", "azureml").MLClient(
+        return import_extra("azure.ai.ml", "azureml").MLClient(
             credential, *scope, enable_telemetry=False, show_progress=False
         )
 

@@ -3,11 +3,8 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-from otx.api.errors import InputError
 from otx.api.utils.importing import get_impl_class
 from otx.experiments.run.submission import ACTIVE, CANCELLED, FAILED, SUCCEEDED, TIMED_OUT, Submission
 
@@ -94,13 +91,3 @@ class Logs:
 
 def backend_for(job: Submission) -> Backend:
     return get_impl_class(f"{__package__}.{_CLASSES[job.backend]}")(job)
-
-
-def needed(module: str, extra: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise InputError(
-            f'This needs {module}, which is not installed. Run `pip install ".[{extra}]"` in the folder with the '
-            "source of otx."
-        ) from None

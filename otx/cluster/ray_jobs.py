@@ -17,8 +17,9 @@ from urllib.parse import urlsplit
 import yaml
 
 from otx.api.errors import InputError, OTXError
+from otx.api.utils.importing import import_extra
 from otx.api.utils.secrets import holds_secret
-from otx.cluster.backend import Backend, Output, needed
+from otx.cluster.backend import Backend, Output
 from otx.experiments.run.job_settings import RaySettings
 from otx.experiments.run.submission import CANCELLED, FAILED, QUEUED, RECORD, RUNNING, SUCCEEDED
 
@@ -33,7 +34,7 @@ class RayJobs(Backend):
     settings: RaySettings
 
     def describe(self) -> str:
-        needed("ray.job_submission", "ray")
+        import_extra("ray.job_submission", "ray")
         self._check_address()
         job = {"address": self._address, **self._request(), "nodes": self.job.nodes, "each": self.bundle}
         return yaml.safe_dump(job, sort_keys=False, allow_unicode=True, width=1000)
@@ -142,8 +143,8 @@ class RayJobs(Backend):
 
     @cached_property
     def _client(self) -> Any:
-        client_class = needed("ray.job_submission", "ray").JobSubmissionClient
-        needed("aiohttp", "ray")  # which a plain `pip install ray` lacks
+        client_class = import_extra("ray.job_submission", "ray").JobSubmissionClient
+        import_extra("aiohttp", "ray")  # which a plain `pip install ray` lacks
         parts = urlsplit(self._address)
         if parts.scheme in ("http", "https"):  # Ray's client has no timeout
             socket.create_connection((parts.hostname, parts.port or socket.getservbyname(parts.scheme)), 10).close()

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from otx.api.errors import InputError, OTXError
+from otx.api.utils.importing import import_extra
 from otx.cluster import node
-from otx.cluster.backend import Backend, needed
+from otx.cluster.backend import Backend
 from otx.experiments.run.job_settings import SlurmSettings
 from otx.experiments.run.submission import CANCELLED, FAILED, QUEUED, RECORD, RUNNING, SUCCEEDED, TIMED_OUT
 
@@ -37,7 +38,7 @@ def _submitit() -> Any:
     stated = os.environ.get(_LOG_LEVEL)
     os.environ[_LOG_LEVEL] = "NOCONFIG"
     try:
-        return needed("submitit", "slurm")
+        return import_extra("submitit", "slurm")
     finally:
         if stated is None:
             del os.environ[_LOG_LEVEL]

@@ -13,8 +13,9 @@ import yaml
 from otx.api.errors import InputError
 from otx.api.parameters import flatten
 from otx.api.templates import find_template
+from otx.api.utils.importing import import_extra
 from otx.api.utils.secrets import holds_secret, redacted, secret_variables_in
-from otx.cluster.backend import Backend, backend_for, needed
+from otx.cluster.backend import Backend, backend_for
 from otx.cluster.code_copy import code_files, copy_code
 from otx.cluster.node import pytest_words
 from otx.experiments.run.config import config_files
@@ -117,7 +118,7 @@ class Draft:
     def _check_tests(self, code: str | Path | None) -> None:
         if not code:
             raise InputError("--pytest-mark runs the tests that travel with the job. Give --extra-code-directory.")
-        needed("pytest", "testing")
+        import_extra("pytest", "testing")
         command = [sys.executable, "-B", *pytest_words(self.job.pytest_mark or ""), "--collect-only", "--quiet"]
         found = subprocess.run(
             command, cwd=code, capture_output=True, text=True, env=os.environ | {"PYTEST_ADDOPTS": ""}

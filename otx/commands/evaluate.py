@@ -21,7 +21,7 @@ from otx.data.entities.item_dataset import ItemDataset
 from otx.data.labelled import LabelledData
 from otx.data.loading import has_test_subset, load_test_data, read_training_data
 from otx.data.splitting.migration import seen_in_training_data
-from otx.data.splitting.splits import ScoredImages, SplitOptions, images_to_score, split_data
+from otx.data.splitting.splits import ScoredImages, SplitOptions, select_for_scoring, split_data
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
@@ -94,7 +94,7 @@ def evaluate(
         items = [*labelled.subsets["train"], *items]
     skipped = labelled.skipped.get(subset, 0)
     roots = paths.get("test_data_roots") or paths["train_data_roots"]
-    scored = images_to_score(items, seen, include_training_images)
+    scored = select_for_scoring(items, seen, include_training_images)
     return _score_and_report(task, stored.path, scored, labelled, skipped, results, progress, roots)
 
 
@@ -133,7 +133,7 @@ def write_report(
     if loaded and loaded.problems is not None:
         data = replace(data, format="folders", problems=loaded.problems)
     names = {"Model": model_name, "Data": dataset_name}
-    scored = images_to_score(items, spec.metadata.seen_images, include_training_images)
+    scored = select_for_scoring(items, spec.metadata.seen_images, include_training_images)
     return _score_and_report(adapted, Path(), scored, data, 0, results, ignore, names=names)
 
 

@@ -91,7 +91,7 @@ def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: f
         parameters = hyper_parameters(
             template.hyper_parameters.data, config.settings(template), config.stated(template)
         )
-        environment = TaskEnvironment(template, start, parameters, adapter.get_label_schema())
+        environment = TaskEnvironment(template, start, parameters, adapter.data.schema)
         run.take_inputs(adapter, environment)
         if cluster.submits:
             return cluster.submit(run, environment, dataset)

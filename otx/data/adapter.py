@@ -31,9 +31,6 @@ class DatasetAdapter:
     def get_otx_dataset(self) -> ItemDataset:
         return self.dataset_of(self.data.subsets)
 
-    def get_label_schema(self) -> LabelSchemaEntity:
-        return self.data.schema
-
     def dataset_of(self, subsets: Mapping[str, Sequence[Item]]) -> ItemDataset:
         rows = (Row(item, SUBSETS[name]) for name, items in subsets.items() for item in items)
         return ItemDataset(rows, self.data.schema, self.data.task, self.seen)
@@ -87,4 +84,4 @@ def load_dataset(
     subsets = {name: cache.wrap(items) for data in loaded for name, items in data.subsets.items()}
     dataset = adapter.dataset_of(subsets)
     dataset.problems = [problem for data in loaded for problem in data.problems]
-    return dataset, adapter.get_label_schema()
+    return dataset, adapter.data.schema

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from otx.runtime.inputs import JPEG_SUFFIXES
 from otx.runtime.items import Array, Item, Source
-from otx.runtime.media.clips import Clip
 from otx.runtime.media.images import ArraySource, FileSource, reduce_source
+from otx.runtime.media.video import Clip
 
 
 class ImageCache:

@@ -10,8 +10,8 @@ import numpy as np
 from otx.data.cache import CachedSource
 from otx.runtime.items import Item, Source
 from otx.runtime.machine import map_ahead, usable_cpus
-from otx.runtime.media.clips import Clip
 from otx.runtime.media.images import FileSource
+from otx.runtime.media.video import Clip
 
 
 def file_digest(path: Path | str) -> bytes:

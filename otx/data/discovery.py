@@ -45,7 +45,7 @@ class Dataset:
         return {part.subset for part in self.parts}
 
 
-def paths_of(roots: Roots | None) -> list[Path]:
+def resolve_paths(roots: Roots | None) -> list[Path]:
     """Absolute paths that exist. Text is split at commas unless it is a path as it stands."""
     paths: list[Path] = []
     for entry in [roots] if isinstance(roots, str | os.PathLike) else roots or ():
@@ -63,15 +63,15 @@ def paths_of(roots: Roots | None) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
-def folders_of(roots: Roots | None, new: list[Path] | None = None) -> list[Path]:
+def resolve_folders(roots: Roots | None, new: list[Path] | None = None) -> list[Path]:
     """The same, with each archive replaced by the folder that it is unpacked to."""
-    return [unpack(path, new) if is_archive(path) else path for path in paths_of(roots)]
+    return [unpack(path, new) if is_archive(path) else path for path in resolve_paths(roots)]
 
 
 def locate_all(roots: Roots, kind: Kind | None, with_test: bool, ann_files: Roots | None = None) -> list[Dataset]:
     unpacked: list[Path] = []
     try:
-        folders, files = folders_of(roots, unpacked), paths_of(ann_files)
+        folders, files = resolve_folders(roots, unpacked), resolve_paths(ann_files)
         if not folders:
             raise InputError("No data root was given. Give the folder of a dataset.")
         if not files:

@@ -125,7 +125,7 @@ def find_regions(selected: Array) -> Iterator[tuple[Array, int, int]]:
         yield numbers[top : top + height, left : left + width] == number, left, top
 
 
-def objects_of(index_map: Array) -> Annotations:
+def extract_objects(index_map: Array) -> Annotations:
     """One object for each connected region of a class."""
     found = [
         (index - 1, masks.encode_window(*region, *index_map.shape))

@@ -33,7 +33,7 @@ _SAMPLES_TO_GUESS_FROM = 1000
 
 def detect_task(roots: Roots) -> TaskType:
     """The task that a dataset's format and annotations suggest. No image is decoded."""
-    dataset = _first_dataset(roots)
+    dataset = _locate_first(roots)
     part = min(dataset.parts, key=lambda part: ("train", None, "val", "test").index(part.subset))
     if part.task:
         return part.task
@@ -162,7 +162,7 @@ def has_test_subset(roots: Roots) -> bool:
     return any("test" in dataset.subsets for dataset in datasets)
 
 
-def _first_dataset(roots: Roots) -> Dataset:
+def _locate_first(roots: Roots) -> Dataset:
     try:
         return locate_all(roots, None, with_test=False)[0]
     except UnexplainedFiles:
@@ -245,7 +245,7 @@ class _Plan:
             matching.identify_by_pixels(reader)
         reader.resolve_masks(None if schema is None else label_names(schema))
         new_model = schema is None
-        schema = matching.schema_of(reader, main) if schema is None else schema
+        schema = matching.infer_schema(reader, main) if schema is None else schema
         own_names = label_names(schema)
         schema = earlier.merged(schema, self.task) if earlier else schema
         unknown = matching.match_entries(reader, schema)

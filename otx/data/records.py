@@ -11,7 +11,7 @@ from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings
 from otx.runtime.kinds import objects
 from otx.runtime.kinds.objects import Shape
-from otx.runtime.media.clips import Clip
+from otx.runtime.media.video import Clip
 
 NORMAL, ANOMALOUS = "Normal", "Anomalous"
 IGNORE_LABEL = "__ignore__"  # of a region in which no class is learned or scored

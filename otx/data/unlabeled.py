@@ -13,7 +13,7 @@ from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage, verify_image
 from otx.data.checks.problems import MALFORMED, Findings, Problem
 from otx.data.digests import file_digest, with_digests
-from otx.data.discovery import Roots, folders_of, locate_all, paths_of
+from otx.data.discovery import Roots, locate_all, resolve_folders, resolve_paths
 from otx.data.documents import read_lines
 from otx.data.files import files_under, subset_named
 from otx.data.labelled import LabelledData
@@ -39,7 +39,7 @@ def load_unlabeled(
 
     Images that equal one of `labelled`, or a test image of the datasets at `labelled_roots`, are left out.
     """
-    folders, lists, problems = folders_of(roots), paths_of(file_lists), list[Problem]()
+    folders, lists, problems = resolve_folders(roots), resolve_paths(file_lists), list[Problem]()
     files = {file: root for root in folders for file in files_under(root)}
     for root in folders:
         if root not in files.values():
@@ -117,7 +117,7 @@ def _read_file_list(listing: Path, files: Collection[Path], roots: Sequence[Path
 
 def _test_digests(roots: Roots, task: TaskType) -> Iterator[bytes]:
     """Only the files' bytes are read. A test subset that is faulty is `otx check`'s to report."""
-    for root in paths_of(roots):
+    for root in resolve_paths(roots):
         whole = root.parent if subset_named(root.name) else root
         with suppress(*MALFORMED):
             for dataset in locate_all(whole, kind_of(task), with_test=True):

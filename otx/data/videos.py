@@ -9,15 +9,14 @@ from otx.data.checks.problems import Findings
 from otx.data.digests import file_digest
 from otx.data.files import files_in
 from otx.runtime.machine import map_ahead, usable_cpus
-from otx.runtime.media.clips import FrameSequence, VideoSource, in_frame_order
 from otx.runtime.media.images import FileSource
-from otx.runtime.media.video import Video
+from otx.runtime.media.video import FrameSequence, Video, VideoSource, sort_frames
 
 EMPTY_FRAME = "EmptyFrame"  # OTX 1.6's label for a frame that only serves as context
 
 
 def frame_files(folder: Path) -> list[Path]:
-    return in_frame_order(files_in(folder))
+    return sort_frames(files_in(folder))
 
 
 def open_videos(paths: Iterable[Path], findings: Findings) -> Iterator[VideoSource | UnreadableImage]:

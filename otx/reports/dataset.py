@@ -14,7 +14,7 @@ from otx.reports.elements import Chart, Comparison, Section, Table
 from otx.reports.page import reporting, write_page
 from otx.runtime.drawing.predictions import Canvas
 from otx.runtime.items import Item
-from otx.runtime.media.clips import Clip
+from otx.runtime.media.video import Clip
 from otx.runtime.records import truth_entries
 
 _PICTURES, _PER_ROW, _PICTURE_SIZE = 24, 3, (360, 360)

@@ -147,7 +147,9 @@ class Evaluator(ABC, Generic[AnyPipeline]):
     def weighted_score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> WeightedScore:
         """Return the main metric as a function of resamples, for its interval. Override this only for speed."""
         metric = next(iter(self.score(truth, found)))
-        return by_repeating(metric, lambda drawn: self.score([truth[n] for n in drawn], [found[n] for n in drawn]))
+        return score_each_resample(
+            metric, lambda drawn: self.score([truth[n] for n in drawn], [found[n] for n in drawn])
+        )
 
     def condense(self, item: Item, found: Prediction) -> Prediction:
         """Keep only what this class and the reviewer need, so that a large set's predictions fit in memory."""
@@ -178,7 +180,7 @@ class Evaluator(ABC, Generic[AnyPipeline]):
         return train, val
 
 
-def by_repeating(metric: str, score: Callable[[list[int]], Mapping[str, float]]) -> WeightedScore:
+def score_each_resample(metric: str, score: Callable[[list[int]], Mapping[str, float]]) -> WeightedScore:
     """Score each resample on its own. `score` gives the metrics of the items at some positions."""
 
     def scores(counts: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import cv2
 import numpy as np
@@ -39,7 +39,7 @@ class ExportSpec(Generic[AnyPipeline]):
     def __init__(self, pipeline: AnyPipeline) -> None:
         self.pipeline = pipeline
 
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         """Return what Model API needs to wrap the graph of this name. A list is written with spaces in between."""
         return {}
 
@@ -67,7 +67,7 @@ class ExportSpec(Generic[AnyPipeline]):
 
     def metadata(self, graph: str, schema: LabelSchemaEntity) -> dict[str, str]:
         """`model_info` as text, with what tells any program how to feed the graph."""
-        info: dict[str, Any] = {
+        info: dict[str, object] = {
             "channel_order": "RGB",
             "value_range": [0, 255],
             "input_size": list(self.pipeline.input_size),

@@ -15,10 +15,9 @@ from PIL import Image
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size, verify_image
 from otx.runtime.items import Array, Item
-from otx.runtime.media.clips import FrameSequence, VideoSource, in_frame_order
 from otx.runtime.media.images import ArraySource, BytesSource, FileSource
 from otx.runtime.media.streams import file_input
-from otx.runtime.media.video import Video
+from otx.runtime.media.video import FrameSequence, Video, VideoSource, sort_frames
 
 logger = logging.getLogger(__name__)
 
@@ -155,10 +154,10 @@ class _Unreadable:
         raise self.error
 
 
-def videos_in(path: Path) -> Iterator[tuple[str, VideoSource | Item]]:
+def list_videos(path: Path) -> Iterator[tuple[str, VideoSource | Item]]:
     """Each video by name. In a folder, one that cannot be opened becomes an item that raises when it is read."""
     if not path.is_dir():
-        return iter([(path.name, one_video(path))])
+        return iter([(path.name, open_one_video(path))])
     files = list(walk_files(path))
     found = {file: [file] for file in files if file.suffix.lower() in VIDEO_SUFFIXES}
     frames = defaultdict(list)
@@ -173,7 +172,7 @@ def videos_in(path: Path) -> Iterator[tuple[str, VideoSource | Item]]:
     return (_open_listed(place, own, path) for place, own in sorted((found | sequences).items()))
 
 
-def one_video(path: Path) -> VideoSource:
+def open_one_video(path: Path) -> VideoSource:
     if not path.exists():
         raise InputError(f"The input {path} does not exist. {_WANTED}")
     if path.is_dir():
@@ -185,7 +184,7 @@ def one_video(path: Path) -> VideoSource:
     return open_input_video(path)
 
 
-def array_video(frames: Any) -> VideoSource:
+def wrap_frames(frames: Any) -> VideoSource:
     if getattr(frames, "ndim", 4) != 4 or not hasattr(frames, "__len__") or not len(frames):
         raise InputError("An action model needs a video's path, a T x H x W x 3 array or a list of frames.")
     sources = [ArraySource(as_rgb(frame)) for frame in frames]
@@ -202,7 +201,7 @@ def _open_listed(place: Path, files: Sequence[Path], root: Path) -> tuple[str, V
 
 
 def _open_sequence(files: Sequence[Path]) -> VideoSource:
-    ordered = in_frame_order(files)
+    ordered = sort_frames(files)
     (height, width), *_ = [verify_image(file).upright_size for file in ordered]
     return FrameSequence.of([FileSource(file) for file in ordered], height, width)
 

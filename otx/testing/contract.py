@@ -125,9 +125,8 @@ class TaskContract(TrainsAndExports):
             wrapper = models.Model.create_model(
                 str(folder / (ONNX if "onnx" in flags else OPENVINO).engine.file_names(name)[0])
             )
-            assert (
-                wrapper.__model__.lower() == pipeline.export_spec().model_info(name, spec.schema)["model_type"].lower()
-            )
+            stated = pipeline.export_spec().model_info(name, spec.schema)["model_type"]
+            assert wrapper.__model__.lower() == str(stated).lower()
         if len(wrapped) == 1:
             assert {name.replace(" ", "_") for name in pipeline.labels} <= set(wrapper.params.labels)
             assert wrapper(pipeline.view(pipeline.input_reader().item_of(next(bench.images.iterdir())))) is not None

@@ -115,9 +115,9 @@ def test_absent_pretrained_weights_say_how_to_supply_them(tmp_path, monkeypatch)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     code = """
-from otx.algorithms.common.pretrained import pretrained_file
+from otx.algorithms.common.pretrained import fetch_pretrained
 try:
-    pretrained_file("timm/resnet18.a1_in1k")
+    fetch_pretrained("timm/resnet18.a1_in1k")
 except ValueError as error:
     print(error)
 """

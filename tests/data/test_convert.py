@@ -18,7 +18,7 @@ from otx.data.formats.bridge import datumaro_warnings
 from otx.data.in_memory import store
 from otx.data.loading import check_data, load_training_data
 from otx.data.records import Kind
-from otx.data.splitting.groups import image_groups
+from otx.data.splitting.groups import group_images
 from otx.data.writers.datasets import TARGETS
 from tests.data.builders import (
     HEIGHT,
@@ -118,7 +118,7 @@ def test_what_the_task_does_not_use_is_a_loss(tmp_path):
 def test_the_frames_of_a_video_stay_a_group(tmp_path, name):
     def groups(root):
         items = check_data(root).subsets["train"]
-        return {frozenset(items[at].digest for at in group.positions) for group in image_groups(items, 0)}
+        return {frozenset(items[at].digest for at in group.positions) for group in group_images(items, 0)}
 
     tree(tmp_path / "in", *(f"{label}/{video}/frame_{{}}.png" for label in ("ok", "bad") for video in "abc"))
     files = sorted(tmp_path.rglob("*.png"))

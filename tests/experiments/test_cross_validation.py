@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import otx
 from otx.api.errors import InputError
 from otx.data.loading import load_training_data
-from otx.data.splitting.groups import group_names, stratified_folds
+from otx.data.splitting.groups import group_names, make_stratified_folds
 from otx.data.splitting.splits import SplitOptions
 from otx.experiments.tuning.cross_validation import folds_of
 from otx.runtime.items import Annotations, Item
@@ -71,7 +71,9 @@ def test_folds_resume_and_a_failing_hook_loses_nothing(colours, cli):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 3), min_size=5, max_size=60), st.integers(2, 5), st.integers(0, 9))
 def test_single_images_are_dealt_evenly_within_each_class(labels, count, seed):
-    folds = stratified_folds([item(label=label) for label in labels], [[n] for n in range(len(labels))], count, seed)
+    folds = make_stratified_folds(
+        [item(label=label) for label in labels], [[n] for n in range(len(labels))], count, seed
+    )
     assert sorted(group[0] for fold in folds for group in fold) == list(range(len(labels)))
     assert all(folds)
     for label in set(labels):

@@ -18,10 +18,10 @@ from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.api.parameters import Dataclass, to_configurable
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.inputs import InputReader, array_video, one_video, videos_in
+from otx.runtime.inputs import InputReader, list_videos, open_one_video, wrap_frames
 from otx.runtime.items import Array, Arrays, Item, Prediction
-from otx.runtime.media.clips import Clip, FrameSequence, VideoSource
 from otx.runtime.media.images import ArraySource
+from otx.runtime.media.video import Clip, FrameSequence, VideoSource
 from otx.runtime.pipeline import Graphs, Pipeline
 from otx.runtime.pseudo_labels import PseudoLabeller
 
@@ -83,7 +83,7 @@ class ClipReader(InputReader):
         self.pipeline = pipeline
 
     def items(self, path: Path) -> Iterator[Item]:
-        listed = videos_in(path)  # now, so that a wrong input is refused at once
+        listed = list_videos(path)  # now, so that a wrong input is refused at once
         return (item for name, video in listed for item in self._slide_window(name, video))
 
     def count(self, path: Path) -> int:
@@ -91,8 +91,8 @@ class ClipReader(InputReader):
 
     def item_of(self, image: Any) -> Item:
         if isinstance(image, str | os.PathLike):
-            return Clip.spanning(one_video(Path(image))).item(Path(image).name)
-        return Clip.spanning(array_video(image)).item("clip")
+            return Clip.spanning(open_one_video(Path(image))).item(Path(image).name)
+        return Clip.spanning(wrap_frames(image)).item("clip")
 
     def _slide_window(self, name: str, video: VideoSource | Item) -> Iterator[Item]:
         """The video is decoded once from start to end, and each window holds its own frames."""
@@ -118,7 +118,7 @@ class ClipExport(ExportSpec[Any]):
     dynamic_batch: ClassVar[bool] = False
     end_to_end_obstacle = "it needs several frames, and the graph takes one image"
 
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         timing = {"clip_length": self.pipeline.clip_length, "frame_step": self.pipeline.frame_step}
         return super().model_info(graph, schema) | timing
 
@@ -174,7 +174,7 @@ class ActionClassificationPipeline(ClipPipeline, ClassificationPipeline["ActionC
 
 
 class ActionClassificationExport(ClipExport, ClassificationExport):
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         own = {"model_type": "Action Classification", "task_type": "action_classification"}
         return super().model_info(graph, schema) | own
 
@@ -195,7 +195,7 @@ class ActionDetectionPipeline(ClipPipeline, DetectionPipeline["ActionDetectionPa
 
 
 class ActionDetectionExport(ClipExport, DetectionExport):
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         info = super().model_info(graph, schema) | {"task_type": "action_detection"}
         del info["model_type"]  # Model API has no wrapper for this task
         return info

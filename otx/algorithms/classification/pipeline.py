@@ -96,7 +96,7 @@ class ClassificationPipeline(LabelGroups[Settings]):
 class ClassificationExport(ExportSpec[ClassificationPipeline]):
     end_to_end = "otx.algorithms.classification.end_to_end.ClassificationEndToEnd"
 
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         labels = schema.get_labels(include_empty=False)
         hierarchical = bool(self.pipeline.exclusive) and not self.pipeline.is_multi_class
         info = {
@@ -111,7 +111,7 @@ class ClassificationExport(ExportSpec[ClassificationPipeline]):
         }
         return info | {"hierarchical_config": json.dumps(self._describe_hierarchy())} if hierarchical else info
 
-    def _describe_hierarchy(self) -> dict[str, Any]:
+    def _describe_hierarchy(self) -> dict[str, object]:
         pipeline, words = self.pipeline, single_words(self.pipeline.labels)
         groups = [[words[label] for label in group] for group in [*pipeline.exclusive, *zip(pipeline.independent)]]
         places = {word: [head, place] for head, group in enumerate(groups) for place, word in enumerate(group)}

@@ -31,7 +31,7 @@ def is_self_supervised(settings: TaskParameters) -> bool:
     return getattr(getattr(settings, "algo_backend", None), "train_type", None) == SELF_SUPERVISED
 
 
-def for_its_backbone(
+def switch_to_self_supervised(
     template: ModelTemplate, settings: TaskParameters, stated: frozenset[str]
 ) -> tuple[ModelTemplate, TaskParameters, frozenset[str]]:
     """The self-supervised template, with this one's backbone and with the parameters that the user has stated."""

@@ -13,7 +13,7 @@ from timm.layers import PatchDropout
 from timm.models import VisionTransformer, group_parameters
 from torch import Tensor, nn
 
-from otx.algorithms.common.pretrained import pretrained_file, read_weights
+from otx.algorithms.common.pretrained import fetch_pretrained, read_weights
 from otx.algorithms.parameters import ModelParameters
 from otx.api.errors import InputError, nearest_hint
 from otx.training.features import FrozenBlocks
@@ -186,7 +186,7 @@ def _fetch_weights(network: Any, settings: ModelParameters) -> tuple[dict[str, T
             f"model.backbone: timm has no pretrained weights for '{settings.backbone}'. "
             "Give `--model.pretrained_weights FILE` or `--model.pretrained false`."
         )
-    path = Path(settings.pretrained_weights) if settings.pretrained_weights else pretrained_file(repository)
+    path = Path(settings.pretrained_weights) if settings.pretrained_weights else fetch_pretrained(repository)
     weights = read_weights(path)
     if "embeddings.cls_token" in weights:
         weights = _convert_from_transformers(weights)

@@ -125,7 +125,7 @@ class SegmentationPipeline(Pipeline["SegmentationParameters"]):
 class SegmentationExport(ExportSpec[SegmentationPipeline]):
     end_to_end = "otx.algorithms.segmentation.end_to_end.SegmentationEndToEnd"
 
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         info = {
             "model_type": "Segmentation",
             "task_type": "segmentation",

@@ -47,7 +47,7 @@ class EmbeddingPipeline(Pipeline["SelfSupervisedParameters"]):
 
 
 class EmbeddingExport(ExportSpec[EmbeddingPipeline]):
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         return {"task_type": "embedding"}
 
 

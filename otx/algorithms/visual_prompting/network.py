@@ -8,8 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from otx.algorithms.common.backbones import resize_maps
-from otx.algorithms.common.pretrained import WEIGHTS_FILE
-from otx.algorithms.common.transformers_library import checkpoint_file, harmless, library, quiet, read_json
+from otx.algorithms.common.pretrained import (
+    WEIGHTS_FILE,
+    checkpoint_file,
+    import_transformers,
+    read_json,
+    sanitize_config,
+    silence_transformers,
+)
 from otx.api.errors import InputError
 from otx.training.hardware import full_precision
 from otx.training.ranks import Ranks
@@ -106,7 +112,7 @@ class DecoderGraph(nn.Module):
         return {"upscaled_masks": upscaled, "iou_predictions": quality, "low_res_masks": masks}
 
 
-def checkpoint_config(name: str) -> dict[str, Any]:
+def read_sam_config(name: str) -> dict[str, Any]:
     """The parts of a checkpoint's configuration that serve still images."""
     stated = read_json(checkpoint_file(name, "config.json"))
     if stated.get("model_type") not in ("sam2", "sam2_video"):
@@ -114,18 +120,18 @@ def checkpoint_config(name: str) -> dict[str, Any]:
             f"model.backbone: '{name}' is a {stated.get('model_type')} checkpoint. "
             "Name one of SAM 2, such as facebook/sam2.1-hiera-tiny."
         )
-    return {section: harmless(stated.get(section, {})) for section in _SECTIONS}
+    return {section: sanitize_config(stated.get(section, {})) for section in _SECTIONS}
 
 
 def build_sam(config: dict[str, Any], side: int, checkpoint: str | None) -> Any:
     """For inputs of this side. Without a checkpoint, the weights are random."""
-    transformers, sections = library(), {name: harmless(config[name]) for name in _SECTIONS}
+    transformers, sections = import_transformers(), {name: sanitize_config(config[name]) for name in _SECTIONS}
     sections["prompt_encoder_config"]["image_size"] = side
     if sections["vision_config"].get("backbone_config", {}).get("model_type") not in (None, "sam2_hiera_det_model"):
         raise InputError("The model's configuration names an encoder that is not SAM 2's. Use an intact copy.")
     folder = checkpoint and checkpoint_file(checkpoint, WEIGHTS_FILE).parent
     try:
-        with quiet():
+        with silence_transformers():
             if folder is None:
                 return transformers.Sam2Model(transformers.Sam2Config(**sections))
             sam, notes = transformers.Sam2Model.from_pretrained(

@@ -161,7 +161,7 @@ class PromptingPipeline(Pipeline["PromptingParameters"]):
 class PromptingExport(ExportSpec[PromptingPipeline]):
     dynamic_batch: ClassVar[bool] = False
 
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         info = {
             "task_type": "visual_prompting",
             "labels": list(self.pipeline.labels),

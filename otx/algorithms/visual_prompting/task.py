@@ -18,7 +18,7 @@ from otx.algorithms.visual_prompting.network import (
     FinderGraph,
     References,
     build_sam,
-    checkpoint_config,
+    read_sam_config,
 )
 from otx.algorithms.visual_prompting.parameters import PromptingParameters
 from otx.algorithms.visual_prompting.pipeline import DECODER, ENCODER, FINDER, MASK_STRIDE, true_objects
@@ -49,7 +49,7 @@ class PromptingLearner(Learner[PromptingParameters]):
         self.settings, self.pipeline = blueprint.settings, blueprint.pipeline
         model = self.settings.model
         source = model.pretrained_weights or model.backbone
-        self.architecture = dict(blueprint.architecture) or checkpoint_config(source)
+        self.architecture = dict(blueprint.architecture) or read_sam_config(source)
         checkpoint = source if blueprint.pretrained and model.pretrained else None
         sam = build_sam(self.architecture, self.pipeline.input_size[0], checkpoint)
         self.backbone, self.decoder = Encoder(sam), Decoder(sam)

@@ -81,7 +81,7 @@ def read_image(path: PathLike | bytes, upright: bool = True, reduction: int = 1)
             pixels = _decode_jpeg(file, image, reduction)
         else:
             pixels = averaged(_rgb_pixels(image), reduction)
-    return oriented(pixels, header.orientation) if upright else pixels
+    return turn_upright(pixels, header.orientation) if upright else pixels
 
 
 def averaged(pixels: Array, side: int) -> Array:
@@ -144,7 +144,7 @@ def as_rgb(image: Array | Image.Image) -> Array:
     if isinstance(image, Image.Image):
         try:
             orientation = _orientation(image)
-            return oriented(_rgb_pixels(image), orientation)
+            return turn_upright(_rgb_pixels(image), orientation)
         except (OSError, ValueError) as error:
             raise UnreadableImage(getattr(image, "filename", "") or "object", str(error)) from error
     expected = "Expected a PIL image, or a numeric array of shape H x W, or H x W x C with 1 to 4 channels in RGB order"
@@ -168,7 +168,7 @@ def for_display(pixels: Array) -> Array:
     return np.rint(scaled.clip(0, 255)).astype(np.uint8)
 
 
-def oriented(pixels: Array, orientation: int) -> Array:
+def turn_upright(pixels: Array, orientation: int) -> Array:
     """Turn stored pixels upright."""
     if orientation >= 5:  # numpy takes five times as long over a photo
         pixels = cv2.transpose(pixels)

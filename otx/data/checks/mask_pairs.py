@@ -90,7 +90,7 @@ def is_named_as_mask(name: str) -> bool:
     return _NAMED.search(name.lower()) is not None
 
 
-def alike_groups(files: Iterable[Path]) -> list[list[Path]]:
+def group_alike(files: Iterable[Path]) -> list[list[Path]]:
     """Files that share their folder, their type and any ending that they add to another file's name."""
     stems = {file: fold_name(file.stem) for file in files}
     known, groups = set(stems.values()), defaultdict(list)
@@ -101,9 +101,9 @@ def alike_groups(files: Iterable[Path]) -> list[list[Path]]:
     return list(groups.values())
 
 
-def masks_among(files: Sequence[Path], root: Path) -> set[Path]:
+def pick_masks(files: Sequence[Path], root: Path) -> set[Path]:
     """The files that are masks: flat pictures, in groups that pair with the other images."""
-    groups = alike_groups(files)
+    groups = group_alike(files)
     flat = [group for group in groups if are_flat(group)]
     if len(flat) == len(groups):  # drawings, whose masks only a name can tell
         flat = [group for group in flat if _is_named(group, root)]

@@ -21,7 +21,7 @@ from otx.runtime.seen_images import image_ids
 logger = logging.getLogger(__name__)
 
 
-def schema_of(reader: Reader, findings: Findings) -> LabelSchemaEntity:
+def infer_schema(reader: Reader, findings: Findings) -> LabelSchemaEntity:
     """The labels that the first subset declares or uses."""
     if reader.kind is Kind.ANOMALY:
         return build_schema(reader.task, [NORMAL, ANOMALOUS], {}, {})
@@ -34,7 +34,7 @@ def schema_of(reader: Reader, findings: Findings) -> LabelSchemaEntity:
             findings.warn(findings.root, "similar classes", f"'{other}' and '{name}' are taken as two classes.")
     if reader.kind is not Kind.LABELS:
         return build_schema(reader.task, names, {}, {})
-    groups, parents = dict(reader.groups), _without_circles(reader.parents, names, findings)
+    groups, parents = dict(reader.groups), _break_circles(reader.parents, names, findings)
     fitted = [entry for subset in ("train", "val") for entry in reader.entries.get(subset, ())]
     if parents and not groups:  # siblings exclude one another
         for name in names:
@@ -46,7 +46,7 @@ def schema_of(reader: Reader, findings: Findings) -> LabelSchemaEntity:
     return build_schema(reader.task, names, groups, parents)
 
 
-def _without_circles(parents: dict[str, str], names: Sequence[str], findings: Findings) -> dict[str, str]:
+def _break_circles(parents: dict[str, str], names: Sequence[str], findings: Findings) -> dict[str, str]:
     kept: dict[str, str] = {}
     for name, parent in parents.items():
         top = parent
@@ -77,23 +77,23 @@ def match_entries(reader: Reader, schema: LabelSchemaEntity) -> dict[str, Counte
                 entry.findings.warn(entry.image, "unknown class", f"{message} {unknown[label]}".strip())
             entry.item = item
             if entry.ignored and new:
-                entry.item = replace(item, truth=_with_ignored(item.truth, entry.ignored, len(new)))
+                entry.item = replace(item, truth=_add_ignored(item.truth, entry.ignored, len(new)))
             if lost and not len(item.truth) and reader.kind in WHOLE_IMAGE_KINDS:
                 continue
-            if hierarchy is None or _fits(entry, hierarchy, new):
+            if hierarchy is None or _complete_labels(entry, hierarchy, new):
                 kept.append(entry)
         reader.entries[subset] = kept
     return left_out
 
 
-def _with_ignored(truth: Annotations, regions: Annotations, classes: int) -> Annotations:
+def _add_ignored(truth: Annotations, regions: Annotations, classes: int) -> Annotations:
     """A region that counts for no class is a crowd of each."""
     copies = regions[np.repeat(np.arange(len(regions)), classes)]
     copies = replace(copies, labels=np.tile(np.arange(classes), len(regions)), crowd=np.ones(len(copies), bool))
     return Annotations.concatenate([replace(truth, crowd=truth.is_crowd), copies])
 
 
-def _fits(entry: Entry, hierarchy: Hierarchy, names: Sequence[str]) -> bool:
+def _complete_labels(entry: Entry, hierarchy: Hierarchy, names: Sequence[str]) -> bool:
     """Complete an image's whole-image labels, and say whether it can be used."""
     given = entry.item.truth.labels.tolist()
     labels = hierarchy.completed(given)

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -77,9 +76,9 @@ def wrong_units(tally: Counter[str]) -> str | None:
     return None
 
 
-def join_parts(shapes: Sequence[tuple[Any, Shape]]) -> list[Shape]:
+def join_parts(shapes: Sequence[tuple[object, Shape]]) -> list[Shape]:
     """Shapes by group id, with the polygons of one group and label made the parts of one object."""
-    objects: dict[Any, Shape] = {}
+    objects: dict[Hashable, Shape] = {}
     for position, (group, shape) in enumerate(shapes):
         is_part = group is not None and len(shape.polygons) and not shape.rotated
         key = (str(group), shape.label) if is_part else position

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -31,13 +30,13 @@ from otx.data.records import (
     annotation_kind,
 )
 from otx.runtime.items import IGNORED, Annotations, Item
-from otx.runtime.machine import usable_cpus
-from otx.runtime.media.clips import Clip
+from otx.runtime.machine import chunks, usable_cpus
 from otx.runtime.media.images import FileSource
+from otx.runtime.media.video import Clip
 
 logger = logging.getLogger(__name__)
 
-_BATCH = 256
+_BATCH, _SHARE = 256, 16  # samples that are held at once, and that a thread takes at a time
 _MOST_THREADS = 8
 _NO_CLASSES = (IGNORE_LABEL, "_background_")  # LabelMe lists these among the classes
 
@@ -80,7 +79,7 @@ class Reader:
         self.groups: dict[str, Sequence[str]] = {}
         self.parents: dict[str, str] = {}
         self.declared_by: dict[Path, set[str]] = defaultdict(set)  # by data root
-        self.listed: set[tuple[str, str]] = set()
+        self.listed: set[tuple[str | int, ...]] = set()
         self.tally: Counter[str] = Counter()
 
     @property
@@ -95,14 +94,14 @@ class Reader:
         declared = self.declared_by[findings.root]
         with findings.parsing(part.path, "The file" if part.path.is_file() else "The folder"):
             contents = part.read(findings, self.task)
-            labels = [self._spelt(name) for name in contents.labels if name not in _NO_CLASSES]
+            labels = [self._spell(name) for name in contents.labels if name not in _NO_CLASSES]
             declared.update(labels)
             if subset == next(iter(self.entries)):
                 names = index_maps.class_names(labels) if self.kind is Kind.PIXELS else labels
                 self.declared |= dict.fromkeys(names)
-                self.groups |= {group: list(map(self._spelt, own)) for group, own in contents.groups.items()}
-                self.parents |= {self._spelt(name): self._spelt(top) for name, top in contents.parents.items()}
-            samples = self._once(subset, self._annotated(contents.samples, part, findings), findings)
+                self.groups |= {group: list(map(self._spell, own)) for group, own in contents.groups.items()}
+                self.parents |= {self._spell(name): self._spell(top) for name, top in contents.parents.items()}
+            samples = self._drop_repeats(subset, self._check_annotated(contents.samples, part, findings), findings)
             for inspection in _inspect_in_threads(samples):
                 sample = inspection.sample
                 if inspection.header is None:
@@ -112,7 +111,7 @@ class Reader:
                     findings.warn(sample.image, kind, f"It cannot be read ({cause}); left out.")
                     continue
                 with findings.parsing(sample.origin, f"The entry for {sample.image.name}"):
-                    entries.append(self._entry(inspection, inspection.header, findings, tally))
+                    entries.append(self._make_entry(inspection, inspection.header, findings, tally))
         if fault := wrong_units(tally):
             findings.error(part.path, "wrong units", f"{fault} Check the units and the order of the coordinates.")
         self.tally += tally
@@ -138,13 +137,12 @@ class Reader:
                 entry.findings.error(path, "undeclared mask values", message)
             index_map = MaskFile(path, {value: self._index(name or IGNORED_NAME) for value, name in names.items()})
             if self.kind is Kind.PIXELS:
-                entry.item = replace(
-                    entry.item, truth=index_maps.classes_present(index_map.meanings.values()), index_map=index_map
-                )
+                truth = index_maps.classes_present(index_map.meanings.values())
+                entry.item = replace(entry.item, truth=truth, index_map=index_map)
             else:
-                entry.item = replace(entry.item, truth=index_maps.objects_of(index_map()))
+                entry.item = replace(entry.item, truth=index_maps.extract_objects(index_map()))
 
-    def _annotated(self, samples: Iterable[Sample], part: Part, findings: Findings) -> Iterator[Sample]:
+    def _check_annotated(self, samples: Iterable[Sample], part: Part, findings: Findings) -> Iterator[Sample]:
         """An image without an annotation file is background, unless most are such: then labelling is half done."""
         total, bare = 0, 0
         for sample in samples:
@@ -164,9 +162,10 @@ class Reader:
             )
             findings.error(part.path, "mostly without annotations", message)
 
-    def _once(self, subset: str, samples: Iterable[Sample], findings: Findings) -> Iterator[Sample]:
+    def _drop_repeats(self, subset: str, samples: Iterable[Sample], findings: Findings) -> Iterator[Sample]:
         for sample in samples:
-            if (key := (subset, f"{sample.image} {_span(sample.clip)}")) in self.listed:
+            span = (sample.clip.start, sample.clip.stop, sample.clip.key) if isinstance(sample.clip, Clip) else ()
+            if (key := (subset, str(sample.image), *span)) in self.listed:
                 message = f"{sample.image.name} is already in the {subset} data; this second entry is left out."
                 findings.warn(sample.origin, "image listed twice", message)
             else:
@@ -174,9 +173,9 @@ class Reader:
                 yield sample
 
     def _number(self, name: str) -> int:
-        return self.numbers.setdefault(name if name in self.numbers else self._spelt(name), len(self.numbers))
+        return self.numbers.setdefault(name if name in self.numbers else self._spell(name), len(self.numbers))
 
-    def _spelt(self, name: str) -> str:
+    def _spell(self, name: str) -> str:
         """The spelling in which the class came first."""
         if name not in self._spellings:
             self._spellings[name] = self._by_form.setdefault(_normalize_name(name), name)
@@ -190,17 +189,16 @@ class Reader:
         role = index_maps.role_of(name)
         return 0 if role == BACKGROUND_NAME else IGNORED if role == IGNORED_NAME else self._number(name) + 1
 
-    def _entry(self, inspection: _Inspection, header: Header, findings: Findings, tally: Counter[str]) -> Entry:
+    def _make_entry(self, inspection: _Inspection, header: Header, findings: Findings, tally: Counter[str]) -> Entry:
         sample = inspection.sample
         if header.unused_bands:
-            findings.warn(
-                sample.image, "unused bands", f"{header.unused_bands} bands after the first three are unused."
-            )
+            message = f"{header.unused_bands} bands after the first three are unused."
+            findings.warn(sample.image, "unused bands", message)
         if header.pages > header.used_pages:
             findings.warn(sample.image, "unused pages", _describe_unused_pages(header))
         if inspection.failure:
             findings.error(sample.origin, "unreadable mask", f"{inspection.failure} Replace the mask.")
-        size = self._annotated_size(inspection, header, findings)
+        size = self._check_size(inspection, header, findings)
         height, width = size or header.upright_size
         source = FileSource(sample.image, upright=(height, width) == header.upright_size)
         item = Item(source, findings.relative(sample.image), width, height, digest=inspection.digest)
@@ -215,13 +213,13 @@ class Reader:
             entry.item = replace(item, truth=Annotations(labels))
             if size and sample.mask and inspection.scan:
                 scans = {sample.mask: inspection.scan} | inspection.further_scans
-                entry.item = replace(entry.item, index_map=_defect_map(scans, int(labels[0]) + 1))
+                entry.item = replace(entry.item, index_map=_make_defect_map(scans, int(labels[0]) + 1))
         elif size and not sample.mask:
             findings.skip(sample.origin, *("image label" for _ in sample.tags))
             self._add_objects(entry, sample, tally)
         return entry
 
-    def _annotated_size(self, inspection: _Inspection, header: Header, findings: Findings) -> tuple[int, int] | None:
+    def _check_size(self, inspection: _Inspection, header: Header, findings: Findings) -> tuple[int, int] | None:
         """The size of the view that was labelled; None, after an error, if the image has no such view."""
         sample, scan = inspection.sample, inspection.scan
         stated = scan.size if scan else None if self.kind is Kind.LABELS else sample.size
@@ -277,14 +275,14 @@ def _describe_unused_pages(header: Header) -> str:
     return f"{used}; {left_out} left out."
 
 
-def _defect_map(scans: dict[Path, Scan], defect: int) -> MaskFile | MaskUnion:
+def _make_defect_map(scans: dict[Path, Scan], defect: int) -> MaskFile | MaskUnion:
     if len({scan.size for scan in scans.values()}) > 1:
         raise Malformed("its masks differ in size")
-    files = [MaskFile(path, _defect_meanings(scan, defect)) for path, scan in scans.items()]
+    files = [MaskFile(path, _map_defect_values(scan, defect)) for path, scan in scans.items()]
     return files[0] if len(files) == 1 else MaskUnion(files)
 
 
-def _defect_meanings(scan: Scan, defect: int) -> dict[int, int]:
+def _map_defect_values(scan: Scan, defect: int) -> dict[int, int]:
     """Any value marks a defect, except the darker half of a soft or JPEG edge."""
     levels = {v.stored: max(v.colour.to_bytes(3)) if v.colour is not None else v.stored for v in scan.values}
     soft = scan.lossy or len(levels) > 16
@@ -294,16 +292,10 @@ def _defect_meanings(scan: Scan, defect: int) -> dict[int, int]:
 
 def _inspect_in_threads(samples: Iterable[Sample]) -> Iterator[_Inspection]:
     """Decode in threads, a batch at a time, so that memory does not grow with the set."""
-    remaining = iter(samples)
     with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS), "otx-check") as pool:
-        while batch := list(islice(remaining, _BATCH)):
-            shares = [batch[start : start + 16] for start in range(0, len(batch), 16)]
-            for share in pool.map(lambda share: [_inspect(sample) for sample in share], shares):
+        for batch in chunks(samples, _BATCH):
+            for share in pool.map(lambda share: [_inspect(sample) for sample in share], chunks(batch, _SHARE)):
                 yield from share
-
-
-def _span(clip: object) -> str:
-    return f"{clip.start} {clip.stop} {clip.key}" if isinstance(clip, Clip) else ""
 
 
 def _inspect(sample: Sample) -> _Inspection:

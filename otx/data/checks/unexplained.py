@@ -8,7 +8,7 @@ from pathlib import Path
 
 from otx.api.errors import InputError
 from otx.data.archives import PART_NUMBER
-from otx.data.checks.mask_pairs import are_plain, is_named_as_mask, masks_among
+from otx.data.checks.mask_pairs import are_plain, is_named_as_mask, pick_masks
 from otx.data.documents import peek
 from otx.data.files import OTHER_SUBSETS, files_under, subset_named, subset_of
 from otx.data.formats.tables import repeats_folders
@@ -77,7 +77,7 @@ def check_images(root: Path, home: Path, subsets: Collection[Path], is_asked_for
             "Merge the parts, or name the subsets train, val and test."
         )
     named = [folder for folder, own in kept.items() if is_named_as_mask(folder.name) and are_plain(own)]
-    if named and not all(map(are_plain, kept.values())) and not masks_among(images, root):
+    if named and not all(map(are_plain, kept.values())) and not pick_masks(images, root):
         raise InputError(
             f"{named[0]} holds masks, but they are not named after the images. "
             "Give each its image's name, in the layout of images/ beside masks/."

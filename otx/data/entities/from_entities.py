@@ -26,7 +26,7 @@ from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Item, Prediction
 from otx.runtime.kinds.entity_shapes import IgnoredRegion, MaskPolygon, RoiView
 from otx.runtime.kinds.objects import BOXES
-from otx.runtime.media.clips import Clip, FrameSequence
+from otx.runtime.media.video import Clip, FrameSequence
 
 logger = logging.getLogger(__name__)
 

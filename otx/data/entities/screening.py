@@ -15,7 +15,7 @@ from otx.api.errors import InputError, nearest_hint
 from otx.api.utils.image_files import UnreadableImage, verify_image
 from otx.data.digests import with_digests
 from otx.data.entities.from_entities import item_of_each
-from otx.data.splitting.splits import images_to_score
+from otx.data.splitting.splits import select_for_scoring
 from otx.runtime.items import Item
 from otx.runtime.machine import map_ahead, usable_cpus
 from otx.runtime.media.images import file_of
@@ -77,7 +77,7 @@ def without_learned(
     hashed = dict(zip(distinct, with_digests(distinct), strict=True))
     seen = seen.with_copies(hashed.values())
     is_meant = all(entity.subset is Subset.TRAINING for entity in truth) and image_ids(hashed.values()) <= seen.learned
-    scored = set(images_to_score(list(hashed.values()), seen, include_training_images or is_meant).items)
+    scored = set(select_for_scoring(list(hashed.values()), seen, include_training_images or is_meant).items)
     kept = [position for position, item in enumerate(items) if item is None or hashed[item] in scored]
     truth, predictions = (DatasetEntity([side[position] for position in kept]) for side in (truth, predictions))
     return ResultSetEntity(results.model, truth, predictions)

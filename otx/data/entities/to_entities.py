@@ -25,7 +25,7 @@ from otx.runtime.geometry.rectangles import box_outline
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Prediction
 from otx.runtime.kinds.entity_shapes import IgnoredRegion, MaskPolygon
 from otx.runtime.kinds.objects import kinds_in
-from otx.runtime.media.clips import Clip
+from otx.runtime.media.video import Clip
 
 if TYPE_CHECKING:
     from otx.api.entities.model import ModelEntity

@@ -17,8 +17,7 @@ from otx.data.files import files_in, files_under, find_subfolder, folders_in, su
 from otx.data.records import Contents, Format, Kind, Part, Sample, Shape
 from otx.data.videos import frame_files, open_videos
 from otx.runtime.inputs import VIDEO_SUFFIXES, fold_name
-from otx.runtime.media.clips import Clip, VideoSource
-from otx.runtime.media.video import Video
+from otx.runtime.media.video import Clip, Video, VideoSource
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data.archives import store_folder
-from otx.data.checks.mask_pairs import alike_groups, are_flat, is_named_as_mask
+from otx.data.checks.mask_pairs import are_flat, group_alike, is_named_as_mask
 from otx.data.checks.objects import box_shape, join_parts
 from otx.data.checks.problems import MALFORMED_ANNOTATION, Findings, Malformed, cause_of
 from otx.data.documents import is_set, label_name, mentions, other_fields, peek, read_lines
@@ -137,7 +137,7 @@ def _reconcile(folder: Path, imported: _Imported, findings: Findings) -> None:
     for message in dict.fromkeys(imported.warnings):
         findings.warn(folder, "warning from Datumaro", message)
     read = {_file_of(item) for items in imported.items.values() for item in items}
-    for group in alike_groups(file for file in files_under(folder) if file not in read):
+    for group in group_alike(file for file in files_under(folder) if file not in read):
         name = findings.relative(group[0])
         if is_named_as_mask(name) or _OTHER_LAYERS.search(name) or are_flat(group):
             findings.use(*group)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import UnreadableImage
-from otx.data.checks.mask_pairs import masks_among
+from otx.data.checks.mask_pairs import pick_masks
 from otx.data.checks.problems import Findings
 from otx.data.documents import label_name
 from otx.data.files import (
@@ -26,7 +26,7 @@ from otx.data.files import (
 from otx.data.records import Contents, Format, Kind, Part, Sample
 from otx.data.videos import open_videos
 from otx.runtime.inputs import VIDEO_SUFFIXES
-from otx.runtime.media.clips import Clip
+from otx.runtime.media.video import Clip
 
 _NO_CLASS = re.compile(rf"extra|data|predict(ions?)?|inference|{OTHER_SUBSETS.pattern}", re.IGNORECASE)
 
@@ -73,7 +73,7 @@ def _read_images(folder: Path, subset: str | None, findings: Findings, task: Tas
     classes = {sub: list(files_under(sub)) for sub in _list_class_folders(folder)}
     if subset:
         classes = {sub: [file for file in own if inner_subset_of(file, sub) == subset] for sub, own in classes.items()}
-    masks = masks_among([image for images in classes.values() for image in images], folder)
+    masks = pick_masks([image for images in classes.values() for image in images], folder)
     for mask in sorted(masks):
         findings.warn(mask, "mask among class folders", "It is the mask of another image; left out.")
     samples = []

@@ -14,7 +14,7 @@ from otx.data.files import IMAGE_FOLDERS, find_child, find_subfolder, folders_in
 from otx.data.formats import cvat
 from otx.data.records import CLIP_KINDS, Contents, Format, Kind, Part, Sample
 from otx.data.videos import EMPTY_FRAME, frame_files, open_videos
-from otx.runtime.media.clips import Clip, VideoSource
+from otx.runtime.media.video import Clip, VideoSource
 
 _FILE = "annotations.xml"
 

@@ -15,8 +15,7 @@ from otx.data.files import files_in, files_under, find_subfolder, subset_in, sub
 from otx.data.records import Contents, Format, Kind, Part, Sample
 from otx.data.videos import open_videos
 from otx.runtime.inputs import VIDEO_SUFFIXES, fold_name
-from otx.runtime.media.clips import Clip
-from otx.runtime.media.video import Video
+from otx.runtime.media.video import Clip, Video
 
 _SLACK_SECONDS = 0.5  # how much longer than its stretch a video that was cut to it may be
 _CUT_SUFFIX = r"_\d{6}_\d{6}$"  # the usual downloaders append the stretch's seconds to the id

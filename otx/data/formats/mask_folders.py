@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
-from otx.data.checks.mask_pairs import masks_among, pair_masks
+from otx.data.checks.mask_pairs import pair_masks, pick_masks
 from otx.data.checks.problems import Findings
 from otx.data.documents import label_name, mentions, read_json, read_lines, read_table
 from otx.data.files import (
@@ -51,7 +51,7 @@ def _read(folder: Path, images: Path, masks: Path | None, findings: Findings, ta
 
 def _find_by_content(folder: Path, kind: Kind | None) -> list[Part]:
     files = list(files_under(folder))
-    masks = masks_among(outside_test(files, folder), folder)
+    masks = pick_masks(outside_test(files, folder), folder)
     if not masks:
         return []
     subsets = {subset_of(file, folder): file.parent for file in reversed(files) if file not in masks}
@@ -65,7 +65,7 @@ def _find_by_content(folder: Path, kind: Kind | None) -> list[Part]:
 def _read_subset(folder: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
     files = list(files_under(folder))
     files = files if subset == "test" else outside_test(files, folder)
-    masks, legend = masks_among(files, folder), find_legend(folder, findings)
+    masks, legend = pick_masks(files, folder), find_legend(folder, findings)
     images = [file for file in files if file not in masks]
     own = [image for image in images if subset_of(image, folder) == subset]
     others = pair_masks(images, sorted(masks), folder).masks

@@ -11,9 +11,9 @@ from otx.data.checks.mask_pairs import (
     Pairing,
     are_photos,
     is_named_as_mask,
-    masks_among,
     measure_texture,
     pair_masks,
+    pick_masks,
     sample_files,
 )
 from otx.data.checks.problems import Findings
@@ -88,7 +88,7 @@ def _has_defect_masks(dataset: Path) -> bool:
     ):
         return True
     files = outside_test(files_under(dataset), dataset)
-    masks = masks_among(files, dataset)
+    masks = pick_masks(files, dataset)
     good, defective = _sort_by_verdict([file for file in files if file not in masks], dataset)
     of_defects = pair_masks(defective, sorted(masks), dataset, good)
     of_good = [own[0] for own in pair_masks(good, of_defects.orphans, dataset, defective).masks.values()]
@@ -107,7 +107,7 @@ def _read(
 ) -> Contents:
     files = list(files_under(folder))
     if all(image.parent.parent == home and _is_good(image.parent) for image in files):
-        masks = masks_among(files, dataset)  # blank ones can lie among the good images
+        masks = pick_masks(files, dataset)  # blank ones can lie among the good images
     else:
         masks = _find_masks(folder, dataset)
     findings.use(*masks)
@@ -161,7 +161,7 @@ def _find_masks(folder: Path, dataset: Path) -> set[Path]:
     """Those of the folder, and of the folders beside it that are no subsets."""
     beside = [sub for sub in folders_in(dataset) if folder != dataset and not subset_named(sub.name) and sub != folder]
     files = [file for top in (folder, *beside) for file in files_under(top)]
-    masks = masks_among(files, dataset)
+    masks = pick_masks(files, dataset)
     # A damaged or misnamed mask must be reported as one, and not become an image of a defect.
     for top in (*folders_in(folder), *beside):
         if _MASKS.fullmatch(top.name) and not are_photos(own := list(files_under(top))):

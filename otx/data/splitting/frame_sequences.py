@@ -11,8 +11,8 @@ import numpy as np
 from otx.data.cache import reduce_for_zoom
 from otx.runtime.items import Array, Item
 from otx.runtime.machine import map_ahead, usable_cpus
-from otx.runtime.media.clips import Clip
 from otx.runtime.media.images import file_of
+from otx.runtime.media.video import Clip
 
 _ROBOFLOW = re.compile(r"(.+?)(_[A-Za-z]{3,4})?\.rf\.[0-9A-Za-z]+")
 _NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")

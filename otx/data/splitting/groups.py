@@ -15,7 +15,7 @@ from otx.api.errors import InputError
 from otx.data.documents import read_table
 from otx.data.splitting.frame_sequences import frame_sequences, roboflow_photo
 from otx.runtime.items import Item
-from otx.runtime.media.clips import Clip
+from otx.runtime.media.video import Clip
 
 NO_LABEL = -1
 LARGEST_SHARE = 0.6  # of a class's images, the most that one held-out group may take
@@ -41,7 +41,7 @@ def rarest_labels(labels: Sequence[Collection[int]]) -> list[int]:
     return [min(present, key=lambda label: (counts[label], label), default=NO_LABEL) for present in labels]
 
 
-def image_groups(items: Sequence[Item], seed: int, group_by: str | None = None) -> list[Group]:
+def group_images(items: Sequence[Item], seed: int, group_by: str | None = None) -> list[Group]:
     """Identical files, Roboflow's copies of a photo, the frames or clips of a video, and the groups of `group_by`.
 
     A video that is most of its class would leave nothing to train or to validate on. It is cut into stretches, of
@@ -173,7 +173,7 @@ def _read_groups(file: Path) -> dict[str, str]:
     return {ending: min(names) for ending, names in implied.items() if len(names) == 1} | stated
 
 
-def stratified_folds(items: Sequence[Item], groups: Groups, count: int, seed: int) -> list[Groups]:
+def make_stratified_folds(items: Sequence[Item], groups: Groups, count: int, seed: int) -> list[Groups]:
     """Each group goes to the fold that has least of its strata; rare strata and large groups choose first."""
     strata = rarest_labels([set(item.truth.labels.tolist()) for item in items])
     totals, held = Counter(strata), [Counter[int]() for _ in range(count)]

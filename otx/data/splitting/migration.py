@@ -14,8 +14,8 @@ from otx.data.labelled import LabelledData
 from otx.data.labels import defect_labels, label_names, relabel
 from otx.data.splitting.groups import find_connected, group_names, rarest_labels
 from otx.runtime.items import Item
-from otx.runtime.media.clips import Clip
 from otx.runtime.media.images import file_of
+from otx.runtime.media.video import Clip
 from otx.runtime.model import Model
 from otx.runtime.seen_images import SeenImages
 

@@ -10,7 +10,7 @@ from otx.data.checks.problems import NO_GOOD_IMAGES, REPEATED_IMAGE, Problem
 from otx.data.checks.verdicts import check_presumed_good
 from otx.data.labelled import LabelledData
 from otx.data.labels import defect_labels
-from otx.data.splitting.groups import LARGEST_SHARE, Group, image_groups, rarest_labels
+from otx.data.splitting.groups import LARGEST_SHARE, Group, group_images, rarest_labels
 from otx.runtime.items import Item
 from otx.runtime.seen_images import SeenImages, image_id, image_ids
 
@@ -113,7 +113,7 @@ class _Split:
 
     def __init__(self, items: Sequence[Item], defects: Collection[int], options: SplitOptions) -> None:
         self.items, self.defects, self.options = items, defects, options
-        self.groups = image_groups(items, options.seed, options.group_by)
+        self.groups = group_images(items, options.seed, options.group_by)
         self.labels = [_labels([items[position] for position in group.positions]) for group in self.groups]
         self.roles = [self._earlier_role(group) for group in self.groups]  # None while a group is free
         self.strata: dict[int, list[int]] = defaultdict(list)
@@ -242,7 +242,7 @@ class ScoredImages:
     note: str  # what a reader of the scores must know about these images; empty if all are new to the model
 
 
-def images_to_score(items: Sequence[Item], seen: SeenImages | None, include_training_images: bool) -> ScoredImages:
+def select_for_scoring(items: Sequence[Item], seen: SeenImages | None, include_training_images: bool) -> ScoredImages:
     """Without those that the model learned, and also without its validation images if its test part is here."""
     if seen is None:
         note = "The model does not list its training images, so any that are among these count too."

@@ -13,8 +13,8 @@ from otx.api.utils.image_files import read_header
 from otx.data.cache import CachedSource
 from otx.data.splitting.frame_sequences import path_of
 from otx.runtime.items import Item
-from otx.runtime.media.clips import Clip
 from otx.runtime.media.images import FileSource
+from otx.runtime.media.video import Clip
 
 _COMMON_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 

@@ -91,7 +91,7 @@ def resolve_template(
     template = _template(config, start, devices)
     settings, stated = config.settings(template), config.stated(template)
     if adapted_backbones.is_self_supervised(settings):
-        template, settings, stated = adapted_backbones.for_its_backbone(template, settings, stated)
+        template, settings, stated = adapted_backbones.switch_to_self_supervised(template, settings, stated)
         values = {name: leaf.value for name, leaf in declared(settings).items() if name in stated}
         config = replace(config, layers=[Layer("the parameters", values)])
     elif config.has_unlabeled and _TRAIN_TYPE in declared(settings):

@@ -14,7 +14,7 @@ from otx.algorithms.preparing import CHECKPOINT_FILE
 from otx.algorithms.task_adapter import TrainingTask
 from otx.api.errors import InputError, OTXError
 from otx.data.labels import defect_labels
-from otx.data.splitting.groups import image_groups, stratified_folds
+from otx.data.splitting.groups import group_images, make_stratified_folds
 from otx.data.splitting.migration import groups_v1, split_groups_v1
 from otx.data.splitting.splits import SplitOptions, split_items
 from otx.data.unlabeled import without_held_out
@@ -53,7 +53,7 @@ def folds_of(data: TrainingData, count: int, options: SplitOptions, split_versio
     if split_version == 1:
         groups = groups_v1(items, options.group_by)
     else:
-        groups = [group.positions for group in image_groups(items, seed, options.group_by)]
+        groups = [group.positions for group in group_images(items, seed, options.group_by)]
         groups = [group for group in groups if not image_ids(items[at] for at in group) & options.seen.learned]
     if count > len(groups):
         what = "groups" if options.group_by else "different images or videos"
@@ -62,7 +62,7 @@ def folds_of(data: TrainingData, count: int, options: SplitOptions, split_versio
             f"cross_validation is {count}, but the data has only {len(groups)} {what}{new}. Use fewer folds."
         )
 
-    parts, folds = stratified_folds(items, groups, count, seed), []
+    parts, folds = make_stratified_folds(items, groups, count, seed), []
     for number, part in enumerate(parts, 1):
         positions = {position for group in part for position in group}
         if split_version == 1:

@@ -14,11 +14,10 @@ from PIL import Image
 from otx.runtime.drawing.playback import Window, video_writer
 from otx.runtime.drawing.predictions import Canvas
 from otx.runtime.files import atomic_write
-from otx.runtime.inputs import one_video
+from otx.runtime.inputs import open_one_video
 from otx.runtime.items import Array, Item, Prediction
-from otx.runtime.media.clips import Clip
 from otx.runtime.media.streams import FrameStream
-from otx.runtime.media.video import Video
+from otx.runtime.media.video import Clip, Video
 from otx.runtime.model import Answer
 from otx.runtime.output import Output
 from otx.runtime.pipeline import Pipeline, pipeline_for
@@ -61,7 +60,7 @@ def file_frames(pipeline: Pipeline, answers: Iterable[Answer], path: Path) -> Ge
             yield from (Frame(item, found, pipeline.pixels(item)) for item, found in own)
             continue
         place = path / name if (path / name).exists() else path
-        video_source = one_video(place) if place.is_dir() else Video.open(place)
+        video_source = open_one_video(place) if place.is_dir() else Video.open(place)
         rate = getattr(video_source, "rate", _FRAMES_RATE)
         if not isinstance(first[0].source, Clip):
             yield from (Frame(item, found, pipeline.pixels(item), item.timestamp, rate) for item, found in own)

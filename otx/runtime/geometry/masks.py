@@ -1,10 +1,10 @@
 """Object masks as compressed COCO RLE, which keeps holes and separate parts in little memory."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 from pycocotools import mask as coco
 
 from otx.runtime.items import Array, Rle
@@ -45,11 +45,10 @@ def empty(height: int, width: int) -> Rle:
 
 def from_runs(lengths: Sequence[int], height: int, width: int) -> Rle:
     """From uncompressed RLE: the lengths of alternating runs down the columns, background first."""
-    runs: Any = {"size": [height, width], "counts": lengths}
-    return _as_text(coco.frPyObjects(runs, height, width))
+    return _as_text(coco.frPyObjects({"size": [height, width], "counts": lengths}, height, width))
 
 
-def from_polygons(polygons: Sequence[Any], height: int, width: int) -> Rle:
+def from_polygons(polygons: Sequence[ArrayLike], height: int, width: int) -> Rle:
     """The union of polygons, each N x 2 or flat, drawn as COCO draws them."""
     outlines = [np.asarray(polygon, np.float64).ravel().tolist() for polygon in polygons]
     outlines = [outline for outline in outlines if len(outline) >= 6]
@@ -58,7 +57,7 @@ def from_polygons(polygons: Sequence[Any], height: int, width: int) -> Rle:
     return union(coco.frPyObjects(outlines, height, width))
 
 
-def union(masks: Any) -> Rle:
+def union(masks: Sequence[Rle]) -> Rle:
     return _as_text(coco.merge(masks))
 
 
@@ -111,11 +110,11 @@ def runs(mask: Rle) -> Array:
     return lengths
 
 
-def area(mask: Any) -> int:
+def area(mask: Rle) -> int:
     return int(coco.area(mask))
 
 
-def shared_area(first: Any, second: Any) -> int:
+def shared_area(first: Rle, second: Rle) -> int:
     return area(coco.merge([first, second], intersect=True))
 
 
@@ -127,7 +126,7 @@ def innermost_point(mask: Rle) -> Array:
     return np.array([x1 + column, y1 + row]) - 0.5
 
 
-def box(mask: Any) -> Array:
+def box(mask: Rle) -> Array:
     """x1, y1, x2, y2 around the mask's pixels; zeros for an empty mask."""
     x, y, width, height = coco.toBbox(mask)
     return np.array([x, y, x + width, y + height], np.float32)
@@ -142,5 +141,5 @@ def outlines(mask: Rle) -> list[Array]:
     return [contour[:, 0] for contour in sorted(found, key=cv2.contourArea, reverse=True)]
 
 
-def _as_text(mask: Any) -> Rle:
+def _as_text(mask: Rle) -> Rle:
     return {"size": [int(side) for side in mask["size"]], "counts": mask["counts"].decode()}

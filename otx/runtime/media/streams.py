@@ -26,9 +26,8 @@ import cv2
 
 from otx.api.errors import InputError, OTXError, require
 from otx.runtime.items import Array, Item
-from otx.runtime.media.clips import Clip, FrameSequence
 from otx.runtime.media.images import ArraySource
-from otx.runtime.media.video import open_container, upright_pixels
+from otx.runtime.media.video import Clip, FrameSequence, open_container, upright_pixels
 
 if TYPE_CHECKING:  # PyAV is optional in a package
     from av import Packet, VideoFrame, VideoStream

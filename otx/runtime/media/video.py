@@ -1,7 +1,8 @@
-"""Video files, decoded with PyAV, and only from the key frame before the frames that are asked for."""
+"""Video files, sequences of frames, and the clips that are cut from either."""
 
 import hashlib
-from collections.abc import Generator, Iterator, Sequence
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import IO, TYPE_CHECKING, Any, Self, cast
 import numpy as np
 
 from otx.api.errors import require
-from otx.api.utils.image_files import UnreadableImage, oriented
-from otx.runtime.items import Array
+from otx.api.utils.image_files import UnreadableImage, turn_upright
+from otx.runtime.items import Array, Item, Source
 from otx.runtime.media.images import resize_image
 
 if TYPE_CHECKING:  # PyAV is optional in a package
@@ -30,6 +31,8 @@ class UnreadableVideo(UnreadableImage):
 
 @dataclass(frozen=True, eq=False)
 class Video:
+    """A file, which PyAV decodes only from the key frame before the frames that are asked for."""
+
     path: Path
     height: int
     width: int
@@ -167,5 +170,63 @@ def upright_pixels(frame: "VideoFrame") -> Array:
     pixels = frame.to_ndarray(format="rgb24")
     a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
     if abs(a) >= abs(b):  # x becomes a x + c y, and y becomes b x + d y
-        return oriented(pixels, ((1, 2), (4, 3))[d < 0][a < 0])
-    return oriented(pixels, ((5, 6), (8, 7))[b < 0][c < 0])
+        return turn_upright(pixels, ((1, 2), (4, 3))[d < 0][a < 0])
+    return turn_upright(pixels, ((5, 6), (8, 7))[b < 0][c < 0])
+
+
+@dataclass(frozen=True, eq=False)
+class FrameSequence:
+    """Images that are read as a `Video` is."""
+
+    sources: Mapping[int, Source]  # by position; an excerpt holds only those that will be asked for
+    height: int
+    width: int
+    length: int
+    digest: bytes = b""  # equal for equal content
+
+    @classmethod
+    def of(cls, sources: Sequence[Source], height: int, width: int, digest: bytes = b"") -> "FrameSequence":
+        return cls(dict(enumerate(sources)), height, width, len(sources), digest)
+
+    def frames(self, positions: Sequence[int]) -> Iterator[Array]:
+        return (resize_image(self.sources[position].read(), (self.height, self.width)) for position in positions)
+
+
+VideoSource = Video | FrameSequence
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    """The frames from `start` up to `stop`. Boxes belong to the `key` frame, which also stands for it as a picture."""
+
+    video_source: VideoSource
+    start: int
+    stop: int
+    key: int
+
+    @classmethod
+    def spanning(cls, video_source: VideoSource, start: int = 0, stop: int | None = None) -> "Clip":
+        stop = video_source.length if stop is None else stop
+        return cls(video_source, start, stop, (start + stop) // 2)
+
+    def read(self) -> Array:
+        return self.frames([self.key])[0]
+
+    def frames(self, positions: Iterable[int]) -> Array:
+        """T x H x W x 3. Positions may repeat."""
+        distinct, places = np.unique(list(positions), return_inverse=True)
+        return np.stack(list(self.video_source.frames(distinct.tolist())))[places]
+
+    def item(self, name: str) -> Item:
+        video = self.video_source
+        timestamp = video.timestamp(self.key) if isinstance(video, Video) else None
+        return Item(self, name, video.width, video.height, frame=self.key, timestamp=timestamp)
+
+
+def sort_frames(files: Iterable[Path]) -> list[Path]:
+    """2.jpg comes before 10.jpg."""
+
+    def key(file: Path) -> list[str | int]:
+        return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", file.stem.casefold()))]
+
+    return sorted(files, key=key)

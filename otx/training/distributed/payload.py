@@ -18,8 +18,8 @@ import numpy as np
 from otx.api.errors import InputError
 from otx.api.parameters import flatten
 from otx.runtime.items import Array, Item, Source
-from otx.runtime.media.clips import Clip, FrameSequence, VideoSource
 from otx.runtime.media.images import file_of
+from otx.runtime.media.video import Clip, FrameSequence, VideoSource
 from otx.training.job import Job
 
 DataPaths = Mapping[str, Sequence[str]]  # by the dotted name of their setting

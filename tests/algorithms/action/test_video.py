@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import otx
 from otx.algorithms.action.pipeline import ActionClassificationPipeline, ActionDetectionPipeline
 from otx.runtime.media import video as video_module
-from otx.runtime.media.clips import Clip
-from otx.runtime.media.video import UnreadableVideo, Video
+from otx.runtime.media.video import Clip, UnreadableVideo, Video
 from otx.testing.datasets import write_video
 
 LENGTH = 60

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import otx
-from otx.algorithms.visual_prompting.network import Decoder, Encoder, build_sam, checkpoint_config
+from otx.algorithms.visual_prompting.network import Decoder, Encoder, build_sam, read_sam_config
 from otx.testing.datasets import write_coco
 from otx.training.checkpoints import load_model
 from tests.support import as_words, tiny_sam
@@ -31,7 +31,7 @@ def test_only_the_mask_decoder_changes_and_dice_rises(runs):
 
 def test_training_in_bfloat16_does_not_round_where_a_prompt_points():
     folder = tiny_sam()["model.pretrained_weights"]
-    sam = build_sam(checkpoint_config(folder), 96, folder)
+    sam = build_sam(read_sam_config(folder), 96, folder)
     embeddings, decoder, prompts = Encoder(sam)(torch.zeros(1, 3, 96, 96)), Decoder(sam), []
     decoder.prompt_encoder.register_forward_hook(lambda encoder, inputs, outputs: prompts.append(outputs[0]))
     for half in (False, True):

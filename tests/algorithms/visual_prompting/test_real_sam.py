@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import otx
-from otx.algorithms.common.pretrained import pretrained_file
-from otx.algorithms.common.transformers_library import quiet
+from otx.algorithms.common.pretrained import fetch_pretrained, silence_transformers
 from otx.commands.quickstart import background
 from otx.runtime.geometry import masks
 from otx.runtime.media.images import write_picture
@@ -80,8 +79,8 @@ def test_the_two_halves_compute_what_transformers_does(model):
     config = Sam2Config(**json.loads(json.dumps(model.learner.architecture)))
     config.prompt_encoder_config.image_size = 256
     config.vision_config.backbone_feature_sizes = [[64, 64], [32, 32], [16, 16]]
-    with quiet():
-        whole = Sam2Model.from_pretrained(pretrained_file("facebook/sam2.1-hiera-tiny").parent, config=config)
+    with silence_transformers():
+        whole = Sam2Model.from_pretrained(fetch_pretrained("facebook/sam2.1-hiera-tiny").parent, config=config)
     encoder, box = model.learner.backbone, torch.tensor([[[25.0, 35, 75, 85]]])
     image = torch.from_numpy(cv2.resize(scene(DISCS, [], 1)[0], (256, 256))).permute(2, 0, 1)[None].float()
     with torch.no_grad():

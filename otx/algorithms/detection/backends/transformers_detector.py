@@ -15,8 +15,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import box_convert
 
-from otx.algorithms.common.pretrained import WEIGHTS_FILE
-from otx.algorithms.common.transformers_library import checkpoint_file, harmless, library, quiet, read_json
+from otx.algorithms.common.pretrained import (
+    WEIGHTS_FILE,
+    checkpoint_file,
+    import_transformers,
+    read_json,
+    sanitize_config,
+    silence_transformers,
+)
 from otx.algorithms.detection.backends.base import (
     IMPOSSIBLE,
     BorrowedDetector,
@@ -176,7 +182,7 @@ class TransformersGraph(nn.Module):
 
 
 def detector_types() -> list[str]:
-    library()
+    import_transformers()
     from transformers.models.auto.modeling_auto import MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES
 
     return list(MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES)
@@ -186,15 +192,17 @@ def checkpoint_config(name: str) -> dict[str, Any]:
     """The configuration of a checkpoint or the default one of a type, in today's layout."""
     stated = {"model_type": name} if name in detector_types() else read_json(_checkpoint_file(name, "config.json"))
     _check_type(stated, name)
-    return json.loads(library().CONFIG_MAPPING[stated["model_type"]].from_dict(stated).to_json_string(use_diff=False))
+    return json.loads(
+        import_transformers().CONFIG_MAPPING[stated["model_type"]].from_dict(stated).to_json_string(use_diff=False)
+    )
 
 
 def checkpoint_weights(name: str) -> dict[str, Tensor]:
     """Read by transformers, which knows how each layer was named in earlier releases."""
     folder = _checkpoint_file(name, WEIGHTS_FILE).parent
     try:
-        with quiet():
-            network, notes = library().AutoModelForObjectDetection.from_pretrained(
+        with silence_transformers():
+            network, notes = import_transformers().AutoModelForObjectDetection.from_pretrained(
                 folder, config=_parsed(checkpoint_config(name)), trust_remote_code=False, output_loading_info=True
             )
     except Exception as error:  # a damaged file can raise anything
@@ -219,13 +227,17 @@ def build_network(config: dict[str, Any]) -> Any:
     """With random weights. Needs no network, and runs only the code of transformers itself."""
     _check_type(config, "The model's configuration")
     try:
-        return library().AutoModelForObjectDetection.from_config(_parsed(config), trust_remote_code=False)
+        return import_transformers().AutoModelForObjectDetection.from_config(_parsed(config), trust_remote_code=False)
     except Exception as error:  # the checks of configurations share no base class
         raise InputError(f"transformers cannot build this detector: {error} Check model.config_overrides.") from error
 
 
 def _parsed(config: dict[str, Any]) -> Any:
-    return library().CONFIG_MAPPING[config["model_type"]].from_dict(harmless(config) | {"dtype": "float32"})
+    return (
+        import_transformers()
+        .CONFIG_MAPPING[config["model_type"]]
+        .from_dict(sanitize_config(config) | {"dtype": "float32"})
+    )
 
 
 def _check_type(config: dict[str, Any], source: str) -> None:
