@@ -97,7 +97,7 @@ class Warp:
         return cv2.warpAffine(array, on_centres, (self.size[1], self.size[0]), flags=interpolation, borderValue=fill)
 
 
-def colour_jitter(pixels: Array, settings: AugmentationParameters, random: np.random.Generator) -> Array:
+def jitter_colours(pixels: Array, settings: AugmentationParameters, random: np.random.Generator) -> Array:
     """Change brightness, contrast and saturation at random. Hue stays, since classes often differ by colour."""
     brightness, contrast, saturation = 1 + random.uniform(-1, 1, 3) * settings.colour_jitter
     mix = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
@@ -106,7 +106,7 @@ def colour_jitter(pixels: Array, settings: AugmentationParameters, random: np.ra
     return cv2.transform(rows, np.column_stack([mix, np.full(3, offset)])).reshape(pixels.shape)
 
 
-def coarse_view(
+def read_coarse_view(
     pipeline: Pipeline, item: Item, plain: Warp, settings: AugmentationParameters, random: np.random.Generator
 ) -> Array:
     """An item's view, perhaps smaller than the item: no finer than any jittered form of `plain` can show."""
@@ -114,29 +114,29 @@ def coarse_view(
     return pipeline.view(replace(item, source=reduce_for_zoom(item.source, zoom)), random)
 
 
-def varied_image(pixels: Array, warp: Warp, settings: AugmentationParameters, random: np.random.Generator) -> Tensor:
+def augment_image(pixels: Array, warp: Warp, settings: AugmentationParameters, random: np.random.Generator) -> Tensor:
     """An image or a clip, warped and with colour jitter, as an example's "image"."""
     x1, y1, x2, y2 = warp.part_in_view(pixels.shape[-3:-1])  # OpenCV refuses more than 32,767 pixels a side
     pixels, warp = pixels[..., y1:y2, x1:x2, :], warp.cropped(x1, y1)
-    return image_tensor(colour_jitter(warp.image(pixels), settings, random))
+    return image_tensor(jitter_colours(warp.image(pixels), settings, random))
 
 
-def whole_image(
+def load_whole_image(
     pipeline: Pipeline, item: Item, settings: AugmentationParameters, random: np.random.Generator | None
 ) -> Tensor:
     """An item stretched to the input's size, and varied unless `random` is None, as an example's "image"."""
     size = pipeline.input_size
     if random is None:
         return image_tensor(resize_image(pipeline.view(item), size))
-    pixels = coarse_view(pipeline, item, Warp.stretch((item.height, item.width), size), settings, random)
-    return varied_image(pixels, Warp.stretch(pixels.shape[-3:], size).jittered(settings, random), settings, random)
+    pixels = read_coarse_view(pipeline, item, Warp.stretch((item.height, item.width), size), settings, random)
+    return augment_image(pixels, Warp.stretch(pixels.shape[-3:], size).jittered(settings, random), settings, random)
 
 
 def whole_view(
     pipeline: Pipeline, item: Item, settings: AugmentationParameters, random: np.random.Generator | None
 ) -> Array:
-    """`whole_image` as an array, channels last."""
-    return whole_image(pipeline, item, settings, random).movedim(0, -1).numpy()
+    """`load_whole_image` as an array, channels last."""
+    return load_whole_image(pipeline, item, settings, random).movedim(0, -1).numpy()
 
 
 def image_tensor(pixels: Array) -> Tensor:

@@ -32,16 +32,16 @@ _FEWEST_STEPS = 50  # of an epoch, below which a batch does not grow with the nu
 _A1_WEIGHT_SIZE = 10  # timm's `a1` weights are about this many times the usual size, and need a learning rate to match
 
 
-def effective_settings(template: ModelTemplate, settings: TaskParameters, stated: Collection[str]) -> TaskParameters:
+def follow_backbone(template: ModelTemplate, settings: TaskParameters, stated: Collection[str]) -> TaskParameters:
     """The template's values suit its own pretrained backbone. Those that were not stated follow another choice."""
     if settings.model.pretrained:
         defaults = template.default_settings()
-        ratio = _weight_size(settings.model.backbone) / _weight_size(defaults.model.backbone)
+        ratio = _get_weight_size(settings.model.backbone) / _get_weight_size(defaults.model.backbone)
         factor = min(defaults.learning_parameters.backbone_rate_factor * ratio, 10)
         values = {RATE_FACTOR: round(factor, 6)}
     else:
         values = _FROM_SCRATCH
-    return with_switches_for(_unless_stated(settings, values, stated), stated)
+    return with_switches_for(_set_unstated(settings, values, stated), stated)
 
 
 def with_effort(settings: TaskParameters, stated: Collection[str], has_gpu: bool) -> TaskParameters:
@@ -58,7 +58,7 @@ def with_effort(settings: TaskParameters, stated: Collection[str], has_gpu: bool
     leaves = declared(settings)
     values = {name: min(math.ceil(value), leaves[name].high or math.inf) for name, value in scaled.items()}
     values[_PREVIEW] = learning.head_preview / work if work >= 1 else 0
-    return with_values(_unless_stated(settings, values, stated), {_EFFORT: effort}, "the parameters", quiet=True)
+    return with_values(_set_unstated(settings, values, stated), {_EFFORT: effort}, "the parameters", quiet=True)
 
 
 def with_gpu_batch(
@@ -72,7 +72,7 @@ def with_gpu_batch(
         return settings
     # Adam's learning rate goes with the square root of the batch size.
     values = {BATCH_SIZE: defaults.batch_size * batches, RATE: min(defaults.learning_rate * batches**0.5, 1.0)}
-    return _unless_stated(settings, values, stated)
+    return _set_unstated(settings, values, stated)
 
 
 def with_budget_of(earlier: TaskParameters, settings: TaskParameters, stated: Collection[str]) -> TaskParameters:
@@ -86,7 +86,7 @@ def with_budget_of(earlier: TaskParameters, settings: TaskParameters, stated: Co
     kept = {name: old[name] for name in (BATCH_SIZE, RATE, _HEAD_STEPS, *FLIP_AXES)}
     if settings.learning_parameters.effort == old[_EFFORT].replace(BY_DEVICE, STANDARD):
         kept[MEGAPIXELS] = old[MEGAPIXELS]
-    return _unless_stated(settings, kept | {_MIN_EPOCHS: old[EPOCHS]}, stated)
+    return _set_unstated(settings, kept | {_MIN_EPOCHS: old[EPOCHS]}, stated)
 
 
 def with_epochs_for(
@@ -94,7 +94,7 @@ def with_epochs_for(
 ) -> TaskParameters:
     """Unlabelled images join in the second epoch, and a teacher needs several epochs of fine-tuning."""
     needed = _DISTILLATION_EPOCHS if has_teacher else 1 + has_unlabeled
-    return _unless_stated(settings, {_MIN_EPOCHS: max(settings.learning_parameters.min_epochs, needed)}, stated)
+    return _set_unstated(settings, {_MIN_EPOCHS: max(settings.learning_parameters.min_epochs, needed)}, stated)
 
 
 def with_planned_epochs(
@@ -111,17 +111,17 @@ def with_planned_epochs(
         _VIEWS: views,
         EPOCHS: min(learning.num_iters, max(learning.min_epochs, epochs)),
     }
-    return _unless_stated(settings, planned, stated)
+    return _set_unstated(settings, planned, stated)
 
 
 def without_head_warmup(settings: TaskParameters, stated: Collection[str]) -> TaskParameters:
     """A classifier that goes on with many images that it has learned does better with the head that it has."""
     if settings.learning_parameters.num_iters == 1 or settings.algo_backend.enable_noisy_label_detection:
         return settings
-    return _unless_stated(settings, {_HEAD_STEPS: 0}, stated)
+    return _set_unstated(settings, {_HEAD_STEPS: 0}, stated)
 
 
-def continued_settings(
+def inherit_settings(
     template: ModelTemplate,
     settings: TaskParameters,
     stated: Collection[str],
@@ -158,12 +158,12 @@ def continued_settings(
     return settings
 
 
-def _unless_stated(settings: TaskParameters, values: Mapping[str, Any], stated: Collection[str]) -> TaskParameters:
+def _set_unstated(settings: TaskParameters, values: Mapping[str, Any], stated: Collection[str]) -> TaskParameters:
     unstated = {name: value for name, value in values.items() if name not in stated}
     return with_values(settings, unstated, "the parameters", quiet=True)
 
 
-def _weight_size(backbone: str) -> int:
+def _get_weight_size(backbone: str) -> int:
     name = timm_name(backbone)
     tag = name.partition(".")[2]
     if not tag and timm.is_model(name):

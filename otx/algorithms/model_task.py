@@ -26,7 +26,7 @@ from otx.api.entities.subset import Subset
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
-from otx.api.parameters import declared, from_configurable, stated_in, values_of
+from otx.api.parameters import declared, find_stated, from_configurable, values_of
 from otx.api.usecases.evaluation.metrics_helper import MetricsHelper
 from otx.api.usecases.evaluation.performance_provider_interface import IPerformanceProvider
 from otx.api.usecases.tasks.interfaces.evaluate_interface import IEvaluationTask
@@ -94,7 +94,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
     @property
     def stated(self) -> frozenset[str]:
         """The parameters that the host has set."""
-        return stated_in(self.template.default_settings(), self.task_environment.get_hyper_parameters())
+        return find_stated(self.template.default_settings(), self.task_environment.get_hyper_parameters())
 
     @property
     def config(self) -> dict[str, Any]:
@@ -156,7 +156,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
             dataset = dataset.with_empty_annotations()
         else:
             items = self._item_of_each(dataset.with_empty_annotations())
-        for entity, found in _paired(dataset, items, answers, options.update_progress):
+        for entity, found in _pair_with_answers(dataset, items, answers, options.update_progress):
             put_on(entity, found)
         return dataset
 
@@ -174,7 +174,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         items = self._item_of_each(dataset.with_empty_annotations()) if arrays is None else arrays
         method = parse_method(options.explainer)
         answers = partial(model.explanations, method=method)
-        for entity, found in _paired(dataset, items, answers, options.update_progress):
+        for entity, found in _pair_with_answers(dataset, items, answers, options.update_progress):
             self._attach_saliency(entity, found, labels, options, method)
         return dataset
 
@@ -208,7 +208,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         seen = self._unconfigured_model().spec.metadata.seen_images if self._has_model() else None
         if seen and arrays is None:  # a command has left out the learned images already
             results = without_learned(results, seen, self.template.task_type, include_training_images)
-        output_resultset.performance = performance_of(results, self.template.task_type)
+        output_resultset.performance = compute_performance(results, self.template.task_type)
 
     def unload(self) -> None:
         self._model = None
@@ -339,14 +339,14 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
             entity.append_metadata_item(media, self.task_environment.model)
 
 
-def performance_of(results: ResultSetEntity, task: TaskType) -> Performance:
+def compute_performance(results: ResultSetEntity, task: TaskType) -> Performance:
     """The score that `evaluate` gives a host: the metric that OTX 1.6 has for the task type."""
     if kind_of(task) in CLIP_KINDS:
         results = _without_empty_frames(results, one_per_clip=annotation_kind(task) in WHOLE_IMAGE_KINDS)
     return _METRICS.get(task, MetricsHelper.compute_f_measure)(results).get_performance()
 
 
-def scores_in(performance: Performance) -> dict[str, float]:
+def list_scores(performance: Performance) -> dict[str, float]:
     """The main score first."""
     if isinstance(performance, NullPerformance):
         return {}
@@ -354,7 +354,7 @@ def scores_in(performance: Performance) -> dict[str, float]:
     return {score.name: float(score.value) for score in scores}
 
 
-def _paired(
+def _pair_with_answers(
     dataset: DatasetEntity,
     items: Sequence[Item | None],
     answer: Callable[[list[Item]], Generator[Answer, None, None]],

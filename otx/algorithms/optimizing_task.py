@@ -12,7 +12,7 @@ from otx.algorithms.common.quantized_backbones import add_quantizers, can_train_
 from otx.algorithms.exported_task import fill_export, fill_optimized
 from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_files
 from otx.algorithms.parameters import INCREMENTAL
-from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE, job_for
+from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE, build_job
 from otx.algorithms.task import OTXTask
 from otx.algorithms.torch_model import TorchModel, restore_learner
 from otx.api.entities.datasets import DatasetEntity
@@ -202,7 +202,7 @@ def _train_quantized(
         calibration = settings.pot_parameters
         order = np.random.default_rng(options.seed).permutation(len(train))[: calibration.stat_subset_size]
         add_quantizers(learner, model.pipeline, [train[index] for index in order], calibration.clip_activations)
-    job = job_for(model.spec.with_parameters(values, "nncf_optimization"), learner, data, options)
+    job = build_job(model.spec.with_parameters(values, "nncf_optimization"), learner, data, options)
     job = replace(job, goal=model.pipeline.evaluator().monitored(origin) if origin else None, finds_label_issues=False)
 
     def listen(event: Event) -> None:

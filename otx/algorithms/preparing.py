@@ -9,8 +9,8 @@ from pathlib import Path
 from otx.algorithms.common import adapted_backbones
 from otx.algorithms.common.flips import FLIP_AXES, find_unsafe_flips
 from otx.algorithms.effective_settings import (
-    continued_settings,
-    effective_settings,
+    follow_backbone,
+    inherit_settings,
     with_budget_of,
     with_effort,
     with_epochs_for,
@@ -32,7 +32,7 @@ from otx.runtime.seen_images import SeenImages, image_ids
 from otx.training.checkpoints import StoredModel, load_checkpoint, load_model
 from otx.training.job import Job, RunOptions, TrainingData, TrainOptions
 from otx.training.learner import Learner
-from otx.training.loaders import stratified_sample
+from otx.training.loaders import sample_stratified
 
 logger = logging.getLogger(__name__)
 
@@ -57,33 +57,33 @@ def prepare_job(
     if adapted_backbones.is_self_supervised(settings):
         template, settings, stated = adapted_backbones.switch_to_self_supervised(template, settings, stated)
     if options.resume_from:
-        spec, learner = _resumed(template, settings, stated, data, options.resume_from)
-        return replace(job_for(spec, learner, data, options), new_head=False)
+        spec, learner = _restore_run(template, settings, stated, data, options.resume_from)
+        return replace(build_job(spec, learner, data, options), new_head=False)
 
     is_backbone = start and start.metadata.template_id == adapted_backbones.TEMPLATE_ID != template.model_template_id
     earlier = start.metadata.open(source, template) if start and not is_backbone else None
     if earlier:
-        settings = continued_settings(template, settings, stated, earlier, source)
+        settings = inherit_settings(template, settings, stated, earlier, source)
     elif start:
         settings = adapted_backbones.with_adapted_backbone(settings, stated, start)
     gpus = options.devices.world_size if options.devices and options.devices.gpus else 0
     settings = with_gpu_batch(template, with_effort(settings, stated, bool(gpus)), stated, len(data.train), gpus)
     settings = with_epochs_for(settings, stated, bool(data.unlabeled), bool(options.teacher))
-    spec = plan_model(template, effective_settings(template, settings, stated), stated, data, options.seed, earlier)
+    spec = plan_model(template, follow_backbone(template, settings, stated), stated, data, options.seed, earlier)
     learner = _build_starting_learner(spec, start, earlier, source)
     flips = [name for name in FLIP_AXES if name not in stated and declared(spec.settings)[name].value]
     if unsafe := find_unsafe_flips(learner, spec.pipeline, data.train, flips):
         spec = spec.with_parameters(dict.fromkeys(unsafe, False), "the parameters")
         learner = _build_starting_learner(spec, start, earlier, source)
     if start is None or earlier is None:
-        return job_for(spec, learner, data, options)
+        return build_job(spec, learner, data, options)
 
-    job = replace(job_for(spec, learner, data, options), new_head=False)
+    job = replace(build_job(spec, learner, data, options), new_head=False)
     if options.start_competes and _is_unchanged(learner, start, spec.pipeline.labels):
         job = replace(job, start_metadata=replace(job.metadata, images=data.seen.extended(validated=job.val).to_json()))
     keeps_classes = getattr(settings.algo_backend, "keep_old_classes", None) != "Never"
     if keeps_classes and not template.task_type.is_anomaly:
-        job = _keeping_classes(job, earlier.pipeline.labels)
+        job = _keep_old_classes(job, earlier.pipeline.labels)
     return job
 
 
@@ -104,7 +104,7 @@ def _build_starting_learner(
     return learner
 
 
-def job_for(spec: ModelSpec[TaskParameters], learner: Learner, data: TrainingData, options: TrainOptions) -> Job:
+def build_job(spec: ModelSpec[TaskParameters], learner: Learner, data: TrainingData, options: TrainOptions) -> Job:
     assert options.folder is not None and options.devices is not None
     train, val = spec.pipeline.evaluator().split(data.train, data.val, options.seed)
     loop, backend = spec.settings.learning_parameters, spec.settings.algo_backend
@@ -114,10 +114,10 @@ def job_for(spec: ModelSpec[TaskParameters], learner: Learner, data: TrainingDat
     seen = data.seen.extended(learned=[*train, *data.unlabeled], validated=val)
     metadata = replace(spec.metadata, architecture=learner.architecture, images=seen.to_json())
     for_ranks = partial(restore_learner, StoredModel(metadata, learner.state_dict()), "The job", spec.template)
-    sample = partial(stratified_sample, fraction=loop.val_fraction, seed=options.seed)
+    sample = partial(sample_stratified, fraction=loop.val_fraction, seed=options.seed)
     return Job(
         build=(lambda: learner) if options.devices.is_alone else for_ranks,
-        build_teacher=_teacher(options.teacher, spec, learner) if options.teacher else None,
+        build_teacher=_check_teacher(options.teacher, spec, learner) if options.teacher else None,
         build_int8_encoder=build_int8_encoder if loop.head_int8 else None,
         settings=loop,
         pipeline=spec.pipeline,
@@ -135,7 +135,7 @@ def job_for(spec: ModelSpec[TaskParameters], learner: Learner, data: TrainingDat
     )
 
 
-def _teacher(path: Path, spec: ModelSpec[TaskParameters], student: Learner) -> Callable[[], Learner]:
+def _check_teacher(path: Path, spec: ModelSpec[TaskParameters], student: Learner) -> Callable[[], Learner]:
     """What builds the teacher on a rank, once it is known to suit the student."""
     stored = load_model(path, path)
     own = stored.metadata.open(path)
@@ -177,7 +177,7 @@ def plan_model(
     earlier_pipeline = earlier.pipeline if earlier else None
     pipeline = pipeline_class(template).from_dataset(settings, data.schema, data.train, earlier_pipeline)
     if earlier:
-        measurable = _labels_in(data.train) & _labels_in(data.val)
+        measurable = _collect_labels(data.train) & _collect_labels(data.val)
         unmeasured = [name for label, name in enumerate(pipeline.labels) if label not in measurable]
         pipeline = pipeline.evaluator().inherit_thresholds(
             earlier.pipeline, [name for name in unmeasured if name in earlier.pipeline.labels]
@@ -199,13 +199,15 @@ def plan_model(
 def _only_adds_images(data: TrainingData, earlier: ModelSpec[TaskParameters]) -> bool:
     """Whether the data shows the model's own classes, all labelled, and the model has learned a good part of it."""
     names = label_names(data.schema)
-    has_same_classes = {names[label] for label in _labels_in(data.train)} == set(names) == set(earlier.pipeline.labels)
+    has_same_classes = (
+        {names[label] for label in _collect_labels(data.train)} == set(names) == set(earlier.pipeline.labels)
+    )
     learned = image_ids(data.train) & (earlier.metadata.seen_images or SeenImages()).learned
     is_labelled = bool(names) and not data.unlabeled
     return has_same_classes and is_labelled and len(learned) >= _LEARNED_SHARE * len(data.train)
 
 
-def _resumed(
+def _restore_run(
     template: ModelTemplate, settings: TaskParameters, stated: frozenset[str], data: TrainingData, checkpoint: Path
 ) -> tuple[ModelSpec[TaskParameters], Learner]:
     _, run = load_checkpoint(checkpoint)
@@ -213,7 +215,7 @@ def _resumed(
     stored = metadata.open(checkpoint, template)
     if list(stored.pipeline.labels) != label_names(data.schema):
         raise InputError(f"{checkpoint}: was trained on other labels. Start a new run from its weights.")
-    settings = effective_settings(template, continued_settings(template, settings, stated, stored, checkpoint), stated)
+    settings = follow_backbone(template, inherit_settings(template, settings, stated, stored, checkpoint), stated)
     settings = with_budget_of(stored.settings, settings, stated)
     settings = with_planned_epochs(settings, stated, len(data.train), stored.pipeline.input_size)
     metadata = replace(metadata, parameters=values_of(settings))
@@ -222,9 +224,9 @@ def _resumed(
     )
 
 
-def _keeping_classes(job: Job, old_labels: Sequence[str]) -> Job:
+def _keep_old_classes(job: Job, old_labels: Sequence[str]) -> Job:
     """The starting model's classes that have no training images are neither learned nor forgotten."""
-    names, shown = job.pipeline.labels, _labels_in(job.train)
+    names, shown = job.pipeline.labels, _collect_labels(job.train)
     kept = [label for label, name in enumerate(names) if name in old_labels and label not in shown]
     if not kept:
         return job
@@ -232,15 +234,15 @@ def _keeping_classes(job: Job, old_labels: Sequence[str]) -> Job:
         "These classes have no images and are kept, unless algo_backend.keep_old_classes is Never: %s.",
         ", ".join(names[label] for label in kept),
     )
-    val = _ignoring(job.val, set(kept) - _labels_in(job.val))
-    return replace(job, train=_ignoring(job.train, kept), val=val, remembered=kept)
+    val = _ignore_labels(job.val, set(kept) - _collect_labels(job.val))
+    return replace(job, train=_ignore_labels(job.train, kept), val=val, remembered=kept)
 
 
-def _labels_in(items: Sequence[Item]) -> set[int]:
+def _collect_labels(items: Sequence[Item]) -> set[int]:
     return {label for item in items for label in item.truth.labels.tolist()}
 
 
-def _ignoring(items: Sequence[Item], labels: Collection[int]) -> list[Item]:
+def _ignore_labels(items: Sequence[Item], labels: Collection[int]) -> list[Item]:
     return [replace(item, ignored_labels=tuple(sorted({*item.ignored_labels, *labels}))) for item in items]
 
 

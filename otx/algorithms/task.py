@@ -138,7 +138,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
                 output_model.configuration = replace(output_model.configuration, label_schema=schema)
             if validation := state.best_result().validation:
                 output_model.performance = Performance(
-                    ScoreMetric(*next(iter(validation.items()))), _curves(state.results())
+                    ScoreMetric(*next(iter(validation.items()))), _build_curves(state.results())
                 )
             output_model.training_duration = state.seconds
             _write_label_issues((options.folder or self._folder()) / LABEL_ISSUES_FILE, state.doubts)
@@ -362,7 +362,7 @@ class _Watched(list[Any]):
         return map(self.__getitem__, range(len(self)))
 
 
-def _curves(results: Sequence[EpochResult]) -> list[LineMetricsGroup]:
+def _build_curves(results: Sequence[EpochResult]) -> list[LineMetricsGroup]:
     points: dict[str, dict[int, float]] = {}
     for result in results:
         for name, value in result.curves().items():

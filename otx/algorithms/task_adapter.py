@@ -9,7 +9,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from otx.algorithms.model_files import FileModel
-from otx.algorithms.model_task import ModelTask, OnAnswer, SaliencyMaps, Scores, scores_in
+from otx.algorithms.model_task import ModelTask, OnAnswer, SaliencyMaps, Scores, list_scores
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.explain_parameters import ExplainParameters
 from otx.api.entities.inference_parameters import InferenceParameters
@@ -47,22 +47,22 @@ _BATCH = 16  # items in one call of `infer` or `explain`
 
 
 def create_base_task(environment: TaskEnvironment, output_path: PathLike[str] | None = None) -> TrainingTask:
-    task_class = _task_class(environment, environment.model_template.entrypoints.base)
-    options = _accepted(task_class, {"output_path": str(output_path)} if output_path else {})
+    task_class = _import_task(environment, environment.model_template.entrypoints.base)
+    options = _keep_accepted(task_class, {"output_path": str(output_path)} if output_path else {})
     return adapt(task_class(environment, **options), environment)
 
 
 def create_exported_task(environment: TaskEnvironment) -> "ExportedModelTask | TaskAdapter":
-    return adapt(_task_class(environment, environment.model_template.entrypoints.openvino)(environment), environment)
+    return adapt(_import_task(environment, environment.model_template.entrypoints.openvino)(environment), environment)
 
 
 def create_optimizing_task(
     environment: TaskEnvironment, gpus: "Gpus", processes: int | None
 ) -> "OptimizingTask | TaskAdapter":
-    task_class = _task_class(environment, environment.model_template.entrypoints.nncf)
+    task_class = _import_task(environment, environment.model_template.entrypoints.nncf)
     options = {"gpus": gpus, "processes": processes}
     _check_takes(task_class, task_class.__name__, options)
-    return adapt(task_class(environment, **_accepted(task_class, options)), environment)
+    return adapt(task_class(environment, **_keep_accepted(task_class, options)), environment)
 
 
 def create_task(stored: FileModel) -> Task:
@@ -93,13 +93,13 @@ class TaskAdapter:
     def call(self, method: str, *arguments: object, **options: object) -> Any:
         function = self._method(method)
         self.check_takes(method, **options)
-        return function(*arguments, **_accepted(function, options))
+        return function(*arguments, **_keep_accepted(function, options))
 
     def check_takes(self, method: str, **options: object) -> None:
         _check_takes(self._method(method), f"`{method}` of {self.name}", options)
 
     def train(self, dataset: DatasetEntity, output_model: ModelEntity, options: TrainOptions) -> None:
-        known = _accepted(self._method("train"), {"seed": options.seed, "deterministic": options.deterministic})
+        known = _keep_accepted(self._method("train"), {"seed": options.seed, "deterministic": options.deterministic})
         self.call("train", dataset, output_model, options, **known)
 
     def inference_model(self) -> Model:
@@ -132,7 +132,7 @@ class TaskAdapter:
             truth = ItemDataset(true_rows, predictions.schema, predictions.task)
             scored = self.task_environment.model or ModelEntity(truth, self.task_environment.get_model_configuration())
             self.call("evaluate", resultset := ResultSetEntity(scored, truth, predictions))
-            return scores_in(resultset.performance)
+            return list_scores(resultset.performance)
 
         if not (metrics := evaluate(range(len(items)))):
             raise OTXError(f"{self.name}.evaluate has not set the result set's performance.")
@@ -158,7 +158,7 @@ class TaskModel(Model):
         self._adapter, self._environment = adapter, adapter.task_environment
         self.native = adapter.task.loaded_model() if isinstance(adapter.task, ModelTask) else None
         self.device = getattr(self.native, "device", "the task's own")
-        super().__init__(self.native.spec if self.native else _plain_spec(self._environment))
+        super().__init__(self.native.spec if self.native else _build_plain_spec(self._environment))
 
     def configure(self, params: Mapping[str, object], source: str = "params") -> None:
         self._require_native().configure(params, source)
@@ -237,7 +237,7 @@ class TaskModel(Model):
         return self.native
 
 
-def _plain_spec(environment: TaskEnvironment) -> ModelSpec:
+def _build_plain_spec(environment: TaskEnvironment) -> ModelSpec:
     """For a model that only its own task can read."""
     template, schema, stored = environment.model_template, environment.label_schema, environment.model
     images = stored.seen.to_json() if isinstance(stored, FileModel) else None
@@ -250,7 +250,7 @@ def _plain_spec(environment: TaskEnvironment) -> ModelSpec:
     return ModelSpec(metadata, template, settings, schema, pipeline)
 
 
-def _task_class(environment: TaskEnvironment, class_path: str | None) -> type:
+def _import_task(environment: TaskEnvironment, class_path: str | None) -> type:
     source = environment.model_template.model_template_path
     if class_path is None:
         raise InputError(f"{source}: names no task for this model. Add it under `entrypoints`.")
@@ -265,13 +265,13 @@ def _has_own(task: object, method: str) -> bool:
     return not isinstance(task, ModelTask) or any(method in vars(owner) for owner in (task, *plugin_classes))
 
 
-def _accepted(function: Callable[..., object], options: Mapping[str, object]) -> dict[str, object]:
+def _keep_accepted(function: Callable[..., object], options: Mapping[str, object]) -> dict[str, object]:
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in options.items() if takes_all or name in parameters}
 
 
 def _check_takes(function: Callable[..., object], subject: str, options: Mapping[str, object]) -> None:
-    for name in options.keys() - _accepted(function, options).keys():
+    for name in options.keys() - _keep_accepted(function, options).keys():
         if options[name] is not None:
             raise InputError(f"The {subject} takes no {name}. Leave out --{name}.")

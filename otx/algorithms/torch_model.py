@@ -85,8 +85,8 @@ class TorchModel(Model):
 
         def run(inputs: Arrays) -> Arrays:
             with torch.no_grad():
-                features = _last_features(backbone, as_input(inputs["image"], self.device))
-            maps = (_first_component(features) if method == EIGEN_CAM else features.mean(1)).cpu().numpy()
+                features = _compute_last_features(backbone, as_input(inputs["image"], self.device))
+            maps = (_project_on_first_component(features) if method == EIGEN_CAM else features.mean(1)).cpu().numpy()
             return graphs[MAIN_GRAPH](inputs) | {"saliency_map": np.repeat(maps[:, None], len(self.pipeline.labels), 1)}
 
         return {**graphs, MAIN_GRAPH: run}
@@ -101,14 +101,14 @@ class TorchModel(Model):
         return export_model(learner, self.spec, options)
 
 
-def _last_features(backbone: Backbone | ClipBackbone, image: torch.Tensor) -> torch.Tensor:
+def _compute_last_features(backbone: Backbone | ClipBackbone, image: torch.Tensor) -> torch.Tensor:
     """Batch x C x h x w; of a clip, the mean over its frames."""
     if isinstance(backbone, ClipBackbone):
         return backbone(image[:, 0])[len(backbone.channels) - 1].mean(1)
     return backbone(image)[-1]
 
 
-def _first_component(features: torch.Tensor) -> torch.Tensor:
+def _project_on_first_component(features: torch.Tensor) -> torch.Tensor:
     """Each position's projection on the direction in which the features vary most."""
     positions = features.flatten(2).transpose(1, 2)
     centred = positions - positions.mean(1, keepdim=True)

@@ -17,7 +17,7 @@ from otx.api.configuration.configurable_parameters import (
 )
 from otx.api.configuration.helper import create
 from otx.api.errors import InputError, nearest_hint
-from otx.api.utils.values import as_option, naming, read_value, readable
+from otx.api.utils.values import as_option, naming, read_value, to_heading
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ def group(parameters: Callable[[], Settings], description: str, *, header: str |
 def declared(settings: Dataclass) -> dict[str, Declaration]:
     """Every parameter by its dotted name, in the order of declaration."""
     found: dict[str, Declaration] = {}
-    for name, member in _members(settings):
+    for name, member in _list_members(settings):
         if is_dataclass(member.type):
             found |= {f"{name}.{inner}": leaf for inner, leaf in declared(member.value).items()}
         else:
@@ -131,7 +131,7 @@ def values_of(settings: Dataclass) -> dict[str, Any]:
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
     """The values of nested mappings by dotted name."""
-    return {key: value for key, value in _dotted(nested) if not isinstance(value, Mapping)}
+    return {key: value for key, value in _walk_values(nested) if not isinstance(value, Mapping)}
 
 
 def with_values(settings: Settings, values: Mapping[str, Any], source: str, *, quiet: bool = False) -> Settings:
@@ -139,7 +139,7 @@ def with_values(settings: Settings, values: Mapping[str, Any], source: str, *, q
 
     Changing a parameter that has no effect logs a warning. Pass `quiet` for values that no user has just stated.
     """
-    changed = _replaced(settings, checked_values(settings, values, source), prefix="")
+    changed = _replace_values(settings, check_values(settings, values, source), prefix="")
     if not quiet:
         warn_of_unused(settings, changed, source)
     return changed
@@ -158,21 +158,23 @@ def warn_of_unused(before: Dataclass, after: Dataclass, source: str) -> None:
 def with_switches_for(settings: Settings, stated: Collection[str]) -> Settings:
     """A copy in which no unstated switch overrules a stated value, as a threshold from validation would."""
     switches = (leaf.turns_off for name, leaf in declared(settings).items() if name in stated)
-    return _replaced(settings, {switch: False for switch in switches if switch and switch not in stated}, prefix="")
+    return _replace_values(
+        settings, {switch: False for switch in switches if switch and switch not in stated}, prefix=""
+    )
 
 
-def checked_values(settings: Dataclass, values: Mapping[str, Any], source: str) -> dict[str, Any]:
+def check_values(settings: Dataclass, values: Mapping[str, Any], source: str) -> dict[str, Any]:
     """The values by today's dotted names, each as its parameter's type."""
     known = declared(settings)
     changes: dict[str, Any] = {}
-    for key, value in _dotted(values):
+    for key, value in _walk_values(values):
         if key in changes:
             raise InputError(f"In {source}, {key} is given twice.")
         if key in known:
             with naming(f"In {source}, {key}"):
                 changes[key] = known[key].converted(value)
         elif value not in (None, {}) or not any(name.startswith(f"{key}.") for name in known):  # a group may be empty
-            raise InputError(f"In {source}, {_unknown(key, known)}")
+            raise InputError(f"In {source}, {_explain_unknown(key, known)}")
     for key in [key for key in changes if known[key].stands_for and changes[key] != known[key].default]:
         today = known[key].stands_for or key
         with naming(f"In {source}, {key}"):
@@ -182,7 +184,7 @@ def checked_values(settings: Dataclass, values: Mapping[str, Any], source: str) 
 
 def describe(settings: Dataclass, header: str) -> dict[str, Any]:
     """The parameters in the layout of configuration.yaml, with the instance's values as the defaults."""
-    return _group_layout(settings, declared(settings), "", header, "") | {"type": "CONFIGURABLE_PARAMETERS"}
+    return _describe_group(settings, declared(settings), "", header, "") | {"type": "CONFIGURABLE_PARAMETERS"}
 
 
 def to_configurable(settings: Dataclass, header: str) -> ConfigurableParameters:
@@ -207,7 +209,7 @@ def assign(config: ParameterGroup, values: Mapping[str, Any]) -> None:
         holder = config
         for each in groups:
             if each not in holder.groups:
-                holder.add_member(each, ParameterGroup(readable(each)))
+                holder.add_member(each, ParameterGroup(to_heading(each)))
             holder = getattr(holder, each)
         if leaf not in holder.parameters:
             entry = {"type": _LEAF_TYPES[type(value)], "default_value": value}
@@ -215,13 +217,13 @@ def assign(config: ParameterGroup, values: Mapping[str, Any]) -> None:
         setattr(holder, leaf, value)
 
 
-def parameters_from(values: Mapping[str, Any] | ParameterGroup, name: str = "Parameters") -> type:
+def make_parameters_class(values: Mapping[str, Any] | ParameterGroup, name: str = "Parameters") -> type:
     """A dataclass for a task that declares none: of a template's plain values, or of a layout of OTX 1.6."""
     members: list[Any] = []
     for key in [*values.parameters, *values.groups] if isinstance(values, ParameterGroup) else values:
         value = getattr(values, key) if isinstance(values, ParameterGroup) else values[key]
         if isinstance(value, Mapping | ParameterGroup):
-            kind = parameters_from(value, key)
+            kind = make_parameters_class(value, key)
             members.append((key, kind, group(kind, "")))
             continue
         facts = values.get_metadata(key) if isinstance(values, ParameterGroup) else {}
@@ -243,25 +245,23 @@ def from_configurable(settings: Settings, config: ParameterGroup) -> Settings:
     return with_values(settings, {key: held[key] for key in held if key in known}, "the hyper-parameters", quiet=True)
 
 
-def stated_in(defaults: Dataclass, config: ParameterGroup) -> frozenset[str]:
+def find_stated(defaults: Dataclass, config: ParameterGroup) -> frozenset[str]:
     """The parameters that a host has assigned, or that differ from the template's defaults."""
     known = declared(defaults)
     held = [(key, holder, name) for key, holder, name in walk_parameters(config) if key in known]
-    values = checked_values(
-        defaults, {key: getattr(holder, name) for key, holder, name in held}, "the hyper-parameters"
-    )
+    values = check_values(defaults, {key: getattr(holder, name) for key, holder, name in held}, "the hyper-parameters")
     assigned = {known[key].stands_for or key for key, holder, name in held if holder.is_assigned(name)}
     return frozenset(name for name, value in values.items() if name in assigned or value != known[name].value)
 
 
-def _members(settings: Dataclass) -> Iterator[tuple[str, Declaration]]:
+def _list_members(settings: Dataclass) -> Iterator[tuple[str, Declaration]]:
     """The direct members, groups included."""
-    for name, member in _class_members(settings.__class__).items():
+    for name, member in _list_class_members(settings.__class__).items():
         yield name, replace(member, value=getattr(settings, name))
 
 
 @cache
-def _class_members(cls: type) -> dict[str, Declaration]:
+def _list_class_members(cls: type) -> dict[str, Declaration]:
     types = get_type_hints(cls)
     facts: dict[str, Mapping[str, Any]] = {}
     for base in reversed(cls.__mro__):  # a field redeclared with a bare default keeps the facts of its base
@@ -273,20 +273,20 @@ def _class_members(cls: type) -> dict[str, Declaration]:
             raise TypeError(f"{cls.__name__}.{name} must be a group(), or a setting() of int, float, bool or str.")
         if name in GROUP_FIELDS or hasattr(ParameterGroup, name):
             raise TypeError(f"{cls.__name__}.{name} needs another name: configuration.yaml uses this one.")
-        texts = {**facts[name], "header": facts[name]["header"] or readable(name)}
+        texts = {**facts[name], "header": facts[name]["header"] or to_heading(name)}
         members[name] = Declaration(type=kind, default=each.default, value=each.default, **texts)
     return members
 
 
-def _dotted(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _walk_values(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in nested.items():
         if isinstance(value, Mapping) and value:
-            yield from _dotted(value, f"{prefix}{key}.")
+            yield from _walk_values(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
 
-def _unknown(key: str, known: Mapping[str, Declaration]) -> str:
+def _explain_unknown(key: str, known: Mapping[str, Declaration]) -> str:
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return f"{key} is a group. Give a value to one of its parameters, such as {inside[0]}."
     namesakes = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
@@ -294,28 +294,30 @@ def _unknown(key: str, known: Mapping[str, Declaration]) -> str:
     return " ".join(filter(None, [f"there is no parameter '{key}'.", hint, "`params --help` lists them."]))
 
 
-def _replaced(settings: Settings, changes: Mapping[str, object], prefix: str) -> Settings:
+def _replace_values(settings: Settings, changes: Mapping[str, object], prefix: str) -> Settings:
     values = {}
     for each in fields(settings):
         key, old = prefix + each.name, getattr(settings, each.name)
-        values[each.name] = _replaced(old, changes, f"{key}.") if is_dataclass(type(old)) else changes.get(key, old)
+        values[each.name] = (
+            _replace_values(old, changes, f"{key}.") if is_dataclass(type(old)) else changes.get(key, old)
+        )
     return replace(settings, **values)
 
 
-def _group_layout(
+def _describe_group(
     settings: Dataclass, leaves: Mapping[str, Declaration], prefix: str, header: str, description: str
 ) -> dict[str, Any]:
     members = {
-        name: _group_layout(member.value, leaves, f"{prefix}{name}.", member.header, member.description)
+        name: _describe_group(member.value, leaves, f"{prefix}{name}.", member.header, member.description)
         if is_dataclass(member.type)
-        else _leaf_layout(name, leaves[prefix + name])
-        for name, member in _members(settings)
+        else _describe_leaf(name, leaves[prefix + name])
+        for name, member in _list_members(settings)
     }
     visible = any(member["visible_in_ui"] for member in members.values())
     return {"type": "PARAMETER_GROUP", "header": header, "description": description, "visible_in_ui": visible} | members
 
 
-def _leaf_layout(name: str, leaf: Declaration) -> dict[str, Any]:
+def _describe_leaf(name: str, leaf: Declaration) -> dict[str, Any]:
     layout = {
         "type": "SELECTABLE" if leaf.options else _LEAF_TYPES[leaf.type],
         "header": leaf.header,

@@ -24,7 +24,7 @@ def installed_templates() -> list[ModelTemplate]:
     """The shipped ones, then those of plugins. Read afresh on each call, because a caller may edit what it gets."""
     paths = sorted(shipped_folder().glob(f"*/{TEMPLATE_FILE}"))
     for folder in plugin_folders():
-        paths += _plugin_templates(folder)
+        paths += _find_plugin_templates(folder)
     by_id: dict[str, ModelTemplate] = {}
     for template in map(parse_model_template, dict.fromkeys(paths)):
         first = by_id.setdefault(template.model_template_id, template)
@@ -37,13 +37,15 @@ def installed_templates() -> list[ModelTemplate]:
     return list(by_id.values())
 
 
-def _plugin_templates(folder: Path, depth: int = 2) -> list[Path]:
+def _find_plugin_templates(folder: Path, depth: int = 2) -> list[Path]:
     """The templates in a folder and its subfolders. Workspaces are skipped, since theirs are copies."""
     entries = sorted(entry for entry in folder.glob("*") if not entry.name.startswith("."))
     if (folder / "data.yaml").exists() and (folder / "configuration.yaml").exists():
         return []
     own = [entry for entry in entries if entry.name.lower() in (TEMPLATE_FILE, "template.yml")]
-    return own + [path for entry in entries if depth and entry.is_dir() for path in _plugin_templates(entry, depth - 1)]
+    return own + [
+        path for entry in entries if depth and entry.is_dir() for path in _find_plugin_templates(entry, depth - 1)
+    ]
 
 
 def installed_template(template_id: str) -> ModelTemplate:
@@ -60,7 +62,7 @@ def installed_template(template_id: str) -> ModelTemplate:
 def find_template(reference: str | os.PathLike[str], task: TaskType | str | None = None) -> ModelTemplate:
     """The template with this id, name or alias in any letter case, or at this path. `task` tells namesakes apart."""
     task = parse_task_type(task) if isinstance(task, str) else task
-    candidates = (_named(reference) if isinstance(reference, str) else []) or [_at_path(reference)]
+    candidates = (_find_by_name(reference) if isinstance(reference, str) else []) or [_read_at_path(reference)]
     matches = [template for template in candidates if task in (None, template.task_type)]
     if not matches:
         tasks = " and ".join(sorted({str(template.task_type) for template in candidates}))
@@ -97,29 +99,29 @@ def parse_task_type(text: str) -> TaskType:
     return tasks[name]
 
 
-def _named(name: str) -> list[ModelTemplate]:
+def _find_by_name(name: str) -> list[ModelTemplate]:
     templates, name = installed_templates(), name.casefold()
     by_id = [template for template in templates if template.model_template_id.casefold() == name]
-    return by_id or [template for template in templates if name in map(str.casefold, _names(template))]
+    return by_id or [template for template in templates if name in map(str.casefold, _list_names(template))]
 
 
-def _names(template: ModelTemplate) -> list[str]:
+def _list_names(template: ModelTemplate) -> list[str]:
     return [template.model_template_id, template.name, *template.aliases, *template.stands_in_for]
 
 
-def _at_path(reference: str | os.PathLike[str]) -> ModelTemplate:
+def _read_at_path(reference: str | os.PathLike[str]) -> ModelTemplate:
     path = Path(reference)
     is_bare_name = isinstance(reference, str) and path.name == reference and path.suffix not in (".yaml", ".yml")
     if reference == "" or (is_bare_name and not os.path.lexists(path)):
-        hint = nearest_hint(str(reference), (name for each in installed_templates() for name in _names(each)))
+        hint = nearest_hint(str(reference), (name for each in installed_templates() for name in _list_names(each)))
         raise InputError(f"There is no template '{reference}'. {hint} 'otx find' lists the templates.")
     template = parse_model_template(path / TEMPLATE_FILE if path.is_dir() else path)
-    if code := code_beside(template):
+    if code := find_code_beside(template):
         add_import_path(code)
     return template
 
 
-def code_beside(template: ModelTemplate) -> Path | None:
+def find_code_beside(template: ModelTemplate) -> Path | None:
     """The folder from which the classes that a template names are imported, if they lie with the template."""
     folder = Path(template.model_template_path).resolve().parent
     packages = {path.partition(".")[0] for path in vars(template.entrypoints).values() if path} - {"otx"}

@@ -38,7 +38,7 @@ def find(terminal: Terminal, template: bool = False, as_json: bool = False, **ar
         terminal.table(["Backbone", "Weights"], [list(row.values()) for row in found])
     else:
         header = [*_COLUMNS, "Default", "Input", "Params (M)", "GFLOPs", "INT8 (MB)", "Extra", "Weights"]
-        terminal.table(header, list(map(_template_row, found)))
+        terminal.table(header, list(map(_format_template, found)))
     for note in notes_on(" ".join(row["weights_licence"] for row in found)):
         terminal.say("")
         terminal.paragraph(note, indent=0)
@@ -74,12 +74,12 @@ def build(terminal: Terminal, **arguments: Any) -> None:
 def train(terminal: Terminal, print_config: bool = False, **arguments: Any) -> None:
     from otx.cluster.cluster import LentRanks
     from otx.cluster.managing import JobRun
-    from otx.commands.train import config_text
+    from otx.commands.train import format_config
     from otx.experiments.run.submission import ACTIVE
 
     if print_config:
         reconfigure_stdout(encoding="utf-8")  # as settings files are read
-        print(config_text(**arguments), end="")
+        print(format_config(**arguments), end="")
         return
     tune_process()
     result = otx.train(
@@ -178,21 +178,21 @@ def benchmark(terminal: Terminal, **arguments: Any) -> None:
 
 
 def runs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
-    from otx.commands.runs import caveat, differences
+    from otx.commands.runs import explain_incomparable, list_differences
 
     found = otx.runs(**arguments)
     if as_json:
         print(json.dumps(found, indent=2))
     elif "compare" in arguments:
-        rows = [[name, *map(_cell, values)] for name, values in differences(found).items()]
+        rows = [[name, *map(_format_cell, values)] for name, values in list_differences(found).items()]
         terminal.table(["", *arguments["compare"]], rows)
-        if text := caveat(found):
+        if text := explain_incomparable(found):
             terminal.say(text)
     elif not found:
         terminal.say("There are no such runs here.")
     else:
         header = ["Run", "Status", "Template", "Metric", "Validation", "Tags", "Notes", "Folder"]
-        terminal.table(header, list(map(_run_row, found)))
+        terminal.table(header, list(map(_format_run, found)))
 
 
 def jobs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
@@ -222,9 +222,9 @@ def jobs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
 
 def list_parameters(terminal: Terminal, command: str, arguments: dict[str, Any]) -> None:
     """`params --help`: the parameters of the template that the command would use."""
-    from otx.commands.parameters import parameters_of
+    from otx.commands.parameters import list_offered
 
-    template, parameters = parameters_of(arguments, for_training=command in ("train", "build", "quickstart"))
+    template, parameters = list_offered(arguments, for_training=command in ("train", "build", "quickstart"))
     terminal.say(f"The parameters of {template.model_template_id}, with their present values:\n")
     for name, leaf in parameters.items():
         limits = f" One of: {', '.join(leaf.options)}." if leaf.options else ""
@@ -235,7 +235,7 @@ def list_parameters(terminal: Terminal, command: str, arguments: dict[str, Any])
 
 
 def _show_tuning(terminal: Terminal, result: "Run") -> None:
-    from otx.experiments.tuning.cross_validation import table_of
+    from otx.experiments.tuning.cross_validation import tabulate_folds
 
     if search := result.metrics.get("hpo"):
         names, rows = list(search["trials"][0]["params"]), []
@@ -244,7 +244,7 @@ def _show_tuning(terminal: Terminal, result: "Run") -> None:
             rows.append([trial["number"], trial["state"], score, *(str(trial["params"][name]) for name in names)])
         terminal.table(["Trial", "State", "Score", *names], rows)
     if folds := result.metrics.get("cross_validation"):
-        header, *rows = table_of(folds, most=4)
+        header, *rows = tabulate_folds(folds, most=4)
         terminal.table(header, rows)
 
 
@@ -263,7 +263,7 @@ def _show_training(terminal: Terminal, result: "Run") -> None:
         terminal.say(f"The model of epoch {epoch} is {result.weights}")
 
 
-def _template_row(template: dict[str, Any]) -> list[str]:
+def _format_template(template: dict[str, Any]) -> list[str]:
     units = {"parameters": 1e6, "gflops": 1, "int8_size_bytes": 1e6}
     return [
         *(template[key] for key in _COLUMNS.values()),
@@ -275,13 +275,21 @@ def _template_row(template: dict[str, Any]) -> list[str]:
     ]
 
 
-def _run_row(run: dict[str, Any]) -> list[object]:
+def _format_run(run: dict[str, Any]) -> list[object]:
     metric = next(iter(run["validation"].items()), ("", ""))
     notes = [f"{key}={value}" for key, value in run["notes"].items()]
-    return [run["run_id"], run["status"], run["template"], *metric, _cell(run["tags"]), _cell(notes), run["folder"]]
+    return [
+        run["run_id"],
+        run["status"],
+        run["template"],
+        *metric,
+        _format_cell(run["tags"]),
+        _format_cell(notes),
+        run["folder"],
+    ]
 
 
-def _cell(value: object) -> object:
+def _format_cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.4g}"
     if isinstance(value, list):

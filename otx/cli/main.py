@@ -50,7 +50,7 @@ def _main(words: list[str], started: float) -> int:
             import traceback
 
             print(redacted(traceback.format_exc()), end="", file=sys.stderr)
-        message, status = _message_and_status(error)
+        message, status = _describe_failure(error)
         print(f"otx: {redacted(message)}", file=sys.stderr)
         return status
 
@@ -66,9 +66,9 @@ def _run(words: list[str], debug: bool, started: float) -> int:
         print(f"otx {otx.__version__}")
         return 0
     if words[0] in ("--print_completion", "--print-completion"):
-        from otx.cli.parsing import completion_script
+        from otx.cli.parsing import make_completion_script
 
-        print(completion_script(" ".join(words[1:]), COMMANDS))
+        print(make_completion_script(" ".join(words[1:]), COMMANDS))
         return 0
     if words[0] not in COMMANDS:
         hint = choices_hint(words[0], [*COMMANDS, "--help", "--version"])
@@ -95,7 +95,7 @@ def _run_command(name: str, words: list[str], terminal: Terminal) -> None:
         getattr(commands, name)(terminal, **arguments)
 
 
-def _message_and_status(error: BaseException) -> tuple[str, int]:
+def _describe_failure(error: BaseException) -> tuple[str, int]:
     from otx.training.signals import MEMORY_ADVICE, Terminated, is_out_of_memory
 
     if isinstance(error, KeyboardInterrupt):

@@ -119,7 +119,7 @@ class Parser(argparse.ArgumentParser):
             flag: dict[str, Any] = {"help": descriptions[name].replace("%", "%%")}
             if argument.default and not is_required:
                 flag["help"] += f" Default: {argument.default}."
-            if (kind := _plain_type(argument.annotation)) is bool:
+            if (kind := _strip_none(argument.annotation)) is bool:
                 flag["action"] = "store_true"
             elif kind in (int, float):
                 flag["type"] = kind
@@ -195,7 +195,7 @@ class Parser(argparse.ArgumentParser):
         return values
 
 
-def completion_script(shell: str, commands: dict[str, str]) -> str:
+def make_completion_script(shell: str, commands: dict[str, str]) -> str:
     import shtab
 
     if shell not in ("bash", "zsh", "tcsh"):
@@ -207,7 +207,7 @@ def completion_script(shell: str, commands: dict[str, str]) -> str:
     return shtab.complete(program, shell)
 
 
-def _plain_type(annotation: object) -> object:
+def _strip_none(annotation: object) -> object:
     """The type without `| None`. Whatever has several types is left as text, so that a folder may be called 007."""
     kinds = [kind for kind in get_args(annotation) if kind is not NoneType] if isinstance(annotation, UnionType) else []
     return kinds[0] if len(kinds) == 1 else annotation

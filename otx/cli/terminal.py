@@ -60,7 +60,7 @@ def surviving_closed_pipes() -> Iterator[None]:
         out.flush()
 
 
-def plain(text: object) -> str:
+def escape_controls(text: object) -> str:
     """Names from users' files stay text: they cannot send the terminal a command."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
@@ -95,19 +95,22 @@ class Terminal(logging.Handler):
         logging.getLogger("otx").setLevel(self._level_before)
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = plain(redacted(self.format(record)))
+        text = escape_controls(redacted(self.format(record)))
         print(("warning: " if record.levelno >= logging.WARNING else "") + text, file=sys.stderr)
 
     def table(self, header: Sequence[object], rows: Sequence[Sequence[object]]) -> None:
         self._end_bars()
-        cells = [[f"{cell:.4f}" if isinstance(cell, float) else plain(cell) for cell in row] for row in (header, *rows)]
+        cells = [
+            [f"{cell:.4f}" if isinstance(cell, float) else escape_controls(cell) for cell in row]
+            for row in (header, *rows)
+        ]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         for row in cells:
             print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
     def say(self, text: str) -> None:
         self._end_bars()
-        print(plain(text), flush=True)
+        print(escape_controls(text), flush=True)
 
     def paragraph(self, text: str, indent: int) -> None:
         self.say(textwrap.indent(textwrap.fill(text, 100 - indent), " " * indent))
@@ -120,10 +123,10 @@ class Terminal(logging.Handler):
         now = time.monotonic()
         if self._first is None or event.activity != self._first.activity or event.done < self._first.done:
             self._first, self._began = event, now
-        step, run = seconds_left(self._first, event, now - self._began)
+        step, run = estimate_time_left(self._first, event, now - self._began)
         count = f"{event.done}/{event.total}" if event.total else str(event.done)
-        left = "" if step is None else f"{_clock(step)} left"
-        whole = "" if run is None else f"{_clock(run)} left at this pace"
+        left = "" if step is None else f"{_format_time(step)} left"
+        whole = "" if run is None else f"{_format_time(run)} left at this pace"
         if sys.stderr.isatty():
             self._draw(event, f"{count}  {left}", whole)
         elif now - self._said > _SECONDS_BETWEEN_LINES:
@@ -159,7 +162,7 @@ class Terminal(logging.Handler):
             self._bars = None
 
 
-def seconds_left(first: "Progress", now: "Progress", seconds: float) -> tuple[float | None, float | None]:
+def estimate_time_left(first: "Progress", now: "Progress", seconds: float) -> tuple[float | None, float | None]:
     """Of the present activity and of the run, both at the pace of the `seconds` since the activity's `first` event.
 
     Earlier activities say nothing of what is to come: fitting a head is many times faster than an epoch.
@@ -173,6 +176,6 @@ def seconds_left(first: "Progress", now: "Progress", seconds: float) -> tuple[fl
     return min(step, run), run  # a time budget cuts the activity short
 
 
-def _clock(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     minutes, rest = divmod(round(max(0, seconds)), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}" if minutes >= 60 else f"{minutes}:{rest:02d}"

@@ -89,5 +89,5 @@ class Logs:
                         yield line.decode(errors="replace").rstrip("\r\n")
 
 
-def backend_for(job: Submission) -> Backend:
+def create_backend(job: Submission) -> Backend:
     return get_impl_class(f"{__package__}.{_CLASSES[job.backend]}")(job)

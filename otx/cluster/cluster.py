@@ -28,7 +28,7 @@ from otx.experiments.tuning.training import Training
 from otx.training.devices import Devices
 from otx.training.distributed.environment import ClusterEnvironment
 from otx.training.distributed.launch import run_other_node
-from otx.training.distributed.payload import paths_in
+from otx.training.distributed.payload import find_paths
 from otx.training.distributed.rendezvous import SETUP, Rendezvous
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class Cluster:
         config = self._config
         for path in filter(Path.exists, reversed(config.files)):
             config = config.over(TrainConfig.read(path))
-        paths = paths_in({name: value for name, value in vars(config).items() if name not in ("layers", "files")})
+        paths = find_paths({name: value for name, value in vars(config).items() if name not in ("layers", "files")})
         for folder in filter(os.path.isdir, paths.get("extra_code_directory", ())):
             add_code_directory(folder)
         return LentRanks(Path(), Path(), ranks=run_other_node(self._place, config.gpus, config.processes, paths))
@@ -131,7 +131,7 @@ class Cluster:
         from otx.cluster.submitting import Draft, refuse_if_active
 
         assert self._backend is not None
-        config, entries = run.config, _job_entries(run, environment, dataset)
+        config, entries = run.config, _build_job_entries(run, environment, dataset)
         if run.earlier and not run.is_in_place:
             raise InputError("A submitted run goes on only in its own folder. Leave out --output.")
         refuse_if_active(earlier := Submission.latest_in(run.home))
@@ -173,7 +173,7 @@ class Cluster:
         return settings.with_values(flags, flag_of)
 
 
-def _job_entries(run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> dict[str, Any]:
+def _build_job_entries(run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> dict[str, Any]:
     """The settings with which a cluster does the run in our place."""
     config = run.config
     job = tuning.check(run, Training.of(environment, dataset, run.options))
@@ -189,7 +189,7 @@ def _job_entries(run: RunDirectory, environment: TaskEnvironment, dataset: Datas
                 f"{flag_of(name)} has a login or a query, which cannot be saved with a job. Take it out, and give the "
                 "job its credentials as docs/clusters.md says under Secrets."
             )
-    space = tuning.space_file(run) if config.enable_hpo else None  # a job does not run in the workspace
+    space = tuning.find_space_file(run) if config.enable_hpo else None  # a job does not run in the workspace
     return entries | {
         "hpo_config": space and str(space),
         "run_id": config.run_id,

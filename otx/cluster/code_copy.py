@@ -18,15 +18,15 @@ IgnoreFilter = Callable[[Sequence[Path]], set[Path]]  # gives those of the paths
 _NONE_IGNORED = 1  # the exit status of git check-ignore
 
 
-def code_files(source: Path, left_out: Collection[str]) -> list[Path]:
+def list_code_files(source: Path, left_out: Collection[str]) -> list[Path]:
     """All but what git ignores, hidden files, environments, runs and the paths in `left_out`.
 
     A link stands for what it leads to, which must itself be part of the code.
     """
     root = source.resolve()
-    tree = _code_tree(root, {Path(each).resolve() for each in left_out} - {root})
+    tree = _map_code(root, {Path(each).resolve() for each in left_out} - {root})
     files, size = [], 0
-    for path in _files_in(tree, root, source, ()):
+    for path in _walk_tree(tree, root, source, ()):
         files.append(path)
         size += path.stat().st_size
         if size > MOST_BYTES:
@@ -44,14 +44,14 @@ def copy_code(source: Path, files: Collection[Path], target: Path) -> None:
         shutil.copy(path, copy)
 
 
-def _code_tree(root: Path, left_out: set[Path]) -> dict[Path, list[Path]]:
+def _map_code(root: Path, left_out: set[Path]) -> dict[Path, list[Path]]:
     """What each folder holds of the code. No link is followed, and git is asked once for each depth."""
     tree: dict[Path, list[Path]] = {}
     folders = [root]
     with ignore_filter(root) as ignored:
         while folders:
             tree |= {folder: [] for folder in folders}
-            entries = [path for folder in folders for path in _listed(folder) if _is_code(path, left_out)]
+            entries = [path for folder in folders for path in _list_folder(folder) if _is_code(path, left_out)]
             entries = sorted(set(entries) - ignored(entries))
             for path in entries:
                 tree[path.parent].append(path)
@@ -59,7 +59,7 @@ def _code_tree(root: Path, left_out: set[Path]) -> dict[Path, list[Path]]:
     return tree
 
 
-def _listed(folder: Path) -> list[Path]:
+def _list_folder(folder: Path) -> list[Path]:
     try:
         return list(folder.iterdir())
     except OSError as error:
@@ -76,14 +76,14 @@ def _is_code(path: Path, left_out: set[Path]) -> bool:
     return path.is_file() or path.is_symlink()
 
 
-def _files_in(tree: dict[Path, list[Path]], folder: Path, name: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def _walk_tree(tree: dict[Path, list[Path]], folder: Path, name: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     """`name` is the path by which the folder was reached, and `above` the folders on that way."""
     for entry in tree[folder]:
         target = Path(os.path.realpath(entry))
         if target in (folder, *above):  # a link that leads back has nothing new
             continue
         if target in tree:
-            yield from _files_in(tree, target, name / entry.name, (folder, *above))
+            yield from _walk_tree(tree, target, name / entry.name, (folder, *above))
         elif not entry.is_symlink() or (target in tree.get(target.parent, ()) and target.is_file()):
             yield name / entry.name
         else:
@@ -101,32 +101,32 @@ def ignore_filter(folder: Path) -> Iterator[IgnoreFilter]:
     Git itself is asked, as libraries get nested rules wrong.
     """
     if not shutil.which("git"):
-        yield partial(_ignored_without_git, folder)
+        yield partial(_refuse_ignore_files, folder)
         return
     top = next((each for each in (folder, *folder.parents) if _is_repository(each)), None)
-    if top and (top == folder or not _ignored(top / ".git", top, [folder])):
-        yield partial(_ignored, top / ".git", top)
+    if top and (top == folder or not _ask_git(top / ".git", top, [folder])):
+        yield partial(_ask_git, top / ".git", top)
         return
     with tempfile.TemporaryDirectory(prefix="otx-git-") as empty:
-        _git("init", "--quiet", "--bare", empty)
-        yield partial(_ignored, Path(empty), folder)
+        _run_git("init", "--quiet", "--bare", empty)
+        yield partial(_ask_git, Path(empty), folder)
 
 
 def _is_repository(folder: Path) -> bool:
     return (folder / ".git").is_file() or (folder / ".git" / "objects").is_dir()  # the first for a worktree
 
 
-def _ignored(git_folder: Path, top: Path, paths: Sequence[Path]) -> set[Path]:
+def _ask_git(git_folder: Path, top: Path, paths: Sequence[Path]) -> set[Path]:
     names = b"".join(os.fsencode(f"./{path.relative_to(top).as_posix()}") + b"\0" for path in paths)
     place = ["-C", str(top), f"--git-dir={git_folder}", f"--work-tree={top}"]
-    answer = _git(*place, "check-ignore", "--no-index", "--stdin", "-z", names=names)
+    answer = _run_git(*place, "check-ignore", "--no-index", "--stdin", "-z", names=names)
     if answer.returncode not in (0, _NONE_IGNORED):
         cause = answer.stderr.decode(errors="replace").strip()
         raise InputError(f"{top}: git cannot tell which of its files are ignored ({cause}). Repair the repository.")
     return {top / os.fsdecode(name) for name in answer.stdout.split(b"\0") if name}
 
 
-def _ignored_without_git(folder: Path, paths: Sequence[Path]) -> set[Path]:
+def _refuse_ignore_files(folder: Path, paths: Sequence[Path]) -> set[Path]:
     repositories = [each for each in folder.parents if _is_repository(each)]
     above = [each for each in folder.parents if repositories and each.is_relative_to(repositories[0])]
     for place in (*above, *{path.parent for path in paths}):
@@ -135,7 +135,7 @@ def _ignored_without_git(folder: Path, paths: Sequence[Path]) -> set[Path]:
     return set()
 
 
-def _git(*words: str, names: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+def _run_git(*words: str, names: bytes = b"") -> subprocess.CompletedProcess[bytes]:
     # Within a git hook, these would point to another repository.
     environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE")}
     return subprocess.run(["git", *words], input=names, capture_output=True, env=environment)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from otx.api.errors import OTXError
-from otx.cluster.backend import Backend, backend_for
+from otx.cluster.backend import Backend, create_backend
 from otx.cluster.managing import cancel
 from otx.cluster.node import claim
 from otx.cluster.submitting import enqueue
@@ -59,7 +59,7 @@ class JobStarter:
             self._do_here(slot, folder)
             return
         number = len(self.job.parts()) + 1
-        backend = backend_for(replace(self.job, work=str(folder), part=number, pytest_mark=None, handle=""))
+        backend = create_backend(replace(self.job, work=str(folder), part=number, pytest_mark=None, handle=""))
         try:
             enqueue(backend)
             logger.info("%s is job %s.", folder.parent.name, backend.job.handle)

@@ -10,9 +10,9 @@ from typing import Any
 
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.values import as_option, naming
-from otx.cluster.backend import Backend, Output, backend_for
+from otx.cluster.backend import Backend, Output, create_backend
 from otx.experiments.outputs import PathLike, Run
-from otx.experiments.run.submission import ACTIVE, JUNIT, SUCCEEDED, Submission, registered
+from otx.experiments.run.submission import ACTIVE, JUNIT, SUCCEEDED, Submission, read_index
 
 logger = logging.getLogger(__name__)
 
@@ -72,8 +72,8 @@ def jobs(
     if job is None:
         if action != "status" or wait:
             raise InputError(f"Name the job: otx jobs {action} ID. `otx jobs` lists the ids.")
-        return _all_jobs()
-    backend = backend_for(Submission.find(job))
+        return _list_jobs()
+    backend = create_backend(Submission.find(job))
     if action == "cancel":
         cancel(backend)
     if wait:
@@ -87,10 +87,10 @@ def jobs(
         if (state := backend.state()) in ACTIVE:
             raise InputError(f"The job {backend.job.id} is still {state}. Add --wait to wait for its results.")
         backend.fetch()
-    return [status(backend)]
+    return [read_status(backend)]
 
 
-def status(backend: Backend) -> JobRun:
+def read_status(backend: Backend) -> JobRun:
     job, state = backend.job, backend.state()
     if state not in ACTIVE and job.outcome() and not job.final_state:
         job.final_state = state
@@ -107,7 +107,7 @@ def cancel(backend: Backend) -> None:
         job.save()
     for part in job.parts():  # they outlive a run that was killed outright
         if not part.outcome():
-            cancel(backend_for(part))
+            cancel(create_backend(part))
 
 
 def wait_for(backend: Backend, output: Output) -> JobRun:
@@ -120,12 +120,12 @@ def wait_for(backend: Backend, output: Output) -> JobRun:
         error.add_note(advice)
         raise
     backend.fetch()
-    return status(backend)
+    return read_status(backend)
 
 
-def _all_jobs() -> list[JobRun]:
+def _list_jobs() -> list[JobRun]:
     runs, silent = [], set()
-    for name, folder in registered().items():
+    for name, folder in read_index().items():
         try:
             job = Submission.latest_in(folder)
         except InputError as error:
@@ -135,7 +135,7 @@ def _all_jobs() -> list[JobRun]:
             continue
         cluster, run = (job.backend, getattr(job.settings, "address", "")), JobRun.of(job, job.final_state or UNKNOWN)
         try:
-            run = run if cluster in silent else status(backend_for(job))
+            run = run if cluster in silent else read_status(create_backend(job))
         except OTXError as error:
             logger.warning("%s", error)
             silent.add(cluster)

@@ -19,7 +19,7 @@ from otx.experiments.run.submission import FORMAT_VERSION, JUNIT, OUTCOME, RECOR
 from otx.runtime.files import write_json
 from otx.training.distributed.environment import ClusterEnvironment
 from otx.training.distributed.failures import BAD_INPUT
-from otx.training.distributed.payload import moved, with_moves
+from otx.training.distributed.payload import move_path, with_moves
 
 CLAIM = "claimed"
 _GRACE_SECONDS = 120  # to write a checkpoint in
@@ -28,7 +28,7 @@ _GRACE_SECONDS = 120  # to write a checkpoint in
 class Node:
     def __init__(self, record: Path) -> None:
         self.record, self.job, self.began = record, Submission.read(record), time.monotonic()
-        self.job.output = str(moved(Path(self.job.output), self.job.moves))
+        self.job.output = str(move_path(Path(self.job.output), self.job.moves))
         self.stopped_at = math.inf
         self.environment = dict(os.environ)
         self.environment.pop("LOCAL_RANK", None)  # this is one command for a whole node
@@ -58,7 +58,7 @@ class Node:
 
     def _train(self) -> int:
         job, config = self.job, with_moves(self.job.config, self.job.moves)
-        unseen = [path for path in job.inputs if not moved(Path(path), job.moves).exists()]
+        unseen = [path for path in job.inputs if not move_path(Path(path), job.moves).exists()]
         if unseen and self.is_first:  # any other node's fault is reported through the first
             _say(f"otx: error: {unseen[0]}: does not exist on the job's node. Put it on storage that the nodes share.")
             return BAD_INPUT
@@ -73,7 +73,7 @@ class Node:
 
     def _test(self, mark: str) -> int:
         output = Path(self.job.output)
-        code = moved(Path(self.job.config["extra_code_directory"]), self.job.moves)
+        code = move_path(Path(self.job.config["extra_code_directory"]), self.job.moves)
         for launcher in ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):  # the other nodes have gone
             self.environment.pop(launcher, None)
         words = [*pytest_words(mark), f"--junitxml={output / JUNIT}"]

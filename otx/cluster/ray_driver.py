@@ -61,7 +61,7 @@ def run(record: str) -> int:
     ray.get([host.start.remote(record, logs[i], shared | {"RANK": str(i)}) for i, host in enumerate(hosts)])
     log, deadline = Logs(job.folder), None
     while True:
-        statuses = [_status(host, stop.is_set()) for host in hosts]
+        statuses = [_poll(host, stop.is_set()) for host in hosts]
         for line in log.poll():
             print(line)  # noqa: T201 - for `ray job logs` and the dashboard
         if statuses[0] is not None:
@@ -71,7 +71,7 @@ def run(record: str) -> int:
         time.sleep(0.5)
 
 
-def _status(host: "ray.actor.ActorHandle", stop: bool) -> int | None:
+def _poll(host: "ray.actor.ActorHandle", stop: bool) -> int | None:
     try:
         return ray.get(host.status.remote(stop))
     except ray.exceptions.RayActorError:  # its node is gone, which the first node reports

@@ -33,7 +33,7 @@ _PATIENCE_SECONDS = 120
 _LOG_LEVEL = "SUBMITIT_LOG_LEVEL"
 
 
-def _submitit() -> Any:
+def _import_submitit() -> Any:
     """Unless told otherwise, importing it configures logging, which closes every handler of the host."""
     stated = os.environ.get(_LOG_LEVEL)
     os.environ[_LOG_LEVEL] = "NOCONFIG"
@@ -50,7 +50,7 @@ class Slurm(Backend):
     settings: SlurmSettings
 
     def describe(self) -> str:
-        slurm = _submitit().slurm.slurm
+        slurm = _import_submitit().slurm.slurm
         command = f"{self._python} -u -m submitit.core._submit {shlex.quote(str(self.job.folder))}"
         # An executor would refuse to exist on a machine without Slurm.
         return slurm._make_sbatch_string(command, self.job.folder, **self._parameters())
@@ -59,19 +59,19 @@ class Slurm(Backend):
         script = self.describe()
         self.settings.check_passed_variables()
         if " is UP" not in (ping := _ask("scontrol", "ping")).stdout:
-            raise OTXError(f"Slurm does not answer, so nothing was submitted: {_words_of(ping)}")
+            raise OTXError(f"Slurm does not answer, so nothing was submitted: {_quote_output(ping)}")
         self._check_shared([*self.job.inputs, self.job.output])
-        if (trial := _ask(*_sbatch(script), "--test-only", script=script)).returncode:
+        if (trial := _ask(*_make_sbatch_command(script), "--test-only", script=script)).returncode:
             raise InputError(
-                f"Slurm would refuse this job: {_words_of(trial)} Change the slurm settings or --num-nodes."
+                f"Slurm would refuse this job: {_quote_output(trial)} Change the slurm settings or --num-nodes."
             )
 
     def submit(self) -> str:
-        submitit = _submitit()
+        submitit = _import_submitit()
 
         class Executor(submitit.SlurmExecutor):  # type: ignore[name-defined]
             def _make_submission_command(self, script: Path) -> list[str]:
-                return [*_sbatch(script.read_text()), str(script)]
+                return [*_make_sbatch_command(script.read_text()), str(script)]
 
         executor = Executor(self.job.folder, python=self._python)
         executor.update_parameters(**self._parameters())
@@ -85,7 +85,7 @@ class Slurm(Backend):
         job = [f"--jobs={self.job.handle}", f"--name={self.job.name}", "--noheader"]
         queue = _ask("squeue", *job, "--states=all", "--format=%T")
         if queue.returncode and "Invalid job id" not in queue.stderr:
-            raise OTXError(f"Slurm does not answer: {_words_of(queue)}")
+            raise OTXError(f"Slurm does not answer: {_quote_output(queue)}")
         words = queue.stdout.split()
         if not words and shutil.which("sacct"):
             accounts = _ask("sacct", *job, "--allocations", "--parsable2", "--format=State")
@@ -94,7 +94,7 @@ class Slurm(Backend):
 
     def cancel(self) -> None:
         if (answer := _ask("scancel", self.job.handle)).returncode:
-            raise OTXError(f"Slurm did not cancel job {self.job.handle}: {_words_of(answer)}")
+            raise OTXError(f"Slurm did not cancel job {self.job.handle}: {_quote_output(answer)}")
 
     @property
     def _python(self) -> str:
@@ -147,7 +147,7 @@ class Slurm(Backend):
                 )
 
 
-def _sbatch(script: str) -> list[str]:
+def _make_sbatch_command(script: str) -> list[str]:
     """The command, without the variables that would change the job that the script describes."""
     # A new job must not inherit the shape of the one that submits it. submitit's own helper drops SLURM_CONF too.
     of_a_job = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_") if "SLURM_JOB_ID" in os.environ else ()
@@ -171,5 +171,5 @@ def _ask(*words: str, script: str = "") -> subprocess.CompletedProcess[str]:
         raise OTXError(f"Slurm does not answer: {words[0]} took more than {_PATIENCE_SECONDS} s.") from None
 
 
-def _words_of(answer: subprocess.CompletedProcess[str]) -> str:
+def _quote_output(answer: subprocess.CompletedProcess[str]) -> str:
     return " ".join(f"{answer.stdout} {answer.stderr}".replace("*", "").split()).rstrip(".") + "."

@@ -15,16 +15,16 @@ from otx.api.parameters import flatten
 from otx.api.templates import find_template
 from otx.api.utils.importing import import_extra
 from otx.api.utils.secrets import holds_secret, redacted, secret_variables_in
-from otx.cluster.backend import Backend, backend_for
-from otx.cluster.code_copy import code_files, copy_code
+from otx.cluster.backend import Backend, create_backend
+from otx.cluster.code_copy import copy_code, list_code_files
 from otx.cluster.node import pytest_words
-from otx.experiments.run.config import config_files
+from otx.experiments.run.config import encode_config
 from otx.experiments.run.files import RunOutput
-from otx.experiments.run.provenance import git_state
+from otx.experiments.run.provenance import read_git_state
 from otx.experiments.run.submission import ACTIVE, CODE, JOB_FOLDER, JUNIT, RECORD, Submission, index_folder
 from otx.runtime.files import check_folder_writable
 from otx.runtime.output import Output, find_names
-from otx.training.distributed.payload import paths_in, with_moves
+from otx.training.distributed.payload import find_paths, with_moves
 
 _CODE_KEY, _CODE_FOLDER = "extra_code_directory", f"{JOB_FOLDER}/{CODE}"
 _CODE_FILES = (".py", ".yaml", ".yml")  # hooks and templates travel; weights and annotations are inputs
@@ -47,11 +47,11 @@ class Draft:
             self._take_code(Path(job.code_source))
         if job.pytest_mark:
             self._check_tests(stated and (self._copy if self._files is None else job.code_source))
-        paths = dict.fromkeys(path for paths in paths_in(job.config).values() for path in paths)
+        paths = dict.fromkeys(path for paths in find_paths(job.config).values() for path in paths)
         job.inputs = [path for path in paths if Path(path).exists() and not Path(path).is_relative_to(self._copy)]
-        source = job.code_source and git_state(Path(job.code_source))
-        job.origin = {"git": git_state(Path.cwd()), "extra_code_git": source}
-        self.backend = backend_for(job)
+        source = job.code_source and read_git_state(Path(job.code_source))
+        job.origin = {"git": read_git_state(Path.cwd()), "extra_code_git": source}
+        self.backend = create_backend(job)
 
     def describe(self) -> str:
         settings = yaml.safe_dump(self.job.config, sort_keys=False, allow_unicode=True)
@@ -70,7 +70,7 @@ class Draft:
         if is_new:  # the job resumes from these settings, and so leaves an earlier run until it has finished
             with run:
                 run.discard_replacement()
-                run.write(place, config_files(job.config))
+                run.write(place, encode_config(job.config))
         job.register()
         enqueue(self.backend)
         return self.backend
@@ -102,9 +102,9 @@ class Draft:
 
     def _take_code(self, source: Path) -> None:
         job = self.job
-        inputs = [path for name, paths in paths_in(job.config).items() if name != _CODE_KEY for path in paths]
+        inputs = [path for name, paths in find_paths(job.config).items() if name != _CODE_KEY for path in paths]
         data = [path for path in inputs if Path(path).is_dir() or not path.lower().endswith(_CODE_FILES)]
-        self._files = code_files(source, [*data, job.output, str(self._copy.parent)])
+        self._files = list_code_files(source, [*data, job.output, str(self._copy.parent)])
         copied = {path.resolve() for path in self._files}
         template = find_template(job.config["template"]).model_template_path
         for path in map(Path, {template, *inputs} - set(data)):
@@ -142,7 +142,7 @@ def enqueue(backend: Backend) -> None:
 
 
 def refuse_if_active(job: Submission | None) -> None:
-    if job and (state := backend_for(job).state()) in ACTIVE:
+    if job and (state := create_backend(job).state()) in ACTIVE:
         raise InputError(
             f"{job.output}: its job {job.id} is still {state}. Wait for it, or end it with `otx jobs cancel {job.id}`."
         )

@@ -80,14 +80,14 @@ def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: flo
         load_seconds += time.perf_counter() - began
         (latencies,) = time_in_turns([lambda turn: model.predict_item(items[turn % len(items)])], seconds)
     # Throughput compiles a second copy, which a device that answers one frame at a time never holds.
-    images_per_second = _throughput(model, items, seconds)
+    images_per_second = _measure_throughput(model, items, seconds)
 
     return {
         "format_version": FORMAT_VERSION,
         "latency_ms": float(np.median(latencies)),
         "latency_p95_ms": float(np.percentile(latencies, 95)),
         "images_per_second": images_per_second,
-        "size_bytes": _size_bytes(stored),
+        "size_bytes": _measure_size(stored),
         "load_seconds": load_seconds,
         "peak_memory_bytes": memory[0],
         "device": str(getattr(model, "device", "the task's own")),
@@ -97,7 +97,7 @@ def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: flo
     }
 
 
-def _throughput(model: Model, items: Sequence[Item], seconds: float) -> float:
+def _measure_throughput(model: Model, items: Sequence[Item], seconds: float) -> float:
     """With as many images at once as `otx predict` takes."""
 
     def rate(duration: float) -> float:
@@ -113,7 +113,7 @@ def _throughput(model: Model, items: Sequence[Item], seconds: float) -> float:
     return rate(seconds)
 
 
-def _size_bytes(stored: FileModel) -> int:
+def _measure_size(stored: FileModel) -> int:
     """Of an archive, that of the model in it."""
     if size := getattr(stored.loaded, "size_bytes", 0):
         return size

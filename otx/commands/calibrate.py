@@ -84,7 +84,7 @@ def calibrate(
     Returns:
         The model in the format that was given, with the content of calibration.json as its `metrics`.
     """
-    goal = _goal({"Precision": precision, "Recall": recall, FALSE_ALARM_RATE: false_alarm_rate})
+    goal = _choose_goal({"Precision": precision, "Recall": recall, FALSE_ALARM_RATE: false_alarm_rate})
     space = Workspace.find(workspace)
     paths = data_paths({"val_data_roots": val_data_roots, "val_ann_files": val_ann_files}, data, space)
     if not paths.keys() & {"val_data_roots", "train_data_roots"}:
@@ -93,11 +93,11 @@ def calibrate(
     task = create_task(stored := open_model(load_weights, template, space, params, device))
     check_scorable(stored)
     with Output(folder, "calibrate", force, [CALIBRATION_FILE], [stored.path]) as results:
-        labelled, seen = _validation_data(paths, stored, skip_unlabeled_images)
+        labelled, seen = _load_validation(paths, stored, skip_unlabeled_images)
         if not skip_unknown_classes:
             labelled.check_known_classes("val")
         labelled.raise_or_warn()
-        items, done = _unlearned(labelled.subsets.get("val", []), seen), count(1)
+        items, done = _drop_learned(labelled.subsets.get("val", []), seen), count(1)
 
         def advance(*_: object) -> None:
             progress(Progress("Calibrating", next(done), 2 * len(items)))
@@ -110,7 +110,7 @@ def calibrate(
             )
         evaluator = model.pipeline.evaluator()
         calibration = evaluator.calibrate(items, before.answers, goal)
-        goal, calibrated = calibration.goal, _calibrated(model, calibration)
+        goal, calibrated = calibration.goal, _apply_calibration(model, calibration)
         answers = calibrated.scorable(items, advance)  # anew, since what `condense` keeps may depend on a threshold
         metrics = calibrated.pipeline.evaluator().score(items, answers)
         images = seen.extended(validated=items).to_json() if seen else None
@@ -122,7 +122,7 @@ def calibrate(
             "format_version": FORMAT_VERSION,
             "goal": str(goal),
             "images": len(items),
-            "thresholds": _thresholds(calibration),
+            "thresholds": _list_thresholds(calibration),
             "before": evaluator.score(items, before.answers),
             "after": metrics,
         }
@@ -141,7 +141,7 @@ def calibrate(
     return Run(folder, weights, summary)
 
 
-def _goal(rates: Mapping[str, float | None]) -> Goal:
+def _choose_goal(rates: Mapping[str, float | None]) -> Goal:
     stated = {name: value for name, value in rates.items() if value is not None}
     if len(stated) > 1:
         raise InputError(
@@ -156,7 +156,7 @@ def _goal(rates: Mapping[str, float | None]) -> Goal:
     return Goal()
 
 
-def _validation_data(
+def _load_validation(
     paths: DataPaths, stored: FileModel, skip_unlabeled: bool
 ) -> tuple[LabelledData, SeenImages | None]:
     if "val_data_roots" not in paths:
@@ -168,7 +168,7 @@ def _validation_data(
     return data, stored.seen_among(data, "val")
 
 
-def _unlearned(items: Sequence[Item], seen: SeenImages | None) -> list[Item]:
+def _drop_learned(items: Sequence[Item], seen: SeenImages | None) -> list[Item]:
     """A model is too sure of what it learned, and its test part must choose nothing."""
     if seen is None:
         logger.warning("The model does not list its training images, so any that are among these count too.")
@@ -184,13 +184,13 @@ def _unlearned(items: Sequence[Item], seen: SeenImages | None) -> list[Item]:
     return kept
 
 
-def _calibrated(model: Model, calibration: Calibration) -> Model:
+def _apply_calibration(model: Model, calibration: Calibration) -> Model:
     spec = model.spec.with_parameters(calibration.params, "the calibration")
     pipeline = replace(spec.pipeline, **calibration.fields)
     return _with_spec(model, replace(spec, metadata=spec.metadata.with_pipeline(pipeline), pipeline=pipeline))
 
 
-def _thresholds(calibration: Calibration) -> list[dict[str, Any]]:
+def _list_thresholds(calibration: Calibration) -> list[dict[str, Any]]:
     if 0 < (examples := sum(choice.examples for choice in calibration.choices)) < ENOUGH_EXAMPLES:
         logger.warning("%d examples are few to choose a threshold by, so the rates may differ on new images.", examples)
     return [

@@ -22,11 +22,11 @@ from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.run.config import TrainConfig
 from otx.experiments.workspace import Workspace, data_paths
-from otx.reports.comparison import changes, report_comparison
+from otx.reports.comparison import find_changes, report_comparison
 from otx.reports.intervals import FEWEST_IMAGES, Interval, paired_interval
 from otx.reports.pictures import name_of
 from otx.reports.results import Results
-from otx.reports.scoring import dataset_name
+from otx.reports.scoring import name_dataset
 from otx.runtime.files import write_json
 from otx.runtime.items import Item
 from otx.runtime.latency import time_in_turns
@@ -94,8 +94,8 @@ def compare(
         sets[0][0].check_known_classes(sets[0][1], others=label_names(sets[1][0].schema))
     problems = list(dict.fromkeys(problem for labelled, _, _ in sets for problem in labelled.problems))
     replace(sets[0][0], problems=problems).raise_or_warn()
-    pairs, notes = _shared_images([(labelled, subset) for labelled, subset, _ in sets])
-    pairs, seen_notes = _new_to_both(pairs, dict(zip("AB", (seen for _, _, seen in sets), strict=True)))
+    pairs, notes = _pair_images([(labelled, subset) for labelled, subset, _ in sets])
+    pairs, seen_notes = _drop_seen(pairs, dict(zip("AB", (seen for _, _, seen in sets), strict=True)))
     notes += seen_notes
     for note in notes:
         logger.warning("%s", note)
@@ -106,14 +106,17 @@ def compare(
             task.score(own, lambda *_: progress(Progress("Scoring", next(done), 2 * len(pairs))))
             for task, own in zip(tasks, items, strict=True)
         )
-        summary: dict[str, Any] = _difference(first, second, len(pairs)) | {"images": len(pairs), "notes": notes}
+        summary: dict[str, Any] = _measure_difference(first, second, len(pairs)) | {
+            "images": len(pairs),
+            "notes": notes,
+        }
         calls = [partial(_predict, task.inference_model(), own) for task, own in zip(tasks, items, strict=True)]
         latencies = map(statistics.median, time_in_turns(calls, _TIMING_SECONDS, _MOST_TURNS))
         old, new = Results.of(first), Results.of(second)
-        described = map(_describe, map(_short_name, (a, b)), stored, (first, second), (old, new), latencies)
+        described = map(_describe, map(_shorten_name, (a, b)), stored, (first, second), (old, new), latencies)
         summary["models"] = dict(zip("ab", described, strict=True))
         if results := (old, new) if old and new else None:
-            for key, positions in zip(("fixed", "newly_wrong"), changes(*results), strict=True):
+            for key, positions in zip(("fixed", "newly_wrong"), find_changes(*results), strict=True):
                 summary[key] = [without_folders(name_of(items[0][position])) for position in positions]
             fewer, more = len(summary["fixed"]), len(summary["newly_wrong"])
             summary["verdict"] += f" B has fewer mistakes in {fewer:,} of them, and more in {more:,}."
@@ -123,7 +126,7 @@ def compare(
     facts = {
         key.upper(): f"{each['name']} ({each['template']}, {each['format']})" for key, each in summary["models"].items()
     }
-    facts["Data"] = dataset_name(paths.get("test_data_roots") or paths["train_data_roots"])
+    facts["Data"] = name_dataset(paths.get("test_data_roots") or paths["train_data_roots"])
     facts["Images"] = " ".join([f"{len(pairs):,}.", *notes]) if notes else f"{len(pairs):,}"
     report_comparison(folder, summary, facts, results)
     return summary
@@ -136,7 +139,7 @@ class _WithoutParameters(Workspace):
         return TrainConfig(extra_code_directory=super().configuration().extra_code_directory)
 
 
-def verdict(metric: str, difference: float, interval: Interval, images: int) -> str:
+def state_verdict(metric: str, difference: float, interval: Interval, images: int) -> str:
     """A plain sentence on B minus A."""
     low, high = interval
     evidence = (
@@ -160,7 +163,7 @@ def _check_comparable(a: FileModel, b: FileModel) -> None:
         raise InputError(f"{a.path} and {b.path} have no class in common. Give two models of the same classes.")
 
 
-def _shared_images(sets: Sequence[tuple[LabelledData, str]]) -> tuple[list[Pair], list[str]]:
+def _pair_images(sets: Sequence[tuple[LabelledData, str]]) -> tuple[list[Pair], list[str]]:
     """The images that both models can be scored on, with only the classes that both know."""
     names, notes = [label_names(data.schema) for data, _ in sets], []
     first, second = (data.subsets[subset] for data, subset in sets)
@@ -185,7 +188,7 @@ def _without_labels(items: Sequence[Item], names: Sequence[str], unshared: set[s
     ]
 
 
-def _new_to_both(pairs: list[Pair], seen: Mapping[str, SeenImages | None]) -> tuple[list[Pair], list[str]]:
+def _drop_seen(pairs: list[Pair], seen: Mapping[str, SeenImages | None]) -> tuple[list[Pair], list[str]]:
     """Without what either model learned, nor what either was validated on if a test part is among the images."""
     known = {name: images for name, images in seen.items() if images is not None}
     notes = [
@@ -211,7 +214,7 @@ def _new_to_both(pairs: list[Pair], seen: Mapping[str, SeenImages | None]) -> tu
     return [pair for pair, each in zip(pairs, ids, strict=True) if each not in left_out], notes
 
 
-def _difference(first: Scores, second: Scores, images: int) -> dict[str, Any]:
+def _measure_difference(first: Scores, second: Scores, images: int) -> dict[str, Any]:
     (metric, a), (other_metric, b) = (next(iter(scores.metrics.items())) for scores in (first, second))
     if metric != other_metric:
         raise InputError(f"A is scored by {metric}, but B by {other_metric}. Give two models with one main metric.")
@@ -222,7 +225,7 @@ def _difference(first: Scores, second: Scores, images: int) -> dict[str, Any]:
         "a": a,
         "b": b,
         "interval": list(interval),
-        "verdict": verdict(metric, b - a, interval, images),
+        "verdict": state_verdict(metric, b - a, interval, images),
     }
 
 
@@ -242,7 +245,7 @@ def _describe(
     }
 
 
-def _short_name(weights: PathLike) -> str:
+def _shorten_name(weights: PathLike) -> str:
     """As typed, but an absolute path keeps only what tells one run from another."""
     typed = redacted(os.fspath(weights))
     if without_folders(typed) == typed:

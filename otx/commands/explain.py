@@ -84,7 +84,7 @@ def explain(
         for item, maps in tally.through(answers):
             pixels = pipeline.pixels(item) if process_saliency_maps else None
             for label, saliency in maps:
-                for (kind, suffix), picture in _pictures(saliency, pixels, overlay_weight).items():
+                for (kind, suffix), picture in _draw(saliency, pixels, overlay_weight).items():
                     name = names.new(item, label or method, kind, suffix=suffix)
                     write_picture(results.path(name), picture)
                     written.append(folder / name)
@@ -95,7 +95,7 @@ def explain(
     return written
 
 
-def _pictures(saliency: Array, pixels: Array | None, overlay_weight: float) -> dict[tuple[str, str], Array]:
+def _draw(saliency: Array, pixels: Array | None, overlay_weight: float) -> dict[tuple[str, str], Array]:
     """By the end of their names: the map as it is, or coloured and laid over the image's pixels."""
     if pixels is None:
         return {("saliency_map", ".tiff"): saliency}

@@ -29,7 +29,7 @@ def find(*, task: str | None = None, backbone: Sequence[str] | str | None = None
     if backbone is not None and wanted:
         raise InputError("Backbones are not listed by task. Leave out --task.")
     if backbone is not None:
-        return _backbones([backbone] if isinstance(backbone, str) else backbone)
+        return _list_backbones([backbone] if isinstance(backbone, str) else backbone)
     measured = json.loads(FIGURES_FILE.read_bytes())["templates"]
     return [
         {
@@ -50,7 +50,7 @@ def find(*, task: str | None = None, backbone: Sequence[str] | str | None = None
     ]
 
 
-def _backbones(texts: Sequence[str]) -> list[dict[str, Any]]:
+def _list_backbones(texts: Sequence[str]) -> list[dict[str, Any]]:
     import timm
 
     from otx.algorithms.common.backbones import DINOV2

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from otx.algorithms.model_files import FileModel
-from otx.algorithms.model_task import scores_in
+from otx.algorithms.model_task import list_scores
 from otx.algorithms.task_adapter import TaskAdapter, create_exported_task, create_optimizing_task
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.optimization_parameters import OptimizationParameters
@@ -96,14 +96,14 @@ def optimize(
         check_scorable(stored)
         watcher = Recorder[Quantized](progress)
         options = OptimizationParameters(resume, callbacks=[watcher], checkpoint_folder=folder / TRAINING_FOLDER)
-        task, kind = _task(stored, options, gpus, processes)
+        task, kind = _create_task(stored, options, gpus, processes)
         adapter = training_data_of(stored, paths)
         adapter.data.raise_or_warn()
         dataset, optimized = adapter.get_otx_dataset(), ModelEntity(None, stored.configuration)
         task.optimize(kind, dataset, optimized, options)
 
         weights, result = write_export(results, stored, optimized), watcher.result
-        scores = result.report["after"]["metrics"] if result else scores_in(optimized.performance)
+        scores = result.report["after"]["metrics"] if result else list_scores(optimized.performance)
         report = (
             result.report
             if result
@@ -123,7 +123,7 @@ def optimize(
     return Run(folder, weights, report)
 
 
-def _task(
+def _create_task(
     stored: FileModel, options: OptimizationParameters, gpus: str | Sequence[int] | None, processes: int | None
 ) -> tuple[IOptimizationTask | TaskAdapter, OptimizationType]:
     """A .pth is quantized by training it, and an export as it is."""

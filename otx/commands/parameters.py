@@ -50,16 +50,16 @@ def check_parameters(template: PathLike | ModelTemplate, params: Mapping[str, An
         except ValueError as error:
             problems[name] = str(error)
     settings = with_values(defaults, values, "params", quiet=True)
-    return CheckedParameters(values, _problems(template, settings) | problems)
+    return CheckedParameters(values, _find_problems(template, settings) | problems)
 
 
 def check_settings(template: ModelTemplate, settings: TaskParameters) -> None:
     """For a new run. A stored model or checkpoint opens whatever its values are."""
-    if problems := _problems(template, settings):
+    if problems := _find_problems(template, settings):
         raise InputError("\n".join(f"{name} {problem}" for name, problem in problems.items()))
 
 
-def _problems(template: ModelTemplate, settings: TaskParameters) -> dict[str, str]:
+def _find_problems(template: ModelTemplate, settings: TaskParameters) -> dict[str, str]:
     values = {name: leaf.value for name, leaf in declared(settings).items() if not leaf.unused}
     defaults = template.default_settings()
     problems = {}
@@ -68,12 +68,12 @@ def _problems(template: ModelTemplate, settings: TaskParameters) -> dict[str, st
             problems[_MAX_ZOOM] = f"must be at least the minimum zoom, {low:g}, not {high:g}."
         else:
             problems[_MIN_ZOOM] = f"must be at most the maximum zoom, {high:g}, not {low:g}."
-    if _BACKBONE in values and (problem := _backbone_problem(template, settings.model, defaults.model)):
+    if _BACKBONE in values and (problem := _check_backbone(template, settings.model, defaults.model)):
         problems[_BACKBONE] = f"is not valid: {problem}"
     return problems
 
 
-def _backbone_problem(template: ModelTemplate, model: ModelParameters, default: ModelParameters) -> str:
+def _check_backbone(template: ModelTemplate, model: ModelParameters, default: ModelParameters) -> str:
     """What a name means to a plugin's task, or among the checkpoints of transformers, shows only when it is built."""
     is_shipped = template.entrypoints.base.startswith("otx.algorithms.")
     if not is_shipped or model.backbone in (default.backbone, *getattr(model, "other_backbones", ())):
@@ -84,7 +84,7 @@ def _backbone_problem(template: ModelTemplate, model: ModelParameters, default: 
     return name_problem(model.backbone) if takes_timm_names else ""
 
 
-def parameters_of(arguments: Mapping[str, Any], for_training: bool) -> tuple[ModelTemplate, dict[str, Declaration]]:
+def list_offered(arguments: Mapping[str, Any], for_training: bool) -> tuple[ModelTemplate, dict[str, Declaration]]:
     named, task = arguments.get("template") or arguments.get("model"), arguments.get("task")
     if weights := arguments.get("load_weights"):
         stored = open_model(weights, None, None, None, processes=1)

@@ -87,12 +87,12 @@ def quickstart(
             scores[name] = evaluate(load_weights=model, test_data_roots=data, output=folder / f"eval-{name}", **common)
     predictions = None
     if not load(int8).pipeline.needs_prompts:
-        predictions = predict(load_weights=int8, input=_some_input(Path(data)), output=folder / "predict", **common)
+        predictions = predict(load_weights=int8, input=_choose_input(Path(data)), output=folder / "predict", **common)
     precision = int8.metrics.get("precision", "INT8")  # a plugin's own method names none
     return scores | {"subset": subset, "precision": precision, "weights": int8.weights, "predictions": predictions}
 
 
-def _some_input(root: Path) -> Path:
+def _choose_input(root: Path) -> Path:
     """The folder of test images where there is one, else the last folder with images or videos."""
     for name in ("test/images", "images/test", "test"):
         if (root / name).is_dir():
@@ -100,12 +100,12 @@ def _some_input(root: Path) -> Path:
     return [file.parent for file in walk_files(root) if file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES][-1]
 
 
-def background(height: int, width: int, random: np.random.Generator) -> Array:
+def draw_background(height: int, width: int, random: np.random.Generator) -> Array:
     soft = cv2.resize(random.uniform(20, 100, (4, 4, 3)), (width, height), interpolation=cv2.INTER_CUBIC)
     return np.clip(soft + random.normal(0, 6, soft.shape), 0, 255).astype(np.uint8)
 
 
-def outline(shape: str, centre: Array, radius: float, random: np.random.Generator) -> Array:
+def draw_outline(shape: str, centre: Array, radius: float, random: np.random.Generator) -> Array:
     angles = random.uniform(0, 2 * np.pi) + np.linspace(0, 2 * np.pi, SHAPES[shape], endpoint=False)
     return np.round(centre + radius * np.column_stack([np.cos(angles), np.sin(angles)])).astype(np.int32)
 
@@ -116,8 +116,10 @@ def write_class_folders(root: Path, per_class: Mapping[str, int], side: int, see
     for subset, count in per_class.items():
         for shape in SHAPES:
             for number in range(count):
-                pixels = background(side, side, random)
-                corners = outline(shape, random.uniform(0.4, 0.6, 2) * side, random.uniform(0.25, 0.38) * side, random)
+                pixels = draw_background(side, side, random)
+                corners = draw_outline(
+                    shape, random.uniform(0.4, 0.6, 2) * side, random.uniform(0.25, 0.38) * side, random
+                )
                 cv2.fillPoly(pixels, [corners], random.integers(140, 256, 3).tolist(), cv2.LINE_AA)
                 write_picture(root / subset / shape / f"{number:03d}.png", pixels)
     return root

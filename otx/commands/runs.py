@@ -34,22 +34,22 @@ def runs(
     if lacking := [root for root in roots if not root.is_dir()]:
         raise InputError(f"{lacking[0]}: is not a folder. Give one that holds runs.")
     found = []
-    for folder in {path.resolve(): path for root in roots for path in _run_folders(root, _DEPTH)}.values():
+    for folder in {path.resolve(): path for root in roots for path in _walk_runs(root, _DEPTH)}.values():
         try:
-            found.append(_described(folder))
+            found.append(_describe(folder))
         except InputError as error:
             logger.warning("%s", error)
     if compare and tag:
         raise InputError("--compare names its runs, so --tag has no effect. Leave it out.")
     if compare:
-        return [_named(str(name), found) for name in compare]
+        return [_find_run(str(name), found) for name in compare]
     wanted = {tag} if isinstance(tag, str) else set(tag)
     return sorted(
         (run for run in found if wanted <= set(run["tags"])), key=lambda run: (run["started"] or "", run["folder"])
     )
 
 
-def differences(described: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+def list_differences(described: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     """The metrics of each run, and then whatever else is not the same in all."""
     kept = ("validation", "seconds", "settings", "data_fingerprint", "git", "packages", "python")
     flat = [flatten({key: run[key] for key in kept}) for run in described]
@@ -62,7 +62,7 @@ def differences(described: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     }
 
 
-def caveat(described: Sequence[dict[str, Any]]) -> str:
+def explain_incomparable(described: Sequence[dict[str, Any]]) -> str:
     """Why the runs' scores cannot be set against each other. Empty if they come from the same images."""
     validation, data = ({run[key] for run in described} for key in ("validation_fingerprint", "data_fingerprint"))
     is_known = None not in validation
@@ -78,17 +78,17 @@ def _is_run(folder: Path) -> bool:
     return (folder / RECORD_FILE).is_file() and (folder / CONFIG_FILES[0]).is_file()
 
 
-def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
+def _walk_runs(folder: Path, depth: int) -> Iterator[Path]:
     if _is_run(folder):
         yield folder
     elif depth and os.access(folder, os.R_OK | os.X_OK):
         with os.scandir(folder) as entries:
             inner = sorted(e.name for e in entries if e.is_dir(follow_symlinks=False) and not e.name.startswith("."))
         for name in inner:
-            yield from _run_folders(folder / name, depth - 1)
+            yield from _walk_runs(folder / name, depth - 1)
 
 
-def _described(folder: Path) -> dict[str, Any]:
+def _describe(folder: Path) -> dict[str, Any]:
     record, settings, path = read_record(folder), read_versioned(folder / CONFIG_FILES[0]), folder / "metrics.json"
     try:
         metrics = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -108,9 +108,9 @@ def _described(folder: Path) -> dict[str, Any]:
     }
 
 
-def _named(name: str, found: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _find_run(name: str, found: Sequence[dict[str, Any]]) -> dict[str, Any]:
     if _is_run(Path(name)):
-        return _described(Path(name))
+        return _describe(Path(name))
     matches = [run for run in found if run["run_id"] == name]
     if len(matches) > 1:
         raise InputError(f"Several runs have the id {name}. Name one of {', '.join(run['folder'] for run in matches)}.")

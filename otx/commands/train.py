@@ -13,7 +13,7 @@ from otx.cluster.cluster import Cluster
 from otx.commands.parameters import check_settings
 from otx.experiments.outputs import PathLike, Paths, Run
 from otx.experiments.run import inputs
-from otx.experiments.run.config import TrainConfig, config_files
+from otx.experiments.run.config import TrainConfig, encode_config
 from otx.experiments.run.data import check_splits, get_dataset_adapter
 from otx.experiments.run.directory import RunDirectory
 from otx.experiments.run.resume import EarlierRun
@@ -50,37 +50,37 @@ def train(
             `otx.experiments.run.config.TrainConfig` declares them.
     """
     started = started or time.time()
-    given = inputs.given_config(options | {"template": template}, params, config)
+    given = inputs.read_arguments(options | {"template": template}, params, config)
     with Cluster(given, job_output) as cluster:  # around all of it, so that other nodes learn of any error
         if cluster.follows:
             return cluster.follow()
-        return _train(inputs.over_files(cluster.with_run_to_resume(given)), cluster, progress, started, command)
+        return _train(inputs.add_files(cluster.with_run_to_resume(given)), cluster, progress, started, command)
 
 
-def config_text(
+def format_config(
     template: PathLike | None = None, *, config: Paths = (), params: Mapping[str, Any] | None = None, **options: Any
 ) -> str:
     """The config.yaml that `train` would write for these arguments, before it derives values from the data."""
-    given = inputs.over_files(inputs.given_config(options | {"template": template}, params, config))
+    given = inputs.add_files(inputs.read_arguments(options | {"template": template}, params, config))
     workspace = Workspace.for_training(given.workspace)
     given, earlier = EarlierRun.find(given, workspace)
-    given = inputs.over_stored(given, earlier, workspace)
+    given = inputs.add_stored(given, earlier, workspace)
     devices = Devices.chosen(given.gpus, given.processes)
-    resolved, given = inputs.resolve_template(given, inputs.starting_model(given, earlier, devices), devices)
-    return config_files(given.entries(resolved))["config.yaml"].decode()
+    resolved, given = inputs.resolve_template(given, inputs.read_starting_model(given, earlier, devices), devices)
+    return encode_config(given.entries(resolved))["config.yaml"].decode()
 
 
 def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: float, command: Sequence[str]) -> Run:
     workspace = Workspace.for_training(config.workspace)
     given, earlier = EarlierRun.find(config, workspace)
-    config = inputs.over_stored(given, earlier, workspace)
+    config = inputs.add_stored(given, earlier, workspace)
     inputs.check_has_data(config)
     devices = cluster.devices(config)
-    start = inputs.starting_model(config, earlier, devices)
+    start = inputs.read_starting_model(config, earlier, devices)
     template, config = inputs.resolve_template(config, start, devices)
     if earlier is None:
         check_settings(template, config.settings(template))
-    config = inputs.applicable(config, given, earlier, template)
+    config = inputs.check_options_apply(config, given, earlier, template)
 
     with RunDirectory(config, template, workspace, earlier, devices, progress, started, command) as run:
         adapter = get_dataset_adapter(config, template, start, earlier)

@@ -16,7 +16,7 @@ from otx.api.parameters import declared, flatten, hyper_parameters, with_values
 from otx.api.serialization.label_mapper import LabelSchemaMapper, label_schema_to_bytes
 from otx.api.templates import find_template, installed_template
 from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest
-from otx.experiments.remote import is_url, local_model
+from otx.experiments.remote import download_model, is_url
 from otx.experiments.settings import read_stored_json
 from otx.experiments.workspace import Workspace
 from otx.exporting.formats import FILE_SUFFIXES, FORMATS, GRAPH_SUFFIXES, load_export
@@ -73,7 +73,7 @@ class StoredFiles:
 
 def model_file(path: PathLike) -> Path:
     """The model that a file is, or that the output folder of an earlier command holds."""
-    path = follow_latest(Path(local_model(str(path)) if is_url(path) else path).expanduser())
+    path = follow_latest(Path(download_model(str(path)) if is_url(path) else path).expanduser())
     if not path.exists():
         raise InputError(f"{path}: does not exist. Give {_KINDS}, or an earlier command's output.")
     if not path.is_dir():
@@ -223,12 +223,12 @@ def read_model(
         if template is None or template.model_template_id != listed["template_id"]:
             template = installed_template(listed["template_id"])
         trained = with_values(template.default_settings(), listed["parameters"], str(files.path), quiet=True)
-        settings = with_values(trained, _stated_in(workspace, template) | flatten(params or {}), "params")
+        settings = with_values(trained, _read_stated(workspace, template) | flatten(params or {}), "params")
         schema, seen = LabelSchemaMapper.backward(listed["label_schema"]), SeenImages.from_json(listed["images"] or {})
     else:
         loaded = load_native(files.path, template, devices, device)
         template, trained = loaded.spec.template, loaded.spec.settings
-        loaded.configure(_stated_in(workspace, template) | flatten(params or {}))
+        loaded.configure(_read_stated(workspace, template) | flatten(params or {}))
         settings, schema = loaded.spec.settings, loaded.spec.schema
         seen = loaded.spec.metadata.seen_images or SeenImages()
     before = declared(trained)
@@ -246,12 +246,12 @@ def _load_torch(path: Path, template: ModelTemplate | None, devices: "Devices | 
 
     if device is None:
         return TorchModel.restored(load_model(path, path), path, template, devices)
-    chosen = _torch_device(device)
+    chosen = _find_torch_device(device)
     on_cpu = TorchModel.restored(load_model(path, path), path, template, Devices())
     return TorchModel(on_cpu.spec, on_cpu.learner, chosen)
 
 
-def _torch_device(name: str) -> "torch.device":
+def _find_torch_device(name: str) -> "torch.device":
     import torch
 
     present = ["cpu"]
@@ -265,7 +265,7 @@ def _torch_device(name: str) -> "torch.device":
     return torch.device(name.strip().lower())
 
 
-def _stated_in(workspace: Workspace | None, template: ModelTemplate) -> dict[str, object]:
+def _read_stated(workspace: Workspace | None, template: ModelTemplate) -> dict[str, object]:
     """What the user stated in the workspace, of the parameters that still matter after training."""
     if workspace is None or workspace.template.model_template_id != template.model_template_id:
         return {}

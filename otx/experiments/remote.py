@@ -140,7 +140,7 @@ def run_url(url: str) -> str:
     return re.sub(r"/(checkpoints|models)/[^/]+\.pth$", "", url)
 
 
-def local_model(url: str) -> Path:
+def download_model(url: str) -> Path:
     """A copy, in the user's cache, of the model at a URL: a file, or the output folder of an earlier command."""
     from otx.exporting.formats import FILE_SUFFIXES  # which imports the runtime
 

@@ -169,7 +169,7 @@ TRACKERS: dict[str, type[Tracker]] = {
 }
 
 
-def tracker_classes(names: Sequence[str]) -> dict[str, type[Tracker]]:
+def import_trackers(names: Sequence[str]) -> dict[str, type[Tracker]]:
     """A name with a dot is a user's own class. TensorBoard needs none, as every task writes its curves."""
     classes = {}
     for name in (name if "." in name else name.lower() for name in names if name.lower() != "tensorboard"):

@@ -15,7 +15,7 @@ from otx.api.entities.model_template import ModelTemplate, parse_model_template
 from otx.api.errors import InputError
 from otx.api.parameters import Dataclass, declared
 from otx.api.plugins import add_code_directory
-from otx.api.templates import TEMPLATE_FILE, code_beside
+from otx.api.templates import TEMPLATE_FILE, find_code_beside
 from otx.api.utils.settings_files import read_settings
 from otx.api.utils.values import check_keys
 from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest, output_folder
@@ -68,7 +68,7 @@ class Workspace:
     ) -> Self:
         """`run` holds options such as the seed, which configuration.yaml keeps beside the config's parameters."""
         settings, stated = config.settings(template), config.stated(template)
-        if code := config.extra_code_directory or code_beside(template):  # the template's copy is not beside it
+        if code := config.extra_code_directory or find_code_beside(template):  # the template's copy is not beside it
             run = {"extra_code_directory": str(code), **(run or {})}
         subsets = {
             subset: {key: _one_or_many(data.get(_argument(subset, key))) for key in keys}
@@ -79,12 +79,12 @@ class Workspace:
             base = Path(template.model_template_path).parent / template.hyper_parameters.base_path
             entries["hyper_parameters"]["base_path"] = str(base)
         texts = {
-            TEMPLATE_FILE: f"# The values in {CONFIGURATION_FILE} override those here.\n{_yaml(entries)}",
-            CONFIGURATION_FILE: _yaml({"format_version": FORMAT_VERSION, **(run or {})})
+            TEMPLATE_FILE: f"# The values in {CONFIGURATION_FILE} override those here.\n{_dump_yaml(entries)}",
+            CONFIGURATION_FILE: _dump_yaml({"format_version": FORMAT_VERSION, **(run or {})})
             + _STATED_COMMENT
-            + _yaml({STATED: sorted(stated)})
-            + _commented_values(settings),
-            DATA_FILE: _yaml({"format_version": FORMAT_VERSION, "data": subsets}),
+            + _dump_yaml({STATED: sorted(stated)})
+            + _dump_with_comments(settings),
+            DATA_FILE: _dump_yaml({"format_version": FORMAT_VERSION, "data": subsets}),
         }
         with workspace_output(folder, force) as output:
             for name, text in texts.items():
@@ -140,7 +140,7 @@ def workspace_output(folder: Path, force: bool) -> Output:
     return Output(folder, "build", force, FILES)
 
 
-def folder_for_run(template: ModelTemplate, data: DataPaths) -> Path:
+def choose_workspace_folder(template: ModelTemplate, data: DataPaths) -> Path:
     """A workspace's place, for a run that has none: an earlier one if it has the same template and data."""
     stem = default_folder(template)
 
@@ -190,11 +190,11 @@ def _one_or_many(paths: list[str] | None) -> str | list[str] | None:
     return paths[0] if paths and len(paths) == 1 else paths
 
 
-def _yaml(content: Any) -> str:
+def _dump_yaml(content: Any) -> str:
     return yaml.safe_dump(json.loads(json.dumps(content)), sort_keys=False, allow_unicode=True)
 
 
-def _commented_values(settings: Dataclass) -> str:
+def _dump_with_comments(settings: Dataclass) -> str:
     lines, open_groups = [], list[str]()
     known = declared(settings)
     for name, leaf in known.items():
@@ -207,6 +207,6 @@ def _commented_values(settings: Dataclass) -> str:
         open_groups, indent = groups, "  " * len(groups)
         lines += [
             f"{indent}# {leaf.description}",
-            indent + _yaml({key: leaf.value}).strip().replace("\n", f"\n{indent}"),
+            indent + _dump_yaml({key: leaf.value}).strip().replace("\n", f"\n{indent}"),
         ]
     return "\n".join(lines) + "\n"

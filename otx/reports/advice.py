@@ -19,26 +19,26 @@ _CLEAR_GAIN = 0.03  # of F1, from another threshold
 _WIDE_INTERVAL = 0.1
 
 
-def next_steps(results: Results, data: LabelledData) -> Section:
+def advise(results: Results, data: LabelledData) -> Section:
     """If `data` has a training subset, the advice weighs how many examples each label has there."""
     learns_labels = bool(by_label(results.metrics))  # from examples, as an anomaly model does not
     trained_on = data.counts("train") if learns_labels and "train" in data.subsets else {}
     findings, scores = results.findings, results.label_scores()
     ranked = sorted(scores, key=lambda label: scores[label][1])
     weakest = [label for label in ranked[:_WEAKEST] if scores[label][1] < 1]
-    steps = [*_threshold_step(results), *findings.advice]
+    steps = [*_advise_on_threshold(results), *findings.advice]
     if learns_labels:
-        steps += [*_data_step(results, weakest, trained_on), *_confusion_step(findings, results.examples)]
+        steps += [*_advise_on_data(results, weakest, trained_on), *_advise_on_confusion(findings, results.examples)]
     if results.interval and (width := results.interval[1] - results.interval[0]) > _WIDE_INTERVAL:
         steps.append(
             f"Score on more images. With {len(results.items):,}, the interval is {width:.2f} wide; "
             "four times as many would about halve it."
         )
     advice = Steps(steps) if steps else "The numbers point to no single step."
-    return Section("Next steps", [_table(results, weakest, trained_on), advice])
+    return Section("Next steps", [_tabulate_weakest(results, weakest, trained_on), advice])
 
 
-def _table(results: Results, weakest: list[str], trained_on: Mapping[str, int]) -> Table | str:
+def _tabulate_weakest(results: Results, weakest: list[str], trained_on: Mapping[str, int]) -> Table | str:
     if not weakest:
         return ""
     scores, examples = results.label_scores(), results.examples
@@ -51,7 +51,7 @@ def _table(results: Results, weakest: list[str], trained_on: Mapping[str, int]) 
     return Table(["Weakest labels", *columns], rows)
 
 
-def _threshold_step(results: Results) -> Iterator[str]:
+def _advise_on_threshold(results: Results) -> Iterator[str]:
     findings = results.findings
     can_calibrate = type(results.pipeline.evaluator()).calibrate is not Evaluator.calibrate
     if can_calibrate and findings.threshold is not None and "F1" in findings.trade_off:
@@ -65,7 +65,7 @@ def _threshold_step(results: Results) -> Iterator[str]:
             )
 
 
-def _data_step(results: Results, weakest: list[str], trained_on: Mapping[str, int]) -> Iterator[str]:
+def _advise_on_data(results: Results, weakest: list[str], trained_on: Mapping[str, int]) -> Iterator[str]:
     scores, examples = results.label_scores(), results.examples
     best = max(score for _, score in scores.values())
     measured = [label for label in weakest if examples.get(label, 0) >= _FEWEST_EXAMPLES]
@@ -81,7 +81,7 @@ def _data_step(results: Results, weakest: list[str], trained_on: Mapping[str, in
         yield f"Label more images of every kind, since no label scores above {best:.2f}. {advice}"
 
 
-def _confusion_step(findings: Findings, examples: Mapping[str, float]) -> Iterator[str]:
+def _advise_on_confusion(findings: Findings, examples: Mapping[str, float]) -> Iterator[str]:
     no_label = {NOTHING, findings.background}
     mixed = Counter({pair: n for pair, n in findings.confusion.items() if len(set(pair) - no_label) == 2})
     for (true, given), count in mixed.most_common(1):

@@ -8,14 +8,21 @@ from typing import Any
 
 from otx.reports.elements import Comparison, Section, Table, overall
 from otx.reports.page import reporting, write_page
-from otx.reports.pictures import MOST_PICTURES, mask_key, name_of, prediction_side, remarks, truth_side
+from otx.reports.pictures import (
+    MOST_PICTURES,
+    describe_mistakes,
+    draw_prediction_side,
+    draw_truth_side,
+    mask_key,
+    name_of,
+)
 from otx.reports.results import Results
 from otx.runtime.error_analysis import Mistake
 
 
-def changes(a: Results, b: Results) -> tuple[list[int], list[int]]:
+def find_changes(a: Results, b: Results) -> tuple[list[int], list[int]]:
     """The positions of the images where B has fewer mistakes than A, and more. The largest changes come first."""
-    gains = [_amount_wrong(a, position) - _amount_wrong(b, position) for position in range(len(a.items))]
+    gains = [_count_mistakes(a, position) - _count_mistakes(b, position) for position in range(len(a.items))]
     ranked = sorted(range(len(gains)), key=lambda position: -abs(gains[position]))
     return [n for n in ranked if gains[n] > 0], [n for n in ranked if gains[n] < 0]
 
@@ -26,23 +33,23 @@ def report_comparison(
     """`summary` is the content of comparison.json. Without `results`, the page has no pictures."""
     with reporting(folder, "compare") as (page, _):
         a, b = summary["models"]["a"], summary["models"]["b"]
-        scores = _rows(overall(a["metrics"]), overall(b["metrics"]))
+        scores = _pair_scores(overall(a["metrics"]), overall(b["metrics"]))
         costs = [
             [name, a[key] / unit, b[key] / unit, b[key] / unit - a[key] / unit]
             for name, key, unit in (("Size, MB", "size_bytes", 1e6), ("Latency, ms", "latency_ms", 1))
         ]
         note = "Latency is from an image's file to its answer, with the models taking turns on this machine."
-        labels = sorted(_rows(a["by_label"], b["by_label"]), key=lambda row: row[-1])
+        labels = sorted(_pair_scores(a["by_label"], b["by_label"]), key=lambda row: row[-1])
         label_note = "The largest losses come first. A label has few examples, so its score is noisier than the whole."
         sections = [
             Section("Verdict", [summary["verdict"], Table(["", "A", "B", "B - A"], [*scores, *costs], note, 0)]),
             Section("Labels", [Table(["Label", "A", "B", "B - A"], labels, label_note)] if labels else []),
         ]
         if results:
-            fixed, broken = changes(*results)
+            fixed, broken = find_changes(*results)
             sections += [
-                _pictures("Fixed", "fewer", *results, fixed),
-                _pictures("Newly wrong", "more", *results, broken),
+                _show_changes("Fixed", "fewer", *results, fixed),
+                _show_changes("Newly wrong", "more", *results, broken),
             ]
         metric = summary["metric"]
         tiles = {"B - A": summary["b"] - summary["a"], f"{metric} of A": summary["a"], f"{metric} of B": summary["b"]}
@@ -50,19 +57,19 @@ def report_comparison(
         write_page(page, "compare", "Comparison of two models", tiles, facts, sections, summary["interval"], unmeasured)
 
 
-def _rows(a: Mapping[str, float], b: Mapping[str, float]) -> list[list[Any]]:
+def _pair_scores(a: Mapping[str, float], b: Mapping[str, float]) -> list[list[Any]]:
     return [[name, a[name], b[name], b[name] - a[name]] for name in a if name in b]
 
 
-def _amount_wrong(results: Results, position: int) -> float:
+def _count_mistakes(results: Results, position: int) -> float:
     """How many mistakes an image has, or for a semantic mask, the share of its pixels."""
     return sum(mistake.severity if mistake.pixels else 1 for mistake in results.mistakes_of(position))
 
 
-def _pictures(title: str, amount: str, a: Results, b: Results, positions: Sequence[int]) -> Section:
+def _show_changes(title: str, amount: str, a: Results, b: Results, positions: Sequence[int]) -> Section:
     pictures, deadline = [], time.monotonic() + a.picture_seconds
     for position in positions[: MOST_PICTURES // 2]:
-        pictures.append(_side_by_side(a, b, position, worse=a if amount == "fewer" else b))
+        pictures.append(_draw_both(a, b, position, worse=a if amount == "fewer" else b))
         if time.monotonic() > deadline:
             break
     summary = f"B has {amount} mistakes than A in {len(positions):,} of {len(a.items):,} images."
@@ -74,17 +81,17 @@ def _pictures(title: str, amount: str, a: Results, b: Results, positions: Sequen
     return Section(title, [summary, mask_key(a.pipeline.labels) if has_masks else "", *pictures])
 
 
-def _own_first(mistakes: Sequence[Mistake], others: Sequence[Mistake]) -> list[Mistake]:
+def _put_own_first(mistakes: Sequence[Mistake], others: Sequence[Mistake]) -> list[Mistake]:
     """A caption has room for few, so those that the other model makes less often come first."""
     excess = Counter(mistake.group for mistake in mistakes) - Counter(mistake.group for mistake in others)
     return sorted(mistakes, key=lambda mistake: mistake.group not in excess)
 
 
-def _side_by_side(a: Results, b: Results, position: int, worse: Results) -> Comparison:
+def _draw_both(a: Results, b: Results, position: int, worse: Results) -> Comparison:
     item = worse.items[position]
-    sides, lines = {"Truth": truth_side(worse.pipeline, item, worse.mistakes_of(position))}, []
+    sides, lines = {"Truth": draw_truth_side(worse.pipeline, item, worse.mistakes_of(position))}, []
     for name, own, other in (("A", a, b), ("B", b, a)):
-        mistakes = _own_first(own.mistakes_of(position), other.mistakes_of(position))
-        sides[name] = prediction_side(own.pipeline, own.items[position], own.prediction_of(position), mistakes)
-        lines += [f"{name}. {'; '.join(remarks(mistakes)) or 'No mistakes'}"]
+        mistakes = _put_own_first(own.mistakes_of(position), other.mistakes_of(position))
+        sides[name] = draw_prediction_side(own.pipeline, own.items[position], own.prediction_of(position), mistakes)
+        lines += [f"{name}. {'; '.join(describe_mistakes(mistakes)) or 'No mistakes'}"]
     return Comparison(name_of(item), (item.width, item.height), sides, lines)

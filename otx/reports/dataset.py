@@ -32,11 +32,11 @@ def report_dataset(folder: Path, data: LabelledData) -> None:
             "errors": severities["error"],
             "warnings": severities["warning"],
         }
-        sections = [_problems(data), _classes(data), _sizes(data), _samples(data)]
+        sections = [_show_problems(data), _show_classes(data), _show_sizes(data), _show_samples(data)]
         write_page(page, "check", "The dataset as read", tiles, {"Task": data.task, "Format": data.format}, sections)
 
 
-def _problems(data: LabelledData) -> Section:
+def _show_problems(data: LabelledData) -> Section:
     seen, rows = Counter[str](), []
     for problem in sorted(data.problems, key=lambda problem: (problem.severity, problem.kind)):
         seen[problem.kind] += 1
@@ -48,7 +48,7 @@ def _problems(data: LabelledData) -> Section:
     )
 
 
-def _classes(data: LabelledData) -> Section:
+def _show_classes(data: LabelledData) -> Section:
     counts = {subset: data.counts(subset) for subset in data.subsets}
     rows = [[name, *(own[name] for own in counts.values())] for name in label_names(data.schema)]
     has_objects = any(item.truth.boxes is not None for items in data.subsets.values() for item in items)
@@ -56,7 +56,7 @@ def _classes(data: LabelledData) -> Section:
     return Section("Classes", [Table(["Class", *counts], rows, note)] if rows else [])
 
 
-def _sizes(data: LabelledData) -> Section:
+def _show_sizes(data: LabelledData) -> Section:
     items = [item for own in data.subsets.values() for item in own]
     common = Counter((item.width, item.height) for item in items).most_common(5)
     listed = ", ".join(f"{width} x {height} ({count:,})" for (width, height), count in common)
@@ -78,18 +78,18 @@ def _sizes(data: LabelledData) -> Section:
     return Section("Sizes", [images, table, chart])
 
 
-def _samples(data: LabelledData) -> Section:
-    names, chosen = label_names(data.schema), _varied(data)
+def _show_samples(data: LabelledData) -> Section:
+    names, chosen = label_names(data.schema), _choose_samples(data)
     rows = []
     for start in range(0, len(chosen), _PER_ROW):
         sides = {
-            f"{subset}: {item.name}": (_picture(item, names), ()) for subset, item in chosen[start : start + _PER_ROW]
+            f"{subset}: {item.name}": (_draw(item, names), ()) for subset, item in chosen[start : start + _PER_ROW]
         }
         rows.append(Comparison("", _PICTURE_SIZE, sides, ()))
     return Section("Samples", rows)
 
 
-def _varied(data: LabelledData) -> list[tuple[str, Item]]:
+def _choose_samples(data: LabelledData) -> list[tuple[str, Item]]:
     """An image of each class, the rarest first, and then images from all over the dataset."""
     listed = [(subset, item) for subset, items in data.subsets.items() for item in items]
     first: dict[int, int] = {}
@@ -105,7 +105,7 @@ def _varied(data: LabelledData) -> list[tuple[str, Item]]:
     return [listed[position] for position in sorted({*positions, *spread})]
 
 
-def _picture(item: Item, names: Sequence[str]) -> bytes:
+def _draw(item: Item, names: Sequence[str]) -> bytes:
     source = item.source
     pixels = source.frames([source.key])[0] if isinstance(source, Clip) else source.read()
     canvas = Canvas(for_display(pixels), names, _PICTURE_SIZE)

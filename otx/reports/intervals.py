@@ -27,7 +27,7 @@ def score_interval(value: float, score: WeightedScore, images: int) -> Interval:
         score: Scores resamples of it.
         images: The size of the set.
     """
-    samples = _resampled(score, images)
+    samples = _resample(score, images)
     samples = samples[np.isfinite(samples)]
     if len(samples) < 2:
         return 0.0, 1.0
@@ -46,7 +46,7 @@ def paired_interval(difference: float, first: WeightedScore, second: WeightedSco
         second: Scores the other model on them.
         images: The size of the set.
     """
-    samples = _resampled(lambda counts: second(counts) - first(counts), images)
+    samples = _resample(lambda counts: second(counts) - first(counts), images)
     samples = samples[np.isfinite(samples)]
     if images < FEWEST_IMAGES or len(samples) < 2:
         return -1.0, 1.0
@@ -54,11 +54,11 @@ def paired_interval(difference: float, first: WeightedScore, second: WeightedSco
     return max(difference - margin, -1.0), min(difference + margin, 1.0)
 
 
-def _resampled(score: WeightedScore, images: int) -> Array:
-    return np.concatenate([score(counts) for counts in _counts(images)])
+def _resample(score: WeightedScore, images: int) -> Array:
+    return np.concatenate([score(counts) for counts in _draw_counts(images)])
 
 
-def _counts(images: int) -> Iterator[Array]:
+def _draw_counts(images: int) -> Iterator[Array]:
     """How often each image is drawn in each resample. A few resamples at a time, so that memory stays flat."""
     random, step = np.random.default_rng(0), max(1, _COUNTS_AT_ONCE // images)
     for start in range(0, _RESAMPLES, step):

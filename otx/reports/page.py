@@ -61,7 +61,7 @@ def write_page(
     """`interval` is the 95% interval of the first of `metrics`. `unmeasured` stands above them."""
     facts = {**facts, "Written": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}, by otx {__version__}"}
     sections = [section for section in sections if any(section.elements)]
-    text = _template().render(
+    text = _load_template().render(
         command=command,
         title=title,
         metrics=overall(metrics),
@@ -74,7 +74,7 @@ def write_page(
 
 
 @cache
-def _template() -> jinja2.Template:
+def _load_template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent, encoding="utf-8"),
         autoescape=True,
@@ -83,7 +83,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "shown": _shown,
+        "shown": _format_value,
         "prose": without_local_paths,
         "kind": lambda element: type(element).__name__,
         "base64": lambda content: base64.b64encode(content).decode(),
@@ -91,7 +91,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html", globals={"most_rows": MOST_ROWS})
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     if value is None or (isinstance(value, Real) and math.isnan(value)):
         return "\N{EN DASH}"
     if isinstance(value, Real):

@@ -20,28 +20,28 @@ def name_of(item: Item) -> str:
     return item.name if item.frame is None else f"{item.name}, frame {item.frame}"
 
 
-def truth_side(pipeline: Pipeline, item: Item, mistakes: Sequence[Mistake]) -> Side:
-    marks = _marks(mistakes, missed=True)
-    return Side(_jpeg(draw_truth(pipeline, item, _SIZE, marks)), [mark.box for mark in marks])
+def draw_truth_side(pipeline: Pipeline, item: Item, mistakes: Sequence[Mistake]) -> Side:
+    marks = _mark(mistakes, missed=True)
+    return Side(_encode_jpeg(draw_truth(pipeline, item, _SIZE, marks)), [mark.box for mark in marks])
 
 
-def prediction_side(pipeline: Pipeline, item: Item, found: Prediction, mistakes: Sequence[Mistake]) -> Side:
-    marks = _marks(mistakes, missed=False)
+def draw_prediction_side(pipeline: Pipeline, item: Item, found: Prediction, mistakes: Sequence[Mistake]) -> Side:
+    marks = _mark(mistakes, missed=False)
     pixels = draw_prediction(pipeline, item, pipeline.apply_threshold(found), _SIZE, marks)
-    return Side(_jpeg(pixels), [mark.box for mark in marks])
+    return Side(_encode_jpeg(pixels), [mark.box for mark in marks])
 
 
-def anomaly_side(pipeline: Pipeline, item: Item, found: Prediction) -> Side:
+def draw_anomaly_side(pipeline: Pipeline, item: Item, found: Prediction) -> Side:
     """On one scale for all images, whose middle is the threshold, so that a miss shows how close it came."""
     assert found.anomaly_map is not None and found.anomaly_score is not None
     pixels = Canvas(pipeline.pixels(item), fit=_SIZE).pixels
     scores = cv2.resize(found.anomaly_map, pixels.shape[1::-1], interpolation=cv2.INTER_AREA)
-    colours = _heat(scores + (found.anomaly_score - scores.max()))
-    return Side(_jpeg(cv2.addWeighted(colours, 0.7, pixels, 0.3, 0)))
+    colours = _colour_scores(scores + (found.anomaly_score - scores.max()))
+    return Side(_encode_jpeg(cv2.addWeighted(colours, 0.7, pixels, 0.3, 0)))
 
 
 def anomaly_key() -> ColourKey:
-    colours = _heat(np.linspace(0, 1, 21)[None])[0].tolist()
+    colours = _colour_scores(np.linspace(0, 1, 21)[None])[0].tolist()
     return ColourKey("Anomaly score", ["0", "0.5, the threshold", "1 or more"], colours, is_scale=True)
 
 
@@ -51,7 +51,7 @@ def mask_key(labels: Sequence[str]) -> ColourKey | str:
     return ColourKey("Masks", [*labels, "(ignored)"], colours) if len(labels) <= _MOST_KEYS else ""
 
 
-def remarks(mistakes: Sequence[Mistake]) -> list[str]:
+def describe_mistakes(mistakes: Sequence[Mistake]) -> list[str]:
     """Like mistakes are told together."""
     groups = defaultdict(list)
     for mistake in mistakes:
@@ -69,7 +69,7 @@ def remarks(mistakes: Sequence[Mistake]) -> list[str]:
     return lines
 
 
-def _marks(mistakes: Sequence[Mistake], missed: bool) -> list[Mark]:
+def _mark(mistakes: Sequence[Mistake], missed: bool) -> list[Mark]:
     marks = [
         Mark(mistake.truth if missed else mistake.predicted, mistake.box)
         for mistake in mistakes
@@ -78,10 +78,10 @@ def _marks(mistakes: Sequence[Mistake], missed: bool) -> list[Mark]:
     return marks[:_MOST_BOXES]
 
 
-def _heat(scores: Array) -> Array:
+def _colour_scores(scores: Array) -> Array:
     levels = np.rint(255 * scores.clip(0, 1)).astype(np.uint8)
     return cv2.cvtColor(cv2.applyColorMap(levels, cv2.COLORMAP_TURBO), cv2.COLOR_BGR2RGB)
 
 
-def _jpeg(pixels: Array) -> bytes:
+def _encode_jpeg(pixels: Array) -> bytes:
     return cv2.imencode(".jpg", pixels[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()

@@ -21,12 +21,12 @@ from otx.reports.intervals import Interval, score_interval
 from otx.reports.pictures import (
     MOST_PICTURES,
     anomaly_key,
-    anomaly_side,
+    describe_mistakes,
+    draw_anomaly_side,
+    draw_prediction_side,
+    draw_truth_side,
     mask_key,
     name_of,
-    prediction_side,
-    remarks,
-    truth_side,
 )
 from otx.runtime.error_analysis import THRESHOLDS, Findings, Mistake, Reviewer
 from otx.runtime.files import write_csv
@@ -128,7 +128,7 @@ class Results:
             Section(
                 "Confusion", [Matrix(findings.confusion, findings.labels, findings.unit)] * bool(findings.confusion)
             ),
-            Section("Curves and threshold", [_precision_and_recall(findings), *_trade_off(findings)]),
+            Section("Curves and threshold", [_chart_precision(findings), *_chart_trade_off(findings)]),
             self._mistakes(mistakes_path),
         ]
 
@@ -168,16 +168,16 @@ class Results:
             return Section("Mistakes", [f"There are none in these {len(self.items):,} images{limit}."])
 
         pictures, unshown, deadline = [], kinds.copy(), time.monotonic() + self.picture_seconds
-        for number, (position, group) in enumerate(_varied(groups).items(), 1):
+        for number, (position, group) in enumerate(_choose_pictures(groups).items(), 1):
             pictures.append(self._comparison(position, group))
             unshown -= Counter(mistake.kind for mistake in self.mistakes_of(position))
             if number >= len(kinds) and time.monotonic() > deadline:
                 break
-        summary = f"{len(worst):,} of {len(self.items):,} images have mistakes: {_listed(kinds)}."
+        summary = f"{len(worst):,} of {len(self.items):,} images have mistakes: {_format_counts(kinds)}."
         if unshown:
             summary += (
                 f" The pictures take the worst of each kind in turn. Not shown are {len(worst) - len(pictures):,}"
-                f" images, with {_listed(unshown)}; {path.name} lists all."
+                f" images, with {_format_counts(unshown)}; {path.name} lists all."
             )
         if any(boxes for picture in pictures for _, boxes in picture.sides.values()):
             summary += " Dashes mark the missed objects in the truth, and the false ones in the prediction."
@@ -205,15 +205,15 @@ class Results:
         item, found = self.items[position], self.prediction_of(position)
         mistakes = sorted(self.mistakes_of(position), key=lambda each: each.group != group)
         sides = {
-            "Truth": truth_side(self.pipeline, item, mistakes),
-            "Prediction": prediction_side(self.pipeline, item, found, mistakes),
+            "Truth": draw_truth_side(self.pipeline, item, mistakes),
+            "Prediction": draw_prediction_side(self.pipeline, item, found, mistakes),
         }
         if found.anomaly_map is not None and found.anomaly_score is not None:
-            sides[_ANOMALY_MAP] = anomaly_side(self.pipeline, item, found)
-        return Comparison(name_of(item), (item.width, item.height), sides, remarks(mistakes))
+            sides[_ANOMALY_MAP] = draw_anomaly_side(self.pipeline, item, found)
+        return Comparison(name_of(item), (item.width, item.height), sides, describe_mistakes(mistakes))
 
 
-def data_warnings(data: LabelledData) -> Section:
+def show_data_warnings(data: LabelledData) -> Section:
     kinds = defaultdict(list)
     for problem in data.problems:
         kinds[problem.kind].append(problem)
@@ -229,7 +229,7 @@ def data_warnings(data: LabelledData) -> Section:
     return Section("Data warnings", tables or ["There are none." if is_checked else "The data was not checked."])
 
 
-def _precision_and_recall(findings: Findings) -> Chart:
+def _chart_precision(findings: Findings) -> Chart:
     lines = {name: scored.curve() for name, scored in findings.curves.items()}
     note = ""
     if len(lines) > MOST_LINES:
@@ -238,7 +238,7 @@ def _precision_and_recall(findings: Findings) -> Chart:
     return Chart(("Recall", "Precision"), lines, rates=True, note=note)
 
 
-def _trade_off(findings: Findings) -> list[Chart | Table]:
+def _chart_trade_off(findings: Findings) -> list[Chart | Table]:
     if not findings.trade_off:
         return []
     lines = {name: (THRESHOLDS, values) for name, values in findings.trade_off.items()}
@@ -251,7 +251,7 @@ def _trade_off(findings: Findings) -> list[Chart | Table]:
     ]
 
 
-def _varied(groups: Mapping[Group, Mapping[int, float]]) -> dict[int, Group]:
+def _choose_pictures(groups: Mapping[Group, Mapping[int, float]]) -> dict[int, Group]:
     """The images to show, each for one group. The kinds take turns, and a group counts less each time it is shown."""
     by_kind = defaultdict(list)
     for group, severities in groups.items():
@@ -264,5 +264,5 @@ def _varied(groups: Mapping[Group, Mapping[int, float]]) -> dict[int, Group]:
     return chosen
 
 
-def _listed(kinds: Counter[str]) -> str:
+def _format_counts(kinds: Counter[str]) -> str:
     return ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())

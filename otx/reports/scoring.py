@@ -10,10 +10,10 @@ from typing import Any
 from otx.api.entities.model_template import ModelTemplate
 from otx.data.checks.problems import MALFORMED
 from otx.data.labelled import LabelledData
-from otx.reports.advice import next_steps
+from otx.reports.advice import advise
 from otx.reports.elements import Section, Table
 from otx.reports.page import reporting, write_page
-from otx.reports.results import Results, data_warnings
+from otx.reports.results import Results, show_data_warnings
 from otx.runtime.model_metadata import ModelMetadata
 
 _TITLES = {"eval": "Evaluation of", "optimize": "Quantized model of", "calibrate": "Calibration of"}
@@ -36,9 +36,9 @@ def report_scores(
     with reporting(folder, command) as (page, mistakes):
         facts = {
             "Task": str(template.task_type),
-            "Data": dataset_name(roots),
+            "Data": name_dataset(roots),
             "Images": images,
-            "Model": _model_name(weights) or "The task's own",
+            "Model": _name_model(weights) or "The task's own",
         }
         facts |= {fact: name for fact, name in (names or {}).items() if name}
         sections, interval = [], results.interval if results else None
@@ -48,16 +48,16 @@ def report_scores(
             facts["Task"] += f", at {' x '.join(map(str, results.pipeline.input_size))}"
             facts["Model"] += f" ({metadata.precision})"
             sections = [
-                next_steps(results, data),
-                _beside_the_original(weights.parent / "metrics.json", metadata),
+                advise(results, data),
+                _show_original(weights.parent / "metrics.json", metadata),
                 *results.sections(mistakes),
             ]
         unmeasured = results.unmeasured if results else ()
         title = f"{_TITLES[command]} {template.model_template_id}"
-        write_page(page, command, title, metrics, facts, [*sections, data_warnings(data)], interval, unmeasured)
+        write_page(page, command, title, metrics, facts, [*sections, show_data_warnings(data)], interval, unmeasured)
 
 
-def dataset_name(roots: Sequence[str]) -> str:
+def name_dataset(roots: Sequence[str]) -> str:
     """The names of the roots' folders. One such as `test` says little, so the folders above it join it."""
     names = []
     for root in roots:
@@ -68,21 +68,21 @@ def dataset_name(roots: Sequence[str]) -> str:
     return ", ".join(names)
 
 
-def _model_name(weights: Path) -> str:
+def _name_model(weights: Path) -> str:
     """With the folder that tells one model from another, since their files have the same names."""
     return "/".join(weights.parts[-3 if weights.parent.name == "models" else -2 :])
 
 
-def _beside_the_original(record: Path, metadata: ModelMetadata) -> Section:
+def _show_original(record: Path, metadata: ModelMetadata) -> Section:
     """From what `optimize` wrote beside the model, if that is there and is about this model."""
     with suppress(*MALFORMED):
         summary = json.loads(record.read_bytes())
         if metadata.is_optimized and summary["after"]["metrics"] == metadata.validation:
-            return Section("Beside the original", _comparison(summary))
+            return Section("Beside the original", _tabulate_changes(summary))
     return Section("")
 
 
-def _comparison(summary: Mapping[str, Any]) -> list[Table]:
+def _tabulate_changes(summary: Mapping[str, Any]) -> list[Table]:
     before, after, metric = summary["before"], summary["after"], summary["main_metric"]
     costs = [
         [name, old, new, f"{new / old - 1:+.0%}"]

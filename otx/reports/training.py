@@ -5,11 +5,11 @@ from typing import Any
 
 from otx.api.entities.model_template import ModelTemplate
 from otx.data.labelled import LabelledData
-from otx.reports.advice import next_steps
+from otx.reports.advice import advise
 from otx.reports.elements import MOST_LINES, Chart, Section, Table, overall
 from otx.reports.page import reporting, write_page
-from otx.reports.results import Results, data_warnings
-from otx.reports.scoring import dataset_name
+from otx.reports.results import Results, show_data_warnings
+from otx.reports.scoring import name_dataset
 from otx.runtime.output import Output
 from otx.training.job import Job
 
@@ -27,8 +27,8 @@ def report_training(
 ) -> None:
     """`metrics` is the content of metrics.json. A task with a `train` of its own has no job and no results."""
     with reporting(output.folder, "train", output) as (page, mistakes):
-        facts: dict[str, object] = {"Task": template.task_type, "Data": dataset_name(roots)}
-        sections = experiment_sections(metrics)
+        facts: dict[str, object] = {"Task": template.task_type, "Data": name_dataset(roots)}
+        sections = show_experiments(metrics)
         if job:
             facts |= {
                 "Task": f"{template.task_type}, at {' x '.join(map(str, job.pipeline.input_size))}",
@@ -38,18 +38,18 @@ def report_training(
                 "Stopped by": metrics["stop_reason"],
                 "Best epoch": metrics["best_epoch"] or "None: no epoch beat the starting model",
             }
-            sections.insert(0, _learning_curves(metrics["epochs"], metrics["best_epoch"]))
+            sections.insert(0, _chart_epochs(metrics["epochs"], metrics["best_epoch"]))
         interval, unmeasured = None, [] if metrics["validation"] else [_NO_VALIDATION]
         if results:
             validation = results()
             validation.log_summary()
-            sections = [next_steps(validation, data), *sections, *validation.sections(mistakes)]
+            sections = [advise(validation, data), *sections, *validation.sections(mistakes)]
             interval, unmeasured = validation.interval, list(validation.unmeasured)
-        title, sections = f"Training of {template.model_template_id}", [*sections, data_warnings(data)]
+        title, sections = f"Training of {template.model_template_id}", [*sections, show_data_warnings(data)]
         write_page(page, "train", title, metrics["validation"], facts, sections, interval, unmeasured)
 
 
-def _learning_curves(epochs: Sequence[Mapping[str, Any]], best: int) -> Section:
+def _chart_epochs(epochs: Sequence[Mapping[str, Any]], best: int) -> Section:
     def chart(axis: str, values: Sequence[Mapping[str, float]]) -> Chart:
         names = list(dict.fromkeys(name for row in values for name in row))[:MOST_LINES]
         numbers = [epoch["epoch"] for epoch in epochs]
@@ -70,10 +70,10 @@ def _main_metrics(sets: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     return {name: next(iter(metrics.values())) for name, metrics in sets.items() if metrics}
 
 
-def experiment_sections(metrics: Mapping[str, Any]) -> list[Section]:
+def show_experiments(metrics: Mapping[str, Any]) -> list[Section]:
     sections = []
     if search := metrics.get("hpo"):
-        sections.append(_trials(search, metrics["main_metric"] or "Score"))
+        sections.append(_show_trials(search, metrics["main_metric"] or "Score"))
     if folded := metrics.get("cross_validation"):
         rows = {
             f"Fold {fold['fold']}": {f"{name} images": n for name, n in fold["images"].items()} | fold["validation"]
@@ -89,7 +89,7 @@ def experiment_sections(metrics: Mapping[str, Any]) -> list[Section]:
     return sections
 
 
-def _trials(search: Mapping[str, Any], metric: str) -> Section:
+def _show_trials(search: Mapping[str, Any], metric: str) -> Section:
     trials = search["trials"]
     names = list(dict.fromkeys(name for trial in trials for name in trial["params"]))
     rows = [

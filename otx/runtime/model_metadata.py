@@ -10,7 +10,7 @@ from otx.api import __version__
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, check_version
-from otx.api.parameters import checked_values, values_of, with_switches_for, with_values
+from otx.api.parameters import check_values, values_of, with_switches_for, with_values
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.templates import installed_template
 from otx.api.utils.importing import get_impl_class
@@ -92,7 +92,7 @@ class ModelSpec(Generic[Settings]):
         """Apply the values that can change after training, such as thresholds."""
         if not values:
             return self
-        stated = checked_values(self.settings, values, source)
+        stated = check_values(self.settings, values, source)
         settings = with_switches_for(with_values(self.settings, stated, source), stated)
         if settings == self.settings:
             return self

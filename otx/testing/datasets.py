@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.commands.quickstart import background, write_class_folders
+from otx.commands.quickstart import draw_background, write_class_folders
 from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Array
 from otx.runtime.media.images import write_picture
@@ -24,12 +24,12 @@ Colours = Sequence[tuple[int, int, int]]
 Scene = tuple[str, Array, list[tuple[int, Array]]]  # a file name, pixels, and each object's label and corners
 
 
-def _scenes(subset: str, colours: Colours = _COLOURS) -> Iterator[Scene]:
+def _draw_scenes(subset: str, colours: Colours = _COLOURS) -> Iterator[Scene]:
     """Images of two sizes with turned bars on them. Every fourth is empty."""
     random = np.random.default_rng(list(COUNTS).index(subset))
     for number in range(COUNTS[subset]):
         height, width = (64, 96) if number % 2 else (72, 104)
-        pixels, objects = background(height, width, random), []
+        pixels, objects = draw_background(height, width, random), []
         for place, label in enumerate(random.permutation(2) if number % 4 != 3 else ()):
             centre = width * (0.27 + 0.46 * place), height * random.uniform(0.35, 0.65)
             corners = cv2.boxPoints((centre, (random.uniform(26, 36), random.uniform(14, 20)), random.uniform(0, 180)))
@@ -46,7 +46,7 @@ def write_coco(root: Path, labels: Sequence[str] = LABELS, colours: Colours = _C
     for subset in COUNTS:
         images: list[dict[str, Any]] = []
         annotations: list[dict[str, Any]] = []
-        for name, pixels, objects in _scenes(subset, colours):
+        for name, pixels, objects in _draw_scenes(subset, colours):
             write_picture(root / "images" / subset / name, pixels)
             images.append({"id": len(images), "file_name": name, "height": pixels.shape[0], "width": pixels.shape[1]})
             for label, corners in objects:
@@ -60,7 +60,7 @@ def write_coco(root: Path, labels: Sequence[str] = LABELS, colours: Colours = _C
 
 def write_mask_folders(root: Path, labels: Sequence[str] = LABELS, colours: Colours = _COLOURS) -> None:
     for subset in COUNTS:
-        for name, pixels, objects in _scenes(subset, colours):
+        for name, pixels, objects in _draw_scenes(subset, colours):
             mask = np.zeros(pixels.shape[:2], np.uint8)
             for label, corners in objects:
                 cv2.fillPoly(mask, [corners.astype(np.int32)], (label + 1,))
@@ -94,9 +94,9 @@ def write_video(path: Path, frames: Iterable[Array], rate: int = 8, codec: str =
         container.mux(stream.encode())
 
 
-def _moving_square(label: int, random: np.random.Generator) -> tuple[list[Array], Array]:
+def _draw_moving_square(label: int, random: np.random.Generator) -> tuple[list[Array], Array]:
     """Sixteen frames of a square that goes right or left, and its box in the ninth."""
-    scenery, square = background(64, 96, random), random.integers(120, 256, (5, 5, 3)).repeat(4, 0).repeat(4, 1)
+    scenery, square = draw_background(64, 96, random), random.integers(120, 256, (5, 5, 3)).repeat(4, 0).repeat(4, 1)
     x, y = int(random.integers(26, 50)), int(random.integers(4, 40))
     frames = [scenery.copy() for _ in range(16)]
     for number, frame in enumerate(frames):
@@ -109,7 +109,9 @@ def write_video_folders(root: Path, labels: Sequence[str] = LABELS) -> None:
     random = np.random.default_rng(0)
     for subset, count in COUNTS.items():
         for number in range(count):
-            write_video(root / subset / labels[number % 2] / f"{number}.mp4", _moving_square(number % 2, random)[0])
+            write_video(
+                root / subset / labels[number % 2] / f"{number}.mp4", _draw_moving_square(number % 2, random)[0]
+            )
 
 
 def write_ava(root: Path, labels: Sequence[str] = LABELS) -> None:
@@ -117,7 +119,7 @@ def write_ava(root: Path, labels: Sequence[str] = LABELS) -> None:
     for subset, count in COUNTS.items():
         rows = []
         for number in range(count):
-            frames, box = _moving_square(number % 2, random)
+            frames, box = _draw_moving_square(number % 2, random)
             write_video(root / "videos" / f"{subset}_{number}.mp4", frames)
             rows.append([f"{subset}_{number}", 1, *(box / (96, 64, 96, 64)).round(3), 1 + number % 2, 0])
         write_bytes(root / f"ava_{subset}.csv", "".join(",".join(map(str, row)) + "\n" for row in rows).encode())

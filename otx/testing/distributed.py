@@ -78,11 +78,11 @@ def _run(call: Call) -> None:
         everyone = range(call.devices.processes)
         with closing(RankProcesses("otx.testing.rank_call", Path(name), call.devices, everyone)) as ranks:
             overdue = _wait(ranks, call)
-            endings = _endings(ranks)
+            endings = _read_endings(ranks)
             sys.stdout.writelines(map(ranks.output, everyone))  # for pytest to show with a failure
-            stacks = _stacks(ranks, [rank for rank in everyone if rank not in endings])
+            stacks = _collect_stacks(ranks, [rank for rank in everyone if rank not in endings])
         call.collect_coverage(Path(name))
-    verdicts = [(rank, _fault(endings.get(rank))) for rank in dict.fromkeys([*endings, *everyone])]
+    verdicts = [(rank, _describe_fault(endings.get(rank))) for rank in dict.fromkeys([*endings, *everyone])]
     skips = [each.skipped for each in endings.values() if each.skipped is not None]
     if len(skips) == len(verdicts):
         pytest.skip(skips[0])
@@ -94,7 +94,7 @@ def _wait(ranks: RankProcesses, call: Call) -> str:
     """Until all have ended, or soon after one has failed. Says so if time ran out."""
     deadline, overdue = time.monotonic() + _START_SECONDS, f"The ranks did not start within {_START_SECONDS} s."
     has_begun = False
-    while len(endings := _endings(ranks)) < call.devices.processes:
+    while len(endings := _read_endings(ranks)) < call.devices.processes:
         if not has_begun and call.have_all_begun(ranks.folder):
             has_begun, deadline = True, time.monotonic() + call.timeout
             overdue = f"The ranks did not finish within {call.timeout:g} s."
@@ -106,7 +106,7 @@ def _wait(ranks: RankProcesses, call: Call) -> str:
     return ""
 
 
-def _endings(ranks: RankProcesses) -> dict[int, Ending]:
+def _read_endings(ranks: RankProcesses) -> dict[int, Ending]:
     """Of each rank that has ended, the earliest first."""
     gone = [rank for rank, child in ranks.children.items() if child.poll() is not None]
     files = sorted(ranks.folder.glob(f"{ENDED}-*"))
@@ -116,7 +116,7 @@ def _endings(ranks: RankProcesses) -> dict[int, Ending]:
     return endings
 
 
-def _stacks(ranks: RankProcesses, running: Sequence[int]) -> list[str]:
+def _collect_stacks(ranks: RankProcesses, running: Sequence[int]) -> list[str]:
     if not running or os.name != "posix":
         return []
     before = {rank: len(ranks.output(rank)) for rank in running}
@@ -126,7 +126,7 @@ def _stacks(ranks: RankProcesses, running: Sequence[int]) -> list[str]:
     return [f"The stacks of rank {rank}:\n{ranks.output(rank)[before[rank] :]}" for rank in running]
 
 
-def _fault(ending: Ending | None) -> str:
+def _describe_fault(ending: Ending | None) -> str:
     if ending is None:
         return "It did not finish."
     return ending.trace if ending.skipped is None else f"It skipped the test, and not all did: {ending.skipped}"

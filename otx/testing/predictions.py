@@ -86,7 +86,7 @@ def _pair(own: list[Record], others: list[Record], side: int, tolerance: float) 
     """By rank, the fields in which each unpaired annotation differs; and how far the paired ones' scores are apart."""
     candidates, unpaired, rounding = list(others), {}, _SCORE_STEP
     for rank, annotation in enumerate(own):
-        gaps = [_gaps(annotation, candidate, side) for candidate in candidates]
+        gaps = [_measure_gaps(annotation, candidate, side) for candidate in candidates]
         nearest = min(gaps, key=lambda gap: max(gap.values()), default={"count": math.inf})
         if differing := [key for key, gap in nearest.items() if not gap <= tolerance]:
             unpaired[rank] = differing
@@ -96,7 +96,7 @@ def _pair(own: list[Record], others: list[Record], side: int, tolerance: float) 
     return unpaired, rounding
 
 
-def _gaps(one: Record, other: Record, side: int) -> dict[str, float]:
+def _measure_gaps(one: Record, other: Record, side: int) -> dict[str, float]:
     """How far apart two annotations are in each field, on the scale of the tolerance."""
     if one.keys() != other.keys():
         return {"fields": math.inf}

@@ -22,7 +22,7 @@ from _pytest.assertion.rewrite import rewrite_asserts
 
 from otx.runtime.files import write_bytes
 from otx.training.devices import Devices
-from otx.training.distributed.group import NCCL_RULES, NodeSetup, joined_group
+from otx.training.distributed.group import NCCL_RULES, NodeSetup, joining_group
 from otx.training.distributed.rendezvous import StoreAddress
 from otx.training.distributed.worker import as_child_of
 
@@ -89,7 +89,7 @@ class Call:
             body, arguments = self.body(), pickle.loads(self.arguments)
             setup = NodeSetup(self.devices, StoreAddress(file=str(folder / "store")), folder)
             # The parent keeps the time. A rank that gave up first would take its stack with it.
-            with joined_group(setup, rank, lambda: False, self.timeout + 600) as ranks:
+            with joining_group(setup, rank, lambda: False, self.timeout + 600) as ranks:
                 (folder / f"{BEGUN}-{rank}").touch()
                 given = {"ranks": ranks} if "ranks" in inspect.signature(body).parameters else {}
                 result = body(**arguments | given)

@@ -100,18 +100,18 @@ def check_gpu(index: int) -> None:
         raise InputError(
             f"There is no GPU {index}. Name only those of this machine: {','.join(map(str, range(present)))}."
         )
-    if error := _kernel_error(index if present else 0):
-        raise InputError(f"{_diagnosis(index, error)} Or use --processes N to train on N CPU ranks.")
+    if error := _try_kernel(index if present else 0):
+        raise InputError(f"{_diagnose(index, error)} Or use --processes N to train on N CPU ranks.")
 
 
 def _first_gpu_works() -> bool:
-    error = _kernel_error(0)
+    error = _try_kernel(0)
     if error and not any(text in error for text in _NO_GPU):
-        _warn_once(f"{_diagnosis(0, error)} Using the CPU, which is much slower.")
+        _warn_once(f"{_diagnose(0, error)} Using the CPU, which is much slower.")
     return not error
 
 
-def _kernel_error(index: int) -> str:
+def _try_kernel(index: int) -> str:
     """Run one kernel. torch counts a GPU as available even if it has no code for it."""
     try:
         torch.ones(1, device=torch.device("cuda", index)).add_(1).item()
@@ -120,7 +120,7 @@ def _kernel_error(index: int) -> str:
     return ""
 
 
-def _diagnosis(index: int, error: str) -> str:
+def _diagnose(index: int, error: str) -> str:
     build = f"torch {torch.__version__}"
     if "not compiled with CUDA" in error:
         return f"{build} is built without CUDA, so it can use no GPU. Install a CUDA build: {_CHOOSE_A_BUILD}."

@@ -101,7 +101,7 @@ class FeatureCache:
     """Entries on disk, a file for each, which any number of jobs and ranks may read and write at once."""
 
     def __init__(self, folder: Path, job: Job) -> None:
-        self._folder = folder / _config_hash(job)
+        self._folder = folder / _hash_config(job)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._disk = DiskRoom(self._folder)
 
@@ -176,7 +176,7 @@ class FrozenBlockCache:
         return outputs
 
 
-def _config_hash(job: Job) -> str:
+def _hash_config(job: Job) -> str:
     """A hash of all settings that may change a feature. Of the trainer's own, only those of precision do."""
     ignored = {f"learning_parameters.{each.name}" for each in fields(TrainerParameters)}
     parameters = {name: value for name, value in flatten(job.metadata.parameters).items() if name not in ignored}

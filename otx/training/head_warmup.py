@@ -51,7 +51,7 @@ class _Round:
     deadline: float
 
 
-def views_for_rank(examples: int, views: range, most: int, ranks: Ranks, seed: int) -> list[tuple[int, int]]:
+def assign_views(examples: int, views: range, most: int, ranks: Ranks, seed: int) -> list[tuple[int, int]]:
     """This rank's (view, index) pairs. They are shuffled within a view, so that any prefix is a fair sample."""
     order = generator(seed).permutation(examples)[:most].tolist()
     pairs = [(view, index) for view in views for index in order][:most]
@@ -73,7 +73,7 @@ class HeadWarmup:
         """With `head_preview`, in two rounds. The first has that share of the views and steps, and gives a model."""
         settings = self.settings
         most = settings.head_steps * settings.head_batch_size  # the head would never see more
-        planned = views_for_rank(self.data.main.size, epoch.views, most, self.ranks, self.job.seed)
+        planned = assign_views(self.data.main.size, epoch.views, most, self.ranks, self.job.seed)
         self.job.checkpoint_path.parent.mkdir(parents=True, exist_ok=True)
         spills = most / self.ranks.size / len(planned) >= _FEWEST_READS
         self._computes_many = len(planned) >= _FEWEST_FOR_INT8
@@ -214,7 +214,7 @@ class HeadWarmup:
         (used_before,) = ranks.all_reduce_max(self.budget.used())
         time_done = 0.0
         threads = loader_threads(settings, ranks.device) if store.is_full else 0
-        with _frozen(self.backbone):
+        with _freezing(self.backbone):
             optimizer = OptimizerWrapper(self.learner, settings, ranks)
             for step, entries in enumerate(self._entries(store, pairs, order.reshape(steps, batch).tolist(), threads)):
                 rate = settings.head_learning_rate * warmup_cosine(step, steps // 20, max(step / steps, time_done))
@@ -233,7 +233,7 @@ class HeadWarmup:
 
 
 @contextmanager
-def _frozen(module: nn.Module) -> Iterator[None]:
+def _freezing(module: nn.Module) -> Iterator[None]:
     trainable = [weight for weight in module.parameters() if weight.requires_grad]
     module.requires_grad_(False)
     yield

@@ -29,11 +29,11 @@ class Sampler:
         if sampling != UNIFORM:
             if stream.item is None and stream.size != len(items):
                 raise InputError(f"This model cannot tell its examples' classes. Set sampling to {UNIFORM}.")
-            self.strata = strata_of([stream.item(index) for index in range(stream.size)] if stream.item else items)
+            self.strata = assign_strata([stream.item(index) for index in range(stream.size)] if stream.item else items)
 
     def order(self, length: int, random: np.random.Generator, among: Sequence[int] | None = None) -> Array:
         """Indices of examples, or positions in `among`."""
-        return drawn_order(self.strata if among is None else self.strata[list(among)], length, self.sampling, random)
+        return draw_order(self.strata if among is None else self.strata[list(among)], length, self.sampling, random)
 
 
 class TrainData:
@@ -50,7 +50,7 @@ def rank_batch_size(wanted: int, examples: int, ranks: Ranks) -> int:
     return max(min(2, wanted), math.ceil(min(wanted, examples) / ranks.size))
 
 
-def epoch_examples(
+def load_epoch(
     streams: Mapping[str, Stream],
     batch: int,
     steps: range,
@@ -62,7 +62,7 @@ def epoch_examples(
     """This rank's examples for some steps of an epoch. All batches are full: the last one wraps around."""
     width = batch * ranks.size
     orders = [
-        shuffled(stream.size, steps.stop * width, generator(*keys, _ORDER, number))
+        shuffle_indices(stream.size, steps.stop * width, generator(*keys, _ORDER, number))
         for number, stream in enumerate(streams.values())
     ]
     if sampler:
@@ -83,15 +83,15 @@ def collate(examples: Sequence[Mapping[str, Any]], device: torch.device) -> Batc
     for key in examples[0]:
         column = [example[key] for example in examples]
         if key == "image":
-            batch[key] = _stacked(column, device)
+            batch[key] = _stack(column, device)
         elif key == "features":
-            batch[key] = [_stacked(level, device) for level in zip(*column, strict=True)]
+            batch[key] = [_stack(level, device) for level in zip(*column, strict=True)]
         else:
             batch[key] = [value.to(device, non_blocking=True) for value in column]
     return batch
 
 
-def _stacked(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+def _stack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     stacked = torch.stack(list(tensors))
     if device.type == "cuda" and stacked.is_cpu:  # from pinned memory, the copy does not wait for running kernels
         stacked = stacked.pin_memory()
@@ -99,15 +99,15 @@ def _stacked(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     return stacked.to(torch.float32, memory_format=torch.channels_last if stacked.ndim == 4 else torch.preserve_format)
 
 
-def shuffled(size: int, length: int, random: np.random.Generator) -> Array:
+def shuffle_indices(size: int, length: int, random: np.random.Generator) -> Array:
     """`length` indices that go through all of `size`, in a new order each time round."""
     return np.concatenate([random.permutation(size) for _ in range(math.ceil(length / size))])[:length]
 
 
-def drawn_order(strata: Array, length: int, sampling: str, random: np.random.Generator) -> Array:
+def draw_order(strata: Array, length: int, sampling: str, random: np.random.Generator) -> Array:
     """`length` indices into `strata`. Unless uniform, any stretch of them has each stratum's share of them."""
     if sampling == UNIFORM:
-        return shuffled(len(strata), length, random)
+        return shuffle_indices(len(strata), length, random)
     names, counts = np.unique(strata, return_counts=True)
     shares, labelled = counts.astype(float), names != NO_LABEL
     if sampling == BALANCED and labelled.any():  # images without objects are not a class, and keep their share
@@ -115,21 +115,21 @@ def drawn_order(strata: Array, length: int, sampling: str, random: np.random.Gen
     indices, places = [], []
     for name, share in zip(names, shares / shares.sum(), strict=True):
         members, quota = np.flatnonzero(strata == name), math.ceil(share * length)
-        indices.append(members[shuffled(len(members), quota, random)])
+        indices.append(members[shuffle_indices(len(members), quota, random)])
         places.append((np.arange(quota) + random.random()) / share)
     return np.concatenate(indices)[np.argsort(np.concatenate(places), kind="stable")[:length]]
 
 
-def strata_of(items: Sequence[Item]) -> Array:
+def assign_strata(items: Sequence[Item]) -> Array:
     """The stratum of each item, which is its rarest label."""
     return np.array(rarest_labels([set(item.truth.labels.tolist()) for item in items]), np.int64)
 
 
-def stratified_sample(items: Sequence[Item], fraction: float, seed: int) -> Sequence[Item]:
+def sample_stratified(items: Sequence[Item], fraction: float, seed: int) -> Sequence[Item]:
     """That fraction of the items, in their order, with at least one of each stratum."""
     if fraction >= 1 or not items:
         return items
-    strata = strata_of(items)
-    order = drawn_order(strata, len(items), STRATIFIED, generator(seed))
+    strata = assign_strata(items)
+    order = draw_order(strata, len(items), STRATIFIED, generator(seed))
     firsts = order[np.unique(strata[order], return_index=True)[1]]
     return [items[index] for index in np.union1d(order[: math.ceil(fraction * len(items))], firsts)]

@@ -67,10 +67,10 @@ def suits_muon(weight: Tensor) -> bool:
     return weight.ndim > 1 and not is_depthwise and _LEAST_SIDE <= min(len(weight), weight[0].numel()) <= _MOST_SIDE
 
 
-def orthogonalized(matrix: Tensor) -> Tensor:
+def orthogonalize(matrix: Tensor) -> Tensor:
     """The matrix with all its singular values brought near to 1."""
     if len(matrix) > matrix.shape[1]:
-        return orthogonalized(matrix.T).T
+        return orthogonalize(matrix.T).T
     linear, cubic, quintic = _NEWTON_SCHULZ_FACTORS
     matrix = matrix / (matrix.norm() + 1e-7)
     for _ in range(_NEWTON_SCHULZ_STEPS):
@@ -102,7 +102,7 @@ class Muon:
             earlier = self.momenta[position].to(weight) if position in self.momenta else torch.zeros_like(weight)
             momentum = self.momenta[position] = earlier.lerp_(weight.grad, 1 - _MOMENTUM)
             nesterov = weight.grad.lerp(momentum, _MOMENTUM)
-            update = orthogonalized(nesterov.flatten(1).to(self.dtype))
+            update = orthogonalize(nesterov.flatten(1).to(self.dtype))
             size = _ADAMW_UPDATE_SIZE * max(update.shape) ** 0.5
             weight.mul_(1 - group["lr"] * group["weight_decay"])
             weight.add_(update.reshape(weight.shape), alpha=-group["lr"] * size)
@@ -124,7 +124,7 @@ class OptimizerWrapper:
         self.settings = settings
         self.ranks = ranks
         self.weights = [weight for weight in learner.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(_parameter_groups(learner, settings), fused=True)
+        self.optimizer = torch.optim.AdamW(_group_parameters(learner, settings), fused=True)
         self.autocast_type = half_precision_type(ranks.device) if settings.mixed_precision else None
         self.muon = Muon(torch.bfloat16 if self.autocast_type == torch.bfloat16 else torch.float32)
         self.scaler = torch.amp.GradScaler(ranks.device.type, 1024, enabled=self.autocast_type == torch.float16)
@@ -248,7 +248,7 @@ class OptimizerWrapper:
             )
 
 
-def _parameter_groups(learner: Learner, settings: TrainerParameters) -> list[dict[str, Any]]:
+def _group_parameters(learner: Learner, settings: TrainerParameters) -> list[dict[str, Any]]:
     """The backbone has a learning rate of its own, and biases and norms have no weight decay."""
     in_backbone = {id(weight) for weight in learner.backbone_parameters()}
     groups: dict[tuple[bool, bool], list[Tensor]] = {}

@@ -20,7 +20,7 @@ from otx.training.features import FrozenBlockCache
 from otx.training.hardware import lay_out_channels_last, loader_threads
 from otx.training.head_warmup import HeadEpoch, HeadWarmup
 from otx.training.job import Job
-from otx.training.loaders import TrainData, collate, epoch_examples, rank_batch_size, stratified_sample
+from otx.training.loaders import TrainData, collate, load_epoch, rank_batch_size, sample_stratified
 from otx.training.optimizer import EMA, OptimizerWrapper, warmup_cosine
 from otx.training.ranks import Cancelled, Ranks
 from otx.training.seeding import seeded_torch
@@ -75,7 +75,7 @@ class Trainer:
         self.train_items, self.val_items = self.images.wrap(job.train), self.images.wrap(job.val)
         self.other_val = {name: self.images.wrap(items) for name, items in job.other_val.items()}
         if self.settings.evaluate_on_train and job.pipeline.labels:
-            self.other_val["train"] = list(stratified_sample(self.train_items, self.settings.val_fraction, job.seed))
+            self.other_val["train"] = list(sample_stratified(self.train_items, self.settings.val_fraction, job.seed))
         self.set_train_items(self.train_items)
         self.loader_threads = loader_threads(self.settings, ranks.device)
         self.frozen_cache: FrozenBlockCache | None = None
@@ -178,7 +178,7 @@ class Trainer:
         if self.best is not None:
             return
         items, ranks = self.val_items, self.ranks
-        sample = stratified_sample(items, _FIRST_MODEL_IMAGES / max(1, len(items)), self.job.seed)
+        sample = sample_stratified(items, _FIRST_MODEL_IMAGES / max(1, len(items)), self.job.seed)
         ranks.broadcast(self.learner.buffers())
         validation = validate(self.learner, self.job.pipeline, sample, ranks) if sample else None
         self.keep_as_best(self.job.metadata, validation)
@@ -200,7 +200,7 @@ class Trainer:
         (time_done,) = ranks.all_reduce_max(self.budget.used_of_fine_tuning())
 
         remaining = range(state.step, steps)
-        loading = epoch_examples(data.streams, batch, remaining, ranks, keys, self.loader_threads, data.sampler)
+        loading = load_epoch(data.streams, batch, remaining, ranks, keys, self.loader_threads, data.sampler)
         with closing(loading):
             for inputs in loading:
                 # The schedule follows the epochs or the time, whichever is further. A tenth of either ends the warm-up.

@@ -8,7 +8,7 @@ from PIL import Image
 
 import otx
 from otx.api.errors import InputError
-from otx.cli.terminal import plain
+from otx.cli.terminal import escape_controls
 from otx.runtime.items import Item
 from otx.runtime.runner import PictureNames
 from tests.support import read_json
@@ -93,4 +93,4 @@ def test_users_text_stays_text_in_paths_and_on_the_terminal():
     names = PictureNames()
     made = [names.new(Item(None, name, 1, 1), "../up/../x", suffix=".png") for name in ("d/a.jpg", "d/A.png")]
     assert made == ["d/a_.._up_.._x.png", "d/A_.._up_.._x_2.png"]
-    assert plain("\x1b[2J[bold]é") == "\\x1b[2J[bold]é"
+    assert escape_controls("\x1b[2J[bold]é") == "\\x1b[2J[bold]é"

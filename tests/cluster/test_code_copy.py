@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from otx.api.errors import InputError
-from otx.cluster.code_copy import code_files
+from otx.cluster.code_copy import list_code_files
 from tests.cluster.commands import train_words
 from tests.cluster.plugin import write_plugin
 
@@ -21,7 +21,7 @@ def write(folder, files):
 
 
 def travelling(folder, *left_out):
-    return sorted(path.relative_to(folder).as_posix() for path in code_files(folder, left_out))
+    return sorted(path.relative_to(folder).as_posix() for path in list_code_files(folder, left_out))
 
 
 @pytest.mark.parametrize("is_repository", [False, True])

@@ -15,7 +15,7 @@ from otx.training.devices import Devices
 from otx.training.distributed import group
 from otx.training.distributed.environment import ClusterEnvironment, first_host, timeout_seconds
 from otx.training.distributed.launch import run_other_node
-from otx.training.distributed.payload import moved, paths_in, with_moves
+from otx.training.distributed.payload import find_paths, move_path, with_moves
 from otx.training.distributed.rendezvous import SETUP, STARTED, Rendezvous
 from tests.cluster.commands import free_port
 
@@ -63,7 +63,7 @@ def test_a_command_that_is_alone(flags, environment):
 )
 def test_each_command_of_a_launcher_takes_one_gpu(monkeypatch, present, gpus, own):
     monkeypatch.setattr("torch.cuda.device_count", lambda: present)
-    monkeypatch.setattr("otx.training.devices._kernel_error", lambda index: "")
+    monkeypatch.setattr("otx.training.devices._try_kernel", lambda index: "")
     assert Devices.at(ClusterEnvironment.detect(environment=TORCHRUN), gpus, None).gpus == own
 
 
@@ -134,7 +134,7 @@ def test_a_rank_that_never_comes_and_one_that_two_nodes_claim(port, monkeypatch,
     with closing(Rendezvous.at(place_at(port))) as first:
         setup = group.NodeSetup(Devices(place=place_at(port)), first.address, tmp_path)
         for phrase in ("After 1 s, rank 1 has not joined", "both have rank 0"):
-            with pytest.raises(OTXError, match=phrase), group.joined_group(setup, 0, lambda: False):
+            with pytest.raises(OTXError, match=phrase), group.joining_group(setup, 0, lambda: False):
                 pytest.fail("It joined.")
 
 
@@ -162,9 +162,9 @@ NAMES = st.lists(st.sampled_from(["a", "ab", "é b"]), min_size=1, max_size=3).m
 @given(NAMES, NAMES)
 def test_a_path_moves_with_its_folder_and_not_with_one_of_a_like_name(path, folder):
     inside = f"{path}/".startswith(f"{folder}/")
-    assert moved(Path(path), {folder: "/new"}) == Path("/new" + path.removeprefix(folder) if inside else path)
+    assert move_path(Path(path), {folder: "/new"}) == Path("/new" + path.removeprefix(folder) if inside else path)
     entries = {"roots": [path], "model": {"weights": path, "size": 3}, "note": {"text": path}}
     assert with_moves(entries, {folder: "/new"})["note"] == entries["note"]
     assert with_moves(f"{path}/a.py:go", {path: "/new"}) == "/new/a.py:go"
-    assert paths_in({"hook": f"{path}.py:go"}) == {"hook": [f"{path}.py"]}
-    assert paths_in(entries) == {"roots": [path], "model.weights": [path]}
+    assert find_paths({"hook": f"{path}.py:go"}) == {"hook": [f"{path}.py"]}
+    assert find_paths(entries) == {"roots": [path], "model.weights": [path]}

@@ -137,11 +137,11 @@ def test_only_code_travels(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("four")
     (tmp_path / "nets" / "loop").symlink_to(tmp_path)
-    files = code_copy.code_files(tmp_path, [str(tmp_path / "data")])
+    files = code_copy.list_code_files(tmp_path, [str(tmp_path / "data")])
     assert sorted(path.relative_to(tmp_path).as_posix() for path in files) == kept
     monkeypatch.setattr(code_copy, "MOST_BYTES", 11)
     with pytest.raises(InputError, match="Move data"):
-        code_copy.code_files(tmp_path, [])
+        code_copy.list_code_files(tmp_path, [])
 
 
 def test_records_are_found_by_id_or_folder_and_faults_in_them_are_named(cli, tmp_path):

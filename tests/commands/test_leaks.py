@@ -18,7 +18,7 @@ from otx.api.templates import installed_template
 from otx.api.utils import secrets
 from otx.exporting.formats.base import strip_paths
 from otx.reports.page import write_page
-from otx.reports.training import experiment_sections
+from otx.reports.training import show_experiments
 from otx.training.events import EpochResult
 from tests.support import REPO, quick
 
@@ -170,5 +170,5 @@ def test_a_trials_note_names_no_local_folder(tmp_path, note, shown):
     trial = {"number": 0, "state": "failed", "score": None, "seconds": 1, "params": {}}
     trial["note"] = note.replace("{}", str(tmp_path))
     search = {"trials": [trial], "best_trial": 0, "seconds": 1, "budget_seconds": 1}
-    write_page(tmp_path / "page.html", "train", "", {}, {}, experiment_sections({"hpo": search, "main_metric": "F1"}))
+    write_page(tmp_path / "page.html", "train", "", {}, {}, show_experiments({"hpo": search, "main_metric": "F1"}))
     assert f">{shown}</td>" in (tmp_path / "page.html").read_text(encoding="utf-8")

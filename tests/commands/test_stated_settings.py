@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 import otx
 from otx.algorithms.anomaly.pipeline import AnomalyPipeline
-from otx.algorithms.effective_settings import effective_settings, with_budget_of, with_epochs_for, with_planned_epochs
+from otx.algorithms.effective_settings import follow_backbone, with_budget_of, with_epochs_for, with_planned_epochs
 from otx.api.configuration.helper import convert, create, substitute_values
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
-from otx.api.parameters import declared, stated_in, values_of, with_values
+from otx.api.parameters import declared, find_stated, values_of, with_values
 from otx.api.templates import find_template
 from otx.api.utils.importing import get_impl_class
 from otx.experiments.run.config import TrainConfig
@@ -111,7 +111,7 @@ def test_what_a_host_assigned_survives_saving_and_copying():
     parameters.tiling_parameters.enable_tiling = False
     substitute_values(copy, parameters)
     substitute_values(plain, create(template.hyper_parameters.data))
-    found = [stated_in(template.default_settings(), each) for each in (create(convert(parameters, str)), copy, plain)]
+    found = [find_stated(template.default_settings(), each) for each in (create(convert(parameters, str)), copy, plain)]
     assert found == [{TILING}, {TILING}, set()]
 
 
@@ -133,7 +133,7 @@ def test_values_stay_stated_however_many_they_are(tmp_path_factory, count, rando
 def test_a_host_states_all_the_plain_values_that_it_substitutes():
     parameters = create(DETECTOR.hyper_parameters.data)
     substitute_values(parameters, values_of(DETECTOR.default_settings()))
-    assert stated_in(DETECTOR.default_settings(), parameters) >= DEFAULTS.keys()
+    assert find_stated(DETECTOR.default_settings(), parameters) >= DEFAULTS.keys()
 
 
 def test_in_a_listing_only_changed_and_marked_values_are_stated(tmp_path):
@@ -189,7 +189,7 @@ def test_a_rate_that_no_epoch_used_is_named(colours, tmp_path, caplog):
 )
 def test_the_backbones_learning_rate_follows_its_weights_unless_stated(template, values, expected):
     template = find_template(template)
-    used = effective_settings(template, with_values(template.default_settings(), values, ""), values)
+    used = follow_backbone(template, with_values(template.default_settings(), values, ""), values)
     assert used.learning_parameters.backbone_rate_factor == expected
 
 

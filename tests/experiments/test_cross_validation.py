@@ -12,7 +12,7 @@ from otx.api.errors import InputError
 from otx.data.loading import load_training_data
 from otx.data.splitting.groups import group_names, make_stratified_folds
 from otx.data.splitting.splits import SplitOptions
-from otx.experiments.tuning.cross_validation import folds_of
+from otx.experiments.tuning.cross_validation import make_folds
 from otx.runtime.items import Annotations, Item
 from otx.training.events import Progress
 from otx.training.job import TrainingData
@@ -84,7 +84,7 @@ def test_single_images_are_dealt_evenly_within_each_class(labels, count, seed):
 def test_no_group_is_on_two_sides_of_a_fold(colours):
     data = load_training_data(colours)
     items = TrainingData(data.schema, data.subsets["train"], data.subsets["val"])
-    for fold in folds_of(items, 3, SplitOptions(seed=1, group_by=r"(\d+)\.png")):
+    for fold in make_folds(items, 3, SplitOptions(seed=1, group_by=r"(\d+)\.png")):
         sides = [{Path(each.name).stem for each in side} for side in (fold.train, fold.val, fold.held_out)]
         assert all(sides)
         assert sum(map(len, sides)) == len(set.union(*sides)) == 7

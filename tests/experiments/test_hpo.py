@@ -21,7 +21,7 @@ from otx.data.adapter import DatasetAdapter
 from otx.data.loading import load_training_data
 from otx.experiments.tuning.search import Search, TrialWork
 from otx.experiments.tuning.space import Range, SearchSpace
-from otx.experiments.tuning.stages import SEARCH_FILE, config_hash, write_stage
+from otx.experiments.tuning.stages import SEARCH_FILE, hash_config, write_stage
 from otx.experiments.tuning.study import COMPLETE, Study, noise_margin
 from otx.experiments.tuning.training import Training
 from otx.training.devices import Devices
@@ -121,7 +121,7 @@ def test_the_default_space_lies_around_the_templates_values(colours, tmp_path):
 def test_a_stored_study_goes_on_with_its_own_parameters_and_trials(colours, tmp_path):
     training = training_on(colours, tmp_path, quick(num_iters=2))
     job, params = training.job(), {"learning_parameters.batch_size": 3, RATE: 0.07}  # outside today's ranges
-    stamp = config_hash(training.used_settings(job), training.options.run_info.data, 0, sorted(params), None, "max")
+    stamp = hash_config(training.used_settings(job), training.options.run_info.data, 0, sorted(params), None, "max")
     trial = {"number": 0, "params": params, "state": COMPLETE, "score": 0.5, "epochs": {"2": 0.5}, "rung": 0}
     write_stage(tmp_path / SEARCH_FILE, stamp, {"trials": [trial], "training_seconds": 1.0, "seconds": 1.0})
     study = Search(training, job, SearchSpace.of(job, training, None), 4).study

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import otx
 from otx.algorithms.classification.task import ClassificationLearner
-from otx.training.loaders import drawn_order
+from otx.training.loaders import draw_order
 from tests.support import quick, read_json
 
 COUNTS = st.lists(st.integers(1, 40), min_size=2, max_size=5)
@@ -19,7 +19,7 @@ COUNTS = st.lists(st.integers(1, 40), min_size=2, max_size=5)
 @given(COUNTS, st.sampled_from(["Stratified", "Balanced"]), st.integers(0, 99))
 def test_every_batch_has_each_class_s_share(counts, sampling, seed):
     strata = np.repeat(np.arange(len(counts)), counts)
-    order = drawn_order(strata, 160, sampling, np.random.default_rng(seed))
+    order = draw_order(strata, 160, sampling, np.random.default_rng(seed))
     shares = np.array(counts) / sum(counts) if sampling == "Stratified" else np.full(len(counts), 1 / len(counts))
     for batch in strata[order].reshape(-1, 16):
         assert np.abs(np.bincount(batch, minlength=len(counts)) - 16 * shares).max() < 3
@@ -30,7 +30,7 @@ def test_every_batch_has_each_class_s_share(counts, sampling, seed):
 
 def test_images_without_objects_keep_their_share_when_classes_are_balanced():
     strata = np.repeat([-1, 0, 1], [2, 90, 8])
-    assert Counter(strata[drawn_order(strata, 100, "Balanced", np.random.default_rng(0))]) == {-1: 2, 0: 49, 1: 49}
+    assert Counter(strata[draw_order(strata, 100, "Balanced", np.random.default_rng(0))]) == {-1: 2, 0: 49, 1: 49}
 
 
 def test_both_stages_draw_a_rare_class_as_often_and_an_epoch_may_be_short(colours, tmp_path, monkeypatch):

@@ -11,9 +11,9 @@ from otx.algorithms.segmentation.pipeline import SegmentationPipeline
 from otx.api.entities.task_type import TaskType
 from otx.data.labelled import LabelledData
 from otx.data.labels import build_schema
-from otx.reports.advice import next_steps
+from otx.reports.advice import advise
 from otx.reports.results import Results
-from otx.reports.scoring import dataset_name
+from otx.reports.scoring import name_dataset
 from otx.runtime.drawing.predictions import Mark, draw_prediction, label_colour
 from otx.runtime.items import Annotations, Item, Prediction
 from otx.runtime.media.images import ArraySource
@@ -35,7 +35,7 @@ def results_of(pipeline, items, found, model=None):
 
 def opening(results, **subsets):
     schema = build_schema(TaskType.CLASSIFICATION, results.pipeline.labels, {}, {})
-    table, steps = next_steps(results, LabelledData(TaskType.CLASSIFICATION, "", schema, subsets)).elements
+    table, steps = advise(results, LabelledData(TaskType.CLASSIFICATION, "", schema, subsets)).elements
     return table, " ".join(getattr(steps, "steps", [steps]))
 
 
@@ -135,4 +135,4 @@ def test_a_wrong_label_is_not_hidden_by_the_right_one(others):
 
 
 def test_a_dataset_is_named_without_the_folders_that_hold_it():
-    assert dataset_name(["/home/me/chess/images/test", "/home/me/batch 2", "/val"]) == "chess/images/test, batch 2, val"
+    assert name_dataset(["/home/me/chess/images/test", "/home/me/batch 2", "/val"]) == "chess/images/test, batch 2, val"

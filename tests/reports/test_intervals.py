@@ -12,7 +12,7 @@ from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.detection.metrics import DetectionEvaluator
 from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline
-from otx.commands.compare import verdict
+from otx.commands.compare import state_verdict
 from otx.reports.intervals import paired_interval, score_interval
 from otx.runtime.evaluator import Evaluator
 from otx.runtime.items import Annotations, Item, Prediction
@@ -109,5 +109,5 @@ def test_the_interval_of_a_difference_is_that_of_the_paired_t_test(images):
 def test_the_verdict(fixed, broken, images, opening):
     a, b = np.arange(images) >= fixed, np.arange(images)[::-1] >= broken
     interval = paired_interval(b.mean() - a.mean(), mean_of(a), mean_of(b), images)
-    assert verdict("Accuracy", b.mean() - a.mean(), interval, images).startswith(opening)
+    assert state_verdict("Accuracy", b.mean() - a.mean(), interval, images).startswith(opening)
     assert (interval[0] <= 0 <= interval[1]) == opening.startswith("There")

@@ -30,8 +30,8 @@ from otx.data.labelled import LabelledData
 from otx.reports import results as results_module
 from otx.reports.elements import Axis, Matrix, Section
 from otx.reports.page import write_page
-from otx.reports.results import Results, data_warnings
-from otx.reports.training import experiment_sections
+from otx.reports.results import Results, show_data_warnings
+from otx.reports.training import show_experiments
 from otx.runtime.items import Annotations, Item, Prediction
 from otx.runtime.media.images import ArraySource
 from otx.testing.datasets import write_mvtec
@@ -187,7 +187,7 @@ def test_a_resumed_run_without_a_better_epoch_reports_the_same(odd_run, tmp_path
 
 
 def test_a_failing_report_loses_nothing_and_leaves_nothing_stale(odd_run, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(results_module, "truth_side", None)
+    monkeypatch.setattr(results_module, "draw_truth_side", None)
     run = otx.train(resume_from=shutil.copytree(odd_run.output, tmp_path / "run"))
     assert "the results are saved, but no report" in caplog.text
     assert otx.load(run).labels == list(ODD_LABELS.values())
@@ -241,7 +241,7 @@ def test_trials_folds_and_further_sets(tmp_path):
         },
         "other_validation": {"night": {"F1": 0.5}},
     }
-    write_page(tmp_path / "page.html", "train", "", {}, {}, experiment_sections(metrics))
+    write_page(tmp_path / "page.html", "train", "", {}, {}, show_experiments(metrics))
     page, dash = Page(tmp_path / "page.html"), "\N{EN DASH}"
     assert page.sections["Hyper-parameter search"] == [
         ["Trial", "State", "F1", "Seconds", "rate", "n", "Note"],
@@ -269,7 +269,7 @@ def test_a_page_stays_small_and_the_list_stays_whole(images, labels, tmp_path):
     problems = [Problem("warning", item.name, "is odd", "odd image") for item in items]
     data = LabelledData(TaskType.CLASSIFICATION, "", LabelSchemaEntity(), {}, problems)
     results = Results(pipeline, items, [Prediction(probabilities=row) for row in probabilities], {}, None)
-    sections = [*results.sections(tmp_path / "mistakes.csv"), data_warnings(data)]
+    sections = [*results.sections(tmp_path / "mistakes.csv"), show_data_warnings(data)]
     write_page(tmp_path / "report.html", "eval", "", {}, {}, sections)
     assert (tmp_path / "report.html").stat().st_size < 10e6
     listed = [int(row["image"][:-4]) for row in rows_of(tmp_path / "mistakes.csv")]

@@ -9,7 +9,7 @@ from PIL import Image
 
 import otx
 from otx.algorithms.anomaly.pipeline import AnomalyPipeline
-from otx.algorithms.augment import whole_image
+from otx.algorithms.augment import load_whole_image
 from otx.algorithms.detection.dataset import object_stream
 from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.segmentation.dataset import PixelExamples
@@ -60,7 +60,7 @@ def test_training_and_prediction_see_the_same_smooth_image(family):
     task = "detection" if family is DetectionPipeline else "segmentation"
     settings = installed_template(f"{task}-resnet18").default_settings()
     example = {
-        AnomalyPipeline: lambda random: whole_image(pipeline, item, settings.augmentation, random),
+        AnomalyPipeline: lambda random: load_whole_image(pipeline, item, settings.augmentation, random),
         DetectionPipeline: lambda random: object_stream([item], pipeline, settings).example(0, random)["image"],
         SegmentationPipeline: lambda random: PixelExamples([item], pipeline, settings)(0, random)["image"],
     }[family]

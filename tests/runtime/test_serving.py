@@ -27,7 +27,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import otx
 from otx.runtime.records import AnswerTable, count_labels
 from otx.runtime.serving import app
-from otx.testing.bench import ISOLATED, Bench, unpacked
+from otx.testing.bench import ISOLATED, Bench, unpack_package
 from tests.support import OTX, in_whole_contract, read_json
 from tests.test_contract import quick_parameters
 
@@ -65,7 +65,7 @@ def server(colour_export):
 
 @pytest.fixture(scope="module")
 def packaged(colour_export, tmp_path_factory):
-    folder = unpacked(otx.deploy(load_weights=colour_export, output=tmp_path_factory.mktemp("served")).weights)
+    folder = unpack_package(otx.deploy(load_weights=colour_export, output=tmp_path_factory.mktemp("served")).weights)
     (folder / "token.txt").write_text(f"{TOKEN}\r\n", encoding="utf-8-sig")  # as Notepad saves it
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "OTX_"))}
     with running(*ISOLATED, "serve.py", "--token-file", "token.txt", cwd=folder, env=environment) as started:

@@ -20,7 +20,7 @@ from otx.api.utils.image_files import image_size
 from otx.runtime.media import streams
 from otx.runtime.media.streams import open_input
 from otx.runtime.media.video import Video
-from otx.testing.bench import run_demo, unpacked
+from otx.testing.bench import run_demo, unpack_package
 from tests.runtime.cameras import PASSWORD, FileServer, HttpCamera, RtspCamera, write_certificate
 from tests.support import OTX, read_json
 
@@ -82,7 +82,7 @@ def test_a_lost_stream_is_joined_again_and_given_up_in_the_end(kind, colour_expo
 
 
 def test_a_stream_that_is_lost_for_good_fails_with_its_results_kept(colour_export, cli, tmp_path):
-    package = unpacked(otx.deploy(load_weights=colour_export, output="package").weights)
+    package = unpack_package(otx.deploy(load_weights=colour_export, output="package").weights)
     with HttpCamera(FRAMES, lengths=[20] * 3) as camera:
         words = ("-i", camera.url, "--reconnect", 0, "-o")
         outcomes = [cli(name, "--load-weights", colour_export.output, *words, name) for name in ("predict", "demo")]

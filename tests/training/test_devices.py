@@ -29,7 +29,7 @@ def cuda(monkeypatch):
 
     def pretend(error=""):
         tried = []
-        monkeypatch.setattr(devices, "_kernel_error", lambda index: tried.append(index) or error)
+        monkeypatch.setattr(devices, "_try_kernel", lambda index: tried.append(index) or error)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "GTX 1080")
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80"])

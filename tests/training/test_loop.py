@@ -14,9 +14,9 @@ from otx.api.errors import OTXError
 from otx.training import features, optimizer
 from otx.training.checkpoints import load_checkpoint, load_model
 from otx.training.features import FeatureStore
-from otx.training.head_warmup import views_for_rank
+from otx.training.head_warmup import assign_views
 from otx.training.learner import Stream
-from otx.training.loaders import epoch_examples, rank_batch_size
+from otx.training.loaders import load_epoch, rank_batch_size
 from otx.training.parameters import TrainerParameters, parse_duration
 from otx.training.ranks import Ranks
 from otx.training.state import RunState
@@ -181,12 +181,12 @@ def test_ranks_draw_full_batches_that_cover_the_data(examples, wanted, size):
     draws = [
         draw["main"]
         for rank in range(size)
-        for draw in epoch_examples(stream, batch, steps, Ranks(CPU, rank, size), (0,), 0)
+        for draw in load_epoch(stream, batch, steps, Ranks(CPU, rank, size), (0,), 0)
     ]
     counts = np.bincount([example["index"] for draw in draws for example in draw], minlength=examples)
     assert {len(draw) for draw in draws} == {batch}
     assert counts.min() >= max(1, counts.max() - 1)
-    shards = [views_for_rank(examples, range(2), 1000, Ranks(CPU, rank, size), 0) for rank in range(size)]
+    shards = [assign_views(examples, range(2), 1000, Ranks(CPU, rank, size), 0) for rank in range(size)]
     assert all(shards)
     assert {pair for shard in shards for pair in shard} == {(view, n) for view in range(2) for n in range(examples)}
 

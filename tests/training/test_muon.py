@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from otx.training.checkpoints import load_checkpoint
-from otx.training.optimizer import Muon, orthogonalized, suits_muon
+from otx.training.optimizer import Muon, orthogonalize, suits_muon
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -12,7 +12,7 @@ def test_an_orthogonalized_matrix_keeps_its_directions_at_a_like_size(seed):
     rows, columns = torch.randint(32, 200, (2,), generator=random).tolist()
     left, _, right = torch.linalg.svd(torch.randn(rows, columns, generator=random), full_matrices=False)
     sizes = torch.logspace(0, -1.5, len(right)) * 10.0 ** (seed - 4)
-    found = left.T @ orthogonalized(left * sizes @ right) @ right.T
+    found = left.T @ orthogonalize(left * sizes @ right) @ right.T
     assert found.diagonal().min() > 0.6 and found.diagonal().max() < 1.25
     torch.testing.assert_close(found, found.diagonal().diag(), atol=1e-3, rtol=0)
 

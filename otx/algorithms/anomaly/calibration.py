@@ -2,22 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from otx.algorithms.anomaly.thresholds import best_f1_threshold, summary
+from otx.algorithms.anomaly.thresholds import AnomalyThresholds, best_f1_threshold, count_pixels, summary
 from otx.api.errors import InputError
 from otx.runtime.evaluator import Calibration, Choice, Goal, choose_threshold
 from otx.runtime.items import Item, Prediction
 from otx.runtime.ranking_metrics import FALSE_ALARM_RATE, Scored
 
-if TYPE_CHECKING:
-    from otx.algorithms.anomaly.pipeline import AnomalyPipeline
-
 
 def calibrate(
-    pipeline: "AnomalyPipeline", truth: Sequence[Item], found: Sequence[Prediction], goal: Goal
+    pipeline: AnomalyThresholds, truth: Sequence[Item], found: Sequence[Prediction], goal: Goal
 ) -> Calibration:
     """Without a stated goal, the rules are those of training: a rate that the model has stays its goal."""
     defective = np.array([pipeline.is_defect(item) for item in truth])
@@ -34,7 +30,7 @@ def calibrate(
         by_rate = replace(pipeline, false_alarm_rate=goal.value, prefers_defects=False)
         tuned = by_rate.evaluator().fit_thresholds(truth, found)
     elif defective.any():
-        pixels = pipeline.evaluator().by_pixel(found)
+        pixels = count_pixels(found)
         tuned = replace(
             pipeline,
             prefers_defects=True,

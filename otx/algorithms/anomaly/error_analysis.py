@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from otx.algorithms.anomaly.thresholds import AnomalyThresholds, count_pixels
 from otx.runtime.error_analysis import (
     FALSE_POSITIVE,
     MISSED,
@@ -17,17 +17,14 @@ from otx.runtime.error_analysis import (
 from otx.runtime.items import Item, Prediction
 from otx.runtime.ranking_metrics import Scored, rates
 
-if TYPE_CHECKING:
-    from otx.algorithms.anomaly.pipeline import AnomalyPipeline  # noqa: F401
 
-
-class AnomalyReviewer(Reviewer["AnomalyPipeline"]):
+class AnomalyReviewer(Reviewer[AnomalyThresholds]):
     def findings(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Findings:
         pipeline, names = self.pipeline, self._names()
         defective, scores = np.array(list(map(pipeline.is_defect, truth))), np.array(list(map(self._score, found)))
         counts = np.bincount(2 * defective + (scores > 0.5), minlength=4).reshape(2, 2)
         right, wanted = counts.diagonal(), counts.sum(1)
-        levels, bad, good = pipeline.evaluator().by_pixel(found)
+        levels, bad, good = count_pixels(found)
         curves = {
             "Images": Scored(scores, defective, ~defective, wanted[1]),
             "Pixels": Scored(levels, bad, good, bad.sum()),

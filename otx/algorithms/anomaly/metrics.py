@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from otx.algorithms.anomaly.calibration import calibrate
 from otx.algorithms.anomaly.thresholds import (
     ENOUGH_DEFECTS,
+    LEVELS,
     TINY,
+    AnomalyThresholds,
     best_f1_threshold,
+    count_pixels,
     false_alarm_threshold,
     summary,
     threshold_from_defects,
@@ -22,17 +24,11 @@ from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.media.images import resize_image
 from otx.runtime.ranking_metrics import auroc, f1_by_cut, weighted_auroc
 
-if TYPE_CHECKING:
-    from otx.algorithms.anomaly.pipeline import AnomalyPipeline
-
 logger = logging.getLogger(__name__)
-
-# Pixels are counted by their value as a 16-bit float, whose bits rise with it in steps of at most 0.1%.
-_LEVELS = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float64)
 _HELD_OUT_SHARE = 0.2
 
 
-class AnomalyEvaluator(Evaluator["AnomalyPipeline"]):
+class AnomalyEvaluator(Evaluator[AnomalyThresholds]):
     def split(self, train: Sequence[Item], val: Sequence[Item], seed: int) -> tuple[Sequence[Item], Sequence[Item]]:
         """Only good images are learned, and a threshold needs good images that were not.
 
@@ -61,7 +57,7 @@ class AnomalyEvaluator(Evaluator["AnomalyPipeline"]):
         assert found.saliency is not None
         tallies = {"distance": found.saliency.max()}
         if item.index_map or not self.pipeline.is_defect(item):
-            whole = resize_image(found.saliency[0], (item.height, item.width)).clip(0, _LEVELS[-1])
+            whole = resize_image(found.saliency[0], (item.height, item.width)).clip(0, LEVELS[-1])
             levels = whole.astype(np.float16).view(np.uint16).astype(np.int32)
             counts = np.bincount((2 * levels + (item.index_map() > 0 if item.index_map else 0)).ravel())
             tallies["pixels"] = np.stack([counts.nonzero()[0], counts[counts > 0]]).astype(np.int32)
@@ -75,7 +71,7 @@ class AnomalyEvaluator(Evaluator["AnomalyPipeline"]):
         if defects.any() and good.any():
             scores["image_AUROC"] = auroc(defects, good)
             scores["image_F1"] = _f1(flagged, defects, good)
-        if (pixels := self.by_pixel(found))[1].any() and pixels[2].any():
+        if (pixels := count_pixels(found))[1].any() and pixels[2].any():
             scores["pixel_AUROC"] = auroc(*pixels[1:])
             scores["pixel_F1"] = _f1(pixels[0] >= self.pipeline.pixel_threshold, *pixels[1:])
         verdicts = {}
@@ -85,11 +81,11 @@ class AnomalyEvaluator(Evaluator["AnomalyPipeline"]):
             verdicts["defects_caught"] = float(defects[flagged].sum() / defects.sum())
         return scores | verdicts if "image_AUROC" in scores else verdicts | scores
 
-    def fit_thresholds(self, truth: Sequence[Item], found: Sequence[Prediction]) -> "AnomalyPipeline":
+    def fit_thresholds(self, truth: Sequence[Item], found: Sequence[Prediction]) -> AnomalyThresholds:
         distances, defects, good = self._by_image(truth, found)
         if not good.any():
             return self.pipeline
-        pixels, good_scores = self.by_pixel(found), summary(np.repeat(distances, good))
+        pixels, good_scores = count_pixels(found), summary(np.repeat(distances, good))
         by_rate = false_alarm_threshold(good_scores, self.pipeline.false_alarm_rate, self.pipeline.least_spread)
         tuned = replace(
             self.pipeline,
@@ -127,15 +123,7 @@ class AnomalyEvaluator(Evaluator["AnomalyPipeline"]):
         usual = np.average(distances, weights=good) if good.any() else 1.0
         return float(np.average(distances, weights=defects) / max(usual, TINY) if defects.any() else -usual)
 
-    def by_pixel(self, found: Sequence[Prediction]) -> tuple[Array, Array, Array]:
-        """The same as for images, of the pixels whose truth is known."""
-        counts = np.zeros(2 * len(_LEVELS))
-        for cells, pixels in (one.tallies["pixels"] for one in found if "pixels" in one.tallies):
-            counts[cells] += pixels
-        occurring = counts[::2] + counts[1::2] > 0
-        return _LEVELS[occurring], counts[1::2][occurring], counts[::2][occurring]
-
-    def _capped(self, tuned: "AnomalyPipeline", distances: Array, defects: Array, good: Array) -> float | None:
+    def _capped(self, tuned: AnomalyThresholds, distances: Array, defects: Array, good: Array) -> float | None:
         """A lower threshold than that of `tuned`, if a model with feedback needs one.
 
         Known defects raise the scores of their like, which widens the gap on validation, but new kinds score as

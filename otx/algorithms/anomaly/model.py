@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from otx.algorithms.anomaly.parameters import AnomalyParameters
 from otx.algorithms.anomaly.region import region_mask
-from otx.algorithms.augment import whole_image
+from otx.algorithms.augment import load_whole_image
 from otx.algorithms.common.backbones import Backbone
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
@@ -36,7 +36,7 @@ class AnomalyLearner(Learner[Settings]):
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         def example(index: int, random: np.random.Generator | None) -> Example:
-            return {"image": whole_image(self.pipeline, items[index], self.settings.augmentation, random)}
+            return {"image": load_whole_image(self.pipeline, items[index], self.settings.augmentation, random)}
 
         return {"good": Stream(len(items), example)}
 

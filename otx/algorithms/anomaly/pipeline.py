@@ -10,7 +10,11 @@ import numpy as np
 
 from otx.algorithms.anomaly.error_analysis import AnomalyReviewer
 from otx.algorithms.anomaly.metrics import AnomalyEvaluator
-from otx.algorithms.anomaly.thresholds import CEILING_FACTOR, LEAST_SPREAD, TINY, false_alarm_threshold
+from otx.algorithms.anomaly.thresholds import (
+    CEILING_FACTOR,
+    LEAST_SPREAD,
+    AnomalyThresholds,
+)
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.api.parameters import Dataclass
@@ -25,24 +29,12 @@ if TYPE_CHECKING:  # a package carries no parameters
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnomalyPipeline(Pipeline["AnomalyParameters"]):
+class AnomalyPipeline(AnomalyThresholds):
     """The graph gives `anomaly_map`, batch x 1 x H x W: distances from the normal. The largest is the image's.
 
     Reported scores are distances over twice the image threshold, so that 0.5 divides normal from anomalous.
     """
 
-    anomalous: int = 1  # the position of that label
-    good_scores: Sequence[float] = ()  # of held-out good images, in rising order
-    defect_threshold: float | None = None  # if the defects of validation support one
-    mask_threshold: float | None = None  # the best on validation, if that had masks
-    false_alarm_rate: float = 0.01
-    least_spread: float = 0.05  # see `LEAST_SPREAD`; a model of version 1 had this value, and does not store it
-    prefers_defects: bool = True
-    region: str = ""  # see `parse_region`; the graph applies it
-    has_feedback: bool = False  # whether the model was extended, and so learns defects too
-    threshold_ceiling: float | None = None  # validation chooses none higher, or a known defect could pass
-
-    model_api_task: ClassVar[str] = "classification"
     headroom: ClassVar[float] = 1.0  # defects lie outside the range of the good images
 
     @classmethod
@@ -85,22 +77,6 @@ class AnomalyPipeline(Pipeline["AnomalyParameters"]):
             prefers_defects=chosen.result_based_confidence_threshold,
             region=chosen.region_mask,
         )
-
-    @property
-    def image_threshold(self) -> float:
-        if self.prefers_defects and self.defect_threshold is not None:
-            return max(self.defect_threshold, TINY)
-        if not self.good_scores:
-            return 1.0
-        return max(false_alarm_threshold(self.good_scores, self.false_alarm_rate, self.least_spread), TINY)
-
-    @property
-    def pixel_threshold(self) -> float:
-        """Never above the image threshold, so that an anomalous image shows where."""
-        return min(self.image_threshold, self.mask_threshold or np.inf)
-
-    def is_defect(self, item: Item) -> bool:
-        return self.anomalous in item.truth.labels
 
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
         outputs = graphs[MAIN_GRAPH](self.stacked([resize_image(self.view(item), self.input_size) for item in items]))

@@ -2,11 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from otx.runtime.items import Array
+from otx.runtime.items import Array, Item, Prediction
+from otx.runtime.pipeline import Pipeline
 from otx.runtime.ranking_metrics import f1_by_cut
+
+if TYPE_CHECKING:  # a package carries no parameters
+    from otx.algorithms.anomaly.parameters import AnomalyParameters  # noqa: F401
 
 TINY = 1e-6
 ENOUGH_DEFECTS = 10
@@ -17,6 +23,8 @@ LEAST_SPREAD = 0.03
 _EULER = 0.5772
 _MOST_EXTRAPOLATION = 2  # times the highest good score: from two or three images, the margin would pass any defect
 _MOST_KEPT = 2000
+# Pixels are counted by their value as a 16-bit float, whose bits rise with it in steps of at most 0.1%.
+LEVELS = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float64)
 
 
 def best_f1_threshold(scores: Array, positives: Array, negatives: Array) -> float:
@@ -66,3 +74,46 @@ def false_alarm_threshold(good_scores: Sequence[float], rate: float, least_sprea
     deviations *= math.sqrt(1 + 1 / count) * (1 + (deviations**2 + 1) / (4 * max(1, count - 1)))
     extrapolated = mean + deviations * max(deviation, least_spread * mean)
     return float(np.clip(extrapolated, good_scores[-1] * 1.001, good_scores[-1] * _MOST_EXTRAPOLATION))
+
+
+def count_pixels(found: Sequence[Prediction]) -> tuple[Array, Array, Array]:
+    """Each level that occurs, with how many defective and how many good pixels have it."""
+    counts = np.zeros(2 * len(LEVELS))
+    for cells, pixels in (one.tallies["pixels"] for one in found if "pixels" in one.tallies):
+        counts[cells] += pixels
+    occurring = counts[::2] + counts[1::2] > 0
+    return LEVELS[occurring], counts[1::2][occurring], counts[::2][occurring]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnomalyThresholds(Pipeline["AnomalyParameters"]):
+    """The part of the pipeline that validation chooses, and that its evaluator and reviewer read."""
+
+    anomalous: int = 1  # the position of that label
+    good_scores: Sequence[float] = ()  # of held-out good images, in rising order
+    defect_threshold: float | None = None  # if the defects of validation support one
+    mask_threshold: float | None = None  # the best on validation, if that had masks
+    false_alarm_rate: float = 0.01
+    least_spread: float = 0.05  # see `LEAST_SPREAD`; a model of version 1 had this value, and does not store it
+    prefers_defects: bool = True
+    region: str = ""  # see `parse_region`; the graph applies it
+    has_feedback: bool = False  # whether the model was extended, and so learns defects too
+    threshold_ceiling: float | None = None  # validation chooses none higher, or a known defect could pass
+
+    model_api_task: ClassVar[str] = "classification"
+
+    @property
+    def image_threshold(self) -> float:
+        if self.prefers_defects and self.defect_threshold is not None:
+            return max(self.defect_threshold, TINY)
+        if not self.good_scores:
+            return 1.0
+        return max(false_alarm_threshold(self.good_scores, self.false_alarm_rate, self.least_spread), TINY)
+
+    @property
+    def pixel_threshold(self) -> float:
+        """Never above the image threshold, so that an anomalous image shows where."""
+        return min(self.image_threshold, self.mask_threshold or np.inf)
+
+    def is_defect(self, item: Item) -> bool:
+        return self.anomalous in item.truth.labels

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.augment import whole_image
+from otx.algorithms.augment import load_whole_image
 from otx.algorithms.classification.network import (
     ClassifierGraph,
     FeatureMemory,
@@ -67,7 +67,7 @@ class Classifier(Learner[Settings]):
 
         def example(index: int, random: np.random.Generator | None) -> Example:
             item = items[index]
-            image = whole_image(pipeline, item, augmentation, random)
+            image = load_whole_image(pipeline, item, augmentation, random)
             known = torch.ones(len(pipeline.labels))
             known[list(item.ignored_labels)] = 0
             return {"image": image, "present": torch.from_numpy(pipeline.present(item)), "known": known}

@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from otx.algorithms.common.backbones import timm_name
-from otx.algorithms.effective_settings import effective_settings
+from otx.algorithms.effective_settings import follow_backbone
 from otx.algorithms.parameters import SELF_SUPERVISED, TaskParameters
 from otx.algorithms.torch_model import build_learner
 from otx.api.entities.model_template import ModelTemplate
@@ -44,7 +44,7 @@ def switch_to_self_supervised(
         logger.warning("Self-supervised training has no use for %s.", ", ".join(idle))
     values = {f"model.{name}": getattr(settings.model, name) for name in _OF_THE_BACKBONE} | values
     # The step that suits a backbone's weights is the template's to know.
-    learning = effective_settings(template, settings, stated).learning_parameters
+    learning = follow_backbone(template, settings, stated).learning_parameters
     step = learning.learning_rate * learning.backbone_rate_factor / known["learning_parameters.learning_rate"].value
     values.setdefault("learning_parameters.backbone_rate_factor", min(step, 10))
     values = {name: value for name, value in values.items() if name in known}

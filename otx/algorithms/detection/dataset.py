@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from otx.algorithms.augment import Warp, coarse_view, image_tensor, varied_image
+from otx.algorithms.augment import Warp, augment_image, image_tensor, read_coarse_view
 from otx.algorithms.detection.instance_pipeline import InstancePipeline
 from otx.algorithms.detection.parameters import ObjectParameters
 from otx.algorithms.detection.pipeline import DetectionPipeline
@@ -90,8 +90,8 @@ def _varied_example(
     settings: ObjectParameters,
     random: np.random.Generator,
 ) -> Example:
-    pixels = coarse_view(pipeline, item, plain, settings.augmentation, random)
-    image = varied_image(pixels, warp.for_pixels(pixels, item), settings.augmentation, random)
+    pixels = read_coarse_view(pipeline, item, plain, settings.augmentation, random)
+    image = augment_image(pixels, warp.for_pixels(pixels, item), settings.augmentation, random)
     item = replace(item, truth=item.truth[random.permutation(len(item.truth))])  # a loss may take the first few
     return {"image": image} | _targets(item, warp, pipeline)
 

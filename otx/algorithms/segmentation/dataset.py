@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from otx.algorithms.augment import Warp, coarse_view, image_tensor, varied_image
+from otx.algorithms.augment import Warp, augment_image, image_tensor, read_coarse_view
 from otx.algorithms.segmentation.parameters import SegmentationParameters
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline, true_indices
 from otx.runtime.items import Array, Item
@@ -37,9 +37,11 @@ class PixelExamples:
         if (x2 - x1, y2 - y1) != (item.width, item.height):
             pixels, moved = pipeline.pixels(item, item.source.read()[y1:y2, x1:x2]), warp
         else:
-            pixels = coarse_view(pipeline, item, plain, self.augmentation, random) if random else pipeline.view(item)
+            pixels = (
+                read_coarse_view(pipeline, item, plain, self.augmentation, random) if random else pipeline.view(item)
+            )
             moved = warp.for_pixels(pixels, item)
-        image = varied_image(pixels, moved, self.augmentation, random) if random else image_tensor(moved.image(pixels))
+        image = augment_image(pixels, moved, self.augmentation, random) if random else image_tensor(moved.image(pixels))
         unchecked = torch.zeros(len(pipeline.labels) + 1, dtype=torch.bool)
         unchecked[[label + 1 for label in item.ignored_labels]] = True
         return {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.augment import whole_image
+from otx.algorithms.augment import load_whole_image
 from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.self_supervised.parameters import SelfSupervisedParameters
 from otx.algorithms.task import OTXTask
@@ -38,7 +38,9 @@ class ContrastiveLearner(Learner[SelfSupervisedParameters]):
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         def example(index: int, random: np.random.Generator | None) -> Example:
-            views = [whole_image(self.pipeline, items[index], self.settings.augmentation, random) for _ in range(2)]
+            views = [
+                load_whole_image(self.pipeline, items[index], self.settings.augmentation, random) for _ in range(2)
+            ]
             return {"image": torch.stack(views)}
 
         return {"unlabeled": Stream(len(items), example)}

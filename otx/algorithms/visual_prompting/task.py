@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from otx.algorithms.augment import Warp, colour_jitter, image_tensor
+from otx.algorithms.augment import Warp, image_tensor, jitter_colours
 from otx.algorithms.task import OTXTask
 from otx.algorithms.visual_prompting.network import (
     Decoder,
@@ -107,7 +107,7 @@ class PromptingLearner(Learner[PromptingParameters]):
         rows = (random or np.random.default_rng(0)).permutation(np.flatnonzero(in_view))[:_MOST_OBJECTS]
         pixels = self.pipeline.pixels(item)
         if random is not None:
-            pixels = colour_jitter(pixels, self.settings.augmentation, random)
+            pixels = jitter_colours(pixels, self.settings.augmentation, random)
         covered = [warp.coverage(masks.decode(mask)) for mask in truth[rows].masks or []]
         boxes = np.array([cv2.boundingRect(mask) for mask in covered], np.float32).reshape(-1, 2, 2).cumsum(axis=1)
         return {

@@ -9,7 +9,7 @@ from typing import Any
 from otx.api.configuration.enums import AutoHPOState, ConfigElementType, ModelLifecycle, option_member
 from otx.api.entities.id import ID
 from otx.api.errors import choices_hint
-from otx.api.utils.values import as_option, as_type, naming, read_value, readable
+from otx.api.utils.values import as_option, as_type, naming, read_value, to_heading
 
 GROUP_FIELDS = ("header", "description", "visible_in_ui", "id", "type")
 _NO_LIMITS = {"min_value": None, "max_value": None}
@@ -52,7 +52,7 @@ def complete_metadata(name: str, entry: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"has the unknown key '{key}'. {choices_hint(key, [*_COMMON, *own])}")
     if "default_value" not in given:
         raise ValueError("needs a default_value.")
-    metadata = copy.deepcopy({**_COMMON, "header": readable(name), **own, **given, "type": element})
+    metadata = copy.deepcopy({**_COMMON, "header": to_heading(name), **own, **given, "type": element})
     metadata["ui_rules"] = {**copy.deepcopy(_NO_RULES), **(metadata["ui_rules"] or {})}
     metadata["affects_outcome_of"] = as_option(ModelLifecycle, metadata["affects_outcome_of"])
     metadata["auto_hpo_state"] = as_option(AutoHPOState, metadata["auto_hpo_state"])
@@ -66,11 +66,11 @@ def complete_metadata(name: str, entry: Mapping[str, Any]) -> dict[str, Any]:
         metadata["options"] = {key: "None" if text is None else as_type(str, text) for key, text in options.items()}
     elif element == ConfigElementType.FLOAT_SELECTABLE:
         metadata["options"] = [as_type(float, number) for number in metadata["options"]]
-    metadata["default_value"] = converted(metadata, metadata["default_value"])
+    metadata["default_value"] = convert_value(metadata, metadata["default_value"])
     return metadata
 
 
-def converted(metadata: Mapping[str, Any], value: object) -> Any:
+def convert_value(metadata: Mapping[str, Any], value: object) -> Any:
     """A value from a file, as the parameter's type and within its limits, or ValueError."""
     if metadata["type"] == ConfigElementType.SELECTABLE:
         options = metadata["options"]
@@ -81,13 +81,13 @@ def converted(metadata: Mapping[str, Any], value: object) -> Any:
     return typed
 
 
-def assigned(name: str, metadata: Mapping[str, Any], value: object) -> Any:
+def check_assignment(name: str, metadata: Mapping[str, Any], value: object) -> Any:
     """Check a value that a program assigns. Unlike a value from a file, it must already have the right type."""
     kind, accepted, _ = _KINDS[metadata["type"]]
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
         raise TypeError(f"{name} takes {kind.__name__}, not {type(value).__name__}.")
     with naming(name):
-        return converted(metadata, value)
+        return convert_value(metadata, value)
 
 
 class ParameterGroup:
@@ -137,7 +137,7 @@ class ParameterGroup:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._metadata:
-            self._members[name] = assigned(name, self._metadata[name], value)
+            self._members[name] = check_assignment(name, self._metadata[name], value)
             vars(self)["_assigned"] = self._assigned | {name}
         elif name in self._members:
             if not isinstance(value, ParameterGroup):

@@ -143,7 +143,7 @@ class ModelTemplate:
     def default_settings(self) -> Any:
         """The family's dataclass of parameters, with this template's values."""
         from otx.api.configuration.helper import create
-        from otx.api.parameters import from_configurable, parameters_from, with_values
+        from otx.api.parameters import from_configurable, make_parameters_class, with_values
 
         try:
             parameters = self.entrypoints.parameters_class()
@@ -151,9 +151,9 @@ class ModelTemplate:
             raise InputError(f"Cannot load the parameters that {self.model_template_path} names: {error}.") from error
         if self.hyper_parameters.base_path is not None:
             layout = create(self.hyper_parameters.data)
-            return from_configurable((parameters or parameters_from(layout))(), layout)
+            return from_configurable((parameters or make_parameters_class(layout))(), layout)
         values = self.hyper_parameters.values
-        return with_values((parameters or parameters_from(values))(), values, self.model_template_path)
+        return with_values((parameters or make_parameters_class(values))(), values, self.model_template_path)
 
     def computes_representations(self) -> bool:
         return "compute_representations" in self.capabilities

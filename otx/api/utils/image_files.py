@@ -72,15 +72,15 @@ def read_image(path: PathLike | bytes, upright: bool = True, reduction: int = 1)
 
     `reduction` (2, 4 or 8) gives the image as `averaged` does. A JPEG's decoder does that itself, and far faster.
     """
-    with _opened(path) as (file, image, header):
+    with _open(path) as (file, image, header):
         if image is None or _is_deep_colour(image):
             pixels = _decode_deep(file)
         elif header.used_pages > 1:
-            pixels = averaged(_stacked_pages(image, header.used_pages), reduction)
+            pixels = averaged(_stack_pages(image, header.used_pages), reduction)
         elif image.format in ("JPEG", "MPO"):
             pixels = _decode_jpeg(file, image, reduction)
         else:
-            pixels = averaged(_rgb_pixels(image), reduction)
+            pixels = averaged(_decode_rgb(image), reduction)
     return turn_upright(pixels, header.orientation) if upright else pixels
 
 
@@ -94,7 +94,7 @@ def averaged(pixels: Array, side: int) -> Array:
 
 def read_mask(path: PathLike) -> tuple[Array, Array | None]:
     """The stored values of a mask, H x W or H x W x 3, and the N x 3 palette if it has one."""
-    with _opened(path) as (file, image, _):
+    with _open(path) as (file, image, _):
         if image is None:
             return _decode_deep(file), None
         if image.mode == "P":
@@ -113,25 +113,25 @@ def image_size(path: PathLike | bytes) -> tuple[int, int]:
 
 
 def read_header(path: PathLike | bytes) -> Header:
-    with _opened(path) as (*_, header):
+    with _open(path) as (*_, header):
         return header
 
 
 def has_8_bits(path: PathLike) -> bool:
-    with _opened(path) as (_, image, _):
+    with _open(path) as (_, image, _):
         return image is not None and image.mode not in _DEEP_MODES and not _is_deep_colour(image)
 
 
 def verify_image(path: PathLike) -> Header:
     """Decode the whole file as cheaply as its format allows, to prove that `read_image` will work."""
     with (
-        _opened(path) as (file, image, header),
+        _open(path) as (file, image, header),
         _one_huge if header.height * header.width > _HUGE_PIXELS else nullcontext(),
     ):
         if image is None:
             _decode_deep(file)
         elif header.used_pages > 1:
-            _stacked_pages(image, header.used_pages)
+            _stack_pages(image, header.used_pages)
         else:
             image.draft("L", (1, 1))
             image.load()
@@ -143,8 +143,8 @@ def as_rgb(image: Array | Image.Image) -> Array:
     """An array or PIL image as `read_image` would give its file."""
     if isinstance(image, Image.Image):
         try:
-            orientation = _orientation(image)
-            return turn_upright(_rgb_pixels(image), orientation)
+            orientation = _read_orientation(image)
+            return turn_upright(_decode_rgb(image), orientation)
         except (OSError, ValueError) as error:
             raise UnreadableImage(getattr(image, "filename", "") or "object", str(error)) from error
     expected = "Expected a PIL image, or a numeric array of shape H x W, or H x W x C with 1 to 4 channels in RGB order"
@@ -153,7 +153,7 @@ def as_rgb(image: Array | Image.Image) -> Array:
     pixels = image[..., None] if image.ndim == 2 else image
     if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size or pixels.dtype.kind not in "buif":
         raise InputError(f"{expected}, but got {image.dtype} of shape {image.shape}.")
-    pixels = _in_supported_type(pixels)
+    pixels = _to_supported_type(pixels)
     pixels = _drop_alpha(pixels) if pixels.shape[2] in (2, 4) else pixels
     return np.ascontiguousarray(pixels) if pixels.shape[2] == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
 
@@ -162,7 +162,7 @@ def for_display(pixels: Array) -> Array:
     """Deep pixels stretched over their own range, from 0 to 255. A model needs `otx.runtime.media.intensity`."""
     if pixels.dtype == np.uint8:
         return pixels
-    low, high = map(float, _finite_range(pixels))
+    low, high = map(float, _find_range(pixels))
     with np.errstate(invalid="ignore", over="ignore"):
         scaled = np.nan_to_num((pixels.astype(np.float32) - low) * (255 / (high - low) if high > low else 0.0))
     return np.rint(scaled.clip(0, 255)).astype(np.uint8)
@@ -177,7 +177,7 @@ def turn_upright(pixels: Array, orientation: int) -> Array:
 
 
 @contextmanager
-def _opened(path: PathLike | bytes) -> Iterator[tuple[IO[bytes], Image.Image | None, Header]]:
+def _open(path: PathLike | bytes) -> Iterator[tuple[IO[bytes], Image.Image | None, Header]]:
     """The undecoded image, or None for a TIFF that only OpenCV can decode. Any failure inside is UnreadableImage."""
     name = "that was given as bytes" if isinstance(path, bytes) else path
     try:
@@ -203,7 +203,7 @@ def _identify(file: IO[bytes], name: PathLike) -> tuple[Image.Image | None, Head
         return _identify_tiff(file, prefix)
     with suppress(UnidentifiedImageError):
         image: Image.Image = Image.open(file, formats=_FORMATS)
-        return image, Header(image.height, image.width, _orientation(image))
+        return image, Header(image.height, image.width, _read_orientation(image))
     if prefix[4:8] != b"ftyp" or prefix[8:12] not in _HEIC_BRANDS:
         raise ValueError(f"it is damaged, or not in one of the formats {', '.join(_FORMATS)}, HEIC")
     require("pillow_heif", f"The HEIC image {name}")
@@ -250,16 +250,16 @@ def _count_pages(image: TiffImagePlugin.TiffImageFile) -> int:
     return count
 
 
-def _stacked_pages(image: Image.Image, count: int) -> Array:
+def _stack_pages(image: Image.Image, count: int) -> Array:
     """Pages as channels. With two, the third channel repeats the second."""
     bands = []
     for page in range(count):
         image.seek(page)
-        bands.append(_rgb_pixels(image)[..., 0])
+        bands.append(_decode_rgb(image)[..., 0])
     return np.stack([*bands, bands[-1]][:3], axis=2)
 
 
-def _orientation(image: Image.Image) -> int:
+def _read_orientation(image: Image.Image) -> int:
     if image.format == "TIFF" or "exif" not in image.info:
         return 1
     try:
@@ -293,9 +293,9 @@ def _decode_jpeg(file: IO[bytes], image: Image.Image, reduction: int) -> Array:
     width, height = (length // reduction for length in image.size)
     if reduction > 1 and min(width, height) > 1:
         image.draft(None, (width, height))
-        return _rgb_pixels(image)[:height, :width]
+        return _decode_rgb(image)[:height, :width]
     if image.mode != "RGB":
-        return _rgb_pixels(image)
+        return _decode_rgb(image)
     # Straight into numpy's memory. Loading into Pillow's own and copying it out takes twice as long.
     padded = np.empty((image.height, image.width, 4), np.uint8)
     canvas = Image.frombuffer("RGBX", image.size, padded, "raw", "RGBX", 0, 1)
@@ -308,7 +308,7 @@ def _decode_jpeg(file: IO[bytes], image: Image.Image, reduction: int) -> Array:
     return cv2.cvtColor(padded, cv2.COLOR_RGBA2RGB)
 
 
-def _rgb_pixels(image: Image.Image) -> Array:
+def _decode_rgb(image: Image.Image) -> Array:
     image.load()
     if image.mode in _DEEP_MODES:
         return as_rgb(np.array(image))
@@ -344,7 +344,7 @@ def _drop_alpha(pixels: Array) -> Array:
     return blended if pixels.dtype.kind == "f" else np.rint(blended).astype(pixels.dtype)
 
 
-def _in_supported_type(pixels: Array) -> Array:
+def _to_supported_type(pixels: Array) -> Array:
     kind, size = pixels.dtype.kind, pixels.dtype.itemsize
     if kind == "b":
         return np.where(pixels, np.uint8(255), np.uint8(0))
@@ -355,6 +355,6 @@ def _in_supported_type(pixels: Array) -> Array:
     return pixels.astype(np.float32, copy=False)
 
 
-def _finite_range(pixels: Array) -> tuple[float, float]:
+def _find_range(pixels: Array) -> tuple[float, float]:
     values = pixels[np.isfinite(pixels)] if pixels.dtype.kind == "f" else pixels
     return (values.min(), values.max()) if values.size else (0.0, 0.0)

@@ -34,11 +34,11 @@ def mask_from_annotation(
         if value is not None:
             points = ShapeFactory.shape_as_polygon(annotation.shape).points
             outline = np.array([(int(point.x * width), int(point.y * height)) for point in points], np.int32)
-            cv2.polylines(mask, [outline, *_spans(outline)], True, (value,))
+            cv2.polylines(mask, [outline, *_fill_polygon(outline)], True, (value,))
     return mask[..., None]
 
 
-def _spans(outline: NDArray[Any]) -> NDArray[Any]:
+def _fill_polygon(outline: NDArray[Any]) -> NDArray[Any]:
     """The horizontal lines that fill a polygon, as pairs of points.
 
     Their ends are rounded as in OTX 1.6. Newer OpenCV rounds them inwards when it fills, which changes Dice scores.

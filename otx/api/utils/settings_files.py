@@ -51,7 +51,7 @@ def parse_settings(content: bytes, source: str, is_json: bool = False) -> dict[s
     except yaml.MarkedYAMLError as error:
         advice = "Look for tabs, non-breaking spaces or pasted ``` lines, and quote text that holds ':'."
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise InputError(f"Cannot read {source}: {_line(error.problem_mark)}: {cause}. {advice}") from error
+        raise InputError(f"Cannot read {source}: {_name_line(error.problem_mark)}: {cause}. {advice}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"Cannot read {source}: {str(error).splitlines()[0]}.") from error
     if settings is not None and not isinstance(settings, dict):
@@ -99,7 +99,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
     """PyYAML's safe loader, with our limits and our reading of unquoted scalars."""
 
     yaml_constructors = yaml.SafeLoader.yaml_constructors | dict.fromkeys(
-        _SCALAR_TAGS, lambda loader, node: _scalar(loader.construct_scalar(node))
+        _SCALAR_TAGS, lambda loader, node: _read_scalar(loader.construct_scalar(node))
     )
     depth = 0
 
@@ -118,24 +118,24 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         self.depth -= 1
 
     def construct_document(self, root: yaml.Node) -> Any:
-        for count, node in enumerate(_expanded(root), 1):
+        for count, node in enumerate(_expand(root), 1):
             if count > MAX_VALUES:
                 raise ValueError(f"it expands to more than {MAX_VALUES:,} values")
             if node.tag not in _ALLOWED_TAGS:
-                raise ValueError(f"{_line(node.start_mark)}: the tag {node.tag} is not allowed in settings")
+                raise ValueError(f"{_name_line(node.start_mark)}: the tag {node.tag} is not allowed in settings")
             if isinstance(node, yaml.MappingNode):
                 _make_keys_text(node)
         return super().construct_document(root)
 
 
-def _expanded(node: yaml.Node, depth: int = 1) -> Iterator[yaml.Node]:
+def _expand(node: yaml.Node, depth: int = 1) -> Iterator[yaml.Node]:
     """The node and all below it, with an aliased node once for each use."""
     yield node
     if isinstance(node, yaml.CollectionNode):
         if depth > MAX_DEPTH:
-            raise ValueError(f"{_line(node.start_mark)}: {_TOO_DEEP}")
+            raise ValueError(f"{_name_line(node.start_mark)}: {_TOO_DEEP}")
         for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:
-            yield from _expanded(child, depth + 1)
+            yield from _expand(child, depth + 1)
 
 
 def _make_keys_text(mapping: yaml.MappingNode) -> None:
@@ -143,15 +143,15 @@ def _make_keys_text(mapping: yaml.MappingNode) -> None:
     names = set()
     for key, _ in mapping.value:
         if not isinstance(key, yaml.ScalarNode):
-            raise ValueError(f"{_line(key.start_mark)}: a key must be a plain name")
+            raise ValueError(f"{_name_line(key.start_mark)}: a key must be a plain name")
         if key.value in names:
-            raise ValueError(f"{_line(key.start_mark)}: '{key.value}' is given twice")
+            raise ValueError(f"{_name_line(key.start_mark)}: '{key.value}' is given twice")
         names.add(key.value)
         if key.tag in _SCALAR_TAGS and key.tag != _MERGE:
             key.tag = _TEXT
 
 
-def _scalar(text: str) -> Any:
+def _read_scalar(text: str) -> Any:
     if match := _NUMBER.fullmatch(text):
         number = float(text) if match["fraction"] else int(text)
         if str(number) == text.replace(".0e", "e"):  # PyYAML writes 1e-07 as 1.0e-07
@@ -159,5 +159,5 @@ def _scalar(text: str) -> Any:
     return _WORDS.get(text.lower(), text)
 
 
-def _line(mark: Any) -> str:
+def _name_line(mark: Any) -> str:
     return f"line {mark.line + 1}"

@@ -66,7 +66,7 @@ def read_value(
     typed = as_type(kind, value)
     if (low is not None and typed < low) or (high is not None and typed > high):
         limits = f"at least {low}" if high is None else f"at most {high}" if low is None else f"from {low} to {high}"
-        raise ValueError(f"must be {limits}, not {_shown(typed)}.")
+        raise ValueError(f"must be {limits}, not {_quote(typed)}.")
     return typed
 
 
@@ -105,15 +105,15 @@ def as_option(options: Iterable[str], value: object) -> str:
     for option in options:
         if option.casefold() in spellings:
             return option
-    raise ValueError(f"must be one of {', '.join(options)}, not {_shown(value)}. {nearest_hint(text[:80], options)}")
+    raise ValueError(f"must be one of {', '.join(options)}, not {_quote(value)}. {nearest_hint(text[:80], options)}")
 
 
-def readable(name: str) -> str:
+def to_heading(name: str) -> str:
     """Turn an identifier such as `num_iters` into a heading."""
     return name.replace("_", " ").capitalize()
 
 
-def _shown(value: object) -> str:
+def _quote(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
@@ -121,11 +121,11 @@ def _shown(value: object) -> str:
 def _as_bool(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in _TRUE + _FALSE:
-        raise ValueError(f"must be true or false, not {_shown(value)}.")
+        raise ValueError(f"must be true or false, not {_quote(value)}.")
     return word in _TRUE
 
 
-def _number(value: object) -> float:
+def _to_number(value: object) -> float:
     """NaN for anything that is not a number."""
     try:
         return float(value) if isinstance(value, str | Real) and not isinstance(value, bool) else math.nan
@@ -134,14 +134,14 @@ def _number(value: object) -> float:
 
 
 def _as_float(value: object) -> float:
-    if not math.isfinite(number := _number(value)):
-        raise ValueError(f"must be a finite number, not {_shown(value)}.")
+    if not math.isfinite(number := _to_number(value)):
+        raise ValueError(f"must be a finite number, not {_quote(value)}.")
     return number
 
 
 def _as_int(value: object) -> int:
-    if not (number := _number(value)).is_integer():
-        raise ValueError(f"must be a whole number, not {_shown(value)}.")
+    if not (number := _to_number(value)).is_integer():
+        raise ValueError(f"must be a whole number, not {_quote(value)}.")
     try:
         return int(str(value))  # exact beyond the 53 bits of a float
     except ValueError:
@@ -154,5 +154,5 @@ def _as_text(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, str | Real | os.PathLike):
-        raise ValueError(f"must be text, not {_shown(value)}.")
+        raise ValueError(f"must be text, not {_quote(value)}.")
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

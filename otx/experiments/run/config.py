@@ -11,12 +11,12 @@ import yaml
 from otx.api.configuration.configurable_parameters import is_layout
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, choices_hint
-from otx.api.parameters import Dataclass, checked_values, declared, flatten, values_of, with_values
+from otx.api.parameters import Dataclass, check_values, declared, flatten, values_of, with_values
 from otx.api.templates import installed_templates
 from otx.api.utils.secrets import redacted
 from otx.api.utils.settings_files import read_settings
 from otx.api.utils.values import as_type, naming, read_fields
-from otx.experiments.run.hooks import Hook, hook_name
+from otx.experiments.run.hooks import Hook, name_hook
 from otx.experiments.run.job_settings import SECTIONS, Section
 from otx.experiments.settings import (
     FORMAT_VERSION,
@@ -62,7 +62,7 @@ class Layer:
 
     def stated(self, defaults: Dataclass) -> tuple[set[str], set[str]]:
         """The names that it gives, and those of them that someone chose."""
-        known, values = declared(defaults), checked_values(defaults, self.values, self.source)
+        known, values = declared(defaults), check_values(defaults, self.values, self.source)
         if self.marked is None:
             return set(values), set(values)
         return set(values), {
@@ -272,10 +272,10 @@ class TrainConfig(
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], params: Mapping[str, Any] | None = None) -> Self:
-        for name in arguments.keys() - _options().keys():
+        for name in arguments.keys() - _list_options().keys():
             raise TypeError(f"train() got an unexpected keyword argument '{name}'")
         stated = cls._read(arguments, Path(), flag_of)
-        short_names, values = _short_names(stated, flag_of), flatten(params or {})
+        short_names, values = _expand_short_names(stated, flag_of), flatten(params or {})
         for layer in short_names:
             for name, value in layer.values.items():
                 if str(values.get(name, value)) != str(value):
@@ -290,11 +290,11 @@ class TrainConfig(
     def from_entries(cls, entries: Mapping[str, Any], path: Path) -> Self:
         """Options and parameter groups stand side by side. Relative paths start at the file's folder."""
         version, entries = without_version(entries, path)
-        own = [name for name, each in _options().items() if each.metadata["place"] != CALL]
+        own = [name for name, each in _list_options().items() if each.metadata["place"] != CALL]
         groups = {key: value for key, value in entries.items() if key not in (*own, *SECTIONS, STATED)}
         for key, value in groups.items():
             if "." not in key and not isinstance(value, dict | None) and "type" not in groups:
-                advice = f"Give it as {flag_of(key)}." if key in _options() else choices_hint(key, own)
+                advice = f"Give it as {flag_of(key)}." if key in _list_options() else choices_hint(key, own)
                 raise InputError(f"In {path}, there is no setting '{key}'. {advice}")
         stated = cls._read({key: entries.get(key) for key in own}, path.parent, lambda key: f"In {path}, {key}")
         marked = None
@@ -303,14 +303,14 @@ class TrainConfig(
                 marked = as_type(list[str], entries[STATED] or [])
         elif version == 1 or is_layout(groups):  # these list every value too
             marked = [name.removesuffix(".assigned") for name in flatten(groups) if name.endswith(".assigned")]
-        layers = [Layer(str(path), parameter_values(groups), marked), *_short_names(stated, lambda _: str(path))]
+        layers = [Layer(str(path), parameter_values(groups), marked), *_expand_short_names(stated, lambda _: str(path))]
         return cls(**stated, layers=layers)
 
     @classmethod
     def _read(cls, entries: Mapping[str, object], base: Path, name_of: Callable[[str], str]) -> dict[str, Any]:
         given = dict(entries)
         for name, value in entries.items():
-            if value is not None and (read := _options()[name].metadata["read"]):
+            if value is not None and (read := _list_options()[name].metadata["read"]):
                 with naming(name_of(name)):
                     given[name] = read(value, base, name_of(name))
         return read_fields(cls, given, name_of)
@@ -358,8 +358,8 @@ class TrainConfig(
     def entries(self, template: ModelTemplate) -> dict[str, Any]:
         """The content of config.yaml, which `read` takes."""
         installed = template.model_template_path in {each.model_template_path for each in installed_templates()}
-        saved = {name: getattr(self, name) for name, each in _options().items() if each.metadata["place"] == SAVED}
-        saved |= {name: hook_name(value) for name, value in saved.items() if callable(value)}
+        saved = {name: getattr(self, name) for name, each in _list_options().items() if each.metadata["place"] == SAVED}
+        saved |= {name: name_hook(value) for name, value in saved.items() if callable(value)}
         saved["template"] = template.model_template_id if installed else template.model_template_path
         saved["load_weights"] = self.load_weights and redacted(self.load_weights)
         parameters = {STATED: sorted(self.stated(template))} | values_of(self.settings(template))
@@ -370,15 +370,15 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def config_files(entries: dict[str, Any]) -> dict[str, bytes]:
+def encode_config(entries: dict[str, Any]) -> dict[str, bytes]:
     texts = yaml.safe_dump(entries, sort_keys=False, allow_unicode=True), json.dumps(entries, indent=2) + "\n"
     return {name: text.encode() for name, text in zip(CONFIG_FILES, texts, strict=True)}
 
 
-def _options() -> dict[str, Field[Any]]:
+def _list_options() -> dict[str, Field[Any]]:
     return {each.name: each for each in fields(TrainConfig) if each.metadata}
 
 
-def _short_names(stated: Mapping[str, Any], source: Callable[[str], str]) -> list[Layer]:
-    parameters = {name: _options()[name].metadata.get("parameter") for name in stated}
+def _expand_short_names(stated: Mapping[str, Any], source: Callable[[str], str]) -> list[Layer]:
+    parameters = {name: _list_options()[name].metadata.get("parameter") for name in stated}
     return [Layer(source(name), {parameter: stated[name]}) for name, parameter in parameters.items() if parameter]

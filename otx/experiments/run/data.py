@@ -41,16 +41,16 @@ def get_dataset_adapter(
             task,
             train_ann_files=config.train_ann_files,
             val_ann_files=config.val_ann_files,
-            earlier=_earlier_labels(config, settings, start, earlier),
+            earlier=_find_earlier_labels(config, settings, start, earlier),
             skip_unlabeled=bool(config.skip_unlabeled_images),
         )
         if _is_feedback(config, settings, start):
-            seen = start.seen if start else _seen_before(config, data, start, earlier)
+            seen = start.seen if start else _collect_seen(config, data, start, earlier)
             data = split_feedback(data, seen, config.test_fraction or 0)
         else:
             if data.has_errors:
                 data.raise_or_warn()
-            seen = _seen_before(config, data, start, earlier)
+            seen = _collect_seen(config, data, start, earlier)
             data = _with_unlabeled(config, _split(config, data, seen))
     data, other_val = with_validation_sets(data, config, seen)
     data.raise_or_warn()
@@ -75,7 +75,7 @@ def _is_feedback(config: TrainConfig, settings: TaskParameters, start: FileModel
     return bool(start.configuration.label_schema.get_groups() if start else config.load_weights)
 
 
-def _seen_before(
+def _collect_seen(
     config: TrainConfig, data: LabelledData, start: FileModel | None, earlier: EarlierRun | None
 ) -> SeenImages:
     if earlier and earlier.checkpoint:
@@ -114,7 +114,7 @@ def _with_unlabeled(config: TrainConfig, data: LabelledData) -> LabelledData:
     )
 
 
-def _earlier_labels(
+def _find_earlier_labels(
     config: TrainConfig, settings: TaskParameters, start: FileModel | None, earlier: EarlierRun | None
 ) -> EarlierLabels | None:
     keep = getattr(getattr(settings, "algo_backend", None), "keep_old_classes", None)
@@ -155,12 +155,12 @@ def with_validation_sets(
         sets[name] = more.subsets[USUAL]
         data.problems += [replace(problem, file=f"{name}: {problem.file}") for problem in more.problems]
         if config.split_version != 1:
-            data.subsets["train"], sets[name] = _apart(name, data.subsets["train"], sets[name], seen)
+            data.subsets["train"], sets[name] = _separate(name, data.subsets["train"], sets[name], seen)
     data.subsets[USUAL] = sets.pop(config.select_on or next(iter(sets), USUAL), [])
     return data, sets
 
 
-def _apart(name: str, train: list[Item], val: list[Item], seen: SeenImages) -> tuple[list[Item], list[Item]]:
+def _separate(name: str, train: list[Item], val: list[Item], seen: SeenImages) -> tuple[list[Item], list[Item]]:
     train, kept = remove_overlap(train, val, seen)
     if val and not kept:
         raise InputError(f"The validation set {name} holds only images that the model learns. Give other images.")

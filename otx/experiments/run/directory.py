@@ -19,15 +19,15 @@ from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.data.adapter import DatasetAdapter
 from otx.experiments.outputs import OUTPUTS, Run, logging_to, output_folder
 from otx.experiments.run import files, provenance
-from otx.experiments.run.config import TrainConfig, config_files
+from otx.experiments.run.config import TrainConfig, encode_config
 from otx.experiments.run.hooks import Hooks
 from otx.experiments.run.provenance import ResourceUsage
 from otx.experiments.run.regression import DEFAULT_TOLERANCE, Expectations
 from otx.experiments.run.remote_copy import Upload
-from otx.experiments.run.results import RunResults, scores_before
-from otx.experiments.run.resume import EarlierRun, data_fingerprint
-from otx.experiments.trackers import TrackedRun, Tracking, serving_tensorboard, tracker_classes
-from otx.experiments.workspace import Workspace, folder_for_run, is_workspace, workspace_output
+from otx.experiments.run.results import RunResults, score_starting_model
+from otx.experiments.run.resume import EarlierRun, fingerprint_data
+from otx.experiments.trackers import TrackedRun, Tracking, import_trackers, serving_tensorboard
+from otx.experiments.workspace import Workspace, choose_workspace_folder, is_workspace, workspace_output
 from otx.runtime.files import write_json
 from otx.training.devices import Devices
 from otx.training.events import Listener, Progress
@@ -57,7 +57,7 @@ class RunDirectory(TaskCallback):
         self.progress, self._command = progress, command
         if earlier:
             earlier.check_same_run(config, template)
-        self.home, self.workspace = _place(config, template, workspace, earlier)
+        self.home, self.workspace = _choose_folders(config, template, workspace, earlier)
         places = (self.home, self.home / files.REPLACEMENT)
         resumed = next((place for place in places if earlier and earlier.folder == place.resolve()), None)
         self.output = files.RunOutput(self.home, bool(config.force or resumed), resumes=resumed == self.home)
@@ -65,7 +65,7 @@ class RunDirectory(TaskCallback):
 
         self._record = provenance.read_record(earlier.folder) if earlier and earlier.folder else {}
         self.hooks = Hooks(config.post_cross_validation_hook, config.deployment_hook)
-        self._tracking = Tracking(tracker_classes(config.tracker or ()))
+        self._tracking = Tracking(import_trackers(config.tracker or ()))
         self._usage = ResourceUsage(config.track_resource_usage, devices.gpus) if config.track_resource_usage else None
         self._expectations = None
         if config.regression_test_folder:
@@ -96,7 +96,7 @@ class RunDirectory(TaskCallback):
 
     def take_inputs(self, adapter: DatasetAdapter, environment: TaskEnvironment) -> None:
         self._adapter, self._environment = adapter, environment
-        fingerprint = data_fingerprint(*(adapter.data.subsets.get(name, ()) for name in ("train", "val", "unlabeled")))
+        fingerprint = fingerprint_data(*(adapter.data.subsets.get(name, ()) for name in ("train", "val", "unlabeled")))
         if self.earlier:
             self.earlier.check_same_data(fingerprint)
         assert adapter.seen is not None
@@ -111,7 +111,9 @@ class RunDirectory(TaskCallback):
         if earlier and earlier.metadata:
             self._results.scores_before = earlier.scores_before
         else:
-            self._results.scores_before = scores_before(self._environment.model, self._adapter.data, self.progress)
+            self._results.scores_before = score_starting_model(
+                self._environment.model, self._adapter.data, self.progress
+            )
         entries, before = self.config.entries(self.template), self._results.scores_before
         options = replace(
             self.options,
@@ -141,7 +143,7 @@ class RunDirectory(TaskCallback):
                     files.copy_stages(self.earlier.folder, self.path)
         self._entries, data = self.config.entries(self.template) | dict(parameters), self._adapter.data
         schema = {files.SCHEMA_FILE: label_schema_to_bytes(data.schema)}
-        self.output.write(self.path, config_files(self._entries) | schema)
+        self.output.write(self.path, encode_config(self._entries) | schema)
         write_json(self.path / files.CHECK_FILE, data.report())
         if not self._is_open:
             self._is_open = True
@@ -200,11 +202,11 @@ class RunDirectory(TaskCallback):
             "notes": config.note or {},
             "template": self.template.model_template_id,
             "seed": config.seed,
-            "data_fingerprint": provenance.content_fingerprint(self._adapter.data, self.options.run_info.data),
+            "data_fingerprint": provenance.fingerprint_content(self._adapter.data, self.options.run_info.data),
             "remote_dir": self.upload and self.upload.remote.url,
         }
-        start = provenance.circumstances(self._command, config.extra_code_directory)
-        self._record = self._watchers.enter_context(provenance.recorded(self.path, facts, start))
+        start = provenance.collect_environment(self._command, config.extra_code_directory)
+        self._record = self._watchers.enter_context(provenance.recording(self.path, facts, start))
         if self._usage:
             self._watchers.enter_context(self._usage.tracked(self.path))
         if config.tensorboard:
@@ -216,7 +218,7 @@ class RunDirectory(TaskCallback):
         return ""
 
 
-def _place(
+def _choose_folders(
     config: TrainConfig, template: ModelTemplate, workspace: Workspace | None, earlier: EarlierRun | None
 ) -> tuple[Path, Workspace | None]:
     """The run's folder, and its workspace, which may be still to make."""
@@ -228,7 +230,7 @@ def _place(
     if workspace is None and config.workspace:
         workspace = Workspace(Path(config.workspace).expanduser())
     elif workspace is None and output is None:
-        workspace = Workspace(folder_for_run(template, config.data_paths))
+        workspace = Workspace(choose_workspace_folder(template, config.data_paths))
     if workspace and not is_workspace(workspace.folder):
         workspace_output(workspace.folder, force=False)  # refuses now what would be in its way
     if output is None and workspace and config.run_id:

@@ -53,7 +53,7 @@ def load_hook(reference: str | Hook, setting: str) -> Hook:
     if not (place and name) or reference.endswith(".py"):
         raise InputError(f"{setting} must be module:function or file.py:function, not '{reference}'.")
     try:
-        module = _module_at(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         advice = "Correct it, or name its folder with --extra-code-directory."
         raise InputError(f"{setting}: {place} cannot be imported ({error!r}). {advice}") from error
@@ -63,7 +63,7 @@ def load_hook(reference: str | Hook, setting: str) -> Hook:
     return function
 
 
-def hook_name(hook: str | Hook) -> str | None:
+def name_hook(hook: str | Hook) -> str | None:
     """What a settings file can hold of it: nothing, for a function that no other process could import."""
     if isinstance(hook, str):
         return hook
@@ -72,7 +72,7 @@ def hook_name(hook: str | Hook) -> str | None:
     return f"{module}:{name}" if is_importable else None
 
 
-def _module_at(path: Path) -> Any:
+def _import_file(path: Path) -> Any:
     spec = importlib.util.spec_from_file_location(f"otx_hook_{path.stem}", path)
     assert spec is not None
     assert spec.loader is not None

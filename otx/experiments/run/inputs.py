@@ -43,7 +43,7 @@ _NEED_LABELS = ("val_data_roots", "train_ann_files", "val_ann_files", "test_frac
 _NEED_OTX_TASK = ("gpus", "processes", "resume_from", "teacher", "validation_set", "world_size")
 
 
-def given_config(options: Mapping[str, Any], params: Mapping[str, Any] | None, files: Paths = ()) -> TrainConfig:
+def read_arguments(options: Mapping[str, Any], params: Mapping[str, Any] | None, files: Paths = ()) -> TrainConfig:
     """The arguments of a call, without its settings files."""
     options = dict(options)
     options |= data_paths({name: options.get(name) for name in DATA_FIELDS}, options.get("data"), None)
@@ -53,7 +53,7 @@ def given_config(options: Mapping[str, Any], params: Mapping[str, Any] | None, f
     return replace(TrainConfig.from_arguments(options, params), files=tuple(Path(each).expanduser() for each in listed))
 
 
-def over_files(config: TrainConfig) -> TrainConfig:
+def add_files(config: TrainConfig) -> TrainConfig:
     if config.load_weights and not is_url(config.load_weights):
         config = replace(config, load_weights=str(model_file(config.load_weights).resolve()))
     for path in reversed(config.files):
@@ -61,23 +61,23 @@ def over_files(config: TrainConfig) -> TrainConfig:
     return config
 
 
-def over_stored(config: TrainConfig, earlier: EarlierRun | None, workspace: Workspace | None) -> TrainConfig:
+def add_stored(config: TrainConfig, earlier: EarlierRun | None, workspace: Workspace | None) -> TrainConfig:
     """With the lowest layer: the run that is resumed, or else the workspace."""
     if earlier:
         config = config.over(earlier.config)
     elif workspace:
-        config = config.over(_workspace_config(workspace, config))
+        config = config.over(_read_workspace(workspace, config))
     if config.extra_code_directory:
         add_code_directory(config.extra_code_directory)
     if config.teacher:
-        config = replace(config, teacher=str(_teacher_file(config.teacher)))
+        config = replace(config, teacher=str(_find_teacher(config.teacher)))
     return replace(config, seed=config.seed or 0, deterministic=bool(config.deterministic))
 
 
-def starting_model(config: TrainConfig, earlier: EarlierRun | None, devices: Devices) -> FileModel | None:
+def read_starting_model(config: TrainConfig, earlier: EarlierRun | None, devices: Devices) -> FileModel | None:
     if config.load_weights is None or (earlier and earlier.checkpoint):
         return None
-    stored = _trained_weights(config.load_weights, needed_to="be trained")
+    stored = _find_weights(config.load_weights, needed_to="be trained")
     named = find_template(config.template, config.task) if config.template else None
     model = read_model(stored, named, devices=Devices() if config.submit else devices)
     model.source = redacted(config.load_weights)
@@ -88,7 +88,7 @@ def resolve_template(
     config: TrainConfig, start: FileModel | None, devices: Devices
 ) -> tuple[ModelTemplate, TrainConfig]:
     """The template to train, and the config with the task and the kind of training that follow from it."""
-    template = _template(config, start, devices)
+    template = _choose_template(config, start, devices)
     settings, stated = config.settings(template), config.stated(template)
     if adapted_backbones.is_self_supervised(settings):
         template, settings, stated = adapted_backbones.switch_to_self_supervised(template, settings, stated)
@@ -108,7 +108,7 @@ def check_has_data(config: TrainConfig) -> None:
         raise InputError("There is no training data. Give --train-data-roots, or run the command in a workspace.")
 
 
-def applicable(
+def check_options_apply(
     config: TrainConfig, given: TrainConfig, earlier: EarlierRun | None, template: ModelTemplate
 ) -> TrainConfig:
     """The config, unless one of its options would be ignored. `given` lacks the workspace and the resumed run."""
@@ -156,13 +156,13 @@ def fit_latency(config: TrainConfig, template: ModelTemplate, data: LabelledData
     return template, config.with_parameters({INPUT_SIZE: size}, "--max-latency")
 
 
-def _teacher_file(location: str) -> Path:
+def _find_teacher(location: str) -> Path:
     if is_url(location):
         raise InputError(f"--teacher: {redacted(location)} is a URL. Download the model, and give its path.")
-    return _trained_weights(location, needed_to="teach").path.resolve()
+    return _find_weights(location, needed_to="teach").path.resolve()
 
 
-def _trained_weights(location: str, needed_to: str) -> StoredFiles:
+def _find_weights(location: str, needed_to: str) -> StoredFiles:
     stored = StoredFiles.at(location)
     if stored.is_export:
         raise InputError(
@@ -171,7 +171,7 @@ def _trained_weights(location: str, needed_to: str) -> StoredFiles:
     return stored
 
 
-def _template(config: TrainConfig, start: FileModel | None, devices: Devices) -> ModelTemplate:
+def _choose_template(config: TrainConfig, start: FileModel | None, devices: Devices) -> ModelTemplate:
     if config.template is not None:
         return find_template(config.template, config.task)
     start_id = start.template.model_template_id if start else None
@@ -188,7 +188,7 @@ def _template(config: TrainConfig, start: FileModel | None, devices: Devices) ->
         others = (each for each in installed_templates() if each.model_template_id != start_id)
         fitting = (each for each in (template, *others) if each.task_type == task)
         template = next(
-            (each for each in fitting if _value_of(each.default_settings(), "model.backbone") == backbone), template
+            (each for each in fitting if _get_value(each.default_settings(), "model.backbone") == backbone), template
         )
     logger.info("Using the template %s, the default for %s on a %s.", template.model_template_id, task, devices.kind)
     return template
@@ -201,7 +201,7 @@ def _is_self_supervised(config: TrainConfig) -> bool:
     return named or config.template == adapted_backbones.TEMPLATE_ID
 
 
-def _workspace_config(workspace: Workspace, stated: TrainConfig) -> TrainConfig:
+def _read_workspace(workspace: Workspace, stated: TrainConfig) -> TrainConfig:
     paths: dict[str, Any] = {name: value for name, value in workspace.data.items() if name in DATA_FIELDS}
     own = workspace.template
     named = find_template(stated.template, stated.task or own.task_type) if stated.template else own
@@ -214,7 +214,7 @@ def _workspace_config(workspace: Workspace, stated: TrainConfig) -> TrainConfig:
     )
 
 
-def _value_of(settings: TaskParameters, name: str) -> Any:
+def _get_value(settings: TaskParameters, name: str) -> Any:
     """None for a parameter that the template lacks."""
     leaf = declared(settings).get(name)
     return leaf and leaf.value

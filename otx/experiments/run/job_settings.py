@@ -56,7 +56,7 @@ class JobSettings:
             )
         if key == "address" and holds_secret(value if "://" in value else f"http://{value}"):
             raise ValueError("would save a login with the run. Give it to Ray through RAY_JOB_HEADERS.")
-        if place := _place_of_secret(key, value):
+        if place := _locate_secret(key, value):
             raise ValueError(f"would save a secret with the run{place}. {self.secret_advice}")
 
 
@@ -119,7 +119,7 @@ def _check_texts(key: str, value: object) -> None:
             raise ValueError(f"must be one line of text, not {redacted(text)!r}.")
 
 
-def _place_of_secret(key: str, value: Any) -> str:
+def _locate_secret(key: str, value: Any) -> str:
     """Where in a setting a secret is, as the end of a sentence that does not show it. Empty if there is none."""
     if key == "env" and (names := [name for name in value if is_secret_variable(name, value[name])]):
         return f", in {names[0]}"

@@ -47,21 +47,21 @@ def read_record(folder: Path) -> dict[str, Any]:
     return read_stored_json(folder / RECORD_FILE, FORMAT_VERSION, "Put back an intact copy, or remove it.")
 
 
-def circumstances(command: Sequence[str], code_directory: str | None) -> dict[str, Any]:
+def collect_environment(command: Sequence[str], code_directory: str | None) -> dict[str, Any]:
     """Of one start of a run. A resume adds its own."""
     versions = {str(each.name): each.version for each in reversed(list(metadata.distributions())) if each.name}
     return {
-        "command": _command_line(command),
+        "command": _format_command(command),
         "started": _now(),
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "git": git_state(Path.cwd()),
-        "extra_code_git": code_directory and git_state(Path(code_directory)),
+        "git": read_git_state(Path.cwd()),
+        "extra_code_git": code_directory and read_git_state(Path(code_directory)),
         "packages": dict(sorted((versions | {"otx": __version__}).items(), key=lambda pair: pair[0].lower())),
     } | origin_of_this_job()
 
 
-def git_state(folder: Path) -> dict[str, Any] | None:
+def read_git_state(folder: Path) -> dict[str, Any] | None:
     """None outside a repository. Untracked files, such as the run's own, do not make it dirty."""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
@@ -73,7 +73,7 @@ def git_state(folder: Path) -> dict[str, Any] | None:
     return {"commit": commit, "branch": branch, "dirty": len(lines) > len(facts)}
 
 
-def content_fingerprint(data: "LabelledData", of_annotations: str) -> str:
+def fingerprint_content(data: "LabelledData", of_annotations: str) -> str:
     """Adds the class names, and the content of the images and masks, to the fingerprint that a resume checks."""
     from otx.data.digests import file_digest
     from otx.data.index_maps import MaskFile
@@ -90,7 +90,7 @@ def content_fingerprint(data: "LabelledData", of_annotations: str) -> str:
 
 
 @contextmanager
-def recorded(folder: Path, facts: dict[str, Any], start: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def recording(folder: Path, facts: dict[str, Any], start: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Keeps the record, with how the run ended. A status that stays "running" means that it was killed."""
     earlier = read_record(folder)
     record = {"format_version": FORMAT_VERSION} | facts | {"status": "running", "ended": None, "error": None}
@@ -180,7 +180,7 @@ def _now() -> str:
     return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
-def _command_line(command: Sequence[str]) -> str:
+def _format_command(command: Sequence[str]) -> str:
     """A host's own arguments are not recorded, as nothing tells which of them are secrets."""
     pairs = (word.removeprefix("--note=").partition("=") for word in command)
     words = [

@@ -39,7 +39,7 @@ class Expectations:
         if not self.names:
             raise InputError(f"{folder}: holds nothing to compare with. Copy a good run's metrics.json into it.")
         for name in self.names:
-            _content(folder / name)
+            _read_content(folder / name)
 
     def differences(self) -> list[str]:
         found = []
@@ -48,7 +48,7 @@ class Expectations:
             if own is None:
                 found.append(f"{name}: the run wrote no such file")
                 continue
-            lines = list(self._compared(_content(self.folder / name), _content(own), ""))
+            lines = list(self._compared(_read_content(self.folder / name), _read_content(own), ""))
             found += [f"{name}: {line}" for line in lines[:_MOST_PER_FILE]]
             if len(lines) > _MOST_PER_FILE:
                 found.append(f"{name}: and {len(lines) - _MOST_PER_FILE} more")
@@ -82,7 +82,7 @@ class Expectations:
         return both_undefined or math.isclose(first, second, rel_tol=self.tolerance, abs_tol=self.tolerance)
 
 
-def _content(file: Path) -> Any:
+def _read_content(file: Path) -> Any:
     suffix = file.suffix.lower()
     try:
         if file.name.lower() in CONFIG_FILES:  # compare only the parameters, since paths and names differ

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from otx.algorithms.model_files import FileModel, stored_files
-from otx.algorithms.model_task import scores_in
+from otx.algorithms.model_task import list_scores
 from otx.algorithms.task_adapter import TrainingTask
 from otx.api import __version__
 from otx.api.entities.model import ModelEntity
@@ -97,7 +97,7 @@ class RunResults(Recorder[RunState]):
     def _metrics(self, model: ModelEntity) -> dict[str, Any]:
         state, data = self.result, self.adapter.data
         best = state.best_result() if state else None
-        validation = best.validation if best else scores_in(model.performance)
+        validation = best.validation if best else list_scores(model.performance)
         metrics = {
             "format_version": 1,
             "template": self.template.model_template_id,
@@ -108,7 +108,7 @@ class RunResults(Recorder[RunState]):
             "stop_reason": state.stop_reason if state else "the task has finished",
             "seconds": state.seconds if state else time.time() - self._began,
             "images": {name: len(items) for name, items in data.subsets.items()},
-            "validation_fingerprint": _fingerprint(self.job.val if self.job else data.subsets.get("val", ())),
+            "validation_fingerprint": _fingerprint_images(self.job.val if self.job else data.subsets.get("val", ())),
             "skipped_images": data.skipped,
             "epochs": [asdict(result) for result in state.results()] if state else [],
         }
@@ -154,12 +154,12 @@ class RunResults(Recorder[RunState]):
         return "".join(f"{name}: {value}\n" for name, value in facts.items())
 
 
-def _fingerprint(items: Sequence[Item]) -> str:
+def _fingerprint_images(items: Sequence[Item]) -> str:
     """The same for the same images, whatever their names and order."""
     return hashlib.sha256(b"".join(sorted(item.digest for item in items))).hexdigest()
 
 
-def scores_before(start: ModelEntity | None, data: LabelledData, progress: Listener) -> dict[str, float]:
+def score_starting_model(start: ModelEntity | None, data: LabelledData, progress: Listener) -> dict[str, float]:
     """The starting model's score for each of its classes that validation has, such as AP/cat."""
     model = start.loaded if isinstance(start, FileModel) else None
     if model is None or not model.pipeline.labels:

@@ -75,18 +75,28 @@ class EarlierRun:
             raise InputError(f"{path}: is not a training run, as it has no {CONFIG_FILES[0]}. Give a run's folder.")
         checkpoint = folder / CHECKPOINT_FILE if is_run and (path.is_dir() or path.parent.name == "models") else path
         if not checkpoint.is_file():
-            return cls(folder, _config(read_settings(saved), saved), None)
+            return cls(folder, _read_config(read_settings(saved), saved), None)
         run = load_checkpoint(checkpoint)[1]
         notes, metadata = run["notes"], ModelMetadata.from_json(run["card"], checkpoint)
         before = notes.get("scores_before", {}), SeenImages.from_json(notes.get("seen_before", {}))
         if is_run:
             return cls(
-                folder, _config(read_settings(saved), saved), checkpoint, notes.get("data") or None, metadata, *before
+                folder,
+                _read_config(read_settings(saved), saved),
+                checkpoint,
+                notes.get("data") or None,
+                metadata,
+                *before,
             )
         if not notes.get("config"):
             raise InputError(f"{path}: was written by an embedded task. Resume it with TrainParameters(resume=True).")
         return cls(
-            None, _config(notes["config"] | metadata.parameters, path), checkpoint, notes["data"], metadata, *before
+            None,
+            _read_config(notes["config"] | metadata.parameters, path),
+            checkpoint,
+            notes["data"],
+            metadata,
+            *before,
         )
 
     def check_same_run(self, config: TrainConfig, template: ModelTemplate) -> None:
@@ -119,13 +129,13 @@ class EarlierRun:
             )
 
 
-def _config(entries: Mapping[str, Any], path: Path) -> TrainConfig:
+def _read_config(entries: Mapping[str, Any], path: Path) -> TrainConfig:
     """A run of version 1 goes on with the split that it began with."""
     version, config = without_version(entries, path)[0], TrainConfig.from_entries(entries, path)
     return replace(config, split_version=1) if version == 1 else config
 
 
-def data_fingerprint(*subsets: Iterable[Item]) -> str:
+def fingerprint_data(*subsets: Iterable[Item]) -> str:
     """Of the file names, sizes and annotations, but not of where the dataset lies."""
     digest = hashlib.sha256()
     for number, items in enumerate(subsets):

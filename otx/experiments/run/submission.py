@@ -124,7 +124,7 @@ class Submission:
     @classmethod
     def find(cls, reference: str | os.PathLike[str]) -> Self:
         """By its recovery id, or by its run's folder."""
-        known, reference = registered(), str(reference).strip()
+        known, reference = read_index(), str(reference).strip()
         job = cls.latest_in(known.get(reference) or Path(reference).expanduser())
         if reference in known and (job is None or job.id != reference):
             raise InputError(f"The job {reference} is no longer in {known[reference]}. Give its run's folder instead.")
@@ -151,5 +151,5 @@ def index_folder() -> Path:
     return Path(os.environ.get("OTX_JOBS_DIR") or state / "otx" / "jobs")
 
 
-def registered() -> dict[str, Path]:
+def read_index() -> dict[str, Path]:
     return {path.name: Path(os.fsdecode(path.read_bytes())) for path in sorted(index_folder().glob("otx-*"))}

@@ -15,14 +15,14 @@ from otx.api.errors import InputError
 from otx.data.splitting.splits import SplitOptions
 from otx.experiments.outputs import PathLike, optional_path
 from otx.experiments.run.directory import RunDirectory
-from otx.experiments.run.resume import data_fingerprint
-from otx.experiments.tuning.cross_validation import Fold, folds_of, run_folds
+from otx.experiments.run.resume import fingerprint_data
+from otx.experiments.tuning.cross_validation import Fold, make_folds, run_folds
 from otx.experiments.tuning.pool import Executor, LocalExecutor
 from otx.experiments.tuning.stages import DEFAULT_TIME_RATIO, FOLDS_FILE, SEARCH_FILE, read_stage
 from otx.experiments.tuning.training import Training, with_hyper_parameters
 from otx.runtime.output import Output
 from otx.training.devices import Devices, Gpus
-from otx.training.distributed.payload import portable_items
+from otx.training.distributed.payload import make_portable
 from otx.training.events import Listener, ignore
 from otx.training.job import Job, RunInfo, TrainOptions
 
@@ -39,7 +39,7 @@ def tune(
 
     if config.enable_hpo:
         ratio = config.hpo_time_ratio or DEFAULT_TIME_RATIO
-        best = _search(training, job, space_file(run), ratio, executor, run.progress)
+        best = _search(training, job, find_space_file(run), ratio, executor, run.progress)
         # A search depends on the clock, so the saved settings repeat what it found and not the search.
         config = replace(config, enable_hpo=None, hpo_time_ratio=None, hpo_config=None)
         run.config, training = config.with_parameters(best, "the search"), training.with_parameters(best)
@@ -48,7 +48,7 @@ def tune(
     if config.cross_validation:
         merged = read_stage(run.path / FOLDS_FILE)
         if not (run.options.resume_from and len(merged.get("folds", ())) == config.cross_validation):
-            merged = run_folds(training, job, _folds(run, training), executor, run.progress)
+            merged = run_folds(training, job, _make_folds(run, training), executor, run.progress)
         run.hooks.on_folds(merged)
     run.options = replace(run.options, started=time.time())  # the time budget is for the training alone
     environment = copy.copy(environment)
@@ -62,7 +62,7 @@ def check(run: RunDirectory, training: Training) -> Job:
     if config.enable_hpo or config.cross_validation:
         training.check_tunable(job)
     if config.cross_validation:
-        _folds(run, training)
+        _make_folds(run, training)
     if config.enable_hpo:
         from otx.experiments.tuning.space import SearchSpace
 
@@ -71,11 +71,11 @@ def check(run: RunDirectory, training: Training) -> Job:
         has_other_ratio = is_finished and config.hpo_time_ratio not in (None, done["time_ratio"])
         if has_other_ratio or (run.options.resume_from and not is_finished):
             raise InputError("This run is past its search. Leave out the search's flags, or start a new run.")
-        SearchSpace.of(job, training, space_file(run))
+        SearchSpace.of(job, training, find_space_file(run))
     return job
 
 
-def space_file(run: RunDirectory) -> Path | None:
+def find_space_file(run: RunDirectory) -> Path | None:
     """The stated one, or else one in the workspace or beside the template."""
     if run.config.hpo_config:
         return Path(run.config.hpo_config)
@@ -110,7 +110,7 @@ def run_hpo(
         progress: Gets the events of `otx.training.events`.
     """
     devices = Devices.chosen(gpus, processes)
-    with _training(environment, dataset, output, seed, devices) as (training, job):
+    with _preparing(environment, dataset, output, seed, devices) as (training, job):
         best = _search(training, job, optional_path(hpo_config), time_ratio, LocalExecutor(devices), progress)
     return with_hyper_parameters(environment, best)
 
@@ -139,9 +139,9 @@ def cross_validate(
         progress: Gets the events of `otx.training.events`.
     """
     devices = Devices.chosen(gpus, processes)
-    with _training(environment, dataset, output, seed, devices) as (training, job):
+    with _preparing(environment, dataset, output, seed, devices) as (training, job):
         return run_folds(
-            training, job, folds_of(training.data, folds, SplitOptions(seed)), LocalExecutor(devices), progress
+            training, job, make_folds(training.data, folds, SplitOptions(seed)), LocalExecutor(devices), progress
         )
 
 
@@ -154,22 +154,22 @@ def _search(
     return Search(training, job, SearchSpace.of(job, training, space), ratio).run(executor, progress)
 
 
-def _folds(run: RunDirectory, training: Training) -> list[Fold]:
+def _make_folds(run: RunDirectory, training: Training) -> list[Fold]:
     config = run.config
     options = SplitOptions(config.seed or 0, group_by=config.group_by)
-    return folds_of(training.data, config.cross_validation or 0, options, config.split_version)
+    return make_folds(training.data, config.cross_validation or 0, options, config.split_version)
 
 
 @contextmanager
-def _training(
+def _preparing(
     environment: TaskEnvironment, dataset: DatasetEntity, output: PathLike, seed: int, devices: Devices
 ) -> Iterator[tuple[Training, Job]]:
     """Images that only the host can produce are written out for the worker processes."""
     training = Training.of(environment, dataset, TrainOptions(folder=Path(output), devices=devices, seed=seed))
     data = training.data
     with Output(Path(output), "tuning", force=False), tempfile.TemporaryDirectory(prefix="otx-") as folder:
-        train, val, unlabeled = portable_items([data.train, data.val, data.unlabeled], Path(folder))
-        options = replace(training.options, run_info=RunInfo(data=data_fingerprint(train, val, unlabeled)))
+        train, val, unlabeled = make_portable([data.train, data.val, data.unlabeled], Path(folder))
+        options = replace(training.options, run_info=RunInfo(data=fingerprint_data(train, val, unlabeled)))
         training = Training(training.environment, replace(data, train=train, val=val, unlabeled=unlabeled), options)
         training.check_tunable(job := training.job())
         yield training, job

@@ -19,7 +19,7 @@ from otx.data.splitting.migration import groups_v1, split_groups_v1
 from otx.data.splitting.splits import SplitOptions, split_items
 from otx.data.unlabeled import without_held_out
 from otx.experiments.tuning.pool import Executor, Outcome, Pool
-from otx.experiments.tuning.stages import FOLDS_FILE, config_hash, read_stage, write_stage
+from otx.experiments.tuning.stages import FOLDS_FILE, hash_config, read_stage, write_stage
 from otx.experiments.tuning.training import Training
 from otx.runtime.files import atomic_write, write_csv
 from otx.runtime.items import Item, Prediction
@@ -45,7 +45,7 @@ class Fold:
     held_out: Sequence[Item]
 
 
-def folds_of(data: TrainingData, count: int, options: SplitOptions, split_version: int | None = None) -> list[Fold]:
+def make_folds(data: TrainingData, count: int, options: SplitOptions, split_version: int | None = None) -> list[Fold]:
     """Of the training and the validation images together. What a starting model has learned is never held out."""
     items = list({id(item): item for item in (*data.train, *data.val)}.values())
     options = replace(options, seen=SeenImages(data.seen.learned))
@@ -125,10 +125,10 @@ def run_folds(
     assert training.options.folder is not None
     path = training.options.folder.absolute() / FOLDS_FILE
     members = [[Path(item.name).name for item in fold.held_out] for fold in folds]
-    stamp = config_hash(training.used_settings(job), training.options.run_info.data, job.seed, members)
+    stamp = hash_config(training.used_settings(job), training.options.run_info.data, job.seed, members)
     done = {result["fold"]: result for result in read_stage(path, stamp).get("folds", ())}
     waiting, failures = [fold for fold in folds if fold.number not in done], {}
-    write_stage(path, stamp, _merged(done))
+    write_stage(path, stamp, _merge(done))
     with Pool(executor) as pool:
         while waiting or len(pool):
             while waiting and pool.has_room:
@@ -142,19 +142,19 @@ def run_folds(
                     failures[number] = event.error
                 else:
                     done[number] = event.result
-                    write_stage(path, stamp, _merged(done))
+                    write_stage(path, stamp, _merge(done))
                     (_folder(path, number) / CHECKPOINT_FILE).unlink(missing_ok=True)
             progress(Progress("Folds", len(done), len(folds)))
     if failures:
         causes = " ".join(f"Fold {number} failed: {cause}" for number, cause in sorted(failures.items()))
         raise OTXError(f"{causes} Its log is in {path.parent}. --resume-from goes on with the unfinished folds.")
-    merged = _merged(done)
-    write_csv(path.with_name("folds.csv"), table_of(merged))
+    merged = _merge(done)
+    write_csv(path.with_name("folds.csv"), tabulate_folds(merged))
     _join_predictions(path, merged["folds"])
     return merged
 
 
-def table_of(merged: dict[str, Any], most: int | None = None) -> list[list[object]]:
+def tabulate_folds(merged: dict[str, Any], most: int | None = None) -> list[list[object]]:
     """A header, a row for each fold, then the mean and the standard deviation."""
     names = list(merged["mean"])[:most]
     rows = [(fold["fold"], fold["images"]["held_out"], fold["validation"]) for fold in merged["folds"]]
@@ -166,7 +166,7 @@ def _folder(state: Path, number: int) -> Path:
     return state.with_name(f"fold_{number}")
 
 
-def _merged(done: dict[int, dict[str, Any]]) -> dict[str, Any]:
+def _merge(done: dict[int, dict[str, Any]]) -> dict[str, Any]:
     """A metric that some folds lack, such as a rare class's, is averaged over the others."""
     folds, columns = [done[number] for number in sorted(done)], dict[str, list[float]]()
     for fold in sorted(folds, key=lambda fold: -len(fold["validation"])):

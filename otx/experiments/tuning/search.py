@@ -13,7 +13,7 @@ from otx.api.errors import OTXError
 from otx.api.parameters import declared, with_values
 from otx.experiments.tuning.pool import SCRATCH, Executor, Outcome, Pool
 from otx.experiments.tuning.space import SearchSpace
-from otx.experiments.tuning.stages import SEARCH_FILE, config_hash, read_stage, write_stage
+from otx.experiments.tuning.stages import SEARCH_FILE, hash_config, read_stage, write_stage
 from otx.experiments.tuning.study import COMPLETE, FAILED, PRUNED, RUNNING, Study, Trial, noise_margin
 from otx.experiments.tuning.training import Training
 from otx.training.devices import Devices
@@ -48,7 +48,7 @@ class Search:
         self.settings, data, seed = training.used_settings(job), training.options.run_info.data, job.seed
         self.path = training.options.folder.absolute() / SEARCH_FILE
         self.shared = self.path.with_name(SCRATCH)
-        self.stamp = config_hash(self.settings, data, seed, sorted(space.ranges), space.metric, space.mode)
+        self.stamp = hash_config(self.settings, data, seed, sorted(space.ranges), space.metric, space.mode)
         stored = read_stage(self.path, self.stamp)
         ended = (entry for entry in stored.get("trials", ()) if entry["state"] != RUNNING)
         trials = [Trial(**{key: entry[key] for key in entry if key != "rung"}) for entry in ended]  # which 0.2 stored
@@ -101,7 +101,7 @@ class Search:
         if (best := self.study.best) is None:
             cause = self.study.trials[0].note
             raise OTXError(f"Every trial failed. The first: {cause} Their logs are in {self.path.parent}.")
-        logger.info("Trial %d is the best, after %.0f s: %s.", best.number, self.seconds, _listed(best.params))
+        logger.info("Trial %d is the best, after %.0f s: %s.", best.number, self.seconds, _format_values(best.params))
         return best.params
 
     def _start_trials(self, pool: Pool) -> bool:
@@ -163,7 +163,7 @@ class Search:
             logger.info("One training takes %.0f s, so the search has %.0f s.", trial.seconds, self.budget)
         score = "no score" if trial.score is None else f"{trial.score:.4f}"
         level = logging.WARNING if state == FAILED else logging.INFO
-        logger.log(level, "Trial %d, %s: %s, %s. %s", number, _listed(trial.params), state, score, trial.note)
+        logger.log(level, "Trial %d, %s: %s, %s. %s", number, _format_values(trial.params), state, score, trial.note)
         self._save()
 
     def _save(self, is_finished: bool = False) -> None:
@@ -181,7 +181,7 @@ class Search:
         write_stage(self.path, self.stamp, state)
 
 
-def _listed(params: dict[str, Any]) -> str:
+def _format_values(params: dict[str, Any]) -> str:
     shown = {
         name.removeprefix(_LOOP): f"{value:.3g}" if isinstance(value, float) else value
         for name, value in params.items()

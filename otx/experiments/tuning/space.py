@@ -72,9 +72,9 @@ class SearchSpace:
             logger.warning("In %s, %s of OTX 1.6 has no effect here.", CONFIG_FILE, key)
         stated = read_fields(cls, {key: entries.get(key) for key in _SETTINGS}, lambda key: f"In {path}, {key}")
         if "hp_space" in entries:
-            ranges = _stated_ranges(entries["hp_space"] or {}, declared(training.settings), f"In {path}, hp_space")
+            ranges = _read_ranges(entries["hp_space"] or {}, declared(training.settings), f"In {path}, hp_space")
         else:
-            ranges = _template_ranges(job, training)
+            ranges = _choose_ranges(job, training)
         if not ranges:
             place = f"In {path}, hp_space" if "hp_space" in entries else "For this model, the search space"
             raise InputError(f"{place} is empty. List a parameter and its range under hp_space in {CONFIG_FILE}.")
@@ -94,26 +94,26 @@ class SearchSpace:
         return score if self.mode == "max" else -score
 
 
-def _template_ranges(job: Job, training: Training) -> dict[str, Range]:
+def _choose_ranges(job: Job, training: Training) -> dict[str, Range]:
     defaults = declared(training.environment.model_template.default_settings())
     ranges = {}
-    for name in _searched_before(training) or _searchable(job, training):
+    for name in _list_searched(training) or _list_searchable(job, training):
         leaf = defaults[name]
         if leaf.options or leaf.type is bool:
             ranges[name] = Range(CategoricalDistribution(leaf.options or (False, True)))
         elif leaf.low is not None and leaf.high is not None:
-            ranges[name] = _around_default(leaf, leaf.low, leaf.high, _REACH_OF.get(name, _REACH))
+            ranges[name] = _span_default(leaf, leaf.low, leaf.high, _REACH_OF.get(name, _REACH))
     return ranges
 
 
-def _searched_before(training: Training) -> list[str]:
+def _list_searched(training: Training) -> list[str]:
     """A study that is resumed goes on with its own parameters."""
     assert training.options.folder is not None
     trials = read_stage(training.options.folder / SEARCH_FILE).get("trials")
     return [name for name in trials[0]["params"] if name in declared(training.settings)] if trials else []
 
 
-def _searchable(job: Job, training: Training) -> list[str]:
+def _list_searchable(job: Job, training: Training) -> list[str]:
     """Of the parameters that are marked for a search, those that this run would use."""
     settings, learner = training.settings, job.build()
     names = [name for name, leaf in declared(settings).items() if leaf.hpo]
@@ -126,20 +126,20 @@ def _searchable(job: Job, training: Training) -> list[str]:
     return names
 
 
-def _around_default(leaf: Declaration, least: float, most: float, reach: float) -> Range:
+def _span_default(leaf: Declaration, least: float, most: float, reach: float) -> Range:
     if leaf.value <= 0:  # no factor leads away from it
-        return Range(_numbers(leaf, least, most, log=False))
+        return Range(_make_distribution(leaf, least, most, log=False))
     low, high = max(least, leaf.value / reach), min(most, leaf.value * reach)
     if leaf.type is int:
         low, high = max(1, round(low)), round(high)
-    return Range(_numbers(leaf, low, high, log=True))
+    return Range(_make_distribution(leaf, low, high, log=True))
 
 
-def _numbers(leaf: Declaration, low: Any, high: Any, log: bool) -> BaseDistribution:
+def _make_distribution(leaf: Declaration, low: Any, high: Any, log: bool) -> BaseDistribution:
     return (IntDistribution if leaf.type is int else FloatDistribution)(low, high, log=log)
 
 
-def _stated_ranges(entries: Any, known: Mapping[str, Declaration], where: str) -> dict[str, Range]:
+def _read_ranges(entries: Any, known: Mapping[str, Declaration], where: str) -> dict[str, Range]:
     if not isinstance(entries, dict):
         raise InputError(f"{where} must map dotted parameter names to their param_type and range.")
     ranges = {}
@@ -151,11 +151,11 @@ def _stated_ranges(entries: Any, known: Mapping[str, Declaration], where: str) -
         with naming(f"{where}.{name}"):
             if known[today].unused or today in ranges:
                 raise ValueError("is given twice." if today in ranges else "has no effect here. Leave it out.")
-            ranges[today] = _stated_range(entry, known[today])
+            ranges[today] = _read_range(entry, known[today])
     return ranges
 
 
-def _stated_range(entry: Any, leaf: Declaration) -> Range:
+def _read_range(entry: Any, leaf: Declaration) -> Range:
     if not isinstance(entry, dict) or "param_type" not in entry:
         raise ValueError("needs a param_type and a range.")
     if unknown := [key for key in entry if key not in _ENTRY_KEYS]:
@@ -178,4 +178,4 @@ def _stated_range(entry: Any, leaf: Declaration) -> Range:
     step = as_type(leaf.type, values[2]) if stepped else 0
     if low >= high or (log and low <= 0) or (stepped and step <= 0):
         raise ValueError(f"has the empty range {values}. Keep min below max, and a step or a log scale above 0.")
-    return Range(_numbers(leaf, low, high, log), step)
+    return Range(_make_distribution(leaf, low, high, log), step)

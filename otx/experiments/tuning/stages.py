@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 DEFAULT_TIME_RATIO = 4.0
 
 
-def config_hash(settings: Dataclass, *others: object) -> str:
+def hash_config(settings: Dataclass, *others: object) -> str:
     """Of all that a stage's results depend on."""
     # Only what differs from the dataclass, so that a parameter of a later release changes no stamp.
     changed = {

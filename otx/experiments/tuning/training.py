@@ -31,7 +31,7 @@ class Training:
 
     @classmethod
     def of(cls, environment: TaskEnvironment, dataset: DatasetEntity, options: TrainOptions) -> Self:
-        data = _task(environment, options.folder).training_data(dataset, options)
+        data = _create_task(environment, options.folder).training_data(dataset, options)
         environment = copy.copy(environment)
         if (model := environment.model) and not isinstance(model, FileModel):  # a host's may hold its whole dataset
             environment.model = ModelEntity(None, environment.get_model_configuration())
@@ -48,7 +48,7 @@ class Training:
         return replace(self, environment=with_hyper_parameters(self.environment, values))
 
     def job(self) -> Job:
-        return _task(self.environment, self.options.folder).prepare_job(self._dataset(), self.options)
+        return _create_task(self.environment, self.options.folder).prepare_job(self._dataset(), self.options)
 
     def used_settings(self, job: Job) -> TaskParameters:
         """With the values that the task derives, which are those that a resumed run reads from its config.yaml."""
@@ -63,7 +63,7 @@ class Training:
     ) -> tuple[TrainingTask, RunState | None]:
         """Gives the task, and how its run ended unless that was cancelled."""
         environment = with_hyper_parameters(self.environment, {"algo_backend.enable_noisy_label_detection": False})
-        task, dataset = _task(environment, self.options.folder), self._dataset()
+        task, dataset = _create_task(environment, self.options.folder), self._dataset()
 
         def listen(event: Event) -> None:
             listener(event)
@@ -90,7 +90,7 @@ def with_hyper_parameters(environment: TaskEnvironment, values: Mapping[str, Any
     return other
 
 
-def _task(environment: TaskEnvironment, folder: Path | None) -> TrainingTask:
+def _create_task(environment: TaskEnvironment, folder: Path | None) -> TrainingTask:
     template = environment.model_template
     task = create_base_task(environment, folder)
     if not task.uses_trainer:

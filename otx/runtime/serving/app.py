@@ -12,7 +12,7 @@ from fastapi.responses import HTMLResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
-import otx
+from otx.api import __version__
 from otx.api.errors import InputError
 from otx.runtime.model import Model, check_threshold
 from otx.runtime.serving.answers import Upload, answer_upload
@@ -95,7 +95,7 @@ def create_app(service: Service, token: str | None, host: str) -> FastAPI:
         return {"status": "ready"}
 
     # FastAPI's own pages would load their scripts from the internet.
-    app = FastAPI(title="otx", version=otx.__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="otx", version=__version__, docs_url=None, redoc_url=None)
     page = Path(__file__).with_name("page.html").read_bytes()
     app.get("/", include_in_schema=False)(lambda: HTMLResponse(page))
     app.get("/health")(check_health)

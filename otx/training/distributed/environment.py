@@ -52,7 +52,7 @@ class ClusterEnvironment:
             raise InputError("--base-rank and --world-size must not be negative.")
         if base_rank and base_rank >= (world_size or 0):
             raise InputError(f"--base-rank {base_rank} needs a larger --world-size: the number of ranks on all nodes.")
-        endpoint = _endpoint(rdzv_endpoint) if rdzv_endpoint else None
+        endpoint = _parse_endpoint(rdzv_endpoint) if rdzv_endpoint else None
         if base_rank and not (endpoint and endpoint[1]):
             raise InputError(_NO_ENDPOINT)
         if world_size:
@@ -116,7 +116,7 @@ def first_host(node_list: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
-def _endpoint(text: str) -> tuple[str, int]:
+def _parse_endpoint(text: str) -> tuple[str, int]:
     try:
         parts = urlsplit(f"//{text.strip()}")
         if parts.hostname and not (parts.path or parts.username or parts.query):

@@ -51,7 +51,7 @@ class NodeSetup:
 
 
 @contextmanager
-def joined_group(
+def joining_group(
     setup: NodeSetup, local_rank: int, cancel_requested: Callable[[], bool], timeout: float | None = None
 ) -> Iterator[Ranks]:
     """The caller leaves the group, or exits. The process's variables are put back."""
@@ -62,7 +62,7 @@ def joined_group(
         torch.cuda.set_device(device)
     _wait_for_all(store, rank, devices, cancel_requested, timeout)
     with ExitStack() as undo:
-        undo.enter_context(_variables(devices.variables(local_rank) | _network_variables(store, devices)))
+        undo.enter_context(_setting_variables(devices.variables(local_rank) | _choose_network(store, devices)))
         undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps it
         distributed.init_process_group(
             "nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo",
@@ -107,9 +107,9 @@ def enforcing_nccl_rules(device: torch.device, store: distributed.Store) -> Iter
     numbers = count()
 
     def checked(name: str, collective: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        tensors = [] if "object" in name else _tensors([*arguments, *keywords.values()])
+        tensors = [] if "object" in name else _collect_tensors([*arguments, *keywords.values()])
         for tensor in tensors:
-            if fault := _fault(tensor, device):
+            if fault := _find_fault(tensor, device):
                 raise ValueError(f"NCCL would refuse {name}: a {tuple(tensor.shape)} tensor {fault}.")
         call = " ".join([name, *(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)])
         if (first := store.compare_set(f"call-{next(numbers)}", "", call).decode()) != call:
@@ -148,7 +148,7 @@ def _wait_for_all(
     store.set(STARTED, "")
 
 
-def _network_variables(store: distributed.Store, devices: Devices) -> dict[str, str]:
+def _choose_network(store: distributed.Store, devices: Devices) -> dict[str, str]:
     """By itself, gloo takes the interface of the host's name, which is often loopback."""
     interface = interface_towards(store.get(FIRST_NODE).decode() if store.check([FIRST_NODE]) else "127.0.0.1")
     defaults = {"GLOO_SOCKET_IFNAME": interface} if interface else {}
@@ -162,7 +162,7 @@ def _network_variables(store: distributed.Store, devices: Devices) -> dict[str, 
 
 
 @contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
+def _setting_variables(values: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
@@ -173,13 +173,13 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _collect_tensors(value: Any) -> list[Tensor]:
     if isinstance(value, list):
-        return [tensor for each in value for tensor in _tensors(each)]
+        return [tensor for each in value for tensor in _collect_tensors(each)]
     return [value] if isinstance(value, Tensor) else []
 
 
-def _fault(tensor: Tensor, device: torch.device) -> str:
+def _find_fault(tensor: Tensor, device: torch.device) -> str:
     if tensor.device != device:
         return f"is on {tensor.device}, and the rank on {device}"
     if not tensor.is_contiguous(memory_format=suggest_memory_format(tensor)):

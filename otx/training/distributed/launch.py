@@ -26,7 +26,7 @@ from otx.training.devices import Devices, Gpus
 from otx.training.distributed import worker
 from otx.training.distributed.environment import ClusterEnvironment
 from otx.training.distributed.failures import ROOT_CAUSE_SECONDS, Failure, is_collective_error
-from otx.training.distributed.group import JOB, NodeSetup, joined_group, train_as_rank
+from otx.training.distributed.group import JOB, NodeSetup, joining_group, train_as_rank
 from otx.training.distributed.payload import DataPaths, with_images_on_disk
 from otx.training.distributed.processes import MessageFile, RankProcesses
 from otx.training.distributed.rendezvous import END, POLL_SECONDS, SETUP, Rendezvous, StoreAddress, wait_until
@@ -73,11 +73,11 @@ def run_in_ranks(job: Job, devices: Devices, listener: Listener, stop: Callable[
     """This command is the only one of the run, or its first node."""
     job.checkpoint_path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        folder = _temporary_folder(stack, "otx-ranks-")
-        job_folder = _temporary_folder(stack, ".ranks-", job.checkpoint_path.parent.resolve())
+        folder = _make_temporary_folder(stack, "otx-ranks-")
+        job_folder = _make_temporary_folder(stack, ".ranks-", job.checkpoint_path.parent.resolve())
         if rendezvous := devices.rendezvous:
             logger.info("Waiting for all %d ranks to join.", devices.world_size)
-            rendezvous.post(SETUP, {"devices": rendezvous.stated_devices, "facts": _facts(devices)})
+            rendezvous.post(SETUP, {"devices": rendezvous.stated_devices, "facts": _list_facts(devices)})
         else:
             address = StoreAddress(file=str(folder / "store"))
             rendezvous = stack.enter_context(closing(Rendezvous(address, address.connect())))
@@ -93,9 +93,11 @@ def run_other_node(place: ClusterEnvironment, gpus: Gpus, processes: int | None,
     """Run this node's ranks for the first node's job, until that ends. Returns their numbers."""
     rendezvous = Rendezvous.at(place)
     try:
-        devices = _devices_for(place, gpus, processes, rendezvous.wait_for(SETUP))
+        devices = _choose_devices(place, gpus, processes, rendezvous.wait_for(SETUP))
         with ExitStack() as stack, deferring_termination() as termination:
-            setup = NodeSetup(devices, rendezvous.address, _temporary_folder(stack, "otx-ranks-"), None, data_paths)
+            setup = NodeSetup(
+                devices, rendezvous.address, _make_temporary_folder(stack, "otx-ranks-"), None, data_paths
+            )
             _Supervisor(setup, rendezvous, ignore, termination.is_set).run(None)
         rendezvous.wait_for(END)
     except BaseException as error:
@@ -107,12 +109,12 @@ def run_other_node(place: ClusterEnvironment, gpus: Gpus, processes: int | None,
     return range(devices.base_rank, devices.base_rank + devices.processes)
 
 
-def _devices_for(place: ClusterEnvironment, gpus: Gpus, processes: int | None, first: dict[str, Any]) -> Devices:
+def _choose_devices(place: ClusterEnvironment, gpus: Gpus, processes: int | None, first: dict[str, Any]) -> Devices:
     """A node that is given no devices takes those of the first, which may have them from a file that only it has."""
     if gpus is None and processes is None:
         gpus, processes = first["devices"]
     devices = Devices.at(place, gpus, processes)
-    for name, own in _facts(devices).items():
+    for name, own in _list_facts(devices).items():
         if own != first["facts"][name]:
             raise InputError(
                 f"The {name} is {own} here, but {first['facts'][name]} on the first node. Make them equal."
@@ -120,12 +122,12 @@ def _devices_for(place: ClusterEnvironment, gpus: Gpus, processes: int | None, f
     return devices
 
 
-def _facts(devices: Devices) -> dict[str, Any]:
+def _list_facts(devices: Devices) -> dict[str, Any]:
     """What all nodes must agree on."""
     return {"version of otx": __version__, "world size": devices.world_size, "kind of device": devices.kind}
 
 
-def _temporary_folder(stack: ExitStack, prefix: str, parent: Path | None = None) -> Path:
+def _make_temporary_folder(stack: ExitStack, prefix: str, parent: Path | None = None) -> Path:
     # Windows cannot delete a file that is still open.
     return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)))
 
@@ -171,7 +173,7 @@ class _Supervisor:
         watchdog = threading.Thread(target=self._watch_from_thread, args=[has_left], name="ranks", daemon=True)
         watchdog.start()
         try:
-            with joined_group(self.setup, 0, self._cancel_requested) as ranks:
+            with joining_group(self.setup, 0, self._cancel_requested) as ranks:
                 ranks.listener = self.listener
                 state = train_as_rank(self.setup, ranks, job)
         except BaseException as error:

@@ -26,7 +26,7 @@ DataPaths = Mapping[str, Sequence[str]]  # by the dotted name of their setting
 _WORDS = ("tag", "note", "remote_dir")  # not inputs, whatever they look like
 
 
-def paths_in(entries: Mapping[str, Any]) -> DataPaths:
+def find_paths(entries: Mapping[str, Any]) -> DataPaths:
     found = {
         name: [_split(each)[0] for each in (value if isinstance(value, list) else [value]) if _is_path(each)]
         for name, value in flatten({key: value for key, value in entries.items() if key not in _WORDS}).items()
@@ -34,7 +34,7 @@ def paths_in(entries: Mapping[str, Any]) -> DataPaths:
     return {name: paths for name, paths in found.items() if paths}
 
 
-def moved(path: Path, moves: Mapping[str, str]) -> Path:
+def move_path(path: Path, moves: Mapping[str, str]) -> Path:
     """The path after the move of the innermost folder that holds it."""
     old = max((old for old in moves if path.is_relative_to(old)), key=len, default=None)
     return path if old is None else Path(moves[old]) / path.relative_to(old)
@@ -48,7 +48,7 @@ def with_moves(value: Any, moves: Mapping[str, str]) -> Any:
     if not _is_path(value):
         return value
     path, function = _split(value)
-    return value if (new := moved(Path(path), moves)) == Path(path) else f"{new}{function}"
+    return value if (new := move_path(Path(path), moves)) == Path(path) else f"{new}{function}"
 
 
 def _split(value: str) -> tuple[str, str]:
@@ -70,15 +70,13 @@ class SavedArray:
 
 
 def with_images_on_disk(job: Job, folder: Path) -> Job:
-    train, val, unlabeled, *others = portable_items(
-        [job.train, job.val, job.unlabeled, *job.other_val.values()], folder
-    )
+    train, val, unlabeled, *others = make_portable([job.train, job.val, job.unlabeled, *job.other_val.values()], folder)
     return replace(
         job, train=train, val=val, unlabeled=unlabeled, other_val=dict(zip(job.other_val, others, strict=True))
     )
 
 
-def portable_items(subsets: Sequence[Sequence[Item]], folder: Path) -> list[list[Item]]:
+def make_portable(subsets: Sequence[Sequence[Item]], folder: Path) -> list[list[Item]]:
     """Write the images that exist only in this process's memory to `folder`, so that other processes can read them."""
     paths = (folder / f"{number}.npy" for number in count())
 
@@ -119,7 +117,7 @@ class Payload:
         in_run_folder: dict[str, Any] = {name: None for name, value in vars(job).items() if isinstance(value, Path)}
         Packer(packed := io.BytesIO()).dump(replace(job, **in_run_folder))
         checkpoint = job.resume_from.read_bytes() if job.resume_from else None
-        return cls(packed.getvalue(), paths_in(job.run_info.config), checkpoint, time.time() - job.started)
+        return cls(packed.getvalue(), find_paths(job.run_info.config), checkpoint, time.time() - job.started)
 
     def unpack(self, own_roots: DataPaths, folder: Path) -> Job:
         started, faulty = time.time() - self.age, set()
@@ -129,7 +127,7 @@ class Payload:
 
         class Unpacker(pickle.Unpickler):
             def persistent_load(self, facts: Any) -> Path:
-                path = moved(Path(facts[0]), moves)
+                path = move_path(Path(facts[0]), moves)
                 if facts[1] not in (None, _size(path)):
                     faulty.add(path)
                 return path

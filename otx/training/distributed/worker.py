@@ -47,11 +47,11 @@ def _end_with(parent: psutil.Process) -> None:
 def _train(folder: Path, local_rank: int, cancel_requested: Callable[[], bool]) -> None:
     from torch import distributed
 
-    from otx.training.distributed.group import joined_group, train_as_rank
+    from otx.training.distributed.group import joining_group, train_as_rank
     from otx.training.distributed.processes import MessageFile
 
     setup, logger = pickle.loads((folder / NODE_SETUP).read_bytes()), logging.getLogger("otx")
-    with joined_group(setup, local_rank, cancel_requested) as ranks:
+    with joining_group(setup, local_rank, cancel_requested) as ranks:
         if ranks.is_main_process:
             events = MessageFile(setup.job_folder / EVENTS)
             logger.addHandler(QueueHandler(events))  # type: ignore[arg-type]  # it only puts

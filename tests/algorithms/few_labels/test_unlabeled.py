@@ -28,7 +28,7 @@ CLASSES = ["grün", "red one", "青"]
 @pytest.fixture(scope="module")
 def more_bars(tmp_path_factory):
     root = tmp_path_factory.mktemp("unlabelled")
-    for name, pixels, _ in datasets._scenes("train"):
+    for name, pixels, _ in datasets._draw_scenes("train"):
         write_picture(root / name, np.ascontiguousarray(pixels[::-1]))
     return root
 

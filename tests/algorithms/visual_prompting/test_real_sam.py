@@ -9,7 +9,7 @@ import torch
 
 import otx
 from otx.algorithms.common.pretrained import fetch_pretrained, silence_transformers
-from otx.commands.quickstart import background
+from otx.commands.quickstart import draw_background
 from otx.runtime.geometry import masks
 from otx.runtime.media.images import write_picture
 from tests.support import in_model_api, read_json, whole_contract_only
@@ -18,7 +18,7 @@ DISCS = [(50, 60), (190, 130)]
 
 
 def scene(discs, squares, seed):
-    pixels, drawn = background(180, 240, np.random.default_rng(seed)), []
+    pixels, drawn = draw_background(180, 240, np.random.default_rng(seed)), []
     for x, y in squares:
         pixels[y - 22 : y + 22, x - 22 : x + 22] = (60, 90, 240)
     for centre in discs:

@@ -32,7 +32,7 @@ from otx.exporting.end_to_end.base import find_end_to_end
 from otx.exporting.formats import FORMATS, ONNX
 from otx.runtime.engines import NETWORK_PORT
 from otx.runtime.inputs import image_item
-from otx.testing.bench import Bench, unpacked
+from otx.testing.bench import Bench, unpack_package
 from tests.support import quick
 
 FIELDS = {"labels": list("abcde"), "input_size": (32, 48)}
@@ -236,7 +236,7 @@ def test_tiling_cannot_be_stored_in_an_end_to_end_file(detector, cli):
 )
 def test_the_cpp_program_prints_the_answers_of_predict(detector, colour_export, colours, tmp_path):
     bench, int8 = detector
-    cpp = unpacked(otx.deploy(load_weights=int8, output=tmp_path).weights).with_name("cpp")
+    cpp = unpack_package(otx.deploy(load_weights=int8, output=tmp_path).weights).with_name("cpp")
     for line in (["cmake", "-B", "build", f"-DOpenVINO_DIR={get_cmake_path()}"], ["cmake", "--build", "build"]):
         subprocess.run(line, cwd=cpp, check=True)
 
@@ -272,7 +272,7 @@ def test_the_cpp_program_prints_the_answers_of_predict(detector, colour_export, 
     np.testing.assert_allclose(np.array([row[2:] for row in rows], float), expected, atol=0.02)
 
     # A package of a plain export has an end-to-end copy.
-    plain = unpacked(otx.deploy(load_weights=colour_export, output=tmp_path / "plain").weights).parent
+    plain = unpack_package(otx.deploy(load_weights=colour_export, output=tmp_path / "plain").weights).parent
     assert run(plain / "cpp/model.xml", colours / "test/青/0.png").stdout.split("\t")[1] == "青"
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "turned 8.jpg").read_bytes()[:900])
     (tmp_path / "text.jpg").write_text("no image")

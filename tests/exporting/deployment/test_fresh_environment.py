@@ -10,7 +10,7 @@ import pytest
 import otx
 from otx.api.utils.image_files import read_image
 from otx.runtime.media.images import write_picture
-from otx.testing.bench import Bench, check_package, unpacked
+from otx.testing.bench import Bench, check_package, unpack_package
 from tests.test_contract import ON_A_TINY_NETWORK, quick_parameters
 
 pytestmark = pytest.mark.skipif(not os.environ.get("OTX_FRESH_ENVIRONMENT"), reason="left to `tox -e deploy`")
@@ -25,7 +25,7 @@ TILES = {
 @pytest.fixture(scope="module")
 def python(colour_export, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fresh")
-    code = unpacked(otx.deploy(load_weights=colour_export, output=folder).weights)
+    code = unpack_package(otx.deploy(load_weights=colour_export, output=folder).weights)
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
     python = folder / "venv" / ("Scripts" if os.name == "nt" else "bin") / "python"
     subprocess.run([python, "-m", "pip", "install", "-q", "-r", "requirements.txt"], cwd=code, check=True)

@@ -21,7 +21,7 @@ from otx.api.templates import installed_template, installed_templates
 from otx.api.usecases.adapters.model_adapter import ModelAdapter
 from otx.exporting.deployment import documents, sources
 from otx.exporting.deployment.package import package
-from otx.testing.bench import ISOLATED, run_demo, unpacked
+from otx.testing.bench import ISOLATED, run_demo, unpack_package
 from otx.testing.datasets import write_video
 from tests.support import REPO, quick, read_json
 
@@ -64,7 +64,7 @@ def test_the_files_and_requirements_cover_all_that_a_package_imports(pipeline):
 
 
 def test_still_images_need_no_gpl_library_and_the_readme_gives_each_licence(archive, colours, tmp_path):
-    folder = unpacked(archive)
+    folder = unpack_package(archive)
     required = re.findall(r"(?m)^[\w-]+", (folder / "requirements.txt").read_text())
     readme = (folder.parent / "README.md").read_text(encoding="utf-8")
     licences = dict(re.findall(r"(?m)^\| ([a-z-]+) \|.*\| (.+) \|$", readme))
@@ -82,7 +82,7 @@ def test_still_images_need_no_gpl_library_and_the_readme_gives_each_licence(arch
 
 
 def test_the_demo_times_the_model_and_writes_nothing(archive, colours, tmp_path):
-    done = run_demo(folder := unpacked(archive), "--benchmark", "-i", colours / "test", "-o", tmp_path / "out")
+    done = run_demo(folder := unpack_package(archive), "--benchmark", "-i", colours / "test", "-o", tmp_path / "out")
     assert 0 < float(re.fullmatch(r"Median latency: (.*) ms\n", done.stdout)[1]) < 3000
     assert not (tmp_path / "out").exists()
     assert "Give --input, or --benchmark" in run_demo(folder).stderr
@@ -140,7 +140,7 @@ def test_the_demo_skips_and_refuses_as_predict_does(archive, colours, cli, tmp_p
     images = shutil.copytree(colours / "test", tmp_path / "my fotos")
     (images / "broken.jpg").write_bytes(b"no image")
     assert cli("predict", "--load-weights", archive, "-i", images, "-o", "expected").status == 0
-    folder, words = unpacked(archive), ("--input", images, "--output", tmp_path / "out")
+    folder, words = unpack_package(archive), ("--input", images, "--output", tmp_path / "out")
     done = run_demo(folder, *words, "--no-pictures")
     assert (done.returncode, "Skipped 1 unreadable" in done.stderr) == (0, True)
     assert [file.read_bytes() for file in (tmp_path / "out").glob("[!.]*")] == [
@@ -151,7 +151,7 @@ def test_the_demo_skips_and_refuses_as_predict_does(archive, colours, cli, tmp_p
 
 
 def test_an_archive_loads_as_a_file_a_folder_unpacked_or_packed_again(archive, colour_export, colours, tmp_path):
-    image, folder = colours / "test/青/0.png", unpacked(archive).parent
+    image, folder = colours / "test/青/0.png", unpack_package(archive).parent
     with zipfile.ZipFile(tmp_path / "BY FINDER.ZIP", "w") as again:
         again.writestr("__MACOSX/openvino/model/._model.xml", "litter")
         for file in folder.glob("model/*"):

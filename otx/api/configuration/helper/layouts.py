@@ -12,16 +12,16 @@ from otx.api.configuration.configurable_parameters import (
     GROUP_FIELDS,
     ConfigurableParameters,
     ParameterGroup,
-    assigned,
+    check_assignment,
     complete_metadata,
-    converted,
+    convert_value,
     is_layout,
     walk_parameters,
 )
 from otx.api.entities.id import ID
 from otx.api.errors import InputError
 from otx.api.utils.settings_files import parse_settings, read_settings
-from otx.api.utils.values import as_type, naming, readable
+from otx.api.utils.values import as_type, naming, to_heading
 
 Layout = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -30,7 +30,7 @@ def create(input_config: Layout, source: str = "the configuration") -> Configura
     """Build the parameters from a dict, YAML text or the path of a YAML file. `value` wins over `default_value`."""
     layout, source = read_layout(input_config, source)
     with naming(f"In {source}, visible_in_ui"):
-        root = ConfigurableParameters(*_group_fields(layout, "parameters"), id=layout.get("id"))
+        root = ConfigurableParameters(*_read_group_fields(layout, "parameters"), id=layout.get("id"))
     _fill(root, layout, f"In {source}, ")
     return root
 
@@ -53,7 +53,7 @@ def convert(
         return yaml.safe_dump(convert(config, dict, True, True, values_only), sort_keys=False, allow_unicode=True)
     if target is not dict:
         raise ValueError(f"Parameters convert to dict or str, not to {target}.")
-    return _copied(_layout(config, values_only), enum_to_str, id_to_str)
+    return _copy(_to_layout(config, values_only), enum_to_str, id_to_str)
 
 
 def substitute_values(
@@ -65,7 +65,7 @@ def substitute_values(
     """
     given = convert(value_input, dict) if isinstance(value_input, ParameterGroup) else value_input
     layout, _ = read_layout(given, "the values")
-    changes = list(_changes(config, layout, allow_missing_values, prefix=""))
+    changes = list(_list_changes(config, layout, allow_missing_values, prefix=""))
     for group, name, value, is_assigned in changes:
         if is_assigned or not is_layout(layout) or value != getattr(group, name):
             setattr(group, name, value)
@@ -74,13 +74,13 @@ def substitute_values(
 def validate(config: ParameterGroup) -> bool:
     """Return True, or raise as assigning the faulty value would."""
     for _, group, name in walk_parameters(config):
-        assigned(name, group.get_metadata(name), getattr(group, name))
+        check_assignment(name, group.get_metadata(name), getattr(group, name))
     return True
 
 
-def _group_fields(layout: Mapping[str, Any], name: str) -> tuple[str, str, bool]:
+def _read_group_fields(layout: Mapping[str, Any], name: str) -> tuple[str, str, bool]:
     visible = as_type(bool, layout.get("visible_in_ui", True))
-    return layout.get("header", readable(name)), layout.get("description", ""), visible
+    return layout.get("header", to_heading(name)), layout.get("description", ""), visible
 
 
 def _fill(group: ParameterGroup, layout: Mapping[str, Any], where: str) -> None:
@@ -91,12 +91,12 @@ def _fill(group: ParameterGroup, layout: Mapping[str, Any], where: str) -> None:
             raise InputError(f"{where}{name} must be a group or a parameter with a type and a default_value.")
         try:
             if str(entry.get("type")) == ParameterGroup.type:
-                group.add_member(name, ParameterGroup(*_group_fields(entry, name)))
+                group.add_member(name, ParameterGroup(*_read_group_fields(entry, name)))
             else:
                 metadata = complete_metadata(name, entry)
                 value = entry.get("value")
                 group.add_member(
-                    name, metadata["default_value"] if value is None else converted(metadata, value), metadata
+                    name, metadata["default_value"] if value is None else convert_value(metadata, value), metadata
                 )
                 if entry.get("assigned"):
                     setattr(group, name, getattr(group, name))
@@ -106,25 +106,25 @@ def _fill(group: ParameterGroup, layout: Mapping[str, Any], where: str) -> None:
             _fill(getattr(group, name), entry, f"{where}{name}.")
 
 
-def _layout(group: ParameterGroup, values_only: bool) -> dict[str, Any]:
+def _to_layout(group: ParameterGroup, values_only: bool) -> dict[str, Any]:
     layout = {name: getattr(group, name) for name in GROUP_FIELDS if hasattr(group, name)}
     for name in group.parameters:
         value = getattr(group, name)
         layout[name] = value if values_only else {"value": value, **group.get_metadata(name)}
         if not values_only and group.is_assigned(name) and value == layout[name]["default_value"]:
             layout[name]["assigned"] = True  # only needed here: any other value must have been assigned
-    return layout | {name: _layout(getattr(group, name), values_only) for name in group.groups}
+    return layout | {name: _to_layout(getattr(group, name), values_only) for name in group.groups}
 
 
-def _copied(value: Any, enum_to_str: bool, id_to_str: bool) -> Any:
+def _copy(value: Any, enum_to_str: bool, id_to_str: bool) -> Any:
     if isinstance(value, dict):
-        return {key: _copied(member, enum_to_str, id_to_str) for key, member in value.items()}
+        return {key: _copy(member, enum_to_str, id_to_str) for key, member in value.items()}
     if isinstance(value, list):
-        return [_copied(member, enum_to_str, id_to_str) for member in value]
+        return [_copy(member, enum_to_str, id_to_str) for member in value]
     return str(value) if (enum_to_str and isinstance(value, Enum)) or (id_to_str and isinstance(value, ID)) else value
 
 
-def _changes(
+def _list_changes(
     group: ParameterGroup, layout: Mapping[str, Any], allow_missing: bool, prefix: str
 ) -> Iterator[tuple[ParameterGroup, str, Any, bool]]:
     for name in layout.keys() - GROUP_FIELDS:
@@ -134,9 +134,9 @@ def _changes(
         value = entry.get("value") if isinstance(entry, Mapping) else entry
         if value is not None:
             with naming(prefix + name):
-                value = converted(group.get_metadata(name), value)
+                value = convert_value(group.get_metadata(name), value)
             yield group, name, value, isinstance(entry, Mapping) and bool(entry.get("assigned"))
         elif not allow_missing:
             raise InputError(f"There is no value for {prefix}{name}. To keep its own, pass allow_missing_values=True.")
     for name in group.groups:
-        yield from _changes(getattr(group, name), layout.get(name) or {}, allow_missing, f"{prefix}{name}.")
+        yield from _list_changes(getattr(group, name), layout.get(name) or {}, allow_missing, f"{prefix}{name}.")

@@ -11,8 +11,8 @@ from otx.api.entities.resultset import ResultSetEntity
 from otx.api.usecases.evaluation.averaging import MetricAverageMethod
 from otx.api.usecases.evaluation.performance_provider_interface import (
     IPerformanceProvider,
-    bars_per_label,
-    paired_items,
+    chart_per_label,
+    pair_items,
 )
 
 
@@ -22,7 +22,7 @@ class Accuracy(IPerformanceProvider):
     def __init__(self, resultset: ResultSetEntity, average: MetricAverageMethod = MetricAverageMethod.MICRO) -> None:
         schema = resultset.model.configuration.get_label_schema()
         self._labels = schema.get_labels(include_empty=False)
-        self._truth, self._found = _presence(resultset, self._labels)
+        self._truth, self._found = _mark_labels(resultset, self._labels)
         columns = {label: column for column, label in enumerate(self._labels)}
         groups = [(each.name, [columns[x] for x in each.labels if x in columns]) for each in schema.get_groups()]
         self._confusions = [self._confusion(name, members) for name, members in groups if members]
@@ -62,13 +62,13 @@ class Accuracy(IPerformanceProvider):
             scores = (
                 ScoreMetric(label.name, value, label.id_) for label, value in zip(self._labels, values, strict=True)
             )
-            charts.append(bars_per_label(name, scores))
+            charts.append(chart_per_label(name, scores))
         return Performance(self.accuracy, charts)
 
 
-def _presence(resultset: ResultSetEntity, labels: list[LabelEntity]) -> NDArray[np.bool_]:
+def _mark_labels(resultset: ResultSetEntity, labels: list[LabelEntity]) -> NDArray[np.bool_]:
     """2 x images x labels: which labels the truth has, and which the predictions have."""
-    pairs, position_of = paired_items(resultset), label_positions(labels)
+    pairs, position_of = pair_items(resultset), label_positions(labels)
     presence = np.zeros((2, len(pairs), len(labels)), bool)
     for row, pair in enumerate(pairs):
         for side, item in enumerate(pair):

@@ -12,7 +12,7 @@ from otx.api.entities.shapes.rectangle import Rectangle
 from otx.api.usecases.evaluation.averaging import MetricAverageMethod
 from otx.api.usecases.evaluation.dice import DiceAverage
 from otx.api.usecases.evaluation.f_measure import FMeasure
-from otx.api.usecases.evaluation.performance_provider_interface import IPerformanceProvider, paired_items
+from otx.api.usecases.evaluation.performance_provider_interface import IPerformanceProvider, pair_items
 
 Pair = tuple[DatasetItemEntity, DatasetItemEntity]
 
@@ -21,13 +21,13 @@ class AnomalyLocalizationScores(IPerformanceProvider):
     """The local score leaves out anomalous images whose truth does not locate the defect."""
 
     def __init__(self, resultset: ResultSetEntity) -> None:
-        pairs = paired_items(resultset)
-        overall = FMeasure(_narrowed(resultset, pairs, whole_image=True)).get_performance()
+        pairs = pair_items(resultset)
+        overall = FMeasure(_narrow(resultset, pairs, whole_image=True)).get_performance()
         self.global_score, self.dashboard_metrics = overall.score, overall.dashboard_metrics
         self.local_score = None
         if any(_has_regions(truth) for truth, _ in pairs):
             usable = [(truth, found) for truth, found in pairs if _has_regions(truth) or not _is_anomalous(truth)]
-            local = self._local_performance(_narrowed(resultset, usable, whole_image=False))
+            local = self._local_performance(_narrow(resultset, usable, whole_image=False))
             self.local_score = local.score
             self.dashboard_metrics += local.dashboard_metrics
 
@@ -56,7 +56,7 @@ def _is_anomalous(item: DatasetItemEntity) -> bool:
     return any(label.is_anomalous for label in item.get_shapes_labels())
 
 
-def _narrowed(resultset: ResultSetEntity, pairs: list[Pair], whole_image: bool) -> ResultSetEntity:
+def _narrow(resultset: ResultSetEntity, pairs: list[Pair], whole_image: bool) -> ResultSetEntity:
     """The pairs with only their whole-image annotations, or with only the others."""
     truth, found = (DatasetEntity(map(copy.copy, side)) for side in zip(*pairs, strict=True))
     for item in truth + found:

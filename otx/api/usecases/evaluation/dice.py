@@ -7,8 +7,8 @@ from otx.api.entities.resultset import ResultSetEntity
 from otx.api.usecases.evaluation.averaging import MetricAverageMethod
 from otx.api.usecases.evaluation.performance_provider_interface import (
     IPerformanceProvider,
-    bars_per_label,
-    paired_items,
+    chart_per_label,
+    pair_items,
 )
 from otx.api.utils.segmentation_utils import mask_from_annotation
 
@@ -21,7 +21,7 @@ class DiceAverage(IPerformanceProvider):
         labels = resultset.model.configuration.get_label_schema().get_labels(include_empty=False)
         shared, total = np.zeros((2, len(labels) + 1), np.int64)
         names = set()
-        for pair in paired_items(resultset):
+        for pair in pair_items(resultset):
             sides = [item.get_annotations() for item in pair]
             names |= {scored.name for side in sides for annotation in side for scored in annotation.get_labels()}
             truth, found = (mask_from_annotation(side, labels, pair[0].width, pair[0].height).ravel() for side in sides)
@@ -39,4 +39,4 @@ class DiceAverage(IPerformanceProvider):
         self.overall_dice = ScoreMetric("Dice Average", float(overall))
 
     def get_performance(self) -> Performance:
-        return Performance(self.overall_dice, [bars_per_label("Dice Average Per Label", self.dice_per_label.values())])
+        return Performance(self.overall_dice, [chart_per_label("Dice Average Per Label", self.dice_per_label.values())])

@@ -14,7 +14,7 @@ class IPerformanceProvider(ABC):
         """The score, with charts for a dashboard."""
 
 
-def paired_items(resultset: ResultSetEntity) -> list[tuple[DatasetItemEntity, DatasetItemEntity]]:
+def pair_items(resultset: ResultSetEntity) -> list[tuple[DatasetItemEntity, DatasetItemEntity]]:
     """Each item of the truth with its prediction."""
     truth, predictions = resultset.ground_truth_dataset, resultset.prediction_dataset
     if len(truth) == 0:
@@ -24,5 +24,5 @@ def paired_items(resultset: ResultSetEntity) -> list[tuple[DatasetItemEntity, Da
     return list(zip(truth, predictions, strict=True))
 
 
-def bars_per_label(name: str, scores: Iterable[ScoreMetric]) -> MetricsGroup:
+def chart_per_label(name: str, scores: Iterable[ScoreMetric]) -> MetricsGroup:
     return BarMetricsGroup(list(scores), BarChartInfo(name, ColorPalette.LABEL))
