@@ -61,10 +61,10 @@ def test_a_dry_run_from_python_prints_nothing_itself(colours, tmp_path, capsys):
 def test_a_hosts_log_stays_open_when_the_slurm_client_loads(tmp_path):
     code = """
 import logging, sys
-from otx.cluster.slurm import _submitit
+from otx.cluster.slurm import _import_submitit
 
 logging.basicConfig(filename=sys.argv[1], filemode="w", format="%(message)s")
-_submitit()
+_import_submitit()
 logging.warning("still open")
 """
     python(code, tmp_path / "host.log")
