@@ -19,7 +19,7 @@ from otx.runtime.seen_images import image_ids
 from otx.testing.datasets import write_coco
 from tests.support import REPO, last_state, python, quick, read_json
 
-RELEASE = "ec4da06"  # of format version 1
+FIRST_RELEASE, SECOND_RELEASE = "ec4da06", "76f4456"  # of format versions 1 and 2
 STORE = """
 import json, pathlib, sys
 import otx
@@ -47,6 +47,25 @@ try:
 except KeyboardInterrupt:
     pass
 """
+STORE_DEFAULTS = """
+import json, pathlib, sys
+import otx
+from otx.training.events import Progress
+assert pathlib.Path(otx.__file__).is_relative_to(pathlib.Path.cwd())
+folder, params = pathlib.Path(sys.argv[1]), json.loads(sys.argv[2])
+data = {"train_data_roots": folder / "bars", "task": "detection", "params": params}
+run = otx.train(output=folder / "run", **data)
+otx.export(load_weights=run, output=folder / "export")
+otx.eval(load_weights=run, test_data_roots=folder / "bars", output=folder / "eval")
+
+def interrupt(event):
+    if event == Progress("Folds", 1, 2):
+        raise KeyboardInterrupt
+try:
+    otx.train(output=folder / "folds", cross_validation=2, progress=interrupt, **data)
+except KeyboardInterrupt:
+    pass
+"""
 
 
 def draw(folder, numbers, seed):
@@ -57,18 +76,22 @@ def draw(folder, numbers, seed):
         write_picture(folder / "abc"[number % 3] / f"{number}.png", pixels.astype(np.uint8))
 
 
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASE, "otx", "templates"], cwd=REPO, capture_output=True)
+def run_release(commit, program, folder):
+    archive = subprocess.run(["git", "archive", commit, "otx", "templates"], cwd=REPO, capture_output=True)
     if archive.returncode:
         pytest.skip("this checkout lacks the history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder / "old", filter="data")
     write_coco(folder / "bars")
+    python(program, folder, json.dumps(quick()), cwd=folder / "old", env=os.environ | {"PYTHONPATH": ""})
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
     draw(folder / "photos", range(75), seed=0)
     draw(folder / "new", range(30), seed=1)
-    python(STORE, folder, json.dumps(quick()), cwd=folder / "old", env=os.environ | {"PYTHONPATH": ""})
+    run_release(FIRST_RELEASE, STORE, folder)
     return folder
 
 
@@ -125,8 +148,22 @@ def test_a_workspace_and_unfinished_folds_go_on(stored):
 
 @pytest.mark.parametrize("name", ["detection-dfine-small", "detection-mmdet-atss"])
 def test_a_stored_template_finds_the_classes_that_have_moved(name, tmp_path):
-    line = ["git", "show", f"76f4456:templates/{name}/template.yaml"]
+    line = ["git", "show", f"{SECOND_RELEASE}:templates/{name}/template.yaml"]
     if (shown := subprocess.run(line, cwd=REPO, capture_output=True, check=False)).returncode:
         pytest.skip("the git history lacks the release")
     (tmp_path / "template.yaml").write_bytes(shown.stdout)
     assert find_template(str(tmp_path / "template.yaml")).entrypoints == find_template(name).entrypoints
+
+
+def test_runs_of_a_default_go_on_with_their_own_recipe_after_the_template_has_changed(tmp_path):
+    run_release(SECOND_RELEASE, STORE_DEFAULTS, tmp_path)
+    for model in ("run", "export"):
+        scores = otx.eval(load_weights=tmp_path / model, test_data_roots=tmp_path / "bars", output=tmp_path, force=True)
+        assert scores == pytest.approx(read_json(tmp_path / "eval/performance.json"), abs=0.005)
+    resumed = otx.train(resume_from=tmp_path / "run", params={"learning_parameters.num_iters": 3})
+    assert len(resumed.metrics["epochs"]) == 3
+
+    (first,) = read_json(tmp_path / "folds/cross_validation/metrics.json")["folds"]
+    folds = otx.train(resume_from=tmp_path / "folds")
+    assert folds.metrics["cross_validation"]["folds"][0] == first
+    assert not otx.load(folds).spec.settings.learning_parameters.head_int8

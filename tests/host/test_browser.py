@@ -318,13 +318,11 @@ def test_a_model_links_to_its_report(server, page, trained):
 @on_both_screens
 def test_a_model_that_saw_no_defect_says_so_and_is_scored_on_the_test_part(server, page, screen):
     body = {"dataset": "good only", "template": "anomaly-classification-padim", "parameters": server.tiny}
-    if not (models := [each for each in server.ask("GET", "models")[1] if each["dataset"] == body["dataset"]]):
-        visit(page, server, screen)
-        assert server.ask("POST", "train", body)[0] == 202
-        expect(page.locator("#job-title")).to_contain_text("good only")
-        models = [{"id": finished(page, server, "Done")}]
+    assert server.ask("POST", "train", body)[0] == 202
     visit(page, server, screen)
-    row = page.locator(f"#model-{models[0]['id']}")
+    expect(page.locator("#job-title")).to_contain_text("good only")
+    row = page.locator(f"#model-{finished(page, server, 'Done')}")
+    visit(page, server, screen)
     expect(row).to_contain_text("No defect was scored: good_passed")
     with page.expect_response(re.compile("/test$")):
         row.get_by_role("button", name="Test").click()

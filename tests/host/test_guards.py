@@ -54,7 +54,7 @@ def test_other_origins_start_nothing(server, headers):
 
 
 def test_paths_outside_the_data_folder_are_refused(server):
-    assert server.ask("GET", "choices")[1]["datasets"] == [server.dataset, "outlines", "stripes", "void"]
+    assert server.ask("GET", "choices")[1]["datasets"] == [server.dataset, "good only", "outlines", "stripes", "void"]
     for path in ("../private", str(server.folder / "private"), "link", "link/train", "a\0b"):
         weights = training(server, parameters={"model.pretrained_weights": path})
         region = {"template": "anomaly-classification-padim", "parameters": {"postprocessing.region_mask": path}}

@@ -59,6 +59,13 @@ class Layer:
     values: Mapping[str, Any]
     # Only for a file that lists every value, as those that otx writes do: the names that it marks as chosen.
     marked: Sequence[str] | None = None
+    is_resumed: bool = False
+
+    def apply(self, settings: Settings) -> Settings:
+        if self.is_resumed:  # a parameter that is newer than the run stays off, even if the template now sets it
+            unset = {name: leaf.default for name, leaf in declared(settings).items() if leaf.value != leaf.default}
+            settings = with_values(settings, unset, self.source, quiet=True)
+        return with_values(settings, self.values, self.source, quiet=True)
 
     def stated(self, defaults: Dataclass) -> tuple[set[str], set[str]]:
         """The names that it gives, and those of them that someone chose."""
@@ -334,7 +341,7 @@ class TrainConfig(
         """The template's parameters, with the layers' values."""
         settings = template.default_settings()
         for layer in self.layers:
-            settings = with_values(settings, layer.values, layer.source, quiet=True)
+            settings = layer.apply(settings)
         return settings
 
     def stated(self, template: ModelTemplate) -> frozenset[str]:

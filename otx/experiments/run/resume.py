@@ -132,6 +132,7 @@ class EarlierRun:
 def _read_config(entries: Mapping[str, Any], path: Path) -> TrainConfig:
     """A run of version 1 goes on with the split that it began with."""
     version, config = without_version(entries, path)[0], TrainConfig.from_entries(entries, path)
+    config = replace(config, layers=[replace(config.layers[0], is_resumed=True), *config.layers[1:]])
     return replace(config, split_version=1) if version == 1 else config
 
 

@@ -2,14 +2,18 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from otx import __version__
 from otx.api.errors import InputError
 from otx.api.parameters import Dataclass, declared
 from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_json
+
+logger = logging.getLogger(__name__)
 
 SEARCH_FILE, FOLDS_FILE = Path("hpo/study.json"), Path("cross_validation/metrics.json")
 FORMAT_VERSION = 1
@@ -30,8 +34,10 @@ def hash_config(settings: Dataclass, *others: object) -> str:
 def read_stage(path: Path, stamp: str | None = None) -> dict[str, Any]:
     """Empty if the stage has not begun."""
     state = read_stored_json(path, FORMAT_VERSION, "Remove its folder to do that stage again.", ["stamp"])
-    stored = state.pop("stamp", stamp)
-    if stamp not in (None, stored):
+    stored, release = state.pop("stamp", stamp), state.pop("otx_version", None)
+    if stamp not in (None, stored) and release != __version__:  # it may derive other values from the same settings
+        logger.warning("%s was begun by an earlier release. The rest is trained by the rules of this one.", path)
+    elif stamp not in (None, stored):
         raise InputError(
             f"{path}: was made with other settings or data. Resume with those, or remove its folder to start it anew."
         )
@@ -39,4 +45,4 @@ def read_stage(path: Path, stamp: str | None = None) -> dict[str, Any]:
 
 
 def write_stage(path: Path, stamp: str, state: Mapping[str, Any]) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, "stamp": stamp, **state})
+    write_json(path, {"format_version": FORMAT_VERSION, "otx_version": __version__, "stamp": stamp, **state})
