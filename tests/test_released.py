@@ -155,7 +155,7 @@ def test_a_stored_template_finds_the_classes_that_have_moved(name, tmp_path):
     assert find_template(str(tmp_path / "template.yaml")).entrypoints == find_template(name).entrypoints
 
 
-def test_runs_of_a_default_go_on_with_their_own_recipe_after_the_template_has_changed(tmp_path):
+def test_runs_of_a_default_go_on_with_their_own_recipe_after_the_template_has_changed(tmp_path, caplog):
     run_release(SECOND_RELEASE, STORE_DEFAULTS, tmp_path)
     for model in ("run", "export"):
         scores = otx.eval(load_weights=tmp_path / model, test_data_roots=tmp_path / "bars", output=tmp_path, force=True)
@@ -167,3 +167,4 @@ def test_runs_of_a_default_go_on_with_their_own_recipe_after_the_template_has_ch
     folds = otx.train(resume_from=tmp_path / "folds")
     assert folds.metrics["cross_validation"]["folds"][0] == first
     assert not otx.load(folds).spec.settings.learning_parameters.head_int8
+    assert "earlier release" not in caplog.text

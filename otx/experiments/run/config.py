@@ -61,15 +61,15 @@ class Layer:
     marked: Sequence[str] | None = None
     is_resumed: bool = False
 
-    def apply(self, settings: Settings) -> Settings:
-        if self.is_resumed:  # a parameter that is newer than the run stays off, even if the template now sets it
-            unset = {name: leaf.default for name, leaf in declared(settings).items() if leaf.value != leaf.default}
-            settings = with_values(settings, unset, self.source, quiet=True)
-        return with_values(settings, self.values, self.source, quiet=True)
+    def values_for(self, defaults: Dataclass) -> dict[str, Any]:
+        """In a resumed run, a parameter that is newer than the run stays off, even if the template now sets it."""
+        known = declared(defaults) if self.is_resumed else {}
+        unset = {name: leaf.default for name, leaf in known.items() if leaf.value != leaf.default}
+        return unset | check_values(defaults, self.values, self.source)
 
     def stated(self, defaults: Dataclass) -> tuple[set[str], set[str]]:
         """The names that it gives, and those of them that someone chose."""
-        known, values = declared(defaults), check_values(defaults, self.values, self.source)
+        known, values = declared(defaults), self.values_for(defaults)
         if self.marked is None:
             return set(values), set(values)
         return set(values), {
@@ -341,7 +341,7 @@ class TrainConfig(
         """The template's parameters, with the layers' values."""
         settings = template.default_settings()
         for layer in self.layers:
-            settings = layer.apply(settings)
+            settings = with_values(settings, layer.values_for(settings), layer.source, quiet=True)
         return settings
 
     def stated(self, template: ModelTemplate) -> frozenset[str]:

@@ -28,6 +28,7 @@ def hash_config(settings: Dataclass, *others: object) -> str:
         for name, leaf in declared(settings).items()
         if leaf.affects != "NONE" and leaf.value != leaf.default
     }
+    changed.pop("learning_parameters.effort", None)  # it counts through the values that it scales
     return hashlib.sha256(json.dumps([changed, *others], sort_keys=True).encode()).hexdigest()
 
 
