@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from otx import __version__
+from otx.api import __version__
 from otx.api.errors import InputError
 from otx.api.parameters import Dataclass, declared
 from otx.experiments.settings import read_stored_json
