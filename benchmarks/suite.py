@@ -2,11 +2,13 @@
 
 A set that is finished in OUTPUT is not run again, so the suite can be stopped and continued.
 With `--baseline`, it also prints the ratios of time and score to another release's, in one run on this machine.
+`--avx2` makes a newer CPU work as an ordinary one does, without VNNI or bfloat16.
 Choose defaults with `--split val`. The test split is for the final figures, and scores the same models.
 """
 
 import argparse
 import json
+import os
 from collections.abc import Sequence
 from contextlib import chdir
 from pathlib import Path
@@ -35,6 +37,7 @@ MOST_SIZE_RATIO, LEAST_SPEED_UP = 0.3, 1.6
 MOST_TIME, MOST_LOSS, MOST_FAST_TIME, MOST_FAST_LOSS = 0.5, 0.005, 0.25, 0.05
 MOST_SECONDS, MOST_ANOMALY_SECONDS, FIRST_CLASSIFIER_SECONDS = 900, 180, 90
 RESULT_FILE = "result.json"
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 
 
 def run_set(folder: Path, task: str, name: str, split: str, words: Sequence[str], quantizes: bool) -> dict:
@@ -51,6 +54,8 @@ def run_set(folder: Path, task: str, name: str, split: str, words: Sequence[str]
 
 def trained(folder: Path, task: str, name: str, words: Sequence[str], quantizes: bool) -> dict:
     data, words = DATA / name, [word.replace("{set}", name) for word in words]
+    if AVX2.items() <= os.environ.items() and not task.startswith("anomaly"):  # which trains by no gradient
+        words += [*([] if "params" in words else ["params"]), "--learning_parameters.mixed_precision", "false"]
     run = otx("train", folder / "train", "--task", task, "--train-data-roots", data, *words)
     metrics = run.read("metrics.json")
     result = {"seconds": run.seconds, "cpu_seconds": run.cpu_seconds, "train val": metrics["validation"]}
@@ -122,6 +127,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", help="Only these datasets.")
     parser.add_argument("--split", choices=["test", "val"], default="test")
     parser.add_argument("--baseline", type=Path, help="A checkout of 0.2.0, to compare times and scores with.")
+    parser.add_argument("--avx2", action="store_true", help="Use no VNNI, AVX-512 or bfloat16.")
     parser.add_argument(
         "--train",
         nargs=argparse.REMAINDER,
@@ -129,6 +135,8 @@ def main() -> None:
         help="More words for `otx train`, where {set} is the set's name.",
     )
     options, targets = parser.parse_args(), Targets()
+    if options.avx2:
+        os.environ.update(AVX2)
     for task in options.tasks or SUITES:
         names = [name for name in SUITES[task][1] if name in (options.sets or [name])]
         folder = options.output.absolute()
