@@ -17,6 +17,8 @@ SUBSETS = ("train", "val", "test")
 IMAGE_FOLDERS = ("images", "JPEGImages", "image", "imgs", "img", "img_dir")
 OTHER_SUBSETS = re.compile(r"dev(el(opment)?)?|eval(uation)?|h[oe]ld[-_ ]?out", re.IGNORECASE)
 
+Pair = tuple[Path, Path | None]  # an image with its annotation file or mask
+
 _SUBSET_WORDS = {"training": "train", "trainval": "train", "valid": "val", "validation": "val", "testing": "test"}
 _SUBSET_WORDS |= {subset: subset for subset in SUBSETS} | {f"{subset}set": subset for subset in SUBSETS}
 _FILLER_WORDS = {"set", "data", "dataset", "split", "images", "image", "imgs", "img", "obj", "seg", "public"}
@@ -55,9 +57,8 @@ def inner_subset_of(file: Path, top: Path) -> str | None:
 def outside_test(files: Iterable[Path], root: Path) -> list[Path]:
     """The files that finding a dataset may open: those of a test subset only if there are no others."""
     listed = list(files)
-    tested = {
-        folder for folder in {file.parent for file in listed} if subset_in(str(folder.relative_to(root))) == "test"
-    }
+    folders = {file.parent for file in listed}
+    tested = {folder for folder in folders if subset_in(str(folder.relative_to(root))) == "test"}
     return [file for file in listed if file.parent not in tested] or listed
 
 
@@ -129,7 +130,7 @@ def pair_with_annotations(
     top: Path | None,
     findings: Findings,
     is_annotation: Callable[[Path], bool] = bool,
-) -> Iterator[tuple[Path, Path | None]]:
+) -> Iterator[Pair]:
     """Each image with the file under `top` that has its relative path and stem.
 
     A file that is left over and passes `is_annotation` is reported as missing its image.
@@ -156,7 +157,7 @@ def _stem(file: Path, top: Path) -> str:
 
 
 def read_samples(
-    pairs: Iterable[tuple[Path, Path | None]], describe: Callable[[Sample, Findings], None], findings: Findings
+    pairs: Iterable[Pair], describe: Callable[[Sample, Findings], None], findings: Findings
 ) -> Iterator[Sample]:
     """Samples of a format with one annotation file for each image, which `describe` reads from `Sample.origin`."""
     for image, file in pairs:
@@ -193,7 +194,7 @@ class ImageFinder:
             choices = " or ".join(map(self.findings.name, matches[:3]))
             self.findings.error(origin, "ambiguous image", f"'{name}' could be {choices}. Give its relative path.")
         else:
-            self.findings.error(origin, "missing image", f"The image '{name}' is missing. Add it or remove its entry.")
+            self.findings.lack_image(origin, name)
         return None
 
     def _nearest(self, parts: list[str]) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,23 +73,18 @@ class LabelledData:
 
     def raise_or_warn(self) -> None:
         """Raise one InputError for all errors; with none, log one warning for each kind of problem."""
-        if errors := self._by_kind("error"):
-            listed = "\n".join(_summarize(kind, problems, _ERRORS_SHOWN) for kind, problems in errors.items())
-            raise InputError(f"The data cannot be used.\n{listed}")
-        for kind, problems in self._by_kind("warning").items():
-            logger.warning("%s", _summarize(kind, problems, _WARNINGS_SHOWN))
+        if errors := self._summarize("error", _ERRORS_SHOWN):
+            raise InputError("\n".join(["The data cannot be used.", *errors]))
+        for warning in self._summarize("warning", _WARNINGS_SHOWN):
+            logger.warning("%s", warning)
 
-    def _by_kind(self, severity: str) -> dict[str, list[Problem]]:
-        grouped = defaultdict(list)
+    def _summarize(self, severity: str, shown: int) -> list[str]:
+        """A paragraph for each kind of problem."""
+        by_kind, paragraphs = defaultdict(list), []
         for problem in self.problems:
             if problem.severity == severity:
-                grouped[problem.kind].append(problem)
-        return grouped
-
-
-def _summarize(kind: str, problems: Sequence[Problem], shown: int) -> str:
-    lines = [f"{kind[0].upper()}{kind[1:]} ({len(problems)}):"]
-    lines += [f"{problem.file}: {problem.message}" for problem in problems[:shown]]
-    if len(problems) > shown:
-        lines.append(f"and {len(problems) - shown} more, which `otx check` lists in check.json.")
-    return "\n  ".join(lines)
+                by_kind[problem.kind].append(f"{problem.file}: {problem.message}")
+        for kind, lines in by_kind.items():
+            rest = [f"and {len(lines) - shown} more, which `otx check` lists in check.json."] if lines[shown:] else []
+            paragraphs.append("\n  ".join([f"{kind[0].upper()}{kind[1:]} ({len(lines)}):", *lines[:shown], *rest]))
+        return paragraphs

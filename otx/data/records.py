@@ -7,7 +7,6 @@ from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
-from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings
 from otx.runtime.kinds import objects
 from otx.runtime.kinds.objects import Shape
@@ -92,7 +91,7 @@ class Sample:
     mask: Path | None = None
     further_masks: Sequence[Path] = ()  # of an image whose defects have a mask each
     legend: Legend | None = None
-    clip: Clip | UnreadableImage | None = None  # `image` is then its video file or folder of frames
+    clip: Clip | None = None  # `image` is then its video file or folder of frames
     is_presumed_good: bool = False  # nothing says whether it is
 
 

@@ -1,11 +1,11 @@
 """Opening and checking a dataset's videos, as files or as folders of frames."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from otx.api.utils.image_files import UnreadableImage, verify_image
-from otx.data.checks.problems import Findings
+from otx.data.checks.problems import UNREADABLE_VIDEO, Findings
 from otx.data.digests import file_digest
 from otx.data.files import files_in
 from otx.runtime.machine import map_ahead, usable_cpus
@@ -19,22 +19,24 @@ def frame_files(folder: Path) -> list[Path]:
     return sort_frames(files_in(folder))
 
 
-def open_videos(paths: Iterable[Path], findings: Findings) -> Iterator[VideoSource | UnreadableImage]:
-    """For each video file or folder of frames, its footage or the reason why there is none."""
-    listed = list(paths)
-    for path, video_source in zip(listed, map_ahead(_open, listed, usable_cpus()), strict=True):
+def open_videos(paths: Collection[Path], findings: Findings) -> Iterator[tuple[Path, VideoSource]]:
+    """Each video file or folder of frames with its footage. One that cannot be read is reported and left out."""
+    for path, opened in zip(paths, map_ahead(_open, paths, usable_cpus()), strict=True):
         findings.use(path, *files_in(path))
-        if isinstance(video_source, Video) and video_source.damage:
-            findings.warn(video_source.path, "damaged video", video_source.damage)
-        yield video_source
+        if isinstance(opened, str):
+            findings.warn(path, UNREADABLE_VIDEO, f"It cannot be read ({opened}); left out.")
+            continue
+        if isinstance(opened, Video) and opened.damage:
+            findings.warn(path, "damaged video", opened.damage)
+        yield path, opened
 
 
-def _open(path: Path) -> VideoSource | UnreadableImage:
+def _open(path: Path) -> VideoSource | str:
+    """The footage, or the reason why there is none."""
     try:
         return _open_sequence(path) if path.is_dir() else Video.open(path)
     except UnreadableImage as failure:
-        cause = failure.cause if failure.path == path else f"{Path(failure.path).name}: {failure.cause}"
-        return UnreadableImage(path, cause)
+        return failure.cause if failure.path == path else f"{Path(failure.path).name}: {failure.cause}"
 
 
 def _open_sequence(folder: Path) -> FrameSequence:

@@ -44,5 +44,5 @@ def test_short_text_with_symbols_is_not_misread(tmp_path, caplog, encoding):
 
 def test_a_groups_table_in_an_unknown_encoding_names_the_cause(tmp_path):
     (tmp_path / "groups.csv").write_bytes("image,group\na.png,、".encode("shift-jis"))
-    with pytest.raises(InputError, match=r"groups\.csv.*Save it again as CSV in UTF-8"):
+    with pytest.raises(InputError, match=r"groups\.csv.*Give a CSV file in UTF-8"):
         group_names([], str(tmp_path / "groups.csv"))

@@ -162,7 +162,8 @@ def for_display(pixels: Array) -> Array:
     """Deep pixels stretched over their own range, from 0 to 255. A model needs `otx.runtime.media.intensity`."""
     if pixels.dtype == np.uint8:
         return pixels
-    low, high = map(float, _find_range(pixels))
+    values = pixels[np.isfinite(pixels)] if pixels.dtype.kind == "f" else pixels
+    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
     with np.errstate(invalid="ignore", over="ignore"):
         scaled = np.nan_to_num((pixels.astype(np.float32) - low) * (255 / (high - low) if high > low else 0.0))
     return np.rint(scaled.clip(0, 255)).astype(np.uint8)
@@ -324,10 +325,8 @@ def _decode_rgb(image: Image.Image) -> Array:
 
 def _drop_alpha(pixels: Array) -> Array:
     """The colours alone. A drawing whose ink is like the colour of its transparent canvas is put on paper first."""
-    colours, alpha = (
-        cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB) if pixels.shape[2] == 4 else pixels[..., :1],
-        pixels[..., -1],
-    )
+    colours = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB) if pixels.shape[2] == 4 else pixels[..., :1]
+    alpha = pixels[..., -1]
     clear, solid = float(alpha.min()), float(alpha.max())
     if not clear < solid:
         return colours
@@ -353,8 +352,3 @@ def _to_supported_type(pixels: Array) -> Array:
     if kind == "i" and size == 8 and pixels.min() >= 0 and pixels.max() <= 255:  # numpy's default for a list of bytes
         return pixels.astype(np.uint8)
     return pixels.astype(np.float32, copy=False)
-
-
-def _find_range(pixels: Array) -> tuple[float, float]:
-    values = pixels[np.isfinite(pixels)] if pixels.dtype.kind == "f" else pixels
-    return (values.min(), values.max()) if values.size else (0.0, 0.0)

@@ -114,19 +114,15 @@ def pick_masks(files: Sequence[Path], root: Path) -> set[Path]:
     partners = {mask: image for image, masks in pairing.masks.items() for mask in masks}
     partners |= {mask: images[0] for mask, images in pairing.ambiguous.items()}
     found = [group for group in flat if _fit_their_images(group, partners, root)]
-    if not any(_shows_something(group, root) for group in found):  # a class of blank pictures
-        return set()
     homes = {group[0].parent for group in found if _is_named(group, root)}
+    textures = (measure_texture(file) for group in found for file in sample_files(group))
+    if not homes and not any(each.roughness for each in textures if each):  # a class of blank pictures
+        return set()
     return {file for group in flat if group in found or group[0].parent in homes for file in group}
 
 
 def _is_named(group: Sequence[Path], root: Path) -> bool:
     return is_named_as_mask(str(group[0].relative_to(root)))
-
-
-def _shows_something(group: Sequence[Path], root: Path) -> bool:
-    named = _is_named(group, root)
-    return named or any(each.roughness for each in map(measure_texture, sample_files(group)) if each)
 
 
 def _fit_their_images(group: Sequence[Path], partners: dict[Path, Path], root: Path) -> bool:

@@ -14,22 +14,11 @@ from xml.etree.ElementTree import ParseError
 
 from otx.api.errors import InputError
 
-# What parsing raises when a file has the wrong structure.
-MALFORMED = (
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    OverflowError,
-    RecursionError,
-    SyntaxError,
-    OSError,
-    csv.Error,
-)
-
-
+_WRONG_STRUCTURE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+MALFORMED = (*_WRONG_STRUCTURE, SyntaxError, csv.Error, OSError)  # what parsing a faulty file raises
 NO_GOOD_IMAGES = "no good images"
 MALFORMED_ANNOTATION = "malformed annotation"
+UNREADABLE_IMAGE, UNREADABLE_VIDEO = "unreadable image", "unreadable video"
 REPEATED_IMAGE = "image repeated across splits"
 _NOT_A_NUMBER = re.compile(r"(?:could not convert string to float|invalid literal for int.*?): (?:np\.str_\()?([^)]*)")
 
@@ -90,6 +79,10 @@ class Findings:
     def error(self, file: Path, kind: str, message: str) -> None:
         self.use(file)
         self.problems.append(Problem("error", self.name(file), message, kind))
+
+    def lack_image(self, file: Path, name: str) -> None:
+        """Record that an annotation file names an image that is not there."""
+        self.error(file, "missing image", f"The image '{name}' is missing. Add it or remove its entry.")
 
     def use(self, *files: Path | None) -> None:
         """Record files as consumed. Those that a `Sample` names need no call."""

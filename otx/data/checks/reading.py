@@ -14,7 +14,7 @@ from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import Header, UnreadableImage, verify_image
 from otx.data import index_maps
 from otx.data.checks.objects import check_objects, in_pixels, wrong_units
-from otx.data.checks.problems import Findings, Malformed
+from otx.data.checks.problems import UNREADABLE_IMAGE, UNREADABLE_VIDEO, Findings, Malformed
 from otx.data.digests import file_digest, source_digest
 from otx.data.documents import label_name
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskFile, MaskReading, MaskUnion, PaintedMap, Scan
@@ -32,7 +32,6 @@ from otx.data.records import (
 from otx.runtime.items import IGNORED, Annotations, Item
 from otx.runtime.machine import chunks, usable_cpus
 from otx.runtime.media.images import FileSource
-from otx.runtime.media.video import Clip
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +87,7 @@ class Reader:
 
     def read(self, subset: str, part: Part, findings: Findings) -> None:
         entries = self.entries.setdefault(subset, [])
-        self.skipped.setdefault(subset, 0)
+        earlier_problems = len(findings.problems)
         tally: Counter[str] = Counter()
         findings.use(part.path)
         declared = self.declared_by[findings.root]
@@ -105,16 +104,16 @@ class Reader:
             for inspection in _inspect_in_threads(samples):
                 sample = inspection.sample
                 if inspection.header is None:
-                    self.skipped[subset] += 1
                     cause = inspection.failure and inspection.failure.cause
-                    kind = "unreadable video" if sample.clip else "unreadable image"
-                    findings.warn(sample.image, kind, f"It cannot be read ({cause}); left out.")
+                    findings.warn(sample.image, UNREADABLE_IMAGE, f"It cannot be read ({cause}); left out.")
                     continue
                 with findings.parsing(sample.origin, f"The entry for {sample.image.name}"):
                     entries.append(self._make_entry(inspection, inspection.header, findings, tally))
         if fault := wrong_units(tally):
             findings.error(part.path, "wrong units", f"{fault} Check the units and the order of the coordinates.")
         self.tally += tally
+        unreadable = [p for p in findings.problems[earlier_problems:] if p.kind in (UNREADABLE_IMAGE, UNREADABLE_VIDEO)]
+        self.skipped[subset] = self.skipped.get(subset, 0) + len(unreadable)
 
     def resolve_masks(self, model_labels: Sequence[str] | None) -> None:
         """Give the entries with mask files their truth, now that all the values are known."""
@@ -164,7 +163,7 @@ class Reader:
 
     def _drop_repeats(self, subset: str, samples: Iterable[Sample], findings: Findings) -> Iterator[Sample]:
         for sample in samples:
-            span = (sample.clip.start, sample.clip.stop, sample.clip.key) if isinstance(sample.clip, Clip) else ()
+            span = (sample.clip.start, sample.clip.stop, sample.clip.key) if sample.clip else ()
             if (key := (subset, str(sample.image), *span)) in self.listed:
                 message = f"{sample.image.name} is already in the {subset} data; this second entry is left out."
                 findings.warn(sample.origin, "image listed twice", message)
@@ -202,7 +201,7 @@ class Reader:
         height, width = size or header.upright_size
         source = FileSource(sample.image, upright=(height, width) == header.upright_size)
         item = Item(source, findings.relative(sample.image), width, height, digest=inspection.digest)
-        if isinstance(sample.clip, Clip):
+        if sample.clip:
             item = replace(sample.clip.item(item.name), digest=item.digest)
         entry = Entry(item, sample.image, findings, is_presumed_good=sample.is_presumed_good)
         if size and sample.mask and inspection.scan and self.kind is not Kind.ANOMALY:
@@ -299,11 +298,9 @@ def _inspect_in_threads(samples: Iterable[Sample]) -> Iterator[_Inspection]:
 
 
 def _inspect(sample: Sample) -> _Inspection:
-    if isinstance(sample.clip, Clip):  # its format has opened and checked the footage
+    if sample.clip:  # its format has opened and checked the footage
         video_source = sample.clip.video_source
         return _Inspection(sample, Header(video_source.height, video_source.width), source_digest(sample.clip))
-    if sample.clip:
-        return _Inspection(sample, failure=sample.clip)
     inspection = _Inspection(sample)
     try:
         inspection.header = verify_image(sample.image)

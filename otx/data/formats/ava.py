@@ -1,7 +1,6 @@
 """AVA: CSV rows of a video, a time, a box and an action, with the videos as files or as folders of frames."""
 
 import csv
-import logging
 import math
 import re
 from collections import defaultdict
@@ -10,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
-from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import csv_delimiter, label_name, mentions, read_lines, read_text
 from otx.data.files import files_in, files_under, find_subfolder, folders_in, subset_in
@@ -18,8 +16,6 @@ from otx.data.records import Contents, Format, Kind, Part, Sample, Shape
 from otx.data.videos import frame_files, open_videos
 from otx.runtime.inputs import VIDEO_SUFFIXES, fold_name
 from otx.runtime.media.video import Clip, Video, VideoSource
-
-logger = logging.getLogger(__name__)
 
 _ROW = r'(^|[\r\n])[^,;\t\r\n]+(?P<gap>[,;\t])( *"?-?[\d.,]+(e[-+]?\d+)?"? *(?P=gap)){5} *"?\d'
 _FRAME_FOLDERS = ("frames", "rawframes")
@@ -75,34 +71,28 @@ def _read_samples(folder: Path, file: Path, videos: dict[str, Rows], findings: F
     found = {places[fold_name(name)]: rows for name, rows in videos.items() if fold_name(name) in places}
     corners = [value for rows in found.values() for shapes in rows.values() for s in shapes for value in s.box or ()]
     fractional = max(corners, default=0) <= 1.5
-    for (place, rows), video_source in zip(found.items(), open_videos(found, findings), strict=True):
-        if isinstance(video_source, UnreadableImage):
-            yield Sample(place, file, clip=video_source)
-            continue
-        for time, key in _find_key_frames(place, video_source, sorted(rows)).items():
-            if key is None:
-                findings.warn(file, "time outside the video", f"{place.name} has no frame at {time:g}; left out.")
+    for place, video_source in open_videos(found, findings):
+        keys = _find_key_frames(place, video_source, sorted(found[place]))
+        for time, shapes in sorted(found[place].items()):
+            if time in keys:
+                clip = Clip(video_source, 0, video_source.length, keys[time])
+                yield Sample(place, file, shapes=shapes, fractional=fractional, clip=clip)
             else:
-                clip = Clip(video_source, 0, video_source.length, key)
-                yield Sample(place, file, shapes=rows[time], fractional=fractional, clip=clip)
+                findings.warn(file, "time outside the video", f"{place.name} has no frame at {time:g}; left out.")
 
 
-def _find_key_frames(place: Path, video_source: VideoSource, times: list[float]) -> dict[float, int | None]:
-    """The frame at each time. Times are seconds, or frame numbers for a folder that is not AVA's usual cut."""
+def _find_key_frames(place: Path, video_source: VideoSource, times: list[float]) -> dict[float, int]:
+    """The frame at each time that has one: in seconds, or by number in a folder that is not AVA's usual cut."""
+    length, is_late = video_source.length, times[0] >= _CUT_START
     if isinstance(video_source, Video):
-        is_cut = times[0] >= _CUT_START and video_source.position_at(times[-1]) > video_source.length
+        start = _CUT_START if is_late and video_source.position_at(times[-1]) > length else 0
+        keys = {time: video_source.position_at(time - start) for time in times}
+    elif is_late and length > max(_CUT_START / 2, times[-1] - _CUT_START) * _CUT_RATE:
+        keys = {time: round((time - _CUT_START) * _CUT_RATE) for time in times}
     else:
         digits = [re.findall(r"\d+", file.stem) for file in frame_files(place)]
-        numbers = {float(found[-1]): position for position, found in enumerate(digits) if found}
-        least_length = max(_CUT_START / 2, times[-1] - _CUT_START) * _CUT_RATE
-        is_cut = times[0] >= _CUT_START and video_source.length > least_length
-        if not is_cut:
-            return {time: numbers.get(time) for time in times}
-    if is_cut:
-        logger.debug("%s is read as starting at second %d.", place, _CUT_START)
-    position_at = video_source.position_at if isinstance(video_source, Video) else lambda time: round(time * _CUT_RATE)
-    keys = {time: position_at(time - _CUT_START * is_cut) for time in times}
-    return {time: key if 0 <= key < video_source.length else None for time, key in keys.items()}
+        keys = {float(found[-1]): position for position, found in enumerate(digits) if found}
+    return {time: key for time, key in keys.items() if 0 <= key < length}
 
 
 FORMAT = Format("ava", frozenset({Kind.CLIP_BOXES}), find)

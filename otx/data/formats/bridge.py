@@ -4,12 +4,13 @@ import csv
 import hashlib
 import logging
 import re
+import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ import cv2
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
+from otx.data import records
 from otx.data.archives import store_folder
 from otx.data.checks.mask_pairs import are_flat, group_alike, is_named_as_mask
 from otx.data.checks.objects import box_shape, join_parts
@@ -24,19 +26,7 @@ from otx.data.checks.problems import MALFORMED_ANNOTATION, Findings, Malformed, 
 from otx.data.documents import is_set, label_name, mentions, other_fields, peek, read_lines
 from otx.data.files import files_in, files_under, find_child, subset_in
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, read_mask_values, role_of
-from otx.data.records import (
-    IGNORE_LABEL,
-    OBJECT_KINDS,
-    SHAPE_KINDS,
-    UNNAMED_CLASS,
-    Contents,
-    Format,
-    Kind,
-    Part,
-    Sample,
-    Shape,
-    annotation_kind,
-)
+from otx.data.records import OBJECT_KINDS, SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 from otx.runtime.files import write_bytes
 from otx.runtime.geometry import masks
 
@@ -50,48 +40,79 @@ _DOCUMENTS = r"\.(txt|csv|json|xml|datum|arrow|meta)$|-ubyte\.gz$|(^|/)(meta|tra
 _LABELS = frozenset({Kind.LABELS})
 
 
-@dataclass
-class _Imported:
-    name: str
-    items: dict[str | None, list["DatasetItem"]] = field(default_factory=lambda: defaultdict(list))  # by subset
-    labels: list[str] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-
 def _find(
     name: str, is_here: Callable[[Path], bool], task: TaskType | None, folder: Path, _: Kind | None
 ) -> list[Part]:
     if not is_here(folder):
         return []
-    try:
-        imported = _import(name, folder)
-    except Exception as error:  # its readers raise nearly every type, and assert
-        return [Part(folder, None, partial(_refuse, name, error), task or TaskType.DETECTION)]
-    first = min(imported.items, key=("train", None, "val", "test").index, default=None)
-    return [
-        Part(folder, subset, partial(_read, folder, imported, subset, subset == first), task)
-        for subset in list(imported.items) or [None]
-    ]
+    imported = _Import(name, folder)
+    return [Part(folder, subset, partial(imported.read, subset), task) for subset in imported.items or [None]]
 
 
-def _import(name: str, folder: Path) -> _Imported:
-    imported = _Imported(name)
-    with datumaro_warnings() as imported.warnings:
+class _Import:
+    """What Datumaro has read of a folder, for all its subsets."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        self.items: dict[str | None, list[DatasetItem]] = {}  # by subset
+        self.labels: list[str] = []
+        self.faults: list[str] = []
+        with datumaro_warnings() as self.warnings:
+            try:
+                self._load()
+            except Exception as error:  # its readers raise nearly every type, and assert
+                self.items, self.faults = {}, [f"It cannot be read as {name}: {_describe_cause(error)}."]
+
+    def _load(self) -> None:
         import datumaro
         from datumaro.components.contexts.importer import ImportErrorPolicy
 
+        faults = self.faults
+
         class Recording(ImportErrorPolicy):
             def fail(self, error: "ItemImportError") -> None:
-                imported.faults.append(f"The entry for '{error.item_id[0]}' cannot be read: {_describe_cause(error)}.")
+                faults.append(f"The entry for '{error.item_id[0]}' cannot be read: {_describe_cause(error)}.")
 
-        dataset = datumaro.Dataset.import_from(str(folder), name, error_policy=Recording())
+        dataset = datumaro.Dataset.import_from(str(self.folder), self.name, error_policy=Recording())
         for item in dataset:
-            imported.items[subset_in(item.subset)].append(item)
+            self.items.setdefault(subset_in(item.subset), []).append(item)
         categories = dataset.categories().get(datumaro.AnnotationType.label, ())
-    shown = _read_open_images_names(folder) if name == "open_images" else {}
-    imported.labels = [shown.get(label.name, label.name) for label in categories]
-    return imported
+        shown = _read_open_images_names(self.folder) if self.name == "open_images" else {}
+        self.labels = [shown.get(label.name, label.name) for label in categories]
+
+    def read(self, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
+        first = min(self.items, key=("train", None, "val", "test").index, default=None)
+        self._reconcile(findings if subset == first else replace(findings, problems=[]))
+        samples = list(self._read_samples(subset, records.annotation_kind(task) if task else None, findings))
+        # These formats declare hundreds of classes, of which a task and a download have a few.
+        used = {name for sample in samples for name in (*sample.tags, *(shape.label for shape in sample.shapes))}
+        return Contents(samples, [name for name in map(label_name, filter(None, self.labels)) if name in used])
+
+    def _reconcile(self, findings: Findings) -> None:
+        """Datumaro does not say which files it has read, so masks and `_DOCUMENTS` count as used."""
+        for fault in self.faults:
+            findings.error(self.folder, MALFORMED_ANNOTATION, f"{fault} Correct or export it again.")
+        for message in dict.fromkeys(record.getMessage() for record in self.warnings):
+            findings.warn(self.folder, "warning from Datumaro", message)
+        read = {_find_file(item) for items in self.items.values() for item in items}
+        for group in group_alike(file for file in files_under(self.folder) if file not in read):
+            name = findings.relative(group[0])
+            if is_named_as_mask(name) or _OTHER_LAYERS.search(name) or are_flat(group):
+                findings.use(*group)
+
+    def _read_samples(self, subset: str | None, kind: Kind | None, findings: Findings) -> Iterator[Sample]:
+        for item in self.items.get(subset, ()):
+            with findings.parsing(self.folder, f"The entry for '{item.id}'"):
+                if (image := _find_file(item) or _store_image(item)) is None:
+                    findings.lack_image(self.folder, item.id)
+                elif not item.annotations and kind is Kind.PIXELS:
+                    findings.warn(image, "missing mask", "It has no mask; left out.")
+                else:
+                    if not item.annotations and kind in OBJECT_KINDS:
+                        findings.warn(image, "image without annotations", "It has no objects, so it is background.")
+                    own = _pick_ade20k(item.annotations, kind) if "ade20k" in self.name else item.annotations
+                    _describe(sample := Sample(image, self.folder), own, self.labels, kind, findings)
+                    yield sample
 
 
 def _read_open_images_names(folder: Path) -> dict[str, str]:
@@ -112,62 +133,9 @@ def _describe_cause(error: BaseException) -> str:
     return " ".join(str(error).split()).rstrip(".") if is_datumaros else cause_of(error)
 
 
-def _refuse(name: str, error: Exception, findings: Findings, task: TaskType | None) -> Contents:
-    message = f"It cannot be read as {name}: {_describe_cause(error)}. Correct or export it again."
-    findings.error(findings.root, MALFORMED_ANNOTATION, message)
-    return Contents([])
-
-
-def _read(
-    folder: Path, imported: _Imported, subset: str | None, is_first: bool, findings: Findings, task: TaskType | None
-) -> Contents:
-    _reconcile(folder, imported, findings if is_first else replace(findings, problems=[]))
-    kind = annotation_kind(task) if task else None
-    samples = list(_read_samples(folder, imported.items[subset], imported, kind, findings))
-    # These formats declare hundreds of classes, of which a task and a download have a few.
-    used = {name for sample in samples for name in (*sample.tags, *(shape.label for shape in sample.shapes))}
-    labels = [name for name in map(label_name, filter(None, imported.labels)) if name in used]
-    return Contents(samples, labels)
-
-
-def _reconcile(folder: Path, imported: _Imported, findings: Findings) -> None:
-    """Datumaro does not say which files it has read, so masks and `_DOCUMENTS` count as used."""
-    for fault in imported.faults:
-        findings.error(folder, MALFORMED_ANNOTATION, f"{fault} Correct or export it again.")
-    for message in dict.fromkeys(imported.warnings):
-        findings.warn(folder, "warning from Datumaro", message)
-    read = {_file_of(item) for items in imported.items.values() for item in items}
-    for group in group_alike(file for file in files_under(folder) if file not in read):
-        name = findings.relative(group[0])
-        if is_named_as_mask(name) or _OTHER_LAYERS.search(name) or are_flat(group):
-            findings.use(*group)
-
-
-def _file_of(item: "DatasetItem") -> Path | None:
+def _find_file(item: "DatasetItem") -> Path | None:
     path = getattr(item.media, "path", None)
     return Path(path) if path and Path(path).is_file() else None
-
-
-def _read_samples(
-    folder: Path, items: Sequence["DatasetItem"], imported: _Imported, kind: Kind | None, findings: Findings
-) -> Iterator[Sample]:
-    for item in items:
-        with findings.parsing(folder, f"The entry for '{item.id}'"):
-            if (image := _file_of(item) or _store_image(item)) is None:
-                findings.error(
-                    folder, "missing image", f"The image '{item.id}' is missing. Add it or remove its entry."
-                )
-                continue
-            sample = Sample(image, folder)
-            is_ade20k = imported.name.startswith("ade20k")
-            annotations = _pick_ade20k(item.annotations, kind) if is_ade20k else item.annotations
-            _describe(sample, annotations, imported.labels, kind, findings)
-            if not item.annotations and kind is Kind.PIXELS:
-                findings.warn(image, "missing mask", "It has no mask; left out.")
-                continue
-            if not item.annotations and kind in OBJECT_KINDS:
-                findings.warn(image, "image without annotations", "It has no annotation and counts as background.")
-            yield sample
 
 
 def _store_image(item: "DatasetItem") -> Path | None:
@@ -202,7 +170,7 @@ def _describe(
         form, number = each.type.name, getattr(each, "label", None)
         if number is not None and not 0 <= number < len(labels):
             raise Malformed(f"its class {number} is not among the {len(labels)} that are named")
-        name = UNNAMED_CLASS if number is None else label_name(labels[number])
+        name = records.UNNAMED_CLASS if number is None else label_name(labels[number])
         findings.skip(sample.origin, *other_fields(each.attributes, {*_CROWD_FLAGS, "rotation"}))
         if form == "label" and kind in (None, Kind.LABELS):
             # Open Images also lists the labels that were checked and are absent.
@@ -212,7 +180,7 @@ def _describe(
             findings.skip(sample.origin, form)
         elif not (form == "bbox" and each.group in outlined):
             if name == "DontCare" or role_of(name) == IGNORED_NAME:
-                name = IGNORE_LABEL
+                name = records.IGNORE_LABEL
             if kind in (None, Kind.PIXELS) or role_of(name) != BACKGROUND_NAME:
                 grouped.append((each.group or None, _read_shape(name, each)))
     sample.shapes = join_parts(grouped)
@@ -228,21 +196,11 @@ def _read_shape(name: str, annotation: "Annotation") -> Shape:
 
 
 def _has(*patterns: str) -> Callable[[Path], bool]:
-    return lambda folder: any(any(folder.glob(pattern)) for pattern in patterns)
-
-
-def _has_all(*patterns: str) -> Callable[[Path], bool]:
     return lambda folder: all(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def _is_kitti(folder: Path) -> bool:
-    return any(
-        (labels.parent / "image_2").is_dir() for depth in ("", "*/") for labels in folder.glob(f"{depth}label_2")
-    )
-
-
-def _is_vott(folder: Path) -> bool:
-    return any(mentions(file, '"assets"') for file in folder.glob("*-export.json"))
+def _has_text(pattern: str, text: str) -> Callable[[Path], bool]:
+    return lambda folder: any(mentions(file, text) for file in sorted(folder.glob(pattern))[:3])
 
 
 def _in_subsets(pattern: str) -> Callable[[Path], bool]:
@@ -266,36 +224,36 @@ def _is_camvid(folder: Path) -> bool:
     return bool(find_child(folder, "label_colors.txt", "dataset_meta.json")) or read_mask_values(found).max() > 0xFFFF
 
 
-def _is_segment_anything(folder: Path) -> bool:
-    return any(mentions(file, r'"predicted_iou"|"stability_score"') for file in files_in(folder, {".json"})[:3])
-
-
-_SEMANTIC, _BOXES, _CLASSES = TaskType.SEGMENTATION, TaskType.DETECTION, TaskType.CLASSIFICATION
+_SEMANTIC, _INSTANCES = TaskType.SEGMENTATION, TaskType.INSTANCE_SEGMENTATION
+_BOXES, _CLASSES = TaskType.DETECTION, TaskType.CLASSIFICATION
 
 # Datumaro's name of each format, what it holds, how its root is known, and its task unless the shapes have to tell.
 _KNOWN = (
     ("ade20k2017", SHAPE_KINDS, _in_subsets("*_atr.txt"), _SEMANTIC),
     ("ade20k2020", SHAPE_KINDS, _in_subsets("instance_000_*.png"), _SEMANTIC),
-    ("kitti_detection", OBJECT_KINDS, _is_kitti, _BOXES),
-    ("kitti_segmentation", SHAPE_KINDS, _has_all("*/instance", "*/image_2"), _SEMANTIC),
+    ("kitti_detection", OBJECT_KINDS, _has("label_2/", "image_2/"), _BOXES),
+    ("kitti_detection", OBJECT_KINDS, _has("*/label_2/", "*/image_2/"), _BOXES),
+    ("kitti_segmentation", SHAPE_KINDS, _has("*/instance", "*/image_2"), _SEMANTIC),
     ("camvid", frozenset({Kind.PIXELS}), _is_camvid, _SEMANTIC),
     ("open_images", SHAPE_KINDS | _LABELS, _has("annotations/*class-descriptions*.csv"), None),
     ("mapillary_vistas_instances", SHAPE_KINDS, _has("*/v[12].[02]/instances"), _SEMANTIC),
     ("mapillary_vistas_panoptic", SHAPE_KINDS, _has("*/v[12].[02]/panoptic"), _SEMANTIC),
-    ("synthia_rand", SHAPE_KINDS, _has_all("RGB", "GTTXT"), _SEMANTIC),
-    ("synthia_sf", SHAPE_KINDS, _has_all("RGBLeft", "GTLeft"), _SEMANTIC),
-    ("synthia_al", SHAPE_KINDS, _has_all("RGB", "SemSeg"), _SEMANTIC),
-    ("segment_anything", SHAPE_KINDS, _is_segment_anything, TaskType.INSTANCE_SEGMENTATION),
+    ("synthia_rand", SHAPE_KINDS, _has("RGB", "GTTXT"), _SEMANTIC),
+    ("synthia_sf", SHAPE_KINDS, _has("RGBLeft", "GTLeft"), _SEMANTIC),
+    ("synthia_al", SHAPE_KINDS, _has("RGB", "SemSeg"), _SEMANTIC),
+    ("segment_anything", SHAPE_KINDS, _has_text("[!.]*.json", '"predicted_iou"|"stability_score"'), _INSTANCES),
     ("mot_seq", OBJECT_KINDS, _has("gt/gt.txt"), _BOXES),
-    ("mots", SHAPE_KINDS, _has("instances/labels.txt", "*/instances/labels.txt"), TaskType.INSTANCE_SEGMENTATION),
+    ("mots", SHAPE_KINDS, _has("instances/labels.txt"), _INSTANCES),
+    ("mots", SHAPE_KINDS, _has("*/instances/labels.txt"), _INSTANCES),
     ("wider_face", OBJECT_KINDS, _has("wider_face_split/*.txt"), _BOXES),
     ("vgg_face2", OBJECT_KINDS | _LABELS, _has("bb_landmark/loose_*.csv"), None),
     ("celeba", OBJECT_KINDS | _LABELS, _has("Img/img_celeba"), _CLASSES),
     ("align_celeba", _LABELS, _has("Img/img_align_celeba"), _CLASSES),
-    ("icdar_text_localization", OBJECT_KINDS, _has_all("*/images", "*/gt_*.txt"), _BOXES),
-    ("vott_json", OBJECT_KINDS, _is_vott, _BOXES),
-    ("imagenet_txt", _LABELS, _has_all("synsets.txt", "images"), _CLASSES),
-    ("voc_classification", _LABELS, _has("ImageSets/Main/*_train.txt", "ImageSets/Main/*_default.txt"), _CLASSES),
+    ("icdar_text_localization", OBJECT_KINDS, _has("*/images", "*/gt_*.txt"), _BOXES),
+    ("vott_json", OBJECT_KINDS, _has_text("*-export.json", '"assets"'), _BOXES),
+    ("imagenet_txt", _LABELS, _has("synsets.txt", "images"), _CLASSES),
+    ("voc_classification", _LABELS, _has("ImageSets/Main/*_train.txt"), _CLASSES),
+    ("voc_classification", _LABELS, _has("ImageSets/Main/*_default.txt"), _CLASSES),
     ("cifar", _LABELS, lambda folder: all((folder / name).is_file() for name in ("meta", "train")), _CLASSES),
     ("cifar", _LABELS, _has("batches.meta"), _CLASSES),
     ("mnist", _LABELS, _has("*-labels-idx1-ubyte.gz"), _CLASSES),
@@ -309,22 +267,14 @@ FORMATS = tuple(
 )
 
 
-class _Collector(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.thread, self.messages = threading.get_ident(), list[str]()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.name == "root" and threading.get_ident() == self.thread:
-            self.messages.append(record.getMessage())
-
-
 @contextmanager
-def datumaro_warnings() -> Iterator[list[str]]:
+def datumaro_warnings() -> Iterator[list[logging.LogRecord]]:
     """Collect what Datumaro logs in the block. Import it there too: it gives a bare root logger a handler."""
-    collector = _Collector()
+    collector, thread = BufferingHandler(sys.maxsize), threading.get_ident()
+    collector.setLevel(logging.WARNING)
+    collector.addFilter(lambda record: record.name == "root" and threading.get_ident() == thread)
     logging.getLogger().addHandler(collector)
     try:
-        yield collector.messages
+        yield collector.buffer
     finally:
         logging.getLogger().removeHandler(collector)

@@ -45,9 +45,8 @@ def _read(folder: Path, images: Path, truth: Path | None, findings: Findings, ta
     declared = find_legend(folder, findings)
     names = declared.indices if declared else _BENCHMARK_NAMES if content == "labeltrainids" else _BY_LABEL_ID
     legend, files = Legend(names, instances_per_class=_PER_CLASS), by_content.get(content, {})
-    pairs = [
-        (image, files.pop(fold_name(image.stem).removesuffix("_leftimg8bit"), None)) for image in files_under(images)
-    ]
+    stems = {image: fold_name(image.stem).removesuffix("_leftimg8bit") for image in files_under(images)}
+    pairs = [(image, files.pop(stem, None)) for image, stem in stems.items()]
     for file in files.values():
         findings.error(file, "missing image", "Its image is not in leftImg8bit. Add the image or remove this file.")
     if not declared and subset_named(images.name) == "test" and _are_placeholders(pairs, names):

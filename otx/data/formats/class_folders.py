@@ -1,55 +1,40 @@
 """A folder of images, or of video files, for each class."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
-from otx.api.utils.image_files import UnreadableImage
+from otx.data import files
 from otx.data.checks.mask_pairs import pick_masks
 from otx.data.checks.problems import Findings
 from otx.data.documents import label_name
-from otx.data.files import (
-    IMAGE_FOLDERS,
-    OTHER_SUBSETS,
-    files_in,
-    files_under,
-    find_subfolder,
-    folders_in,
-    has_images,
-    inner_subset_of,
-    inner_subsets,
-    subset_in,
-    subset_named,
-)
+from otx.data.files import files_in, files_under, find_subfolder, folders_in, has_images, subset_in, subset_named
 from otx.data.records import Contents, Format, Kind, Part, Sample
 from otx.data.videos import open_videos
 from otx.runtime.inputs import VIDEO_SUFFIXES
 from otx.runtime.media.video import Clip
 
-_NO_CLASS = re.compile(rf"extra|data|predict(ions?)?|inference|{OTHER_SUBSETS.pattern}", re.IGNORECASE)
+_NO_CLASS = re.compile(rf"extra|data|predict(ions?)?|inference|{files.OTHER_SUBSETS.pattern}", re.IGNORECASE)
 
 
 def _find_images(folder: Path, kind: Kind | None) -> list[Part]:
     classes = [sub for sub in _list_class_folders(folder) if has_images(sub)]
-    if not classes or find_subfolder(folder, *IMAGE_FOLDERS[:2]):
+    if not classes or find_subfolder(folder, *files.IMAGE_FOLDERS[:2]):
         return []
-    subsets: Sequence[str | None] = inner_subsets(classes) if len(classes) > 1 and not subset_named(folder.name) else []
-    return [
-        Part(folder, name, partial(_read_images, folder, name), TaskType.CLASSIFICATION) for name in subsets or [None]
-    ]
+    may_be_divided = len(classes) > 1 and not subset_named(folder.name)
+    subsets: Sequence[str | None] = files.inner_subsets(classes) if may_be_divided else []
+    task = TaskType.CLASSIFICATION
+    return [Part(folder, name, partial(_read_images, folder, name), task) for name in subsets or [None]]
 
 
 def _list_class_folders(folder: Path) -> list[Path]:
     """Subset folders are no classes. A lone `train` among other classes, such as bus and car, is the vehicle."""
     inner = [sub for sub in folders_in(folder) if not is_unlabelled(sub)]
     # cars_train and cars_test differ only by the subset that they mention.
-    rests = {
-        sub: re.sub("train(ing)?|val(id(ation)?)?|test(ing)?", "", sub.name.lower())
-        for sub in inner
-        if subset_in(sub.name)
-    }
+    mentioning = [sub for sub in inner if subset_in(sub.name)]
+    rests = {sub: re.sub("train(ing)?|val(id(ation)?)?|test(ing)?", "", sub.name.lower()) for sub in mentioning}
     subsets = [sub for sub in inner if _is_subset(sub.name) or list(rests.values()).count(rests.get(sub, "/")) > 1]
     others = [sub for sub in inner if sub not in subsets]
     is_vehicle = [sub.name.lower() for sub in subsets] == ["train"] and not folders_in(subsets[0])
@@ -72,7 +57,7 @@ def _is_subset(name: str) -> bool:
 def _read_images(folder: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
     classes = {sub: list(files_under(sub)) for sub in _list_class_folders(folder)}
     if subset:
-        classes = {sub: [file for file in own if inner_subset_of(file, sub) == subset] for sub, own in classes.items()}
+        classes = {top: [f for f in own if files.inner_subset_of(f, top) == subset] for top, own in classes.items()}
     masks = pick_masks([image for images in classes.values() for image in images], folder)
     for mask in sorted(masks):
         findings.warn(mask, "mask among class folders", "It is the mask of another image; left out.")
@@ -93,17 +78,14 @@ def _find_videos(folder: Path, kind: Kind | None) -> list[Part]:
 
 
 def _read_videos(folder: Path, findings: Findings, task: TaskType | None) -> Contents:
-    return Contents(_read_clips(folder, findings))
-
-
-def _read_clips(folder: Path, findings: Findings) -> Iterator[Sample]:
+    samples = []
     for class_folder in folders_in(folder):
-        videos = list(files_under(class_folder, VIDEO_SUFFIXES))
+        videos, name = list(files_under(class_folder, VIDEO_SUFFIXES)), label_name(class_folder.name)
         if not videos:
             findings.warn(class_folder, "empty class folder", "It holds no video.")
-        for video, video_source in zip(videos, open_videos(videos, findings), strict=True):
-            clip = video_source if isinstance(video_source, UnreadableImage) else Clip.spanning(video_source)
-            yield Sample(video, video, tags=[label_name(class_folder.name)], clip=clip)
+        for path, video in open_videos(videos, findings):
+            samples.append(Sample(path, path, tags=[name], clip=Clip.spanning(video)))
+    return Contents(samples)
 
 
 IMAGES = Format("imagenet", frozenset({Kind.LABELS}), _find_images, is_loose=True)

@@ -7,7 +7,6 @@ from itertools import groupby
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
-from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings
 from otx.data.documents import mentions
 from otx.data.files import IMAGE_FOLDERS, find_child, find_subfolder, folders_in, subset_named
@@ -31,21 +30,16 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 
 
 def _read(files: list[Path], findings: Findings, task: TaskType | None) -> Contents:
-    return Contents(_read_samples(files, findings, task))
-
-
-def _read_samples(files: list[Path], findings: Findings, task: TaskType | None) -> Iterator[Sample]:
-    folders = [find_subfolder(file.parent, *IMAGE_FOLDERS) or file.parent for file in files]
-    for file, folder, video_source in zip(files, folders, open_videos(folders, findings), strict=True):
-        if isinstance(video_source, UnreadableImage):
-            yield Sample(file.parent, file, clip=video_source)
-            continue
+    findings.use(*files)
+    by_frames = {find_subfolder(file.parent, *IMAGE_FOLDERS) or file.parent: file for file in files}
+    make_clips, samples = _cut_key_frames if task is TaskType.ACTION_DETECTION else _join_runs, list[Sample]()
+    for folder, video_source in open_videos(by_frames, findings):
         positions = {frame: position for position, frame in enumerate(frame_files(folder))}
-        with findings.parsing(file):
+        with findings.parsing(file := by_frames[folder]):
             listed = cvat.read(file.parent, file, None, findings, task).samples
             frames = {positions[sample.image]: replace(sample, image=file.parent) for sample in listed}
-            make_clips = _cut_key_frames if task is TaskType.ACTION_DETECTION else _join_runs
-            yield from make_clips(dict(sorted(frames.items())), video_source, findings)
+            samples += make_clips(dict(sorted(frames.items())), video_source, findings)
+    return Contents(samples)
 
 
 def _cut_key_frames(frames: dict[int, Sample], video_source: VideoSource, findings: Findings) -> Iterator[Sample]:

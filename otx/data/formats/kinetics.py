@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from otx.api.entities.task_type import TaskType
-from otx.api.utils.image_files import UnreadableImage
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import check_one_subset, label_name, mentions, read_json, read_table
 from otx.data.files import files_in, files_under, find_subfolder, subset_in, subset_named
@@ -29,9 +28,8 @@ class _Row(NamedTuple):
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    files = [
-        file for top in (folder, find_subfolder(folder, "annotations")) for file in files_in(top, {".csv", ".json"})
-    ]
+    homes = folder, find_subfolder(folder, "annotations")
+    files = [file for home in homes for file in files_in(home, {".csv", ".json"})]
     tables = [file for file in files if file.suffix.lower() == ".csv" and mentions(file, "youtube[ _]id")]
     stems = {file.stem for file in tables}  # Kinetics ships each subset in both forms
     others = [file for file in files if file.suffix.lower() == ".json" and file.stem not in stems]
@@ -46,10 +44,18 @@ def _name_subset(file: Path) -> str | None:
 
 def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
     findings.use(file.with_suffix(".json"))
-    return Contents(_read_samples(folder, file, findings))
+    rows, samples = _match_videos(folder, file, findings), []
+    for path, video in open_videos(rows, findings):
+        for row in rows[path]:
+            if isinstance(video, Video) and (clip := _cut_clip(video, row, is_cut=len(rows[path]) == 1)):
+                samples.append(Sample(path, file, tags=[row.label], clip=clip))
+            else:
+                message = f"{path.name} ends before second {row.start:g}, where '{row.label}' begins; left out."
+                findings.warn(file, "stretch outside the video", message)
+    return Contents(samples)
 
 
-def _read_samples(folder: Path, file: Path, findings: Findings) -> Iterator[Sample]:
+def _match_videos(folder: Path, file: Path, findings: Findings) -> dict[Path, list[_Row]]:
     by_id = defaultdict(list)
     for video in files_under(folder, VIDEO_SUFFIXES):
         by_id[fold_name(re.sub(_CUT_SUFFIX, "", video.stem))].append(video)
@@ -63,15 +69,7 @@ def _read_samples(folder: Path, file: Path, findings: Findings) -> Iterator[Samp
             rows[matches[0]].append(row)
         else:  # only a warning, since every download of Kinetics lacks some videos
             findings.warn(file, "missing video", f"There is no video '{row.video}'; its row is left out.")
-    for (video, own), video_source in zip(rows.items(), open_videos(rows, findings), strict=True):
-        for row in own:
-            if isinstance(video_source, UnreadableImage):
-                yield Sample(video, file, clip=video_source)
-            elif isinstance(video_source, Video) and (clip := _cut_clip(video_source, row, is_cut=len(own) == 1)):
-                yield Sample(video, file, tags=[row.label], clip=clip)
-            else:
-                message = f"{video.name} ends before second {row.start:g}, where '{row.label}' begins; left out."
-                findings.warn(file, "stretch outside the video", message)
+    return rows
 
 
 def _pick_videos(videos: list[Path], name: str, row: _Row, subset: str | None, root: Path) -> list[Path]:

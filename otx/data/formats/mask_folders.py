@@ -6,73 +6,56 @@ from functools import partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
+from otx.data import files
 from otx.data.checks.mask_pairs import pair_masks, pick_masks
 from otx.data.checks.problems import Findings
 from otx.data.documents import label_name, mentions, read_json, read_lines, read_table
-from otx.data.files import (
-    IMAGE_FOLDERS,
-    files_in,
-    files_under,
-    find_beside,
-    find_child,
-    find_subfolder,
-    has_images,
-    outside_test,
-    pair_parts,
-    subset_of,
-)
+from otx.data.files import Pair, files_in, files_under, find_child, find_subfolder, has_images, outside_test, subset_of
 from otx.data.index_maps import BACKGROUND_NAME, class_names, pack_colours, read_mask_values, role_of
 from otx.data.records import UNNAMED_CLASS, Contents, Format, Kind, Legend, Part, Sample, Shape
 from otx.runtime.geometry.masks import encode
 
-_LEGEND_FILES = (
-    "dataset_meta.json",
-    "labelmap.txt",
-    "label_colors.txt",
-    "classes.txt",
-    "class_names.txt",
-    "class_dict.csv",
-    "label_class_dict.csv",
-)
+_LEGEND_FILES = ("dataset_meta.json", "labelmap.txt", "label_colors.txt", "classes.txt", "class_names.txt")
+_LEGEND_TABLES = ("class_dict.csv", "label_class_dict.csv")
 
 
 def _find_by_name(folder: Path, kind: Kind | None) -> list[Part]:
-    images = find_subfolder(folder, *IMAGE_FOLDERS)
+    images = find_subfolder(folder, *files.IMAGE_FOLDERS)
     candidates = (find_subfolder(folder, name) for name in ("masks", "mask", "ann_dir", "annotations", "labels"))
     masks = images and next((found for found in candidates if found and has_images(found)), None)
-    return pair_parts(images, masks, partial(_read, folder), TaskType.SEGMENTATION) if images and masks else []
+    return files.pair_parts(images, masks, partial(_read, folder), TaskType.SEGMENTATION) if images and masks else []
 
 
 def _read(folder: Path, images: Path, masks: Path | None, findings: Findings, task: TaskType | None) -> Contents:
     legend = find_legend(folder, findings)
-    samples = read_paired_samples(list(files_under(images)), list(files_under(masks)), folder, legend, findings)
+    samples = _read_paired_samples(list(files_under(images)), list(files_under(masks)), folder, legend, findings)
     return Contents(samples, legend_labels(legend))
 
 
 def _find_by_content(folder: Path, kind: Kind | None) -> list[Part]:
-    files = list(files_under(folder))
-    masks = pick_masks(outside_test(files, folder), folder)
-    if not masks:
+    found = list(files_under(folder))
+    opened = outside_test(found, folder)
+    if not (masks := pick_masks(opened, folder)):
         return []
-    subsets = {subset_of(file, folder): file.parent for file in reversed(files) if file not in masks}
+    subsets = {subset_of(file, folder): file.parent for file in reversed(found) if file not in masks}
     return [
         Part(home if subset else folder, subset, partial(_read_subset, folder, subset), TaskType.SEGMENTATION)
         for subset, home in subsets.items()
-        if subset or any(subset_of(file, folder) is None for file in outside_test(files, folder) if file not in masks)
+        if subset or any(subset_of(file, folder) is None for file in opened if file not in masks)
     ]
 
 
 def _read_subset(folder: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
-    files = list(files_under(folder))
-    files = files if subset == "test" else outside_test(files, folder)
-    masks, legend = pick_masks(files, folder), find_legend(folder, findings)
-    images = [file for file in files if file not in masks]
+    found = list(files_under(folder))
+    found = found if subset == "test" else outside_test(found, folder)
+    masks, legend = pick_masks(found, folder), find_legend(folder, findings)
+    images = [file for file in found if file not in masks]
     own = [image for image in images if subset_of(image, folder) == subset]
     others = pair_masks(images, sorted(masks), folder).masks
     masks -= {mask for image, found in others.items() if subset_of(image, folder) != subset for mask in found}
     if subset in ("val", "test"):  # the training subset reports the masks that fit no image
         masks &= {mask for found in others.values() for mask in found}
-    return Contents(read_paired_samples(own, sorted(masks), folder, legend, findings), legend_labels(legend))
+    return Contents(_read_paired_samples(own, sorted(masks), folder, legend, findings), legend_labels(legend))
 
 
 def _find_roboflows(folder: Path, kind: Kind | None) -> list[Part]:
@@ -85,10 +68,10 @@ def _read_roboflows(file: Path, findings: Findings, task: TaskType | None) -> Co
     legend = Legend({int(row[0]): label_name(row[1]) for _, row in read_table(file, "pixel value")[1]})
     masks = [image for image in files_in(file.parent) if image.stem.lower().endswith("_mask")]
     images = sorted(set(files_in(file.parent)) - set(masks))
-    return Contents(read_paired_samples(images, masks, file.parent, legend, findings), legend_labels(legend))
+    return Contents(_read_paired_samples(images, masks, file.parent, legend, findings), legend_labels(legend))
 
 
-def read_paired_samples(
+def _read_paired_samples(
     images: Sequence[Path], masks: Sequence[Path], root: Path, legend: Legend | None, findings: Findings
 ) -> Iterator[Sample]:
     """Each image with its mask. Where images have several masks in one folder, each of them is an object."""
@@ -122,13 +105,9 @@ def _read_objects(image: Path, masks: Sequence[Path], findings: Findings) -> Sam
     return sample
 
 
-def mask_samples(
-    pairs: Iterable[tuple[Path, Path | None]], legend: Legend | None, findings: Findings
-) -> Iterator[Sample]:
-    listed = list(pairs)
-    # Public test sets come without any masks.
-    record = findings.error if any(mask for _, mask in listed) else findings.warn
-    for image, mask in listed:
+def mask_samples(pairs: Sequence[Pair], legend: Legend | None, findings: Findings) -> Iterator[Sample]:
+    record = findings.error if any(mask for _, mask in pairs) else findings.warn  # public test sets have no masks
+    for image, mask in pairs:
         if mask:
             yield Sample(image, mask, mask=mask, legend=legend)
         else:
@@ -140,7 +119,7 @@ def legend_labels(legend: Legend | None) -> list[str]:
 
 
 def find_legend(folder: Path, findings: Findings) -> Legend | None:
-    if file := find_beside(folder, *_LEGEND_FILES):
+    if file := files.find_beside(folder, *_LEGEND_FILES, *_LEGEND_TABLES):
         findings.use(file)
         with findings.parsing(file):
             readers = {".json": _read_json_legend, ".csv": _read_table_legend}

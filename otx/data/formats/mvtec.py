@@ -7,28 +7,12 @@ from itertools import groupby
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
-from otx.data.checks.mask_pairs import (
-    Pairing,
-    are_photos,
-    is_named_as_mask,
-    measure_texture,
-    pair_masks,
-    pick_masks,
-    sample_files,
-)
+from otx.data import files
+from otx.data.checks import mask_pairs
+from otx.data.checks.mask_pairs import Pairing, is_named_as_mask, measure_texture, pair_masks, pick_masks
 from otx.data.checks.problems import Findings
 from otx.data.checks.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
-from otx.data.files import (
-    files_in,
-    files_under,
-    find_subfolder,
-    folders_in,
-    has_images,
-    inner_subset_of,
-    inner_subsets,
-    outside_test,
-    subset_named,
-)
+from otx.data.files import files_in, files_under, find_subfolder, folders_in, has_images, subset_named
 from otx.data.formats.class_folders import is_unlabelled
 from otx.data.records import ANOMALOUS, NORMAL, Contents, Format, Kind, Part, Sample
 
@@ -55,7 +39,7 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
             recognised = bool(folders_in(folder)) and (only_good or _mirrors_defects(folder, dataset))
     if not recognised:
         return []
-    subsets: Sequence[str | None] = inner_subsets(list(filter(_is_good, folders_in(home)))) if homes else []
+    subsets: Sequence[str | None] = files.inner_subsets(list(filter(_is_good, folders_in(home)))) if homes else []
     read = partial(_read, folder, home, dataset)
     return [Part(folder, name, partial(read, name), TaskType.ANOMALY_CLASSIFICATION) for name in subsets or [None]]
 
@@ -81,19 +65,16 @@ def _mirrors_defects(folder: Path, dataset: Path) -> bool:
 def _has_defect_masks(dataset: Path) -> bool:
     """Whether there are masks, and none of them marks anything in a good image."""
     truth = find_subfolder(dataset, "ground_truth")
-    if truth and not has_images(truth):
+    subsets = (sub for sub in folders_in(dataset) if subset_named(sub.name) or sub.name == "default")
+    if truth and (not has_images(truth) or any(map(has_images, subsets))):
         return True
-    if truth and any(
-        (subset_named(sub.name) or sub.name == "default") and has_images(sub) for sub in folders_in(dataset)
-    ):
-        return True
-    files = outside_test(files_under(dataset), dataset)
-    masks = pick_masks(files, dataset)
-    good, defective = _sort_by_verdict([file for file in files if file not in masks], dataset)
+    found = files.outside_test(files_under(dataset), dataset)
+    masks = pick_masks(found, dataset)
+    good, defective = _sort_by_verdict([file for file in found if file not in masks], dataset)
     of_defects = pair_masks(defective, sorted(masks), dataset, good)
     of_good = [own[0] for own in pair_masks(good, of_defects.orphans, dataset, defective).masks.values()]
-    is_paired = bool(of_defects.masks or of_defects.ambiguous)
-    return is_paired and all(each.is_blank for each in map(measure_texture, sample_files(of_good)) if each)
+    textures = filter(None, map(measure_texture, mask_pairs.sample_files(of_good)))
+    return bool(of_defects.masks or of_defects.ambiguous) and all(each.is_blank for each in textures)
 
 
 def _sort_by_verdict(images: Sequence[Path], dataset: Path) -> tuple[list[Path], list[Path]]:
@@ -105,14 +86,14 @@ def _sort_by_verdict(images: Sequence[Path], dataset: Path) -> tuple[list[Path],
 def _read(
     folder: Path, home: Path, dataset: Path, subset: str | None, findings: Findings, task: TaskType | None
 ) -> Contents:
-    files = list(files_under(folder))
-    if all(image.parent.parent == home and _is_good(image.parent) for image in files):
-        masks = pick_masks(files, dataset)  # blank ones can lie among the good images
+    found = list(files_under(folder))
+    if all(image.parent.parent == home and _is_good(image.parent) for image in found):
+        masks = pick_masks(found, dataset)  # blank ones can lie among the good images
     else:
         masks = _find_masks(folder, dataset)
     findings.use(*masks)
-    pairing, images = _pair_defect_masks(masks, folder, dataset), [file for file in files if file not in masks]
-    images = [image for image in images if not subset or inner_subset_of(image, folder) == subset]
+    pairing, images = _pair_defect_masks(masks, folder, dataset), [file for file in found if file not in masks]
+    images = [image for image in images if not subset or files.inner_subset_of(image, folder) == subset]
     samples = list(_judge_samples(images, pairing, folder, home, dataset, findings))
     defects = [sample.image for sample in samples if sample.tags == [ANOMALOUS]]
     needs_masks = bool(task and task.is_local)
@@ -121,9 +102,10 @@ def _read(
     for image in defects:
         if masks and image not in pairing.masks:
             record = findings.error if needs_masks else findings.warn
-            record(image, "missing mask", _explain_missing_mask(image, pairing, masks, findings))
+            cause = f"Its mask {image.parent.name}/{image.stem}_mask.png is missing, or fits another image too."
+            record(image, "missing mask", f"{cause} Put it among the masks under that name, or remove the image.")
     for mask in pairing.orphans if folder == dataset or subset_named(folder.name) == "test" else ():
-        if (found := measure_texture(mask)) and not found.is_blank:
+        if (texture := measure_texture(mask)) and not texture.is_blank:
             findings.warn(mask, "mask without an image", "It fits no image of a defect; left out.")
     return Contents(samples)
 
@@ -160,11 +142,11 @@ def _judge_samples(
 def _find_masks(folder: Path, dataset: Path) -> set[Path]:
     """Those of the folder, and of the folders beside it that are no subsets."""
     beside = [sub for sub in folders_in(dataset) if folder != dataset and not subset_named(sub.name) and sub != folder]
-    files = [file for top in (folder, *beside) for file in files_under(top)]
-    masks = pick_masks(files, dataset)
+    found = [file for top in (folder, *beside) for file in files_under(top)]
+    masks = pick_masks(found, dataset)
     # A damaged or misnamed mask must be reported as one, and not become an image of a defect.
     for top in (*folders_in(folder), *beside):
-        if _MASKS.fullmatch(top.name) and not are_photos(own := list(files_under(top))):
+        if _MASKS.fullmatch(top.name) and not mask_pairs.are_photos(own := list(files_under(top))):
             masks.update(own)
     return masks
 
@@ -175,8 +157,8 @@ def _pair_defect_masks(masks: set[Path], folder: Path, dataset: Path) -> Pairing
         return Pairing()
     subsets = [sub for sub in folders_in(dataset) if subset_named(sub.name) and sub != folder]
     is_shared = not all(mask.is_relative_to(folder) for mask in masks)
-    files = (file for top in [folder, *subsets * is_shared] for file in files_under(top))
-    good, defective = _sort_by_verdict([file for file in files if file not in masks], dataset)
+    found = (file for top in [folder, *subsets * is_shared] for file in files_under(top))
+    good, defective = _sort_by_verdict([file for file in found if file not in masks], dataset)
     return pair_masks(defective, sorted(masks), dataset, good)
 
 
@@ -198,16 +180,6 @@ def _make_defect(image: Path, pairing: Pairing) -> Sample:
     if masks := pairing.masks.get(image):
         return Sample(image, masks[0], tags=[ANOMALOUS], mask=masks[0], further_masks=masks[1:])
     return Sample(image, image, tags=[ANOMALOUS])
-
-
-def _explain_missing_mask(image: Path, pairing: Pairing, masks: set[Path], findings: Findings) -> str:
-    for mask, images in pairing.ambiguous.items():
-        if image in images:
-            other = findings.name(next(each for each in images if each != image))
-            return f"{findings.name(mask)} fits {other} as well. Put the masks in folders named like their images'."
-    near = [own[0].parent for other, own in pairing.masks.items() if other.parent == image.parent]
-    expected = findings.name((near[0] if near else min(masks).parent) / f"{image.stem}_mask.png")
-    return f"Its mask {expected} is missing. Add it or remove the image."
 
 
 FORMAT = Format("mvtec", frozenset({Kind.ANOMALY}), find, companions=rf"(^|/)({_MASKS.pattern})/.*\.png$")

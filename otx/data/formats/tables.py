@@ -9,22 +9,11 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
+from otx.data import files
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
 from otx.data.checks.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 from otx.data.documents import check_one_subset, is_set, key_of, label_name, mentions, row_fields, stated_size
-from otx.data.files import (
-    IMAGE_FOLDERS,
-    OTHER_SUBSETS,
-    ImageFinder,
-    files_in,
-    files_under,
-    find_child,
-    find_subfolder,
-    has_images,
-    subset_in,
-    subset_named,
-    subset_of,
-)
+from otx.data.files import files_in, files_under, find_child, find_subfolder, has_images, subset_in, subset_named
 from otx.data.formats import datumaro
 from otx.data.formats.json_tables import STUDIO_COLUMN, find_create_ml, find_exports
 from otx.data.formats.table_columns import MARKS, Columns, Row, assign_subsets, find_columns, read_rows, stated_subset
@@ -69,7 +58,7 @@ class _Table:
     def images(self) -> list[Path | None]:
         """Each row's image, if it can be found."""
         at = self.columns.image if self.columns else 0
-        find = cache(ImageFinder(self.folder, subset_in(self.file.stem), Findings(self.folder, [])).find)
+        find = cache(files.ImageFinder(self.folder, subset_in(self.file.stem), Findings(self.folder, [])).find)
         return [find(row[at], self.file) if at < len(row) else None for _, row in self.rows]
 
     @cached_property
@@ -78,10 +67,11 @@ class _Table:
         if self.columns and (split := self.columns.split):
             names = [stated_subset(self.header, row, split) for _, row in self.rows]
             return assign_subsets(names, f"the column '{self.header[split[0]]}'")
-        if subset_in(self.file.stem) or not any(subset_of(image, self.folder) for image in files_under(self.folder)):
+        in_subset_folders = (files.subset_of(image, self.folder) for image in files_under(self.folder))
+        if subset_in(self.file.stem) or not any(in_subset_folders):
             return []
         paths = (image.parts[len(self.folder.parts) : -1] if image else () for image in self.images)
-        named = ([name for name in path if subset_named(name) or OTHER_SUBSETS.fullmatch(name)] for path in paths)
+        named = ([name for name in path if subset_named(name) or files.OTHER_SUBSETS.fullmatch(name)] for path in paths)
         return assign_subsets([names[0] if names else "train" for names in named], "a folder of its images")
 
     @cached_property
@@ -92,7 +82,7 @@ class _Table:
         listed = zip(self.rows, self.images, strict=True)
         pairs = {(row[at], image.parent.name) for (_, row), image in listed if image and at < len(row)}
         labels, homes = {label for label, _ in pairs}, {home for _, home in pairs}
-        are_classes = not any(subset_named(home) or home in IMAGE_FOLDERS for home in homes)
+        are_classes = not any(subset_named(home) or home in files.IMAGE_FOLDERS for home in homes)
         is_one_to_one = 1 < len(pairs) == len(labels) == len(homes) and labels.isdisjoint(homes)
         return are_classes and (is_one_to_one or (bool(pairs) and all(label == home for label, home in pairs)))
 
@@ -103,9 +93,9 @@ class _Table:
 
 def _list_tables(folder: Path) -> list[Path]:
     homes = folder, find_subfolder(folder, "annotations", "labels", "metadata", "meta", "data")
-    files = [file for home in homes for file in files_in(home, {".csv", ".tsv"}) if not _RESULTS.search(file.name)]
-    files += [file for file in files_in(folder, {".txt"}) if subset_in(file.stem) and _is_list(file)]
-    return [file for file in files if file.name.lower() not in _ROBOFLOW] + find_exports(folder)
+    tables = [file for home in homes for file in files_in(home, {".csv", ".tsv"}) if not _RESULTS.search(file.name)]
+    tables += [file for file in files_in(folder, {".txt"}) if subset_in(file.stem) and _is_list(file)]
+    return [file for file in tables if file.name.lower() not in _ROBOFLOW] + find_exports(folder)
 
 
 def _list_roboflows(folder: Path) -> list[Path]:
@@ -113,14 +103,14 @@ def _list_roboflows(folder: Path) -> list[Path]:
 
 
 def _find(has_boxes: bool, list_files: Callable[[Path], list[Path]], folder: Path, kind: Kind | None) -> list[Part]:
-    files = [file for file in list_files(folder) if not (has_boxes and file.suffix.lower() == ".txt")]
-    if not files or len(files) > _MOST_TABLES or not has_images(folder):
+    tables = [file for file in list_files(folder) if not (has_boxes and file.suffix.lower() == ".txt")]
+    if not tables or len(tables) > _MOST_TABLES or not has_images(folder):
         return []
-    opened = [file for file in files if subset_in(file.stem) != "test"] or files
+    opened = [file for file in tables if subset_in(file.stem) != "test"] or tables
     parts = [part for file in opened for part in _make_parts(folder, file, has_boxes)]
     # A table of a subset that is faulty is reported when it is read, and one of the test subset stays unopened.
     covered = {part.subset for part in parts} | {None}
-    missing = [file for file in files if parts and subset_in(file.stem) not in covered]
+    missing = [file for file in tables if parts and subset_in(file.stem) not in covered]
     missing = [file for file in missing if file not in {part.path for part in parts}]
     return parts + [Part(f, subset_in(f.stem), partial(_read_file, folder, f), parts[0].task) for f in missing]
 
@@ -149,7 +139,7 @@ def _make_parts(folder: Path, file: Path, has_boxes: bool) -> list[Part]:
 def _name_class_folders(images: Iterable[Path]) -> set[str]:
     """The names of the images' folders that could be classes."""
     names = {image.parts[-2] for image in images}
-    return {name for name in names if not subset_in(name) and name.lower() not in map(str.lower, IMAGE_FOLDERS)}
+    return {name for name in names if not subset_in(name) and name.lower() not in map(str.lower, files.IMAGE_FOLDERS)}
 
 
 def repeats_folders(folder: Path, file: Path) -> bool:
@@ -176,7 +166,8 @@ def _read(table: _Table, subset: str, findings: Findings, task: TaskType | None)
     rows = [row for row, own in zip(table.rows, table.subsets, strict=True) if own == subset] if subset else table.rows
     # Without a column for it, the images' own folders gave the subset.
     own = None if columns.split or subset_named(folder.name) else subset_in(file.stem)
-    finder = ImageFinder(folder, own, findings, *ImageFinder(folder, subset if columns.split else None, findings).own)
+    homes_of_subset = files.ImageFinder(folder, subset if columns.split else None, findings).own
+    finder = files.ImageFinder(folder, own, findings, *homes_of_subset)
     if columns.label is not None:
         logger.info("The labels are those of the column '%s' of %s.", header[columns.label], file.name)
     elif columns.box:
@@ -203,7 +194,7 @@ def _read(table: _Table, subset: str, findings: Findings, task: TaskType | None)
     return Contents([*samples.values(), *_list_background_images(table, finder)], labels)
 
 
-def _list_background_images(table: _Table, finder: ImageFinder) -> Iterator[Sample]:
+def _list_background_images(table: _Table, finder: files.ImageFinder) -> Iterator[Sample]:
     """A table of boxes has no row for an image without objects. A labelling tool's export has."""
     file, columns = table.file, table.columns
     is_alone = bool(subset_in(file.stem)) or len(files_in(file.parent, {file.suffix.lower()})) == 1

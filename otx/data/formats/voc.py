@@ -10,20 +10,10 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.data import files
+from otx.data import documents, files
 from otx.data.checks.objects import box_shape, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
-from otx.data.documents import (
-    first_mentions,
-    is_set,
-    label_name,
-    mentions,
-    other_fields,
-    read_lines,
-    read_xml,
-    stated_size,
-    text_of,
-)
+from otx.data.documents import is_set, label_name, other_fields, stated_size, text_of
 from otx.data.files import IMAGE_FOLDERS, files_in, files_under, find_subfolder, subset_named
 from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskReading, read_mask_values, scan_mask
@@ -52,7 +42,8 @@ class _Layout:
 def find(folder: Path, kind: Kind | None) -> list[Part]:
     images = find_subfolder(folder, *IMAGE_FOLDERS)
     annotations = find_subfolder(folder, "Annotations", "xmls", "labels") if images else folder
-    described = first_mentions(files_under(annotations, {".xml"}) if images else files_in(folder, {".xml"}), _MARK)
+    candidates = files_under(annotations, {".xml"}) if images else files_in(folder, {".xml"})
+    described = documents.first_mentions(candidates, _MARK)
     segmented = bool(images) and any(files_under(find_subfolder(folder, "SegmentationClass")))
     if not (described or segmented) or not (images or files_in(folder)):
         return []
@@ -85,17 +76,15 @@ def _read(layout: _Layout, findings: Findings, task: TaskType | None) -> Content
         legend = Legend(dict(enumerate(_CLASSES.split())) | {255: IGNORED_NAME})
     if not legend.colours:
         legend = Legend(legend.indices, {_palette_colour(index): name for index, name in legend.indices.items()})
-    samples = mask_samples(_pair_files(layout, classes, IMAGE_SUFFIXES, findings), legend, findings)
+    samples = mask_samples(list(_pair_files(layout, classes, IMAGE_SUFFIXES, findings)), legend, findings)
     if objects and kind is not Kind.PIXELS:
         samples = _read_instances(samples, classes, objects, findings)
     return Contents(samples, legend_labels(legend))
 
 
-def _pair_files(
-    layout: _Layout, top: Path | None, suffixes: Set[str], findings: Findings
-) -> Iterator[tuple[Path, Path | None]]:
+def _pair_files(layout: _Layout, top: Path | None, suffixes: Set[str], findings: Findings) -> Iterator[files.Pair]:
     def needs_image(file: Path) -> bool:
-        return layout.listing is None and (".xml" not in suffixes or mentions(file, _MARK))
+        return layout.listing is None and (".xml" not in suffixes or documents.mentions(file, _MARK))
 
     pairs = files.pair_with_annotations(layout.images, list(files_under(top, suffixes)), top, findings, needs_image)
     if layout.listing is None:
@@ -106,17 +95,16 @@ def _pair_files(
         if pair := by_stem.get(stem) or by_stem.get(stem.rpartition("/")[2]):
             yield pair
         else:
-            message = f"The image '{line}' is missing. Add it or remove its line."
-            findings.error(layout.listing, "missing image", message)
+            findings.lack_image(layout.listing, line)
 
 
 def _read_image_list(listing: Path) -> dict[str, str]:
-    paths = {line: Path(fold_name(line.strip('"')).replace("\\", "/")) for _, line in read_lines(listing)}
+    paths = {line: Path(fold_name(line.strip('"')).replace("\\", "/")) for _, line in documents.read_lines(listing)}
     return {(p.with_suffix("") if p.suffix in IMAGE_SUFFIXES else p).as_posix(): line for line, p in paths.items()}
 
 
 def _describe(sample: Sample, findings: Findings) -> None:
-    root = read_xml(sample.origin)
+    root = documents.read_xml(sample.origin)
     if root.tag != "annotation":
         raise Malformed(f"it starts with <{root.tag}>, not <annotation>")
     sample.size = stated_size(root.findtext("size/height", "").strip(), root.findtext("size/width", "").strip())

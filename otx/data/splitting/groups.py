@@ -1,6 +1,5 @@
 """Groups of images that must stay on one side of a split, since a model that learned one would know the others."""
 
-import csv
 import hashlib
 import re
 import unicodedata
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from otx.api.errors import InputError
+from otx.data.checks.problems import MALFORMED, cause_of
 from otx.data.documents import read_table
 from otx.data.splitting.frame_sequences import frame_sequences, roboflow_photo
 from otx.runtime.items import Item
@@ -152,13 +152,11 @@ def _read_groups(file: Path) -> dict[str, str]:
     """The group for each ending of each image's path. An ending that two groups share is left out."""
     try:
         header, rows = read_table(file, "group")
-        image, group = ([name.casefold() for name in header].index(name) for name in ("image", "group"))
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
-    except (UnicodeError, csv.Error) as error:
-        raise InputError(f"Cannot read {file}: {error}. Save it again as CSV in UTF-8.") from error
-    except (KeyError, ValueError) as error:
-        raise InputError(f"{file}: needs a header with the columns image and group.") from error
+        columns = {name.casefold(): position for position, name in reversed(list(enumerate(header)))}
+        image, group = columns["image"], columns["group"]
+    except MALFORMED as error:
+        advice = "Give a CSV file in UTF-8 with the columns image and group."
+        raise InputError(f"Cannot read {file}: {cause_of(error)}. {advice}") from error
     stated: dict[str, str] = {}
     implied = defaultdict(set)
     for number, row in rows:

@@ -73,6 +73,8 @@ class FrameStream(ABC):
     """A source of frames. Its `str` and its `name` are safe to show."""
 
     name: str  # in results, and for files
+    _shown: str  # in messages
+    _advice: str  # for a source that has never given a frame
     is_live = True  # or else a file on a server, of which no frame is dropped; known from the first frame on
     rate = 0.0  # of such a file
 
@@ -83,13 +85,12 @@ class FrameStream(ABC):
         self.wanted_size: Sequence[int] | None = None  # the height and width to ask a camera for
         self.loss: OTXError | None = None  # why the items have ended early, to raise once their results are kept
 
+    def __str__(self) -> str:
+        return self._shown
+
     @abstractmethod
     def _connect(self) -> Connection:
         """The frames of one connection. Raises `_Lost`, unless the source ends in order."""
-
-    @abstractmethod
-    def _unreachable(self, cause: str) -> InputError:
-        """The error for a source that has never given a frame."""
 
     def items(self, step: int = 1, window: int | None = None) -> Generator[Item, None, None]:
         """An item for every `step`-th frame. Of a live source, those that the caller is too slow for are dropped.
@@ -109,7 +110,7 @@ class FrameStream(ABC):
                     yield from (self._make_item(frames, window) for frames in wanted)
         except _Lost as error:
             if first is None:
-                raise self._unreachable(str(error)) from None
+                raise InputError(f"Cannot read {self}: {error}. {self._advice}") from None
             outcome = "has not come back. A longer --reconnect, or inf, waits for it" if self.is_live else "broke off"
             self.loss = OTXError(f"Stopped, since {self} {outcome}. The cause: {error}.")
 
@@ -191,10 +192,8 @@ class FrameStream(ABC):
 class Camera(FrameStream):
     def __init__(self, number: int, reconnect: float = RECONNECT_SECONDS) -> None:
         super().__init__(reconnect)
-        self.number, self.name = number, f"camera{number}"
-
-    def __str__(self) -> str:
-        return f"camera {self.number}"
+        self.number, self.name, self._shown = number, f"camera{number}", f"camera {number}"
+        self._advice = f"There is no file '{number}' either. Connect or free the camera, or give a file or a folder."
 
     def _connect(self) -> Connection:
         camera, size = cv2.VideoCapture(self.number), None
@@ -211,17 +210,12 @@ class Camera(FrameStream):
             camera.release()
         raise _Lost("it gives no picture")
 
-    def _unreachable(self, cause: str) -> InputError:
-        return InputError(
-            f"There is no file '{self.number}', and {self} gives no picture. "
-            "Check that it is connected and not in use, or give an image, a folder or a video."
-        )
-
 
 class NetworkStream(FrameStream):
     """Cameras take passwords in the login, the path and the query, so no more than the host is ever shown."""
 
     name = "stream"
+    _advice = "Check the address, any certificate, and the login, in which / ? # and @ need percent-encoding."
 
     def __init__(self, url: str, reconnect: float = RECONNECT_SECONDS) -> None:
         super().__init__(reconnect)
@@ -237,9 +231,6 @@ class NetworkStream(FrameStream):
             is_clear = False
         if is_clear:  # or else a password with a slash may have been taken for the host
             self._shown = f"{scheme}://{parts.netloc.rpartition('@')[2]}"
-
-    def __str__(self) -> str:
-        return self._shown
 
     def _connect(self) -> Connection:
         require("av", f"Reading {self}")
@@ -303,12 +294,6 @@ class NetworkStream(FrameStream):
     def _check_segments(self) -> None:
         if self._segments and self._segments.fault:
             raise _Lost(self._segments.fault) from None
-
-    def _unreachable(self, cause: str) -> InputError:
-        return InputError(
-            f"Cannot read {self}: {cause}. "
-            "Check the address, any certificate, and the login, in which / ? # and @ need percent-encoding."
-        )
 
 
 def _is_file(container: "InputContainer") -> bool:

@@ -125,7 +125,7 @@ def test_a_cameras_recording_ends_whole_on_ctrl_c(colour_export, film, cli, tmp_
     assert [drawn_label(frame, colour_export) for frame in video.frames(range(video.length))] == [
         SHOWN[number // 3] for number in range(5)
     ]
-    cli("demo", "--load-weights", colour_export.output, "-i", 1).assert_refused("camera 1 gives no picture")
+    cli("demo", "--load-weights", colour_export.output, "-i", 1).assert_refused("camera 1: it gives no picture")
     assert released == [0, 1]
 
 
