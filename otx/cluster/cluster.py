@@ -1,12 +1,11 @@
 """What `train` does about clusters: share its run with other nodes, or submit it."""
 
-import logging
 import os
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import add
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.task_environment import TaskEnvironment
@@ -16,6 +15,7 @@ from otx.api.utils.secrets import redacted
 from otx.api.utils.values import check_keys
 from otx.cluster.backend import Output
 from otx.cluster.managing import JobFailed, JobRun, wait_for
+from otx.cluster.submitting import Draft, refuse_if_active
 from otx.experiments.outputs import Run
 from otx.experiments.remote import is_url
 from otx.experiments.run import tuning
@@ -30,11 +30,6 @@ from otx.training.distributed.environment import ClusterEnvironment
 from otx.training.distributed.launch import run_other_node
 from otx.training.distributed.payload import find_paths
 from otx.training.distributed.rendezvous import SETUP, Rendezvous
-
-if TYPE_CHECKING:
-    from otx.experiments.tuning.pool import Executor
-
-logger = logging.getLogger(__name__)
 
 DRY_RUN = "not submitted"
 _OF_NODES = ("rdzv_endpoint", "base_rank", "world_size")
@@ -113,12 +108,6 @@ class Cluster:
         self._rendezvous.stated_devices = config.gpus, config.processes
         return replace(devices, rendezvous=self._rendezvous)
 
-    def executor(self) -> "Executor | None":
-        """What runs trials and folds as jobs, if this run is itself one."""
-        from otx.cluster.fan_out import JobStarter
-
-        return JobStarter.of_this_job()
-
     def with_run_to_resume(self, config: TrainConfig) -> TrainConfig:
         if self._earlier is None:
             return config
@@ -128,8 +117,6 @@ class Cluster:
 
     def submit(self, run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> Run:
         """Check the run as far as this machine can, and hand it to the cluster."""
-        from otx.cluster.submitting import Draft, refuse_if_active
-
         assert self._backend is not None
         config, entries = run.config, _build_job_entries(run, environment, dataset)
         if run.earlier and not run.is_in_place:

@@ -5,7 +5,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
 
 from otx.api.errors import OTXError
 from otx.cluster.backend import Backend, create_backend
@@ -13,7 +12,7 @@ from otx.cluster.managing import cancel
 from otx.cluster.node import claim
 from otx.cluster.submitting import enqueue
 from otx.experiments.run.submission import ACTIVE, QUEUED, Submission
-from otx.experiments.tuning.pool import LocalExecutor
+from otx.experiments.tuning.pool import Executor
 from otx.training.devices import Devices
 
 logger = logging.getLogger(__name__)
@@ -30,26 +29,20 @@ class _Part:
     state: str = QUEUED
 
 
-class JobStarter:
+class JobStarter(Executor):
     """The run's own node does one piece of work at a time, and each of the others is a job.
 
     When it is idle, it takes over a piece that is still in the queue. So a full cluster cannot stall the run.
     """
 
     def __init__(self, job: Submission) -> None:
+        super().__init__(Devices.chosen(job.config.get("gpus"), job.config.get("processes")))
         self.job, self.slots = job, job.settings.num_nodes or DEFAULT_SLOTS
-        self._devices = Devices.chosen(job.config.get("gpus"), job.config.get("processes"))
-        self._own = LocalExecutor(self._devices)
         self._own_work: tuple[int, Path] | None = None  # its slot and folder
         self._parts: dict[int, _Part] = {}
 
-    @classmethod
-    def of_this_job(cls) -> Self | None:
-        job = Submission.of_this_process()
-        return None if job is None or job.backend == "azureml" else cls(job)
-
     def share(self, slot: int, alone: bool) -> tuple[Devices, int]:
-        return self._devices, 0
+        return self.devices, 0
 
     def start(self, slot: int, folder: Path) -> None:
         self._parts.pop(slot, None)  # its job has reported, and ends by itself
@@ -69,9 +62,9 @@ class JobStarter:
             )
         self._parts[slot] = _Part(backend, folder, time.monotonic())
 
-    def failure(self, slot: int) -> str | None:
+    def find_failure(self, slot: int) -> str | None:
         if (part := self._parts.get(slot)) is None:
-            return self._own.failure(0)
+            return super().find_failure(0)
         job = part.backend.job
         if job.handle and time.monotonic() - part.asked > _STATE_SECONDS:
             with suppress(OTXError):  # the job may well go on while the scheduler is silent
@@ -91,7 +84,7 @@ class JobStarter:
             except OTXError as error:
                 logger.warning("The job %s may still be running: %s", part.backend.job.handle, error)
         elif self._own_work is None or self._own_work[0] == slot:
-            self._own.kill(0)
+            super().kill(0)
             self._own_work = None
 
     def _is_idle(self) -> bool:
@@ -99,4 +92,10 @@ class JobStarter:
 
     def _do_here(self, slot: int, folder: Path) -> None:
         self._own_work = slot, folder
-        self._own.start(0, folder)
+        super().start(0, folder)
+
+
+def choose_executor(devices: Devices) -> Executor:
+    """Trials and folds are jobs if this run is itself one, and its cluster's jobs share a folder."""
+    job = Submission.of_this_process()
+    return Executor(devices) if job is None or job.backend == "azureml" else JobStarter(job)

@@ -20,6 +20,7 @@ from otx.runtime.files import write_json
 from otx.training.distributed.environment import ClusterEnvironment
 from otx.training.distributed.failures import BAD_INPUT
 from otx.training.distributed.payload import move_path, with_moves
+from otx.training.distributed.processes import make_child_arguments
 
 CLAIM = "claimed"
 _GRACE_SECONDS = 120  # to write a checkpoint in
@@ -80,11 +81,7 @@ class Node:
         return self._call(words, {"OTX_RUN_FOLDER": str(output)}, code)
 
     def _work(self, folder: Path) -> int:
-        if not claim(folder):
-            return 0
-        from otx.experiments.tuning.pool import worker_command
-
-        return self._call(worker_command(folder)[1:], {})
+        return self._call(make_child_arguments(folder), {}) if claim(folder) else 0
 
     def _call(self, words: Sequence[str], settings: dict[str, str], cwd: Path | None = None) -> int:
         # Slurm keeps the time itself.

@@ -10,6 +10,7 @@ from otx.api.entities.model import ModelEntity
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.parameters import hyper_parameters
 from otx.cluster.cluster import Cluster
+from otx.cluster.fan_out import choose_executor
 from otx.commands.parameters import check_settings
 from otx.experiments.outputs import PathLike, Paths, Run
 from otx.experiments.run import inputs
@@ -96,7 +97,7 @@ def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: f
         if cluster.submits:
             return cluster.submit(run, environment, dataset)
         if config.enable_hpo or config.cross_validation:
-            environment = tune(run, environment, dataset, cluster.executor())
+            environment = tune(run, environment, dataset, choose_executor(devices))
 
         task = create_base_task(environment, run.path)
         inputs.check_task_applies(task, config, given)

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import psutil
 
-from otx.training.distributed.worker import is_alive
 from tests.support import REPO, as_words, quick
 
 PATIENCE = 900  # for what should take seconds, on a machine that may be very busy
@@ -21,6 +20,12 @@ def until(condition, what=lambda: ""):
         assert time.monotonic() < deadline, what()
         time.sleep(0.1)
     return found
+
+
+def is_alive(process):
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def free_port():
@@ -56,7 +61,7 @@ class Command:
             self.family = self.process.children(recursive=True)
 
     def ranks(self):
-        return [each for each in self.family if "otx.training.distributed.worker" in each.cmdline()[:6]]
+        return [each for each in self.family if "otx.training.distributed.processes" in each.cmdline()[:6]]
 
     def status(self):
         """Once it and all that it had started have ended."""

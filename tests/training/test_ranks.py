@@ -1,13 +1,14 @@
 """Real ranks. Each test costs several interpreter starts, so each checks several things."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from functools import partial
 
 import psutil
 import pytest
@@ -17,10 +18,9 @@ import otx
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.train_parameters import TrainParameters
 from otx.api.errors import InputError
-from otx.experiments.tuning import pool
 from otx.training.devices import Devices
 from otx.training.distributed.failures import Failure
-from otx.training.distributed.processes import RankProcesses
+from otx.training.distributed.processes import Child
 from otx.training.distributed.rendezvous import wait_until
 from tests.support import OTX, as_words, quick
 from tests.training import odd_tasks
@@ -120,32 +120,30 @@ def test_a_killed_rank_ends_the_command_with_advice_and_leaves_its_process_as_it
     assert (dict(os.environ), torch.distributed.is_initialized()) == (before, False)
 
 
-def test_a_rank_that_aborts_as_nccl_does_shows_its_own_words_and_leaves_no_orphan(tmp_path, monkeypatch):
-    (tmp_path / "aborts.py").write_text(
+def test_a_rank_that_aborts_as_nccl_does_shows_its_own_words_and_leaves_no_orphan(tmp_path):
+    code = (
         "import os, resource, subprocess\n"
         "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
-        "print('Watchdog caught collective operation timeout', subprocess.Popen(['sleep', '60']).pid)\n"
+        "print('Watchdog caught collective operation timeout, orphan', subprocess.Popen(['sleep', '60']).pid)\n"
         "os.abort()"
     )
-    monkeypatch.syspath_prepend(tmp_path)
-    with closing(RankProcesses("aborts", tmp_path, Devices((), 2), [1])) as ranks:
-        assert wait_until(ranks.failure, 60)
-        message = ranks.failure().message
-        orphan = psutil.Process(int(message.split()[-1]))
+    child = Child("Rank 1", partial(exec, code), tmp_path, {})
+    try:
+        assert wait_until(child.find_failure, 60)
+        message = child.find_failure().message
+        orphan = psutil.Process(int(re.search(r"orphan (\d+)", message)[1]))
+    finally:
+        child.kill()
     assert message.startswith("Rank 1 crashed (Abort")
     assert ("Watchdog caught" in message, "memory" in message) == (True, False)
     assert not still_running([orphan])
 
 
-def test_a_crashed_trial_is_reported_where_there_is_no_sigkill(tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "_WORKER", [sys.executable, "-c", "raise SystemExit('its last line')"])
-    executor = pool.LocalExecutor(Devices())
-    executor.start(0, tmp_path)
+def test_a_crashed_child_is_reported_where_there_is_no_sigkill(tmp_path, monkeypatch):
+    child = Child("It", partial(sys.exit, "its last line"), tmp_path, {})
     monkeypatch.delattr(signal, "SIGKILL")  # as on Windows
-    assert wait_until(lambda: executor.failure(0), 60)
-    assert executor.failure(0) == "Its process ended with status 1. its last line"
-    monkeypatch.undo()
-    executor.kill(0)
+    assert wait_until(child.find_failure, 60)
+    assert child.find_failure().message == "It ended with status 1. Its output ends:\nits last line"
 
 
 def test_errors_of_nccl_keep_all_their_lines_and_those_of_memory_get_advice():

@@ -17,7 +17,7 @@ from otx.experiments.outputs import PathLike, optional_path
 from otx.experiments.run.directory import RunDirectory
 from otx.experiments.run.resume import fingerprint_data
 from otx.experiments.tuning.cross_validation import Fold, make_folds, run_folds
-from otx.experiments.tuning.pool import Executor, LocalExecutor
+from otx.experiments.tuning.pool import Executor
 from otx.experiments.tuning.stages import DEFAULT_TIME_RATIO, FOLDS_FILE, SEARCH_FILE, read_stage
 from otx.experiments.tuning.training import Training, with_hyper_parameters
 from otx.runtime.output import Output
@@ -30,11 +30,11 @@ SPACE_FILE = "hpo_config.yaml"
 
 
 def tune(
-    run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity, executor: Executor | None
+    run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity, executor: Executor
 ) -> TaskEnvironment:
     """Search and cross-validate as the run's config says. Returns the environment with the best parameters."""
     training = Training.of(environment, dataset, run.options)
-    job, config, executor = check(run, training), run.config, executor or LocalExecutor(run.devices)
+    job, config = check(run, training), run.config
     run.open(job.metadata.parameters)
 
     if config.enable_hpo:
@@ -111,7 +111,7 @@ def run_hpo(
     """
     devices = Devices.chosen(gpus, processes)
     with _preparing(environment, dataset, output, seed, devices) as (training, job):
-        best = _search(training, job, optional_path(hpo_config), time_ratio, LocalExecutor(devices), progress)
+        best = _search(training, job, optional_path(hpo_config), time_ratio, Executor(devices), progress)
     return with_hyper_parameters(environment, best)
 
 
@@ -141,7 +141,7 @@ def cross_validate(
     devices = Devices.chosen(gpus, processes)
     with _preparing(environment, dataset, output, seed, devices) as (training, job):
         return run_folds(
-            training, job, make_folds(training.data, folds, SplitOptions(seed)), LocalExecutor(devices), progress
+            training, job, make_folds(training.data, folds, SplitOptions(seed)), Executor(devices), progress
         )
 
 

@@ -1,99 +1,75 @@
 """Running trials and folds in processes of their own, so that one can crash or hang alone.
 
-A piece of work and whoever started it talk through the files of a folder. So a `Executor` may as well run the work
-as a cluster's job.
+A piece of work and whoever started it talk through the files of a folder, so it may as well run as a cluster's job.
 """
 
-import json
+import logging
 import math
 import pickle
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 
-from otx.api.plugins import code_directories
+from otx.api.errors import OTXError
+from otx.api.plugins import add_code_directory, code_directories
+from otx.api.utils.secrets import redacted
+from otx.experiments.outputs import logging_to
 from otx.runtime.files import write_bytes
 from otx.training.devices import Devices
-from otx.training.distributed.processes import MessageFile, start_child
-from otx.training.events import EpochResult, Listener
-from otx.training.signals import KILLED, MEMORY_ADVICE, SIGKILL
+from otx.training.distributed.processes import WORK, Child, MessageFile, call_work
+from otx.training.events import EpochResult, Event, Listener, Progress
+
+logger = logging.getLogger(__name__)
 
 SCRATCH = ".work"
-WORK, MESSAGES, CANCEL = "work", "messages", "cancel"
-_WORKER = [sys.executable, "-P", "-m", "otx.experiments.tuning.worker"]
-_POLL_SECONDS = 0.05
+_MESSAGES, _CANCEL, _ORDERS = "messages", "cancel", "orders"
+_POLL_SECONDS, _SECONDS_BETWEEN_SIGNS_OF_LIFE = 0.05, 0.5
 
 PoolTask = Callable[[Devices, Listener, Callable[[], bool]], object]  # the last says whether it is cancelled
 
 
-def worker_command(folder: Path) -> list[str]:
-    """Does the work in that folder, and ends."""
-    return [*_WORKER, str(folder)]
-
-
-class Executor(Protocol):
-    """Runs at most one piece of work in each of its slots."""
-
-    slots: int
-
-    def share(self, slot: int, alone: bool) -> tuple[Devices, int]:
-        """The devices and threads (0 for torch's choice) of a slot, or of work that has all slots to itself."""
-
-    def start(self, slot: int, folder: Path) -> None: ...
-
-    def failure(self, slot: int) -> str | None:
-        """Why the slot's process is gone; None while it waits or runs."""
-
-    def kill(self, slot: int) -> None:
-        """End whatever the slot holds, if anything."""
-
-
-class LocalExecutor:
+class Executor:
     """A slot for each GPU or process. Its worker stays for the next piece of work, which saves importing torch."""
 
     def __init__(self, devices: Devices) -> None:
         self.devices, self.slots = devices, devices.processes
-        self._workers: dict[int, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
+        self._workers: dict[int, Child] = {}
 
     def share(self, slot: int, alone: bool) -> tuple[Devices, int]:
+        """The devices and threads (0 for torch's choice) of a slot, or of work that has all slots to itself."""
         if alone:
             return self.devices, torch.get_num_threads()
         return Devices(self.devices.gpus[slot : slot + 1]), max(1, torch.get_num_threads() // self.slots)
 
     def start(self, slot: int, folder: Path) -> None:
-        if slot not in self._workers or self.failure(slot):
-            self.kill(slot)
-            output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `kill`
-            self._workers[slot] = start_child(_WORKER, output, {}, subprocess.PIPE), output
-        orders = self._workers[slot][0].stdin
-        assert orders is not None
-        with suppress(BrokenPipeError):  # `failure` will tell
-            orders.write(json.dumps(str(folder)).encode() + b"\n")
+        if slot not in self._workers or self._workers[slot].has_ended:
+            self._end_worker(slot)
+            private = Path(tempfile.mkdtemp(prefix="otx-worker-"))
+            self._workers[slot] = Child("It", partial(_serve, MessageFile(private / _ORDERS)), private, {})
+        MessageFile(self._workers[slot].folder / _ORDERS).put_nowait(folder)
 
-    def failure(self, slot: int) -> str | None:
-        process, output = self._workers[slot]
-        if (status := process.poll()) is None:
+    def find_failure(self, slot: int) -> str | None:
+        """Why the slot's process is gone; None while it waits or runs."""
+        if not self._workers[slot].has_ended:
             return None
-        if status == -SIGKILL:
-            return f"It {KILLED}. {MEMORY_ADVICE}"
-        output.seek(0)
-        last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"Its process ended with status {status}. {last[:300]}".strip()
+        failure = self._workers[slot].find_failure()
+        return failure.message if failure else "Its process ended without a result."
 
     def kill(self, slot: int) -> None:
-        if slot in self._workers:
-            process, output = self._workers.pop(slot)
-            with process, output:
-                process.kill()
+        """End whatever the slot holds, if anything."""
+        self._end_worker(slot)
+
+    def _end_worker(self, slot: int) -> None:
+        if worker := self._workers.pop(slot, None):
+            worker.kill()
+            shutil.rmtree(worker.folder, ignore_errors=True)
 
 
 @dataclass(frozen=True)
@@ -110,12 +86,10 @@ class _Running:
     heard: float | None = None  # None until it first speaks, as it may wait in a queue
 
 
-@dataclass
 class Pool:
-    executor: Executor
-    hang_seconds: float = math.inf
-    longest_silence: float = 0.0
-    _running: dict[int, _Running] = field(default_factory=dict)  # by slot
+    def __init__(self, executor: Executor, hang_seconds: float = math.inf) -> None:
+        self.executor, self.hang_seconds, self.longest_silence = executor, hang_seconds, 0.0
+        self._running: dict[int, _Running] = {}  # by slot
 
     def __enter__(self) -> Self:
         return self
@@ -138,21 +112,21 @@ class Pool:
         slot = next(slot for slot in range(self.executor.slots) if slot not in self._running)
         scratch = folder.absolute() / SCRATCH
         shutil.rmtree(scratch, ignore_errors=True)
-        parts = code_directories(), (work, *self.executor.share(slot, alone))  # the first is needed to read the second
-        write_bytes(scratch / WORK, b"".join(map(pickle.dumps, parts)))
-        self._running[slot] = _Running(key, scratch, MessageFile(scratch / MESSAGES))
+        call = partial(_perform, scratch, code_directories(), pickle.dumps(work), *self.executor.share(slot, alone))
+        write_bytes(scratch / WORK, pickle.dumps(call))
+        self._running[slot] = _Running(key, scratch, MessageFile(scratch / _MESSAGES))
         self.executor.start(slot, scratch)
 
     def cancel(self, key: int) -> None:
         for running in self._running.values():
             if running.key == key:
-                (running.scratch / CANCEL).touch()
+                (running.scratch / _CANCEL).touch()
 
     def poll(self) -> Iterator[tuple[int, EpochResult | Outcome]]:
         """After a short wait, what has happened since the last call. An outcome frees its slot."""
         time.sleep(_POLL_SECONDS)
         for slot, running in list(self._running.items()):
-            failure, outcome, now = self.executor.failure(slot), None, time.monotonic()
+            failure, outcome, now = self.executor.find_failure(slot), None, time.monotonic()
             for message in running.messages.poll():
                 self.longest_silence = max(self.longest_silence, now - (running.heard or now))
                 running.heard = now
@@ -167,3 +141,36 @@ class Pool:
                     self.executor.kill(slot)  # whatever went wrong may have left the process unfit
                 shutil.rmtree(self._running.pop(slot).scratch, ignore_errors=True)
                 yield running.key, outcome
+
+
+def _serve(orders: MessageFile) -> None:
+    """Do the work in each folder that is named, until the process is killed."""
+    while True:
+        for folder in list(orders.poll()):
+            call_work(Path(str(folder)))
+        time.sleep(_POLL_SECONDS)
+
+
+def _perform(scratch: Path, code: Sequence[Path], work: bytes, devices: Devices, threads: int) -> None:
+    """`work` is a pickled `PoolTask`, which may need the `code` directories to be read."""
+    messages, spoke = MessageFile(scratch / _MESSAGES), 0.0
+
+    def listen(event: Event) -> None:
+        nonlocal spoke
+        if isinstance(event, EpochResult) or time.monotonic() - spoke > _SECONDS_BETWEEN_SIGNS_OF_LIFE:
+            messages.put_nowait(event)
+            spoke = time.monotonic()
+
+    logging.getLogger("otx").setLevel(logging.INFO)
+    with logging_to(scratch.parent / "otx.log"):
+        try:
+            for directory in code:
+                add_code_directory(directory)
+            task = pickle.loads(work)
+            listen(Progress("Starting", 0, 0))
+            torch.set_num_threads(threads or torch.get_num_threads())
+            outcome = Outcome(task(devices, listen, (scratch / _CANCEL).exists))
+        except Exception as error:
+            logger.exception("The work failed.")
+            outcome = Outcome(error=redacted(str(error) if isinstance(error, OTXError) else repr(error)))
+    messages.put_nowait(outcome)

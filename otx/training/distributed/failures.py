@@ -17,7 +17,7 @@ from otx.training.signals import KILLED, MEMORY_ADVICE, SIGKILL, Terminated, is_
 FAILED, BAD_INPUT, TERMINATED = 1, 2, 128 + signal.SIGTERM
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 ROOT_CAUSE_SECONDS = 3  # for which a rank keeps a broken collective call to itself, so that the cause is reported first
-_RESUME = "`otx train --resume-from` goes on from the last checkpoint."
+RESUME_ADVICE = "`otx train --resume-from` goes on from the last checkpoint."
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Failure:
         elif is_collective_error(error):
             message = (
                 f"{who} lost the others: {error}\nAnother rank or its node {KILLED}, or hangs, or its "
-                f"link is down. Look at each node's log. If a rank was only slow, raise TORCH_DIST_TIMEOUT. {_RESUME}"
+                f"link is down. Look at each node's log. If a rank was only slow, raise TORCH_DIST_TIMEOUT. "
+                f"{RESUME_ADVICE}"
             )
         else:
             message = f"{who} failed: {error!r}"
@@ -45,14 +46,15 @@ class Failure:
         return cls(redacted(message), status, redacted("".join(traceback.format_exception(error))))
 
     @classmethod
-    def of_exit(cls, rank: int, status: int, output: str) -> Self:
+    def of_exit(cls, who: str, status: int, output: str, advice: str) -> Self:
         """For a process that wrote no error file. NCCL, for one, prints its reason and aborts."""
-        if status == -signal.SIGTERM:
+        if status in (-signal.SIGTERM, TERMINATED):
             return cls("Stopped by SIGTERM.", TERMINATED)
         if status == -SIGKILL:
-            return cls(f"Rank {rank} {KILLED}. {MEMORY_ADVICE} Or use fewer ranks. {_RESUME}")
+            return cls(f"{who} {KILLED}. {MEMORY_ADVICE} {advice}".strip())
         ending = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
-        return cls(f"Rank {rank} {ending}. {_RESUME} Its output ends:\n{redacted(output)[-2000:].strip()}")
+        summary = f"{who} {ending}. {advice}".strip()
+        return cls(f"{summary} Its output ends:\n{redacted(output)[-2000:].strip()}")
 
     @classmethod
     def read(cls, error_file: Path) -> Self:

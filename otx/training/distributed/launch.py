@@ -25,15 +25,15 @@ from otx.training.callbacks import run_job
 from otx.training.devices import Devices, Gpus
 from otx.training.distributed import worker
 from otx.training.distributed.environment import ClusterEnvironment
-from otx.training.distributed.failures import ROOT_CAUSE_SECONDS, Failure, is_collective_error
+from otx.training.distributed.failures import RESUME_ADVICE, ROOT_CAUSE_SECONDS, Failure, is_collective_error
 from otx.training.distributed.group import JOB, NodeSetup, joining_group, train_as_rank
 from otx.training.distributed.payload import DataPaths, with_images_on_disk
-from otx.training.distributed.processes import MessageFile, RankProcesses
+from otx.training.distributed.processes import Child, MessageFile
 from otx.training.distributed.rendezvous import END, POLL_SECONDS, SETUP, Rendezvous, StoreAddress, wait_until
 from otx.training.events import Event, Listener, ignore
 from otx.training.job import Job
 from otx.training.ranks import Ranks
-from otx.training.signals import Terminated, deferring_termination, forwarding_stack_requests, is_otx_program
+from otx.training.signals import Terminated, deferring_termination, is_otx_program
 from otx.training.state import CANCELLED, RunState
 
 logger = logging.getLogger(__name__)
@@ -135,32 +135,35 @@ def _make_temporary_folder(stack: ExitStack, prefix: str, parent: Path | None = 
 class _Supervisor:
     def __init__(self, setup: NodeSetup, rendezvous: Rendezvous, listener: Listener, stop: Callable[[], bool]) -> None:
         self.setup, self.rendezvous, self.listener, self.stop = setup, rendezvous, listener, stop
-        devices = setup.devices
-        is_launched = devices.place is not None and devices.place.local_rank is not None
-        self.is_a_rank = (is_otx_program() or is_launched) and not distributed.is_initialized()
-        (setup.folder / worker.NODE_SETUP).write_bytes(pickle.dumps(setup))
-        children = range(1 if self.is_a_rank else 0, devices.processes)
-        self.processes = RankProcesses(worker.__name__, setup.folder, devices, children)
+        self.children: list[Child] = []
 
     def run(self, job: Job | None) -> RunState | None:
-        with closing(self.processes), forwarding_stack_requests(self.processes.ask_for_stacks):
-            state = self._train_here(job) if self.is_a_rank else self._watch_children()
-        for text in self.processes.new_output():
-            logger.info("%s", text)
+        devices = self.setup.devices
+        is_launched = devices.place is not None and devices.place.local_rank is not None
+        is_a_rank = (is_otx_program() or is_launched) and not distributed.is_initialized()
+        local_ranks = range(1 if is_a_rank else 0, devices.processes)
+        with worker.running_ranks(worker.train_in_child, self.setup, local_ranks) as self.children:
+            state = self._train_here(job) if is_a_rank else self._watch_children()
+        self._log_output()
         if state is None:
             self.rendezvous.raise_failure()
         return state
 
     def _poll_children(self) -> None:
-        if failure := self.processes.failure():
-            self.rendezvous.fail(failure)
-        for text in self.processes.new_output():
-            logger.info("%s", text)
+        for child in self.children:
+            if failure := child.find_failure(RESUME_ADVICE):
+                self.rendezvous.fail(failure)
+        self._log_output()
+
+    def _log_output(self) -> None:
+        for child in self.children:
+            if text := child.read_output().rstrip():
+                logger.info("%s (process %d):\n%s", child.name, child.process.pid, text)
 
     def _watch_children(self) -> RunState | None:
         events = MessageFile((self.setup.job_folder or self.setup.folder) / worker.EVENTS)
         while True:
-            have_ended = self.processes.have_ended
+            have_ended = all(child.has_ended for child in self.children)
             self._poll_children()
             if (state := _relay(events, self.listener)) or have_ended or self.rendezvous.failure:
                 return state
@@ -205,7 +208,8 @@ class _Supervisor:
         if self.setup.devices.gpus and self.rendezvous.is_first:  # NCCL may abort this process before it can raise
             logger.warning("Stopping all ranks. %s", failure.message)
         threading.Thread(target=_abort_nccl, daemon=True).start()
-        self.processes.close()
+        for child in self.children:
+            child.kill()
         if not has_left.wait(STUCK_SECONDS):
             logger.error("%s", failure.message)
             failure.write_error_file()

@@ -1,36 +1,87 @@
-"""Child processes, such as a command's ranks, and the file through which one reports to its parent."""
+"""Child processes, for ranks, trials and folds, and the file through which one reports to its parent.
 
+This module is also their program. It imports torch only with the work, once it is safe from signals.
+"""
+
+import faulthandler
 import os
 import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 import psutil
 
-from otx.runtime.machine import usable_cpus
-from otx.training.devices import Devices
-from otx.training.distributed.failures import ERROR_FILE, Failure
+from otx.runtime.machine import tune_process
+from otx.training.distributed.failures import TERMINATED, Failure
+from otx.training.signals import Terminated, handling_signals, raise_oom_score
+
+WORK, OUTPUT, ERROR = "work", "output", "error.json"
 
 
-def start_child(
-    command: Sequence[str], output: IO[bytes], variables: Mapping[str, str], stdin: int = subprocess.DEVNULL
-) -> subprocess.Popen[bytes]:
-    """It imports what this process would import, and nothing from a working folder that this one would not."""
-    imports = {"PYTHONPATH": os.pathsep.join(str(Path(each).resolve()) for each in sys.path)}
-    return subprocess.Popen(
-        command,
-        stdin=stdin,
-        stdout=output,
-        stderr=output,
-        bufsize=0,
-        env={**os.environ, **imports, **variables},
-        start_new_session=True,  # so Ctrl-C goes to the command alone
-    )
+def make_child_arguments(folder: Path) -> list[str]:
+    """Python's arguments for a process that calls the function pickled in the folder's WORK, and ends with this one."""
+    return ["-u", "-P", "-m", __name__, str(folder), str(os.getpid())]
+
+
+class Child:
+    """Calls `work` in a new process, which imports what this one would. `folder` must be private."""
+
+    def __init__(self, name: str, work: Callable[[], object], folder: Path, variables: Mapping[str, str]) -> None:
+        self.name, self.folder, self._read = name, folder, 0
+        folder.mkdir(exist_ok=True)
+        (folder / WORK).write_bytes(pickle.dumps(work))
+        imports = os.pathsep.join(str(Path(each).resolve()) for each in sys.path)
+        with (folder / OUTPUT).open("ab") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, *make_child_arguments(folder)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**os.environ, "PYTHONPATH": imports, **variables},
+                start_new_session=True,  # so Ctrl-C goes to the command alone
+            )
+
+    @property
+    def has_ended(self) -> bool:
+        return self.process.poll() is not None
+
+    def find_failure(self, advice: str = "") -> Failure | None:
+        """From its error file. If it died without one, from its status and output, with `advice`."""
+        status = self.process.poll()
+        if (self.folder / ERROR).exists():
+            return Failure.read(self.folder / ERROR)
+        if status:
+            return Failure.of_exit(self.name, status, (self.folder / OUTPUT).read_text(errors="replace"), advice)
+        return None
+
+    def read_output(self) -> str:
+        """What it has printed since the last call."""
+        with (self.folder / OUTPUT).open("rb") as file:
+            file.seek(self._read)
+            content, self._read = file.read(), file.tell()
+        return content.decode(errors="replace")
+
+    def ask_for_stacks(self) -> None:
+        self.process.send_signal(signal.SIGUSR1)
+
+    def kill(self) -> None:
+        """With whatever it has started."""
+        pid = self.process.pid
+        with suppress(psutil.Error):
+            for descendant in () if self.has_ended else psutil.Process(pid).children(recursive=True):
+                descendant.kill()
+        self.process.kill()
+        self.process.wait()
+        # It leads a group, in which it may have left orphans. An id that another process now has is spared.
+        if os.name == "posix" and not psutil.pid_exists(pid):
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
 
 
 class MessageFile:
@@ -52,64 +103,27 @@ class MessageFile:
                 yield message
 
 
-class RankProcesses:
-    """Runs a module for each local rank, with the folder, the local rank and this process's id as its arguments."""
+def call_work(folder: Path) -> None:
+    pickle.loads((folder / WORK).read_bytes())()
 
-    def __init__(self, module: str, folder: Path, devices: Devices, local_ranks: Iterable[int]) -> None:
-        self.folder = folder
-        self.children: dict[int, subprocess.Popen[bytes]] = {}  # by rank
-        self._read: dict[int, tuple[int, int]] = {}  # how much of each output is read, and its size when last seen
-        defaults = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // devices.ranks_on_node)), "PYTHONWARNINGS": "ignore"}
-        defaults = {name: value for name, value in defaults.items() if name not in os.environ}
-        for local_rank in local_ranks:
-            rank = devices.base_rank + local_rank
-            own = devices.variables(local_rank) | {ERROR_FILE: str(folder / f"error-{rank}.json")}
-            with (folder / f"output-{rank}").open("ab") as output:
-                command = [sys.executable, "-u", "-P", "-m", module, str(folder), str(local_rank), str(os.getpid())]
-                self.children[rank] = start_child(command, output, defaults | own)
 
-    @property
-    def have_ended(self) -> bool:
-        return all(child.poll() is not None for child in self.children.values())
+def _end_with(parent: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    os._exit(1)
 
-    def failure(self) -> Failure | None:
-        for rank, child in self.children.items():
-            status, error_file = child.poll(), self.folder / f"error-{rank}.json"
-            if error_file.exists():
-                return Failure.read(error_file)
-            if status:
-                return Failure.of_exit(rank, status, self.output(rank))
-        return None
 
-    def output(self, rank: int) -> str:
-        return (self.folder / f"output-{rank}").read_text(errors="replace")
+def main(folder: Path, parent: int) -> None:
+    with suppress(Terminated), handling_signals():
+        threading.Thread(target=_end_with, args=[psutil.Process(parent)], daemon=True).start()
+        faulthandler.enable()
+        raise_oom_score()
+        tune_process()
+        call_work(folder)
+        os._exit(0)  # the interpreter's shutdown is slow, and could wait for ever on a collective call
+    os._exit(TERMINATED)
 
-    def new_output(self) -> Iterator[str]:
-        """What each rank has printed since the last call, once it has stopped printing."""
-        for rank, child in self.children.items():
-            path, (start, before) = self.folder / f"output-{rank}", self._read.get(rank, (0, 0))
-            size = path.stat().st_size
-            is_at_rest = size == before or child.returncode is not None
-            self._read[rank] = size if is_at_rest else start, size
-            if start < size and is_at_rest:
-                with path.open("rb") as file:
-                    file.seek(start)
-                    text = file.read(size - start).decode(errors="replace").rstrip()
-                yield f"Rank {rank} (process {child.pid}):\n{text}"
 
-    def ask_for_stacks(self) -> None:
-        for child in self.children.values():
-            child.send_signal(signal.SIGUSR1)
-
-    def close(self) -> None:
-        """Kill the ranks, and whatever they have started."""
-        for child in self.children.values():
-            with suppress(psutil.Error):
-                for descendant in psutil.Process(child.pid).children(recursive=True) if child.poll() is None else ():
-                    descendant.kill()
-            child.kill()
-            child.wait()
-            # Each rank leads a group, in which it may have left orphans. An id that another process now has is spared.
-            if os.name == "posix" and not psutil.pid_exists(child.pid):
-                with suppress(OSError):
-                    os.killpg(child.pid, signal.SIGKILL)
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

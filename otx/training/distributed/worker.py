@@ -1,58 +1,60 @@
-"""The program of a rank in a child process. It imports torch only once it is safe from signals."""
+"""Ranks in child processes."""
 
-import faulthandler
 import logging
 import os
-import pickle
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from logging.handlers import QueueHandler
-from pathlib import Path
 
-import psutil
+from torch import distributed
 
-from otx.runtime.machine import tune_process
-from otx.training.distributed.failures import ROOT_CAUSE_SECONDS, Failure, is_collective_error
-from otx.training.signals import Terminated, deferring_termination, handling_signals, raise_oom_score
+from otx.runtime.machine import usable_cpus
+from otx.training.distributed.failures import ERROR_FILE, ROOT_CAUSE_SECONDS, Failure, is_collective_error
+from otx.training.distributed.group import NodeSetup, joining_group, train_as_rank
+from otx.training.distributed.processes import ERROR, Child, MessageFile
+from otx.training.signals import Terminated, deferring_termination, forwarding_stack_requests
 
-NODE_SETUP, CANCEL, EVENTS = "setup", "cancel", "events"
+CANCEL, EVENTS = "cancel", "events"
 
 
 @contextmanager
-def as_child_of(parent: int) -> Iterator[threading.Event]:
-    """End this process when its parent ends, however that happens. SIGTERM only sets the event."""
-    with handling_signals(), deferring_termination() as termination:
-        threading.Thread(target=_end_with, args=[psutil.Process(parent)], daemon=True).start()
-        faulthandler.enable()
-        raise_oom_score()
-        yield termination
+def running_ranks(
+    work: Callable[[NodeSetup, int], object], setup: NodeSetup, local_ranks: Iterable[int]
+) -> Iterator[list[Child]]:
+    """A child for each local rank, with torchrun's variables. They are killed when the block ends."""
+    devices, children = setup.devices, []
+    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // devices.ranks_on_node)), "PYTHONWARNINGS": "ignore"}
+    defaults = {name: value for name, value in defaults.items() if name not in os.environ}
+    with ExitStack() as stack:
+        for local_rank in local_ranks:
+            folder = setup.folder / f"rank-{local_rank}"
+            variables = defaults | devices.variables(local_rank) | {ERROR_FILE: str(folder / ERROR)}
+            child = Child(f"Rank {variables['RANK']}", partial(work, setup, local_rank), folder, variables)
+            stack.callback(child.kill)
+            stack.enter_context(forwarding_stack_requests(child.ask_for_stacks))
+            children.append(child)
+        yield children
 
 
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def train_in_child(setup: NodeSetup, local_rank: int) -> None:
+    """Rank 0 sends its events, its log and its result to EVENTS. Any rank reports a failure in its error file."""
+    with deferring_termination() as termination:
+        try:
+            _train(setup, local_rank, lambda: termination.is_set() or (setup.folder / CANCEL).exists())
+        except (Exception, Terminated) as error:
+            time.sleep(ROOT_CAUSE_SECONDS if is_collective_error(error) else 0)
+            failure = Failure.of_error(error, f"Rank {os.environ['RANK']}")
+            failure.write_error_file()
+            os._exit(failure.status)
+        os._exit(0)  # here, where a late SIGTERM cannot turn success into a failure
 
 
-def _end_with(parent: psutil.Process) -> None:
-    while is_alive(parent):
-        time.sleep(0.2)
-    os._exit(1)
-
-
-def _train(folder: Path, local_rank: int, cancel_requested: Callable[[], bool]) -> None:
-    from torch import distributed
-
-    from otx.training.distributed.group import joining_group, train_as_rank
-    from otx.training.distributed.processes import MessageFile
-
-    setup, logger = pickle.loads((folder / NODE_SETUP).read_bytes()), logging.getLogger("otx")
+def _train(setup: NodeSetup, local_rank: int, cancel_requested: Callable[[], bool]) -> None:
+    logger = logging.getLogger("otx")
     with joining_group(setup, local_rank, cancel_requested) as ranks:
-        if ranks.is_main_process:
+        if ranks.is_main_process and setup.job_folder:
             events = MessageFile(setup.job_folder / EVENTS)
             logger.addHandler(QueueHandler(events))  # type: ignore[arg-type]  # it only puts
             logger.setLevel(logging.DEBUG)
@@ -62,20 +64,3 @@ def _train(folder: Path, local_rank: int, cancel_requested: Callable[[], bool]) 
             logger.addHandler(logging.StreamHandler())
             train_as_rank(setup, ranks)
     distributed.destroy_process_group()  # NCCL closes together, so the command's own rank would wait for this one
-
-
-def main(folder: Path, local_rank: int, parent: int) -> None:
-    with as_child_of(parent) as termination:
-        tune_process()
-        try:
-            _train(folder, local_rank, lambda: termination.is_set() or (folder / CANCEL).exists())
-        except (Exception, Terminated) as error:
-            time.sleep(ROOT_CAUSE_SECONDS if is_collective_error(error) else 0)
-            failure = Failure.of_error(error, f"Rank {os.environ['RANK']}")
-            failure.write_error_file()
-            os._exit(failure.status)
-        os._exit(0)  # the interpreter's shutdown is slow, and could wait for ever on a collective call
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
