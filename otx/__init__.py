@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from otx.commands.convert import convert as convert
     from otx.commands.demo import demo as demo
     from otx.commands.deploy import deploy as deploy
+    from otx.commands.drift import drift as drift
     from otx.commands.evaluate import evaluate as evaluate
     from otx.commands.evaluate import write_report as write_report
     from otx.commands.explain import explain as explain
@@ -58,6 +59,7 @@ _MODULES = {
     "run_hpo": "experiments.run.tuning",
     "write_report": "commands.evaluate",
     "deploy": "commands.deploy",
+    "drift": "commands.drift",
     "evaluate": "commands.evaluate",
     "explain": "commands.explain",
     "export": "commands.export",

@@ -70,7 +70,7 @@ class TorchModel(Model):
         return StoredModel(self.spec.metadata, {name: value.cpu() for name, value in self.learner.state_dict().items()})
 
     def graphs(self, *, with_features: bool = False, throughput: bool = False) -> Graphs:
-        return torch_graphs(self.learner, self.device, with_features)
+        return torch_graphs(self.learner, self.device, with_features, self.pipeline.familiar is not None)
 
     def batch_and_threads(self) -> tuple[int, int]:
         return BATCH, prediction_threads(self.device)

@@ -147,6 +147,10 @@ def optimize(terminal: Terminal, **arguments: Any) -> None:
     terminal.say(f"Quantized {result.metrics['recipe']}: {result.weights}")
 
 
+def drift(terminal: Terminal, **arguments: Any) -> None:
+    terminal.say(otx.drift(**arguments, progress=terminal.progress)["verdict"])
+
+
 def explain(terminal: Terminal, **arguments: Any) -> None:
     otx.explain(**arguments, progress=terminal.progress)
 

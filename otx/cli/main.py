@@ -25,6 +25,7 @@ COMMANDS = {
     "predict": "Run a model on an image, a folder, a video or a stream.",
     "export": "Export a model to OpenVINO or ONNX, and check it against torch.",
     "optimize": "Quantize a model to INT8, within an allowed loss of accuracy.",
+    "drift": "Compare new images with the training data.",
     "explain": "Write saliency maps.",
     "demo": "Draw a model's predictions on an image, a folder, a video or a stream.",
     "deploy": "Pack an exported model with its runtime and a demo, as openvino.zip.",

@@ -54,6 +54,7 @@ EXAMPLES = {
     ],
     "export": ["otx export --load-weights run -o exported", "otx export --load-weights run --export-type onnx"],
     "optimize": ["otx optimize --load-weights exported --train-data-roots photos --max-drop 0.01 -o int8"],
+    "drift": ["otx drift --load-weights int8 -i new-photos", "otx drift --load-weights int8 -i 0 --max-frames 300"],
     "explain": ["otx explain --load-weights run -i photo.jpg --process-saliency-maps"],
     "demo": ["otx demo --load-weights int8 -i video.mp4 --display-perf"],
     "deploy": ["otx deploy --load-weights int8 -o package"],

@@ -125,7 +125,7 @@ class _Reference:
 
 
 def _record_references(learner: Learner, pipeline: Pipeline, with_features: bool) -> dict[str, _Reference]:
-    graphs = torch_graphs(learner, _CPU, with_features)
+    graphs = torch_graphs(learner, _CPU, with_features, with_embedding=pipeline.familiar is not None)
     examples = record_inputs(pipeline, graphs, pipeline.export_spec().example_inputs(), most=_CHECKED_ROWS)
     return {name: _Reference(name, graph, examples[name], pipeline) for name, graph in graphs.items()}
 

@@ -1,6 +1,7 @@
 """Post-training quantization: the first recipe that keeps the main metric within the allowed drop."""
 
 import logging
+import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ Report = Callable[[str, int, int], None]  # activity, done, total
 Networks = Mapping[str, object]  # each graph, as the model's format holds it
 
 _ROUNDING = 1e-9
-_FEWEST_ITEMS = 10
+_FEWEST_ITEMS, _PAIRED_ITEMS = 10, 12
 _TIMED_CALLS, _TIMING_SECONDS = 30, 1.0
 _CLASS_MEAN_ALLOWANCE = 2  # times the allowed drop: one image weighs more in a small class than in the main metric
 
@@ -116,6 +117,7 @@ def quantize(
         logger.warning("No model that computes in INT8 was accurate enough. This one has %s.", recipe.precision)
     elif new_ms >= old_ms:
         logger.warning("On this CPU the INT8 model is no faster: %.1f ms, against %.1f ms.", new_ms, old_ms)
+    pipeline = _follow_features(pipeline, model, candidate, val)
     metadata = replace(metadata.with_pipeline(pipeline), validation=after if held_out else {})
     if seen := metadata.seen_images:
         metadata = replace(metadata, images=seen.extended(train if trained else (), held_out).to_json())
@@ -207,6 +209,16 @@ def _apply_recipes(
             for name, rows in inputs.items()
         }
         yield recipe, networks
+
+
+def _follow_features(pipeline: Pipeline, old: ExportedModel, new: ExportedModel, items: Sequence[Item]) -> Pipeline:
+    """Rounding moves the feature vectors, and so what is familiar has to move with them."""
+    if pipeline.familiar is None:
+        return pipeline
+    sample = items[:: math.ceil(len(items) / _PAIRED_ITEMS)]
+    before, after = (pipeline.embed(sample, model.graphs()) for model in (old, new))
+    familiar = pipeline.familiar.shift(before, after, pipeline.embed(pipeline.blank_items(), new.graphs()))
+    return replace(pipeline, familiar_features=familiar.to_json())
 
 
 def _pack_and_open(networks: Networks, spec: ModelSpec, original: ExportedModel) -> tuple[Files, ExportedModel]:

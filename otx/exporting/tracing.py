@@ -19,6 +19,7 @@ from otx.api.errors import OTXError
 from otx.exporting.options import FIRST_DYNAMO_OPSET
 from otx.exporting.recipes import FLOAT_PREFIX, mute_loggers
 from otx.runtime.items import Arrays
+from otx.runtime.novelty import EMBEDDING, find_embedding
 from otx.training.optimizer import exclusive_export
 
 if TYPE_CHECKING:
@@ -206,7 +207,7 @@ class _PositionalGraph(nn.Module):
                 found = self.network(**dict(zip(self.inputs, tensors, strict=True)))
         except RuntimeError as error:  # for some of these, torch.export would print the whole graph so far
             raise OTXError(str(error)) from error
-        return tuple(found[name] for name in self.outputs)
+        return tuple(find_embedding(found) if name == EMBEDDING else found[name] for name in self.outputs)
 
 
 class _ExampleLength(TorchFunctionMode):

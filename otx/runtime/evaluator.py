@@ -153,7 +153,7 @@ class Evaluator(ABC, Generic[AnyPipeline]):
 
     def condense(self, item: Item, found: Prediction) -> Prediction:
         """Keep only what this class and the reviewer need, so that a large set's predictions fit in memory."""
-        return replace(found, feature_vector=None, saliency=None)
+        return replace(found, feature_vector=None, embedding=None, saliency=None)
 
     def monitored(self, metrics: Mapping[str, float]) -> float:
         """Return the score that chooses between models, from what `score` returned."""

@@ -129,6 +129,8 @@ class Prediction:
     anomaly_score: float | None = None
     anomaly_map: Array | None = None
     feature_vector: Array | None = None
+    novelty: float | None = None  # from 0 to 1; above 0.5 the image is unlike those that the model learned
+    embedding: Array | None = None  # what the novelty is judged on, for as long as the pipeline cannot judge it
     saliency: Array | None = None  # labels x h x w, or 1 x h x w if class-agnostic; spans the whole image
     tallies: Arrays = field(default_factory=dict)  # what `Evaluator.condense` keeps for scoring
     is_final: bool = False  # read from the entities of a plugin's own `infer`, so no threshold of the model applies

@@ -24,7 +24,7 @@ def measure_latency(pipeline: Pipeline, graphs: Graphs, items: Sequence[Item] = 
 
     def answer(turn: int) -> None:
         item = items[turn % len(items)]
-        pipeline.record(item, pipeline.apply_threshold(pipeline.predict([item], graphs)[0]))
+        pipeline.record(item, pipeline.apply_threshold(pipeline.answer([item], graphs)[0]))
 
     (times,) = time_in_turns([answer], seconds)
     return statistics.median(times)

@@ -36,7 +36,7 @@ def predictions(
     pipeline: Pipeline, graphs: Graphs, items: Iterable[Item], batch: int, threads: int, skip: Skip | None = None
 ) -> Generator[Answer, None, None]:
     """Each item with its candidates."""
-    return answer_in_batches(lambda chunk: pipeline.predict(chunk, graphs), items, batch, threads, skip)
+    return answer_in_batches(lambda chunk: pipeline.answer(chunk, graphs), items, batch, threads, skip)
 
 
 def answer_in_batches(
@@ -135,7 +135,7 @@ class Model(ABC):
 
     def predict_item(self, item: Item, threshold: float | None = None, *, throughput: bool = False) -> Result:
         """Answer for one item: as soon as possible, or with `throughput` on a share of the cores."""
-        return self.result(item, self.pipeline.predict([item], self.graphs(throughput=throughput))[0], threshold)
+        return self.result(item, self.pipeline.answer([item], self.graphs(throughput=throughput))[0], threshold)
 
     def stream(
         self,

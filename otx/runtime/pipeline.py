@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -15,8 +16,9 @@ from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import InputSettings
 from otx.runtime.inputs import InputReader
 from otx.runtime.items import Array, Arrays, Item, Prediction
-from otx.runtime.media.images import reduce_source
+from otx.runtime.media.images import ArraySource, measure_look, reduce_source
 from otx.runtime.media.intensity import measure_window, parse_intensity_range, spans_its_type, to_uint8
+from otx.runtime.novelty import FamiliarFeatures, draw_blank_frames, find_embedding
 from otx.runtime.pseudo_labels import PseudoLabeller
 from otx.runtime.records import prediction_record
 
@@ -46,6 +48,9 @@ class Pipeline(ABC, Generic[Settings]):
     pixel_type: str | None = None  # of the training images, if `intensity` was measured on them
     antialias: bool = False  # whether `view` averages large images. A family that allows for that sets it in `plan`.
     training_image_size: Sequence[int] | None = None  # the median height and width, which a camera is asked for
+    # Training sets these two: a stored `FamiliarFeatures`, and what `otx drift` compares with.
+    familiar_features: Mapping[str, Any] | None = field(default=None, repr=False)
+    training_profile: Mapping[str, Any] | None = field(default=None, repr=False)
 
     explainable: ClassVar[bool] = True  # whether predictions can come with saliency
     takes_prompts: ClassVar[bool] = False
@@ -144,6 +149,10 @@ class Pipeline(ABC, Generic[Settings]):
         planned = cls(labels=labels, **cls.plan(settings, schema, items)).with_stated_window(settings)
         if sizes := sorted((item.height, item.width) for item in items):
             planned = replace(planned, training_image_size=sizes[len(sizes) // 2])
+        if earlier and set(earlier.labels) <= set(labels):
+            planned = replace(
+                planned, familiar_features=earlier.familiar_features, training_profile=earlier.training_profile
+            )
         if planned.intensity is None and earlier and earlier.intensity:
             planned = replace(planned, intensity=earlier.intensity, pixel_type=earlier.pixel_type)
         elif planned.intensity is None:
@@ -160,6 +169,64 @@ class Pipeline(ABC, Generic[Settings]):
     def needs_prompts(self) -> bool:
         """Whether an item gets an answer only for its prompts, or else for its true objects."""
         return False
+
+    @property
+    def can_judge_novelty(self) -> bool:
+        """Whether the model learned labels from still images, and is meant for more like them."""
+        return bool(self.labels) and not (self.window or self.takes_prompts)
+
+    @cached_property
+    def familiar(self) -> FamiliarFeatures | None:
+        return FamiliarFeatures.from_json(self.familiar_features) if self.familiar_features else None
+
+    def answer(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
+        """`predict`, with each item's novelty if the graph has a feature vector. That of tiles is their mean."""
+        if not self.can_judge_novelty or MAIN_GRAPH not in graphs:
+            return self.predict(items, graphs)
+        if len(items) > 1 and self.tile_size:
+            return [found for item in items for found in self.answer([item], graphs)]
+        rows: list[Array] = []
+
+        def run(inputs: Arrays) -> Arrays:
+            if (vectors := find_embedding(outputs := graphs[MAIN_GRAPH](inputs))) is not None:
+                rows.extend(vectors.reshape(len(vectors), -1))
+            return outputs
+
+        answers = self.predict(items, {**graphs, MAIN_GRAPH: run})
+        if not rows:
+            return answers
+        if len(rows) != len(items):
+            if len(items) > 1:  # nothing tells whose rows they are
+                return [found for item in items for found in self.answer([item], graphs)]
+            rows = [np.mean(rows, axis=0)]
+        return [
+            replace(found, novelty=self.familiar.score(row)) if self.familiar else replace(found, embedding=row)
+            for found, row in zip(answers, rows, strict=True)
+        ]
+
+    def for_embedding(self) -> Self:
+        """A copy whose answers hold `embedding`. No candidate passes, so it never warns of too many."""
+        return replace(self, familiar_features=None, threshold=1.0, class_thresholds={})
+
+    def embed(self, items: Sequence[Item], graphs: Graphs) -> Array:
+        """The vector that each item's novelty is judged on."""
+        pipeline = self.for_embedding()
+        return np.array([pipeline.answer([item], graphs)[0].embedding for item in items])
+
+    def blank_items(self) -> list[Item]:
+        """The frames of a failed camera, in the shape of a training image or tile."""
+        sides = np.minimum(self.training_image_size or self.input_size, self.tile_size or np.inf)
+        height, width = np.ceil(sides * min(1, 2 * max(self.input_size) / sides.max())).astype(int).tolist()
+        frames = draw_blank_frames((height, width))
+        if self.intensity and self.pixel_type:
+            frames = [np.interp(frame, (0, 255), self.intensity).astype(np.float32) for frame in frames]
+        return [Item(ArraySource(frame), "a blank frame", width, height) for frame in frames]
+
+    def measure_look(self, item: Item) -> dict[str, float]:
+        """The brightness and sharpness of the item, or of its middle tile, at the network's resolution."""
+        pixels = self.view(item)
+        top, left = (max(0, side - (self.tile_size or side)) // 2 for side in pixels.shape[:2])
+        return measure_look(pixels[top : -top or None, left : -left or None], self.input_size)
 
     def thresholds(self) -> Array:
         return np.array([self.class_thresholds.get(name, self.threshold) for name in self.labels])

@@ -10,6 +10,7 @@ import numpy as np
 from otx.runtime.files import write_csv
 from otx.runtime.items import Item, Prediction
 from otx.runtime.kinds.objects import kinds_in
+from otx.runtime.novelty import UNFAMILIAR_ABOVE
 
 FORMAT_VERSION = 1
 TABLE_FILE = "predictions.csv"
@@ -27,6 +28,8 @@ def prediction_record(item: Item, found: Prediction, labels: Sequence[str]) -> d
     annotations = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     record = {"image": item.name, "width": item.width, "height": item.height, "annotations": annotations}
     record |= {"frame": item.frame, "timestamp": item.timestamp and round(item.timestamp, 3)}
+    if found.novelty is not None:
+        record |= {"unfamiliar": found.novelty > UNFAMILIAR_ABOVE, "novelty": found.novelty}
     record |= {"anomaly_score": found.anomaly_score, "mask": found.index_map}
     return {key: value for key, value in record.items() if value is not None}
 

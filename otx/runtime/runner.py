@@ -15,9 +15,10 @@ from otx.api.utils.image_files import UnreadableImage
 from otx.runtime.feed import Feed
 from otx.runtime.files import atomic_write
 from otx.runtime.inputs import is_video
-from otx.runtime.items import Item
+from otx.runtime.items import Item, Prediction
 from otx.runtime.media.images import write_mask
 from otx.runtime.model import Answer, Model, check_threshold
+from otx.runtime.novelty import UNFAMILIAR_ABOVE
 from otx.runtime.output import Output
 from otx.runtime.pipeline import final_record
 from otx.runtime.prompts import attach_prompts, check_prompts
@@ -65,7 +66,7 @@ class InputRunner:
         if feed.stream and (prompts is not None or self.pipeline.needs_prompts):
             raise InputError("A stream's frames cannot be prompted. Use a model that needs no prompts, or give files.")
         check_prompts(self.pipeline, prompts is not None)
-        self.labels, self.answered = self.pipeline.reported_labels(), 0
+        self.labels, self.answered, self.unfamiliar = self.pipeline.reported_labels(), 0, 0
         self._items, self._total = feed.items(self.pipeline), feed.count(self.pipeline)
         if feed.path and feed.path.is_file() and not is_video(feed.path):  # one image, which then gets every core
             self._items = list(self._items)
@@ -81,8 +82,17 @@ class InputRunner:
         )
         with closing(self.feed.answers(self._items, answer)) as answers:
             for each in self.tally.through(answers):
+                self._note_novelty(*each)
                 yield each
                 self.answered += 1
+        if self.unfamiliar > 1:
+            logger.warning("%d of %d images are unfamiliar.", self.unfamiliar, self.answered)
+
+    def _note_novelty(self, item: Item, found: Prediction) -> None:
+        if found.novelty is not None and found.novelty > UNFAMILIAR_ABOVE:
+            self.unfamiliar += 1
+            if self.unfamiliar == 1:
+                logger.warning("%s: is unlike the training images, so its answer may be wrong.", item.name)
 
     def record(self, answer: Answer) -> dict[str, Any]:
         return final_record(self.pipeline, *answer, self.threshold) | self.feed.timing()

@@ -131,6 +131,15 @@ class TaskContract(TrainsAndExports):
             assert {name.replace(" ", "_") for name in pipeline.labels} <= set(wrapper.params.labels)
             assert wrapper(pipeline.view(pipeline.input_reader().item_of(next(bench.images.iterdir())))) is not None
 
+    def test_a_blank_frame_is_unfamiliar(self, bench: Bench) -> None:
+        is_own = bench.template.entrypoints.base.startswith("otx.")
+        if not (bench.pipeline.familiar or (is_own and bench.pipeline.can_judge_novelty)):
+            pytest.skip("the model takes prompts or clips, or has no feature vector")
+        for folder in (bench.run, bench.export("--dump-features")):
+            model = otx.load(folder, bench.template)
+            assert all(model.predict_item(item)["unfamiliar"] for item in model.pipeline.blank_items())
+            assert not all(result["unfamiliar"] for result in model.predict(bench.images))
+
     def test_explain_writes_a_map_for_each_class(self, bench: Bench) -> None:
         """Or one map for the whole image; or the task says that it has none."""
         output = bench.folder / "explain"

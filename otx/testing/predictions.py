@@ -51,7 +51,7 @@ def assert_same_answers(expected: Path, actual: Path, tolerance: float, limit: i
         name = one["image"]
         _assert_same_annotations(one, other, tolerance, limit)
         _assert_same_annotations(other, one, tolerance, limit)
-        for key in one.keys() & {"anomaly_score", "feature_vector"}:
+        for key in one.keys() & {"anomaly_score", "feature_vector", "novelty"}:
             gap = np.abs(np.subtract(one[key], other[key])).max()
             assert gap <= tolerance * np.abs(one[key]).max(), f"{name}: the {key} differs by {gap:.2g}."
         if "mask" in one:

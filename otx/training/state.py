@@ -90,6 +90,7 @@ class TimeBudget:
         self.job, self.state, self.ranks = job, state, ranks
         self.limit = job.settings.time_budget  # in seconds; 0 for none
         self.seconds_before_resume = state.seconds
+        self.closing = 0.0  # the work after the last epoch, in validations
 
     @property
     def seconds(self) -> float:
@@ -99,13 +100,15 @@ class TimeBudget:
         """The fraction of the budget that will be gone after that many more validations; 0 without a limit."""
         if not self.limit:
             return 0.0
-        return (self.seconds + validations * self.state.validation_seconds) / self.limit
+        return (
+            self.seconds + (validations and validations + self.closing) * self.state.validation_seconds
+        ) / self.limit
 
     def used_of_fine_tuning(self) -> float:
         """The fraction that is gone of the time that was left when fine-tuning began; 0 without a limit."""
         if not self.limit:
             return 0.0
-        available = self.limit - self.state.validation_seconds - self.state.fine_tune_began
+        available = self.limit - (1 + self.closing) * self.state.validation_seconds - self.state.fine_tune_began
         return (self.seconds - self.state.fine_tune_began) / max(available, 1e-6)
 
     def report_progress(self, activity: str, done: int, total: int, of_epoch: float, epochs: int | None = None) -> None:

@@ -16,6 +16,7 @@ from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.pipeline import Pipeline
 from otx.training.checkpoints import StoredModel, load_checkpoint, save_checkpoint
 from otx.training.events import EpochResult, FirstModel
+from otx.training.familiarity import Familiarity
 from otx.training.features import FrozenBlockCache
 from otx.training.hardware import lay_out_channels_last, loader_threads
 from otx.training.head_warmup import HeadEpoch, HeadWarmup
@@ -82,6 +83,7 @@ class Trainer:
         if self.has_gradients and ranks.device.type == "cpu":  # a GPU validates quickly, and has less memory to spare
             self.frozen_cache = FrozenBlockCache(self.learner, self.cache_bytes)
 
+        self.familiarity = Familiarity(job, self.train_items, self.val_items, self.learner, ranks)
         self.state = RunState()
         self.best: StoredModel | None = None
         self.optimizer: OptimizerWrapper | None = None  # this and the EMA exist once fine-tuning has begun
@@ -91,6 +93,8 @@ class Trainer:
             self._load_checkpoint()
         self.state.epoch_limit = self.settings.num_iters
         self.budget = TimeBudget(job, self.state, ranks)
+        if job.pipeline.can_judge_novelty:
+            self.budget.closing = min(1, len(self.familiarity.train) / max(1, len(job.val)))
         self._saved_at = self.budget.seconds
         self._callbacks: Sequence[Callback] = ()
 
@@ -109,6 +113,7 @@ class Trainer:
             self.state.stop_reason = reason
             for callback in callbacks:
                 callback.after_train(self)
+            self._complete_familiarity()
         except Cancelled:
             self.state.stop_reason = CANCELLED
             if self.optimizer:
@@ -148,7 +153,8 @@ class Trainer:
     def keep_as_best(self, metadata: ModelMetadata, validation: Validation | None) -> None:
         """Make the learner's current weights the run's result."""
         if validation:
-            metadata = replace(metadata.with_pipeline(validation.pipeline), validation=validation.metrics)
+            pipeline = self.familiarity.fit(validation.pipeline, validation.embeddings)
+            metadata = replace(metadata.with_pipeline(pipeline), validation=validation.metrics)
         self.best, self.state.best_validation = StoredModel(metadata, self._copy_weights()), validation
         if self.ranks.is_main_process:
             self.best.save(self.job.weights_path)
@@ -163,6 +169,16 @@ class Trainer:
             yield replace(self.job.pipeline, **self.best.metadata.pipeline)
         finally:
             self.learner.load_state_dict(current)
+
+    def _complete_familiarity(self) -> None:
+        if self.best is None or not self.job.pipeline.can_judge_novelty:
+            return
+        with self.best_weights() as pipeline:
+            held_out = self.state.best_validation.embeddings if self.state.best_validation else None
+            metadata = self.best.metadata.with_pipeline(self.familiarity.complete(pipeline, held_out))
+        self.best = replace(self.best, metadata=metadata)
+        if self.ranks.is_main_process:
+            self.best.save(self.job.weights_path)
 
     def _run_epoch(self) -> EpochResult:
         if self.stage == HEAD:

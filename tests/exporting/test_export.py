@@ -113,9 +113,9 @@ def test_a_wrong_direct_conversion_goes_through_onnx_even_within_the_fp16_tolera
 
     def slightly_wrong(tracer):
         network = convert_directly(tracer)
-        logits = openvino.opset13.multiply(network.get_result().input_value(0), np.float32(1.03)).output(0)
+        logits = openvino.opset13.multiply(network.get_results()[0].input_value(0), np.float32(1.03)).output(0)
         logits.tensor.set_names({"logits"})
-        return openvino.Model([logits], network.get_parameters())
+        return openvino.Model([logits, network.get_results()[1].input_value(0)], network.get_parameters())
 
     monkeypatch.setattr("otx.exporting.formats.openvino.convert_directly", slightly_wrong)
     exported = open_files(model.export(ExportOptions(half_precision=True)), "")

@@ -82,7 +82,7 @@ def test_inference_attaches_the_hosts_own_labels_in_whatever_order_it_has_them(t
     found = task.infer(truth.with_empty_annotations(), InferenceParameters(update_progress=percents.append))
     assert all(one.get_roi_labels()[0] is other.get_roi_labels()[0] for one, other in zip(found, truth, strict=True))
     names = {entry.data.name for entry in found[0].get_metadata()}
-    assert names == {"probabilities", "representation_vector", "active_score", "blue"}
+    assert names == {"probabilities", "representation_vector", "active_score", "novelty", "unfamiliar", "blue"}
     assert percents == [16, 33, 50, 66, 83, 100]
     assert truth[0].get_metadata() == []
 

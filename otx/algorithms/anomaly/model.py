@@ -14,6 +14,7 @@ from otx.algorithms.anomaly.region import region_mask
 from otx.algorithms.augment import load_whole_image
 from otx.algorithms.common.backbones import Backbone
 from otx.runtime.items import Item
+from otx.runtime.novelty import EMBEDDING
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Blueprint, Example, Learner, Stream
 
@@ -41,7 +42,7 @@ class AnomalyLearner(Learner[Settings]):
         return {"good": Stream(len(items), example)}
 
     def graphs(self, with_features: bool) -> dict[str, nn.Module]:
-        """Model API allows no further output, and the map is its own saliency."""
+        """Model API allows no further output, so the feature vector is always hidden. The map is its own saliency."""
         return {MAIN_GRAPH: AnomalyGraph(self.extractor, self.scorer, self.smooth_map())}
 
     def smooth_map(self) -> "SmoothMap":
@@ -57,7 +58,9 @@ class AnomalyGraph(nn.Module):
         self.float_layers = ("decode", *getattr(scorer, "float_parts", ["scorer"]))
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
-        return {"anomaly_map": self.decode(self.scorer(self.extractor(image)))}
+        maps = self.extractor(image)
+        vector = torch.cat([level.mean((2, 3)) for level in maps], dim=1)
+        return {"anomaly_map": self.decode(self.scorer(maps)), EMBEDDING: vector}
 
 
 class SmoothMap(nn.Module):

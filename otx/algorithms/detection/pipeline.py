@@ -23,6 +23,7 @@ from otx.runtime.geometry.iou import box_areas, box_iou, boxes_of, clip_boxes, n
 from otx.runtime.geometry.tiling import PAD_VALUE, SaliencyCanvas, View, tile_windows
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
 from otx.runtime.machine import chunks
+from otx.runtime.novelty import EMBEDDING
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs
 from otx.runtime.pseudo_labels import PseudoLabeller
 
@@ -207,7 +208,9 @@ class DetectionExport(ExportSpec[DetectionPipeline]):
 
     def mismatch(self, graph: str, expected: Arrays, actual: Arrays) -> float:
         """Candidates with nearly equal scores may change places, or fall off the end, so they are paired by shape."""
-        dense: Arrays = {name: expected[name] for name in ("feature_vector", "saliency_map") if name in expected}
+        dense: Arrays = {
+            name: expected[name] for name in ("feature_vector", "saliency_map", EMBEDDING) if name in expected
+        }
         gaps = [super().mismatch(graph, dense, actual)] if dense else []
         for row in range(len(expected["boxes"])):
             runs = [{name: value[row] for name, value in run.items()} for run in (expected, actual)]

@@ -26,6 +26,7 @@ from otx.runtime.items import IGNORED, Annotations, Array, Item, Prediction
 from otx.runtime.kinds.entity_shapes import IgnoredRegion, MaskPolygon
 from otx.runtime.kinds.objects import kinds_in
 from otx.runtime.media.video import Clip
+from otx.runtime.novelty import UNFAMILIAR_ABOVE
 
 if TYPE_CHECKING:
     from otx.api.entities.model import ModelEntity
@@ -87,6 +88,9 @@ def attach(
     if prediction.probabilities is not None:
         *_, second, best = np.sort(np.append(prediction.probabilities, 0)).tolist()
         dataset_item.append_metadata_item(FloatMetadata("active_score", best - second, FloatType.ACTIVE_SCORE), model)
+    if prediction.novelty is not None:
+        for name, value in {"novelty": prediction.novelty, "unfamiliar": prediction.novelty > UNFAMILIAR_ABOVE}.items():
+            dataset_item.append_metadata_item(FloatMetadata(name, float(value)), model)
     if prediction.anomaly_map is not None:
         picture = np.rint(prediction.anomaly_map.clip(0, 1) * 255).astype(np.uint8)
         media = ResultMediaEntity(

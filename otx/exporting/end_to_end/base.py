@@ -15,6 +15,7 @@ from otx.exporting.end_to_end.builder import Builder, Shape, Value, antialias, r
 from otx.exporting.options import DEFAULT_OPSET
 from otx.runtime.engines import IMAGE, NETWORK_PORT
 from otx.runtime.items import Arrays, Item, Prediction
+from otx.runtime.novelty import TINY, FamiliarFeatures, find_embedding
 from otx.runtime.pipeline import Pipeline
 
 Outputs = dict[str, tuple[Value, DTypeLike, Shape]]  # each with its type and shape
@@ -71,7 +72,10 @@ class EndToEnd(ABC, Generic[AnyPipeline]):
             name: op.input(NETWORK_PORT + name, dtype, [1, *shape[1:]]).reshape(*shape[1:])
             for name, (dtype, shape) in sorted(ports.items())
         }
-        return op.model(self.after(outputs, sides))
+        answers = self.after(outputs, sides)
+        if (familiar := self.pipeline.familiar) and (vector := find_embedding(outputs)):
+            answers["novelty"] = _score_novelty(familiar, vector.reshape(1, -1)), np.float32, [1]
+        return op.model(answers)
 
     def lenient(self) -> AnyPipeline:
         """Return the pipeline with thresholds that let an example image have answers."""
@@ -106,6 +110,22 @@ def find_end_to_end(pipeline: Pipeline) -> EndToEnd:
     if obstacle := spec.end_to_end_obstacle or steps.obstacle():
         raise _obstacle_error(obstacle)
     return steps
+
+
+def _score_novelty(familiar: FamiliarFeatures, vector: Value) -> Value:
+    """`FamiliarFeatures.score` of one row."""
+    op = vector.op
+
+    def measure_rows(rows: Value) -> Value:
+        return op.Sqrt(op.ReduceSum(rows * rows, [1], keepdims=0))
+
+    residual = vector - familiar.centre
+    if len(familiar.directions):
+        directions = op.constant(familiar.directions.astype(np.float16)).to(np.float32)
+        residual -= op.MatMul(op.Gemm(residual, directions, transB=1), directions)
+    distance, radii = measure_rows(residual), op.constant(familiar.radii)
+    to_blanks = measure_rows(vector - familiar.blanks) + TINY
+    return op.Max(distance / (distance + familiar.limit), (radii / (radii + to_blanks)).max(0))
 
 
 def _obstacle_error(obstacle: str) -> InputError:

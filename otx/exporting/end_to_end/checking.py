@@ -13,6 +13,7 @@ from otx.runtime.engines import IMAGE, NETWORK_PORT, ExportedGraph, ExportedMode
 from otx.runtime.export_spec import example_image
 from otx.runtime.inputs import image_item
 from otx.runtime.items import Array, Arrays
+from otx.runtime.novelty import find_embedding
 from otx.runtime.pipeline import MAIN_GRAPH
 
 logger = logging.getLogger(__name__)
@@ -73,6 +74,8 @@ def check_end_to_end(files: Files, model: ExportedModel) -> None:
         named = {NETWORK_PORT + name: value for name, value in raw.items()}
         for own, answer in ((steps, whole.run({IMAGE: image})), (lenient, after.run({IMAGE: image} | named))):
             gaps.append(own.mismatch(_predict_with_pipeline(own, image, resized, raw), answer))
+            if familiar := model.pipeline.familiar:
+                gaps.append(abs(familiar.score(np.ravel(find_embedding(raw))) - answer["novelty"][0]))
     if not (worst := float(np.max(gaps))) <= TOLERANCE:
         raise _mismatch_error(
             f"its answers differ from those of `otx predict` by {worst:.2g}, where {TOLERANCE} is allowed"

@@ -13,12 +13,14 @@ from otx.runtime.engines import IMAGE, METADATA_KEY, NETWORK_PORT, ExportedGraph
 from otx.runtime.engines.onnx import (
     CHECKSUM_KEY,
     CHECKSUM_LENGTH,
+    HIDDEN_KEY,
     OnnxGraph,
     OnnxModel,
     compute_checksum,
     rename_values,
 )
 from otx.runtime.model_metadata import ModelSpec
+from otx.runtime.novelty import EMBEDDING
 from otx.runtime.pipeline import Pipeline
 
 if TYPE_CHECKING:
@@ -56,8 +58,14 @@ class OnnxFormat(ExportFormat["ModelProto"]):
             properties = {f"model_info {key}": value for key, value in info.items()}
         onnx.helper.set_model_props(network, properties | {METADATA_KEY: spec.metadata.to_json()})
         ending = onnx.ModelProto()  # protobuf merges concatenated messages, so the checksum can end the file
+        hidden = [port for port in network.graph.output if port.name == EMBEDDING]
+        for port in hidden:  # Model API refuses a further output
+            network.graph.output.remove(port)
+            exposing = onnx.ModelProto(graph=onnx.GraphProto(output=[port])).SerializeToString()
+            ending.metadata_props.add(key=HIDDEN_KEY, value=exposing.hex())
         ending.metadata_props.add(key=CHECKSUM_KEY, value="0" * CHECKSUM_LENGTH)
         content = network.SerializeToString() + ending.SerializeToString()[:-CHECKSUM_LENGTH]
+        network.graph.output.extend(hidden)
         return [content + compute_checksum(content).encode()]
 
     def compile_steps(self, steps: "ModelProto") -> ExportedGraph:

@@ -22,6 +22,7 @@ from otx.runtime.engines import ADDED, IMAGE, METADATA_KEY, NETWORK_PORT, Export
 from otx.runtime.engines.openvino import CHECKSUM_KEY, OpenVINOGraph, OpenVINOModel, fix_batch_size, read_openvino
 from otx.runtime.items import Array, Arrays
 from otx.runtime.model_metadata import ModelSpec
+from otx.runtime.novelty import EMBEDDING
 from otx.runtime.pipeline import Graph, Pipeline
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ class OpenVINOFormat(ExportFormat["Model"]):
                 del network.get_rt_info()["model_info"]
             for key, value in spec.pipeline.export_spec().metadata(graph, spec.schema).items():
                 network.set_rt_info(value, ["model_info", key])
+            network = _hide_embedding(network)
         network.set_rt_info(spec.metadata.to_json(), METADATA_KEY)
         network.set_rt_info(_CHECKSUM_PLACEHOLDER, CHECKSUM_KEY)
         xml, weights = _save(network, half)
@@ -210,6 +212,23 @@ def _undo_fusion(source: "SourceNode", nodes: Mapping[str, "SourceNode"]) -> "So
     while (source.operator in _FUSED_INTO_WEIGHTS or source.operator.endswith("_")) and source.first_input in nodes:
         source = nodes[source.first_input]
     return source
+
+
+def _hide_embedding(network: "Model") -> "Model":
+    """Model API refuses a further output, and a file keeps only what its outputs need. So one is cast to its type."""
+    from openvino import opset13 as ops
+
+    if not any(EMBEDDING in port.names for port in network.outputs):
+        return network
+    network = network.clone()
+    vector = (hidden := network.output(EMBEDDING).node).input_value(0)
+    network.remove_result(hidden)
+    carrier = next(port for port in network.outputs if port.element_type == vector.element_type)
+    names, source = carrier.names, carrier.node.input_value(0)
+    carrier.node.input(0).replace_source_output(ops.convert_like(source, vector, name=EMBEDDING).output(0))
+    source.tensor.set_names(set())
+    carrier.tensor.set_names(names)
+    return network
 
 
 def _save(network: "Model", half: bool) -> tuple[bytes, bytes]:

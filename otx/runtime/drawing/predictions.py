@@ -11,10 +11,12 @@ from otx.runtime.drawing.fonts import render_text
 from otx.runtime.drawing.pen import Colour, Pen
 from otx.runtime.items import IGNORED, Array, Item, Prediction, Prompt
 from otx.runtime.kinds.objects import OBJECT_KINDS, Entry
+from otx.runtime.novelty import UNFAMILIAR_ABOVE
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.records import truth_entries
 
 WHITE, BLACK, GREY = (255, 255, 255), (0, 0, 0), (128, 128, 128)
+_ALERT = (200, 0, 0)
 _MOST_CAPTIONS = 30  # more would hide the objects, so a legend names their colours instead
 _MOST_CAPTIONS_WITH_MARKS = 10
 _LONGEST_NAME = 48
@@ -78,6 +80,8 @@ class Canvas:
         self._captions: list[tuple[str, Colour, Array]] = []
 
     def prediction(self, pipeline: Pipeline, item: Item, found: Prediction) -> None:
+        if found.novelty is not None and found.novelty > UNFAMILIAR_ABOVE:
+            self._legend[f"Unfamiliar image\t{found.novelty:.2f}"] = _ALERT
         self.regions(found.index_map)
         self.annotations(pipeline.record(item, found)["annotations"])
         self.prompts(item.prompts or ())

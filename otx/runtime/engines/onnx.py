@@ -1,5 +1,6 @@
 """Reading and running an export with ONNX Runtime."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 CHECKSUM_KEY = "otx_file_crc32"  # its value ends the file, and is that of all the bytes before
 CHECKSUM_LENGTH = 8
+HIDDEN_KEY = "otx_hidden_output"  # just before that: in hexadecimal, the bytes to append for the feature vector
+_HIDDEN = re.compile(rb"%s\x12.((?:[0-9a-f]{2})*)" % HIDDEN_KEY.encode(), re.DOTALL)
 
 
 class OnnxGraph(ExportedGraph):
@@ -51,7 +54,8 @@ class OnnxModel(ExportedModel[OnnxGraph]):
         (content,) = contents
         with ThreadPoolExecutor(1, "otx") as beside:
             checksum = beside.submit(compute_checksum, memoryview(content)[:-CHECKSUM_LENGTH])
-            graph = OnnxGraph(content, source)
+            hidden = _HIDDEN.search(content[-512:])
+            graph = OnnxGraph(content + bytes.fromhex(hidden[1].decode()) if hidden else content, source)
         if graph.metadata.get(CHECKSUM_KEY) not in (None, checksum.result()):  # the first exports of otx have none
             raise InputError(
                 f"{source}: does not match its checksum, so it is damaged or another tool has changed it. "

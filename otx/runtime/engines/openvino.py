@@ -12,6 +12,7 @@ from otx.api.errors import InputError
 from otx.runtime.engines import CPU, IMAGE, METADATA_KEY, NETWORK_PORT, ExportedGraph, ExportedModel, cast_inputs
 from otx.runtime.items import Arrays
 from otx.runtime.machine import usable_cpus
+from otx.runtime.novelty import EMBEDDING
 
 if TYPE_CHECKING:
     from openvino import InferRequest, Model
@@ -77,6 +78,7 @@ class OpenVINOModel(ExportedModel["Model"]):
             raise InputError(
                 f"{source}: its .bin file is damaged or belongs to another model. Use the pair that one export wrote."
             )
+        _expose_embedding(network)
         return network, network.get_rt_info([METADATA_KEY]).astype(str)
 
     @staticmethod
@@ -109,6 +111,16 @@ class OpenVINOModel(ExportedModel["Model"]):
 
     def _find_device(self, name: str) -> str:
         return find_openvino_device(name)
+
+
+def _expose_embedding(network: "Model") -> None:
+    """Make an output of the feature vector, to whose type a file casts one of its outputs."""
+    for port in network.outputs:
+        if (cast := port.node.input_value(0).node).friendly_name == EMBEDDING:
+            names, (source, vector) = port.names, cast.input_values()
+            port.node.input(0).replace_source_output(source)
+            port.tensor.set_names(names)
+            network.add_outputs(vector)[0].tensor.set_names({EMBEDDING})
 
 
 def read_openvino(xml: bytes, weights: bytes, source: object) -> "Model":

@@ -213,7 +213,8 @@ def detector(tmp_path_factory):
 def test_a_file_stays_end_to_end_through_optimize_with_its_new_thresholds(detector):
     bench, int8 = detector
     network, model = openvino.Core().read_model(int8 / "openvino.xml"), otx.load(int8)
-    assert [port.any_name for port in (*network.inputs, *network.outputs)] == ["image", "boxes", "labels", "scores"]
+    names = [port.any_name for port in (*network.inputs, *network.outputs)]
+    assert names == ["image", "boxes", "labels", "scores", "novelty"]
     assert str(network.input().partial_shape) == "[?,?,3]"
     assert "FakeQuantize" in {layer.get_type_name() for layer in network.get_ops()}
     assert json.loads(network.get_rt_info(["otx_card"]).astype(str))["end_to_end"]
@@ -261,8 +262,10 @@ def test_the_cpp_program_prints_the_answers_of_predict(detector, colour_export, 
         Image.merge("RGBA", [*colours_of.split(), picture.convert("L")]).save(files[-1])
     files.append(tmp_path / "large.png")
     picture.resize((1203, 901)).save(files[-1])
-    rows = [line.split("\t") for line in run("../model/model.xml", *files, "--device", "AUTO").stdout.splitlines()]
-    results = otx.load(int8).predict(files)
+    done = run("../model/model.xml", *files, "--device", "AUTO")
+    rows, results = [line.split("\t") for line in done.stdout.splitlines()], otx.load(int8).predict(files)
+    unfamiliar = [str(file) for file, result in zip(files, results, strict=True) if result["unfamiliar"]]
+    assert [line.split("\t")[0] for line in done.stderr.splitlines()] == unfamiliar != []
     assert [row[:2] for row in rows] == [
         [str(file), entry["label"]]
         for file, result in zip(files, results, strict=True)

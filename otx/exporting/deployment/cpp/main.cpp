@@ -19,6 +19,8 @@ Names label_names(const ov::Model& model) {
 }
 
 void print(const std::string& file, std::map<std::string, ov::Tensor>& answer, const Names& names) {
+    if (answer.count("novelty") && *answer["novelty"].data<float>() > 0.5f)
+        std::cerr << file << "\tunfamiliar\t" << *answer["novelty"].data<float>() << '\n';
     if (answer.count("anomaly_score")) {  // above 0.5 is anomalous, as in "anomaly_map"
         std::cout << file << "\tanomaly_score\t" << *answer["anomaly_score"].data<float>() << '\n';
     } else if (answer.count("mask")) {  // the pixels of each class

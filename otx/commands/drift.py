@@ -1,0 +1,76 @@
+"""`otx drift`: whether new images are like those that a model learned. It needs no labels."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from otx.algorithms.task_adapter import create_task
+from otx.api.errors import InputError
+from otx.experiments.models import open_model
+from otx.experiments.outputs import PathLike, output_folder
+from otx.experiments.workspace import Workspace
+from otx.reports.drift import DRIFT_FILE, DriftTally
+from otx.runtime.feed import Feed
+from otx.runtime.files import write_json
+from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
+from otx.runtime.output import Output
+from otx.runtime.runner import InputRunner
+from otx.training.events import Listener, advancing, ignore
+
+logger = logging.getLogger(__name__)
+
+
+def drift(
+    template: PathLike | None = None,
+    *,
+    input: PathLike | int,
+    load_weights: PathLike | None = None,
+    frame_step: int = 1,
+    max_frames: int | None = None,
+    reconnect: float = RECONNECT_SECONDS,
+    device: str | None = None,
+    output: PathLike | None = None,
+    workspace: PathLike | None = None,
+    force: bool = False,
+    params: Mapping[str, Any] | None = None,
+    progress: Listener = ignore,
+) -> dict[str, Any]:
+    """Compare images with the model's training data, and write drift.json and a page with the strangest.
+
+    Args:
+        template: A template's id, name or path. Default: the model's own.
+        input: A folder, a video, a camera's number, or an rtsp:// or http:// address.
+        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
+        frame_step: Use one frame in this many, of a video or a stream.
+        max_frames: Stop after this many frames or images.
+        reconnect: For how many seconds to try again after losing a camera or a stream.
+        device: Where the model runs, as for `predict`.
+        output: Where to write. Default: a dated folder under outputs/.
+        workspace: Default: the current folder, if it is one.
+        force: Replace this command's earlier results.
+        params: Parameters of inference, by dotted name.
+        progress: Gets the events of `otx.training.events`.
+
+    Returns:
+        The content of drift.json.
+    """
+    space, feed = Workspace.find(workspace), Feed(open_input(input, reconnect), frame_step, max_frames)
+    folder = output_folder(output, space, "drift")
+    with Output(folder, "drift", force, [DRIFT_FILE], [feed.path]) as results:
+        model = create_task(open_model(load_weights, template, space, params, device)).inference_model()
+        if model.pipeline.familiar is None:
+            raise InputError(
+                "This model keeps no summary of its training images, as earlier models and those for clips or "
+                "prompts do not. Train a new model on still images."
+            )
+        runner, tally = InputRunner(model, feed), DriftTally(model.pipeline)
+        with runner.until_stopped(), closing(runner.candidates(advancing("Comparing", progress))) as answers:
+            for answer in answers:
+                tally.add(*answer)
+        summary = tally.summarise() | {"skipped": sorted(runner.tally.skipped)}
+        write_json(results.path(DRIFT_FILE), summary)
+    logger.info("Wrote %s.", folder / DRIFT_FILE)
+    tally.write_page(folder, summary)
+    feed.raise_if_lost()
+    return summary
