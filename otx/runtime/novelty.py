@@ -27,8 +27,8 @@ _LEAST_LIMIT = 0.4
 _STORED_AS = {"centre": "<f4", "directions": "<f2", "blanks": "<f4", "radii": "<f4"}
 
 
-def find_embedding(outputs: Mapping[str, Any]) -> Any | None:
-    """The feature vector among a graph's outputs, under either name."""
+def find_embedding(outputs: Mapping[str, Any]) -> Any:
+    """The feature vector among a graph's outputs, under either name. None if it has none."""
     return outputs.get(EMBEDDING, outputs.get("feature_vector"))
 
 
@@ -49,11 +49,13 @@ class FamiliarFeatures:
     radii: Array  # within which a vector counts as such a frame
 
     @classmethod
-    def fit(cls, learned: Array, held_out: Array, blanks: Array, earlier: Self | None = None) -> Self:
+    def fit(
+        cls, learned: Array, held_out: Array, blanks: Array, earlier: "FamiliarFeatures | None" = None
+    ) -> "FamiliarFeatures":
         """Each array has a row for each image. What is familiar to `earlier` stays so."""
         vectors = np.concatenate([learned, held_out])
 
-        def span(rows: Array) -> Self:
+        def span(rows: Array) -> FamiliarFeatures:
             start = earlier or cls(rows.mean(0), rows[:0], TINY, blanks, np.full(len(blanks), np.inf))
             return start._extend(rows)
 
