@@ -201,9 +201,8 @@ class MaskReading:
         by_number = [self._name_number(value.number, legend) for value in scan.values]
         for position, colour in enumerate(colours):
             if by_colour[position] is None and colour in (0, _WHITE) and legend.colours:
-                by_colour[position] = self._name_number(
-                    colour & 255, Legend(dict(enumerate(legend.colours.values(), 1)))
-                )
+                numbered = Legend(dict(enumerate(legend.colours.values(), 1)))
+                by_colour[position] = self._name_number(colour & 255, numbered)
         readings = [by_number, by_colour] if scan.values[0].colour is None else [by_colour, by_number]
         if not any(colour in legend.colours for colour in colours) and legend.indices:
             readings = [by_number]

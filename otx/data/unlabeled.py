@@ -1,27 +1,26 @@
 """Folders of unlabelled images, kept clear of those that a model is judged on."""
 
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
-from otx.api.utils.image_files import UnreadableImage, verify_image
 from otx.data.checks.problems import MALFORMED, Findings, Problem
+from otx.data.checks.reading import Reader
 from otx.data.digests import file_digest, with_digests
 from otx.data.discovery import Roots, locate_all, resolve_folders, resolve_paths
 from otx.data.documents import read_lines
 from otx.data.files import files_under, subset_named
 from otx.data.labelled import LabelledData
-from otx.data.records import kind_of
+from otx.data.records import Contents, Part, Sample, kind_of
 from otx.runtime.inputs import fold_name
 from otx.runtime.items import Item
-from otx.runtime.machine import map_ahead, usable_cpus
-from otx.runtime.media.images import FileSource
 
 logger = logging.getLogger(__name__)
 
@@ -50,26 +49,26 @@ def load_unlabeled(
     seen = {item.digest for item in subsets.get("train", ())}
     held_out = {item.digest for name in ("val", "test") for item in subsets.get(name, ())}
     held_out.update(_test_digests(labelled_roots, task))
-    items, skipped = [], 0
-    for (file, root), inspected in zip(files.items(), map_ahead(_inspect_file, files, usable_cpus()), strict=True):
-        findings = Findings(root, problems, f"{root.name}/")
-        inner = [name.lower() for name in file.relative_to(root).parts[:-1]] if file.is_relative_to(root) else []
-        if isinstance(inspected, UnreadableImage):
-            skipped += 1
-            findings.warn(file, "unreadable image", f"It cannot be read ({inspected.cause}); left out.")
-        elif inspected[0] in held_out or {"val", "test"} & set(map(subset_named, inner)):
+    reader, items = Reader(TaskType.CLASSIFICATION), []
+    for root, own in groupby(files, files.__getitem__):
+        part = Part(root, None, partial(_list_samples, list(own)))
+        reader.read("unlabeled", part, Findings(root, problems, f"{root.name}/"))
+    for entry in reader.entries.get("unlabeled", ()):
+        file, findings = entry.image, entry.findings
+        inner = file.relative_to(findings.root).parts[:-1] if file.is_relative_to(findings.root) else ()
+        if entry.item.digest in held_out or {"val", "test"} & set(map(subset_named, inner)):
             message = "It is a validation or test image, which training must not see; left out."
             findings.warn(file, "held-out image among the unlabelled", message)
-        elif set(inner) & set(_MASK_FOLDERS):
+        elif any(name.lower() in _MASK_FOLDERS for name in inner):
             findings.warn(file, "mask among the unlabelled", "It is in a folder of masks; left out.")
-        elif inspected[0] not in seen:
-            seen.add(inspected[0])
-            items.append(Item(FileSource(file), findings.relative(file), *inspected[1][::-1], digest=inspected[0]))
+        elif entry.item.digest not in seen:
+            seen.add(entry.item.digest)
+            items.append(entry.item)
     items = without_held_out(items, [item for name in ("val", "test") for item in subsets.get(name, ())])
     if not items:
         where = ", ".join(map(str, lists or folders))
         raise InputError(f"{where}: every image is unreadable, or is a labelled or held-out one. Give other images.")
-    return LabelledData(task, "images", LabelSchemaEntity(), {"unlabeled": items}, problems, {"unlabeled": skipped})
+    return LabelledData(task, "images", LabelSchemaEntity(), {"unlabeled": items}, problems, reader.skipped)
 
 
 def without_held_out(items: Sequence[Item], held_out: Sequence[Item]) -> list[Item]:
@@ -81,12 +80,8 @@ def without_held_out(items: Sequence[Item], held_out: Sequence[Item]) -> list[It
     return kept
 
 
-def _inspect_file(file: Path) -> tuple[bytes, tuple[int, int]] | UnreadableImage:
-    try:
-        size = verify_image(file).upright_size
-        return file_digest(file), size
-    except UnreadableImage as failure:
-        return UnreadableImage(file, failure.cause)
+def _list_samples(files: Sequence[Path], findings: Findings, task: TaskType | None) -> Contents:
+    return Contents([Sample(file, file) for file in files])
 
 
 def _read_file_list(listing: Path, files: Collection[Path], roots: Sequence[Path]) -> Iterator[tuple[Path, Path]]:
@@ -103,7 +98,7 @@ def _read_file_list(listing: Path, files: Collection[Path], roots: Sequence[Path
     faults = []
     for number, line in lines:
         path = Path(line.strip('"').replace("\\", "/"))
-        ending = [fold_name(part) for part in re.split("/+", str(path))]
+        ending = list(map(fold_name, path.parts or [""]))
         matches = [top / path for top in roots or [listing.parent] if (top / path).is_file()][:1]
         matches = matches or [f for f in by_name[ending[-1]] if list(map(fold_name, f.parts[-len(ending) :])) == ending]
         if len(matches) == 1:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from otx.data.archives import is_archive, is_unpacked
 from otx.data.checks.problems import Findings
-from otx.data.checks.unexplained import annotates, image_names, is_document, why_unread
+from otx.data.checks.unexplained import DOCUMENT_SUFFIXES, pick_annotation_files, why_unread
 from otx.data.discovery import Dataset
 from otx.data.files import subset_in
 from otx.data.formats.table_columns import carries_no_label
@@ -38,9 +38,11 @@ def report_unread_files(dataset: Dataset, unread_subsets: Set[str | None], findi
     is_mixed = not (unread_subsets & dataset.subsets) <= {subsets[file] for file in left if _is_media(file)} - {None}
     left = [file for file in left if subsets[file] is None or subsets[file] not in unread_subsets]
     left = [file for file in left if not (is_mixed and subsets[file] is None and file.parent in in_use)]
+    without_labels = re.compile("|".join(filter(None, ["^outputs/", dataset.format.companions])), re.IGNORECASE)
+    left = [file for file in left if not without_labels.search(file.relative_to(top).as_posix())]
     in_use = in_use.union(*(folder.parents for folder in in_use))
     reported = set()
-    for file, kind, message in _explain_unread_files(left, files, dataset, top):
+    for file, kind, message in _explain_unread_files(left, files, dataset):
         folder = next((each for each in reversed(file.parents) if top in each.parents and each not in in_use), None)
         if folder is None:
             findings.warn(file, kind, message)
@@ -49,26 +51,20 @@ def report_unread_files(dataset: Dataset, unread_subsets: Set[str | None], findi
             findings.warn(folder, "folder not read", f"None of its files is used, such as {file.name}. {message}")
 
 
-def _explain_unread_files(
-    left: list[Path], files: list[Path], dataset: Dataset, top: Path
-) -> Iterator[tuple[Path, str, str]]:
+def _explain_unread_files(left: list[Path], files: list[Path], dataset: Dataset) -> Iterator[tuple[Path, str, str]]:
     """Each file that may carry a label or deserve one, with the kind of problem and its message."""
-    images = image_names(file.name for file in files) if any(map(is_document, left)) else set()
-    name, companions = dataset.format.name, dataset.format.companions
+    name, annotating = dataset.format.name, set(pick_annotation_files(left, files, dataset.root))
     for file in left:
-        path = file.relative_to(top).as_posix()
-        if path.startswith("outputs/") or (companions and re.search(companions, path, re.IGNORECASE)):
-            continue
         if _is_media(file):
             yield file, "image not in the annotations", f"Nothing in this {name} dataset labels it; left out."
         elif is_archive(file):
             if not is_unpacked(file):
                 yield file, "archive not read", "Unpack it if it is a part of this dataset."
-        elif is_document(file) and annotates(file, images, dataset.root):
+        elif file in annotating:
             yield file, "annotation file not read", f"It seems to describe images, but is not used with {name} data."
         elif cause := why_unread(file):
             yield file, "unsupported file type", cause
-        elif may_be_data(file) and not is_document(file):
+        elif may_be_data(file) and file.suffix.lower() not in DOCUMENT_SUFFIXES:
             yield file, "unsupported file type", "Its name is not that of an image or an annotation file; left out."
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from otx.runtime.inputs import IMAGE_SUFFIXES, fold_name, walk_files
 _TEXT_SUFFIXES = {".json", ".jsonl", ".ndjson", ".manifest", ".geojson", ".labels"}
 _TEXT_SUFFIXES |= {".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml"}
 _BINARY_SUFFIXES = {".mat", ".xlsx", ".xls", ".ods", ".parquet", ".npy", ".npz", ".pkl", ".h5", ".tfrecord"}
+DOCUMENT_SUFFIXES = _TEXT_SUFFIXES | _BINARY_SUFFIXES
 _PART = re.compile(f"{PART_NUMBER.pattern}|^({OTHER_SUBSETS.pattern})$", re.IGNORECASE)
 _STRAY_IMAGES = 3  # or a tenth of all: what may lie outside the class folders, as previews do
 _NAMED = re.compile(r"annot|label|coco|train|truth|(?<![a-z])(gt|b?box(es)?|masks?)(?![a-z])", re.IGNORECASE)
@@ -61,9 +62,8 @@ def check_images(root: Path, home: Path, subsets: Collection[Path], is_asked_for
     by_folder = {folder: list(own) for folder, own in groupby(found, os.path.dirname)}
     kept = {Path(folder): own for folder, own in by_folder.items() if subset_of(own[0], root) != "test"}
     images = [image for own in kept.values() for image in own]
-    strays = [
-        image for folder, own in kept.items() if folder in subsets or not folder.is_relative_to(home) for image in own
-    ]
+    outside = [folder for folder in kept if folder in subsets or not folder.is_relative_to(home)]
+    strays = [image for folder in outside for image in kept[folder]]
     if len(strays) > max(_STRAY_IMAGES, len(images) / 10) and not is_asked_for:
         raise UnexplainedFiles(
             f"{root} is not a set of class folders: {len(strays)} of its {len(images)} images, such as "
@@ -94,22 +94,19 @@ def why_unread(file: Path) -> str | None:
 def annotation_files(root: Path) -> list[Path]:
     """The files under the root that seem to describe its images."""
     files = [file for file in walk_files(root) if file.parts[len(root.parts)] != "outputs"]  # where commands write
-    others = list(filter(is_document, files))
-    names = image_names(file.name for file in files) if others else ()
-    return [file for file in others if annotates(file, names, root)]
+    return pick_annotation_files(files, files, root)
 
 
-def image_names(names: Iterable[str]) -> set[str]:
-    """The names and the stems of those that are images."""
-    split = (fold_name(name).rpartition(".") for name in names)
-    return {name for stem, _, end in split if f".{end}" in IMAGE_SUFFIXES for name in (stem, f"{stem}.{end}")}
+def pick_annotation_files(candidates: Sequence[Path], files: Sequence[Path], root: Path) -> list[Path]:
+    """The candidates that seem to describe the images among `files`."""
+    if not (documents := [file for file in candidates if file.suffix.lower() in DOCUMENT_SUFFIXES]):
+        return []
+    split = (fold_name(file.name).rpartition(".") for file in files)
+    images = {name for stem, _, end in split if f".{end}" in IMAGE_SUFFIXES for name in (stem, f"{stem}.{end}")}
+    return [file for file in documents if _annotates(file, images, root)]
 
 
-def is_document(file: Path) -> bool:
-    return file.suffix.lower() in _TEXT_SUFFIXES | _BINARY_SUFFIXES
-
-
-def annotates(file: Path, images: Collection[str], root: Path) -> bool:
+def _annotates(file: Path, images: Collection[str], root: Path) -> bool:
     """Whether a document seems to describe the images that have these names and stems."""
     if "submission" in file.name.lower():
         return False

@@ -161,9 +161,7 @@ def _choose_label(header: Row, rows: Sequence[Row], candidates: Sequence[int]) -
     for first, other in ((candidates[0], at) for at in candidates[1:]):
         pairs = {(row[first], row[other]) for row in rows if max(first, other) < len(row)}
         if not len(pairs) == len(dict(pairs)) == len(set(dict(pairs).values())):
-            raise Malformed(
-                f"both '{header[first]}' and '{header[other]}' could hold the labels, so remove one of them"
-            )
+            raise Malformed(f"both '{header[first]}' and '{header[other]}' could hold the labels, so remove one")
     return candidates[0] if candidates else None
 
 
@@ -205,10 +203,7 @@ def assign_subsets(names: Sequence[str], source: str) -> list[str]:
 
 
 def _find_box(keys: Sequence[str]) -> tuple[list[int], str]:
-    bare = [
-        key if key in ("bboxwidth", "bboxheight", "boxwidth", "boxheight") else re.sub("^(b?box|roi)(?=.)", "", key)
-        for key in keys
-    ]
+    bare = [re.sub("^(b?box(?!width$|height$)|roi)(?=.)", "", key) for key in keys]  # bbox_x is x
     forms = [(names, "corners") for names in _CORNERS]
     for starts, form in (_CENTRES, "centre"), (_ORIGINS, "origin"):
         forms += [(f"{start} {sides}", form) for start in starts for sides in _SIDES]

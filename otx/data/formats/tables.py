@@ -33,6 +33,7 @@ _MISSING = ("NaN", "nan", "N/A", "#N/A", "<NA>", "NULL", "null")  # as programs 
 _THOUSANDS = re.compile(r"[1-9]\d?[.,]\d{3}([.,]\d+)?")
 
 Rows = list[tuple[int, Row]]
+RowReader = Callable[[Sample, Row], None]  # adds what a row says to its image
 
 
 class _Table:
@@ -41,11 +42,9 @@ class _Table:
     def __init__(self, folder: Path, file: Path) -> None:
         self.folder, self.file = folder, file
         self.header, self.rows = read_rows(file)
-        self.columns = find_columns(self.header, [row for _, row in self.rows], self._is_stem)
+        self.columns = columns = find_columns(self.header, [row for _, row in self.rows], self._is_stem)
         # One that only divides the images of class folders counts too.
-        self.is_labelled = self.columns and (
-            self.columns.is_labelled or (self.columns.split and self.has_class_folders)
-        )
+        self.is_labelled = columns and (columns.is_labelled or (columns.split and self.has_class_folders))
 
     def _is_stem(self, cell: str) -> bool:
         return fold_name(re.split(r"[\\/]", cell)[-1]) in self._stems
@@ -94,7 +93,8 @@ class _Table:
 def _list_tables(folder: Path) -> list[Path]:
     homes = folder, find_subfolder(folder, "annotations", "labels", "metadata", "meta", "data")
     tables = [file for home in homes for file in files_in(home, {".csv", ".tsv"}) if not _RESULTS.search(file.name)]
-    tables += [file for file in files_in(folder, {".txt"}) if subset_in(file.stem) and _is_list(file)]
+    lists = [file for file in files_in(folder, {".txt"}) if subset_in(file.stem)]
+    tables += [file for file in lists if subset_in(file.stem) == "test" or mentions(file, _LIST_ROW)]
     return [file for file in tables if file.name.lower() not in _ROBOFLOW] + find_exports(folder)
 
 
@@ -113,10 +113,6 @@ def _find(has_boxes: bool, list_files: Callable[[Path], list[Path]], folder: Pat
     missing = [file for file in tables if parts and subset_in(file.stem) not in covered]
     missing = [file for file in missing if file not in {part.path for part in parts}]
     return parts + [Part(f, subset_in(f.stem), partial(_read_file, folder, f), parts[0].task) for f in missing]
-
-
-def _is_list(file: Path) -> bool:
-    return subset_in(file.stem) == "test" or mentions(file, _LIST_ROW)
 
 
 def _make_parts(folder: Path, file: Path, has_boxes: bool) -> list[Part]:
@@ -160,9 +156,8 @@ def _read(table: _Table, subset: str, findings: Findings, task: TaskType | None)
     if not (columns and table.is_labelled):
         if subset_in(file.stem) == "test" or (not table.rows and subset_in(file.stem) == "val"):
             return Contents([])
-        raise Malformed(
-            f"it needs a column of image names, and one of labels or four for a box, but has {', '.join(header)}"
-        )
+        needed = "a column of image names, and one of labels or four for a box"
+        raise Malformed(f"it needs {needed}, but has {', '.join(header)}")
     rows = [row for row, own in zip(table.rows, table.subsets, strict=True) if own == subset] if subset else table.rows
     # Without a column for it, the images' own folders gave the subset.
     own = None if columns.split or subset_named(folder.name) else subset_in(file.stem)
@@ -176,7 +171,7 @@ def _read(table: _Table, subset: str, findings: Findings, task: TaskType | None)
         findings.skip(file, *[header[at]] * sum(at < len(row) and bool(row[at]) for _, row in rows))
     find = cache(finder.find)
     samples: dict[Path, Sample] = {}
-    add = _box_adder(columns, table.rows) if columns.box else _label_adder(header, columns, table.rows, task)
+    add = _make_box_reader(table.rows, columns) if columns.box else _make_label_reader(table, columns, task)
     for number, row in rows:
         with findings.parsing(file, f"{'Line' if file.suffix.lower() in _TEXT_TABLES else 'Entry'} {number}"):
             if len(row) > len(header) and any(row[len(header) :]):
@@ -205,27 +200,27 @@ def _list_background_images(table: _Table, finder: files.ImageFinder) -> Iterato
             yield Sample(image, file if file.name.lower() in _ROBOFLOW else image)
 
 
-def _label_adder(header: Row, columns: Columns, rows: Rows, task: TaskType | None) -> Callable[[Sample, Row], None]:
+def _make_label_reader(table: _Table, columns: Columns, task: TaskType | None) -> RowReader:
     def add_marked(sample: Sample, row: Row) -> None:
         if wrong := [row[column] for column in columns.marks if row[column].lower() not in MARKS]:
             raise Malformed(f"'{wrong[0]}' is neither 0 nor 1")
-        sample.tags += [label_name(header[column]) for column in columns.marks if MARKS[row[column].lower()]]
+        sample.tags += [label_name(table.header[column]) for column in columns.marks if MARKS[row[column].lower()]]
 
     def add_folder(sample: Sample, _: Row) -> None:
         sample.tags.append(label_name(sample.image.parent.name))
 
     if (column := columns.label) is None:
         return add_marked if columns.marks else add_folder
-    cells = {row[column] for _, row in rows if column < len(row)}
-    separator, verdicts = _choose_separator(key_of(header[column]), cells), {}
-    of_one = stated_verdict(header[column]) or (None if columns.is_guessed else ANOMALOUS)  # as in is_good and label
+    cells = {row[column] for _, row in table.rows if column < len(row)}
+    separator, verdicts = _choose_separator(key_of(table.header[column]), cells), {}
+    of_one = stated_verdict(table.header[column]) or (None if columns.is_guessed else ANOMALOUS)  # is_good, label
     if task and task.is_anomaly and of_one and all(cell.lower() in MARKS for cell in cells):
         verdicts = {cell: NORMAL if MARKS[cell.lower()] == (of_one == NORMAL) else ANOMALOUS for cell in cells if cell}
 
     def add(sample: Sample, row: Row) -> None:
         cell = "" if row[column] in _MISSING else verdicts.get(row[column], row[column])
         if re.match(r"\[?\s*\{.*:", cell):
-            raise Malformed(f"its column '{header[column]}' holds JSON, and not the names of classes")
+            raise Malformed(f"its column '{table.header[column]}' holds JSON, and not the names of classes")
         names = re.split(separator, cell)
         if re.fullmatch(r"\[.*\]", cell):
             names = ["".join(found) for found in re.findall(r"""'([^']*)'|"([^"]*)"|([^][,\s][^][,]*)""", cell)]
@@ -236,19 +231,16 @@ def _label_adder(header: Row, columns: Columns, rows: Rows, task: TaskType | Non
 
 def _choose_separator(column: str, cells: set[str]) -> str:
     """A pattern. Spaces and commas also occur in names, so they separate only where the parts stand alone too."""
-    signs = "|;"
+    is_plural = column in ("labels", "tags", "classes", "categories", "target")
     for sign in ", ":
-        listed = [[part.strip() for part in cell.split(sign)] for cell in cells if sign in cell]
-        are_known = [all(part in cells for part in parts) for parts in listed]
-        is_plural = column in ("labels", "tags", "classes", "categories", "target")
-        if listed and (
-            column == "tags" or (any(are_known) if is_plural or sign == "," else len(listed) > 1 and all(are_known))
-        ):
-            return f"[{signs}{sign}]"
-    return f"[{signs}]"
+        stand_alone = [all(part.strip() in cells for part in cell.split(sign)) for cell in cells if sign in cell]
+        separates = any(stand_alone) if is_plural or sign == "," else len(stand_alone) > 1 and all(stand_alone)
+        if separates or (stand_alone and column == "tags"):
+            return f"[|;{sign}]"
+    return "[|;]"
 
 
-def _box_adder(columns: Columns, rows: Rows) -> Callable[[Sample, Row], None]:
+def _make_box_reader(rows: Rows, columns: Columns) -> RowReader:
     def numbers(row: Row) -> list[float]:
         cells = [row[column].replace(",", ".") for column in columns.box]
         if len(cells) == 1:

@@ -128,18 +128,17 @@ def group_names(items: Sequence[Item], group_by: str) -> list[str]:
     """Each item's group: from a table, or what a regular expression or its first group finds in the item's path."""
     if is_group_table(group_by):
         table = _read_groups(Path(group_by))
-        names = [next(filter(None, map(table.get, _endings(item.name))), None) for item in items]
+        names = [next(filter(None, map(table.get, _endings(item.name))), "") for item in items]
     else:
         try:
             matches = [re.search(group_by, item.name) for item in items]
         except re.error as error:
-            raise InputError(
-                f"group_by '{group_by}' is neither a .csv file nor a regular expression: {error}."
-            ) from error
-        names = [match and match[min(1, match.re.groups)] for match in matches]
+            message = f"group_by '{group_by}' is neither a .csv file nor a regular expression: {error}."
+            raise InputError(message) from error
+        names = [match[min(1, match.re.groups)] if match else "" for match in matches]
     if lost := [item.name for item, name in zip(items, names, strict=True) if not name]:
         raise InputError(f"group_by '{group_by}' gives no group for {len(lost)} images, such as {', '.join(lost[:3])}.")
-    return [name or "" for name in names]
+    return names
 
 
 def _endings(path: str) -> Iterable[str]:

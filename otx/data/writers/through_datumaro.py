@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -14,10 +14,10 @@ from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME
 from otx.data.labels import label_names
 from otx.data.records import Kind
 from otx.data.writers.images import check_file_names, image_file, unique_stems
-from otx.data.writers.labelling_tools import upright_box
+from otx.data.writers.labelling_tools import Record, upright_box
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline
-from otx.runtime.items import IGNORED, Item, Rle
+from otx.runtime.items import IGNORED, Array, Item, Rle
 
 _OWN_FORMATS = ("datumaro", "datumaro_binary")
 _WITH_LEGEND = ("voc", "camvid", "cityscapes", "kitti_segmentation")
@@ -58,7 +58,7 @@ def _has_background(kind: Kind, exporter: str) -> bool:
     return kind.has_background or exporter == "voc_instance_segmentation"
 
 
-def _build_categories(dm: Any, schema: LabelSchemaEntity, kind: Kind, exporter: str) -> dict[Any, Any]:
+def _build_categories(dm: ModuleType, schema: LabelSchemaEntity, kind: Kind, exporter: str) -> dict[object, object]:
     labels = dm.LabelCategories()
     if _has_background(kind, exporter):
         for name in (BACKGROUND_NAME, *label_names(schema), IGNORED_NAME):
@@ -68,13 +68,12 @@ def _build_categories(dm: Any, schema: LabelSchemaEntity, kind: Kind, exporter: 
         parent = schema.get_parent(label)
         labels.add(label.name, parent.name if parent else "")
     for group in schema.get_groups() if len(schema.get_groups()) > 1 else ():
-        labels.add_label_group(
-            group.name, [label.name for label in group.labels], dm.components.annotation.GroupType.EXCLUSIVE
-        )
+        members = [label.name for label in group.labels]
+        labels.add_label_group(group.name, members, dm.components.annotation.GroupType.EXCLUSIVE)
     return {dm.AnnotationType.label: labels}
 
 
-def _build_annotations(dm: Any, item: Item, kind: Kind, exporter: str, classes: int) -> Iterator[Any]:
+def _build_annotations(dm: ModuleType, item: Item, kind: Kind, exporter: str, classes: int) -> Iterator[object]:
     truth = item.truth
     if kind is Kind.PIXELS or (_has_background(kind, exporter) and not len(truth)):  # or it would have no mask file
         index_map = item.index_map() if item.index_map else np.zeros((item.height, item.width), np.int16)
@@ -85,7 +84,7 @@ def _build_annotations(dm: Any, item: Item, kind: Kind, exporter: str, classes: 
         if truth.boxes is None:
             yield dm.Label(label)
             continue
-        facts: dict[str, Any] = {"label": label + _has_background(kind, exporter), "id": row + 1}
+        facts: Record = {"label": label + _has_background(kind, exporter), "id": row + 1}
         if truth.is_crowd[row]:
             facts["attributes"] = {CROWD_FLAGS[exporter]: 1 if exporter == "dota" else True}
         x1, y1, x2, y2 = truth.boxes[row].tolist()
@@ -99,11 +98,11 @@ def _build_annotations(dm: Any, item: Item, kind: Kind, exporter: str, classes: 
             yield dm.Bbox(x1, y1, x2 - x1, y2 - y1, **facts)
 
 
-def _build_mask(dm: Any, mask: Rle, **facts: Any) -> Any:
+def _build_mask(dm: ModuleType, mask: Rle, **facts: object) -> object:
     return dm.RleMask({"size": mask["size"], "counts": mask["counts"].encode()}, **facts)
 
 
-def _build_rotated_box(dm: Any, corners: Any, exporter: str, facts: dict[str, Any]) -> Any:
+def _build_rotated_box(dm: ModuleType, corners: Array, exporter: str, facts: Record) -> object:
     x, y, width, height, degrees = upright_box(corners)
     if exporter == "dota":
         return dm.components.annotation.RotatedBbox(x + width / 2, y + height / 2, width, height, degrees, **facts)

@@ -103,9 +103,8 @@ class FrameStream(ABC):
         try:
             with closing(self._read_windows(step, window or 1, stop)) as windows:
                 first = next(windows)
-                wanted = (
-                    self._newest(first, windows, stop) if self.is_live else (one for one in chain([first], windows))
-                )
+                every = (frames for frames in chain([first], windows))
+                wanted = self._newest(first, windows, stop) if self.is_live else every
                 with closing(wanted):
                     yield from (self._make_item(frames, window) for frames in wanted)
         except _Lost as error:

@@ -57,7 +57,7 @@ def test_held_out_labelled_and_repeated_images_are_left_out(colours, subset_of, 
     (pool / "broken.jpg").write_bytes(b"junk")
     data = load_unlabeled(pool, None, TaskType.CLASSIFICATION, load_training_data(few), few / "train")
     assert len(data.subsets["unlabeled"]) == 3 * (7 - 2)
-    assert [(problem.file, problem.kind) for problem in data.problems] == [
+    assert sorted((problem.file, problem.kind) for problem in data.problems) == [
         ("pool/a.png", "held-out image among the unlabelled"),
         ("pool/b.png", "held-out image among the unlabelled"),
         ("pool/broken.jpg", "unreadable image"),
