@@ -15,4 +15,5 @@ entrypoints:
   parameters: otx.algorithms.classification.parameters.ClassificationParameters
 hyper_parameters:
   model: {backbone: facebook/dinov2-small, trainable_fraction: 0.35}
-  learning_parameters: {learning_rate: 0.0002, megapixels: 110, patch_dropout: 0.65}
+  # Dropping patches would allow more epochs in this time, but look-alike classes then lose a fifth of their accuracy.
+  learning_parameters: {learning_rate: 0.0002, megapixels: 58, min_epochs: 3}

@@ -4,9 +4,7 @@ import pytest
 import torch
 
 import otx
-from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.effective_settings import with_budget_of, with_effort
-from otx.algorithms.parameters import ModelParameters
 from otx.api.parameters import with_values
 from otx.api.templates import installed_template
 from otx.training import head_warmup
@@ -80,12 +78,3 @@ def test_a_head_that_learned_from_int8_features_works_on_those_of_torch(colours,
     run = otx.train("classification-convnext-atto", train_data_roots=colours, output=tmp_path, params=params)
     assert encoders and not any(isinstance(encoder, torch.nn.Module) for encoder in encoders)
     assert run.metrics["validation"]["Accuracy"] == 1
-
-
-def test_a_transformer_skips_patches_only_when_asked():
-    backbone = Backbone(ModelParameters(backbone="test_vit", pretrained=False), (64, 64), pretrained=False).train()
-    image = 255 * torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    (whole,), (token,) = backbone.maps_and_tokens(image)
-    (sample,), _ = backbone.sample_tokens(image, 0.75)
-    assert (whole.shape[2:], sample.shape[2:]) == ((4, 4), (1, 4))
-    torch.testing.assert_close(backbone.maps_and_tokens(image), ([whole], [token]))

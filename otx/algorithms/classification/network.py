@@ -20,11 +20,8 @@ _STANDARD_ERRORS = 2  # by which scaling each channel has to win, since one fact
 
 
 class PooledBackbone(nn.Module):
-    def __init__(
-        self, settings: ModelParameters, input_size: Sequence[int], pretrained: bool, patch_dropout: float = 0
-    ) -> None:
+    def __init__(self, settings: ModelParameters, input_size: Sequence[int], pretrained: bool) -> None:
         super().__init__()
-        self.patch_dropout = patch_dropout
         self.body = Backbone(settings, input_size, pretrained, _STAGES, blocks=_BLOCKS)
         self.width = sum(self.body.channels) * (2 if self.body.has_class_token else 1)
 
@@ -33,8 +30,7 @@ class PooledBackbone(nn.Module):
 
     def maps_and_vector(self, image: Tensor) -> tuple[list[Tensor], Tensor]:
         """The vector begins with the mean of each map, in order."""
-        drops = self.training and self.patch_dropout
-        maps, tokens = self.body.sample_tokens(image, self.patch_dropout) if drops else self.body.maps_and_tokens(image)
+        maps, tokens = self.body.maps_and_tokens(image)
         return maps, torch.cat([level.mean((2, 3)) for level in maps] + tokens, dim=1)
 
 

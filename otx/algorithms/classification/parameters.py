@@ -15,9 +15,6 @@ class ClassificationLearning(LearningParameters):
     head_l2: float = setting(
         0.01, "The L2 penalty on an image classifier's weights, for labels that exclude one another.", low=0, high=10
     )
-    patch_dropout: float = setting(
-        0.0, "The share of an image's patches that a transformer skips in fine-tuning, to save time.", low=0, high=0.9
-    )
     unlabeled_batch_size: int = setting(
         32, "Labelled and unlabelled images share each batch.", low=1, high=2048, unused=True
     )

@@ -127,8 +127,7 @@ class ClassificationLearner(Classifier[Settings]):
 
     def __init__(self, blueprint: Blueprint[Settings]) -> None:
         super().__init__(blueprint)
-        size, dropout = self.pipeline.input_size, self.settings.learning_parameters.patch_dropout
-        self.backbone = PooledBackbone(self.settings.model, size, blueprint.pretrained, dropout)
+        self.backbone = PooledBackbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)
         self.head = Head(self.backbone.width, len(self.pipeline.labels))
         self.memory = FeatureMemory(len(self.pipeline.labels), self.backbone.width)
         self.replayed_labels: list[int] | None = None  # the classes that are replayed from the memory

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import timm
 import torch
-from timm.layers import PatchDropout
 from timm.models import VisionTransformer, group_parameters
 from torch import Tensor, nn
 
@@ -95,19 +94,6 @@ class Backbone(nn.Module):
         if not self.has_class_token:
             return list(found), []
         return [level for level, _ in found], [tokens[:, 0] for _, tokens in found]
-
-    def sample_tokens(self, image: Tensor, dropped: float) -> tuple[list[Tensor], list[Tensor]]:
-        """As `maps_and_tokens`, but a plain transformer sees a random part of the patches, and a map is one row."""
-        network = self.network
-        if not isinstance(network, VisionTransformer) or not self.has_class_token:
-            return self.maps_and_tokens(image)
-        whole, network.patch_drop = network.patch_drop, PatchDropout(dropped, network.num_prefix_tokens)
-        try:
-            normalized = (image - self.mean) / self.deviation
-            found = network.forward_intermediates(normalized, **self.options, output_fmt="NLC")
-        finally:
-            network.patch_drop = whole
-        return [patches.mT[:, :, None] for patches, _ in found], [tokens[:, 0] for _, tokens in found]
 
     def frozen_blocks(self) -> FrozenBlocks | None:
         if not isinstance(self.network, VisionTransformer):
