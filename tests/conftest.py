@@ -32,12 +32,28 @@ def colours(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def colour_run(colours, tmp_path_factory):
-    return otx.train("ResNet-18", train_data_roots=colours, output=tmp_path_factory.mktemp("run"), params=quick())
+    return otx.train("ConvNeXt-Atto", train_data_roots=colours, output=tmp_path_factory.mktemp("run"), params=quick())
 
 
 @pytest.fixture(scope="session")
 def colour_export(colour_run, tmp_path_factory):
     return otx.export(load_weights=colour_run, output=tmp_path_factory.mktemp("export"), dump_features=True)
+
+
+@pytest.fixture(scope="session")
+def bar_data(tmp_path_factory):
+    from otx.testing.datasets import write_coco
+
+    write_coco(root := tmp_path_factory.mktemp("bars"))
+    return root
+
+
+@pytest.fixture(scope="session")
+def bar_run(bar_data, tmp_path_factory):
+    output = tmp_path_factory.mktemp("detector")
+    return otx.train(
+        "detection-resnet18", train_data_roots=bar_data, output=output, params=quick(num_iters=1, head_steps=80)
+    )
 
 
 @dataclass

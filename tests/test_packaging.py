@@ -32,5 +32,5 @@ def test_the_wheel_built_from_a_git_url_runs_the_main_job(colours, tmp_path):
     listed = json.loads(installed_otx("find", "--json"))
     assert [entry["id"] for entry in listed] == [entry["id"] for entry in otx.find()]
     assert all(entry["path"].startswith(str(target)) for entry in listed)
-    installed_otx("quickstart", colours, "--template", "ResNet-18", *as_words(quick()))
+    installed_otx("quickstart", colours, "--template", "ConvNeXt-Atto", *as_words(quick()))
     assert read_json(tmp_path / "otx-quickstart/eval-int8/performance.json")["Accuracy"] == 1

@@ -36,5 +36,5 @@ def test_redirected_output_takes_any_label_in_a_narrow_encoding(colours, tmp_pat
         return subprocess.run([*OTX, *words], env=environment, cwd=tmp_path, capture_output=True, check=True).stdout
 
     assert {"grün", "\\u9752"} <= set(run("check", colours).decode("cp1252").split())
-    config = run("train", "ResNet-18", "--train-data-roots", colours / "train/青", "--print_config")
+    config = run("train", "ConvNeXt-Atto", "--train-data-roots", colours / "train/青", "--print_config")
     assert yaml.safe_load(config)["train_data_roots"] == [str(colours / "train/青")]

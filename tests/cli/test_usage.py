@@ -69,7 +69,7 @@ def test_values_that_look_like_numbers_or_switches_stay_text():
 
 def test_the_printed_config_holds_every_layer_and_reads_back(cli, colours):
     Path("base.yaml").write_text("seed: 4\nlearning_parameters:\n  batch_size: 5\n  num_iters: 9\n")
-    words = ["ResNet-18", "--train-data-roots", colours, "--config", "base.yaml", "--epochs", 3, "--lr", "1e-3"]
+    words = ["ConvNeXt-Atto", "--train-data-roots", colours, "--config", "base.yaml", "--epochs", 3, "--lr", "1e-3"]
     text = cli("train", *words, "--input-size", 96, "--print_config").out
     printed = yaml.safe_load(text)
     loop = printed["learning_parameters"]
@@ -84,7 +84,7 @@ def test_params_help_lists_the_parameters_that_the_command_can_use(cli, colour_e
     for_training = cli("train", "--task", "detection", "params", "--help").out
     assert "--learning_parameters.num_iters" in for_training and "--postprocessing.confidence_threshold" in for_training
     for_inference = cli("predict", "--load-weights", colour_export.weights, "params", "--help").out
-    assert "classification-resnet18" in for_inference and "num_iters" not in for_inference
+    assert "classification-convnext-atto" in for_inference and "num_iters" not in for_inference
     cli("train", "params", "--help").assert_refused("--task")
 
 
@@ -152,7 +152,7 @@ def test_bash_completes_commands_and_flags(cli):
         ("explain -i DATA --overlay-weight 0.5", "no effect without --process-saliency-maps"),
         ("explain -i DATA --explain-algorithm EigenCAM --explain-all-classes", "one map for all classes"),
         ("build ResNet-18 --model ConvNeXt-Atto", "another name for the template"),
-        ("build ResNet-18 --backbone resnet50 params --model.backbone resnet34", "given both"),
+        ("build ConvNeXt-Atto --backbone resnet50 params --model.backbone resnet34", "given both"),
         ("find --backbone --task detection", "Leave out --task"),
         ("find --backbone --template", "not allowed with"),
         ("runs --tag a --compare b c", "--tag has no effect"),
@@ -216,7 +216,7 @@ def test_check_reports_counts_and_fails_on_errors(cli, colours, tmp_path):
 
 def test_nothing_is_overwritten_without_force(cli, colours, colour_run, colour_export):
     lines = {
-        "models/weights.pth": ["train", "ResNet-18", "--train-data-roots", colours],
+        "models/weights.pth": ["train", "ConvNeXt-Atto", "--train-data-roots", colours],
         "check.json": ["check", colours],
         "performance.json": ["eval", "--load-weights", colour_export.weights, "--test-data-roots", colours],
         "predictions.json": ["predict", "--load-weights", colour_export.weights, "-i", colours / "test"],
@@ -247,7 +247,7 @@ def test_a_forced_run_that_cannot_start_keeps_the_old_one(cli, colours, colour_r
 
 
 def test_quickstart_runs_the_whole_job(cli, colours):
-    outcome = cli("quickstart", colours, "--template", "ResNet-18", *as_words(quick()))
+    outcome = cli("quickstart", colours, "--template", "ConvNeXt-Atto", *as_words(quick()))
     assert outcome.status == 0, outcome.err
     assert read_json("otx-quickstart/eval-int8/performance.json")["Accuracy"] == 1
     assert len(read_json("otx-quickstart/predict/predictions.json")["items"]) == 6

@@ -17,6 +17,8 @@ def test_an_image_that_vanishes_in_training_is_named_with_advice_that_works(colo
             image.rename(aside)
 
     with pytest.raises(InputError, match=r"青/0\.png: No such file.* put it back .*--resume-from"):
-        otx.train("ResNet-18", train_data_roots=data, output=run, mem_cache_size=0, params=quick(), progress=move_away)
+        otx.train(
+            "ConvNeXt-Atto", train_data_roots=data, output=run, mem_cache_size=0, params=quick(), progress=move_away
+        )
     aside.rename(image)
     assert len(otx.train(resume_from=run).metrics["epochs"]) == 2

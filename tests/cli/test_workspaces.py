@@ -11,7 +11,7 @@ from tests.support import as_words, quick, read_json
 def test_inside_a_workspace_commands_need_no_flags(cli, colours, monkeypatch):
     roots = ["--train-data-roots", colours, "--test-data-roots", colours / "test"]
     assert cli("build", "--model", "resnet-18", *roots, "--seed", 3, *as_words(quick())).status == 0
-    cli("build", "ResNet-18").assert_refused("--force")
+    cli("build", "ConvNeXt-Atto").assert_refused("--force")
     monkeypatch.chdir("otx-workspace-CLASSIFICATION")
     cli("eval").assert_refused("no trained model yet")
     configuration = Path("configuration.yaml")
@@ -31,7 +31,7 @@ def test_a_workspace_needs_no_right_to_make_links(cli, colours, monkeypatch):
     def refuse(*_, **__):
         raise PermissionError
 
-    space = otx.build("ResNet-18", train_data_roots=colours, params=quick(num_iters=1))
+    space = otx.build("ConvNeXt-Atto", train_data_roots=colours, params=quick(num_iters=1))
     otx.train(workspace=space, run_id="linked")
     monkeypatch.setattr(Path, "symlink_to", refuse)
     otx.train(workspace=space, run_id="青", seed=7)
@@ -43,7 +43,7 @@ def test_a_workspace_needs_no_right_to_make_links(cli, colours, monkeypatch):
 
 
 def test_a_copy_of_a_workspace_that_has_lost_its_link_gets_a_new_one(cli, colours):
-    space = otx.build("ResNet-18", train_data_roots=colours, params=quick(num_iters=1))
+    space = otx.build("ConvNeXt-Atto", train_data_roots=colours, params=quick(num_iters=1))
     otx.train(workspace=space, run_id="first")
     otx.train(workspace=shutil.copytree(space, "copy"), seed=7)
     assert otx.load("copy").spec.metadata.seed == 7
@@ -52,7 +52,7 @@ def test_a_copy_of_a_workspace_that_has_lost_its_link_gets_a_new_one(cli, colour
 
 def test_training_without_an_output_makes_a_workspace_for_its_data(cli, colours):
     for data in (colours, colours, colours / "train"):
-        assert cli("train", "ResNet-18", "--train-data-roots", data, *as_words(quick(num_iters=1))).status == 0
+        assert cli("train", "ConvNeXt-Atto", "--train-data-roots", data, *as_words(quick(num_iters=1))).status == 0
     runs = {folder.name: len(list(folder.glob("outputs/2*_train*"))) for folder in Path().iterdir()}
     assert runs == {"otx-workspace-CLASSIFICATION": 2, "otx-workspace-CLASSIFICATION-2": 1}
     assert otx.load("otx-workspace-CLASSIFICATION").labels == ["grün", "red one", "青"]
@@ -98,7 +98,10 @@ def test_a_faulty_settings_file_is_named(cli, colours, flag, text, phrase):
 
 
 def test_without_test_data_eval_scores_the_held_out_images_and_not_the_training_ones(cli, colours):
-    assert cli("train", "ResNet-18", "--train-data-roots", colours / "train", *as_words(quick(num_iters=1))).status == 0
+    assert (
+        cli("train", "ConvNeXt-Atto", "--train-data-roots", colours / "train", *as_words(quick(num_iters=1))).status
+        == 0
+    )
     held_out = read_json("otx-workspace-CLASSIFICATION/outputs/latest_trained_model/metrics.json")["images"]["val"]
     said = cli("eval", "--workspace", "otx-workspace-CLASSIFICATION").err
     assert "There is no test data" in said

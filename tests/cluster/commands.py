@@ -33,7 +33,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def train_words(data, output, *flags, template="ResNet-18", **learning):
+def train_words(data, output, *flags, template="ConvNeXt-Atto", **learning):
     return ["train", template, "--train-data-roots", data, "-o", output, *flags, *as_words(quick(**learning))]
 
 

@@ -45,8 +45,8 @@ def test_hopeless():
 
 def write_plugin(folder):
     """Its template's id is `travelling`."""
-    text = Path(installed_template("classification-resnet18").model_template_path).read_text()
-    text = text.replace("classification-resnet18", "travelling").replace("name: ResNet-18", "name: Travelling")
+    text = Path(installed_template("classification-convnext-atto").model_template_path).read_text()
+    text = text.replace("classification-convnext-atto", "travelling").replace("name: ConvNeXt-Atto", "name: Travelling")
     (folder / "travelling").mkdir(parents=True)
     (folder / "travelling" / "template.yaml").write_text(
         text.replace("otx.algorithms.classification.task.ClassificationTask", "travelling_task.Task")

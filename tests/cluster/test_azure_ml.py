@@ -88,7 +88,7 @@ def service(tmp_path, monkeypatch):
 
 @pytest.fixture
 def submit(cli, colours, tmp_path, service):
-    def submit(*flags, template="ResNet-18", **settings):
+    def submit(*flags, template="ConvNeXt-Atto", **settings):
         (tmp_path / "azure.yaml").write_text(yaml.safe_dump({"azureml": SETTINGS | settings}))
         flags = "--submit", "azureml", "--config", "azure.yaml", *flags
         return cli(*train_words(colours, tmp_path / "run", *flags, template=template))

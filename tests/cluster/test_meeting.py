@@ -80,7 +80,7 @@ def test_each_command_of_a_launcher_takes_one_gpu(monkeypatch, present, gpus, ow
     ],
 )
 def test_flags_that_name_no_place(cli, colours, words, phrase):
-    cli("train", "ResNet-18", "--train-data-roots", colours, *words).assert_refused(phrase)
+    cli("train", "ConvNeXt-Atto", "--train-data-roots", colours, *words).assert_refused(phrase)
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "nan", "-5"])

@@ -104,7 +104,7 @@ def test_two_nodes_train_dump_their_stacks_and_stop_on_sigterm_with_a_checkpoint
 def test_unequal_nodes_resume_a_run_to_the_weights_of_one_machine(nodes, colours, tmp_path):
     settings = {"num_iters": 12, "enable_early_stopping": False}
     whole = otx.train(
-        "ResNet-18", train_data_roots=colours, output=tmp_path / "whole", processes=3, params=quick(**settings)
+        "ConvNeXt-Atto", train_data_roots=colours, output=tmp_path / "whole", processes=3, params=quick(**settings)
     )
     first, second = nodes.train(counts=(1, 2), **settings)
     first.until_it_says("Epoch 1 (")
@@ -189,7 +189,7 @@ def test_a_script_trains_twice_on_two_nodes(start, colours, tmp_path):
         from tests.support import quick
         place = {"rdzv_endpoint": sys.argv[1], "base_rank": int(sys.argv[2]), "world_size": 2}
         for name in ("one", "two"):
-            otx.train("ResNet-18", train_data_roots=sys.argv[3], output=name, params=quick(num_iters=1), **place)"""
+            otx.train("ConvNeXt-Atto", train_data_roots=sys.argv[3], output=name, params=quick(num_iters=1), **place)"""
     endpoint = f"127.0.0.1:{free_port()}"
     commands = [start(sys.executable, "-c", code, endpoint, rank, colours) for rank in range(2)]
     assert [each.status() for each in commands] == [0, 0], [each.said for each in commands]

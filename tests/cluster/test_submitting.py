@@ -53,7 +53,7 @@ def test_a_gpu_gets_cores_to_feed_it(submit):
 def test_a_dry_run_from_python_prints_nothing_itself(colours, tmp_path, capsys):
     lines = []
     options = {"submit": "slurm", "dry_run": True, "job_output": lines.append}
-    run = otx.train("ResNet-18", train_data_roots=colours, output=tmp_path / "run", params=quick(), **options)
+    run = otx.train("ConvNeXt-Atto", train_data_roots=colours, output=tmp_path / "run", params=quick(), **options)
     assert (run.state, lines[0], capsys.readouterr().out) == ("not submitted", "#!/bin/bash", "")
     assert not any("--time" in line for line in lines)  # the partition's limit, and not submitit's five minutes
 

@@ -27,7 +27,7 @@ def draw(tmp_path):
 @pytest.fixture
 def train(cli):
     def run(*words, **learning):
-        outcome = cli("train", "ResNet-18", *words, *as_words(quick(**learning)))
+        outcome = cli("train", "ConvNeXt-Atto", *words, *as_words(quick(**learning)))
         assert outcome.status == 0, outcome.err
         return outcome
 

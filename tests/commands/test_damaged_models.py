@@ -122,4 +122,4 @@ def test_pretrained_weights_have_the_same_limit(colours, tmp_path):
     add_zeros(path, "tiny/data/more", 120)
     params = quick() | {"model.pretrained_weights": str(path)}
     with pytest.raises(InputError, match="would unpack"):
-        otx.train("ResNet-18", train_data_roots=colours, output=tmp_path / "run", params=params)
+        otx.train("ConvNeXt-Atto", train_data_roots=colours, output=tmp_path / "run", params=params)

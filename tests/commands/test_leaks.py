@@ -85,7 +85,12 @@ def test_a_run_on_one_machine_listens_on_loopback_alone(colours, tmp_path, monke
     params = quick(num_iters=1000, enable_early_stopping=False)
     with pytest.raises(KeyboardInterrupt):
         otx.train(
-            "ResNet-18", train_data_roots=colours, output=tmp_path, processes=2, params=params, progress=note_sockets
+            "ConvNeXt-Atto",
+            train_data_roots=colours,
+            output=tmp_path,
+            processes=2,
+            params=params,
+            progress=note_sockets,
         )
     assert len(addresses) >= 2  # gloo in each rank
     assert [each for each in addresses if not ipaddress.ip_address(each.ip).is_loopback] == []
@@ -147,7 +152,9 @@ def test_a_borrowed_detectors_configuration_loses_its_paths_and_labels_keep_thei
 def test_a_reports_data_warnings_name_no_local_folder(colours, tmp_path):
     data = shutil.copytree(colours, tmp_path / "Jane Doe" / "my photos")
     shutil.rmtree(data / "val" / "grün")
-    run = otx.train("ResNet-18", train_data_roots=data, output=tmp_path / "Jane Doe" / "run", params=quick(num_iters=1))
+    run = otx.train(
+        "ConvNeXt-Atto", train_data_roots=data, output=tmp_path / "Jane Doe" / "run", params=quick(num_iters=1)
+    )
     page = (run.output / "report.html").read_text(encoding="utf-8")
     assert ">my photos</td>" in page
     assert "Doe" not in page + (run.output / "mistakes.csv").read_text(encoding="utf-8")

@@ -71,7 +71,7 @@ def test_force_spares_what_the_command_did_not_write(cli, colour_run, colour_exp
     cli(*optimize, "export").assert_refused("openvino.xml", "--force spares it")
     cli(*optimize, "run").assert_refused("metrics.json")
     cli("train", "--train-data-roots", colours, "-o", "mine", "--force").assert_refused("config.yaml")
-    cli("build", "ResNet-18", "--workspace", "mine", "--force").assert_refused("data.yaml")
+    cli("build", "ConvNeXt-Atto", "--workspace", "mine", "--force").assert_refused("data.yaml")
     assert contents(".") == before
 
 
@@ -118,8 +118,8 @@ def lines(colour_run, colour_export, colours):
     """Each command that writes, without its output."""
     model, images = ["--load-weights", colour_export.weights], ["-i", colours / "test/grün"]
     return {
-        "train": ["ResNet-18", "--train-data-roots", colours, "--check-labels", "--track-resource-usage", "cpu"],
-        "build": ["ResNet-18"],
+        "train": ["ConvNeXt-Atto", "--train-data-roots", colours, "--check-labels", "--track-resource-usage", "cpu"],
+        "build": ["ConvNeXt-Atto"],
         "check": [colours],
         "convert": [colours / "test", "--format", "coco"],
         "eval": [*model, "--test-data-roots", colours],
@@ -178,8 +178,8 @@ def test_a_run_keeps_other_commands_out_but_not_its_hook(cli, colour_export, col
         assert cli(*predict).status == 0
 
     words = {"train_data_roots": colours, "output": "run", "params": quick(), "force": True}
-    otx.train("ResNet-18", **words, progress=race, deployment_hook=hook)
-    otx.train("ResNet-18", **words)
+    otx.train("ConvNeXt-Atto", **words, progress=race, deployment_hook=hook)
+    otx.train("ConvNeXt-Atto", **words)
     assert len(read_json("run/predictions.json")["items"]) == 6
 
 
@@ -199,7 +199,7 @@ def test_a_run_without_a_finished_list_is_replaced(train, colour_run, colours, f
             shutil.copytree("first", "run")
 
     if fate == "killed":
-        otx.train("ResNet-18", train_data_roots=colours, output="first", params=quick(), progress=copy_as_if_killed)
+        otx.train("ConvNeXt-Atto", train_data_roots=colours, output="first", params=quick(), progress=copy_as_if_killed)
     else:
         shutil.copytree(colour_run.output, "run", ignore=shutil.ignore_patterns(".otx-*"))
     Path("run/notes.txt").write_text("mine")
@@ -249,7 +249,7 @@ def test_a_folder_of_exports_holds_one_model(cli, colour_run, segmenter):
 
 
 def test_training_outlives_the_reader_of_its_output(colours, tmp_path):
-    line = [*OTX, "train", "ResNet-18", "--train-data-roots", colours, "-o", tmp_path, *as_words(quick())]
+    line = [*OTX, "train", "ConvNeXt-Atto", "--train-data-roots", colours, "-o", tmp_path, *as_words(quick())]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         process.stdout.readline()
         process.stdout.close()

@@ -164,7 +164,7 @@ def test_a_stored_run_with_an_idle_option_resumes(colour_run, tmp_path):
 
 
 def test_a_rate_that_no_epoch_used_is_named(colours, tmp_path, caplog):
-    otx.train("ResNet-18", train_data_roots=colours, output=tmp_path, lr=0.1, params=quick(num_iters=1))
+    otx.train("ConvNeXt-Atto", train_data_roots=colours, output=tmp_path, lr=0.1, params=quick(num_iters=1))
     assert "--lr and --batch-size had no effect" in caplog.text
 
 

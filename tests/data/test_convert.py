@@ -289,7 +289,7 @@ def test_the_page_of_check_shows_counts_sizes_and_pictures(tmp_path):
 def test_training_and_scoring_take_arrays_and_archives(tmp_path, colours):
     files = sorted(colours.glob("train/*/*"))
     arrays = [np.array(Image.open(file)) for file in files], [file.parent.name for file in files]
-    run = otx.train("ResNet-18", train_data_roots=arrays, output=tmp_path / "run", params=quick(num_iters=1))
+    run = otx.train("ConvNeXt-Atto", train_data_roots=arrays, output=tmp_path / "run", params=quick(num_iters=1))
     archive = shutil.make_archive(str(tmp_path / "test"), "zip", colours / "test")
     from_archive = otx.eval(load_weights=run, test_data_roots=archive, output=tmp_path / "a")
     entities, _ = load_dataset(test_data_roots=colours / "test")

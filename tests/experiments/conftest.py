@@ -8,7 +8,7 @@ from tests.support import as_words, quick
 def train(cli, colours):
     """`otx train` on the colours with a tiny network."""
 
-    def run(*words, template="ResNet-18", **learning):
+    def run(*words, template="ConvNeXt-Atto", **learning):
         return cli("train", template, "--train-data-roots", colours, *words, *as_words(quick(**learning)))
 
     return run

@@ -113,7 +113,7 @@ def test_a_task_with_only_the_interfaces_trains_predicts_and_evaluates(cli, colo
 
 
 def test_a_host_gets_a_search_and_a_report(colours, tmp_path):
-    template, (dataset, schema) = find_template("ResNet-18"), load_dataset(colours, test_data_roots=colours)
+    template, (dataset, schema) = find_template("ConvNeXt-Atto"), load_dataset(colours, test_data_roots=colours)
     environment = TaskEnvironment(template, None, create(template.hyper_parameters.data), schema)
     assign(environment.get_hyper_parameters(), quick())
     space = "max_trials: 2\nhp_space:\n  learning_parameters.batch_size: {param_type: choice, choice_list: [3, 5]}\n"

@@ -40,7 +40,7 @@ def test_the_real_clients_get_the_curves_and_no_file_gets_a_secret(colours, tmp_
     options = {"env": os.environ | offline, "cwd": tmp_path}
     words = ["--tracker", "MLflow,wandb", "--tracker", "comet", "--tracker-project", "colours", "--run-id", "first"]
     words += ["--note", "password=opensesame", "--note", f"about={SECRET}", "--tag", "a:b", "-o", "run"]
-    line = [*OTX, "train", "ResNet-18", "--train-data-roots", str(colours), *words, *as_words(quick())]
+    line = [*OTX, "train", "ConvNeXt-Atto", "--train-data-roots", str(colours), *words, *as_words(quick())]
     done = subprocess.run(line, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     assert "The tracker" not in done.stderr
@@ -99,6 +99,8 @@ def test_tensorboard_serves_the_curves_on_loopback_until_the_run_ends(colours, t
                 with suppress(OSError), opener.open(f"{address}data/plugin/scalars/tags") as answer:
                     addresses.extend([address] * (b"val/Accuracy" in answer.read()))
 
-    otx.train("ResNet-18", train_data_roots=colours, output=tmp_path, tensorboard=True, params=quick(), progress=look)
+    otx.train(
+        "ConvNeXt-Atto", train_data_roots=colours, output=tmp_path, tensorboard=True, params=quick(), progress=look
+    )
     with pytest.raises(OSError, match="refused"):
         opener.open(addresses[0])

@@ -12,7 +12,7 @@ from tests.support import REPO
 
 
 def training(server, **changes):
-    return {"dataset": server.dataset, "template": "classification-resnet18", "parameters": server.quick} | changes
+    return {"dataset": server.dataset, "template": "classification-convnext-atto", "parameters": server.quick} | changes
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,7 @@ def test_paths_outside_the_data_folder_are_refused(server):
     for path in ("private", "../private", f"local-dir:{server.folder}"):
         body = training(server, parameters={"model.backbone": path})
         assert_refused(server.ask("POST", "train", body), 403, "a name, not a path")
-    template = str(REPO / "templates/classification-resnet18/template.yaml")
+    template = str(REPO / "templates/classification-convnext-atto/template.yaml")
     assert_refused(server.ask("POST", "train", training(server, template=template)), 404, "no template")
 
 

@@ -60,7 +60,7 @@ def odd_run(colours, tmp_path_factory):
     wrong = root / "data" / "val" / ODD_LABELS["grün"]
     shutil.copy(colours / "test" / "red one" / "0.png", wrong / "<script>@sum.png")
     (wrong / "<b>empty.png").touch()
-    return otx.train("ResNet-18", train_data_roots=root / "data", output=root / "run", params=quick())
+    return otx.train("ConvNeXt-Atto", train_data_roots=root / "data", output=root / "run", params=quick())
 
 
 def test_a_training_report_shows_the_run_and_keeps_names_as_text(odd_run):
@@ -159,7 +159,7 @@ def test_a_report_names_the_classes_and_the_runs_that_were_not_measured(colour_e
     for folder in ("eval", "compare"):
         assert "Not measured. No image shows '青'" in Page(tmp_path / folder / "report.html").text
     words = {"train_data_roots": colours, "skip_validation": "val", "params": quick(num_iters=1)}
-    text = Page(otx.train("ResNet-18", **words, output=tmp_path / "run").output / "report.html").text
+    text = Page(otx.train("ConvNeXt-Atto", **words, output=tmp_path / "run").output / "report.html").text
     assert "Not measured. This run has no validation scores" in text and "the results are of" not in text
 
 

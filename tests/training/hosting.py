@@ -35,7 +35,7 @@ def coloured_dataset(labels):
 
 
 def new_environment(names=tuple(CHANNELS), model=None, **learning):
-    template = find_template("ResNet-18")
+    template = find_template("ConvNeXt-Atto")
     hyper_parameters = create(template.hyper_parameters.data)
     for name, value in quick(**learning).items():
         group, leaf = name.split(".")

@@ -13,8 +13,8 @@ from otx.api.templates import installed_template
 
 
 def template_for(task, folder):
-    text = Path(installed_template("classification-resnet18").model_template_path).read_text()
-    text = text.replace("classification-resnet18", f"odd-{task.__name__}")
+    text = Path(installed_template("classification-convnext-atto").model_template_path).read_text()
+    text = text.replace("classification-convnext-atto", f"odd-{task.__name__}")
     path = folder / "template.yaml"
     path.write_text(
         text.replace("otx.algorithms.classification.task.ClassificationTask", f"{__name__}.{task.__name__}")

@@ -67,7 +67,9 @@ def test_a_command_touches_only_the_gpu_that_it_computes_on(cuda, colour_run, co
     with pytest.raises(InputError, match=r"no GPU 2.*0,1"):
         Devices.chosen("0,2")
     tried.clear()
-    otx.train("ResNet-18", train_data_roots=colours, output=tmp_path / "run", processes=1, params=quick(num_iters=1))
+    otx.train(
+        "ConvNeXt-Atto", train_data_roots=colours, output=tmp_path / "run", processes=1, params=quick(num_iters=1)
+    )
     assert tried == []
 
     def stop_at_loading(self, local_rank=0):

@@ -52,7 +52,9 @@ def test_bfloat16_learns_as_fp32_does_and_can_be_turned_off(monkeypatch, colours
     for module in (head_warmup, optimizer):
         monkeypatch.setattr(module, "half_precision_type", lambda device: torch.bfloat16)
     half, full = (
-        otx.train("ResNet-18", train_data_roots=colours, output=tmp_path / str(on), params=quick(mixed_precision=on))
+        otx.train(
+            "ConvNeXt-Atto", train_data_roots=colours, output=tmp_path / str(on), params=quick(mixed_precision=on)
+        )
         for on in (True, False)
     )
     for one, other in zip(half.metrics["epochs"], full.metrics["epochs"], strict=True):

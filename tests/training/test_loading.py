@@ -66,5 +66,5 @@ def test_fine_tuning_decodes_large_photos_once_although_they_overflow_the_cache(
     monkeypatch.setattr(FileSource, "read", lambda source: reads.append(source) or read(source))
     params = quick(num_iters=4, num_workers=0) | {"algo_backend.mem_cache_size": 2 * 800 * 800 * 3}
     params["augmentation.horizontal_flip"] = True  # else a few are read to decide that
-    otx.train("ResNet-18", train_data_roots=tmp_path / "data", output=tmp_path / "run", params=params)
+    otx.train("ConvNeXt-Atto", train_data_roots=tmp_path / "data", output=tmp_path / "run", params=params)
     assert list(Counter(source for source in reads if source.reduction == 8).values()) == [1] * 8

@@ -79,7 +79,7 @@ def test_the_time_budget_ends_fine_tuning_with_a_low_learning_rate(train):
 def test_any_batch_size_trains_from_scratch(colours, tmp_path, batch_size):
     params = quick(batch_size=batch_size, num_iters=1) | {"model.pretrained": False}
     del params["learning_parameters.head_steps"]
-    (epoch,) = otx.train("ResNet-18", train_data_roots=colours, output=tmp_path, params=params).metrics["epochs"]
+    (epoch,) = otx.train("ConvNeXt-Atto", train_data_roots=colours, output=tmp_path, params=params).metrics["epochs"]
     assert epoch["stage"] == "fine-tune"
     assert epoch["losses"]["loss"] > 0
 

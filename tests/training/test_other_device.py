@@ -64,7 +64,7 @@ def test_self_supervision_pseudo_labels_and_replay(other_device, colours, tmp_pa
     for number, pixels in enumerate(np.random.default_rng(0).integers(0, 255, (4, 40, 56, 3), np.uint8)):
         write_picture(tmp_path / "unlabeled" / f"{number}.png", pixels)
     first = otx.train(
-        "ResNet-18",
+        "ConvNeXt-Atto",
         train_data_roots=colours / "train",
         val_data_roots=colours / "val",
         unlabeled_data_roots=tmp_path / "unlabeled",

@@ -19,7 +19,7 @@ LONG = {"num_iters": 16, "enable_early_stopping": False, "use_muon": True}  # bo
 @pytest.fixture(scope="module")
 def unbroken(colours, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    return otx.train("ResNet-18", train_data_roots=colours, output=folder, deterministic=True, params=quick(**LONG))
+    return otx.train("ConvNeXt-Atto", train_data_roots=colours, output=folder, deterministic=True, params=quick(**LONG))
 
 
 def assert_same_run(folder, unbroken):
@@ -45,7 +45,7 @@ def test_a_stopped_process_resumes_with_no_other_flag(colours, unbroken, tmp_pat
     line = [
         *OTX,
         "train",
-        "ResNet-18",
+        "ConvNeXt-Atto",
         "--train-data-roots",
         colours,
         "-o",
@@ -103,7 +103,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path):
 
 def test_a_finished_or_early_stopped_run_goes_on_with_a_higher_limit(colours, cli, tmp_path):
     run = otx.train(
-        "ResNet-18", train_data_roots=colours, output="run", params=quick(num_iters=9, early_stop_patience=1)
+        "ConvNeXt-Atto", train_data_roots=colours, output="run", params=quick(num_iters=9, early_stop_patience=1)
     )
     assert (run.metrics["stop_reason"], len(run.metrics["epochs"])) == ("no gain on validation", 3)
     assert len(otx.train(resume_from="run/models/weights.pth").metrics["epochs"]) == 3

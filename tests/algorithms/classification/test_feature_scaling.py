@@ -43,6 +43,6 @@ def test_the_probe_sees_both_subsets_and_the_model_keeps_its_choice(colours, tmp
         return wins
 
     monkeypatch.setattr(task, "channel_scaling_wins", decided)
-    run = otx.train("ResNet-18", train_data_roots=colours, output=tmp_path / "run", params=quick())
+    run = otx.train("ConvNeXt-Atto", train_data_roots=colours, output=tmp_path / "run", params=quick())
     assert counts == [[21, 21, 9, 9]]
     assert (len(load_model(run.weights, "").weights["head.scale"].unique()) > 1) == wins

@@ -67,7 +67,7 @@ def assert_model_api_agrees(export, images, tolerance=5e-3):
 def test_label_groups_are_learned_and_exported(tmp_path, groups, parents, main_metric, amber_striped):
     write_datumaro(tmp_path / "data", groups, parents)
     params = quick(head_steps=150, head_learning_rate=0.01)
-    run = otx.train("ResNet-18", train_data_roots=tmp_path / "data", output=tmp_path / "run", params=params)
+    run = otx.train("ConvNeXt-Atto", train_data_roots=tmp_path / "data", output=tmp_path / "run", params=params)
     images = [read_image(tmp_path / f"data/images/val/{number}.png") for number in range(6)]
     assert (run.metrics["main_metric"], run.metrics["validation"]["Accuracy"]) == (main_metric, 1)
     assert set(answers(otx.load(run), images[1])) == amber_striped
@@ -91,7 +91,7 @@ def test_a_narrow_16_bit_range_keeps_its_contrast_through_export(tmp_path):
             write_picture(
                 tmp_path / "data" / name / f"{number}.png", random.normal(level, 15, (64, 64)).astype(np.uint16)
             )
-    run = otx.train("ResNet-18", train_data_roots=tmp_path / "data", output=tmp_path / "run", params=quick())
+    run = otx.train("ConvNeXt-Atto", train_data_roots=tmp_path / "data", output=tmp_path / "run", params=quick())
     export = otx.export(load_weights=run, output=tmp_path / "export")
     for name in ("dim", "bright"):
         assert list(answers(otx.load(export), tmp_path / "data" / name / "0.png")) == [name]
@@ -110,7 +110,7 @@ def test_one_class_is_refused(colours, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "only").symlink_to(colours / "train" / "grün")
     with pytest.raises(InputError, match=r"(?i)class"):
-        otx.train("ResNet-18", train_data_roots=tmp_path / "data", output=tmp_path / "run", params=quick())
+        otx.train("ConvNeXt-Atto", train_data_roots=tmp_path / "data", output=tmp_path / "run", params=quick())
 
 
 @pytest.mark.parametrize(
@@ -154,6 +154,6 @@ def test_a_model_that_has_learned_a_third_of_the_images_keeps_its_head(colours, 
     for file in few.glob("train/*/*.png"):
         if int(file.stem) >= learned:
             file.unlink()
-    first = otx.train("ResNet-18", train_data_roots=few, output=tmp_path / "first", params=quick())
+    first = otx.train("ConvNeXt-Atto", train_data_roots=few, output=tmp_path / "first", params=quick())
     second = otx.train(load_weights=first, train_data_roots=colours, output=tmp_path / "second", epochs=2)
     assert [epoch["stage"] for epoch in second.metrics["epochs"]] == [first_stage, "fine-tune"]

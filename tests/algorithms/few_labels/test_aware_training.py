@@ -89,7 +89,7 @@ def test_it_says_when_it_cannot_keep_within_the_drop(colour_run, colours, tmp_pa
 
 
 def test_a_host_optimizes_stores_and_exports(tmp_path, capfd):
-    bench = Bench("ResNet-18", quick() | BRIEF | {"nncf_optimization.maximal_accuracy_degradation": 50}, tmp_path)
+    bench = Bench("ConvNeXt-Atto", quick() | BRIEF | {"nncf_optimization.maximal_accuracy_degradation": 50}, tmp_path)
     environment, dataset = bench.environment()
     trained, optimized, exported = (ModelEntity(dataset, environment.get_model_configuration()) for _ in range(3))
     get_impl_class(bench.template.entrypoints.base)(environment).train(dataset, trained)

@@ -16,7 +16,7 @@ TEMPLATES = {"objects": "detection-resnet18", "pixels": "segmentation-resnet18"}
 @pytest.fixture(scope="module")
 def teacher(colours, tmp_path_factory):
     output = tmp_path_factory.mktemp("teacher")
-    return otx.train("ResNet-18", train_data_roots=colours / "train", output=output, params=quick(head_steps=100))
+    return otx.train("ConvNeXt-Atto", train_data_roots=colours / "train", output=output, params=quick(head_steps=100))
 
 
 def test_a_student_learns_from_its_teacher_what_its_labels_lack(teacher, colours, subset_of, tmp_path):
@@ -26,7 +26,7 @@ def test_a_student_learns_from_its_teacher_what_its_labels_lack(teacher, colours
         (few / "train" / source / "0.png").rename(few / "train" / target / "wrong.png")
     words = {"train_data_roots": few, "unlabeled_data_roots": colours / "train", "teacher": teacher}
     params = quick(num_iters=15, head_steps=0, learning_rate=0.01, enable_early_stopping=False, batch_size=12)
-    run = otx.train("ResNet-18", output=tmp_path / "run", params=params | {"model.input_scale": 48}, **words)
+    run = otx.train("ConvNeXt-Atto", output=tmp_path / "run", params=params | {"model.input_scale": 48}, **words)
     losses = [epoch["losses"]["distillation"] for epoch in run.metrics["epochs"]]
     assert losses[-1] < losses[0] / 2
     assert run.metrics["validation"]["Accuracy"] == 1
@@ -34,7 +34,7 @@ def test_a_student_learns_from_its_teacher_what_its_labels_lack(teacher, colours
 
 def test_what_the_teacher_learned_never_validates_the_student(teacher, colours, tmp_path):
     words = {"train_data_roots": colours / "train", "teacher": teacher, "params": quick(num_iters=1)}
-    run = otx.train("ResNet-18", output=tmp_path, seed=5, **words)
+    run = otx.train("ConvNeXt-Atto", output=tmp_path, seed=5, **words)
     theirs, own = (load_model(each.weights, "").metadata.seen_images for each in (teacher, run))
     assert own.validated and own.validated.isdisjoint(theirs.learned) and own.learned >= theirs.learned
 
@@ -58,9 +58,9 @@ def test_dense_models_distil_on_unlabelled_images_and_resume(kind, bars, tmp_pat
 def test_a_teacher_that_does_not_suit_is_refused(teacher, bars, subset_of, colour_export, tmp_path):
     two = subset_of("two", CLASSES[:2])
     for template, data, model, cause in [
-        ("ResNet-18", two, teacher, "Train the teacher on this data"),
-        ("ResNet-18", two, colour_export, "is an export"),
-        ("ResNet-18", two, tmp_path / "absent", "absent"),
+        ("ConvNeXt-Atto", two, teacher, "Train the teacher on this data"),
+        ("ConvNeXt-Atto", two, colour_export, "is an export"),
+        ("ConvNeXt-Atto", two, tmp_path / "absent", "absent"),
         ("detection-resnet18", bars / "objects", teacher, "Give a teacher for DETECTION"),
     ]:
         with pytest.raises(InputError, match=cause):

@@ -37,7 +37,9 @@ def with_one_class(source, target, kept):
 
 @pytest.fixture
 def old_run(subset_of, tmp_path):
-    return otx.train("ResNet-18", train_data_roots=subset_of("old", OLD), output=tmp_path / "first", params=THOROUGH)
+    return otx.train(
+        "ConvNeXt-Atto", train_data_roots=subset_of("old", OLD), output=tmp_path / "first", params=THOROUGH
+    )
 
 
 def test_a_class_is_added_without_any_old_image(cli, old_run, subset_of, colours):

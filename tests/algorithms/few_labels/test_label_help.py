@@ -42,7 +42,7 @@ def test_a_misfiled_image_leads_the_list_and_its_name_stays_text(cli, colours, t
     shutil.copytree(colours / "train", "data")
     (tmp_path / "data" / "grün").rename("data/=grün")
     (tmp_path / "data" / "青" / "3.png").rename("data/=grün/blue.png")
-    words = ("ResNet-18", "--train-data-roots", "data", "--check-labels", "-o", "run")
+    words = ("ConvNeXt-Atto", "--train-data-roots", "data", "--check-labels", "-o", "run")
     assert cli("train", *words, *as_words(quick())).status == 0
     first, second, *rest = rows(tmp_path / "run" / "doubtful_labels.csv")
     assert (first["image"], first["given"], first["suggested"]) == ("'=grün/blue.png", "'=grün", "青")

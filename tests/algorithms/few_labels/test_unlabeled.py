@@ -88,7 +88,7 @@ def test_semi_supervised_training_resumes_and_exports(task, bars, more_bars, col
     data, pool = bars / ("pixels" if task == "segmentation" else "objects"), more_bars
     if task == "classification":
         data, pool = subset_of("few", CLASSES, most=2), colours / "train"
-    template = "ResNet-18" if task == "classification" else None
+    template = "ConvNeXt-Atto" if task == "classification" else None
     words = {"train_data_roots": data, "unlabeled_data_roots": pool, "params": quick(num_iters=4, head_steps=15)}
     run = otx.train(template, task=task, output=tmp_path / "run", **words)
     assert [epoch["stage"] for epoch in run.metrics["epochs"]] == ["head", "head", "fine-tune", "fine-tune"]
@@ -139,7 +139,7 @@ def test_self_supervised_training_runs_on_two_ranks(adapted, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "template", ["ResNet-18", "detection-resnet18", "anomaly-detection-padim", "action-detection-resnet18"]
+    "template", ["ConvNeXt-Atto", "detection-resnet18", "anomaly-detection-padim", "action-detection-resnet18"]
 )
 def test_an_adapted_backbone_starts_any_task(adapted, template, tmp_path):
     bench = Bench(template, {"model.backbone": "test_resnet", "model.input_scale": 64}, tmp_path)
@@ -152,13 +152,13 @@ def test_an_adapted_backbone_starts_any_task(adapted, template, tmp_path):
 
 def test_an_adapted_backbone_of_another_kind_is_refused(cli, adapted, colours):
     words = ("--load-weights", adapted.weights, "--train-data-roots", colours, "-o", "run")
-    cli("train", "ResNet-18", *words).assert_refused("has the backbone test_resnet", "--model.backbone")
+    cli("train", "ConvNeXt-Atto", *words).assert_refused("has the backbone test_resnet", "--model.backbone")
 
 
 @pytest.mark.parametrize("train_type", ["Semisupervised", "Selfsupervised"])
 def test_a_host_marks_items_as_unlabelled(train_type, tmp_path, caplog):
     caplog.set_level("INFO", "otx")
-    bench = Bench("ResNet-18", quick() | {"algo_backend.train_type": train_type}, tmp_path)
+    bench = Bench("ConvNeXt-Atto", quick() | {"algo_backend.train_type": train_type}, tmp_path)
     environment, dataset = bench.environment()
     for item in list(dataset.get_subset(Subset.TRAINING))[::2]:
         item.subset = Subset.UNLABELED

@@ -226,7 +226,7 @@ def with_plugin(colour_export, tmp_path, monkeypatch):
         for name, text in (files | {"inner/mark.txt": "7"}).items():
             (tmp_path / "marking" / name).write_text(text)
         monkeypatch.syspath_prepend(tmp_path)
-        template = otx.api.templates.find_template("ResNet-18")
+        template = otx.api.templates.find_template("ConvNeXt-Atto")
         template.entrypoints.pipeline = "marking.pipeline.Marked"
         return otx.load(colour_export, template)
 

@@ -10,7 +10,7 @@ import torch
 import otx
 from otx.experiments import remote
 from otx.training.events import EpochResult
-from tests.experiments.s3_server import SECRET, WEED, S3Server
+from tests.experiments.run.s3_server import SECRET, WEED, S3Server
 from tests.support import last_state, quick, read_json
 
 needs_weed = pytest.mark.skipif(not WEED, reason="SeaweedFS's weed is neither on the PATH nor in OTX_WEED")
@@ -41,11 +41,11 @@ def test_a_run_resumes_and_loads_from_its_url(s3, colours, cli, train, monkeypat
 
     url, words = "s3://runs/grün 1", {"train_data_roots": colours, "params": quick(num_iters=3)}
     with pytest.raises(KeyboardInterrupt):
-        otx.train("ResNet-18", **words, output="lost", remote_dir=url, progress=interrupt)
+        otx.train("ConvNeXt-Atto", **words, output="lost", remote_dir=url, progress=interrupt)
     outcome = cli("train", "--resume-from", url, "-o", "resumed")
     assert outcome.status == 0, outcome.err
     assert "Epoch 2" not in outcome.err
-    unbroken = otx.train("ResNet-18", **words, output="unbroken")
+    unbroken = otx.train("ConvNeXt-Atto", **words, output="unbroken")
     torch.testing.assert_close(last_weights("resumed"), last_weights("unbroken"), rtol=0, atol=0)
     image = colours / "test/青/0.png"
     assert (
@@ -79,7 +79,12 @@ def test_training_goes_on_while_the_server_is_down(s3, colours, tmp_path, caplog
 
     url, params = "s3://runs/outage", quick(num_iters=4, enable_early_stopping=False)
     run = otx.train(
-        "ResNet-18", train_data_roots=colours, output=tmp_path / "run", remote_dir=url, params=params, progress=outage
+        "ConvNeXt-Atto",
+        train_data_roots=colours,
+        output=tmp_path / "run",
+        remote_dir=url,
+        params=params,
+        progress=outage,
     )
     assert caplog.text.count("cannot be reached") == 1
     for name in ("metrics.json", "run.json", "models/weights.pth", "checkpoints/last.pth", "report.html"):

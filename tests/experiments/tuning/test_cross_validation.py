@@ -43,7 +43,7 @@ def test_folds_resume_and_a_failing_hook_loses_nothing(colours, cli):
     hooks = {"post_cross_validation_hook": "hooks.py:folds", "deployment_hook": "hooks.py:deploy"}
     words = {"train_data_roots": colours, "cross_validation": 3, "output": "run", "params": quick()}
     with pytest.raises(KeyboardInterrupt):
-        otx.train("ResNet-18", **words, **hooks, progress=interrupt)
+        otx.train("ConvNeXt-Atto", **words, **hooks, progress=interrupt)
     assert read_json("run/run.json")["status"] == "interrupted"
     (first,) = read_json("run/cross_validation/metrics.json")["folds"]
 

@@ -31,7 +31,7 @@ def test_a_run_records_its_origin_and_is_listed_and_compared(train, cli):
     record = read_json(Path(base["folder"], "run.json"))
     assert Path(base["folder"]).name == record["run_id"] == "base"
     assert (record["tags"], record["notes"], record["status"]) == (["a b"], {"why": "x=y"}, "finished")
-    assert record["command"].startswith("otx train ResNet-18 --train-data-roots")
+    assert record["command"].startswith("otx train ConvNeXt-Atto --train-data-roots")
     assert record["git"] == {"commit": git("rev-parse", "HEAD"), "branch": "trunk", "dirty": False}
     assert slow["git"]["dirty"]
     assert torch.__version__.startswith(record["packages"]["torch"])
@@ -51,7 +51,7 @@ def test_a_run_records_its_origin_and_is_listed_and_compared(train, cli):
 
 def test_the_fingerprint_follows_the_pixels_and_not_the_place(colours, colour_run, tmp_path):
     def fingerprint(name):
-        otx.train("ResNet-18", train_data_roots=data, output=tmp_path / name, params=quick(num_iters=1))
+        otx.train("ConvNeXt-Atto", train_data_roots=data, output=tmp_path / name, params=quick(num_iters=1))
         return read_json(tmp_path / name / "run.json")["data_fingerprint"]
 
     data, original = shutil.copytree(colours, tmp_path / "data"), read_json(colour_run.output / "run.json")

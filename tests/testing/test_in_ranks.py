@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from otx.testing.distributed import in_ranks
-from tests.training.test_ranks import still_running
+from tests.training.distributed.test_ranks import still_running
 
 SUITE = """
 import os, subprocess, threading, time

@@ -55,7 +55,9 @@ def test_two_jobs_share_a_machine_and_one_fails_with_its_first_cause_alone(colou
     common = {"train_data_roots": colours, "processes": 2, "params": quick()}
     with ThreadPoolExecutor(2) as pool:
         failing = pool.submit(otx.train, template, output=tmp_path / "bad", **common)
-        good = pool.submit(otx.train, "ResNet-18", val_data_roots=one_image.parent, output=tmp_path / "good", **common)
+        good = pool.submit(
+            otx.train, "ConvNeXt-Atto", val_data_roots=one_image.parent, output=tmp_path / "good", **common
+        )
     assert str(failing.exception()) == "Rank 1 failed: ValueError('the first cause')"
     run = good.result()
     assert (run.metrics["images"]["val"], run.metrics["validation"]["Accuracy"]) == (1, 1)
@@ -70,7 +72,7 @@ def test_ranks_end_with_a_killed_parent_and_one_process_resumes(colours, tmp_pat
     line = [
         *OTX,
         "train",
-        "ResNet-18",
+        "ConvNeXt-Atto",
         "--train-data-roots",
         colours,
         "-o",

@@ -46,7 +46,7 @@ def test_both_stages_draw_a_rare_class_as_often_and_an_epoch_may_be_short(colour
 
     monkeypatch.setattr(ClassificationLearner, "forward", watched)
     params = quick(sampling="Balanced", batch_size=3, train_fraction=0.4)
-    otx.train("ResNet-18", train_data_roots=data, output=tmp_path / "run", params=params)
+    otx.train("ConvNeXt-Atto", train_data_roots=data, output=tmp_path / "run", params=params)
     assert Counter(seen["features"]) == {0: 80, 1: 80, 2: 80}
     assert Counter(seen["image"]) == {0: 2, 1: 2, 2: 2}
 
@@ -74,14 +74,16 @@ def test_one_named_set_chooses_and_the_others_are_scored_or_skipped(train, colou
 
 def test_without_validation_all_images_train_and_the_last_epoch_is_kept(colours, tmp_path):
     data = shutil.copytree(colours / "train", tmp_path / "photos")
-    run = otx.train("ResNet-18", train_data_roots=data, skip_validation="val", output=tmp_path / "run", params=quick())
+    run = otx.train(
+        "ConvNeXt-Atto", train_data_roots=data, skip_validation="val", output=tmp_path / "run", params=quick()
+    )
     assert (run.metrics["images"], run.metrics["best_epoch"]) == ({"train": 21, "val": 0}, 2)
 
 
 def test_a_share_of_validation_keeps_every_class(colours, tmp_path):
     totals = set()
     run = otx.train(
-        "ResNet-18",
+        "ConvNeXt-Atto",
         train_data_roots=colours,
         output=tmp_path,
         params=quick(val_fraction=0.01),

@@ -27,7 +27,7 @@ from otx.experiments.tuning.training import Training
 from otx.training.devices import Devices
 from otx.training.events import Progress
 from otx.training.job import TrainOptions
-from tests.experiments.unlucky import HANGS, KILLED, OUT_OF_MEMORY
+from tests.experiments.tuning.unlucky import HANGS, KILLED, OUT_OF_MEMORY
 from tests.support import OTX, as_words, last_state, quick, read_json
 
 RATE = "learning_parameters.learning_rate"
@@ -37,7 +37,7 @@ RATES = SearchSpace({RATE: Range(FloatDistribution(1e-7, 1, log=True))})
 def test_a_killed_search_goes_on_and_the_saved_settings_repeat_what_it_found(colours, cli, tmp_path):
     Path("space.yaml").write_text("max_trials: 6\n")
     words = ["--train-data-roots", colours, "--enable-hpo", "--hpo-time-ratio", 500, "--hpo-config", "space.yaml"]
-    line = [*OTX, "train", "ResNet-18", *words, "-o", "run", *as_words(quick(num_iters=4))]
+    line = [*OTX, "train", "ConvNeXt-Atto", *words, "-o", "run", *as_words(quick(num_iters=4))]
     ended = []
     with subprocess.Popen(list(map(str, line)), stderr=subprocess.DEVNULL) as process:
         while len(ended) < 2 and process.poll() is None:
@@ -70,9 +70,11 @@ def test_a_killed_search_goes_on_and_the_saved_settings_repeat_what_it_found(col
 
 
 def test_trials_that_crash_hang_or_run_out_of_memory_fail_alone(train, tmp_path):
-    text = Path(installed_template("classification-resnet18").model_template_path).read_text()
-    text = text.replace("otx.algorithms.classification.task.ClassificationTask", "tests.experiments.unlucky.Unlucky")
-    Path("template.yaml").write_text(text.replace("classification-resnet18", "unlucky"))
+    text = Path(installed_template("classification-convnext-atto").model_template_path).read_text()
+    text = text.replace(
+        "otx.algorithms.classification.task.ClassificationTask", "tests.experiments.tuning.unlucky.Unlucky"
+    )
+    Path("template.yaml").write_text(text.replace("classification-convnext-atto", "unlucky"))
     choices = {"param_type": "choice", "range": [0, KILLED, HANGS, OUT_OF_MEMORY]}
     space = {"hang_timeout": 10, "metric": "accuracy", "hp_space": {"learning_parameters.label_smoothing": choices}}
     Path("HPO_config.yaml").write_text(yaml.safe_dump(space))
@@ -85,7 +87,7 @@ def test_trials_that_crash_hang_or_run_out_of_memory_fail_alone(train, tmp_path)
 
 
 def training_on(data, folder, values, **options):
-    template, dataset = find_template("ResNet-18"), DatasetAdapter(load_training_data(data)).get_otx_dataset()
+    template, dataset = find_template("ConvNeXt-Atto"), DatasetAdapter(load_training_data(data)).get_otx_dataset()
     parameters = create(template.hyper_parameters.data)
     assign(parameters, flatten(values))
     environment = TaskEnvironment(template, None, parameters, dataset.schema)

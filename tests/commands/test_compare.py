@@ -19,7 +19,7 @@ def misled_run(colours, tmp_path_factory):
             shutil.copytree(colours / subset / true, root / "data" / subset / given)
     shutil.copy(colours / "test" / BLUE / "0.png", root / "data" / "train" / BLUE / "taken.png")
     (root / "data" / "val" / BLUE / "0.png").unlink()
-    return otx.train("ResNet-18", train_data_roots=root / "data", output=root / "run", params=quick(num_iters=1))
+    return otx.train("ConvNeXt-Atto", train_data_roots=root / "data", output=root / "run", params=quick(num_iters=1))
 
 
 def test_two_formats_are_compared_on_the_images_that_neither_learned(cli, misled_run, colour_export, colours):
@@ -49,7 +49,7 @@ def test_two_formats_are_compared_on_the_images_that_neither_learned(cli, misled
 def test_a_test_part_is_scored_alone(colours, tmp_path):
     data = shutil.copytree(colours / "train", tmp_path / "data")
     run = otx.train(
-        "ResNet-18", train_data_roots=data, test_fraction=0.3, output=tmp_path / "run", params=quick(num_iters=1)
+        "ConvNeXt-Atto", train_data_roots=data, test_fraction=0.3, output=tmp_path / "run", params=quick(num_iters=1)
     )
     summary = otx.compare(run, run, test_data_roots=data, output=tmp_path / "out")
     assert summary["images"] == run.metrics["images"]["test"]
