@@ -1,10 +1,9 @@
 """`otx benchmark`: a model's size, memory and speed on this machine."""
 
 import logging
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from itertools import chain, cycle, takewhile
 from typing import Any
 
@@ -20,7 +19,7 @@ from otx.experiments.workspace import Workspace
 from otx.runtime.files import write_json
 from otx.runtime.items import Item
 from otx.runtime.latency import load_timing_items, time_in_turns
-from otx.runtime.machine import usable_cpus
+from otx.runtime.machine import sampling, usable_cpus
 from otx.runtime.model import Model
 from otx.runtime.output import Output
 
@@ -71,7 +70,8 @@ def benchmark(
 
 
 def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: float) -> dict[str, Any]:
-    with _watching_memory() as memory:
+    process, memory = psutil.Process(), list[int]()  # the system's own peak may be from before
+    with sampling(lambda: memory.append(process.memory_info().rss), _SAMPLING_SECONDS):
         began = time.perf_counter()
         model = create_task(stored := load()).inference_model()
         load_seconds = time.perf_counter() - began
@@ -89,7 +89,7 @@ def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: flo
         "images_per_second": images_per_second,
         "size_bytes": _measure_size(stored),
         "load_seconds": load_seconds,
-        "peak_memory_bytes": memory[0],
+        "peak_memory_bytes": max(memory),
         "device": str(getattr(model, "device", "the task's own")),
         "cpus": usable_cpus(),
         "timed_calls": len(latencies),
@@ -121,21 +121,3 @@ def _measure_size(stored: FileModel) -> int:
     if stored.loaded:  # another export may share the folder
         paths = [path for path in paths if path.suffix == stored.path.suffix]
     return sum(path.stat().st_size for path in paths)
-
-
-@contextmanager
-def _watching_memory() -> Iterator[list[int]]:
-    """Gives a list that holds the process's largest resident size. The system's own peak may be from before."""
-    process, done = psutil.Process(), threading.Event()
-    peak = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not done.wait(_SAMPLING_SECONDS):
-            peak[0] = max(peak[0], process.memory_info().rss)
-
-    (watcher := threading.Thread(target=watch, name="otx-memory")).start()
-    try:
-        yield peak
-    finally:
-        done.set()
-        watcher.join()

@@ -1,6 +1,5 @@
 """`otx runs`: the training runs under some folders, and how they differ."""
 
-import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ from otx.api.parameters import flatten
 from otx.experiments.outputs import PathLike, Paths
 from otx.experiments.run.config import CONFIG_FILES
 from otx.experiments.run.provenance import RECORD_FILE, read_record
-from otx.experiments.settings import read_versioned
+from otx.experiments.settings import read_stored_json, read_versioned
 
 logger = logging.getLogger(__name__)
 
@@ -89,11 +88,8 @@ def _walk_runs(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _describe(folder: Path) -> dict[str, Any]:
-    record, settings, path = read_record(folder), read_versioned(folder / CONFIG_FILES[0]), folder / "metrics.json"
-    try:
-        metrics = json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise InputError(f"{path}: is damaged, so that run is left out.") from error
+    record, settings = read_record(folder), read_versioned(folder / CONFIG_FILES[0])
+    metrics = read_stored_json(folder / "metrics.json", 1, "So that run is left out.")
     return {
         "run_id": record.get("run_id"),
         "folder": str(folder),

@@ -1,4 +1,8 @@
-"""Reading annotation files as text, CSV, JSON or XML."""
+"""Reading annotation files as text, CSV, JSON or XML.
+
+charset-normalizer misread short class lists, and `csv.Sniffer` missed a sixth of generated tables. So the standard
+library decodes text, and CleverCSV finds separators.
+"""
 
 import csv
 import json

@@ -1,4 +1,7 @@
-"""Post-training quantization: the first recipe that keeps the main metric within the allowed drop."""
+"""Post-training quantization: the first recipe that keeps the main metric within the allowed drop.
+
+The recipes are few and fixed, since NNCF's own accuracy control costs an evaluation for each layer.
+"""
 
 import logging
 import math

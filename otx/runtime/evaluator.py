@@ -145,7 +145,10 @@ class Evaluator(ABC, Generic[AnyPipeline]):
         """Return metrics from 0 to 1, the main one first."""
 
     def weighted_score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> WeightedScore:
-        """Return the main metric as a function of resamples, for its interval. Override this only for speed."""
+        """Return the main metric as a function of resamples, for its interval.
+
+        Every run gives an interval, so the families override this to score many resamples at once.
+        """
         metric = next(iter(self.score(truth, found)))
         return score_each_resample(
             metric, lambda drawn: self.score([truth[n] for n in drawn], [found[n] for n in drawn])

@@ -6,10 +6,12 @@ import math
 import os
 import platform
 import re
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
@@ -83,3 +85,22 @@ def parse_size(text: str | int) -> int:
     number, prefix, unit = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return int(Fraction(number) * (1000 if unit == "b" else 1024) ** power)
+
+
+@contextmanager
+def sampling(sample: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Call `sample` before and after the block, and from a thread at this interval while the block runs."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(seconds):
+            sample()
+
+    sample()
+    (thread := threading.Thread(target=repeat, name="otx-sampling")).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        sample()

@@ -1,4 +1,7 @@
-"""The head warm-up: an epoch that trains all other layers on cached features of the frozen backbone."""
+"""The head warm-up: an epoch that trains all other layers on cached features of the frozen backbone.
+
+It is one epoch, so validation images pass through the frozen backbone once, and need no cache.
+"""
 
 import logging
 import math

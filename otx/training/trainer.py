@@ -1,4 +1,7 @@
-"""The training loop. It runs the same on every rank, and knows of a model only its examples and its losses."""
+"""The training loop. It runs the same on every rank, and knows of a model only its examples and its losses.
+
+It does not use `torch.compile`, which gains nothing on a CPU.
+"""
 
 import logging
 import math

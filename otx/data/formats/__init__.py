@@ -1,4 +1,8 @@
-"""One reader for each dataset format. To add one, write a module with a `Format` and list it here."""
+"""One reader for each dataset format. To add one, write a module with a `Format` and list it here.
+
+Common formats have readers and writers of their own. Datumaro drops COCO's category 0, reads only UTF-8, writes masks
+as crowds, and mixes the subsets' images.
+"""
 
 from otx.data.formats import (
     ava,

@@ -8,7 +8,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -27,7 +26,7 @@ from otx.api.utils.secrets import HIDDEN, is_secret_name, redacted
 from otx.experiments.run.submission import origin_of_this_job
 from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_bytes, write_json
-from otx.runtime.machine import usable_cpus
+from otx.runtime.machine import sampling, usable_cpus
 
 if TYPE_CHECKING:
     from otx.data.labelled import LabelledData
@@ -126,21 +125,12 @@ class ResourceUsage:
 
     @contextmanager
     def tracked(self, folder: Path) -> Iterator[None]:
-        stop = threading.Event()
-
-        def watch() -> None:
-            while not stop.wait(_SECONDS_BETWEEN_SAMPLES):
-                self._sample()
-
         self._sample()
-        began, before, watcher = time.monotonic(), sum(self._cpu_seconds.values()), threading.Thread(target=watch)
-        watcher.start()
+        began, before = time.monotonic(), sum(self._cpu_seconds.values())
         try:
-            yield
+            with sampling(self._sample, _SECONDS_BETWEEN_SAMPLES):
+                yield
         finally:
-            stop.set()
-            watcher.join()
-            self._sample()
             cores = (sum(self._cpu_seconds.values()) - before) / (time.monotonic() - began)
             write_bytes(folder / USAGE_FILE, yaml.safe_dump(self._summary(cores), sort_keys=False).encode())
 

@@ -1,4 +1,7 @@
-"""The state file of a stage that comes before the training proper: a search, or the folds."""
+"""The state file of a stage that comes before the training proper: a search, or the folds.
+
+It is replaced whole, so a kill or an upload never catches it half written.
+"""
 
 import hashlib
 import json

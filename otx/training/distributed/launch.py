@@ -1,7 +1,8 @@
 """Running a job: in this process, or in ranks, which a command starts and watches until the first failure.
 
-The otx program, and a process that a launcher started, is itself its first rank. A host that calls the library keeps
-all ranks in child processes, since a process group is global, and NCCL aborts its process when a call times out.
+The otx program, and a process that a launcher started, is itself its first rank, since an idle command and torchrun's
+agent would take 1.5 GB. A host that calls the library keeps all ranks in child processes, since a process group is
+global, and NCCL aborts its process when a call times out.
 """
 
 import gc
