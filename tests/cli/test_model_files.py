@@ -104,7 +104,7 @@ def test_a_model_keeps_what_training_fixed(cli, colour_run, colours):
     with pytest.raises(InputError, match="fixed by training"):
         otx.load(colour_run, params={"learning_parameters.input_size": "96x96"})
     cli("eval", "DeiT-Tiny", "--load-weights", colour_run.weights, "--test-data-roots", colours).assert_refused(
-        "resnet18"
+        "convnext-atto"
     )
     cli("train", "DeiT-Tiny", "--load-weights", colour_run.weights, "--train-data-roots", colours).assert_refused(
         "backbone"

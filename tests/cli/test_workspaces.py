@@ -10,7 +10,7 @@ from tests.support import as_words, quick, read_json
 
 def test_inside_a_workspace_commands_need_no_flags(cli, colours, monkeypatch):
     roots = ["--train-data-roots", colours, "--test-data-roots", colours / "test"]
-    assert cli("build", "--model", "resnet-18", *roots, "--seed", 3, *as_words(quick())).status == 0
+    assert cli("build", "--model", "convnext-atto", *roots, "--seed", 3, *as_words(quick())).status == 0
     cli("build", "ConvNeXt-Atto").assert_refused("--force")
     monkeypatch.chdir("otx-workspace-CLASSIFICATION")
     cli("eval").assert_refused("no trained model yet")

@@ -30,14 +30,16 @@ def last_weights(run):
     return last_state(run.output)["weights"]
 
 
-def test_the_head_is_fitted_on_a_frozen_backbone_and_then_everything_is_tuned(train, colour_run):
+def test_the_head_is_fitted_on_a_frozen_backbone_and_then_its_last_layers_are_tuned(train, colour_run):
     head_only = train(num_iters=1)
     pretrained = torch.load(quick()["model.pretrained_weights"])
     assert head_only.metrics["validation"]["Accuracy"] == 1
-    assert torch.equal(last_weights(head_only)["backbone.body.network.conv1.0.weight"], pretrained["conv1.0.weight"])
+    last = "layer4.0.conv1.weight"
+    assert torch.equal(last_weights(head_only)[f"backbone.body.network.{last}"], pretrained[last])
     assert [epoch["stage"] for epoch in colour_run.metrics["epochs"]] == ["head", "fine-tune"]
     tuned = last_weights(colour_run)
-    assert not torch.equal(tuned["backbone.body.network.conv1.0.weight"], pretrained["conv1.0.weight"])
+    assert not torch.equal(tuned[f"backbone.body.network.{last}"], pretrained[last])
+    assert torch.equal(tuned["backbone.body.network.conv1.0.weight"], pretrained["conv1.0.weight"])
     assert torch.equal(tuned["backbone.body.network.bn1.running_mean"], pretrained["bn1.running_mean"])
 
 

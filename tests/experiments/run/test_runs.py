@@ -43,7 +43,7 @@ def test_a_run_records_its_origin_and_is_listed_and_compared(train, cli):
     rows = {
         row[0]: row[1:] for row in map(str.split, cli("runs", "--compare", "base", slow["folder"]).out.splitlines())
     }
-    assert (rows["learning_parameters.learning_rate"], rows["seed"]) == (["0.0005", "1e-05"], ["0", "3"])
+    assert (rows["learning_parameters.learning_rate"], rows["seed"]) == (["0.001", "1e-05"], ["0", "3"])
     assert "validation.Accuracy" in rows
     assert not {"data_fingerprint", "learning_parameters.batch_size"} & rows.keys()
     cli("runs", "--compare", "bsae").assert_refused("Did you mean 'base'?")

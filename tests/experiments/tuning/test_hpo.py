@@ -60,7 +60,7 @@ def test_a_killed_search_goes_on_and_the_saved_settings_repeat_what_it_found(col
     assert outcome.status == 0, outcome.err
     search = read_json("run/metrics.json")["hpo"]
     assert search["trials"][:2] == ended[:2]
-    assert search["trials"][0]["params"] == {"model.input_scale": 64, "learning_parameters.batch_size": 4, RATE: 5e-4}
+    assert search["trials"][0]["params"] == {"model.input_scale": 64, "learning_parameters.batch_size": 4, RATE: 1e-3}
     assert len({str(trial["params"]) for trial in search["trials"]}) == 6
     saved = yaml.safe_load(Path("run/config.yaml").read_text())
     best = next(trial for trial in search["trials"] if trial["number"] == search["best_trial"])
@@ -117,7 +117,7 @@ def test_the_default_space_lies_around_the_templates_values(colours, tmp_path):
     training = training_on(colours, tmp_path, quick(num_iters=2))
     ranges = SearchSpace.of(training.job(), training, None).ranges
     limits = {name.partition(".")[2]: (each.distribution.low, each.distribution.high) for name, each in ranges.items()}
-    assert limits == {"input_scale": (160, 314), "batch_size": (8, 32), "learning_rate": (1.25e-4, 2e-3)}
+    assert limits == {"input_scale": (160, 314), "batch_size": (8, 32), "learning_rate": (2.5e-4, 4e-3)}
 
 
 def test_a_stored_study_goes_on_with_its_own_parameters_and_trials(colours, tmp_path):
