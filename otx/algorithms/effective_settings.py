@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import timm
 
@@ -158,7 +157,7 @@ def inherit_settings(
     return settings
 
 
-def _set_unstated(settings: TaskParameters, values: Mapping[str, Any], stated: Collection[str]) -> TaskParameters:
+def _set_unstated(settings: TaskParameters, values: Mapping[str, object], stated: Collection[str]) -> TaskParameters:
     unstated = {name: value for name, value in values.items() if name not in stated}
     return with_values(settings, unstated, "the parameters", quiet=True)
 

@@ -57,7 +57,7 @@ class FileModel(ModelEntity):
         """Its images, with their copies in data that may be new to it. None if that cannot be told."""
         return seen_in_test_data(self.loaded, data, subset) if self.loaded and not data.has_errors else self.seen
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> object:
         state: Any = super().__getstate__()
         attributes, slots = state
         return attributes | {"loaded": None}, slots

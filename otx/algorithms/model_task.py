@@ -238,7 +238,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         model.configure(self._stated_for_inference(), "the hyper-parameters")
         return model
 
-    def _stated_for_inference(self) -> dict[str, Any]:
+    def _stated_for_inference(self) -> dict[str, object]:
         """The values that the host has set, such as a threshold, which apply to a trained model."""
         stated = self.stated
         return {

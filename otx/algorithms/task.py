@@ -350,7 +350,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
 class _Watched(list[Any]):
     """Calls `check` before giving out a member, so that whatever goes through a host's data can be cancelled."""
 
-    def __init__(self, members: Iterable[Any], check: Callable[[], None]) -> None:
+    def __init__(self, members: Iterable[object], check: Callable[[], None]) -> None:
         super().__init__(members)
         self._check = check
 
@@ -358,7 +358,7 @@ class _Watched(list[Any]):
         self._check()
         return super().__getitem__(index)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return map(self.__getitem__, range(len(self)))
 
 

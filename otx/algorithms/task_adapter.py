@@ -145,7 +145,7 @@ class TaskAdapter:
         weighted = partial(evaluator.weighted_score, items, condensed) if is_evaluators else through_task
         return Scores(items, metrics, weighted, model.native, condensed, is_evaluators)
 
-    def _method(self, name: str) -> Callable[..., Any]:
+    def _method(self, name: str) -> Callable[..., object]:
         if (function := getattr(self.task, name, None)) is None:
             raise InputError(f"The task {self.name} has no method `{name}`, which this command calls.")
         return function

@@ -1,7 +1,7 @@
 """A trained model that runs in torch."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -62,7 +62,7 @@ class TorchModel(Model):
         device = (devices or Devices.chosen()).of_rank()
         return cls(stored.metadata.open(source, template), restore_learner(stored, source, template), device)
 
-    def configure(self, params: Mapping[str, Any], source: str = "params") -> None:
+    def configure(self, params: Mapping[str, object], source: str = "params") -> None:
         super().configure(params, source)
         self.learner.pipeline = self.pipeline
 

@@ -17,7 +17,7 @@ from otx.api.configuration.configurable_parameters import (
 )
 from otx.api.configuration.helper import create
 from otx.api.errors import InputError, nearest_hint
-from otx.api.utils.values import as_option, naming, read_value, to_heading
+from otx.api.utils.values import JsonObject, as_option, naming, read_value, to_heading
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Declaration:
 
 
 def setting(
-    default: Any,
+    default: object,
     description: str,
     *,
     low: float | None = None,
@@ -99,7 +99,7 @@ def setting(
     return field(default=default, metadata=facts)
 
 
-def old_name(today: str, unset: Any) -> Any:
+def old_name(today: str, unset: object) -> Any:
     """Declare the name that OTX 1.6 has for another parameter. A value other than `unset` is handed on to that one."""
     facts = {"description": f"The name of OTX 1.6 for {today}.", "header": None, "stands_for": today}
     return field(default=unset, metadata=facts)
@@ -124,17 +124,17 @@ def declared(settings: Dataclass) -> dict[str, Declaration]:
     return found
 
 
-def values_of(settings: Dataclass) -> dict[str, Any]:
+def values_of(settings: Dataclass) -> JsonObject:
     """The values as nested plain dicts."""
     return dataclasses.asdict(settings)
 
 
-def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
+def flatten(nested: Mapping[str, object]) -> dict[str, Any]:
     """The values of nested mappings by dotted name."""
     return {key: value for key, value in _walk_values(nested) if not isinstance(value, Mapping)}
 
 
-def with_values(settings: Settings, values: Mapping[str, Any], source: str, *, quiet: bool = False) -> Settings:
+def with_values(settings: Settings, values: Mapping[str, object], source: str, *, quiet: bool = False) -> Settings:
     """A copy with the given values, under nested or dotted keys. Each fault is an InputError naming `source`.
 
     Changing a parameter that has no effect logs a warning. Pass `quiet` for values that no user has just stated.
@@ -163,7 +163,7 @@ def with_switches_for(settings: Settings, stated: Collection[str]) -> Settings:
     )
 
 
-def check_values(settings: Dataclass, values: Mapping[str, Any], source: str) -> dict[str, Any]:
+def check_values(settings: Dataclass, values: Mapping[str, object], source: str) -> dict[str, Any]:
     """The values by today's dotted names, each as its parameter's type."""
     known = declared(settings)
     changes: dict[str, Any] = {}
@@ -182,7 +182,7 @@ def check_values(settings: Dataclass, values: Mapping[str, Any], source: str) ->
     return changes
 
 
-def describe(settings: Dataclass, header: str) -> dict[str, Any]:
+def describe(settings: Dataclass, header: str) -> JsonObject:
     """The parameters in the layout of configuration.yaml, with the instance's values as the defaults."""
     return _describe_group(settings, declared(settings), "", header, "") | {"type": "CONFIGURABLE_PARAMETERS"}
 
@@ -193,7 +193,7 @@ def to_configurable(settings: Dataclass, header: str) -> ConfigurableParameters:
 
 
 def hyper_parameters(
-    layout: Mapping[str, Any], settings: Dataclass, stated: Collection[str] | None = None
+    layout: Mapping[str, object], settings: Dataclass, stated: Collection[str] | None = None
 ) -> ConfigurableParameters:
     """A template's parameters as a host would set them: with the `stated` values assigned, or else all in use."""
     config, known = create(layout), declared(settings)
@@ -202,7 +202,7 @@ def hyper_parameters(
     return config
 
 
-def assign(config: ParameterGroup, values: Mapping[str, Any]) -> None:
+def assign(config: ParameterGroup, values: Mapping[str, object]) -> None:
     """Set parameters by their dotted names. One that a layout of OTX 1.6 lacks is added to it."""
     for name, value in values.items():
         *groups, leaf = name.split(".")
@@ -217,7 +217,7 @@ def assign(config: ParameterGroup, values: Mapping[str, Any]) -> None:
         setattr(holder, leaf, value)
 
 
-def make_parameters_class(values: Mapping[str, Any] | ParameterGroup, name: str = "Parameters") -> type:
+def make_parameters_class(values: Mapping[str, object] | ParameterGroup, name: str = "Parameters") -> type:
     """A dataclass for a task that declares none: of a template's plain values, or of a layout of OTX 1.6."""
     members: list[Any] = []
     for key in [*values.parameters, *values.groups] if isinstance(values, ParameterGroup) else values:
@@ -278,7 +278,7 @@ def _list_class_members(cls: type) -> dict[str, Declaration]:
     return members
 
 
-def _walk_values(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _walk_values(nested: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in nested.items():
         if isinstance(value, Mapping) and value:
             yield from _walk_values(value, f"{prefix}{key}.")
@@ -306,7 +306,7 @@ def _replace_values(settings: Settings, changes: Mapping[str, object], prefix: s
 
 def _describe_group(
     settings: Dataclass, leaves: Mapping[str, Declaration], prefix: str, header: str, description: str
-) -> dict[str, Any]:
+) -> dict[str, object]:
     members = {
         name: _describe_group(member.value, leaves, f"{prefix}{name}.", member.header, member.description)
         if is_dataclass(member.type)
@@ -317,7 +317,7 @@ def _describe_group(
     return {"type": "PARAMETER_GROUP", "header": header, "description": description, "visible_in_ui": visible} | members
 
 
-def _describe_leaf(name: str, leaf: Declaration) -> dict[str, Any]:
+def _describe_leaf(name: str, leaf: Declaration) -> dict[str, object]:
     layout = {
         "type": "SELECTABLE" if leaf.options else _LEAF_TYPES[leaf.type],
         "header": leaf.header,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import otx
 from otx.api.errors import InputError
+from otx.api.utils.values import JsonObject
 from otx.cli.terminal import Terminal, reconfigure_stdout
 from otx.exporting.deployment.licences import notes_on
 from otx.runtime.machine import tune_process
@@ -224,7 +225,7 @@ def jobs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
                 terminal.say(f"{name} is {path}")
 
 
-def list_parameters(terminal: Terminal, command: str, arguments: dict[str, Any]) -> None:
+def list_parameters(terminal: Terminal, command: str, arguments: dict[str, object]) -> None:
     """`params --help`: the parameters of the template that the command would use."""
     from otx.commands.parameters import list_offered
 
@@ -267,7 +268,7 @@ def _show_training(terminal: Terminal, result: "Run") -> None:
         terminal.say(f"The model of epoch {epoch} is {result.weights}")
 
 
-def _format_template(template: dict[str, Any]) -> list[str]:
+def _format_template(template: JsonObject) -> list[str]:
     units = {"parameters": 1e6, "gflops": 1, "int8_size_bytes": 1e6}
     return [
         *(template[key] for key in _COLUMNS.values()),
@@ -279,7 +280,7 @@ def _format_template(template: dict[str, Any]) -> list[str]:
     ]
 
 
-def _format_run(run: dict[str, Any]) -> list[object]:
+def _format_run(run: JsonObject) -> list[object]:
     metric = next(iter(run["validation"].items()), ("", ""))
     notes = [f"{key}={value}" for key, value in run["notes"].items()]
     return [

@@ -16,6 +16,7 @@ import yaml
 
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.importing import import_extra
+from otx.api.utils.values import JsonObject
 from otx.cluster import node
 from otx.cluster.backend import Backend, Output
 from otx.experiments.run.config import CONFIG_FILES
@@ -152,7 +153,7 @@ class AzureML(Backend):
                     print(error)  # noqa: T201
             super().show_log(lambda _: None, follow=True)  # the stream can end before the job has
 
-    def _definition(self) -> dict[str, Any]:
+    def _definition(self) -> JsonObject:
         job, settings = self.job, self.settings
         if missing := [f"azureml.{name}" for name in _REQUIRED if not getattr(settings, name)]:
             raise InputError(f"Submitting to Azure ML needs {', '.join(missing)}. Set them in a --config file.")
@@ -187,7 +188,7 @@ class AzureML(Backend):
         copies = {Path(local).resolve(): uri for local, uri in self.settings.data.items()}
         return copies.get(path.resolve(), str(path))
 
-    def _validated(self, definition: dict[str, Any]) -> Any:
+    def _validated(self, definition: dict[str, object]) -> Any:
         """The SDK's object for the job, which its own schema has checked without the service."""
         load_job = import_extra("azure.ai.ml", "azureml").load_job
         try:

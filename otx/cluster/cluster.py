@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from operator import add
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.task_environment import TaskEnvironment
@@ -160,7 +160,7 @@ class Cluster:
         return settings.with_values(flags, flag_of)
 
 
-def _build_job_entries(run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> dict[str, Any]:
+def _build_job_entries(run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> dict[str, object]:
     """The settings with which a cluster does the run in our place."""
     config = run.config
     job = tuning.check(run, Training.of(environment, dataset, run.options))

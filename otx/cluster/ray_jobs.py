@@ -19,6 +19,7 @@ import yaml
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.importing import import_extra
 from otx.api.utils.secrets import holds_secret
+from otx.api.utils.values import JsonObject
 from otx.cluster.backend import Backend, Output
 from otx.experiments.run.job_settings import RaySettings
 from otx.experiments.run.submission import CANCELLED, FAILED, QUEUED, RECORD, RUNNING, SUCCEEDED
@@ -99,7 +100,7 @@ class RayJobs(Backend):
                 "run. Take it out, and give it to Ray through RAY_JOB_HEADERS."
             )
 
-    def _request(self) -> dict[str, Any]:
+    def _request(self) -> JsonObject:
         return {
             "submission_id": self.job.name,
             "entrypoint": self._entrypoint("run", str(self.job.folder / RECORD)),
@@ -110,7 +111,7 @@ class RayJobs(Backend):
     def _entrypoint(self, *words: str) -> str:
         return f"exec {self.settings.python or 'python'} -u -P -m {DRIVER} {shlex.join(words)}"
 
-    def _look_at(self, paths: list[str]) -> list[dict[str, Any]]:
+    def _look_at(self, paths: list[str]) -> list[JsonObject]:
         """Ask every node, through a job that reserves nothing and is deleted afterwards."""
         request = self._request() | {"entrypoint": self._entrypoint("look", *paths), "submission_id": None}
         with self._asking() as client:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from otx.api.errors import InputError, OTXError
@@ -33,7 +34,7 @@ _PATIENCE_SECONDS = 120
 _LOG_LEVEL = "SUBMITIT_LOG_LEVEL"
 
 
-def _import_submitit() -> Any:
+def _import_submitit() -> ModuleType:
     """Unless told otherwise, importing it configures logging, which closes every handler of the host."""
     stated = os.environ.get(_LOG_LEVEL)
     os.environ[_LOG_LEVEL] = "NOCONFIG"

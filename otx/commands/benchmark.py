@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from itertools import chain, cycle, takewhile
-from typing import Any
 
 import numpy as np
 import psutil
@@ -13,6 +12,7 @@ import psutil
 from otx.algorithms.model_files import FileModel
 from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
+from otx.api.utils.values import JsonObject
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, output_folder
 from otx.experiments.workspace import Workspace
@@ -40,8 +40,8 @@ def benchmark(
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
-    params: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
+    params: Mapping[str, object] | None = None,
+) -> JsonObject:
     """Measure a model on this machine, from decoded pixels to final answers, and write benchmark.json.
 
     Args:
@@ -69,7 +69,7 @@ def benchmark(
     return figures
 
 
-def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: float) -> dict[str, Any]:
+def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: float) -> dict[str, object]:
     process, memory = psutil.Process(), list[int]()  # the system's own peak may be from before
     with sampling(lambda: memory.append(process.memory_info().rss), _SAMPLING_SECONDS):
         began = time.perf_counter()

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from otx.api.errors import InputError
 from otx.api.parameters import flatten
@@ -34,7 +33,7 @@ def build(
     backbone: str | None = None,
     seed: int | None = None,
     deterministic: bool | None = None,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     force: bool = False,
 ) -> Path:
     """Make a workspace, in which the other commands need no flags.

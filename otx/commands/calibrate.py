@@ -6,7 +6,6 @@ from copy import copy
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from otx.algorithms.model_files import WEIGHTS_KEY, FileModel
 from otx.algorithms.task_adapter import (
@@ -58,7 +57,7 @@ def calibrate(
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
 ) -> Run:
     """Choose a model's thresholds on labelled images, for the best F1 or a stated rate. The weights stay as they are.
@@ -190,7 +189,7 @@ def _apply_calibration(model: Model, calibration: Calibration) -> Model:
     return _with_spec(model, replace(spec, metadata=spec.metadata.with_pipeline(pipeline), pipeline=pipeline))
 
 
-def _list_thresholds(calibration: Calibration) -> list[dict[str, Any]]:
+def _list_thresholds(calibration: Calibration) -> list[dict[str, object]]:
     if 0 < (examples := sum(choice.examples for choice in calibration.choices)) < ENOUGH_EXAMPLES:
         logger.warning("%d examples are few to choose a threshold by, so the rates may differ on new images.", examples)
     return [

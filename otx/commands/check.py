@@ -2,9 +2,9 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from otx.api.templates import parse_task_type
+from otx.api.utils.values import JsonObject
 from otx.data.loading import check_data
 from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.settings import absolute_paths
@@ -25,7 +25,7 @@ def check(
     skip_unlabeled_images: bool = False,
     output: PathLike | None = None,
     force: bool = False,
-) -> dict[str, Any]:
+) -> JsonObject:
     """Report every fault of a dataset and its class counts, in check.json, and show it on a page.
 
     Args:

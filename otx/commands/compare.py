@@ -15,6 +15,7 @@ from otx.algorithms.model_task import Scores
 from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
 from otx.api.utils.secrets import redacted, without_folders
+from otx.api.utils.values import JsonObject
 from otx.commands.evaluate import check_scorable, held_out_data
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabel
@@ -58,7 +59,7 @@ def compare(
     workspace: PathLike | None = None,
     force: bool = False,
     progress: Listener = ignore,
-) -> dict[str, Any]:
+) -> JsonObject:
     """Score two models on the images that neither learned, and say whether the difference is more than chance.
 
     Args:
@@ -214,7 +215,7 @@ def _drop_seen(pairs: list[Pair], seen: Mapping[str, SeenImages | None]) -> tupl
     return [pair for pair, each in zip(pairs, ids, strict=True) if each not in left_out], notes
 
 
-def _measure_difference(first: Scores, second: Scores, images: int) -> dict[str, Any]:
+def _measure_difference(first: Scores, second: Scores, images: int) -> dict[str, object]:
     (metric, a), (other_metric, b) = (next(iter(scores.metrics.items())) for scores in (first, second))
     if metric != other_metric:
         raise InputError(f"A is scored by {metric}, but B by {other_metric}. Give two models with one main metric.")
@@ -231,7 +232,7 @@ def _measure_difference(first: Scores, second: Scores, images: int) -> dict[str,
 
 def _describe(
     name: str, stored: FileModel, scores: Scores, results: Results | None, latency_ms: float
-) -> dict[str, Any]:
+) -> dict[str, object]:
     path, files = stored.path, stored_files(stored)
     by_label = results.label_scores() if results else {}
     return {

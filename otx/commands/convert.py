@@ -3,10 +3,10 @@
 import logging
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from otx.api.errors import InputError
 from otx.api.templates import parse_task_type
+from otx.api.utils.values import JsonObject
 from otx.data.checks.accounting import may_be_data
 from otx.data.conversion import convert_data
 from otx.data.loading import check_data
@@ -28,7 +28,7 @@ def convert(
     skip_unlabeled_images: bool = False,
     output: PathLike | None = None,
     force: bool = False,
-) -> dict[str, Any]:
+) -> JsonObject:
     """Write a dataset in another format, with its images and subsets.
 
     Args:

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
 
 from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
@@ -46,7 +45,7 @@ def demo(
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
 ) -> Shown:
     """Draw a model's predictions, in a window if there is a display, and else into files.

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
 
 from otx.algorithms.task_adapter import create_exported_task
 from otx.api.entities.model import ModelEntity
@@ -26,7 +25,7 @@ def deploy(
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
 ) -> Run:
     """Pack a model with its runtime and a demo, as openvino.zip. A .pth is exported first.
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from otx.algorithms.model_files import FileModel
 from otx.algorithms.model_task import ModelTask
@@ -53,7 +52,7 @@ def evaluate(
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
 ) -> dict[str, float]:
     """Score a model on labelled images, and write performance.json and a report.

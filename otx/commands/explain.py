@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import cv2
 
@@ -38,7 +37,7 @@ def explain(
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
 ) -> list[Path]:
     """Write a saliency map for each image and predicted class.

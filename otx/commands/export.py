@@ -5,7 +5,6 @@ import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_files
 from otx.algorithms.task_adapter import create_base_task, create_exported_task
@@ -38,7 +37,7 @@ def export(
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
 ) -> Run:
     """Export a model to OpenVINO or ONNX. The result is run against torch before anything is written.
 

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from otx.api.entities.model_template import ModelStatus
 from otx.api.errors import InputError
 from otx.api.templates import installed_templates, parse_task_type
+from otx.api.utils.values import JsonObject
 from otx.exporting.deployment.licences import timm_licence
 
 FIGURES_FILE = Path(__file__).with_name("template_figures.json")  # written by benchmarks/template_figures.py
@@ -16,7 +16,7 @@ FIGURES = ("input_size", "parameters", "gflops", "int8_size_bytes")
 _LIBRARIES = ("otx", "timm", "mmcls", "mmdet", "mmseg", "torchvision", "pytorchcv")  # what OTX 1.6 took here
 
 
-def find(*, task: str | None = None, backbone: Sequence[str] | str | None = None) -> list[dict[str, Any]]:
+def find(*, task: str | None = None, backbone: Sequence[str] | str | None = None) -> list[JsonObject]:
     """List the installed templates, or the backbones. A figure that was not measured for a template is None.
 
     A template whose `model_status` is DEPRECATED is left out. It can still be named, and its models open.
@@ -50,7 +50,7 @@ def find(*, task: str | None = None, backbone: Sequence[str] | str | None = None
     ]
 
 
-def _list_backbones(texts: Sequence[str]) -> list[dict[str, Any]]:
+def _list_backbones(texts: Sequence[str]) -> list[dict[str, object]]:
     import timm
 
     from otx.algorithms.common.backbones import DINOV2

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from otx.algorithms.model_files import FileModel
 from otx.algorithms.model_task import list_scores
@@ -48,7 +47,7 @@ def optimize(
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
 ) -> Run:
     """Quantize a model to INT8: an OpenVINO export as it is, or a .pth by training it.

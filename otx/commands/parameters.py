@@ -28,7 +28,7 @@ class CheckedParameters(NamedTuple):
     problems: dict[str, str]
 
 
-def check_parameters(template: PathLike | ModelTemplate, params: Mapping[str, Any]) -> CheckedParameters:
+def check_parameters(template: PathLike | ModelTemplate, params: Mapping[str, object]) -> CheckedParameters:
     """Read parameters as `otx train` does, and list every fault, so that a form can show each beside its field.
 
     Args:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
@@ -42,7 +41,7 @@ def predict(
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
 ) -> Path:
     """Run a model on an image, a folder, a video or a stream, and write predictions.json.

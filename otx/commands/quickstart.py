@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from otx.api.parameters import flatten
+from otx.api.utils.values import JsonObject
 from otx.commands.evaluate import evaluate
 from otx.commands.export import export
 from otx.commands.optimize import optimize
@@ -42,9 +43,9 @@ def quickstart(
     output: PathLike = "otx-quickstart",
     time_budget: str | float | None = None,
     force: bool = False,
-    params: dict[str, Any] | None = None,
+    params: JsonObject | None = None,
     progress: Listener = ignore,
-) -> dict[str, Any]:
+) -> JsonObject:
     """Run the whole job: train, export, quantize, score and predict.
 
     Args:

@@ -8,6 +8,7 @@ from typing import Any
 
 from otx.api.errors import InputError, choices_hint
 from otx.api.parameters import flatten
+from otx.api.utils.values import JsonObject
 from otx.experiments.outputs import PathLike, Paths
 from otx.experiments.run.config import CONFIG_FILES
 from otx.experiments.run.provenance import RECORD_FILE, read_record
@@ -19,9 +20,7 @@ _DEPTH = 4
 _RECORDED = ("status", "started", "command", "data_fingerprint", "git", "packages", "python")
 
 
-def runs(
-    folders: Paths = ".", *, tag: Sequence[str] | str = (), compare: Sequence[PathLike] = ()
-) -> list[dict[str, Any]]:
+def runs(folders: Paths = ".", *, tag: Sequence[str] | str = (), compare: Sequence[PathLike] = ()) -> list[JsonObject]:
     """List the training runs under some folders, oldest first.
 
     Args:
@@ -48,7 +47,7 @@ def runs(
     )
 
 
-def list_differences(described: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+def list_differences(described: Sequence[JsonObject]) -> dict[str, list[Any]]:
     """The metrics of each run, and then whatever else is not the same in all."""
     kept = ("validation", "seconds", "settings", "data_fingerprint", "git", "packages", "python")
     flat = [flatten({key: run[key] for key in kept}) for run in described]
@@ -61,7 +60,7 @@ def list_differences(described: Sequence[dict[str, Any]]) -> dict[str, list[Any]
     }
 
 
-def explain_incomparable(described: Sequence[dict[str, Any]]) -> str:
+def explain_incomparable(described: Sequence[JsonObject]) -> str:
     """Why the runs' scores cannot be set against each other. Empty if they come from the same images."""
     validation, data = ({run[key] for run in described} for key in ("validation_fingerprint", "data_fingerprint"))
     is_known = None not in validation
@@ -87,7 +86,7 @@ def _walk_runs(folder: Path, depth: int) -> Iterator[Path]:
             yield from _walk_runs(folder / name, depth - 1)
 
 
-def _describe(folder: Path) -> dict[str, Any]:
+def _describe(folder: Path) -> JsonObject:
     record, settings = read_record(folder), read_versioned(folder / CONFIG_FILES[0])
     metrics = read_stored_json(folder / "metrics.json", 1, "So that run is left out.")
     return {
@@ -104,7 +103,7 @@ def _describe(folder: Path) -> dict[str, Any]:
     }
 
 
-def _find_run(name: str, found: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _find_run(name: str, found: Sequence[JsonObject]) -> JsonObject:
     if _is_run(Path(name)):
         return _describe(Path(name))
     matches = [run for run in found if run["run_id"] == name]

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from otx.algorithms.task_adapter import create_base_task
 from otx.api.entities.model import ModelEntity
@@ -30,12 +29,12 @@ def train(
     template: PathLike | None = None,
     *,
     config: Paths = (),
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
     job_output: Callable[[str], None] = logger.info,
     started: float | None = None,
     command: Sequence[str] = (),
-    **options: Any,
+    **options: object,
 ) -> Run:
     """Train a model.
 
@@ -59,7 +58,11 @@ def train(
 
 
 def format_config(
-    template: PathLike | None = None, *, config: Paths = (), params: Mapping[str, Any] | None = None, **options: Any
+    template: PathLike | None = None,
+    *,
+    config: Paths = (),
+    params: Mapping[str, object] | None = None,
+    **options: object,
 ) -> str:
     """The config.yaml that `train` would write for these arguments, before it derives values from the data."""
     given = inputs.add_files(inputs.read_arguments(options | {"template": template}, params, config))

@@ -15,6 +15,7 @@ from otx.api.errors import InputError, OTXError
 from otx.api.parameters import declared, flatten, hyper_parameters, with_values
 from otx.api.serialization.label_mapper import LabelSchemaMapper, label_schema_to_bytes
 from otx.api.templates import find_template, installed_template
+from otx.api.utils.values import JsonObject
 from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest
 from otx.experiments.remote import download_model, is_url
 from otx.experiments.settings import read_stored_json
@@ -99,7 +100,7 @@ def is_torch_file(path: Path) -> bool:
     return path.suffix.lower() in TORCH_SUFFIXES
 
 
-def read_list(folder: Path) -> dict[str, Any]:
+def read_list(folder: Path) -> JsonObject:
     """Empty if the folder has none."""
     path, advice = folder / MODEL_LIST, "Use an intact copy."
     listed = read_stored_json(path, FORMAT_VERSION, advice, ["files", "is_native", "entrypoint", "template_id"])
@@ -113,7 +114,7 @@ def with_list(
     files: Mapping[str, bytes],
     template: ModelTemplate,
     entrypoint: str,
-    parameters: Mapping[str, Any],
+    parameters: Mapping[str, object],
     schema: LabelSchemaEntity,
     seen: SeenImages | None,
     is_native: bool,

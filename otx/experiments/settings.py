@@ -11,18 +11,18 @@ from otx.api.configuration.configurable_parameters import GROUP_FIELDS, is_layou
 from otx.api.errors import InputError, check_version
 from otx.api.utils.secrets import HIDDEN, is_secret_name, redacted
 from otx.api.utils.settings_files import read_settings
-from otx.api.utils.values import as_type
+from otx.api.utils.values import JsonObject, as_type
 from otx.experiments.remote import is_url
 
 FORMAT_VERSION = 2
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path) -> JsonObject:
     """A file's entries. One that a person wrote needs no format version."""
     return without_version(read_settings(path), path)[1]
 
 
-def read_stored_json(path: Path, version: int, advice: str, keys: Collection[str] = ()) -> dict[str, Any]:
+def read_stored_json(path: Path, version: int, advice: str, keys: Collection[str] = ()) -> JsonObject:
     """A file that otx wrote, with at least those keys, without its format version. Empty if there is none."""
     if not path.is_file():
         return {}
@@ -36,7 +36,7 @@ def read_stored_json(path: Path, version: int, advice: str, keys: Collection[str
     return entries
 
 
-def without_version(entries: Mapping[str, Any], path: Path) -> tuple[int, dict[str, Any]]:
+def without_version(entries: Mapping[str, object], path: Path) -> tuple[int, JsonObject]:
     """The checked format version, and the other entries."""
     others = dict(entries)
     stated = str(others.pop("format_version", FORMAT_VERSION))
@@ -44,7 +44,7 @@ def without_version(entries: Mapping[str, Any], path: Path) -> tuple[int, dict[s
     return int(stated), others
 
 
-def parameter_values(entries: dict[str, Any]) -> dict[str, Any]:
+def parameter_values(entries: dict[str, object]) -> JsonObject:
     """Plain values, from those or from the layout of OTX 1.6, in which each parameter is a mapping of its own."""
     values = {}
     for key, entry in entries.items():

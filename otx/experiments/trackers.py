@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any, ClassVar
 
 from otx.api.errors import InputError, choices_hint
@@ -67,7 +68,7 @@ class Tracker(ABC):
         """`summary` has the scores of the model that was kept."""
 
     @classmethod
-    def client(cls) -> Any:
+    def client(cls) -> ModuleType:
         assert cls.package is not None
         for name, value in cls.quiet.items():
             os.environ.setdefault(name, value)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import yaml
 
@@ -63,7 +63,7 @@ class Workspace:
         template: ModelTemplate,
         config: TrainConfig,
         data: DataPaths,
-        run: Mapping[str, Any] | None = None,
+        run: Mapping[str, object] | None = None,
         force: bool = False,
     ) -> Self:
         """`run` holds options such as the seed, which configuration.yaml keeps beside the config's parameters."""
@@ -173,7 +173,7 @@ def read_data_file(path: PathLike) -> DataPaths:
     return paths
 
 
-def data_paths(given: Mapping[str, Any], data: PathLike | None, workspace: Workspace | None) -> DataPaths:
+def data_paths(given: Mapping[str, object], data: PathLike | None, workspace: Workspace | None) -> DataPaths:
     """Each subset's paths from the arguments, else from the `data` file, else from the workspace."""
     stated = {name: absolute_paths(value, Path(), name) for name, value in given.items() if value is not None}
     stored = read_data_file(data) if data else workspace.data if workspace else {}
@@ -190,7 +190,7 @@ def _one_or_many(paths: list[str] | None) -> str | list[str] | None:
     return paths[0] if paths and len(paths) == 1 else paths
 
 
-def _dump_yaml(content: Any) -> str:
+def _dump_yaml(content: object) -> str:
     return yaml.safe_dump(json.loads(json.dumps(content)), sort_keys=False, allow_unicode=True)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from otx.api.utils.values import JsonObject
 from otx.reports.elements import Comparison, Section, Table, overall
 from otx.reports.page import reporting, write_page
 from otx.reports.pictures import (
@@ -28,7 +29,7 @@ def find_changes(a: Results, b: Results) -> tuple[list[int], list[int]]:
 
 
 def report_comparison(
-    folder: Path, summary: Mapping[str, Any], facts: Mapping[str, object], results: tuple[Results, Results] | None
+    folder: Path, summary: JsonObject, facts: Mapping[str, object], results: tuple[Results, Results] | None
 ) -> None:
     """`summary` is the content of comparison.json. Without `results`, the page has no pictures."""
     with reporting(folder, "compare") as (page, _):

@@ -141,7 +141,7 @@ class Section:
     links: Sequence[str] = field(default_factory=list)  # to files beside the page
 
 
-def overall(metrics: Mapping[str, Any]) -> dict[str, Any]:
+def overall(metrics: Mapping[str, object]) -> dict[str, Any]:
     return {name: value for name, value in metrics.items() if "/" not in name}
 
 

@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from otx.api.entities.model_template import ModelTemplate
+from otx.api.utils.values import JsonObject
 from otx.data.checks.problems import MALFORMED
 from otx.data.labelled import LabelledData
 from otx.reports.advice import advise
@@ -82,7 +82,7 @@ def _show_original(record: Path, metadata: ModelMetadata) -> Section:
     return Section("")
 
 
-def _tabulate_changes(summary: Mapping[str, Any]) -> list[Table]:
+def _tabulate_changes(summary: JsonObject) -> list[Table]:
     before, after, metric = summary["before"], summary["after"], summary["main_metric"]
     costs = [
         [name, old, new, f"{new / old - 1:+.0%}"]

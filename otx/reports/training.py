@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from otx.api.entities.model_template import ModelTemplate
+from otx.api.utils.values import JsonObject
 from otx.data.labelled import LabelledData
 from otx.reports.advice import advise
 from otx.reports.elements import MOST_LINES, Chart, Section, Table, overall
@@ -21,7 +22,7 @@ def report_training(
     template: ModelTemplate,
     job: Job | None,
     data: LabelledData,
-    metrics: Mapping[str, Any],
+    metrics: JsonObject,
     results: Callable[[], Results] | None,
     roots: Sequence[str] = (),
 ) -> None:
@@ -49,7 +50,7 @@ def report_training(
         write_page(page, "train", title, metrics["validation"], facts, sections, interval, unmeasured)
 
 
-def _chart_epochs(epochs: Sequence[Mapping[str, Any]], best: int) -> Section:
+def _chart_epochs(epochs: Sequence[JsonObject], best: int) -> Section:
     def chart(axis: str, values: Sequence[Mapping[str, float]]) -> Chart:
         names = list(dict.fromkeys(name for row in values for name in row))[:MOST_LINES]
         numbers = [epoch["epoch"] for epoch in epochs]
@@ -70,7 +71,7 @@ def _main_metrics(sets: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     return {name: next(iter(metrics.values())) for name, metrics in sets.items() if metrics}
 
 
-def show_experiments(metrics: Mapping[str, Any]) -> list[Section]:
+def show_experiments(metrics: JsonObject) -> list[Section]:
     sections = []
     if search := metrics.get("hpo"):
         sections.append(_show_trials(search, metrics["main_metric"] or "Score"))
@@ -89,7 +90,7 @@ def show_experiments(metrics: Mapping[str, Any]) -> list[Section]:
     return sections
 
 
-def _show_trials(search: Mapping[str, Any], metric: str) -> Section:
+def _show_trials(search: JsonObject, metric: str) -> Section:
     trials = search["trials"]
     names = list(dict.fromkeys(name for trial in trials for name in trial["params"]))
     rows = [

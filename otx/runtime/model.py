@@ -75,7 +75,7 @@ class Model(ABC):
         self._params: dict[str, Any] = {}
         self._is_batching = False
 
-    def configure(self, params: Mapping[str, Any], source: str = "params") -> None:
+    def configure(self, params: Mapping[str, object], source: str = "params") -> None:
         """Use the stored parameters with these in their place. Only those of inference, such as thresholds, matter."""
         if params != self._params:  # a task calls this for each chunk, and a pipeline remembers what it has warned of
             self.spec, self._params = self._as_stored.with_parameters(params, source), dict(params)

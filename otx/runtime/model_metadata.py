@@ -88,7 +88,7 @@ class ModelSpec(Generic[Settings]):
     schema: LabelSchemaEntity
     pipeline: Pipeline
 
-    def with_parameters(self, values: Mapping[str, Any], source: str) -> Self:
+    def with_parameters(self, values: Mapping[str, object], source: str) -> Self:
         """Apply the values that can change after training, such as thresholds."""
         if not values:
             return self

@@ -70,7 +70,7 @@ def box_prompt(label: str, box: Array) -> Prompt:
     return Prompt(label, box.reshape(2, 2), np.array([Prompt.TOP_LEFT, Prompt.BOTTOM_RIGHT]))
 
 
-def _parse_prompt(entry: Mapping[str, Any], item: Item, default_label: str) -> Prompt:
+def _parse_prompt(entry: Mapping[str, object], item: Item, default_label: str) -> Prompt:
     for key in entry.keys() - {*_KEYS, *_CARRIED_KEYS}:
         raise ValueError(f"has the unknown key '{key}'. {choices_hint(str(key), _KEYS)}")
     sides = np.array([item.width, item.height])
@@ -93,7 +93,7 @@ def _parse_prompt(entry: Mapping[str, Any], item: Item, default_label: str) -> P
     return Prompt(label or default_label, np.concatenate([corners, on, off]), np.array(roles))
 
 
-def _parse_numbers(entry: Mapping[str, Any], key: str, columns: int) -> Array:
+def _parse_numbers(entry: Mapping[str, object], key: str, columns: int) -> Array:
     try:
         values = np.array([] if entry.get(key) is None else entry[key], np.float64)
         if values.size and (values.shape[-1:] != (columns,) or not math.isfinite(values.sum())):
@@ -104,7 +104,7 @@ def _parse_numbers(entry: Mapping[str, Any], key: str, columns: int) -> Array:
         raise ValueError(f"has {key} {entry[key]!r}, where {wanted} is expected.") from None
 
 
-def _read_entries(path: Path) -> dict[Key, list[Any]]:
+def _read_entries(path: Path) -> dict[Key, list[object]]:
     try:
         content = json.loads(path.read_bytes())  # from bytes, it takes a BOM and UTF-16
     except OSError as error:
@@ -128,7 +128,7 @@ def _read_entries(path: Path) -> dict[Key, list[Any]]:
     return dict(entries)
 
 
-def _convert_coco(content: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _convert_coco(content: Mapping[str, Any]) -> list[dict[str, object]]:
     names = {category["id"]: category["name"] for category in content.get("categories", ())}
     items = {image["id"]: {"image": image["file_name"], "annotations": []} for image in content["images"]}
     for entry in content["annotations"]:

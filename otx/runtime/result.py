@@ -19,7 +19,7 @@ _NOTEBOOK_SIZE = (1024, 1024)
 class Result(dict[str, Any]):
     """An item of predictions.json, with its annotations also as arrays, in the same order."""
 
-    def __init__(self, record: dict[str, Any], pipeline: Pipeline, item: Item, found: Prediction) -> None:
+    def __init__(self, record: dict[str, object], pipeline: Pipeline, item: Item, found: Prediction) -> None:
         super().__init__(record)
         self._pipeline, self._item, self._found = pipeline, item, found
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import otx
 from otx.api.configuration.helper import create
+from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.parameters import assign
@@ -53,7 +54,7 @@ class Bench:
         if data is None:
             WRITERS[self.template.task_type](self.data)
 
-    def otx(self, command: str, name: str, *words: object, params: Mapping[str, Any] | None = None) -> Path:
+    def otx(self, command: str, name: str, *words: object, params: Mapping[str, object] | None = None) -> Path:
         """Run a command once, and return its output folder."""
         output = self.folder / name
         if not output.exists():
@@ -65,11 +66,11 @@ class Bench:
             assert status == 0, f"otx {' '.join(line)} exited with {status}"
         return output
 
-    def train(self, name: str, *words: object, **params: Any) -> Path:
+    def train(self, name: str, *words: object, **params: object) -> Path:
         line = (self.template.model_template_path, "--train-data-roots", self.data, "--deterministic", *words)
         return self.otx("train", name, *line, params=self.params | params)
 
-    def export(self, *words: str, params: Mapping[str, Any] | None = None) -> Path:
+    def export(self, *words: str, params: Mapping[str, object] | None = None) -> Path:
         name = _folder_name("export", *words, params=params)
         return self.otx("export", name, "--load-weights", self.run, *words, params=params)
 
@@ -77,7 +78,7 @@ class Bench:
         output = self.otx("eval", f"eval_{model.name}", "--load-weights", model, "--test-data-roots", self.data)
         return read_json(output / "performance.json")
 
-    def predict(self, model: Path, params: Mapping[str, Any] | None = None) -> Path:
+    def predict(self, model: Path, params: Mapping[str, object] | None = None) -> Path:
         words = ["--load-weights", model, "-i", self.images, "--threshold", 0]
         if self.pipeline.needs_prompts:
             prompts = [{"bbox": [8, 12, 36, 40]}, {"points": [[70, 30], [66, 34]], "background_points": [[2, 2]]}]
@@ -105,7 +106,7 @@ class Bench:
             shutil.copy(file, folder / f"{number}{file.suffix}")
         return folder
 
-    def environment(self, model: ModelEntity | None = None) -> tuple[TaskEnvironment, Any]:
+    def environment(self, model: ModelEntity | None = None) -> tuple[TaskEnvironment, DatasetEntity]:
         """What a host would build, and the dataset."""
         dataset, schema = load_dataset(self.data, None, self.data, self.template.task_type)
         hyper_parameters = create(self.template.hyper_parameters.data)
@@ -142,7 +143,7 @@ def check_package(bench: Bench, export: Path, python: Sequence[object] = ISOLATE
     assert [file.stem for file in shown.files] == inputs
 
 
-def _folder_name(*words: str, params: Mapping[str, Any] | None) -> str:
+def _folder_name(*words: str, params: Mapping[str, object] | None) -> str:
     """A command runs once for each name, so the name holds the parameters' values too."""
     return "_".join([*words, *(f"{key}={value}" for key, value in (params or {}).items())])
 

@@ -168,7 +168,7 @@ def _get_measurement() -> Any:
 
 
 @contextmanager
-def _measuring_coverage(path: Path, options: Mapping[str, Any]) -> Iterator[None]:
+def _measuring_coverage(path: Path, options: Mapping[str, object]) -> Iterator[None]:
     """With the options of the measurement that pytest is under. Without any, nothing is measured."""
     if not options:
         yield

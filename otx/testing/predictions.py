@@ -19,7 +19,7 @@ _SCORE_STEP = 1e-6  # and scores to this
 _EDGE_PIXELS = 2  # of an instance mask, which any rounding may flip
 
 
-def without_nms(pipeline: Pipeline) -> tuple[dict[str, Any], int | None]:
+def without_nms(pipeline: Pipeline) -> tuple[dict[str, object], int | None]:
     """The parameters under which a detector gives all its candidates, and the `limit` for comparing those.
 
     A briefly trained one scores its neighbouring boxes alike, so rounding decides which ones NMS keeps.
@@ -60,11 +60,11 @@ def assert_same_answers(expected: Path, actual: Path, tolerance: float, limit: i
             assert share <= tolerance, f"{name}: the mask differs in {share:.1%} of its pixels."
 
 
-def _identity(item: Record) -> list[Any]:
+def _identity(item: Record) -> list[object]:
     return [sorted(item), *(item.get(key) for key in ("image", "frame", "window", "width", "height"))]
 
 
-def _read_mask(path: Path) -> Any:
+def _read_mask(path: Path) -> object:
     return cv2.imread(str(path), cv2.IMREAD_UNCHANGED)
 
 

@@ -25,7 +25,7 @@ class StoredModel:
     metadata: ModelMetadata
     weights: Mapping[str, Tensor]
 
-    def packed(self) -> dict[str, Any]:
+    def packed(self) -> dict[str, object]:
         return {"card": self.metadata.to_json(), "weights": dict(self.weights)}
 
     def to_bytes(self) -> bytes:
@@ -79,7 +79,7 @@ def check_archive(file: IO[bytes], source: object) -> None:
         raise InputError(f"{source}: {fault}. Use an intact copy.")
 
 
-def _dump(kind: str, content: dict[str, Any], file: IO[bytes]) -> None:
+def _dump(kind: str, content: dict[str, object], file: IO[bytes]) -> None:
     torch.save({"format": kind, "format_version": FORMAT_VERSIONS[kind]} | content, file)
 
 

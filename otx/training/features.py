@@ -156,13 +156,13 @@ class FrozenBlockCache:
                 undo.callback(delattr, block, "forward")
             yield
 
-    def _forward(self, position: int, tokens: Tensor, **options: Any) -> Tensor:
+    def _forward(self, position: int, tokens: Tensor, **options: object) -> Tensor:
         if position == 0:
             key = hashlib.sha256(tokens.numpy().tobytes()).digest()
             self._outputs = self._by_input.get(key) or self._compute(key, tokens, options)
         return self._outputs.get(position, tokens)  # nothing reads the output of a block that is not in there
 
-    def _compute(self, key: bytes, tokens: Tensor, options: dict[str, Any]) -> dict[int, Tensor]:
+    def _compute(self, key: bytes, tokens: Tensor, options: dict[str, object]) -> dict[int, Tensor]:
         assert self.frozen is not None
         outputs, last = {}, len(self.frozen.blocks) - 1
         for position, block in enumerate(self.frozen.blocks):

@@ -206,7 +206,7 @@ class TeacherHead:
         self.labels = list(labels)
         self._head, self._copy = head, copy.deepcopy(head).eval().requires_grad_(False)
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: object) -> Any:
         with torch.no_grad():
             return self._copy(*inputs)
 

@@ -248,7 +248,7 @@ class OptimizerWrapper:
             )
 
 
-def _group_parameters(learner: Learner, settings: TrainerParameters) -> list[dict[str, Any]]:
+def _group_parameters(learner: Learner, settings: TrainerParameters) -> list[dict[str, object]]:
     """The backbone has a learning rate of its own, and biases and norms have no weight decay."""
     in_backbone = {id(weight) for weight in learner.backbone_parameters()}
     groups: dict[tuple[bool, bool], list[Tensor]] = {}

@@ -115,7 +115,7 @@ def test_a_run_that_is_cut_short_has_a_summary_and_resumes_to_the_same_one(colou
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        otx.train("ResNet-18", train_data_roots=colours, output=tmp_path, params=quick(), progress=interrupt)
+        otx.train("ConvNeXt-Atto", train_data_roots=colours, output=tmp_path, params=quick(), progress=interrupt)
     assert otx.load(tmp_path / "models/weights.pth").predict(BLACK)["unfamiliar"]
     resumed, unbroken = (otx.load(run).pipeline for run in (otx.train(resume_from=tmp_path), colour_run))
     assert resumed.familiar_features == unbroken.familiar_features

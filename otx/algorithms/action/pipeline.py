@@ -60,7 +60,7 @@ class ClipPipeline(Pipeline):
     def stacked(self, views: Sequence[Array]) -> Arrays:
         return {"image": np.stack(views).transpose(0, 4, 1, 2, 3)[:, None]}
 
-    def record(self, item: Item, found: Prediction) -> dict[str, Any]:
+    def record(self, item: Item, found: Prediction) -> dict[str, object]:
         clip = clip_of(item)
         return super().record(item, found) | {"window": [clip.start, clip.stop - 1]}
 
@@ -89,7 +89,7 @@ class ClipReader(InputReader):
     def count(self, path: Path) -> int:
         return 0
 
-    def item_of(self, image: Any) -> Item:
+    def item_of(self, image: object) -> Item:
         if isinstance(image, str | os.PathLike):
             return Clip.spanning(open_one_video(Path(image))).item(Path(image).name)
         return Clip.spanning(wrap_frames(image)).item("clip")
@@ -140,7 +140,7 @@ class ActionClassificationPipeline(ClipPipeline, ClassificationPipeline["ActionC
     @classmethod
     def plan(
         cls, settings: "ActionClassificationParameters", schema: LabelSchemaEntity, items: Sequence[Item]
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         length = settings.model.clip_length
         usual = statistics.median(clip_of(item).stop - clip_of(item).start for item in items)
         step = settings.model.frame_step or min(max(1, int(usual / length)), _LARGEST_STEP)
@@ -186,7 +186,7 @@ class ActionDetectionPipeline(ClipPipeline, DetectionPipeline["ActionDetectionPa
     @classmethod
     def plan(
         cls, settings: "ActionDetectionParameters", schema: LabelSchemaEntity, items: Sequence[Item]
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         timing = {"clip_length": settings.model.clip_length, "frame_step": settings.model.frame_step or _DETECTION_STEP}
         return super().plan(settings, schema, items) | timing | {"antialias": False}
 

@@ -53,7 +53,7 @@ class ActionClassifier(Classifier[ActionClassificationParameters]):
         kept = functional.dropout(logits.new_ones(len(logits), 1), _APPEARANCE_DROPOUT, self.training)
         return logits * kept.clamp(max=1) + self.motion_head(features[1])[0]
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+    def load_state_dict(self, state_dict: Mapping[str, object], strict: bool = True, assign: bool = False) -> Any:
         """Action models of format version 1 also stored a feature memory, which nothing reads."""
         weights = {name: value for name, value in state_dict.items() if name != MEMORY_KEY}
         return super().load_state_dict(weights, strict, assign)

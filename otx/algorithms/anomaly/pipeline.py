@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import cv2
 import numpy as np
@@ -18,6 +18,7 @@ from otx.algorithms.anomaly.thresholds import (
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.api.parameters import Dataclass
+from otx.api.utils.values import JsonObject
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import choose_input_size
 from otx.runtime.items import Annotations, Item, Prediction
@@ -38,7 +39,7 @@ class AnomalyPipeline(AnomalyThresholds):
     headroom: ClassVar[float] = 1.0  # defects lie outside the range of the good images
 
     @classmethod
-    def plan(cls, settings: "AnomalyParameters", schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(cls, settings: "AnomalyParameters", schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, object]:
         flags = [label.is_anomalous for label in schema.get_labels(include_empty=False)]
         if sorted(flags) != [False, True]:
             raise InputError("An anomaly task needs two labels, of which one has is_anomalous=True.")
@@ -108,7 +109,7 @@ class AnomalyPipeline(AnomalyThresholds):
             return replace(found, annotations=found.annotations[:1])
         return super().apply_threshold(found, threshold)
 
-    def record(self, item: Item, found: Prediction) -> dict[str, Any]:
+    def record(self, item: Item, found: Prediction) -> dict[str, object]:
         return super().record(item, replace(found, index_map=None))
 
     def reviewer(self) -> AnomalyReviewer:
@@ -124,7 +125,7 @@ class AnomalyPipeline(AnomalyThresholds):
 class AnomalyExport(ExportSpec[AnomalyPipeline]):
     end_to_end = "otx.algorithms.anomaly.end_to_end.AnomalyEndToEnd"
 
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         return {
             "model_type": "AnomalyDetection",
             "task": self.pipeline.model_api_task,
@@ -132,7 +133,8 @@ class AnomalyExport(ExportSpec[AnomalyPipeline]):
                 self.pipeline.labels[1 - self.pipeline.anomalous],
                 self.pipeline.labels[self.pipeline.anomalous],
             ],
-        } | self._scale()
+            **self._scale(),
+        }
 
     def check_exported(self, configured: AnomalyPipeline) -> None:
         if configured.region != self.pipeline.region:
@@ -156,10 +158,10 @@ class AnomalyExport(ExportSpec[AnomalyPipeline]):
 class AnomalyDetectionPipeline(AnomalyPipeline):
     model_api_task: ClassVar[str] = "detection"
 
-    def record(self, item: Item, found: Prediction) -> dict[str, Any]:
+    def record(self, item: Item, found: Prediction) -> dict[str, object]:
         """After the verdict comes a box for each defective region, scored as an image with only that region is."""
         assert found.index_map is not None and found.anomaly_map is not None and found.anomaly_score is not None
-        record = super().record(item, found)
+        record: JsonObject = super().record(item, found)
         _, numbers, stats, _ = cv2.connectedComponentsWithStats(found.index_map)
         offset = found.anomaly_score - float(found.anomaly_map.max())
         for number, (x, y, width, height, _) in enumerate(stats[1:].tolist(), 1):
@@ -176,7 +178,7 @@ class AnomalyDetectionPipeline(AnomalyPipeline):
 class AnomalySegmentationPipeline(AnomalyPipeline):
     model_api_task: ClassVar[str] = "segmentation"
 
-    def record(self, item: Item, found: Prediction) -> dict[str, Any]:
+    def record(self, item: Item, found: Prediction) -> dict[str, object]:
         assert found.index_map is not None
         mask = np.where(found.index_map, self.anomalous, 1 - self.anomalous).astype(np.uint8)
         return super().record(item, found) | {"mask": mask}

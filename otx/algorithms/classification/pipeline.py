@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class ClassificationPipeline(LabelGroups[Settings]):
     keeps_trained_head = True
 
     @classmethod
-    def plan(cls, settings: Settings, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(cls, settings: Settings, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, object]:
         labels = schema.get_labels(include_empty=False)
         if len(labels) < 2 and all(len(item.truth) for item in items):
             raise InputError(

@@ -29,7 +29,7 @@ _LEGACY_KEYS = ("backbone", "backbone_kwargs", "use_timm_backbone")
 
 
 class _HiddenBar(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options | {"disable": True})
 
 
@@ -77,7 +77,7 @@ def import_transformers() -> ModuleType:
     return import_extra("transformers", "transformers")
 
 
-def sanitize_config(section: Any) -> Any:
+def sanitize_config(section: object) -> Any:
     """A configuration without the keys that would make transformers run or fetch anything."""
     if not isinstance(section, dict):
         return section

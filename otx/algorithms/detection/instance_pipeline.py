@@ -40,7 +40,7 @@ class InstancePipeline(DetectionPipeline):
 class InstanceExport(DetectionExport):
     end_to_end = "otx.algorithms.detection.end_to_end.InstanceEndToEnd"
 
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         return as_mask_rcnn(super().model_info(graph, schema)) | {"task_type": "instance_segmentation"}
 
     def signatures(self, outputs: Arrays) -> Array:
@@ -48,7 +48,7 @@ class InstanceExport(DetectionExport):
         return np.concatenate([super().signatures(outputs), *profiles], axis=1)
 
 
-def as_mask_rcnn(info: dict[str, Any]) -> dict[str, Any]:
+def as_mask_rcnn(info: dict[str, Any]) -> dict[str, object]:
     """Model API's wrapper for masks counts labels from 1."""
     shifted = {"labels": ["otx_empty_lbl", *info["labels"]], "label_ids": ["None", *info["label_ids"]]}
     return info | shifted | {"model_type": "MaskRCNN"}

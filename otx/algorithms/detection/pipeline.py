@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class DetectionPipeline(ObjectThresholds[Settings]):
     views_at_once: int = 4
 
     @classmethod
-    def plan(cls, settings: Settings, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(cls, settings: Settings, schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, object]:
         planned = plan_for_objects(settings, [replace(item, truth=cls.truth_of(item)) for item in items])
         return planned | {"threshold": settings.postprocessing.confidence_threshold, "antialias": True}
 
@@ -170,7 +170,7 @@ class DetectionPipeline(ObjectThresholds[Settings]):
 class DetectionExport(ExportSpec[DetectionPipeline]):
     end_to_end = "otx.algorithms.detection.end_to_end.DetectionEndToEnd"
 
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         low, high = self.pipeline.intensity or (0, 255)
         info = {
             "model_type": "ssd",

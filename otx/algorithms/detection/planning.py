@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -27,7 +27,7 @@ _MOST_MAGNIFICATION = 1.25
 _SMALLEST_TILE, _LARGEST_TILE = 100, 4096
 
 
-def plan_for_objects(settings: "ObjectParameters", items: Sequence[Item]) -> dict[str, Any]:
+def plan_for_objects(settings: "ObjectParameters", items: Sequence[Item]) -> dict[str, object]:
     objects = [item.truth.without_crowds() for item in items]
     if not any(len(boxes_of(rows)) for rows in objects):
         raise InputError("None of the training images has an object. Give data with boxes, polygons or masks.")

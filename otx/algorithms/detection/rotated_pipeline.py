@@ -1,7 +1,7 @@
 """Rotated detection: each object is a rectangle at any angle."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class RotatedPipeline(DetectionPipeline):
 class RotatedExport(DetectionExport):
     end_to_end_obstacle = "ONNX has no suppression of rotated boxes"
 
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, Any]:
+    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         # Model API suppresses by upright boxes, which would drop slanted neighbours, so the graph does it instead.
         own = {"task_type": "rotated_detection", "nms_execute": False}
         return as_mask_rcnn(super().model_info(graph, schema)) | own

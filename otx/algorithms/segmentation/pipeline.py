@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class SegmentationPipeline(Pipeline["SegmentationParameters"]):
     @classmethod
     def plan(
         cls, settings: "SegmentationParameters", schema: LabelSchemaEntity, items: Sequence[Item]
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         if not any((true_indices(item) > 0).any() for item in items):
             raise InputError("The training masks hold only background. Give masks or shapes that mark a class.")
         tiling, scale = settings.tiling_parameters, settings.model.input_scale

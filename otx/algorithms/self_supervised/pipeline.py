@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
@@ -26,7 +26,7 @@ class EmbeddingPipeline(Pipeline["SelfSupervisedParameters"]):
     @classmethod
     def plan(
         cls, settings: "SelfSupervisedParameters", schema: LabelSchemaEntity, items: Sequence[Item]
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         if len(items) < 2:
             raise InputError("Self-supervised training tells images apart, so it needs at least two.")
         return {"input_size": choose_input_size(settings, items), "antialias": True}
@@ -35,7 +35,7 @@ class EmbeddingPipeline(Pipeline["SelfSupervisedParameters"]):
         outputs = graphs[MAIN_GRAPH](self.stacked([resize_image(self.view(item), self.input_size) for item in items]))
         return [Prediction(feature_vector=vector) for vector in outputs["feature_vector"]]
 
-    def record(self, item: Item, found: Prediction) -> dict[str, Any]:
+    def record(self, item: Item, found: Prediction) -> dict[str, object]:
         assert found.feature_vector is not None
         return super().record(item, found) | {"feature_vector": found.feature_vector.astype(float).round(5).tolist()}
 

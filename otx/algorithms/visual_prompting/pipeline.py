@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import cv2
 import numpy as np
@@ -48,7 +48,9 @@ class PromptingPipeline(Pipeline["PromptingParameters"]):
     takes_prompts: ClassVar[bool] = True
 
     @classmethod
-    def plan(cls, settings: "PromptingParameters", schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, Any]:
+    def plan(
+        cls, settings: "PromptingParameters", schema: LabelSchemaEntity, items: Sequence[Item]
+    ) -> dict[str, object]:
         if not any(len(true_objects(item)) for item in items):
             raise InputError("None of the training images has a mask. Give data with polygons or masks.")
         stated = settings.learning_parameters.input_size
@@ -86,7 +88,7 @@ class PromptingPipeline(Pipeline["PromptingParameters"]):
         """Each prompt gets its mask, however unsure, unless a threshold is given."""
         return found if threshold is None and "prompts" in found.tallies else super().apply_threshold(found, threshold)
 
-    def record(self, item: Item, found: Prediction) -> dict[str, Any]:
+    def record(self, item: Item, found: Prediction) -> dict[str, object]:
         record = super().record(item, found)
         if item.prompts:
             for entry, number in zip(record["annotations"], found.tallies["prompts"].tolist(), strict=False):

@@ -9,7 +9,7 @@ from typing import Any
 from otx.api.configuration.enums import AutoHPOState, ConfigElementType, ModelLifecycle, option_member
 from otx.api.entities.id import ID
 from otx.api.errors import choices_hint
-from otx.api.utils.values import as_option, as_type, naming, read_value, to_heading
+from otx.api.utils.values import JsonObject, as_option, as_type, naming, read_value, to_heading
 
 GROUP_FIELDS = ("header", "description", "visible_in_ui", "id", "type")
 _NO_LIMITS = {"min_value": None, "max_value": None}
@@ -38,12 +38,12 @@ _COMMON = {
 _NO_RULES = {"operator": "AND", "action": "DISABLE_EDITING", "type": "UI_RULES", "rules": []}
 
 
-def is_layout(entries: Mapping[str, Any]) -> bool:
+def is_layout(entries: Mapping[str, object]) -> bool:
     """Whether a group is in the layout of configuration.yaml, which lists chosen and unchosen values alike."""
     return entries.get("type") in (ConfigElementType.CONFIGURABLE_PARAMETERS, ConfigElementType.PARAMETER_GROUP)
 
 
-def complete_metadata(name: str, entry: Mapping[str, Any]) -> dict[str, Any]:
+def complete_metadata(name: str, entry: Mapping[str, object]) -> JsonObject:
     """The entry without its value: checked, converted by type, and with defaults for what it leaves out."""
     element = ConfigElementType(as_option(_KINDS, entry.get("type")))
     kind, _, own = _KINDS[element]
@@ -70,7 +70,7 @@ def complete_metadata(name: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     return metadata
 
 
-def convert_value(metadata: Mapping[str, Any], value: object) -> Any:
+def convert_value(metadata: JsonObject, value: object) -> Any:
     """A value from a file, as the parameter's type and within its limits, or ValueError."""
     if metadata["type"] == ConfigElementType.SELECTABLE:
         options = metadata["options"]
@@ -81,7 +81,7 @@ def convert_value(metadata: Mapping[str, Any], value: object) -> Any:
     return typed
 
 
-def check_assignment(name: str, metadata: Mapping[str, Any], value: object) -> Any:
+def check_assignment(name: str, metadata: JsonObject, value: object) -> Any:
     """Check a value that a program assigns. Unlike a value from a file, it must already have the right type."""
     kind, accepted, _ = _KINDS[metadata["type"]]
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
@@ -113,7 +113,7 @@ class ParameterGroup:
     def parameters(self) -> list[str]:
         return list(self._metadata)
 
-    def get_metadata(self, parameter_name: str) -> dict[str, Any]:
+    def get_metadata(self, parameter_name: str) -> JsonObject:
         """The type, limits and texts of a parameter, or nothing if there is none of this name."""
         return dict(self._metadata.get(parameter_name, {}))
 
@@ -121,7 +121,7 @@ class ParameterGroup:
         """Whether the host has set it. It then applies to a trained model even if it equals the default."""
         return parameter_name in self._assigned
 
-    def add_member(self, name: str, value: Any, metadata: dict[str, Any] | None = None) -> None:
+    def add_member(self, name: str, value: object, metadata: JsonObject | None = None) -> None:
         """Add a group, or a parameter's checked value with its complete metadata."""
         if name in GROUP_FIELDS or hasattr(self, name):
             raise ValueError("has a name that the group itself uses.")
@@ -135,7 +135,7 @@ class ParameterGroup:
             return members[name]
         raise AttributeError(name if name.startswith("_") else self._unknown(name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in self._metadata:
             self._members[name] = check_assignment(name, self._metadata[name], value)
             vars(self)["_assigned"] = self._assigned | {name}

@@ -45,7 +45,7 @@ class ConfigurableEnum(Enum):
     def __hash__(self) -> int:
         return hash(self.value)
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         # The class is made at run time, so pickle cannot find it by name.
         options = tuple((member.name, member.value) for member in type(self))
         return option_member, (type(self).__name__, options, self.value)

@@ -1,14 +1,11 @@
 """One image, or a region of it, with its annotations."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-from numpy.typing import NDArray
 
 from otx.api.entities.annotation import Annotation, AnnotationSceneEntity, labels_in
 from otx.api.entities.id import Identified
 from otx.api.entities.label import LabelEntity
-from otx.api.entities.media import IMedia2DEntity
+from otx.api.entities.media import Array, IMedia2DEntity
 from otx.api.entities.metadata import IMetadata, MetadataItemEntity
 from otx.api.entities.scored_label import ScoredLabel
 from otx.api.entities.shapes.rectangle import Rectangle
@@ -46,11 +43,11 @@ class DatasetItemEntity:
         self._roi = roi or Annotation(Rectangle.generate_full_box(), [])
 
     @property
-    def numpy(self) -> NDArray[Any]:
+    def numpy(self) -> Array:
         """The pixels of the ROI."""
         return self.media.roi_numpy(self.roi)
 
-    def roi_numpy(self, roi: Annotation | None = None) -> NDArray[Any]:
+    def roi_numpy(self, roi: Annotation | None = None) -> Array:
         """The pixels of a region that is given relative to the item's own ROI."""
         if roi is None:
             return self.numpy

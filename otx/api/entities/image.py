@@ -4,9 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from numpy.typing import NDArray
-
-from otx.api.entities.media import IMedia2DEntity
+from otx.api.entities.media import Array, IMedia2DEntity
 
 
 class Image(IMedia2DEntity):
@@ -14,7 +12,7 @@ class Image(IMedia2DEntity):
 
     def __init__(
         self,
-        data: NDArray[Any] | Callable[[], NDArray[Any]] | None = None,
+        data: Array | Callable[[], Array] | None = None,
         file_path: str | os.PathLike[str] | None = None,
         size: tuple[int, int] | Callable[[], tuple[int, int] | None] | None = None,
     ) -> None:
@@ -24,7 +22,7 @@ class Image(IMedia2DEntity):
         self._path = None if file_path is None else os.fspath(file_path)
         self._size = size
 
-    def read(self) -> NDArray[Any]:
+    def read(self) -> Array:
         """Upright RGB pixels at their own depth: uint8, or uint16 or float32 for a deep image."""
         from otx.api.utils.image_files import as_rgb, read_image  # loads OpenCV and Pillow
 
@@ -33,13 +31,13 @@ class Image(IMedia2DEntity):
         return as_rgb(self._data() if callable(self._data) else self._data)
 
     @property
-    def numpy(self) -> NDArray[Any]:
+    def numpy(self) -> Array:
         from otx.api.utils.image_files import for_display
 
         return for_display(self.read())
 
     @numpy.setter
-    def numpy(self, value: NDArray[Any]) -> None:
+    def numpy(self, value: Array) -> None:
         self._data, self._path, self._size = value, None, None
 
     @property

@@ -7,11 +7,13 @@ from numpy.typing import NDArray
 
 from otx.api.entities.annotation import Annotation
 
+Array = NDArray[Any]
+
 
 class IMedia2DEntity(ABC):
     @property
     @abstractmethod
-    def numpy(self) -> NDArray[Any]:
+    def numpy(self) -> Array:
         """RGB pixels, H x W x 3 uint8."""
 
     @property
@@ -27,7 +29,7 @@ class IMedia2DEntity(ABC):
         """The file, or None for pixels held in memory."""
         return None
 
-    def roi_numpy(self, roi: Annotation | None = None) -> NDArray[Any]:
+    def roi_numpy(self, roi: Annotation | None = None) -> Array:
         """The pixels within the bounding box of the ROI."""
         pixels = self.numpy
         if roi is None:

@@ -15,7 +15,7 @@ from otx.api.errors import InputError
 from otx.api.migrations import migrate_class_path
 from otx.api.utils.importing import get_impl_class
 from otx.api.utils.settings_files import read_settings
-from otx.api.utils.values import as_type, check_keys, naming, read_fields
+from otx.api.utils.values import JsonObject, as_type, check_keys, naming, read_fields
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class HyperParameterData:
     parameter_overrides: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
-    def data(self) -> dict[str, Any]:
+    def data(self) -> JsonObject:
         """The layout of configuration.yaml, without any `value`. A caller may edit it before passing it to `create`."""
         from otx.api.configuration.helper import convert, create
         from otx.api.parameters import describe
@@ -204,13 +204,13 @@ def _warn_once(path: str, keys: tuple[str, ...]) -> None:
     logger.warning("In %s, these keys of OTX 1.6 have no effect here: %s", path, ", ".join(keys))
 
 
-def _without_values(layout: dict[str, Any]) -> dict[str, Any]:
+def _without_values(layout: dict[str, object]) -> dict[str, object]:
     if "default_value" in layout:
         return {key: entry for key, entry in layout.items() if key != "value"}
     return {key: _without_values(entry) if isinstance(entry, dict) else entry for key, entry in layout.items()}
 
 
-def _override(layout: dict[str, Any], overrides: Any, where: str) -> None:
+def _override(layout: JsonObject, overrides: object, where: str) -> None:
     if not isinstance(overrides, dict):
         raise InputError(f"{where} must be a mapping, such as 'default_value: 1'.")
     if "default_value" in layout:

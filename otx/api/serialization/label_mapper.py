@@ -3,18 +3,18 @@
 import json
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Any
 
 from otx.api.entities.color import Color
 from otx.api.entities.id import ID
 from otx.api.entities.label import Domain, LabelEntity
 from otx.api.entities.label_schema import LabelGroup, LabelGroupType, LabelSchemaEntity, LabelTree
 from otx.api.errors import InputError
+from otx.api.utils.values import JsonObject
 
 
 class LabelMapper:
     @staticmethod
-    def forward(instance: LabelEntity) -> dict[str, Any]:
+    def forward(instance: LabelEntity) -> JsonObject:
         created = instance.creation_date
         return {
             "_id": str(instance.id_),
@@ -28,7 +28,7 @@ class LabelMapper:
         }
 
     @staticmethod
-    def backward(instance: dict[str, Any]) -> LabelEntity:
+    def backward(instance: JsonObject) -> LabelEntity:
         created = datetime.fromisoformat(instance["creation_date"])
         return LabelEntity(
             name=instance["name"],
@@ -44,7 +44,7 @@ class LabelMapper:
 
 class LabelSchemaMapper:
     @staticmethod
-    def forward(instance: LabelSchemaEntity) -> dict[str, Any]:
+    def forward(instance: LabelSchemaEntity) -> JsonObject:
         tree = instance.label_tree
         labels: dict[str, LabelEntity] = {}
         for label in [*instance.get_labels(include_empty=True), *tree.nodes]:
@@ -70,7 +70,7 @@ class LabelSchemaMapper:
         }
 
     @staticmethod
-    def backward(instance: dict[str, Any]) -> LabelSchemaEntity:
+    def backward(instance: JsonObject) -> LabelSchemaEntity:
         try:
             labels = {ID(id_): LabelMapper.backward(label) for id_, label in instance["all_labels"].items()}
             tree = LabelTree()

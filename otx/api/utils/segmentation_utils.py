@@ -1,25 +1,24 @@
 """Shapes as an index mask."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from otx.api.entities.annotation import Annotation
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.label import LabelEntity, label_positions
+from otx.api.entities.media import Array
 from otx.api.utils.shape_factory import ShapeFactory
 
 
-def mask_from_dataset_item(dataset_item: DatasetItemEntity, labels: Sequence[LabelEntity]) -> NDArray[Any]:
+def mask_from_dataset_item(dataset_item: DatasetItemEntity, labels: Sequence[LabelEntity]) -> Array:
     """The item's ROI as an H x W x 1 mask: see `mask_from_annotation`."""
     return mask_from_annotation(dataset_item.get_annotations(), labels, dataset_item.width, dataset_item.height)
 
 
 def mask_from_annotation(
     annotations: Iterable[Annotation], labels: Sequence[LabelEntity], width: int, height: int
-) -> NDArray[Any]:
+) -> Array:
     """Paint shapes in order, outlines included: 0 is background, and `labels[i]` is i + 1.
 
     The mask is H x W x 1 uint8, or int32 when there are more than 255 labels.
@@ -38,7 +37,7 @@ def mask_from_annotation(
     return mask[..., None]
 
 
-def _fill_polygon(outline: NDArray[Any]) -> NDArray[Any]:
+def _fill_polygon(outline: Array) -> Array:
     """The horizontal lines that fill a polygon, as pairs of points.
 
     Their ends are rounded as in OTX 1.6. Newer OpenCV rounds them inwards when it fills, which changes Dice scores.

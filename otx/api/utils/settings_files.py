@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from otx.api.errors import InputError
+from otx.api.utils.values import JsonObject
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 20
@@ -29,7 +30,7 @@ _NUMBER = re.compile(r"-?[0-9]{1,40}(?P<fraction>\.[0-9]{1,40}(e[-+][0-9]{1,3})?
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
-def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_settings(path: str | os.PathLike[str]) -> JsonObject:
     """The mapping in a YAML or JSON file. Any fault is an InputError that names the file."""
     try:
         with Path(path).open("rb") as file:
@@ -39,7 +40,7 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     return parse_settings(content, str(path), is_json=Path(path).suffix.lower() == ".json")
 
 
-def parse_settings(content: bytes, source: str, is_json: bool = False) -> dict[str, Any]:
+def parse_settings(content: bytes, source: str, is_json: bool = False) -> JsonObject:
     """As `read_settings`, for content that is already in memory."""
     try:
         if len(content) > MAX_BYTES:
@@ -64,7 +65,7 @@ def decode_text(content: bytes, errors: str = "strict") -> str:
     return content.decode(json.detect_encoding(content), errors)
 
 
-def _from_json(text: str) -> Any:
+def _from_json(text: str) -> object:
     try:
         settings = json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:
@@ -78,7 +79,7 @@ def _from_json(text: str) -> Any:
     return settings
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     mapping = {}
     for key, value in pairs:
         if key in mapping:
@@ -87,7 +88,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _from_yaml(text: str) -> Any:
+def _from_yaml(text: str) -> object:
     documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     if len(documents) > 1:
         raise ValueError("it holds several documents; remove the '---' between them")
@@ -151,7 +152,7 @@ def _make_keys_text(mapping: yaml.MappingNode) -> None:
             key.tag = _TEXT
 
 
-def _read_scalar(text: str) -> Any:
+def _read_scalar(text: str) -> object:
     if match := _NUMBER.fullmatch(text):
         number = float(text) if match["fraction"] else int(text)
         if str(number) == text.replace(".0e", "e"):  # PyYAML writes 1e-07 as 1.0e-07

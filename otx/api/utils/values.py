@@ -15,6 +15,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from otx.api.errors import InputError, choices_hint, nearest_hint
 
+JsonObject = dict[str, Any]  # the content of a JSON or YAML file, or a part of it
+
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 

@@ -39,7 +39,7 @@ def class_masks(index_map: Array, labels: Sequence[str]) -> list[Record]:
     return [{"label": labels[index], "segmentation": mask, "bbox": box} for index, mask, box in rows]
 
 
-def upright_box(corners: Any) -> tuple[float, float, float, float, float]:
+def upright_box(corners: object) -> tuple[float, float, float, float, float]:
     """A rotated box as x, y, width and height before turning, and the degrees that it is turned by."""
     corners = np.array(corners, np.float64)
     along, across = corners[1] - corners[0], corners[2] - corners[1]
@@ -98,7 +98,7 @@ def _encode_yolo(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
     return files | {"data.yaml": yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode()}
 
 
-def _yolo_shapes(entry: Record) -> Iterator[Any]:
+def _yolo_shapes(entry: Record) -> Iterator[object]:
     if "segmentation" in entry:
         for outline in masks.outlines(entry["segmentation"]):
             # An outline runs through the pixels' centres, so that of a part one pixel wide would enclose nothing.

@@ -15,7 +15,7 @@ from otx.api.parameters import Dataclass, check_values, declared, flatten, value
 from otx.api.templates import installed_templates
 from otx.api.utils.secrets import redacted
 from otx.api.utils.settings_files import read_settings
-from otx.api.utils.values import as_type, naming, read_fields
+from otx.api.utils.values import JsonObject, as_type, naming, read_fields
 from otx.experiments.run.hooks import Hook, name_hook
 from otx.experiments.run.job_settings import SECTIONS, Section
 from otx.experiments.settings import (
@@ -61,7 +61,7 @@ class Layer:
     marked: Sequence[str] | None = None
     is_resumed: bool = False
 
-    def values_for(self, defaults: Dataclass) -> dict[str, Any]:
+    def values_for(self, defaults: Dataclass) -> dict[str, object]:
         """In a resumed run, a parameter that is newer than the run stays off, even if the template now sets it."""
         known = declared(defaults) if self.is_resumed else {}
         unset = {name: leaf.default for name, leaf in known.items() if leaf.value != leaf.default}
@@ -278,7 +278,7 @@ class TrainConfig(
     files: tuple[Path, ...] = ()  # the settings files that were given
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any], params: Mapping[str, Any] | None = None) -> Self:
+    def from_arguments(cls, arguments: Mapping[str, object], params: Mapping[str, Any] | None = None) -> Self:
         for name in arguments.keys() - _list_options().keys():
             raise TypeError(f"train() got an unexpected keyword argument '{name}'")
         stated = cls._read(arguments, Path(), flag_of)
@@ -294,7 +294,7 @@ class TrainConfig(
         return cls.from_entries(read_settings(path), path)
 
     @classmethod
-    def from_entries(cls, entries: Mapping[str, Any], path: Path) -> Self:
+    def from_entries(cls, entries: JsonObject, path: Path) -> Self:
         """Options and parameter groups stand side by side. Relative paths start at the file's folder."""
         version, entries = without_version(entries, path)
         own = [name for name, each in _list_options().items() if each.metadata["place"] != CALL]
@@ -334,7 +334,7 @@ class TrainConfig(
             missing["note"] = lower.note | self.note
         return replace(self, **missing, layers=[*lower.layers, *self.layers])
 
-    def with_parameters(self, values: Mapping[str, Any], source: str) -> Self:
+    def with_parameters(self, values: Mapping[str, object], source: str) -> Self:
         return replace(self, layers=[*self.layers, Layer(source, values)])
 
     def settings(self, template: ModelTemplate) -> Any:
@@ -362,7 +362,7 @@ class TrainConfig(
     def data_paths(self) -> dict[str, list[str]]:
         return {name: paths for name in DATA_FIELDS if (paths := getattr(self, name))}
 
-    def entries(self, template: ModelTemplate) -> dict[str, Any]:
+    def entries(self, template: ModelTemplate) -> JsonObject:
         """The content of config.yaml, which `read` takes."""
         installed = template.model_template_path in {each.model_template_path for each in installed_templates()}
         saved = {name: getattr(self, name) for name, each in _list_options().items() if each.metadata["place"] == SAVED}
@@ -377,7 +377,7 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def encode_config(entries: dict[str, Any]) -> dict[str, bytes]:
+def encode_config(entries: dict[str, object]) -> dict[str, bytes]:
     texts = yaml.safe_dump(entries, sort_keys=False, allow_unicode=True), json.dumps(entries, indent=2) + "\n"
     return {name: text.encode() for name, text in zip(CONFIG_FILES, texts, strict=True)}
 
@@ -386,6 +386,6 @@ def _list_options() -> dict[str, Field[Any]]:
     return {each.name: each for each in fields(TrainConfig) if each.metadata}
 
 
-def _expand_short_names(stated: Mapping[str, Any], source: Callable[[str], str]) -> list[Layer]:
+def _expand_short_names(stated: Mapping[str, object], source: Callable[[str], str]) -> list[Layer]:
     parameters = {name: _list_options()[name].metadata.get("parameter") for name in stated}
     return [Layer(source(name), {parameter: stated[name]}) for name, parameter in parameters.items() if parameter]

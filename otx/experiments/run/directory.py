@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from types import TracebackType
 from typing import Any, Self
 
 from otx.algorithms.task_adapter import TrainingTask
@@ -88,7 +89,9 @@ class RunDirectory(TaskCallback):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         if isinstance(error, KeyboardInterrupt) and self._is_open:
             error.add_note(f"To go on: otx train --resume-from {shlex.quote(str(self.home))}")
         with self._lock:
@@ -132,7 +135,7 @@ class RunDirectory(TaskCallback):
             "Training on %d images and validating on %d, at %s, in %s.", len(job.train), len(job.val), size, self.home
         )
 
-    def open(self, parameters: Mapping[str, Any]) -> None:
+    def open(self, parameters: Mapping[str, object]) -> None:
         """Write the run's settings, with the parameters that the task really uses. The first call begins the run."""
         if not self._is_open:
             self.make_workspace()

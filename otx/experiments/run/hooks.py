@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from otx.api.errors import InputError, choices_hint
@@ -24,7 +25,7 @@ class Hooks:
         self._functions = {name: load_hook(hook, name) for name, hook in given.items() if hook}
         self.failures: list[str] = []
 
-    def on_folds(self, merged: dict[str, Any]) -> None:
+    def on_folds(self, merged: dict[str, object]) -> None:
         self._call("post_cross_validation_hook", merged)
 
     def on_finish(self, run: object, regressions: str) -> None:
@@ -36,7 +37,7 @@ class Hooks:
         if "deployment_hook" in self._functions:
             self.failures.append("So deployment_hook was not called.")
 
-    def _call(self, name: str, argument: Any) -> None:
+    def _call(self, name: str, argument: object) -> None:
         try:
             if name in self._functions:
                 self._functions[name](argument)
@@ -72,7 +73,7 @@ def name_hook(hook: str | Hook) -> str | None:
     return f"{module}:{name}" if is_importable else None
 
 
-def _import_file(path: Path) -> Any:
+def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"otx_hook_{path.stem}", path)
     assert spec is not None
     assert spec.loader is not None

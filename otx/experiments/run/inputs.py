@@ -43,7 +43,7 @@ _NEED_LABELS = ("val_data_roots", "train_ann_files", "val_ann_files", "test_frac
 _NEED_OTX_TASK = ("gpus", "processes", "resume_from", "teacher", "validation_set", "world_size")
 
 
-def read_arguments(options: Mapping[str, Any], params: Mapping[str, Any] | None, files: Paths = ()) -> TrainConfig:
+def read_arguments(options: Mapping[str, Any], params: Mapping[str, object] | None, files: Paths = ()) -> TrainConfig:
     """The arguments of a call, without its settings files."""
     options = dict(options)
     options |= data_paths({name: options.get(name) for name in DATA_FIELDS}, options.get("data"), None)
@@ -214,7 +214,7 @@ def _read_workspace(workspace: Workspace, stated: TrainConfig) -> TrainConfig:
     )
 
 
-def _get_value(settings: TaskParameters, name: str) -> Any:
+def _get_value(settings: TaskParameters, name: str) -> object:
     """None for a parameter that the template lacks."""
     leaf = declared(settings).get(name)
     return leaf and leaf.value

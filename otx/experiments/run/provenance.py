@@ -23,6 +23,7 @@ import yaml
 from otx.api import __version__
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import HIDDEN, is_secret_name, redacted
+from otx.api.utils.values import JsonObject
 from otx.experiments.run.submission import origin_of_this_job
 from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_bytes, write_json
@@ -41,12 +42,12 @@ def new_run_id() -> str:
     return f"{datetime.now():%Y%m%d_%H%M%S}_{secrets.token_hex(2)}"
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def read_record(folder: Path) -> JsonObject:
     """Empty for a run that was submitted and has not begun."""
     return read_stored_json(folder / RECORD_FILE, FORMAT_VERSION, "Put back an intact copy, or remove it.")
 
 
-def collect_environment(command: Sequence[str], code_directory: str | None) -> dict[str, Any]:
+def collect_environment(command: Sequence[str], code_directory: str | None) -> dict[str, object]:
     """Of one start of a run. A resume adds its own."""
     versions = {str(each.name): each.version for each in reversed(list(metadata.distributions())) if each.name}
     return {
@@ -60,7 +61,7 @@ def collect_environment(command: Sequence[str], code_directory: str | None) -> d
     } | origin_of_this_job()
 
 
-def read_git_state(folder: Path) -> dict[str, Any] | None:
+def read_git_state(folder: Path) -> dict[str, object] | None:
     """None outside a repository. Untracked files, such as the run's own, do not make it dirty."""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
@@ -89,7 +90,7 @@ def fingerprint_content(data: "LabelledData", of_annotations: str) -> str:
 
 
 @contextmanager
-def recording(folder: Path, facts: dict[str, Any], start: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def recording(folder: Path, facts: JsonObject, start: JsonObject) -> Iterator[JsonObject]:
     """Keeps the record, with how the run ended. A status that stays "running" means that it was killed."""
     earlier = read_record(folder)
     record = {"format_version": FORMAT_VERSION} | facts | {"status": "running", "ended": None, "error": None}
@@ -151,7 +152,7 @@ class ResourceUsage:
                 answer = subprocess.run(query, capture_output=True, text=True, timeout=5, check=True).stdout
                 self._gpu_samples[gpu].append(tuple(map(float, answer.split(","))))
 
-    def _summary(self, cores: float) -> dict[str, Any]:
+    def _summary(self, cores: float) -> dict[str, object]:
         """In the layout of OTX 1.6, which has text with units."""
         summary: dict[str, Any] = {"format_version": 1}
         if self.has_cpu:

@@ -73,7 +73,7 @@ class Expectations:
         elif stored != actual and not self._is_close(stored, actual):
             yield "its content differs" if isinstance(stored, bytes) else f"{place} is {actual!r}, not {stored!r}"
 
-    def _is_close(self, stored: Any, actual: Any) -> bool:
+    def _is_close(self, stored: object, actual: object) -> bool:
         try:
             first, second = (float(str(value).replace(",", ".")) for value in (stored, actual))
         except ValueError:
@@ -82,7 +82,7 @@ class Expectations:
         return both_undefined or math.isclose(first, second, rel_tol=self.tolerance, abs_tol=self.tolerance)
 
 
-def _read_content(file: Path) -> Any:
+def _read_content(file: Path) -> object:
     suffix = file.suffix.lower()
     try:
         if file.name.lower() in CONFIG_FILES:  # compare only the parameters, since paths and names differ

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.model_task import list_scores
@@ -19,6 +18,7 @@ from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, OTXError
 from otx.api.parameters import values_of
+from otx.api.utils.values import JsonObject
 from otx.data.adapter import DatasetAdapter
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabel
@@ -94,7 +94,7 @@ class RunResults(Recorder[RunState]):
         self.output.write(self.folder, {f"{MODELS_FOLDER}/{name}": data for name, data in content.items()})
         return model_file(self.folder / MODELS_FOLDER).name if task.uses_trainer else MODEL_LIST
 
-    def _metrics(self, model: ModelEntity) -> dict[str, Any]:
+    def _metrics(self, model: ModelEntity) -> JsonObject:
         state, data = self.result, self.adapter.data
         best = state.best_result() if state else None
         validation = best.validation if best else list_scores(model.performance)
@@ -122,7 +122,7 @@ class RunResults(Recorder[RunState]):
         }
         return metrics | ({"old_classes": both} if both else {})
 
-    def _validation(self, task: TrainingTask, metrics: dict[str, Any]) -> Results:
+    def _validation(self, task: TrainingTask, metrics: JsonObject) -> Results:
         assert self.job is not None and self.result is not None
         job, model = self.job, cache(task.loaded_model)
         if validation := self.result.best_validation:
@@ -134,7 +134,7 @@ class RunResults(Recorder[RunState]):
         seconds = min(_PICTURE_SHARE * budget, PICTURE_SECONDS) if budget else PICTURE_SECONDS
         return Results(pipeline, job.val, answers, metrics["validation"], model, seconds)
 
-    def _summary(self, metrics: dict[str, Any], devices: Devices, weights: Path) -> str:
+    def _summary(self, metrics: JsonObject, devices: Devices, weights: Path) -> str:
         config = self.config
         facts = {
             "otx": __version__,

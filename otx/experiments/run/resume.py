@@ -2,10 +2,10 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from otx.algorithms.preparing import CHECKPOINT_FILE
 from otx.api.entities.model_template import ModelTemplate
@@ -13,6 +13,7 @@ from otx.api.errors import InputError
 from otx.api.parameters import declared
 from otx.api.utils.secrets import redacted
 from otx.api.utils.settings_files import read_settings
+from otx.api.utils.values import JsonObject
 from otx.experiments.outputs import PathLike, follow_latest, output_folder
 from otx.experiments.remote import is_url
 from otx.experiments.run.config import CONFIG_FILES, TrainConfig
@@ -129,7 +130,7 @@ class EarlierRun:
             )
 
 
-def _read_config(entries: Mapping[str, Any], path: Path) -> TrainConfig:
+def _read_config(entries: JsonObject, path: Path) -> TrainConfig:
     """A run of version 1 goes on with the split that it began with."""
     version, config = without_version(entries, path)[0], TrainConfig.from_entries(entries, path)
     config = replace(config, layers=[replace(config.layers[0], is_resumed=True), *config.layers[1:]])

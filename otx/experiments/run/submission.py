@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from otx.api.errors import InputError, nearest_hint
+from otx.api.utils.values import JsonObject
 from otx.experiments.run.job_settings import SETTINGS, JobSettings, Section
 from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_bytes, write_json
@@ -91,7 +92,7 @@ class Submission:
     def register(self) -> None:
         write_bytes(index_folder() / self.id, os.fsencode(self.output))
 
-    def outcome(self) -> dict[str, Any]:
+    def outcome(self) -> JsonObject:
         """What the job's first node wrote as it ended; nothing if it never did."""
         return read_stored_json(self.folder / OUTCOME, FORMAT_VERSION, "Use an intact copy.")
 
@@ -136,7 +137,7 @@ class Submission:
         return job
 
 
-def origin_of_this_job() -> dict[str, Any]:
+def origin_of_this_job() -> dict[str, object]:
     """For the record of a run in a job, which has only a copy of the code. Empty for any other run."""
     job = Submission.of_this_process()
     return {} if job is None else job.origin | {"job": job.name}

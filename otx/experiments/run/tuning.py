@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
+from otx.api.utils.values import JsonObject
 from otx.data.splitting.splits import SplitOptions
 from otx.experiments.outputs import PathLike, optional_path
 from otx.experiments.run.directory import RunDirectory
@@ -125,7 +125,7 @@ def cross_validate(
     gpus: Gpus = None,
     processes: int | None = None,
     progress: Listener = ignore,
-) -> dict[str, Any]:
+) -> JsonObject:
     """Score stratified folds of the training and validation items, and return each fold's metrics and their mean.
 
     Args:
@@ -147,7 +147,7 @@ def cross_validate(
 
 def _search(
     training: Training, job: Job, space: Path | None, ratio: float, executor: Executor, progress: Listener
-) -> dict[str, Any]:
+) -> dict[str, object]:
     from otx.experiments.tuning.search import Search  # Optuna is slow to import
     from otx.experiments.tuning.space import SearchSpace
 

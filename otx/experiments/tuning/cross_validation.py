@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from otx.algorithms.preparing import CHECKPOINT_FILE
 from otx.algorithms.task_adapter import TrainingTask
 from otx.api.errors import InputError, OTXError
+from otx.api.utils.values import JsonObject
 from otx.data.labels import defect_labels
 from otx.data.splitting.groups import group_images, make_stratified_folds
 from otx.data.splitting.migration import groups_v1, split_groups_v1
@@ -81,7 +81,7 @@ class FoldWork:
     fold: Fold
     folder: Path
 
-    def __call__(self, devices: Devices, listener: Listener, cancelled: Callable[[], bool]) -> dict[str, Any]:
+    def __call__(self, devices: Devices, listener: Listener, cancelled: Callable[[], bool]) -> JsonObject:
         fold, data, checkpoint = self.fold, self.training.data, self.folder / CHECKPOINT_FILE
         data = replace(data, train=fold.train, val=fold.val, unlabeled=without_held_out(data.unlabeled, fold.held_out))
         options = replace(
@@ -120,7 +120,7 @@ class FoldWork:
 
 def run_folds(
     training: Training, job: Job, folds: Sequence[Fold], executor: Executor, progress: Listener
-) -> dict[str, Any]:
+) -> JsonObject:
     """Do the folds that are not done yet, and give the merged metrics."""
     assert training.options.folder is not None
     path = training.options.folder.absolute() / FOLDS_FILE
@@ -154,7 +154,7 @@ def run_folds(
     return merged
 
 
-def tabulate_folds(merged: dict[str, Any], most: int | None = None) -> list[list[object]]:
+def tabulate_folds(merged: JsonObject, most: int | None = None) -> list[list[object]]:
     """A header, a row for each fold, then the mean and the standard deviation."""
     names = list(merged["mean"])[:most]
     rows = [(fold["fold"], fold["images"]["held_out"], fold["validation"]) for fold in merged["folds"]]
@@ -166,7 +166,7 @@ def _folder(state: Path, number: int) -> Path:
     return state.with_name(f"fold_{number}")
 
 
-def _merge(done: dict[int, dict[str, Any]]) -> dict[str, Any]:
+def _merge(done: dict[int, JsonObject]) -> JsonObject:
     """A metric that some folds lack, such as a rare class's, is averaged over the others."""
     folds, columns = [done[number] for number in sorted(done)], dict[str, list[float]]()
     for fold in sorted(folds, key=lambda fold: -len(fold["validation"])):
@@ -179,7 +179,7 @@ def _merge(done: dict[int, dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _join_predictions(state: Path, folds: Sequence[dict[str, Any]]) -> None:
+def _join_predictions(state: Path, folds: Sequence[JsonObject]) -> None:
     with atomic_write(state.with_name("predictions.json")) as file:
         labels, separator = json.dumps(folds[0]["labels"]).encode(), b"\n"
         file.write(b'{"format_version": %d, "labels": %s, "items": [' % (FORMAT_VERSION, labels))

@@ -181,7 +181,7 @@ class Search:
         write_stage(self.path, self.stamp, state)
 
 
-def _format_values(params: dict[str, Any]) -> str:
+def _format_values(params: dict[str, object]) -> str:
     shown = {
         name.removeprefix(_LOOP): f"{value:.3g}" if isinstance(value, float) else value
         for name, value in params.items()

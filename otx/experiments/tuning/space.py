@@ -43,7 +43,7 @@ class Range:
         rounded = float(f"{round(drawn / self.step) * self.step:.12g}")
         return type(drawn)(min(max(rounded, self.distribution.low), self.distribution.high))
 
-    def holds(self, value: Any) -> bool:
+    def holds(self, value: object) -> bool:
         if isinstance(self.distribution, CategoricalDistribution):
             return value in self.distribution.choices
         return self.distribution._contains(value)
@@ -135,11 +135,11 @@ def _span_default(leaf: Declaration, least: float, most: float, reach: float) ->
     return Range(_make_distribution(leaf, low, high, log=True))
 
 
-def _make_distribution(leaf: Declaration, low: Any, high: Any, log: bool) -> BaseDistribution:
+def _make_distribution(leaf: Declaration, low: object, high: object, log: bool) -> BaseDistribution:
     return (IntDistribution if leaf.type is int else FloatDistribution)(low, high, log=log)
 
 
-def _read_ranges(entries: Any, known: Mapping[str, Declaration], where: str) -> dict[str, Range]:
+def _read_ranges(entries: object, known: Mapping[str, Declaration], where: str) -> dict[str, Range]:
     if not isinstance(entries, dict):
         raise InputError(f"{where} must map dotted parameter names to their param_type and range.")
     ranges = {}
@@ -155,7 +155,7 @@ def _read_ranges(entries: Any, known: Mapping[str, Declaration], where: str) -> 
     return ranges
 
 
-def _read_range(entry: Any, leaf: Declaration) -> Range:
+def _read_range(entry: object, leaf: Declaration) -> Range:
     if not isinstance(entry, dict) or "param_type" not in entry:
         raise ValueError("needs a param_type and a range.")
     if unknown := [key for key in entry if key not in _ENTRY_KEYS]:

@@ -8,11 +8,11 @@ import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from otx.api import __version__
 from otx.api.errors import InputError
 from otx.api.parameters import Dataclass, declared
+from otx.api.utils.values import JsonObject
 from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_json
 
@@ -35,7 +35,7 @@ def hash_config(settings: Dataclass, *others: object) -> str:
     return hashlib.sha256(json.dumps([changed, *others], sort_keys=True).encode()).hexdigest()
 
 
-def read_stage(path: Path, stamp: str | None = None) -> dict[str, Any]:
+def read_stage(path: Path, stamp: str | None = None) -> JsonObject:
     """Empty if the stage has not begun."""
     state = read_stored_json(path, FORMAT_VERSION, "Remove its folder to do that stage again.", ["stamp"])
     stored, release = state.pop("stamp", stamp), state.pop("otx_version", None)
@@ -48,5 +48,5 @@ def read_stage(path: Path, stamp: str | None = None) -> dict[str, Any]:
     return state
 
 
-def write_stage(path: Path, stamp: str, state: Mapping[str, Any]) -> None:
+def write_stage(path: Path, stamp: str, state: Mapping[str, object]) -> None:
     write_json(path, {"format_version": FORMAT_VERSION, "otx_version": __version__, "stamp": stamp, **state})

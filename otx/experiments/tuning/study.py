@@ -46,10 +46,10 @@ class Study:
     def __init__(
         self,
         space: SearchSpace,
-        start: Mapping[str, Any],
+        start: Mapping[str, object],
         trials: list[Trial],
         seed: int,
-        defaults: Mapping[str, Any],
+        defaults: Mapping[str, object],
         noise: float = 0.0,
     ) -> None:
         self.space, self.start, self.trials, self.noise = space, dict(start), trials, noise
@@ -78,7 +78,7 @@ class Study:
         )
 
     @property
-    def with_largest_input(self) -> dict[str, Any]:
+    def with_largest_input(self) -> dict[str, object]:
         """The template's values with the largest input of the space. Of all parameters, its size matters most."""
         sizes = self.space.ranges[INPUT_SCALE].distribution if INPUT_SCALE in self.space.ranges else None
         return self.defaults | {INPUT_SCALE: sizes.high} if isinstance(sizes, IntDistribution) else self.defaults
@@ -123,7 +123,7 @@ class Study:
     def _merit(self, trial: Trial) -> float:
         return -math.inf if trial.score is None or trial.state == FAILED else self.space.merit(trial.score)
 
-    def _ask_for(self, params: Mapping[str, Any]) -> optuna.Trial:
+    def _ask_for(self, params: Mapping[str, object]) -> optuna.Trial:
         """An Optuna trial with these values. Starting values that lie outside the space are left out."""
         inside = {name: value for name, value in params.items() if self.space.ranges[name].holds(value)}
         self._study.enqueue_trial(inside)

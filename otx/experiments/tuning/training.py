@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.parameters import TaskParameters
@@ -44,7 +44,7 @@ class Training:
         template = self.environment.model_template
         return from_configurable(template.default_settings(), self.environment.get_hyper_parameters())
 
-    def with_parameters(self, values: Mapping[str, Any]) -> Self:
+    def with_parameters(self, values: Mapping[str, object]) -> Self:
         return replace(self, environment=with_hyper_parameters(self.environment, values))
 
     def job(self) -> Job:
@@ -83,7 +83,7 @@ class Training:
         return ItemDataset(rows, data.schema, self.environment.model_template.task_type, data.seen)
 
 
-def with_hyper_parameters(environment: TaskEnvironment, values: Mapping[str, Any]) -> TaskEnvironment:
+def with_hyper_parameters(environment: TaskEnvironment, values: Mapping[str, object]) -> TaskEnvironment:
     other = copy.copy(environment)
     other.set_hyper_parameters(copy.deepcopy(environment.get_hyper_parameters()))
     assign(other.get_hyper_parameters(), values)

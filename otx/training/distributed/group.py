@@ -12,7 +12,6 @@ from datetime import timedelta
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -106,7 +105,7 @@ def enforcing_nccl_rules(device: torch.device, store: distributed.Store) -> Iter
     """
     numbers = count()
 
-    def checked(name: str, collective: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def checked(name: str, collective: Callable[..., object], *arguments: object, **keywords: object) -> object:
         tensors = [] if "object" in name else _collect_tensors([*arguments, *keywords.values()])
         for tensor in tensors:
             if fault := _find_fault(tensor, device):
@@ -173,7 +172,7 @@ def _setting_variables(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _collect_tensors(value: Any) -> list[Tensor]:
+def _collect_tensors(value: object) -> list[Tensor]:
     if isinstance(value, list):
         return [tensor for each in value for tensor in _collect_tensors(each)]
     return [value] if isinstance(value, Tensor) else []

@@ -123,7 +123,7 @@ def _choose_devices(place: ClusterEnvironment, gpus: Gpus, processes: int | None
     return devices
 
 
-def _list_facts(devices: Devices) -> dict[str, Any]:
+def _list_facts(devices: Devices) -> dict[str, object]:
     """What all nodes must agree on."""
     return {"version of otx": __version__, "world size": devices.world_size, "kind of device": devices.kind}
 

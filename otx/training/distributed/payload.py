@@ -26,7 +26,7 @@ DataPaths = Mapping[str, Sequence[str]]  # by the dotted name of their setting
 _WORDS = ("tag", "note", "remote_dir")  # not inputs, whatever they look like
 
 
-def find_paths(entries: Mapping[str, Any]) -> DataPaths:
+def find_paths(entries: Mapping[str, object]) -> DataPaths:
     found = {
         name: [_split(each)[0] for each in (value if isinstance(value, list) else [value]) if _is_path(each)]
         for name, value in flatten({key: value for key, value in entries.items() if key not in _WORDS}).items()

@@ -112,7 +112,7 @@ class Rendezvous:
                 "--base-rank 0 to one node only."
             ) from None
 
-    def post(self, key: str, value: Any) -> None:
+    def post(self, key: str, value: object) -> None:
         self._posted.setdefault(key, value)
 
     def get(self, key: str) -> Any:

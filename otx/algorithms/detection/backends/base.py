@@ -101,7 +101,7 @@ def _moved_rows(old: Tensor, own: Tensor, kept: dict[int, int], old_count: int, 
     return old if old.shape == own.shape else own
 
 
-def _overridden(config: dict[str, Any], overrides: str) -> dict[str, Any]:
+def _overridden(config: dict[str, object], overrides: str) -> dict[str, object]:
     """A copy of a configuration as plain JSON, with the values of `model.config_overrides`."""
     config = json.loads(json.dumps(config))
     for key, value in json.loads(overrides or "{}").items():
@@ -149,10 +149,10 @@ class Candidates(nn.Module):
         self.count, self.with_features = count, with_features
 
     @abstractmethod
-    def scores_and_boxes(self, *outputs: Any) -> tuple[Tensor, Tensor]:
+    def scores_and_boxes(self, *outputs: object) -> tuple[Tensor, Tensor]:
         """Batch x places x labels, and batch x places x 4 corners in input pixels."""
 
-    def forward(self, features: Tensor, *outputs: Any) -> dict[str, Tensor]:
+    def forward(self, features: Tensor, *outputs: object) -> dict[str, Tensor]:
         """`features` is batch x channels x any."""
         scores, boxes = self.scores_and_boxes(*outputs)
         scores, picks = scores.flatten(1).topk(min(self.count, int(scores.shape[1]) * self.classes), dim=1)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import yaml
@@ -23,7 +24,7 @@ _EXCEPTED_MODULES = (".tracking.", "vlfusion", "grounding")
 
 
 @cache
-def library() -> Any:
+def library() -> ModuleType:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about what newer releases of torch deprecate
@@ -49,7 +50,7 @@ def library() -> Any:
 
 def read_config(name: str) -> dict[str, Any]:
     """The `model` section. A Python config is a program, so only those that ship with mmdet are run."""
-    folder = Path(library().__file__).parent / ".mim" / "configs"
+    folder = Path(library().__path__[0]) / ".mim" / "configs"
     shipped = {path.relative_to(folder).as_posix(): path for path in folder.glob("*/*.py")}
     if name in shipped:
         from mmengine import Config
@@ -78,7 +79,7 @@ def read_config(name: str) -> dict[str, Any]:
     return {part: model.get(part) or {} for part in _PARTS}
 
 
-def build_layers(config: Any, initialized: bool) -> Any:
+def build_layers(config: object, initialized: bool) -> Any:
     """One part of a detector. Needs no network, and runs only the code of mmdet's own layers."""
     library()
     from mmdet.registry import MODELS
@@ -103,7 +104,7 @@ def build_layers(config: Any, initialized: bool) -> Any:
     return layers
 
 
-def _local(section: Any, initialized: bool) -> Any:
+def _local(section: object, initialized: bool) -> object:
     """Without the checkpoints that a config would fetch, and without norms that need a GPU process group."""
     if isinstance(section, list):
         return [_local(entry, initialized) for entry in section]
@@ -116,7 +117,7 @@ def _local(section: Any, initialized: bool) -> Any:
     }
 
 
-def _named_types(section: Any) -> Iterator[str]:
+def _named_types(section: object) -> Iterator[str]:
     if isinstance(section, dict):
         yield from [str(section["type"])] if "type" in section else []
         initializes = {*_named_types(section.get("init_cfg"))} <= _INITIALIZERS

@@ -83,7 +83,7 @@ def _read_group_fields(layout: Mapping[str, Any], name: str) -> tuple[str, str, 
     return layout.get("header", to_heading(name)), layout.get("description", ""), visible
 
 
-def _fill(group: ParameterGroup, layout: Mapping[str, Any], where: str) -> None:
+def _fill(group: ParameterGroup, layout: Mapping[str, object], where: str) -> None:
     for name, entry in layout.items():
         if name in GROUP_FIELDS:
             continue
@@ -106,7 +106,7 @@ def _fill(group: ParameterGroup, layout: Mapping[str, Any], where: str) -> None:
             _fill(getattr(group, name), entry, f"{where}{name}.")
 
 
-def _to_layout(group: ParameterGroup, values_only: bool) -> dict[str, Any]:
+def _to_layout(group: ParameterGroup, values_only: bool) -> dict[str, object]:
     layout = {name: getattr(group, name) for name in GROUP_FIELDS if hasattr(group, name)}
     for name in group.parameters:
         value = getattr(group, name)
@@ -116,7 +116,7 @@ def _to_layout(group: ParameterGroup, values_only: bool) -> dict[str, Any]:
     return layout | {name: _to_layout(getattr(group, name), values_only) for name in group.groups}
 
 
-def _copy(value: Any, enum_to_str: bool, id_to_str: bool) -> Any:
+def _copy(value: object, enum_to_str: bool, id_to_str: bool) -> object:
     if isinstance(value, dict):
         return {key: _copy(member, enum_to_str, id_to_str) for key, member in value.items()}
     if isinstance(value, list):
@@ -126,7 +126,7 @@ def _copy(value: Any, enum_to_str: bool, id_to_str: bool) -> Any:
 
 def _list_changes(
     group: ParameterGroup, layout: Mapping[str, Any], allow_missing: bool, prefix: str
-) -> Iterator[tuple[ParameterGroup, str, Any, bool]]:
+) -> Iterator[tuple[ParameterGroup, str, object, bool]]:
     for name in layout.keys() - GROUP_FIELDS:
         getattr(group, name)  # raises for an unknown name
     for name in group.parameters:
