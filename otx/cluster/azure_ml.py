@@ -60,22 +60,19 @@ class AzureML(Backend):
         job.moves |= {job.output: str(links / "run"), self._code: str(links / CODE)}
 
     def describe(self) -> str:
-        self._validated(self._definition())
-        return yaml.safe_dump(self._definition(), sort_keys=False, allow_unicode=True, width=1000)
+        self._validate(self._define_job())
+        return yaml.safe_dump(self._define_job(), sort_keys=False, allow_unicode=True, width=1000)
 
     def check(self) -> None:
-        self._validated(self._definition())
+        self._validate(self._define_job())
         if self.job.fans_out and self.settings.num_nodes > 1:
             raise InputError(
                 "Jobs of Azure ML share no live folder, so trials and folds cannot spread over nodes there. Leave out "
                 "--num-nodes: they then run side by side on the --gpus or --processes of one."
             )
         for path in map(Path, self.job.inputs):
-            if (
-                self._copy_of(path) == str(path)
-                and (path / ".gitignore").exists()
-                and not (path / ".amlignore").exists()
-            ):
+            is_uploaded = self._locate_copy(path) == str(path)
+            if is_uploaded and (path / ".gitignore").exists() and not (path / ".amlignore").exists():
                 raise InputError(f"{path}: Azure would leave out what its .gitignore names. Add an empty .amlignore.")
         with self._asking() as client:
             compute = client.compute.get(self.settings.compute)
@@ -87,7 +84,7 @@ class AzureML(Backend):
             shutil.copy(self.job.folder / RECORD, upload)
             if Path(self._code).is_dir():
                 shutil.copytree(self._code, Path(upload, CODE))
-            job = self._validated(self._definition() | {"code": upload})
+            job = self._validate(self._define_job() | {"code": upload})
             with self._asking() as client:
                 created = client.jobs.create_or_update(job)
         logger.info("The job's page is %s", created.studio_url)
@@ -153,7 +150,7 @@ class AzureML(Backend):
                     print(error)  # noqa: T201
             super().show_log(lambda _: None, follow=True)  # the stream can end before the job has
 
-    def _definition(self) -> JsonObject:
+    def _define_job(self) -> JsonObject:
         job, settings = self.job, self.settings
         if missing := [f"azureml.{name}" for name in _REQUIRED if not getattr(settings, name)]:
             raise InputError(f"Submitting to Azure ML needs {', '.join(missing)}. Set them in a --config file.")
@@ -172,7 +169,7 @@ class AzureML(Backend):
             "environment_variables": settings.env,
             "compute": f"azureml:{settings.compute}",
             "resources": {"instance_count": job.nodes},
-            "inputs": {name: self._input(Path(path)) for name, path in inputs.items()},
+            "inputs": {name: self._define_input(Path(path)) for name, path in inputs.items()},
             "outputs": {"run": {"type": "uri_folder", "mode": "rw_mount", "path": stored}},
         }
         if job.nodes > 1:
@@ -181,14 +178,15 @@ class AzureML(Backend):
             definition["limits"] = {"timeout": round(settings.max_run_duration) + _BACKSTOP_SECONDS}
         return definition
 
-    def _input(self, path: Path) -> dict[str, str]:
-        return {"type": "uri_file" if path.is_file() else "uri_folder", "mode": "download", "path": self._copy_of(path)}
+    def _define_input(self, path: Path) -> dict[str, str]:
+        kind = "uri_file" if path.is_file() else "uri_folder"
+        return {"type": kind, "mode": "download", "path": self._locate_copy(path)}
 
-    def _copy_of(self, path: Path) -> str:
+    def _locate_copy(self, path: Path) -> str:
         copies = {Path(local).resolve(): uri for local, uri in self.settings.data.items()}
         return copies.get(path.resolve(), str(path))
 
-    def _validated(self, definition: dict[str, object]) -> Any:
+    def _validate(self, definition: dict[str, object]) -> Any:
         """The SDK's object for the job, which its own schema has checked without the service."""
         load_job = import_extra("azure.ai.ml", "azureml").load_job
         try:

@@ -53,11 +53,8 @@ class Cluster:
             if getattr(config, name) is not None and getattr(config, name) is not False:
                 advice = "does not go with a submitted job: give --num-nodes" if self._backend else "needs --submit"
                 raise InputError(f"{flag_of(name)} {advice}.")
-        self._place = (
-            None
-            if self._backend
-            else ClusterEnvironment.detect(config.rdzv_endpoint, config.base_rank, config.world_size)
-        )
+        node_flags = config.rdzv_endpoint, config.base_rank, config.world_size
+        self._place = None if self._backend else ClusterEnvironment.detect(*node_flags)
         # With a port of this machine, OTX 1.6 kept two runs apart, which they are anyway.
         if config.rdzv_endpoint and not (self._place or config.rdzv_endpoint.startswith(("localhost", "127."))):
             raise InputError("--rdzv-endpoint has no effect without --world-size. Add that, or leave it out.")

@@ -57,9 +57,7 @@ class JobStarter(Executor):
             enqueue(backend)
             logger.info("%s is job %s.", folder.parent.name, backend.job.handle)
         except OTXError as error:
-            logger.warning(
-                "%s waits for this job's own node, as it could not be submitted: %s", folder.parent.name, error
-            )
+            logger.warning("%s was not submitted, and waits for this job's own node: %s", folder.parent.name, error)
         self._parts[slot] = _Part(backend, folder, time.monotonic())
 
     def find_failure(self, slot: int) -> str | None:

@@ -46,8 +46,10 @@ class Node:
         if lost := [name for name in job.settings.pass_env if name not in self.environment]:
             _say(f"otx: error: {lost[0]} of pass_env has not reached the job. Set slurm.options to {{export: ALL}}.")
             status = BAD_INPUT
+        elif job.work:
+            status = self._call(make_child_arguments(Path(job.work)), {}) if claim(Path(job.work)) else 0
         else:
-            status = self._work(Path(job.work)) if job.work else self._train()
+            status = self._train()
         if status == 0 and self.is_first and job.pytest_mark:
             status = self._test(job.pytest_mark)
         if self.is_first:
@@ -79,9 +81,6 @@ class Node:
             self.environment.pop(launcher, None)
         words = [*pytest_words(mark), f"--junitxml={output / JUNIT}"]
         return self._call(words, {"OTX_RUN_FOLDER": str(output)}, code)
-
-    def _work(self, folder: Path) -> int:
-        return self._call(make_child_arguments(folder), {}) if claim(folder) else 0
 
     def _call(self, words: Sequence[str], settings: dict[str, str], cwd: Path | None = None) -> int:
         # Slurm keeps the time itself.

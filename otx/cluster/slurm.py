@@ -20,6 +20,7 @@ from otx.cluster import node
 from otx.cluster.backend import Backend
 from otx.experiments.run.job_settings import SlurmSettings
 from otx.experiments.run.submission import CANCELLED, FAILED, QUEUED, RECORD, RUNNING, SUCCEEDED, TIMED_OUT
+from otx.training.distributed.environment import setting_variables
 
 _STATES = {
     **dict.fromkeys(["FAILED", "BOOT_FAIL", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "SPECIAL_EXIT"], FAILED),
@@ -31,20 +32,12 @@ _OURS = ("nodes", "ntasks", "ntasks_per_node", "time", "output", "error", "array
 _OF_THE_SITE = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 _VARIABLES = {"time": "SBATCH_TIMELIMIT", "mem": "SBATCH_MEM_PER_NODE"}  # the others are named as their options
 _PATIENCE_SECONDS = 120
-_LOG_LEVEL = "SUBMITIT_LOG_LEVEL"
 
 
 def _import_submitit() -> ModuleType:
     """Unless told otherwise, importing it configures logging, which closes every handler of the host."""
-    stated = os.environ.get(_LOG_LEVEL)
-    os.environ[_LOG_LEVEL] = "NOCONFIG"
-    try:
+    with setting_variables({"SUBMITIT_LOG_LEVEL": "NOCONFIG"}):
         return import_extra("submitit", "slurm")
-    finally:
-        if stated is None:
-            del os.environ[_LOG_LEVEL]
-        else:
-            os.environ[_LOG_LEVEL] = stated
 
 
 class Slurm(Backend):

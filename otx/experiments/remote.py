@@ -7,9 +7,9 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import redacted
@@ -103,36 +103,19 @@ class Remote:
             while block := self._read(source):
                 file.write(block)
 
-    def _read(self, source: Any) -> bytes:
+    def _read(self, source: IO[bytes]) -> bytes:
         with self._reaching("read"):  # here, or `atomic_write` would blame the local disk
             return source.read(_BLOCK)
 
     def upload(self, file: Path, name: str) -> None:
-        """A file that is replaced meanwhile is still sent whole, as it was when opened."""
+        """An upload that breaks off leaves the earlier version. A file that is replaced meanwhile is sent whole."""
         folder, _, leaf = f"{self.root}/{name}".rpartition("/")
-        target = f"{folder}/{leaf}" if self._is_atomic else f"{folder}/.{leaf}.partial"
-        if not self._is_atomic:
-            self.fs.makedirs(folder, exist_ok=True)
-        with file.open("rb") as source:
-            uploaded = self.fs.open(target, "wb")
-            try:
-                while block := source.read(_BLOCK):
-                    uploaded.write(block)
-                uploaded.close()
-            except BaseException:
-                _abandon(uploaded)
-                raise
-        if not self._is_atomic:
-            self.fs.mv(target, f"{folder}/{leaf}")
-
-
-def _abandon(file: Any) -> None:
-    """Closing commits the part that was sent, and fsspec closes a file when it is collected."""
-    if hasattr(file, "autocommit"):
-        with suppress(Exception):
-            file.discard()
-    with suppress(Exception):
-        file.closed = True
+        if self._is_atomic:
+            self.fs.put_file(str(file), f"{folder}/{leaf}")
+            return
+        self.fs.makedirs(folder, exist_ok=True)
+        self.fs.put_file(str(file), f"{folder}/.{leaf}.partial")
+        self.fs.mv(f"{folder}/.{leaf}.partial", f"{folder}/{leaf}")
 
 
 def run_url(url: str) -> str:

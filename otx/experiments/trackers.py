@@ -8,7 +8,6 @@ import queue
 import re
 import subprocess
 import sys
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Thread
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -195,11 +195,14 @@ class Tracking(TaskCallback):
     def __init__(self, classes: Mapping[str, type[Tracker]]) -> None:
         self.classes, self.has_started = classes, False
         self.summary: dict[str, float] = {}
-        self._threads: list[_TrackerThread] = []
+        self._calls = {name: queue.SimpleQueue[Callable[[Tracker], None] | None]() for name in classes}
+        self._failed: set[str] = set()
 
     @contextmanager
     def started(self, run: TrackedRun) -> Iterator[None]:
-        self._threads = [_TrackerThread(name, kind, run) for name, kind in self.classes.items()]
+        threads = [Thread(target=self._track, args=[name, run], name=name, daemon=True) for name in self.classes]
+        for thread in threads:
+            thread.start()
         self.has_started, succeeded = True, False
         try:
             yield
@@ -209,7 +212,7 @@ class Tracking(TaskCallback):
             self._send(lambda tracker: tracker.finish(summary, succeeded))
             self._send(None)
             deadline = time.monotonic() + _SECONDS_TO_FINISH
-            for thread in self._threads:
+            for thread in threads:
                 thread.join(max(0, deadline - time.monotonic()))
                 if thread.is_alive():
                     logger.warning("The tracker %s does not answer, so it lacks part of this run.", thread.name)
@@ -219,33 +222,24 @@ class Tracking(TaskCallback):
             self._send(lambda tracker: tracker.add(event))
 
     def _send(self, call: Callable[[Tracker], None] | None) -> None:
-        for thread in self._threads:
-            thread.calls.put(call)
+        for calls in self._calls.values():
+            calls.put(call)
 
-
-class _TrackerThread(threading.Thread):
-    def __init__(self, name: str, kind: type[Tracker], run: TrackedRun) -> None:
-        super().__init__(name=name, daemon=True)
-        self.kind, self.tracked_run = kind, run
-        self.calls: queue.SimpleQueue[Callable[[Tracker], None] | None] = queue.SimpleQueue()
-        self._has_warned = False
-        self.start()
-
-    def run(self) -> None:
-        with self._guarded():
-            tracker = self.kind(self.tracked_run)
-            while call := self.calls.get():
-                with self._guarded():  # a server that is back gets the later epochs
+    def _track(self, name: str, run: TrackedRun) -> None:
+        with self._warning_once(name):
+            tracker = self.classes[name](run)
+            while call := self._calls[name].get():
+                with self._warning_once(name):  # a server that is back gets the later epochs
                     call(tracker)
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _warning_once(self, name: str) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:
-            if not self._has_warned:
-                logger.warning("The tracker %s failed, and training goes on: %s", self.name, redacted(repr(error)))
-            self._has_warned = True
+            if name not in self._failed:
+                logger.warning("The tracker %s failed, and training goes on: %s", name, redacted(repr(error)))
+            self._failed.add(name)
 
 
 @contextmanager

@@ -256,18 +256,6 @@ class JobOptions:
     )
 
 
-OPTION_GROUPS = (
-    CommonOptions,
-    DataOptions,
-    StartOptions,
-    MachineOptions,
-    TuningOptions,
-    RecordOptions,
-    NodeOptions,
-    JobOptions,
-)
-
-
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(
     JobOptions, NodeOptions, RecordOptions, TuningOptions, MachineOptions, StartOptions, DataOptions, CommonOptions
@@ -371,6 +359,9 @@ class TrainConfig(
         saved["load_weights"] = self.load_weights and redacted(self.load_weights)
         parameters = {STATED: sorted(self.stated(template))} | values_of(self.settings(template))
         return {"format_version": FORMAT_VERSION} | saved | parameters
+
+
+OPTION_GROUPS = TrainConfig.__bases__[::-1]  # in the order of --help
 
 
 def flag_of(name: str) -> str:

@@ -110,14 +110,11 @@ class RunDirectory(TaskCallback):
     def train_options(self, task: TrainingTask) -> TrainOptions:
         """What the task's `train` gets."""
         self._results = RunResults(self.path, self.output, self.config, self.template, self._adapter, self.progress)
-        earlier = self.earlier
-        if earlier and earlier.metadata:
-            self._results.scores_before = earlier.scores_before
+        if self.earlier and self.earlier.metadata:
+            before = self.earlier.scores_before
         else:
-            self._results.scores_before = score_starting_model(
-                self._environment.model, self._adapter.data, self.progress
-            )
-        entries, before = self.config.entries(self.template), self._results.scores_before
+            before = score_starting_model(self._environment.model, self._adapter.data, self.progress)
+        entries, self._results.scores_before = self.config.entries(self.template), before
         options = replace(
             self.options,
             run_info=replace(self.options.run_info, config=entries, scores_before=before),

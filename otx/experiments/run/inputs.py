@@ -142,11 +142,8 @@ def fit_latency(config: TrainConfig, template: ModelTemplate, data: LabelledData
     """The template and input size for `--max-latency`. A stated template, backbone or input size stays."""
     if not config.max_latency:
         return template, config
-    if (
-        config.load_weights
-        or not template.entrypoints.pipeline
-        or adapted_backbones.is_self_supervised(config.settings(template))
-    ):
+    is_self_supervised = adapted_backbones.is_self_supervised(config.settings(template))
+    if config.load_weights or not template.entrypoints.pipeline or is_self_supervised:
         raise InputError("--max-latency chooses a new model, which this run does not make. Leave it out.")
     templates = [template]
     while templates[-1].lighter and not config.template and "model.backbone" not in config.stated(template):

@@ -48,23 +48,23 @@ class Expectations:
             if own is None:
                 found.append(f"{name}: the run wrote no such file")
                 continue
-            lines = list(self._compared(_read_content(self.folder / name), _read_content(own), ""))
+            lines = list(self._compare(_read_content(self.folder / name), _read_content(own), ""))
             found += [f"{name}: {line}" for line in lines[:_MOST_PER_FILE]]
             if len(lines) > _MOST_PER_FILE:
                 found.append(f"{name}: and {len(lines) - _MOST_PER_FILE} more")
         return found
 
-    def _compared(self, stored: Any, actual: Any, place: str) -> Iterator[str]:
+    def _compare(self, stored: Any, actual: Any, place: str) -> Iterator[str]:
         """A stored mapping may leave keys out."""
         if isinstance(stored, dict) and isinstance(actual, dict):
             for key in (key for key in stored if key not in _UNREPEATABLE_KEYS):
                 inner = f"{place}.{key}" if place else key
-                yield from self._compared(stored[key], actual[key], inner) if key in actual else [f"{inner} is missing"]
+                yield from self._compare(stored[key], actual[key], inner) if key in actual else [f"{inner} is missing"]
         elif isinstance(stored, list) and isinstance(actual, list):
             if len(stored) != len(actual):
                 yield f"{place or 'it'} has {len(actual)} entries, not {len(stored)}"
             for position, pair in enumerate(zip(stored, actual, strict=False)):
-                yield from self._compared(*pair, f"{place}[{position}]")
+                yield from self._compare(*pair, f"{place}[{position}]")
         elif isinstance(stored, torch.Tensor):
             if stored.shape != actual.shape:
                 yield f"{place} has the shape {tuple(actual.shape)}, not {tuple(stored.shape)}"

@@ -13,7 +13,7 @@ from pathlib import Path
 from otx.api.errors import InputError
 from otx.api.utils.secrets import redacted
 from otx.experiments.remote import MARKS, Remote, run_url
-from otx.experiments.run.config import CONFIG_FILES, TrainConfig
+from otx.experiments.run.config import CONFIG_FILES, TrainConfig, flag_of
 from otx.experiments.run.files import METRICS_FILE, RunOutput, is_run_file, run_names
 from otx.training.events import EpochResult, Event
 from otx.training.job import TaskCallback
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _CONFIG = CONFIG_FILES[0]
 _SECONDS_BETWEEN_UPLOADS = 20
 _LAST_TRIES = 3
+_NAME_CODE = ("post_cross_validation_hook", "deployment_hook", "extra_code_directory")
 
 
 class Upload(TaskCallback):
@@ -135,16 +136,13 @@ def download_run(url: str, folder: Path, force: bool, stated: TrainConfig) -> Pa
 
 def _check_code(url: str, downloaded: TrainConfig, stated: TrainConfig) -> None:
     """Whoever can write to the remote folder must not choose what runs on this machine."""
-    code = {
-        name: getattr(downloaded, name)
-        for name in ("post_cross_validation_hook", "deployment_hook", "extra_code_directory")
-    }
+    code = {name: getattr(downloaded, name) for name in _NAME_CODE}
     code["tracker"] = ",".join(name for name in downloaded.tracker or () if "." in name)
     if downloaded.template and (Path(downloaded.template).suffix or Path(downloaded.template).exists()):
         code["template"] = downloaded.template
     for name, value in code.items():
         if value and getattr(stated, name) is None:
-            flag = "a template" if name == "template" else f"--{name.replace('_', '-')}"
+            flag = "a template" if name == "template" else flag_of(name)
             raise InputError(
                 f"{url}: its settings name code to run, {name} '{value}'. Downloaded settings are not trusted with "
                 f"that. Give {flag} yourself to confirm or to change it."

@@ -68,9 +68,8 @@ class RunResults(Recorder[RunState]):
         metrics = self._metrics(model)
         write_json(self.folder / METRICS_FILE, metrics)
         weights = self.home / MODELS_FOLDER / name
-        write_bytes(
-            self.folder / SUMMARY_FILE, self._summary(metrics, devices, weights).encode(errors="backslashreplace")
-        )
+        summary = self._summary(metrics, devices, weights)
+        write_bytes(self.folder / SUMMARY_FILE, summary.encode(errors="backslashreplace"))
         results = partial(self._validation, task, metrics) if self.result and metrics["validation"] else None
         roots = [*(self.config.train_data_roots or ()), *(self.config.val_data_roots or ())]
         report_training(self.output, self.template, self.job, self.adapter.data, metrics, results, roots)
@@ -87,10 +86,8 @@ class RunResults(Recorder[RunState]):
         subsets, seen = self.adapter.data.subsets, self.adapter.seen
         assert seen is not None
         seen = seen.extended(*(subsets.get(name, ()) for name in ("train", "val", "test")))
-        parameters = values_of(self.config.settings(self.template))
-        content = with_list(
-            content, self.template, "base", parameters, self.adapter.data.schema, seen, task.uses_trainer
-        )
+        parameters, schema = values_of(self.config.settings(self.template)), self.adapter.data.schema
+        content = with_list(content, self.template, "base", parameters, schema, seen, task.uses_trainer)
         self.output.write(self.folder, {f"{MODELS_FOLDER}/{name}": data for name, data in content.items()})
         return model_file(self.folder / MODELS_FOLDER).name if task.uses_trainer else MODEL_LIST
 

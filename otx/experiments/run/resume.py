@@ -55,9 +55,8 @@ class EarlierRun:
         if not is_url(config.resume_from):
             return config, cls.at(config.resume_from)
         folder = output_folder(config.output, workspace, "train")
-        return replace(config, output=str(folder)), cls.at(
-            download_run(config.resume_from, folder, bool(config.force), config)
-        )
+        copy = download_run(config.resume_from, folder, bool(config.force), config)
+        return replace(config, output=str(folder)), cls.at(copy)
 
     @classmethod
     def at(cls, reference: PathLike) -> Self:
@@ -81,24 +80,12 @@ class EarlierRun:
         notes, metadata = run["notes"], ModelMetadata.from_json(run["card"], checkpoint)
         before = notes.get("scores_before", {}), SeenImages.from_json(notes.get("seen_before", {}))
         if is_run:
-            return cls(
-                folder,
-                _read_config(read_settings(saved), saved),
-                checkpoint,
-                notes.get("data") or None,
-                metadata,
-                *before,
-            )
+            config = _read_config(read_settings(saved), saved)
+            return cls(folder, config, checkpoint, notes.get("data") or None, metadata, *before)
         if not notes.get("config"):
             raise InputError(f"{path}: was written by an embedded task. Resume it with TrainParameters(resume=True).")
-        return cls(
-            None,
-            _read_config(notes["config"] | metadata.parameters, path),
-            checkpoint,
-            notes["data"],
-            metadata,
-            *before,
-        )
+        config = _read_config(notes["config"] | metadata.parameters, path)
+        return cls(None, config, checkpoint, notes["data"], metadata, *before)
 
     def check_same_run(self, config: TrainConfig, template: ModelTemplate) -> None:
         if self.metadata is None:

@@ -18,15 +18,13 @@ from otx.experiments.run.directory import RunDirectory
 from otx.experiments.run.resume import fingerprint_data
 from otx.experiments.tuning.cross_validation import Fold, make_folds, run_folds
 from otx.experiments.tuning.pool import Executor
-from otx.experiments.tuning.stages import DEFAULT_TIME_RATIO, FOLDS_FILE, SEARCH_FILE, read_stage
+from otx.experiments.tuning.stages import DEFAULT_TIME_RATIO, FOLDS_FILE, SEARCH_FILE, SPACE_FILE, read_stage
 from otx.experiments.tuning.training import Training, with_hyper_parameters
 from otx.runtime.output import Output
 from otx.training.devices import Devices, Gpus
 from otx.training.distributed.payload import make_portable
 from otx.training.events import Listener, ignore
 from otx.training.job import Job, RunInfo, TrainOptions
-
-SPACE_FILE = "hpo_config.yaml"
 
 
 def tune(
@@ -140,9 +138,8 @@ def cross_validate(
     """
     devices = Devices.chosen(gpus, processes)
     with _preparing(environment, dataset, output, seed, devices) as (training, job):
-        return run_folds(
-            training, job, make_folds(training.data, folds, SplitOptions(seed)), Executor(devices), progress
-        )
+        parts = make_folds(training.data, folds, SplitOptions(seed))
+        return run_folds(training, job, parts, Executor(devices), progress)
 
 
 def _search(

@@ -12,14 +12,13 @@ from otx.api.errors import InputError, choices_hint, nearest_hint
 from otx.api.parameters import Declaration, declared
 from otx.api.utils.values import as_option, as_type, check_keys, naming, read_fields
 from otx.experiments.settings import read_versioned
-from otx.experiments.tuning.stages import SEARCH_FILE, read_stage
+from otx.experiments.tuning.stages import SEARCH_FILE, SPACE_FILE, read_stage
 from otx.experiments.tuning.training import Training
 from otx.runtime.geometry.input_sizes import AUTOMATIC
 from otx.training.job import Job
 
 logger = logging.getLogger(__name__)
 
-CONFIG_FILE = "hpo_config.yaml"
 _LOOP = "learning_parameters."
 _KINDS = ("uniform", "quniform", "loguniform", "qloguniform", "choice")
 _ENTRY_KEYS = ("param_type", "range", "min", "max", "step", "log_base", "choice_list")
@@ -69,7 +68,7 @@ class SearchSpace:
         for key in entries.keys() & _WITHOUT_EFFECT.keys():
             with naming(f"In {path}, {key}"):
                 as_option(_WITHOUT_EFFECT[key], entries[key])
-            logger.warning("In %s, %s of OTX 1.6 has no effect here.", CONFIG_FILE, key)
+            logger.warning("In %s, %s of OTX 1.6 has no effect here.", SPACE_FILE, key)
         stated = read_fields(cls, {key: entries.get(key) for key in _SETTINGS}, lambda key: f"In {path}, {key}")
         if "hp_space" in entries:
             ranges = _read_ranges(entries["hp_space"] or {}, declared(training.settings), f"In {path}, hp_space")
@@ -77,7 +76,7 @@ class SearchSpace:
             ranges = _choose_ranges(job, training)
         if not ranges:
             place = f"In {path}, hp_space" if "hp_space" in entries else "For this model, the search space"
-            raise InputError(f"{place} is empty. List a parameter and its range under hp_space in {CONFIG_FILE}.")
+            raise InputError(f"{place} is empty. List a parameter and its range under hp_space in {SPACE_FILE}.")
         return cls(ranges, str(path or cls.source), monitored=job.pipeline.evaluator().monitored, **stated)
 
     def score(self, metrics: Mapping[str, float]) -> float:
@@ -174,7 +173,7 @@ def _read_range(entry: object, leaf: Declaration) -> Range:
         raise ValueError(f"needs the range [min, max{', step' * stepped}].")
     low, high = map(leaf.converted, values[:2])
     if "log_base" in entry or len(values) > 2 + stepped:
-        logger.warning("In %s, the base of a log scale has no effect here.", CONFIG_FILE)
+        logger.warning("In %s, the base of a log scale has no effect here.", SPACE_FILE)
     step = as_type(leaf.type, values[2]) if stepped else 0
     if low >= high or (log and low <= 0) or (stepped and step <= 0):
         raise ValueError(f"has the empty range {values}. Keep min below max, and a step or a log scale above 0.")

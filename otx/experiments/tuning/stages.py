@@ -19,6 +19,7 @@ from otx.runtime.files import write_json
 logger = logging.getLogger(__name__)
 
 SEARCH_FILE, FOLDS_FILE = Path("hpo/study.json"), Path("cross_validation/metrics.json")
+SPACE_FILE = "hpo_config.yaml"
 FORMAT_VERSION = 1
 DEFAULT_TIME_RATIO = 4.0
 

@@ -20,7 +20,7 @@ from torch._prims_common import suggest_memory_format
 from otx.api.errors import InputError, OTXError
 from otx.training.callbacks import run_job
 from otx.training.devices import Devices, check_gpu
-from otx.training.distributed.environment import timeout_seconds
+from otx.training.distributed.environment import setting_variables, timeout_seconds
 from otx.training.distributed.payload import DataPaths, Payload
 from otx.training.distributed.rendezvous import FIRST_NODE, STARTED, StoreAddress, interface_towards, wait_until
 from otx.training.job import Job
@@ -61,7 +61,7 @@ def joining_group(
         torch.cuda.set_device(device)
     _wait_for_all(store, rank, devices, cancel_requested, timeout)
     with ExitStack() as undo:
-        undo.enter_context(_setting_variables(devices.variables(local_rank) | _choose_network(store, devices)))
+        undo.enter_context(setting_variables(devices.variables(local_rank) | _choose_network(store, devices)))
         undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps it
         distributed.init_process_group(
             "nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo",
@@ -158,18 +158,6 @@ def _choose_network(store: distributed.Store, devices: Devices) -> dict[str, str
     if interface and devices.place is None:  # an interface that the user's shell names is meant for many nodes
         variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
     return variables
-
-
-@contextmanager
-def _setting_variables(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 def _collect_tensors(value: object) -> list[Tensor]:

@@ -71,9 +71,8 @@ class SavedArray:
 
 def with_images_on_disk(job: Job, folder: Path) -> Job:
     train, val, unlabeled, *others = make_portable([job.train, job.val, job.unlabeled, *job.other_val.values()], folder)
-    return replace(
-        job, train=train, val=val, unlabeled=unlabeled, other_val=dict(zip(job.other_val, others, strict=True))
-    )
+    other_val = dict(zip(job.other_val, others, strict=True))
+    return replace(job, train=train, val=val, unlabeled=unlabeled, other_val=other_val)
 
 
 def make_portable(subsets: Sequence[Sequence[Item]], folder: Path) -> list[list[Item]]:
@@ -81,22 +80,20 @@ def make_portable(subsets: Sequence[Sequence[Item]], folder: Path) -> list[list[
     paths = (folder / f"{number}.npy" for number in count())
 
     @cache
-    def frames(video_source: VideoSource) -> VideoSource:
-        if not isinstance(video_source, FrameSequence):
-            return video_source
-        return replace(
-            video_source, sources={position: portable(each) for position, each in video_source.sources.items()}
-        )
+    def save_frames(video: VideoSource) -> VideoSource:
+        if not isinstance(video, FrameSequence):
+            return video
+        return replace(video, sources={position: save(each) for position, each in video.sources.items()})
 
-    def portable(source: Source) -> Source:
+    def save(source: Source) -> Source:
         if isinstance(source, Clip):
-            return replace(source, video_source=frames(source.video_source))
+            return replace(source, video_source=save_frames(source.video_source))
         if file_of(source):
             return source
         np.save(path := next(paths), source.read())
         return SavedArray(path)
 
-    return [[replace(item, source=portable(item.source)) for item in items] for items in subsets]
+    return [[replace(item, source=save(item.source)) for item in items] for items in subsets]
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,5 @@
-import gc
-import io
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -117,17 +114,21 @@ def test_replacing_a_remote_run_removes_its_trials_and_keeps_other_files(train):
 
 
 @needs_weed
-@pytest.mark.parametrize("megabytes", [1, 60])  # s3fs sends more than 50 in parts
-def test_an_upload_that_breaks_off_leaves_the_good_file(s3, megabytes, tmp_path):
-    class Unplugged(io.BytesIO):
-        def read(self, size):
-            return super().read(size) or 1 / 0
-
-    (good := tmp_path / "last.pth").write_bytes(b"good")
+@pytest.mark.parametrize("megabytes", [1, 110])  # s3fs sends 100 or more in parts
+def test_an_upload_that_breaks_off_leaves_the_good_file(s3, megabytes, tmp_path, monkeypatch):
+    (file := tmp_path / "last.pth").write_bytes(b"good")
     store = remote.Remote("s3://runs/broken")
-    store.upload(good, "last.pth")
-    with pytest.raises(ZeroDivisionError):
-        store.upload(SimpleNamespace(open=lambda mode: Unplugged(bytes(megabytes << 20))), "last.pth")
-    gc.collect()
+    store.upload(file, "last.pth")
+    file.write_bytes(bytes(megabytes << 20))
+    call = store.fs._call_s3
+
+    async def unplug(method, *arguments, **keywords):
+        if method == "put_object" or keywords.get("PartNumber") == 2:
+            raise ConnectionError("unplugged")
+        return await call(method, *arguments, **keywords)
+
+    monkeypatch.setattr(store.fs, "_call_s3", unplug)
+    with pytest.raises(ConnectionError, match="unplugged"):
+        store.upload(file, "last.pth")
     store.download("last.pth", tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == b"good"
