@@ -220,8 +220,8 @@ def _follow_features(pipeline: Pipeline, old: ExportedModel, new: ExportedModel,
         return pipeline
     sample = items[:: math.ceil(len(items) / _PAIRED_ITEMS)]
     before, after = (pipeline.embed(sample, model.graphs()) for model in (old, new))
-    familiar = pipeline.familiar.shift(before, after, pipeline.embed(pipeline.blank_items(), new.graphs()))
-    return replace(pipeline, familiar_features=familiar.to_json())
+    blanks = pipeline.embed(pipeline.blank_items()[: len(pipeline.familiar.blanks)], new.graphs())
+    return replace(pipeline, familiar_features=pipeline.familiar.shift(before, after, blanks).to_json())
 
 
 def _pack_and_open(networks: Networks, spec: ModelSpec, original: ExportedModel) -> tuple[Files, ExportedModel]:

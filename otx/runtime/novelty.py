@@ -15,11 +15,11 @@ import numpy as np
 from otx.runtime.items import Array, Arrays
 
 EMBEDDING = "novelty_features"  # the feature vector where nobody asked for it; a file keeps it out of its outputs
-UNFAMILIAR_ABOVE = 0.5
-TINY = 1e-12
+UNFAMILIAR_ABOVE, TINY = 0.5, 1e-12
+MARGIN = 1.05  # by which the limit exceeds the distance of most held-out images
 
 _DIRECTIONS, _MOST_VALUES = 12, 65_536  # for each set that is learned, and in all directions together
-_QUANTILE, _MARGIN = 0.95, 1.05  # of the distances of held-out images
+_QUANTILE = 0.9  # of the distances of held-out images
 _FEWEST_HELD_OUT, _FOLDS = 20, 4
 # The images of a fixed camera are so alike that another day's would pass the limit. So it is at least this share of
 # a blank frame's distance.
@@ -45,12 +45,17 @@ class FamiliarFeatures:
     centre: Array
     directions: Array  # orthonormal rows
     limit: float  # on the distance from them
-    blanks: Array  # the vectors of a black, a white and a noisy frame, which may well lie along the directions
+    blanks: Array  # the vectors of the frames of a failed camera, which may well lie along the directions
     radii: Array  # within which a vector counts as such a frame
 
     @classmethod
     def fit(
-        cls, learned: Array, held_out: Array, blanks: Array, earlier: "FamiliarFeatures | None" = None
+        cls,
+        learned: Array,
+        held_out: Array,
+        blanks: Array,
+        margin: float = MARGIN,
+        earlier: "FamiliarFeatures | None" = None,
     ) -> "FamiliarFeatures":
         """Each array has a row for each image. What is familiar to `earlier` stays so."""
         vectors = np.concatenate([learned, held_out])
@@ -64,9 +69,9 @@ class FamiliarFeatures:
             for fold in range(_FOLDS):
                 distances += span(np.delete(vectors, np.s_[fold::_FOLDS], 0)).measure(vectors[fold::_FOLDS]).tolist()
         fitted = span(vectors)
-        limits = _MARGIN * np.quantile(distances or 0, _QUANTILE), _LEAST_LIMIT * fitted.measure(blanks).min()
-        nearest = np.quantile(np.linalg.norm(vectors[:, None] - blanks, axis=2), 1 - _QUANTILE, axis=0)
-        radii = np.minimum(nearest / 2, fitted.radii)
+        limits = margin * np.quantile(distances or 0, _QUANTILE), _LEAST_LIMIT * fitted.measure(blanks[:3]).min()
+        nearest = np.quantile(np.linalg.norm(vectors[:, None] - blanks, axis=2), 0.05, axis=0)
+        radii = np.minimum(nearest / 2, np.resize(fitted.radii, len(blanks)))
         return replace(fitted, limit=float(max(*limits, fitted.limit)), blanks=blanks, radii=radii)
 
     def measure(self, vectors: Array) -> Array:
@@ -109,7 +114,6 @@ class FamiliarFeatures:
 
 
 def draw_blank_frames(size: Sequence[int]) -> list[Array]:
-    """What a failed camera gives: black, white and noise."""
-    shape = *size, 3
-    noise = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    return [np.zeros(shape, np.uint8), np.full(shape, 255, np.uint8), noise]
+    """What a failed camera gives: black, white and noise, and then the first two with a sensor's grain."""
+    noise = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+    return [noise * 0, noise | 255, noise, noise // 64, ~(noise // 64)]

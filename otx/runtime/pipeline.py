@@ -18,7 +18,7 @@ from otx.runtime.inputs import InputReader
 from otx.runtime.items import Array, Arrays, Item, Prediction
 from otx.runtime.media.images import ArraySource, measure_look, reduce_source
 from otx.runtime.media.intensity import measure_window, parse_intensity_range, spans_its_type, to_uint8
-from otx.runtime.novelty import FamiliarFeatures, draw_blank_frames, find_embedding
+from otx.runtime.novelty import MARGIN, FamiliarFeatures, draw_blank_frames, find_embedding
 from otx.runtime.pseudo_labels import PseudoLabeller
 from otx.runtime.records import prediction_record
 
@@ -56,6 +56,7 @@ class Pipeline(ABC, Generic[Settings]):
     takes_prompts: ClassVar[bool] = False
     keeps_trained_head: ClassVar[bool] = False  # whether training on mostly learned images skips the head warm-up
     headroom: ClassVar[float] = 0.25  # at each end of a measured `intensity`, in ranges of the training images
+    novelty_margin: ClassVar[float] = MARGIN
 
     # These are not stored. A family that tiles, or that takes clips, makes them fields or properties.
     tile_size = 0  # in the image's pixels; 0 without tiling
@@ -214,13 +215,15 @@ class Pipeline(ABC, Generic[Settings]):
         return np.array([pipeline.answer([item], graphs)[0].embedding for item in items])
 
     def blank_items(self) -> list[Item]:
-        """The frames of a failed camera, in the shape of a training image or tile."""
+        """A failed camera's frames: half in the shape of a training image or tile, and half in another."""
         sides = np.minimum(self.training_image_size or self.input_size, self.tile_size or np.inf)
         height, width = np.ceil(sides * min(1, 2 * max(self.input_size) / sides.max())).astype(int).tolist()
-        frames = draw_blank_frames((height, width))
+        rows, columns = self.input_size  # the other shape is not resized, which would soften its noise
+        other = (min(rows, columns * 9 // 16), columns) if width < 1.6 * height else (rows, rows * 4 // 3)
+        frames = draw_blank_frames((height, width)) + draw_blank_frames(other)
         if self.intensity and self.pixel_type:
             frames = [np.interp(frame, (0, 255), self.intensity).astype(np.float32) for frame in frames]
-        return [Item(ArraySource(frame), "a blank frame", width, height) for frame in frames]
+        return [Item(ArraySource(frame), "a blank frame", *frame.shape[1::-1]) for frame in frames]
 
     def measure_look(self, item: Item) -> dict[str, float]:
         """The brightness and sharpness of the item, or of its middle tile, at the network's resolution."""

@@ -47,9 +47,12 @@ class Familiarity:
         if not vectors.size or not np.isfinite(vectors).all():
             return pipeline
         graphs = torch_graphs(self.learner, self.ranks.device, with_embedding=True)
-        blanks = pipeline.embed(pipeline.blank_items(), graphs)
+        frames = pipeline.blank_items()
+        blanks = pipeline.embed(frames if learned else frames[: len(frames) // 2], graphs)
         earlier = earlier if earlier and len(earlier.centre) == vectors.shape[1] else None
-        familiar = FamiliarFeatures.fit(vectors[: len(learned)], vectors[len(learned) :], blanks, earlier)
+        familiar = FamiliarFeatures.fit(
+            vectors[: len(learned)], vectors[len(learned) :], blanks, pipeline.novelty_margin, earlier
+        )
         profile = self.job.pipeline.training_profile if earlier else None
         return replace(pipeline, familiar_features=familiar.to_json(), training_profile=profile or self._profile)
 

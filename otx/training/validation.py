@@ -64,7 +64,7 @@ class Validation:
 
 def embedded_part(items: Sequence[Item]) -> Sequence[Item]:
     """The validation items whose feature vectors are kept."""
-    return items[:: max(1, math.ceil(len(items) / _MOST_EMBEDDINGS))]
+    return [items[index] for index in np.linspace(0, len(items) - 1, min(len(items), _MOST_EMBEDDINGS), dtype=int)]
 
 
 def validate(learner: Learner, pipeline: Pipeline, items: Sequence[Item], ranks: Ranks) -> Validation:

@@ -58,7 +58,7 @@ def test_an_extended_summary_knows_both_sets_and_a_shifted_one_follows_the_netwo
     random = np.random.default_rng(0)
     old, new, other, blanks = draw_set(random), draw_set(random), draw_set(random), draw_set(random)(3)
     first = FamiliarFeatures.fit(old(32), old(32), blanks)
-    both = FamiliarFeatures.fit(new(8), new(2), blanks, first)
+    both = FamiliarFeatures.fit(new(8), new(2), blanks, earlier=first)
     assert [flagged(both, draw(50)) for draw in (old, new, other)] == [0, 0, 1]
     move, before = 4 * random.normal(size=96), old(12)
     moved = first.shift(before, before + move, blanks + move)

@@ -37,6 +37,7 @@ class AnomalyPipeline(AnomalyThresholds):
     """
 
     headroom: ClassVar[float] = 1.0  # defects lie outside the range of the good images
+    novelty_margin: ClassVar[float] = 1.4  # and are not to count as unfamiliar
 
     @classmethod
     def plan(cls, settings: "AnomalyParameters", schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, object]:
