@@ -22,6 +22,7 @@ RATE_FACTOR, _HEAD_STEPS = "learning_parameters.backbone_rate_factor", "learning
 _FROM_SCRATCH = {"model.trainable_fraction": 1.0, _HEAD_STEPS: 0, RATE_FACTOR: 1.0}
 EPOCHS, _MIN_EPOCHS = "learning_parameters.num_iters", "learning_parameters.min_epochs"
 _DISTILLATION_EPOCHS = 4
+_FEWEST_TUNING_EPOCHS = 3  # after a long head warm-up, fewer gain almost nothing for a third more time
 _VIEW_COST = 0.5  # of a fine-tuning epoch, since a cached view needs no backward pass
 MEGAPIXELS, BATCH_SIZE, RATE = (f"learning_parameters.{name}" for name in ("megapixels", "batch_size", "learning_rate"))
 _EFFORT, _VIEWS, _PREVIEW = (f"learning_parameters.{name}" for name in ("effort", "head_views", "head_preview"))
@@ -106,10 +107,9 @@ def with_planned_epochs(
     passes = learning.megapixels * 1e6 / (images * math.prod(input_size))
     views = min(learning.head_views, max(1, math.ceil(passes / _VIEW_COST)))
     epochs = 1 + round((passes - views * _VIEW_COST) / learning.train_fraction)
-    planned = {
-        _VIEWS: views,
-        EPOCHS: min(learning.num_iters, max(learning.min_epochs, epochs)),
-    }
+    if learning.head_preview and epochs <= _FEWEST_TUNING_EPOCHS:
+        epochs = 1
+    planned = {_VIEWS: views, EPOCHS: min(learning.num_iters, max(learning.min_epochs, epochs))}
     return _set_unstated(settings, planned, stated)
 
 

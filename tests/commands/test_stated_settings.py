@@ -218,6 +218,7 @@ def test_an_export_refuses_a_limit_that_its_graph_cannot_reach(tiled, tmp_path):
         ("resnet18", 260, 10, 2),
         ("resnet18", 26_000, 4, 1),
         ("convnext-tiny", 70, 7, 8),
+        ("convnext-tiny", 130, 1, 8),
         ("convnext-tiny", 350, 1, 4),
         ("convnext-tiny", 26_000, 1, 1),
     ],
