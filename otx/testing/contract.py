@@ -135,7 +135,7 @@ class TaskContract(TrainsAndExports):
         is_own = bench.template.entrypoints.base.startswith("otx.")
         if not (bench.pipeline.familiar or (is_own and bench.pipeline.can_judge_novelty)):
             pytest.skip("the model takes prompts or clips, or has no feature vector")
-        for folder in (bench.run, bench.export("--export-type onnx")):
+        for folder in (bench.run, bench.export("--export-type", "onnx")):
             model = otx.load(folder, bench.template)
             assert all(model.predict_item(item)["unfamiliar"] for item in model.pipeline.blank_items())
             assert not all(result["unfamiliar"] for result in model.predict(bench.images))
