@@ -38,7 +38,9 @@ def convert_data(data: LabelledData, name: str, folder: Path) -> tuple[LabelledD
     write_dataset(subsets, data.schema, kind, name, folder)
     try:
         written = check_data(folder, data.task)
-        _raise_first_error(written)
+        for problem in written.problems:
+            if problem.severity == "error" and problem.kind != "too few classes":
+                raise InputError(f"Reading it back gave: {problem.file}: {problem.message}")
     except InputError as error:
         cause = str(error).replace(str(folder), "the result")
         raise InputError(f"This data does not fit the format {name}, so nothing was written. {cause}") from error
@@ -46,12 +48,6 @@ def convert_data(data: LabelledData, name: str, folder: Path) -> tuple[LabelledD
     if _default_kind(folder) is not kind:
         losses.append(f"It does not state the task. Give --task {data.task.name} with it.")
     return written, losses
-
-
-def _raise_first_error(written: LabelledData) -> None:
-    for problem in written.problems:
-        if problem.severity == "error" and problem.kind != "too few classes":
-            raise InputError(f"Reading it back gave: {problem.file}: {problem.message}")
 
 
 def _default_kind(folder: Path) -> Kind | None:

@@ -112,7 +112,7 @@ def test_an_ignored_region_counts_for_no_class(cases):
 def test_pages_are_channels(cases):
     data = check_data(cases / "multipage_tiff")
     assert data.subsets["train"][0].source.read()[[10, 40], [20, 60], 1:].tolist() == [[255, 0], [0, 255]]
-    assert "pages 4 and 5 are left out" in data.problems[0].message
+    assert "Left out: page 4 to 5" in data.problems[0].message
 
 
 def test_splits(cases):

@@ -34,7 +34,7 @@ def infer_schema(reader: Reader, findings: Findings) -> LabelSchemaEntity:
             findings.warn(findings.root, "similar classes", f"'{other}' and '{name}' are taken as two classes.")
     if reader.kind is not Kind.LABELS:
         return build_schema(reader.task, names, {}, {})
-    groups, parents = dict(reader.groups), _break_circles(reader.parents, names, findings)
+    groups, parents = dict(reader.groups), {name: top for name, top in reader.parents.items() if top in names}
     fitted = [entry for subset in ("train", "val") for entry in reader.entries.get(subset, ())]
     if parents and not groups:  # siblings exclude one another
         for name in names:
@@ -43,20 +43,11 @@ def infer_schema(reader: Reader, findings: Findings) -> LabelSchemaEntity:
     elif not groups and any(len(entry.item.truth) > 1 for entry in fitted):
         logger.info("Some images have several labels, so the task is multi-label classification.")
         groups = {name: [name] for name in names}
-    return build_schema(reader.task, names, groups, parents)
-
-
-def _break_circles(parents: dict[str, str], names: Sequence[str], findings: Findings) -> dict[str, str]:
-    kept: dict[str, str] = {}
-    for name, parent in parents.items():
-        top = parent
-        while top in kept:
-            top = kept[top]
-        if top == name:
-            findings.error(findings.root, "circular labels", f"'{name}' is its own ancestor. Correct its parent.")
-        elif parent in names:
-            kept[name] = parent
-    return kept
+    try:
+        return build_schema(reader.task, names, groups, parents)
+    except ValueError as error:  # a label is its own ancestor
+        findings.error(findings.root, "circular labels", f"{error} Correct its parent.")
+        return build_schema(reader.task, names, groups, {})
 
 
 def match_entries(reader: Reader, schema: LabelSchemaEntity) -> dict[str, Counter[str]]:
@@ -136,9 +127,7 @@ def check_repeats(reader: Reader) -> None:
             if home != subset:
                 message = f"This {subset} image is also in {home} as {other}. An image is not both learned and scored."
                 entry.findings.warn(entry.image, REPEATED_IMAGE, message)
-            elif reader.kind in WHOLE_IMAGE_KINDS and not np.array_equal(
-                twin.item.truth.labels, entry.item.truth.labels
-            ):
+            elif reader.kind in WHOLE_IMAGE_KINDS and list(twin.item.truth.labels) != list(entry.item.truth.labels):
                 entry.findings.warn(entry.image, "same image with other labels", f"It is the same image as {other}.")
 
 

@@ -12,23 +12,13 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import Header, UnreadableImage, verify_image
-from otx.data import index_maps
+from otx.data import index_maps, records
 from otx.data.checks.objects import check_objects, in_pixels, wrong_units
 from otx.data.checks.problems import UNREADABLE_IMAGE, UNREADABLE_VIDEO, Findings, Malformed
 from otx.data.digests import file_digest, source_digest
 from otx.data.documents import label_name
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskFile, MaskReading, MaskUnion, PaintedMap, Scan
-from otx.data.records import (
-    IGNORE_LABEL,
-    OBJECT_KINDS,
-    SHAPE_KINDS,
-    WHOLE_IMAGE_KINDS,
-    Kind,
-    Legend,
-    Part,
-    Sample,
-    annotation_kind,
-)
+from otx.data.records import IGNORE_LABEL, Kind, Legend, Part, Sample, annotation_kind
 from otx.runtime.items import IGNORED, Annotations, Item
 from otx.runtime.machine import chunks, usable_cpus
 from otx.runtime.media.images import FileSource
@@ -57,8 +47,7 @@ class _Inspection:
     sample: Sample
     header: Header | None = None
     digest: bytes = b""
-    scan: Scan | None = None
-    further_scans: dict[Path, Scan] = field(default_factory=dict)
+    scans: dict[Path, Scan] = field(default_factory=dict)  # of its masks
     failure: UnreadableImage | None = None
 
 
@@ -123,7 +112,7 @@ class Reader:
             guessed = [*reading.guessed.indices.values(), *reading.guessed.colours.values()]
             logger.info("The masks have no dataset_meta.json, so their classes are named %s.", ", ".join(guessed))
             self.declared |= dict.fromkeys(guessed)
-        if masked and self.kind in OBJECT_KINDS:
+        if masked and self.kind in records.OBJECT_KINDS:
             message = "The masks give only classes, so objects of one class that touch count as one."
             masked[0][0].findings.warn(masked[0][1].parent, "objects from class masks", message)
         for entry, path, scan, legend in masked:
@@ -147,7 +136,7 @@ class Reader:
         for sample in samples:
             findings.use(sample.image, sample.origin, sample.mask, *sample.further_masks)
             total += 1
-            if self.kind in SHAPE_KINDS and sample.origin is sample.image and not sample.clip:
+            if self.kind in records.SHAPE_KINDS and sample.origin is sample.image and not sample.clip:
                 effect = "is left out" if self.skips_unlabeled else "counts as background"
                 findings.warn(sample.image, "image without annotations", f"It has no annotations, and {effect}.")
                 if self.skips_unlabeled:
@@ -177,11 +166,9 @@ class Reader:
     def _spell(self, name: str) -> str:
         """The spelling in which the class came first."""
         if name not in self._spellings:
-            self._spellings[name] = self._by_form.setdefault(_normalize_name(name), name)
-            if self._spellings[name] != name:
-                logger.warning(
-                    "'%s' and '%s' differ only by Unicode form, so are one class.", self._spellings[name], name
-                )
+            self._spellings[name] = first = self._by_form.setdefault(_normalize_name(name), name)
+            if first != name:
+                logger.warning("'%s' and '%s' differ only by Unicode form, so are one class.", first, name)
         return self._spellings[name]
 
     def _index(self, name: str) -> int:
@@ -194,7 +181,8 @@ class Reader:
             message = f"{header.unused_bands} bands after the first three are unused."
             findings.warn(sample.image, "unused bands", message)
         if header.pages > header.used_pages:
-            findings.warn(sample.image, "unused pages", _describe_unused_pages(header))
+            left_out = " to ".join(map(str, sorted({header.used_pages + 1, header.pages})))
+            findings.warn(sample.image, "unused pages", f"Not all its pages are used. Left out: page {left_out}.")
         if inspection.failure:
             findings.error(sample.origin, "unreadable mask", f"{inspection.failure} Replace the mask.")
         size = self._check_size(inspection, header, findings)
@@ -204,15 +192,14 @@ class Reader:
         if sample.clip:
             item = replace(sample.clip.item(item.name), digest=item.digest)
         entry = Entry(item, sample.image, findings, is_presumed_good=sample.is_presumed_good)
-        if size and sample.mask and inspection.scan and self.kind is not Kind.ANOMALY:
-            entry.mask = sample.mask, inspection.scan, sample.legend
-        if self.kind in WHOLE_IMAGE_KINDS:
+        if size and sample.mask and inspection.scans and self.kind is not Kind.ANOMALY:
+            entry.mask = sample.mask, inspection.scans[sample.mask], sample.legend
+        if self.kind in records.WHOLE_IMAGE_KINDS:
             findings.skip(sample.origin, *("object" for _ in sample.shapes))
             labels = np.array([self._number(name) for name in dict.fromkeys(sample.tags)], np.int64)
             entry.item = replace(item, truth=Annotations(labels))
-            if size and sample.mask and inspection.scan:
-                scans = {sample.mask: inspection.scan} | inspection.further_scans
-                entry.item = replace(entry.item, index_map=_make_defect_map(scans, int(labels[0]) + 1))
+            if size and inspection.scans:
+                entry.item = replace(entry.item, index_map=_make_defect_map(inspection.scans, int(labels[0]) + 1))
         elif size and not sample.mask:
             findings.skip(sample.origin, *("image label" for _ in sample.tags))
             self._add_objects(entry, sample, tally)
@@ -220,7 +207,7 @@ class Reader:
 
     def _check_size(self, inspection: _Inspection, header: Header, findings: Findings) -> tuple[int, int] | None:
         """The size of the view that was labelled; None, after an error, if the image has no such view."""
-        sample, scan = inspection.sample, inspection.scan
+        sample, scan = inspection.sample, next(iter(inspection.scans.values()), None)
         stated = scan.size if scan else None if self.kind is Kind.LABELS else sample.size
         if stated is None or stated == header.upright_size:
             return header.upright_size
@@ -265,15 +252,6 @@ def _normalize_name(name: str) -> str:
     return unicodedata.normalize("NFKC", label_name(name))
 
 
-def _describe_unused_pages(header: Header) -> str:
-    first, last = header.used_pages + 1, header.pages
-    left_out = (
-        f"page {last} is" if first == last else f"pages {first} {'and' if last == first + 1 else 'to'} {last} are"
-    )
-    used = "Page 1 is the image" if header.used_pages == 1 else f"Pages 1 to {header.used_pages} are the channels"
-    return f"{used}; {left_out} left out."
-
-
 def _make_defect_map(scans: dict[Path, Scan], defect: int) -> MaskFile | MaskUnion:
     if len({scan.size for scan in scans.values()}) > 1:
         raise Malformed("its masks differ in size")
@@ -305,9 +283,8 @@ def _inspect(sample: Sample) -> _Inspection:
     try:
         inspection.header = verify_image(sample.image)
         inspection.digest = file_digest(sample.image)
-        if sample.mask:
-            inspection.scan = index_maps.scan_mask(sample.mask, declared=sample.legend is not None)
-        inspection.further_scans = {mask: index_maps.scan_mask(mask, declared=True) for mask in sample.further_masks}
+        for mask in filter(None, (sample.mask, *sample.further_masks)):
+            inspection.scans[mask] = index_maps.scan_mask(mask, declared=sample.legend is not None)
     except UnreadableImage as failure:
         inspection.failure = UnreadableImage(failure.path, failure.cause)  # without the frames that hold its pixels
     return inspection

@@ -12,21 +12,10 @@ import cv2
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.data import files
+from otx.data import documents, files
 from otx.data.checks.objects import box_shape, join_parts
 from otx.data.checks.problems import Findings, Malformed
-from otx.data.documents import (
-    Record,
-    find_sidecars,
-    is_set,
-    label_name,
-    mentions,
-    other_fields,
-    read_json,
-    read_xml,
-    stated_size,
-    text_of,
-)
+from otx.data.documents import Record, is_set, label_name, other_fields, read_json, stated_size, text_of
 from otx.data.files import files_under, find_subfolder
 from otx.data.index_maps import read_mask_values
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
@@ -40,7 +29,7 @@ _XML_FIELDS = {"name", "deleted", "verified", "type", "polygon", "segm", "parts"
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
-    homes = find_sidecars(folder, ("Annotations", "labels", "json"), _SUFFIXES, _MARK)
+    homes = documents.find_sidecars(folder, ("Annotations", "labels", "json"), _SUFFIXES, _MARK)
     return files.pair_parts(*homes, partial(_read, folder)) if homes else []
 
 
@@ -54,7 +43,7 @@ def _read(folder: Path, images: Path, labels: Path | None, findings: Findings, t
             _describe_xml(sample, mask_folder / sample.origin.parent.relative_to(annotations or folder), findings)
 
     found = list(files_under(labels, _SUFFIXES))
-    pairs = files.pair_with_annotations(images, found, labels, findings, partial(mentions, pattern=_MARK))
+    pairs = files.pair_with_annotations(images, found, labels, findings, partial(documents.mentions, pattern=_MARK))
     return Contents(_read_labelled_samples(pairs, describe, findings))
 
 
@@ -108,7 +97,7 @@ def _read_json_shape(entry: Record, size: tuple[int, int] | None) -> Shape | Non
 
 
 def _describe_xml(sample: Sample, mask_folder: Path, findings: Findings) -> None:
-    root = read_xml(sample.origin)
+    root = documents.read_xml(sample.origin)
     sample.size = stated_size(*(root.findtext(f"imagesize/{side}", "").strip() for side in ("nrows", "ncols")))
     for position, element in enumerate(root.findall("object"), 1):
         if element.findtext("deleted", "").strip() == "1":

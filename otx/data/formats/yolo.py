@@ -10,19 +10,9 @@ from typing import NamedTuple
 import yaml
 
 from otx.api.entities.task_type import TaskType
-from otx.data import files
+from otx.data import documents, files
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
-from otx.data.documents import (
-    Record,
-    find_matching_files,
-    find_sidecars,
-    label_name,
-    mentions,
-    read_json,
-    read_lines,
-    read_text,
-    row_fields,
-)
+from otx.data.documents import Record, label_name, mentions, read_json, read_lines, read_text, row_fields
 from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, files_under, find_child, find_subfolder, subset_named
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 from otx.runtime.inputs import fold_name
@@ -51,7 +41,7 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
         return []  # the parent folder's files assign the images to subsets
     if declared := _read_declared_subsets(folder):
         return [Part(source, subset, partial(_read, folder, source, None)) for subset, source in declared]
-    homes = find_sidecars(folder, ("labels", "Annotations"), {".txt"}, _ROW)
+    homes = documents.find_sidecars(folder, ("labels", "Annotations"), {".txt"}, _ROW)
     return files.pair_parts(*homes, partial(_read, folder)) if homes else []
 
 
@@ -75,7 +65,7 @@ def _read_declared_subsets(folder: Path) -> list[tuple[str | None, Path]]:
     if not (has_names or any(files_under(find_subfolder(folder, "labels"), {".txt"}))):
         return []
     named = [listing for listing in files_in(folder, {".txt"}) if subset_named(listing.stem)]
-    listings = find_matching_files(named, r"(?m)\.(jpe?g|png|bmp|tiff?|webp)\s*$")
+    listings = documents.find_matching_files(named, r"(?m)\.(jpe?g|png|bmp|tiff?|webp)\s*$")
     lists = [(subset_named(listing.stem), listing) for listing in listings]
     try:
         settings = _read_settings(file) if file else {}

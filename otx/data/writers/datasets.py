@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
@@ -19,6 +18,7 @@ from otx.data.writers import through_datumaro
 from otx.data.writers.images import check_file_names, image_file, unique_stems
 from otx.data.writers.labelling_tools import WRITERS, Record, class_masks, image_folder
 from otx.runtime.items import IGNORED, Item
+from otx.runtime.media.images import encode_picture
 from otx.runtime.records import truth_entries
 
 Subsets = Mapping[str | None, Sequence[Item]]  # None for a dataset that is not divided
@@ -145,7 +145,8 @@ def _lay_out_mvtec(subsets: Subsets, schema: LabelSchemaEntity) -> Iterator[tupl
         defect = {"train": "defect_1", "val": "defect_2"}.get(subset or "", "defect")
         yield _encode_image(item, f"{subset or '.'}/{defect if is_defective else 'good'}", stem)
         if is_defective and item.index_map:
-            yield Path("ground_truth", defect, f"{stem}_mask.png"), _encode_png((item.index_map() > 0) * np.uint8(255))
+            mask = (item.index_map() > 0) * np.uint8(255)
+            yield Path("ground_truth", defect, f"{stem}_mask.png"), encode_picture(mask, ".png")
 
 
 def _lay_out_mask_folders(subsets: Subsets, labels: Sequence[str]) -> Iterator[tuple[Path, bytes]]:
@@ -157,8 +158,4 @@ def _lay_out_mask_folders(subsets: Subsets, labels: Sequence[str]) -> Iterator[t
         yield _encode_image(item, f"{subset or '.'}/images", stem)
         indices = item.index_map() if item.index_map else np.zeros((item.height, item.width))
         values = np.where(indices == IGNORED, np.iinfo(depth).max, indices.astype(np.int32)).astype(depth)
-        yield Path(subset or ".", "masks", f"{stem}.png"), _encode_png(values)
-
-
-def _encode_png(values: np.ndarray) -> bytes:
-    return cv2.imencode(".png", values)[1].tobytes()
+        yield Path(subset or ".", "masks", f"{stem}.png"), encode_picture(values, ".png")
