@@ -44,7 +44,7 @@ nav:
       - coming-from.md
       - from-otx-1.6.md
   - Basics: [commands.md, data.md, parameters.md, benchmarks.md]
-  - Tasks: [classification.md, detection.md, detector-backends.md, segmentation.md, anomaly.md, actions.md, prompting.md]
+  - Tasks: [classification.md, detection.md, keypoints.md, detector-backends.md, segmentation.md, anomaly.md, actions.md, prompting.md]
   - Training: [training.md, few-labels.md, experiments.md, tracking.md, clusters.md, reports.md, explain.md]
   - Shipping: [export.md, end-to-end.md, inference.md, serving.md, drift.md, deployment.md]
   - Code: [python.md, entity-api.md, architecture.md, changelog.md]

@@ -21,13 +21,20 @@ _SUBSTITUTES = {
         Kind.PIXELS: "It holds no objects, so their masks were merged by class.",
     },
     Kind.ROTATED: {Kind.BOXES: "It holds no angles, so each rotated box became the upright one around it."},
+    Kind.KEYPOINTS: {Kind.BOXES: "It holds no keypoints, so only the boxes were written."},
     Kind.BOXES: {Kind.ROTATED: ""},
     Kind.ANOMALY: {Kind.LABELS: "It holds no anomaly sets, so each image only has the label Normal or Anomalous."},
 }
 _WITHOUT_IGNORED_PIXELS = ("coco", "yolo", "cvat")
+_LOST_OF_KEYPOINTS = {
+    "yolo": "areas, so OKS will measure by the boxes",
+    "label_me": "edges, flip pairs, sigmas or areas",
+    "cvat": "edges, flip pairs, sigmas or areas, and no box for a skeleton, so that will be derived from the points",
+}
 # Every other kind of problem means that something of the source is left out or changed.
 _NOTHING_LOST = {"class not learned", "class not measured", "similar classes", "no label names", "no masks"}
 _NOTHING_LOST |= {"crowd region", "same image with other labels", "unused annotation", REPEATED_IMAGE}
+_NOTHING_LOST |= {"object without keypoints", "keypoint far from its box"}
 
 
 def convert_data(data: LabelledData, name: str, folder: Path) -> tuple[LabelledData, list[str]]:
@@ -94,6 +101,8 @@ def _known_losses(data: LabelledData, name: str) -> list[str]:
         losses.append("It holds outlines only: holes are filled, and each part of a mask is an object of its own.")
     if name == "yolo" and kind is not Kind.LABELS and not data.subsets.get("val"):
         losses.append("There is no validation subset, so `val` in data.yaml names the training images.")
+    if name in _LOST_OF_KEYPOINTS and kind is Kind.KEYPOINTS:
+        losses.append(f"It holds no {_LOST_OF_KEYPOINTS[name]}.")
     if name == "voc" and kind is Kind.INSTANCES:
         losses.append("It has one object on each pixel, so where masks overlap, the later one covers the earlier.")
     return losses

@@ -39,6 +39,7 @@ _FORMATS = {
     Kind.PIXELS: "common_semantic_segmentation",
     Kind.BOXES: "coco",
     Kind.INSTANCES: "coco",
+    Kind.KEYPOINTS: "coco",
 }
 
 

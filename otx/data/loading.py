@@ -176,6 +176,8 @@ def _suggest_task(samples: Sequence[Sample], kinds: frozenset[Kind]) -> TaskType
     if not shapes:
         is_tagged = any(sample.tags for sample in samples) or Kind.BOXES not in kinds
         return TaskType.CLASSIFICATION if Kind.LABELS in kinds and is_tagged else TaskType.DETECTION
+    if any(shape.pose and shape.pose.is_labelled.any() for shape in shapes):
+        return TaskType.KEYPOINT_DETECTION
     if any(shape.mask is not None and role_of(shape.label) in (BACKGROUND_NAME, IGNORED_NAME) for shape in shapes):
         return TaskType.SEGMENTATION
     outlined = [shape for shape in shapes if shape.mask is not None or len(shape.polygons)]
@@ -270,7 +272,7 @@ class _Plan:
             own = [part for each in self.datasets if each.given == top for part in each.parts]
             unread = {part.subset for part in own} - {part.subset for part in own if part in read}
             report_unread_files(dataset, unread | self.unopened, self.findings[dataset.root])
-        unused = Counter({"outline": reader.tally["outlined"]} if reader.kind is Kind.BOXES else {})
+        unused = Counter({"outline": reader.tally["outlined"]} if reader.kind in (Kind.BOXES, Kind.KEYPOINTS) else {})
         for findings in self.findings.values():
             report_unused_fields(findings)
             unused += findings.unused

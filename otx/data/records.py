@@ -24,6 +24,7 @@ class Kind(Enum):
     BOXES = objects.BOXES
     ROTATED = objects.ROTATED_BOXES
     INSTANCES = objects.MASKS
+    KEYPOINTS = objects.POSES
     PIXELS = "pixels"
     ANOMALY = "anomaly"
     CLIP_LABELS = "labels of clips"
@@ -44,6 +45,7 @@ TASK_KINDS = {
     TaskType.DETECTION: Kind.BOXES,
     TaskType.ROTATED_DETECTION: Kind.ROTATED,
     TaskType.INSTANCE_SEGMENTATION: Kind.INSTANCES,
+    TaskType.KEYPOINT_DETECTION: Kind.KEYPOINTS,
     TaskType.VISUAL_PROMPTING: Kind.INSTANCES,
     TaskType.SEGMENTATION: Kind.PIXELS,
     TaskType.ANOMALY_CLASSIFICATION: Kind.ANOMALY,

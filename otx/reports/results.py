@@ -125,6 +125,7 @@ class Results:
         findings = self.findings
         return [
             Section("Labels", [self._label_table(findings)]),
+            *(Section(title, [Table(header, rows)]) for title, (header, *rows) in findings.tables.items()),
             Section(
                 "Confusion", [Matrix(findings.confusion, findings.labels, findings.unit)] * bool(findings.confusion)
             ),

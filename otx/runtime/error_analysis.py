@@ -40,6 +40,7 @@ class Findings:
     labels: Sequence[str] = ()
     background: str = NOTHING  # the one of `labels` that stands for no class
     by_label: dict[str, Array] = field(default_factory=dict)  # columns with a row for each label; its count first
+    tables: dict[str, Sequence[Sequence[Any]]] = field(default_factory=dict)  # by title: a header, then rows
     confusion: Counter[tuple[str, str]] = field(default_factory=Counter)  # by true and predicted name
     curves: dict[str, Scored] = field(default_factory=dict)
     trade_off: dict[str, Array] = field(default_factory=dict)  # rates at each of THRESHOLDS

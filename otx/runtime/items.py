@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from otx.api.entities.shapes.keypoints import Skeleton
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -23,6 +25,34 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Pose:
+    """One object's keypoints. They carry their names, so objects of any classes and files can share a column."""
+
+    skeleton: Skeleton = field(default_factory=Skeleton)
+    points: Array = field(default_factory=lambda: np.zeros((0, 3)))  # x, y and a score; zeros if unlabelled
+    area: float | None = None  # by which OKS measures, where the file states one. Default: that of the box
+    listed: Sequence[str] = ()  # what predictions.json lists, which may include the points of other classes
+
+    @property
+    def is_labelled(self) -> Array:
+        return self.points[:, 2] > 0
+
+    @property
+    def labelled_names(self) -> list[str]:
+        return list(compress(self.skeleton.names, self.is_labelled))
+
+    def select(self, names: Sequence[str]) -> Array:
+        """The points of these names, with zeros for those that it lacks."""
+        if names == self.skeleton.names:
+            return self.points
+        rows = {name: row for row, name in enumerate(self.skeleton.names)}
+        return np.vstack([self.points, np.zeros(3)])[[rows.get(name, -1) for name in names]]
+
+    def __repr__(self) -> str:
+        return f"Pose({self.skeleton}, {self.points.tolist()}, {self.area})"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Annotations:
     """One row for each whole-image label or object, in pixels of the upright image.
 
@@ -36,6 +66,7 @@ class Annotations:
     masks: list[Rle] | None = None  # each of the image's size
     # True for a region of many objects, which is neither learned nor counted as missed.
     crowd: Array | None = field(default=None, metadata={"row": ()})
+    keypoints: list[Pose] | None = None
 
     def __post_init__(self) -> None:
         rows = len(self.labels)
@@ -63,7 +94,7 @@ class Annotations:
     def without_crowds(self) -> Self:
         return self if self.crowd is None else self[~self.crowd]
 
-    def columns(self) -> dict[str, Array | list[Rle]]:
+    def columns(self) -> dict[str, Array | list[Rle] | list[Pose]]:
         """The fields that are set, by name."""
         return {name: column for name in _ROW_SHAPES if (column := getattr(self, name)) is not None}
 

@@ -238,6 +238,10 @@ class Pipeline(ABC, Generic[Settings]):
         """The `labels` of predictions.json."""
         return list(self.labels)
 
+    def legend(self) -> dict[str, list[str]]:
+        """Further lists of names that predictions.json has beside `labels`."""
+        return {}
+
     def pixels(self, item: Item, raw: Array | None = None) -> Array:
         """The item as uint8 RGB. `raw` gives pixels of it that were read already."""
         raw = item.source.read() if raw is None else raw

@@ -1,5 +1,6 @@
 """A prediction in the layout of predictions.json, and as the counts of the server and of predictions.csv."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -32,6 +33,12 @@ def prediction_record(item: Item, found: Prediction, labels: Sequence[str]) -> d
         record |= {"unfamiliar": found.novelty > UNFAMILIAR_ABOVE, "novelty": found.novelty}
     record |= {"anomaly_score": found.anomaly_score, "mask": found.index_map}
     return {key: value for key, value in record.items() if value is not None}
+
+
+def start_of_file(labels: Sequence[str], legend: Mapping[str, Sequence[str]]) -> bytes:
+    """predictions.json up to its first item."""
+    header = {"format_version": FORMAT_VERSION, "labels": labels, **legend, "items": []}
+    return json.dumps(header, ensure_ascii=False).removesuffix("]}").encode(errors="backslashreplace")
 
 
 def truth_entries(item: Item, labels: Sequence[str]) -> list[dict[str, Any]]:

@@ -56,6 +56,18 @@ class Result(dict[str, Any]):
         return np.array(decoded, bool).reshape(-1, self._item.height, self._item.width)
 
     @property
+    def keypoints(self) -> Array | None:
+        """N x K x 3: x, y and a score for each of `keypoint_names`, if the model finds keypoints."""
+        if (poses := self._found.annotations.keypoints) is None:
+            return None
+        names = self.keypoint_names
+        return np.array([pose.select(names) for pose in poses], np.float32).reshape(len(poses), len(names), 3)
+
+    @property
+    def keypoint_names(self) -> list[str]:
+        return self._pipeline.legend().get("keypoint_names", [])
+
+    @property
     def mask(self) -> Array | None:
         """H x W positions in `names`, if the model labels each pixel."""
         return self.get("mask")

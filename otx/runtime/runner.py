@@ -22,7 +22,7 @@ from otx.runtime.novelty import UNFAMILIAR_ABOVE
 from otx.runtime.output import Output
 from otx.runtime.pipeline import final_record
 from otx.runtime.prompts import attach_prompts, check_prompts
-from otx.runtime.records import FORMAT_VERSION
+from otx.runtime.records import FORMAT_VERSION, start_of_file
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ class InputRunner:
             stack.enter_context(closing(candidates))
             log = stack.enter_context(closing(_StreamLog(output))) if self.feed.stream else None
             file = stack.enter_context(atomic_write(output.path(PREDICTIONS_FILE)))
-            file.write(b'{"format_version": %d, "labels": %s, "items": [' % (FORMAT_VERSION, _dump(self.labels)))
+            file.write(start_of_file(self.labels, self.pipeline.legend()))
             start = file.tell()
             try:
                 for answer in candidates:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,23 @@ def write_coco(root: Path, labels: Sequence[str] = LABELS, colours: Colours = _C
         categories = [{"id": number, "name": name} for number, name in enumerate(labels)]
         content = {"images": images, "annotations": annotations, "categories": categories}
         write_json(root / "annotations" / f"instances_{subset}.json", content)
+
+
+def write_needles(root: Path, labels: Sequence[str] = ("needle",), count: int = 1) -> None:
+    """Dials whose needles point every way, in YOLO's pose format. `count` multiplies the number of images."""
+    random = np.random.default_rng(0)
+    for subset, number in ((subset, number) for subset, own in COUNTS.items() for number in range(own * count)):
+        pixels, label = draw_background(96, 128, random), number % len(labels)
+        pivot, length, angle = random.uniform((44, 44), (84, 52)), random.uniform(26, 36), random.uniform(0, 2 * np.pi)
+        points = np.rint([pivot, pivot + length * np.array([np.sin(angle), -np.cos(angle)])]).astype(int)
+        cv2.circle(pixels, points[0].tolist(), round(length) + 6, (235, 235, 225), -1, cv2.LINE_AA)
+        cv2.line(pixels, points[0].tolist(), points[1].tolist(), _COLOURS[label], 2, cv2.LINE_AA)
+        cv2.circle(pixels, points[0].tolist(), 4, (30, 30, 30), -1, cv2.LINE_AA)
+        write_picture(root / "images" / subset / f"{subset}_{number}.png", pixels)
+        row = np.vstack([points.mean(0) + 0.5, np.ptp(points, axis=0) + 10, points + 0.5]) / (128, 96)
+        line = " ".join(map(str, [label, *row.flat]))
+        write_bytes(root / "labels" / subset / f"{subset}_{number}.txt", line.encode())
+    write_bytes(root / "data.yaml", f"names: {list(labels)}\nkpt_shape: [2, 2]\nkpt_names: [pivot, tip]\n".encode())
 
 
 def write_mask_folders(root: Path, labels: Sequence[str] = LABELS, colours: Colours = _COLOURS) -> None:
@@ -132,6 +150,7 @@ WRITERS: dict[TaskType, Callable[[Path], None]] = {
     TaskType.DETECTION: write_coco,
     TaskType.ROTATED_DETECTION: write_coco,
     TaskType.INSTANCE_SEGMENTATION: write_coco,
+    TaskType.KEYPOINT_DETECTION: partial(write_needles, labels=LABELS),
     TaskType.SEGMENTATION: write_mask_folders,
     TaskType.ANOMALY_CLASSIFICATION: write_mvtec,
     TaskType.ANOMALY_DETECTION: write_mvtec,
@@ -149,6 +168,7 @@ _SAMPLES: dict[object, dict[str, Any]] = {
     write_mask_folders: _BARS,
     write_video_folders: _MOTIONS,
     write_ava: _MOTIONS,
+    WRITERS[TaskType.KEYPOINT_DETECTION]: {"labels": ("needle",), "count": 5},
 }
 
 if __name__ == "__main__":

@@ -107,6 +107,9 @@ def _measure_gaps(one: Record, other: Record, side: int) -> dict[str, float]:
     if "polygon" in one:  # any corner may come first
         turns = [np.roll(other["polygon"], turn, axis=0) for turn in range(len(other["polygon"]))]
         gaps["polygon"] = min(_coordinate_gap(one["polygon"], corners, side) for corners in turns)
+    if "keypoints" in one:
+        own, others = np.array(one["keypoints"]), np.array(other["keypoints"])
+        gaps["keypoints"] = max(_coordinate_gap(own[:, :2], others[:, :2], side), np.abs(own - others)[:, 2].max())
     if "segmentation" in one:
         shared = masks.shared_area(one["segmentation"], other["segmentation"])
         union = masks.area(one["segmentation"]) + masks.area(other["segmentation"]) - shared

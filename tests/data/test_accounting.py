@@ -156,13 +156,12 @@ ROW = {"image_id": 0, "category_id": 1, "bbox": [1, 1, 8, 8]}
 @pytest.mark.parametrize(
     ("file", "text", "field"),
     [
-        ("a.json", COCO | {"annotations": [ROW | {"keypoints": [2, 2, 2], "num_keypoints": 1}]}, "keypoints"),
         ("a.json", COCO | {"annotations": [ROW | {"attributes": {"ripe": True, "occluded": True}}]}, "ripe"),
-        ("0.txt", "0 .2 .2 .2 .2 .1 .1 2 .3 .3 1", "keypoints"),
+        ("0.txt", "0 .2 .2 .2 .2 .1 .1 2 .3 .3 1", "keypoints without a kpt_shape"),
         ("0.xml", f"<annotation><object><name>a</name>{BOX}<part>{BOX}</part></object></annotation>", "part"),
         ("0.json", {"shapes": [RECTANGLE, {"label": "a", "shape_type": "point", "points": [[2, 2]]}]}, "point"),
         ("0.json", {"shapes": [RECTANGLE | {"flags": {"ripe": True, "rotten": False}}]}, "ripe"),
-        ("a.xml", CVAT.format("", '<skeleton label="a"/>'), "skeleton"),
+        ("a.xml", CVAT.format("", '<cuboid label="a"/>'), "cuboid"),
         ("a.xml", CVAT.format('<attribute name="ripe">true</attribute>', ""), "ripe"),
         ("a.csv", "image,label,xmin,ymin,xmax,ymax,ripe,note\n0.jpg,a,1,1,9,9,very,x", "ripe"),
     ],

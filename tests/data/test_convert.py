@@ -78,7 +78,7 @@ def truths(data):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [(name, kind) for name, held in TARGETS.items() for kind in Kind if kind in held], ids=str
+    ("name", "kind"), [(name, kind) for name, held in TARGETS.items() for kind in TASKS if kind in held], ids=str
 )
 def test_each_format_reads_back(tmp_path, name, kind):
     task = TASKS[kind]

@@ -16,7 +16,7 @@ CASES = """
 trashnet CLASSIFICATION imagenet 604:604 201:201 201:201
 dubai_multilabel CLASSIFICATION datumaro 210:723 84:273 84:240
 bccd DETECTION coco 224:3074 72:936 68:876
-horses DETECTION coco 220:220 70:70 70:70
+horses KEYPOINT_DETECTION coco 220:220 70:70 70:70
 nuclei INSTANCE_SEGMENTATION coco 144:2797 48:1125 48:957
 nuclei_obb ROTATED_DETECTION dota 90:1770 30:715 30:578
 dubai_aerial SEGMENTATION common_semantic_segmentation 210:812 84:306 84:274
@@ -32,7 +32,7 @@ formats/coco/all_tasks CLASSIFICATION! coco 1:1 1:2 -
 formats/coco/all_tasks SEGMENTATION! coco 1:1 1:2 -
 formats/coco/instances DETECTION coco 1:1 1:1 -
 formats/coco/mmdet DETECTION coco 1:1 1:1 -
-formats/coco/person_keypoints DETECTION coco 1:1 1:1 -
+formats/coco/person_keypoints KEYPOINT_DETECTION coco 1:1 1:1 -
 formats/common_semantic_segmentation SEGMENTATION common_semantic_segmentation 2:4 - -
 formats/common_semantic_segmentation VISUAL_PROMPTING! common_semantic_segmentation 2:5 - -
 formats/cvat/project DETECTION cvat 2:2 2:2 2:2
@@ -70,7 +70,7 @@ def test_counts(case):
     assert [found.get(name, "-") for name in ("train", "val", "test")] == expected
     assert kinds(data, "error") == {}
     if not folder.startswith("formats"):
-        assert kinds(data) == {"bccd": {"empty box": 2}, "horses": {"unused annotation": 1}}.get(folder, {})
+        assert kinds(data) == {"bccd": {"empty box": 2}}.get(folder, {})
 
 
 def test_the_panoptic_sample_has_one_mask_of_the_wrong_size():

@@ -1,7 +1,7 @@
 """Training examples for any detector: images or their tiles, with the objects moved as the pixels are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +24,7 @@ from otx.runtime.geometry.rectangles import (
     polygon_areas,
 )
 from otx.runtime.geometry.tiling import View
-from otx.runtime.items import Annotations, Array, Item, Rle
+from otx.runtime.items import Annotations, Array, Arrays, Item, Rle
 from otx.training.learner import Example, Stream
 
 MASK_TARGET_SIDE = 56
@@ -34,6 +34,8 @@ _LEAST_SIDE = 0.5
 _SHIFT = 0.05  # of the input's sides
 _OUTLINE_POINTS = 64  # along each side of a mask: enough to box it closely
 
+# From objects and a warp: their further targets, their boxes in the input, and the share of each that is in view.
+Move = Callable[[Annotations, Warp], tuple[Arrays, Array, Array]]
 Tile = tuple[Item, Array]
 Place = tuple[tuple[int, int], tuple[int, int]]  # the left and top, then the height and width
 
@@ -41,7 +43,9 @@ _LARGEST_OBJECT = 0.5  # of the input's sides, so that it fits a quarter
 _FEWEST_FITTING = 0.5  # of a class's objects. With less, mosaics would teach the other classes at its cost.
 
 
-def object_stream(items: Sequence[Item], pipeline: DetectionPipeline, settings: ObjectParameters) -> Stream:
+def object_stream(
+    items: Sequence[Item], pipeline: DetectionPipeline, settings: ObjectParameters, move: Move | None = None
+) -> Stream:
     """Examples with these keys beside "image", in pixels of the input. No box is empty or leaves the input.
 
     - "labels" (N) and "boxes" (N x 4: x1, y1, x2, y2)
@@ -49,18 +53,27 @@ def object_stream(items: Sequence[Item], pipeline: DetectionPipeline, settings: 
     - "ignored_labels" (K): labels that the image was never checked for
     - "rectangles" (N x 5), for a RotatedPipeline
     - "masks" (N x MASK_TARGET_SIDE x MASK_TARGET_SIDE, 0 to 255, each spanning its box), for an InstancePipeline
+    - what `move` gives, for another kind of object. Floats start with x and y along their last axis.
     """
     items = [replace(item, truth=pipeline.truth_of(item)) for item in items]
+    if isinstance(pipeline, RotatedPipeline | InstancePipeline):
+        move = _move_rectangles if isinstance(pipeline, RotatedPipeline) else _move_masks
     choices = _tile_choices(items, pipeline, settings.tiling_parameters.tile_sampling_ratio)
 
     anchors = Anchors(items, pipeline.input_size) if settings.augmentation.mosaic and not pipeline.tile_size else None
+
+    def varied(item: Item, plain: Warp, warp: Warp, random: np.random.Generator) -> Example:
+        pixels = read_coarse_view(pipeline, item, plain, settings.augmentation, random)
+        image = augment_image(pixels, warp.for_pixels(pixels, item), settings.augmentation, random)
+        item = replace(item, truth=item.truth[random.permutation(len(item.truth))])  # a loss may take the first few
+        return {"image": image} | _targets(item, warp, move)
 
     def quarter(size: Sequence[int], random: np.random.Generator) -> Example:
         assert anchors is not None
         item, box = anchors.draw(random)
         plain = _plain_warp(View(pipeline.windows(item)[0], pipeline.input_size))
         warp = plain.jittered(settings.augmentation, random).showing(box, item, size, random)
-        return _varied_example(item, plain, warp, pipeline, settings, random)
+        return varied(item, plain, warp, random)
 
     def example(index: int, random: np.random.Generator | None) -> Example:
         if random is not None and anchors and random.random() < settings.augmentation.mosaic:
@@ -70,30 +83,16 @@ def object_stream(items: Sequence[Item], pipeline: DetectionPipeline, settings: 
         view = View(window, pipeline.input_size)
         plain = _plain_warp(view)
         if random is None:
-            return {"image": image_tensor(view.input(pipeline.view(item)))} | _targets(item, plain, pipeline)
+            return {"image": image_tensor(view.input(pipeline.view(item)))} | _targets(item, plain, move)
         warp = plain.jittered(settings.augmentation, random)
         warp = warp.shifted(random.uniform(-_SHIFT, _SHIFT, 2) * pipeline.input_size[::-1])
-        return _varied_example(item, plain, warp, pipeline, settings, random)
+        return varied(item, plain, warp, random)
 
     return Stream(len(choices), example, lambda index: choices[index][0][0])
 
 
 def _plain_warp(view: View) -> Warp:
     return Warp(np.column_stack([np.diag(view.zoom), -view.window[:2] * view.zoom]), view.input_size)
-
-
-def _varied_example(
-    item: Item,
-    plain: Warp,
-    warp: Warp,
-    pipeline: DetectionPipeline,
-    settings: ObjectParameters,
-    random: np.random.Generator,
-) -> Example:
-    pixels = read_coarse_view(pipeline, item, plain, settings.augmentation, random)
-    image = augment_image(pixels, warp.for_pixels(pixels, item), settings.augmentation, random)
-    item = replace(item, truth=item.truth[random.permutation(len(item.truth))])  # a loss may take the first few
-    return {"image": image} | _targets(item, warp, pipeline)
 
 
 def _tile_choices(items: Sequence[Item], pipeline: DetectionPipeline, ratio: float) -> list[list[Tile]]:
@@ -112,22 +111,13 @@ def _tile_choices(items: Sequence[Item], pipeline: DetectionPipeline, ratio: flo
     return [tiles[first::count] for tiles, count in counts for first in range(count)]
 
 
-def _targets(item: Item, warp: Warp, pipeline: DetectionPipeline) -> Example:
+def _targets(item: Item, warp: Warp, move: Move | None) -> Example:
     frame = _frame(warp)
     whole = bounds(warp.points(box_corners(boxes_of(item.truth))))
     boxes = clip_boxes(whole, frame)
     in_view = box_areas(boxes) > 0
     truth, boxes = item.truth[in_view], boxes[in_view]
-    visible = box_areas(boxes) / box_areas(whole[in_view])
-    shapes = {}
-    if isinstance(pipeline, RotatedPipeline):
-        shapes["rectangles"], visible = _moved_rectangles(truth, warp)
-        boxes = clip_boxes(bounds(corners_of(shapes["rectangles"])), frame)
-    elif isinstance(pipeline, InstancePipeline):
-        shapes["masks"] = np.zeros((len(truth), MASK_TARGET_SIDE, MASK_TARGET_SIDE), np.uint8)
-        for row, mask in enumerate(truth.masks or []):
-            moved = _moved_mask(mask, warp)
-            boxes[row], shapes["masks"][row], visible[row] = moved or (boxes[row], 0, 0)
+    shapes, boxes, visible = move(truth, warp) if move else ({}, boxes, box_areas(boxes) / box_areas(whole[in_view]))
     learned = (visible >= _LEAST_VISIBLE) & (boxes[:, 2:] - boxes[:, :2] >= _LEAST_SIDE).all(axis=1)
     learned &= ~truth.is_crowd
     targets = {name: value[learned] for name, value in shapes.items()} | {
@@ -139,15 +129,23 @@ def _targets(item: Item, warp: Warp, pipeline: DetectionPipeline) -> Example:
     return {name: torch.from_numpy(value) for name, value in targets.items()}
 
 
-def _moved_rectangles(truth: Annotations, warp: Warp) -> tuple[Array, Array]:
-    """Each rectangle, refitted to what is left of it if much is out of view, and the share that is left."""
+def _move_rectangles(truth: Annotations, warp: Warp) -> tuple[Arrays, Array, Array]:
+    """Each rectangle, refitted to what is left of it if much is out of view."""
     assert truth.corners is not None
     rectangles, visible = np.zeros((len(truth), 5), np.float32), np.zeros(len(truth))
     for row, corners in enumerate(warp.points(truth.corners)):
         remnant = part_within(corners, _frame(warp))
         visible[row] = abs(polygon_areas(remnant)) / np.abs(polygon_areas(corners)).clip(1e-9)
         rectangles[row] = enclosing_rectangle(remnant if 0 < visible[row] < _NEARLY_WHOLE else corners)
-    return rectangles, visible
+    return {"rectangles": rectangles}, clip_boxes(bounds(corners_of(rectangles)), _frame(warp)), visible
+
+
+def _move_masks(truth: Annotations, warp: Warp) -> tuple[Arrays, Array, Array]:
+    boxes = clip_boxes(bounds(warp.points(box_corners(boxes_of(truth)))), _frame(warp))
+    grids, visible = np.zeros((len(truth), MASK_TARGET_SIDE, MASK_TARGET_SIDE), np.uint8), np.zeros(len(truth))
+    for row, mask in enumerate(truth.masks or []):
+        boxes[row], grids[row], visible[row] = _moved_mask(mask, warp) or (boxes[row], 0, 0)
+    return {"masks": grids}, boxes, visible
 
 
 def _moved_mask(mask: Rle, warp: Warp) -> tuple[Array, Array, float] | None:
@@ -216,10 +214,11 @@ def join_mosaic(
     image = torch.empty((3, *input_size), dtype=torch.uint8)
     for part, ((left, top), (height, width)) in zip(parts, places, strict=True):
         image[:, top : top + height, left : left + width] = part.pop("image")
-        for name in ("boxes", "ignored_boxes"):
-            part[name] += torch.tensor([left, top, left, top])
-        if "rectangles" in part:
-            part["rectangles"][:, :2] += torch.tensor([left, top])
+        for name, rows in part.items():
+            if name.endswith("boxes"):
+                rows += torch.tensor([left, top, left, top])
+            elif rows.is_floating_point():
+                rows[..., :2] += torch.tensor([left, top])
     targets = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     order = torch.from_numpy(random.permutation(len(targets["labels"])))  # a loss may take the first few
     by_object = {name: rows[order] for name, rows in targets.items() if not name.startswith("ignored_")}

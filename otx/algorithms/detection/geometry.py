@@ -113,10 +113,10 @@ class Rotated(Geometry):
         return torch.cat([shapes[..., :2] - half, shapes[..., :2] + half], dim=-1)
 
 
-def box_grid(boxes: Tensor, side: int) -> Tensor:
-    """The centres of side x side cells that span each box, as ... x side x side x 2."""
-    steps = (torch.arange(side, device=boxes.device) + 0.5) / side
-    unit = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), dim=-1)
+def box_grid(boxes: Tensor, rows: int, columns: int | None = None) -> Tensor:
+    """The centres of the cells that span each box, as ... x rows x columns x 2. The default grid is square."""
+    steps = [(torch.arange(count, device=boxes.device) + 0.5) / count for count in (columns or rows, rows)]
+    unit = torch.stack(torch.meshgrid(*steps, indexing="xy"), dim=-1)
     start, end = boxes[..., None, None, :2], boxes[..., None, None, 2:]
     return start + unit * (end - start)
 

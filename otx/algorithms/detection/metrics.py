@@ -11,6 +11,7 @@ from otx.api.errors import InputError
 from otx.runtime.evaluator import Calibration, Evaluator, Goal, WeightedScore, choose_by_label
 from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, find_touching_pairs
 from otx.runtime.items import Annotations, Array, Item, Prediction
+from otx.runtime.kinds.objects import BOXES, kinds_in
 from otx.runtime.pipeline import Pipeline, Settings
 from otx.runtime.ranking_metrics import Scored, mean_of_known
 
@@ -22,21 +23,25 @@ _RECALL_LEVELS = np.linspace(0, 1, 101)
 _THRESHOLDS = np.arange(1, 40) / 40
 
 
+def is_scored(truth: Annotations) -> Array:
+    return [BOXES, *kinds_in(truth)][-1].is_scored(truth)
+
+
 def outcomes(matched: Array, truth: Annotations) -> Array:
-    """For each of `matches`: HIT, FALSE, or IGNORED_MATCH within a crowd."""
-    return np.append(np.where(truth.is_crowd, IGNORED_MATCH, HIT), FALSE).astype(np.int8)[matched]
+    """For each of `matches`: HIT, FALSE, or IGNORED_MATCH for an object that does not count, such as a crowd."""
+    return np.append(np.where(is_scored(truth), HIT, IGNORED_MATCH), FALSE).astype(np.int8)[matched]
 
 
-def matches(ranked: Annotations, truth: Annotations, overlap: IoU) -> Array:
+def matches(ranked: Annotations, truth: Annotations, overlap: IoU, pairs: Sequence[Array] | None = None) -> Array:
     """For each prediction and each of IOU_LEVELS: the row of the object that it found, or UNMATCHED."""
     result = np.full((len(ranked), len(IOU_LEVELS)), UNMATCHED, np.int32)
-    rows, targets = find_touching_pairs(ranked, truth)
+    rows, targets = pairs or find_touching_pairs(ranked, truth)
     if not len(rows):
         return result
     ious = overlap(ranked[rows], truth[targets])
     crowd, free = truth.is_crowd, np.ones((len(truth), len(IOU_LEVELS)), bool)
     # Each prediction in turn takes its closest free object; as in COCO, the later of equals, and a crowd last.
-    order = np.lexsort((-targets, -ious, crowd[targets], rows))
+    order = np.lexsort((-targets, -ious, ~is_scored(truth)[targets], rows))
     for pair in order[ious[order] >= IOU_LEVELS[0]]:
         row, target = rows[pair], targets[pair]
         levels = (ious[pair] >= IOU_LEVELS) & free[target] & (result[row] == UNMATCHED)
@@ -142,10 +147,15 @@ class DetectionEvaluator(Evaluator[ObjectThresholds]):
     def condense(self, item: Item, found: Prediction) -> Prediction:
         truth, ranked = self.pipeline.truth_of(item), found.annotations
         ranked = ranked[~np.isin(ranked.labels, item.ignored_labels)]
-        matched = {prefix: matches(ranked, truth, overlap) for prefix, overlap in self.pipeline.ious.items()}
+        pairs = self.find_pairs(ranked, truth)
+        matched = {prefix: matches(ranked, truth, overlap, pairs) for prefix, overlap in self.pipeline.ious.items()}
         judged = {prefix: outcomes(rows, truth) for prefix, rows in matched.items()}
         survives = survives_across_labels(ranked, self.pipeline.nms_threshold)
         return reviewable(ranked, matched[""], judged | {SURVIVES: survives})
+
+    def find_pairs(self, ranked: Annotations, truth: Annotations) -> tuple[Array, ...]:
+        """The rows of the predictions and of the true objects that could match."""
+        return find_touching_pairs(ranked, truth)
 
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
         scores: dict[str, float] = {}
@@ -227,7 +237,7 @@ class DetectionEvaluator(Evaluator[ObjectThresholds]):
 
 def is_wanted(item: Item) -> Array:
     """Which true objects count as missed if nothing finds them."""
-    return ~(item.truth.is_crowd | np.isin(item.truth.labels, item.ignored_labels))
+    return is_scored(item.truth) & ~np.isin(item.truth.labels, item.ignored_labels)
 
 
 def reviewable(ranked: Annotations, matches: Array, tallies: dict[str, Array]) -> Prediction:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -195,19 +195,21 @@ class RotatedDetector(Detector[Settings]):
 
 class DetectorGraph(nn.Module):
     # The output layers cost little, and rounding their inputs blurs the scores and the boxes.
-    float_layers = ("decode", "head.classifier", "head.regressor")
+    float_layers: tuple[str, ...] = ("decode", "head.classifier", "head.regressor")
 
-    def __init__(self, detector: Detector, with_features: bool, mask_head: nn.Module | None = None) -> None:
+    def __init__(self, detector: Detector, with_features: bool, crop_head: nn.Module | None = None) -> None:
+        """`crop_head.outputs` adds to those of the candidates."""
         super().__init__()
         self.backbone, self.head, self.decode = detector.backbone, detector.head, detector.decoder()
-        self.mask_head, self.shapes, self.with_features = mask_head, detector.grid.shapes, with_features
+        self.crop_head: Any = crop_head
+        self.shapes, self.with_features = detector.grid.shapes, with_features
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         maps = self.backbone(image)
         dense = self.head(maps, self.shapes)
         outputs, cells = self.decode(dense.logits, dense.codes)
-        if self.mask_head is not None:
-            outputs["masks"] = self.mask_head(maps[0], dense, outputs["boxes"], cells).sigmoid()
+        if self.crop_head is not None:
+            outputs |= self.crop_head.outputs(maps[0], dense, outputs, cells)
         if self.with_features:
             levels = [functional.interpolate(level, self.shapes[0], mode="bilinear") for level in dense.logits]
             outputs["saliency_map"] = torch.stack(levels).amax(dim=0).sigmoid()

@@ -22,6 +22,7 @@ class Domain(NamedEnum):
     ACTION_CLASSIFICATION = 10
     ACTION_DETECTION = 11
     VISUAL_PROMPTING = 12
+    KEYPOINT_DETECTION = 13
 
 
 class LabelEntity(Identified):

@@ -23,6 +23,7 @@ class TaskType(NamedEnum):
     ACTION_CLASSIFICATION = 14
     ACTION_DETECTION = 15
     VISUAL_PROMPTING = 16
+    KEYPOINT_DETECTION = 17
 
     @property
     def domain(self) -> Domain:

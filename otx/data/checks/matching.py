@@ -16,6 +16,7 @@ from otx.data.labelled import LabelledData
 from otx.data.labels import Hierarchy, build_schema, label_names, relabel
 from otx.data.records import ANOMALOUS, NORMAL, SHAPE_KINDS, WHOLE_IMAGE_KINDS, Kind
 from otx.runtime.items import Annotations
+from otx.runtime.kinds.objects import POSES
 from otx.runtime.seen_images import image_ids
 
 logger = logging.getLogger(__name__)
@@ -138,7 +139,7 @@ def check_coverage(
     counts, root, training = data.counts(subset), findings.root, subset == "train"
     if data.has_errors:
         return  # whatever is missing now may only follow from that error
-    if not data.subsets[subset]:
+    if not (items := data.subsets[subset]):
         causes = ", ".join(dict.fromkeys(problem.kind for problem in data.problems)) or "none found"
         message = f"The {subset} data has no usable image ({causes}). Check the data root and the task."
         record = findings.warn if subset == "test" and new_model else findings.error  # training needs no test set
@@ -151,6 +152,8 @@ def check_coverage(
         only_boxes = reader.tally["objects"] and not reader.tally["outlined"] and reader.kind is not Kind.BOXES
         remedy = "It has only boxes: use --task DETECTION." if only_boxes else "Label some, or choose another task."
         findings.error(root, "no objects", f"The training data has no object for {data.task}. {remedy}")
+    elif reader.kind is Kind.KEYPOINTS and training and not any(POSES.is_scored(it.truth).any() for it in items):
+        findings.error(root, "no keypoints", "No training object has a keypoint. Label some, or use --task DETECTION.")
     elif training and new_model and reader.kind is Kind.LABELS and len(counts) < 2:
         message = f"Classification needs two classes or more, but the training data has {list(counts)}."
         findings.error(root, "too few classes", f"{message} Add a class, or try {root.parent} as the data root.")

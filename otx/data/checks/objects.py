@@ -3,19 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from otx.data.checks.problems import Malformed
 from otx.data.records import Kind, Shape
 from otx.runtime.geometry import masks
-from otx.runtime.geometry.rectangles import box_outline
+from otx.runtime.geometry.rectangles import bounds, box_outline
 from otx.runtime.items import Annotations, Array
 from otx.runtime.kinds.objects import BOXES, Boxes, Row
 
 Warn = Callable[[str, str], None]  # kind, message
 
 _ROUNDING = 0.05  # pixels; what printing fractions to a few digits can add
+_MARGIN, _LEAST_MARGIN = 0.1, 0.02  # of a box that is derived from keypoints: shares of its and the image's longer side
 _ENOUGH_TO_JUDGE = 10  # a few boxes can all be cut by the border without any fault
 
 
@@ -41,7 +43,7 @@ def check_objects(
     rows: dict[tuple[int, Hashable], Row] = {}
     crowds = []
     for shape, label in zip(shapes, labels, strict=True):
-        extent = _extent(shape, geometry)
+        extent = _extent(shape, geometry, size)
         box = _visible_box(shape, extent, geometry, size, warn, tally)
         if box is None:
             continue
@@ -53,6 +55,8 @@ def check_objects(
             problem, cause = geometry.when_empty
             warn(problem, f"{_describe(shape, extent)} {cause}; dropped.")
             continue
+        if fault := geometry.find_fault(shape, box):
+            warn(fault[0], f"{_describe(shape, extent)} {fault[1]}.")
         if lacks_outline := geometry.needs_outline and not shape.is_outlined:
             warn("object without a mask", f"{_describe(shape, extent)} has only a box; its area is ignored.")
         if (label, row.identity) in rows:
@@ -80,7 +84,7 @@ def join_parts(shapes: Sequence[tuple[object, Shape]]) -> list[Shape]:
     """Shapes by group id, with the polygons of one group and label made the parts of one object."""
     objects: dict[Hashable, Shape] = {}
     for position, (group, shape) in enumerate(shapes):
-        is_part = group is not None and len(shape.polygons) and not shape.rotated
+        is_part = group is not None and len(shape.polygons) and not (shape.rotated or shape.pose)
         key = (str(group), shape.label) if is_part else position
         objects[key] = shape._replace(polygons=[*objects[key].polygons, *shape.polygons]) if key in objects else shape
     return list(objects.values())
@@ -89,7 +93,9 @@ def join_parts(shapes: Sequence[tuple[object, Shape]]) -> list[Shape]:
 def in_pixels(shape: Shape, height: int, width: int) -> Shape:
     """A shape whose coordinates were fractions of the image."""
     box = shape.box and [value * side for value, side in zip(shape.box, (width, height) * 2, strict=True)]
-    return shape._replace(box=box, polygons=[np.reshape(part, (-1, 2)) * (width, height) for part in shape.polygons])
+    polygons = [np.reshape(part, (-1, 2)) * (width, height) for part in shape.polygons]
+    pose = shape.pose and replace(shape.pose, points=shape.pose.points * (width, height, 1))
+    return shape._replace(box=box, polygons=polygons, pose=pose)
 
 
 def _visible_box(
@@ -117,11 +123,15 @@ def _visible_box(
     return box
 
 
-def _extent(shape: Shape, geometry: Boxes) -> Sequence[float]:
+def _extent(shape: Shape, geometry: Boxes, size: tuple[int, int]) -> Sequence[float]:
     if shape.box is not None and (geometry.prefers_box or not shape.is_outlined):
         return shape.box
     if shape.mask is not None:
         return masks.box(shape.mask).tolist()
+    if shape.pose and not shape.is_outlined:
+        x1, y1, x2, y2 = box = bounds(shape.pose.points[shape.pose.is_labelled, :2])
+        margin = max(_MARGIN * max(x2 - x1, y2 - y1), _LEAST_MARGIN * max(size))
+        return np.clip(np.add(box, [-margin, -margin, margin, margin]), 0, size[::-1] * 2).tolist()
     points = shape.points()
     return [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
 

@@ -231,6 +231,8 @@ class Reader:
         item = entry.item
         size = item.height, item.width
         shapes = [in_pixels(shape, *size) for shape in sample.shapes] if sample.fractional else sample.shapes
+        if self.kind is not Kind.KEYPOINTS:
+            entry.findings.skip(sample.origin, *("keypoints" for shape in shapes if shape.pose))
         if self.kind is Kind.PIXELS:
             shapes = [shape._replace(crowd=False) for shape in shapes]  # a crowd's pixels are still of its class
             indices = [self._index(shape.label) for shape in shapes]

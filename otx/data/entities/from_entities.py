@@ -25,7 +25,7 @@ from otx.data.records import CLIP_KINDS, OBJECT_KINDS, WHOLE_IMAGE_KINDS, Kind, 
 from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Item, Prediction
 from otx.runtime.kinds.entity_shapes import IgnoredRegion, MaskPolygon, RoiView
-from otx.runtime.kinds.objects import BOXES
+from otx.runtime.kinds.objects import BOXES, POSES
 from otx.runtime.media.video import Clip, FrameSequence
 
 logger = logging.getLogger(__name__)
@@ -121,7 +121,8 @@ class _Converter:
             if label is None or not (view.size == view.image_size or entity.roi.shape.contains_center(shape)):
                 continue
             mask = view.mask(shape) if isinstance(shape, MaskPolygon) else None
-            shapes.append(Shape(self.labels[label].name, None, [] if mask else [view.outline(shape)], mask, ignored))
+            outline, pose = [] if mask else [view.outline(shape)], POSES.from_entity(shape, view)
+            shapes.append(Shape(self.labels[label].name, None, outline, mask, ignored, pose=pose))
             labels.append(label)
         truth = check_objects(shapes, labels, self.kind, view.size, lambda *told: self._warn(item, *told), Counter())
         return replace(item, truth=truth)

@@ -13,6 +13,7 @@ from otx.api.entities.annotation import AnnotationSceneKind
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.shapes.keypoints import Keypoint
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_type import TaskType
 from otx.data.checks.problems import Problem
@@ -144,7 +145,7 @@ def _snapshot_entity(entity: DatasetItemEntity) -> object:
     annotations = [
         (
             each.shape.bounds,
-            [(point.x, point.y) for point in getattr(each.shape, "points", ())],
+            [at if isinstance(at, Keypoint) else (at.x, at.y) for at in getattr(each.shape, "points", ())],
             [(scored.name, scored.probability) for scored in each.get_labels(include_empty=True)],
         )
         for each in (entity.roi, *entity.annotation_scene.annotations)

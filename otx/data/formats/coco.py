@@ -1,14 +1,15 @@
-"""COCO JSON: instances, panoptic and stuff segments, and whole-image labels."""
+"""COCO JSON: instances, keypoints, panoptic and stuff segments, and whole-image labels."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from otx.api.entities.shapes.keypoints import Skeleton
 from otx.api.entities.task_type import TaskType
 from otx.data.checks.objects import box_shape
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
@@ -25,6 +26,7 @@ from otx.data.documents import (
 )
 from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, find_subfolder, subset_in, subset_named
 from otx.data.index_maps import IGNORED_NAME, read_mask_values
+from otx.data.keypoints import read_pose, read_skeleton
 from otx.data.records import SHAPE_KINDS, TASK_KINDS, UNNAMED_CLASS, Contents, Format, Kind, Legend, Part, Sample, Shape
 from otx.runtime.geometry import masks
 from otx.runtime.items import Array, Rle
@@ -37,9 +39,12 @@ _FOR_OBJECTS = ("instances", "", "panoptic", "person_keypoints", "stuff")
 _PREFERRED = {
     None: (*_FOR_OBJECTS, "labels"),
     Kind.LABELS: ("labels",),
+    Kind.KEYPOINTS: ("person_keypoints", "", "instances"),
     Kind.PIXELS: ("panoptic", "stuff", "instances", ""),
 }
-_FIELDS = {"id", "image_id", "category_id", "bbox", "segmentation", "iscrowd", "area", "attributes", "num_keypoints"}
+_FIELDS = {"id", "image_id", "category_id", "bbox", "segmentation", "iscrowd", "area", "attributes"}
+_FIELDS |= {"keypoints", "num_keypoints"}
+_WITHOUT_OUTLINES = (None, Kind.BOXES, Kind.KEYPOINTS)
 _IMAGE_FIELDS = {"id", "file_name", "height", "width", "split", "subset"}
 _TASKS = {"panoptic": TaskType.SEGMENTATION, "stuff": TaskType.SEGMENTATION, "labels": TaskType.CLASSIFICATION}
 
@@ -54,6 +59,8 @@ class _Row(NamedTuple):
     segmentation: Any
     crowd: object
     rotation: float | str = 0
+    keypoints: Sequence[float] = ()
+    area: float | None = None
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
@@ -81,7 +88,8 @@ def part(folder: Path, file: Path) -> Part:
 
 def _shows_bare_boxes(file: Path) -> bool:
     """Spares parsing a large file only to learn its task."""
-    return mentions(file, '"bbox"') and not mentions(file, r'"segmentation"\s*:\s*(\[\s*[^\s\]]|\{)|"rotation"')
+    more = r'"(segmentation|keypoints)"\s*:\s*(\[\s*[^\s\]]|\{)|"rotation"'
+    return mentions(file, '"bbox"') and not mentions(file, more)
 
 
 def _purpose(file: Path) -> str:
@@ -91,7 +99,7 @@ def _purpose(file: Path) -> str:
 
 def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -> Contents:
     kind = TASK_KINDS[task] if task else None
-    document = read_json(file, partial(_compact_entry, kind not in (None, Kind.BOXES), partial(findings.skip, file)))
+    document = read_json(file, partial(_compact_entry, kind, partial(findings.skip, file)))
     if not isinstance(document, dict):
         raise Malformed("it is a list, as a model's results are, and not a dataset with images and categories")
     categories = sorted(document["categories"], key=lambda category: _order(_key(category["id"])))
@@ -113,7 +121,15 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
     labels = [name for key, name in names.items() if key in used or key not in projects]
     findings.skip(file, *("supercategory" for _ in parents - {None, "", "none", *names.values()}))
     check_one_subset(image.get("split") or image.get("subset") for image in document["images"])
-    return Contents(_read_samples(folder, file, document["images"], rows, names, kind, findings), labels)
+    by_id = {_key(category["id"]): category for category in categories}
+
+    @cache
+    def skeleton_of(key: Id, count: int) -> Skeleton:
+        category = by_id.get(_key(key), {})
+        return read_skeleton(category, category.get("keypoints"), len(category.get("keypoints") or ()) or count)
+
+    add = partial(_add, names, skeleton_of, kind, findings)
+    return Contents(_read_samples(folder, file, document["images"], rows, add, findings), labels)
 
 
 def _is_crowd_mask(row: object) -> bool:
@@ -121,7 +137,7 @@ def _is_crowd_mask(row: object) -> bool:
 
 
 def _read_samples(
-    folder: Path, file: Path, images: Any, rows: dict[Any, Any], names: Any, kind: Kind | None, findings: Findings
+    folder: Path, file: Path, images: Any, rows: dict[Any, Any], add: Callable[..., None], findings: Findings
 ) -> Iterator[Sample]:
     own = re.sub(f"^({_PURPOSES})_", "", file.stem)
     subset = None if subset_named(folder.name) else subset_in(file.stem)
@@ -138,14 +154,21 @@ def _read_samples(
             if path := finder.find(image["file_name"], file):
                 sample = Sample(path, file, stated_size(image.get("height"), image.get("width")))
                 for row in listed:
-                    _add(sample, row, names, kind, findings)
+                    add(sample, row)
                 yield sample
     for key, listed in rows.items():
         message = f"{len(listed)} annotations name the image id {key}, which the file does not list; dropped."
         findings.warn(file, "annotation without an image", message)
 
 
-def _add(sample: Sample, row: _Row | Record, names: dict[Id, str], kind: Kind | None, findings: Findings) -> None:
+def _add(
+    names: dict[Id, str],
+    skeleton_of: Callable[[Id, int], Skeleton],
+    kind: Kind | None,
+    findings: Findings,
+    sample: Sample,
+    row: _Row | Record,
+) -> None:
     try:
         if not isinstance(row, _Row):
             findings.use(_add_panoptic(sample, row, names, kind))
@@ -153,6 +176,9 @@ def _add(sample: Sample, row: _Row | Record, names: dict[Id, str], kind: Kind | 
             if row.category is None:
                 raise Malformed("it has no class, since it lacks a category_id")
             raise Malformed(f"its category_id {row.category} is not among the categories")
+        elif row.keypoints and (row.box or row.segmentation or any(row.keypoints)):
+            skeleton, area = skeleton_of(row.category, len(row.keypoints) // 3), max(float(row.area or 0), 0)
+            sample.shapes.append(_read_shape(name, row)._replace(pose=read_pose(skeleton, row.keypoints, area=area)))
         elif row.box or row.segmentation:
             sample.shapes.append(_read_shape(name, row))
         elif kind is Kind.LABELS:
@@ -212,7 +238,7 @@ def _add_panoptic(sample: Sample, row: Record, names: dict[Id, str], kind: Kind 
     return file
 
 
-def _compact_entry(keep_outlines: bool, skip: Callable[..., None], entry: Record) -> object:
+def _compact_entry(kind: Kind | None, skip: Callable[..., None], entry: Record) -> object:
     if "image_id" not in entry or "segments_info" in entry or "file_name" in entry:
         return entry
     if not entry.keys() <= _FIELDS:
@@ -221,7 +247,7 @@ def _compact_entry(keep_outlines: bool, skip: Callable[..., None], entry: Record
     if segmentation and isinstance(segmentation, list):
         try:  # with a box present, keeping one point is enough to record that there was an outline
             is_plain = box and isinstance(segmentation[0], list) and len(segmentation[0]) > 4
-            segmentation = _SOME_OUTLINE if is_plain and not keep_outlines else _read_polygons(segmentation)
+            segmentation = _SOME_OUTLINE if is_plain and kind in _WITHOUT_OUTLINES else _read_polygons(segmentation)
         except MALFORMED:
             segmentation = tuple(segmentation)  # reported with its image later
     box = tuple(box) if isinstance(box, list) else box
@@ -231,9 +257,12 @@ def _compact_entry(keep_outlines: bool, skip: Callable[..., None], entry: Record
         skip(*other_fields(attributes, {"rotation"}))
         if "occluded" in attributes and isinstance(segmentation, dict):
             crowd = 0  # CVAT, which alone writes `occluded`, calls every brush mask a crowd
-    return _Row(
-        entry.get("id"), entry["image_id"], entry.get("category_id"), box, segmentation or None, crowd, rotation
-    )
+    points = entry.get("keypoints") or ()
+    if points and box and kind not in (None, Kind.KEYPOINTS):
+        skip(*other_fields({"keypoints": points}, set()))
+        points = ()
+    ids = entry.get("id"), entry["image_id"], entry.get("category_id")
+    return _Row(*ids, box, segmentation or None, crowd, rotation, points, entry.get("area") if points else None)
 
 
 _SOME_OUTLINE = (np.zeros(6, np.float32),)

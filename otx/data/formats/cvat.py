@@ -9,12 +9,14 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from otx.api.entities.shapes.keypoints import HIDDEN, VISIBLE
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import MAX_PIXELS
 from otx.data.checks.objects import box_shape, join_parts, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import find_matching_files, label_name, other_fields, read_xml, stated_size
 from otx.data.files import ImageFinder, files_in, find_subfolder, subset_in
+from otx.data.keypoints import NamedPoint, attach_poses, build_pose
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import ellipse_outline
@@ -34,7 +36,8 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
 
 def read(folder: Path, file: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
     root = read_xml(file)
-    names = [label_name(name.text) for name in root.findall("meta/*/labels/label/name")]
+    declared = root.findall("meta/*/labels/label")  # one with a parent is a point of a skeleton
+    names = [label_name(label.findtext("name")) for label in declared if not label.findtext("parent")]
     finder = ImageFinder(folder, subset, findings)
     findings.skip(file, *(each.tag for each in root if each.tag not in ("version", "meta", "image")))
 
@@ -76,13 +79,23 @@ def _describe(sample: Sample, image: Element, findings: Findings) -> None:
         label = element.get("label", "").strip()
         attributes = {each.get("name", ""): each.text for each in element.findall("attribute")}
         findings.skip(sample.origin, *other_fields(attributes | {"occluded": element.get("occluded")}, set()))
-        if not label or element.tag not in ("tag", "box", "polygon", "ellipse", "mask"):
+        if not label or element.tag not in ("tag", "box", "polygon", "ellipse", "mask", "skeleton"):
             findings.skip(sample.origin, element.tag + " without a label" * (not label))
         elif element.tag == "tag":
             sample.tags.append(label_name(label))
+        elif element.tag == "skeleton":
+            pose = build_pose([_read_point(point) for point in element.findall("points")])
+            if pose.is_labelled.any():  # or else the object has left the frame
+                grouped.append((element.get("group_id"), Shape(label_name(label), pose=pose)))
         else:
             grouped.append((element.get("group_id"), _read_shape(label_name(label), element, sample.size)))
-    sample.shapes = join_parts(grouped)
+    sample.shapes = join_parts(attach_poses(grouped))
+
+
+def _read_point(element: Element) -> NamedPoint:
+    x, y = map(float, element.attrib["points"].split(","))
+    score = 0 if element.get("outside") == "1" else HIDDEN if element.get("occluded") == "1" else VISIBLE
+    return label_name(element.attrib["label"]), x, y, score
 
 
 def _read_shape(name: str, element: Element, size: tuple[int, int] | None) -> Shape:

@@ -3,6 +3,7 @@
 import base64
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from xml.etree.ElementTree import Element
 import cv2
 import numpy as np
 
+from otx.api.entities.shapes.keypoints import HIDDEN, VISIBLE
 from otx.api.entities.task_type import TaskType
 from otx.data import documents, files
 from otx.data.checks.objects import box_shape, join_parts
@@ -18,6 +20,7 @@ from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import Record, is_set, label_name, other_fields, read_json, stated_size, text_of
 from otx.data.files import files_under, find_subfolder
 from otx.data.index_maps import read_mask_values
+from otx.data.keypoints import attach_poses, build_pose
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import ellipse_outline
@@ -67,15 +70,20 @@ def _describe_json(sample: Sample, findings: Findings) -> None:
     document = read_json(sample.origin)
     sample.size = stated_size(document.get("imageHeight"), document.get("imageWidth"))
     sample.tags = [label_name(name) for name, flag in (document.get("flags") or {}).items() if flag is True]
-    grouped = []
+    grouped, points = [], defaultdict(list)
     for position, entry in enumerate(document["shapes"], 1):
         with findings.parsing(sample.origin, f"Shape {position}"):
-            findings.skip(sample.origin, *other_fields(entry | (entry.get("flags") or {}), _FIELDS))
-            if shape := _read_json_shape(entry, sample.size):
-                grouped.append((entry.get("group_id"), shape._replace(crowd=is_set(entry.get("difficult")))))
+            fields, group = entry | (entry.get("flags") or {}), entry.get("group_id")
+            if entry.get("shape_type") == "point" and group is not None:
+                ((x, y),), score = entry["points"], HIDDEN if is_set(fields.pop("occluded", None)) else VISIBLE
+                points[group].append((label_name(entry["label"]), float(x), float(y), score))
+            elif shape := _read_json_shape(entry, sample.size):
+                grouped.append((group, shape._replace(crowd=is_set(entry.get("difficult")))))
             else:
                 findings.skip(sample.origin, entry["shape_type"])
-    sample.shapes = join_parts(grouped)
+            findings.skip(sample.origin, *other_fields(fields, _FIELDS))
+    grouped += [(group, Shape("", pose=build_pose(own))) for group, own in points.items()]
+    sample.shapes = join_parts(attach_poses(grouped))
 
 
 def _read_json_shape(entry: Record, size: tuple[int, int] | None) -> Shape | None:

@@ -42,7 +42,7 @@ _GEOMETRY = re.compile(
     r"(.*(rle|pixels|mask|polygon|points|box|roi|shape|segment|coord|angle|rotation).*)|[xy]\d?|[xy]m.."
 )
 _NO_LABEL = re.compile(
-    r"|unnamed\d*|index|.*(id|url|date|time|size|width|height|group|patient|fold|source|caption|text|note|comment"
+    r"|unnamed\d*|index|.*((?<!cubo)id|url|date|time|size|width|height|group|patient|fold|source|caption|text|note|comment"
     r"|author|licen[cs]e|hash|score|confidence|description|captured|(?:cre|upd)atedat|annotator|area|split)s?"
     r"|occluded|truncated|pose|track|keyframe|colou?r|supercategory|kindofdefect|(file)?name|path|isbbox|metadata"
 )

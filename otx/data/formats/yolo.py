@@ -1,7 +1,7 @@
 """YOLO, as Darknet, Ultralytics and Roboflow lay it out: a text file for each image, in fractions of its size."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -9,22 +9,26 @@ from typing import NamedTuple
 
 import yaml
 
+from otx.api.entities.shapes.keypoints import Skeleton
 from otx.api.entities.task_type import TaskType
 from otx.data import documents, files
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
 from otx.data.documents import Record, label_name, mentions, read_json, read_lines, read_text, row_fields
 from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, files_under, find_child, find_subfolder, subset_named
+from otx.data.keypoints import read_pose, read_skeleton
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
 from otx.runtime.inputs import fold_name
 
 _ROW = r"(?m)^[\s\"]*\d+(?:\.0*)?(?:[ \t\xa0,;|\"]+[-+\d.e]+){4}"
+_MOST_KEYPOINTS = 1000
 _NAME_FILES = ("obj.names", "classes.names", "classes.txt", "_darknet.labels")
 
 
 class _Names(NamedTuple):
     by_number: dict[int, str]
     file_name: str = ""
-    has_keypoints: bool = False
+    skeletons: Mapping[int, Skeleton] = {}  # by class, in a pose dataset
+    numbers_per_point: int = 3
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -136,7 +140,7 @@ def _read_names(folder: Path, labels: Path | None, findings: Findings) -> _Names
                 by_number = dict(sorted((int(key), label_name(name)) for key, name in pairs))
                 if int(settings.get("nc") or len(pairs)) != len(pairs):
                     raise Malformed(f"its nc is {settings['nc']}, but it has {len(pairs)} names")
-                return _Names(by_number, file.name, "kpt_shape" in settings)
+                return _add_skeletons(_Names(by_number, file.name), settings)
         elif file := find_child(home, *_NAME_FILES) or next(iter(files_in(home, {".names"})), None):
             with findings.parsing(file):
                 if lines := read_text(file).strip().splitlines():
@@ -147,6 +151,18 @@ def _read_names(folder: Path, labels: Path | None, findings: Findings) -> _Names
             return _Names({int(each["id"]): label_name(each["name"]) for each in categories}, file.name)
     findings.warn(folder, "no label names", "No data.yaml or obj.names has names, so classes are named by number.")
     return _Names({})
+
+
+def _add_skeletons(names: _Names, settings: Record) -> _Names:
+    if "kpt_shape" not in settings:
+        return names
+    count, width = map(int, settings["kpt_shape"])
+    if width not in (2, 3) or not 0 < count <= _MOST_KEYPOINTS:
+        raise Malformed(f"its kpt_shape is not a count of up to {_MOST_KEYPOINTS} keypoints, and then 2 or 3")
+    named = settings.get("kpt_names") or {}
+    by_class = {n: named.get(str(n)) if isinstance(named, dict) else named for n in names.by_number}
+    skeletons = {number: read_skeleton(settings, own, count) for number, own in by_class.items()}
+    return names._replace(skeletons=skeletons, numbers_per_point=width)
 
 
 def _describe(names: _Names, sample: Sample, findings: Findings) -> None:
@@ -162,11 +178,15 @@ def _describe(names: _Names, sample: Sample, findings: Findings) -> None:
                     f"the class {index:g} has no name in {names.file_name}, which has {count}, counted from 0"
                 )
             name = names.by_number.get(int(index), f"class_{index:.0f}")
-            if len(values) in (4, 5) or (len(values) > 5 and (names.has_keypoints or _are_keypoints(values[4:]))):
-                if len(values) > 4:
-                    findings.skip(sample.origin, "confidence" if len(values) == 5 else "keypoints")
+            if len(values) in (4, 5) or (len(values) > 5 and (names.skeletons or _are_keypoints(values[4:]))):
                 x, y, width, height = values[:4]
-                sample.shapes.append(Shape(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2)))
+                shape = Shape(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+                if names.skeletons and len(values) > 5:
+                    pose = read_pose(names.skeletons[int(index)], values[4:], names.numbers_per_point)
+                    shape = shape._replace(pose=pose)
+                elif len(values) > 4:
+                    findings.skip(sample.origin, "confidence" if len(values) == 5 else "keypoints without a kpt_shape")
+                sample.shapes.append(shape)
             elif len(values) >= 6 and len(values) % 2 == 0:
                 sample.shapes.append(Shape(name, polygons=[values], rotated=len(values) == 8))
             else:

@@ -15,10 +15,12 @@ import cv2
 import numpy as np
 import yaml
 
+from otx.api.entities.shapes.keypoints import Skeleton
 from otx.api.errors import InputError
+from otx.data.keypoints import describe_skeleton, skeletons_by_label, to_triples
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline
-from otx.runtime.items import Annotations, Array
+from otx.runtime.items import Annotations, Array, Pose
 from otx.runtime.kinds.objects import BOXES
 
 Record = dict[str, Any]  # an item of predictions.json
@@ -48,15 +50,23 @@ def upright_box(corners: object) -> tuple[float, float, float, float, float]:
     return x, y, width, height, float(np.degrees(np.arctan2(along[1], along[0])) % 360)
 
 
+def _list_entries(subsets: Records) -> list[Record]:
+    return [entry for records in subsets.values() for record in records for entry in record["annotations"]]
+
+
+def _select_points(entry: Record, skeleton: Skeleton) -> Array:
+    return entry["keypoints"].pose.select(skeleton.names).astype(float).round(3)
+
+
 def _encode_coco(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
-    entries = (entry for records in subsets.values() for record in records for entry in record["annotations"])
+    entries = _list_entries(subsets)
+    skeletons = skeletons_by_label(entries)
     kind = "labels" if any("bbox" not in entry for entry in entries) else "instances"
-    return {
-        f"annotations/{kind}_{subset or 'default'}.json": _coco_file(own, labels) for subset, own in subsets.items()
-    }
+    prefix = f"annotations/{'person_keypoints' if skeletons else kind}"
+    return {f"{prefix}_{name or 'default'}.json": _coco_file(own, labels, skeletons) for name, own in subsets.items()}
 
 
-def _coco_file(records: Sequence[Record], labels: Sequence[str]) -> bytes:
+def _coco_file(records: Sequence[Record], labels: Sequence[str], skeletons: Mapping[str, Skeleton]) -> bytes:
     images, annotations, ids = [], list[Record](), {label: number for number, label in enumerate(labels, 1)}
     for number, record in enumerate(records, 1):
         images.append(
@@ -71,14 +81,20 @@ def _coco_file(records: Sequence[Record], labels: Sequence[str]) -> bytes:
                 area = masks.area(entry["segmentation"]) if "segmentation" in entry else np.prod(entry["bbox"][2:])
                 row |= {"area": float(area), "iscrowd": entry.get("iscrowd", 0)}
                 row.setdefault("segmentation", [])
+            if skeleton := skeletons.get(entry["label"]):
+                pose, points = entry["keypoints"].pose, to_triples(_select_points(entry, skeleton))
+                row |= {"keypoints": points, "num_keypoints": len(pose.labelled_names)}
+                row["area"] = pose.area or row["area"]
             annotations.append(row)
-    categories = [{"id": number, "name": label} for label, number in ids.items()]
+    stated = {name: {"keypoints": own.names} | describe_skeleton(own, "sigmas") for name, own in skeletons.items()}
+    categories = [{"id": number, "name": label} | stated.get(label, {}) for label, number in ids.items()]
     content = {"images": images, "annotations": annotations, "categories": categories}
     return json.dumps(content).encode()
 
 
 def _encode_yolo(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
+    skeleton = Skeleton.merge(skeletons_by_label(_list_entries(subsets)).values())  # YOLO has one for all classes
     for subset, record in ((subset, record) for subset, records in subsets.items() for record in records):
         name = str(PurePosixPath("labels", subset or "", record["image"]).with_suffix(".txt"))
         if name in files:
@@ -87,15 +103,24 @@ def _encode_yolo(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
             )
         sides = np.array([record["width"], record["height"]])
         files[name] = "".join(
-            f"{labels.index(entry['label'])} {' '.join(f'{value:.6f}' for value in (points / sides).ravel())}\n"
+            f"{labels.index(entry['label'])} {' '.join(f'{value:.6f}' for value in (points / sides).ravel())}"
+            f"{_yolo_keypoints(entry, skeleton, sides)}\n"
             for entry in record["annotations"]
             for points in _yolo_shapes(entry)
         ).encode()
     # Ultralytics demands `train` and `val`, and would take a `path` of "." for the current folder.
     folders = {subset or "train": image_folder("yolo", subset) for subset in subsets}
     first = next(iter(folders.values()))
-    settings = {"train": first, "val": first} | folders | {"names": dict(enumerate(labels))}
+    settings: Record = {"train": first, "val": first} | folders | {"names": dict(enumerate(labels))}
+    if names := skeleton.names:
+        settings |= {"kpt_shape": [len(names), 3], "kpt_names": {number: [*names] for number in range(len(labels))}}
+        settings |= describe_skeleton(skeleton, "kpt_oks_sigmas")
     return files | {"data.yaml": yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode()}
+
+
+def _yolo_keypoints(entry: Record, skeleton: Skeleton, sides: Array) -> str:
+    values = to_triples(_select_points(entry, skeleton) / (*sides, 1)) if skeleton.names else ()
+    return "".join(f" {round(value, 6)}" for value in values)
 
 
 def _yolo_shapes(entry: Record) -> Iterator[object]:
@@ -122,6 +147,7 @@ def _encode_cvat(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
         tasks = add(meta, "tasks")
         for subset in subsets:
             add(add(tasks, "task"), "subset").text = subset
+    skeletons = skeletons_by_label(_list_entries(subsets))
     declared = add(meta, "labels")
     for label in labels:
         add(add(declared, "label"), "name").text = label
@@ -130,10 +156,20 @@ def _encode_cvat(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
         size = {"width": str(record["width"]), "height": str(record["height"])}
         image = add(root, "image", size | ({"subset": subset} if subset else {}), id=str(number), name=record["image"])
         for entry in record["annotations"]:
+            if entry.get("keypoints") and entry["keypoints"].pose.is_labelled.any():
+                _add_cvat_skeleton(image, entry, skeletons[entry["label"]])
+                continue
             tag, facts = _cvat_shape(entry)
             add(image, tag, {key: str(value) for key, value in facts.items()}, label=entry["label"], source="auto")
     ElementTree.indent(root)
     return {"annotations.xml": ElementTree.tostring(root, "utf-8", xml_declaration=True)}
+
+
+def _add_cvat_skeleton(image: ElementTree.Element, entry: Record, skeleton: Skeleton) -> None:
+    parent = ElementTree.SubElement(image, "skeleton", label=entry["label"], source="auto")
+    for name, (x, y, score) in zip(skeleton.names, _select_points(entry, skeleton).tolist(), strict=True):
+        flags = {"outside": str(int(score == 0)), "occluded": str(int(0 < score < 0.5))}
+        ElementTree.SubElement(parent, "points", flags, label=name, source="auto", points=f"{x:.2f},{y:.2f}")
 
 
 def _cvat_shape(entry: Record) -> tuple[str, Record]:
@@ -158,11 +194,20 @@ def _encode_label_me(subsets: Records, labels: Sequence[str]) -> dict[str, bytes
     for subset, record in ((subset, record) for subset, records in subsets.items() for record in records):
         path, entries = PurePosixPath(image_folder("label_me", subset), record["image"]), record["annotations"]
         size = {"imageHeight": record["height"], "imageWidth": record["width"]}
-        content = {"imagePath": path.name, "imageData": None} | size
+        content: Record = {"imagePath": path.name, "imageData": None} | size
         content["flags"] = {entry["label"]: True for entry in entries if "bbox" not in entry}
-        content["shapes"] = [_label_me_shape(entry) for entry in entries if "bbox" in entry]
+        content["shapes"] = []
+        for group, entry in enumerate(entry for entry in entries if "bbox" in entry):
+            own = [_label_me_shape(entry), *_label_me_points(entry)]
+            content["shapes"] += [shape | {"group_id": group} for shape in own] if "keypoints" in entry else own
         files[str(path.with_suffix(".json"))] = json.dumps(content).encode()
     return files
+
+
+def _label_me_points(entry: Record) -> Iterator[Record]:
+    pose = entry["keypoints"].pose if "keypoints" in entry else Pose()
+    for name, (x, y, score) in zip(pose.labelled_names, pose.points[pose.is_labelled].tolist(), strict=True):
+        yield {"label": name, "shape_type": "point", "points": [[x, y]], "flags": {"occluded": score < 0.5}}
 
 
 def _label_me_shape(entry: Record) -> Record:

@@ -131,5 +131,5 @@ def fingerprint_data(*subsets: Iterable[Item]) -> str:
         for item in items:
             digest.update(f"{number} {Path(item.name).name} {item.width} {item.height}".encode(errors="replace"))
             digest.update(b"" if item.frame is None else b"%d" % item.frame)
-            digest.update(item.truth.fingerprint(["labels", "boxes"]))
+            digest.update(item.truth.fingerprint(["labels", "boxes", "keypoints"]))
     return digest.hexdigest()

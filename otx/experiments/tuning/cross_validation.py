@@ -25,7 +25,7 @@ from otx.runtime.files import atomic_write, write_csv
 from otx.runtime.items import Item, Prediction
 from otx.runtime.media.images import write_mask
 from otx.runtime.model import Model
-from otx.runtime.records import FORMAT_VERSION
+from otx.runtime.records import start_of_file
 from otx.runtime.runner import PictureNames
 from otx.runtime.seen_images import SeenImages, image_ids
 from otx.training.devices import Devices
@@ -99,6 +99,7 @@ class FoldWork:
             "validation": scores,
             "seconds": seconds,
             "labels": model.labels,
+            "legend": model.pipeline.legend(),
         }
 
     def _score(self, task: TrainingTask, model: Model) -> dict[str, float]:
@@ -181,8 +182,8 @@ def _merge(done: dict[int, JsonObject]) -> JsonObject:
 
 def _join_predictions(state: Path, folds: Sequence[JsonObject]) -> None:
     with atomic_write(state.with_name("predictions.json")) as file:
-        labels, separator = json.dumps(folds[0]["labels"]).encode(), b"\n"
-        file.write(b'{"format_version": %d, "labels": %s, "items": [' % (FORMAT_VERSION, labels))
+        separator = b"\n"
+        file.write(start_of_file(folds[0]["labels"], folds[0].get("legend", {})))
         for fold in folds:
             with (_folder(state, fold["fold"]) / _RECORDS).open("rb") as records:
                 for record in records:

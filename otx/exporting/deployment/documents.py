@@ -68,7 +68,8 @@ cmake --build build
 build/predict {model} a.jpg b.png --device CPU
 ```
 
-Each line is one answer: the file, a label and its score, then any box as x1, y1, x2, y2 and any mask's area.
+Each line is one answer: the file, a label and its score, then any box as x1, y1, x2, y2, any mask's area,
+and x, y and the score of any keypoints.
 Semantic segmentation prints the area of each class, and an anomaly model its score, of which above 0.5 is anomalous.
 """
 _AVERAGING = (

@@ -103,9 +103,7 @@ def find_end_to_end(pipeline: Pipeline) -> EndToEnd:
     """
     spec = pipeline.export_spec()
     if spec.end_to_end is None:
-        raise _obstacle_error(
-            "only classification, detection, instance and semantic segmentation and anomaly have such graphs"
-        )
+        raise _obstacle_error("its task has no such graph")
     steps = get_impl_class(spec.end_to_end)(pipeline)
     if obstacle := spec.end_to_end_obstacle or steps.obstacle():
         raise _obstacle_error(obstacle)

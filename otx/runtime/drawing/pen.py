@@ -1,4 +1,4 @@
-"""Lines and tinted regions on a scaled picture."""
+"""Dots, lines and tinted regions on a scaled picture."""
 
 from typing import NamedTuple
 
@@ -21,6 +21,10 @@ class Pen(NamedTuple):
     def locate(self, points: Array) -> Array:
         """The picture's pixels for N x 2 points of the image."""
         return np.rint(points * self.zoom).clip(None, np.subtract(self.pixels.shape[1::-1], 1)).astype(np.int32)
+
+    def dot(self, point: Array, is_solid: bool) -> None:
+        centre = self.locate(point).tolist()
+        cv2.circle(self.pixels, centre, self.stroke + 2, self.colour, cv2.FILLED if is_solid else 1, cv2.LINE_AA)
 
     def trace(self, points: Array) -> None:
         cv2.polylines(self.pixels, [self.locate(points)], True, self.colour, self.stroke, cv2.LINE_AA)

@@ -59,6 +59,9 @@ class RoiView:
             points = np.array([(point.x, point.y) for point in shape.points])
         else:
             points = (ellipse_outline if isinstance(shape, Ellipse) else box_outline)(shape.bounds)
+        return self.locate(points)
+
+    def locate(self, points: Array) -> Array:
         return points * self.image_size[::-1] - (self.left, self.top)
 
     def mask(self, shape: Shape) -> Rle:

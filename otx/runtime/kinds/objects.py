@@ -1,4 +1,4 @@
-"""Upright boxes, rotated boxes and instance masks. A further kind is a column of `Annotations` and a class here."""
+"""Upright boxes, rotated boxes, masks and keypoints. A kind is a column of `Annotations` and a class here."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
+from otx.api.entities.shapes.keypoints import Keypoint, Keypoints, Skeleton
 from otx.api.entities.shapes.polygon import Point, Polygon
 from otx.api.entities.shapes.rectangle import Rectangle
 from otx.api.entities.shapes.shape import Shape as ShapeEntity
 from otx.runtime.drawing.pen import Pen
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline
-from otx.runtime.items import Annotations, Array, Rle
+from otx.runtime.items import Annotations, Array, Pose, Rle
 from otx.runtime.kinds.entity_shapes import MaskPolygon, RoiView
 
 Entry = Mapping[str, Any]  # an annotation of predictions.json
@@ -27,6 +28,7 @@ class Shape(NamedTuple):
     mask: Rle | None = None
     crowd: bool = False  # or marked as difficult: neither learned nor scored
     rotated: bool = False  # the polygon is a rotated box
+    pose: Pose | None = None
 
     @property
     def is_outlined(self) -> bool:
@@ -62,6 +64,14 @@ class Boxes:
         """One object, from a shape whose visible part is `box`. None if nothing is left of it."""
         return Row(box, tuple(box), box)
 
+    def find_fault(self, shape: Shape, box: Sequence[float]) -> tuple[str, str] | None:
+        """The kind and the cause of a problem that leaves the object usable."""
+        return None
+
+    def is_scored(self, objects: Annotations) -> Array:
+        """Which true objects count. Finding one of the others is neither right nor wrong."""
+        return ~objects.is_crowd
+
     def to_column(self, values: Sequence[Any]) -> Any:
         return np.array(values, np.float32).reshape(-1, 4)
 
@@ -95,8 +105,8 @@ class RotatedBoxes(Boxes):
 
     def check(self, shape: Shape, box: Sequence[float], size: tuple[int, int]) -> Row | None:
         corners = rotated_box(shape.points())
-        bounds = np.clip([corners.min(axis=0), corners.max(axis=0)], 0, size[::-1]).ravel()
-        return Row(bounds, corners.tobytes(), corners) if cv2.contourArea(corners.astype(np.float32)) > 0 else None
+        box = np.clip([corners.min(axis=0), corners.max(axis=0)], 0, size[::-1]).ravel()
+        return Row(box, corners.tobytes(), corners) if cv2.contourArea(corners.astype(np.float32)) > 0 else None
 
     def to_column(self, values: Sequence[Array]) -> Array:
         return np.array(values, np.float32).reshape(-1, 4, 2)
@@ -127,8 +137,8 @@ class Masks(Boxes):
         reach = 4 * max(size)  # drawing takes memory in proportion to the outline's length
         polygons = shape.polygons or [box_outline(box)]
         mask = shape.mask or masks.from_polygons([np.clip(part, -reach, reach) for part in polygons], *size)
-        bounds = masks.box(mask)
-        return Row(bounds, mask["counts"], mask) if bounds[2] > bounds[0] else None
+        extent = masks.box(mask)
+        return Row(extent, mask["counts"], mask) if extent[2] > extent[0] else None
 
     def to_column(self, values: Sequence[Rle]) -> list[Rle]:
         return list(values)
@@ -151,6 +161,68 @@ class Masks(Boxes):
         return view.mask(shape)
 
 
+class PointList(list[list[float]]):
+    """An object's `keypoints` in predictions.json. For drawing and for writers, it keeps the points' names."""
+
+    pose: Pose
+
+
+class Poses(Boxes):
+    column = key = "keypoints"
+
+    def check(self, shape: Shape, box: Sequence[float], size: tuple[int, int]) -> Row | None:
+        pose = shape.pose or Pose()
+        return Row(box, (*box, pose.points.tobytes()), pose)
+
+    def find_fault(self, shape: Shape, box: Sequence[float]) -> tuple[str, str] | None:
+        if not (shape.pose and shape.pose.is_labelled.any()):
+            return None if shape.crowd else ("object without keypoints", "has no keypoint; only its box is learned")
+        points, reach = shape.pose.points[shape.pose.is_labelled, :2], max(box[2] - box[0], box[3] - box[1]) / 2
+        if (np.abs(points - points.clip(box[:2], box[2:])) > reach).any():
+            return "keypoint far from its box", "has a keypoint far outside it. Check the units and the order"
+        return None
+
+    def is_scored(self, objects: Annotations) -> Array:
+        return ~objects.is_crowd & np.array([pose.is_labelled.any() for pose in objects.keypoints or ()], bool)
+
+    def to_column(self, values: Sequence[Pose]) -> list[Pose]:
+        return list(values)
+
+    def to_records(self, objects: Annotations) -> Sequence[object]:
+        records = []
+        for pose in objects.keypoints or ():
+            points = pose.select(pose.listed or pose.skeleton.names).astype(float)
+            records.append(PointList(np.hstack([points[:, :2].round(2), points[:, 2:].round(6)]).tolist()))
+            records[-1].pose = pose
+        return records
+
+    def draw(self, pen: Pen, entry: Entry) -> None:
+        """A point that is hidden or doubtful is a ring."""
+        super().draw(pen._replace(stroke=1), entry)
+        pose = entry["keypoints"].pose
+        for ends in (pose.select(edge) for edge in pose.skeleton.edges):
+            if ends[:, 2].all():
+                pen.trace(ends[:, :2])
+        for point in pose.points[pose.is_labelled]:
+            pen.dot(point[:2], is_solid=point[2] >= 0.5)
+
+    def to_entity(self, objects: Annotations, row: int, height: int, width: int) -> Keypoints | None:
+        assert objects.keypoints is not None
+        pose, box = objects.keypoints[row], super().to_entity(objects, row, height, width)
+        values = (pose.points[pose.is_labelled] / (width, height, 1)).tolist()
+        points = [Keypoint(name, *point) for name, point in zip(pose.labelled_names, values, strict=True)]
+        return Keypoints(*box.bounds, points, pose.skeleton) if box else None
+
+    def from_entity(self, shape: ShapeEntity, view: RoiView) -> Pose:
+        if not isinstance(shape, Keypoints):
+            return Pose()
+        values = np.reshape([(point.x, point.y, point.score) for point in shape.points], (-1, 3))
+        own = Skeleton([point.name for point in shape.points])
+        pose = Pose(own, np.column_stack([view.locate(values[:, :2]), values[:, 2]]))
+        skeleton = Skeleton.merge([shape.skeleton or own, own])
+        return Pose(skeleton, pose.select(skeleton.names))
+
+
 def rotated_box(points: Array) -> Array:
     """The smallest rectangle around points: clockwise on the screen, from the corner with the least x + y."""
     points = points[np.lexsort(points.T)].astype(np.float32)  # sorted, so that ties do not depend on the given order
@@ -160,7 +232,7 @@ def rotated_box(points: Array) -> Array:
     return np.roll(corners, -np.lexsort((corners[:, 1], corners.sum(axis=1).round(2)))[0], axis=0)
 
 
-OBJECT_KINDS = BOXES, ROTATED_BOXES, MASKS = Boxes(), RotatedBoxes(), Masks()
+OBJECT_KINDS = BOXES, ROTATED_BOXES, MASKS, POSES = Boxes(), RotatedBoxes(), Masks(), Poses()
 
 
 def kinds_in(objects: Annotations) -> list[Boxes]:

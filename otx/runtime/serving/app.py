@@ -74,7 +74,7 @@ class Service:
         pipeline, template = self.model.pipeline, self.model.spec.template
         thresholds = dict(zip(pipeline.labels, pipeline.thresholds().tolist(), strict=True))
         facts = {"template": template.model_template_id, "task": str(template.task_type)}
-        return facts | {"labels": self.model.labels, "thresholds": thresholds}
+        return facts | {"labels": self.model.labels, "thresholds": thresholds, **pipeline.legend()}
 
     async def report_metrics(self) -> Response:
         """In Prometheus's text format."""

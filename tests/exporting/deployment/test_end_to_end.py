@@ -24,6 +24,7 @@ from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.detection.instance_pipeline import InstancePipeline
 from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.detection.rotated_pipeline import RotatedPipeline
+from otx.algorithms.keypoints.pipeline import KeypointPipeline
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline
 from otx.algorithms.self_supervised.pipeline import EmbeddingPipeline
 from otx.api.errors import InputError
@@ -36,6 +37,7 @@ from otx.testing.bench import Bench, unpack_package
 from tests.support import quick
 
 FIELDS = {"labels": list("abcde"), "input_size": (32, 48)}
+NEEDLES = {"keypoint_names": ["pivot", "tip"], "skeletons": {name: {"names": ["pivot", "tip"]} for name in "abc"}}
 SHAPES = [(1, 1), (64, 96), (32, 48), (5, 96), (7, 96), (301, 203), (3, 900), (97, 131)]
 each_runtime = pytest.mark.parametrize("export_format", FORMATS, ids=lambda each: each.name)
 
@@ -50,6 +52,10 @@ def candidates(random):
 def with_masks(random):
     grids = [cv2.resize(random.random((3, 3)), (8, 8)) * (row % 5 > 0) for row in range(40)]
     return candidates(random) | {"masks": np.array(grids)}
+
+
+def with_keypoints(random):
+    return candidates(random) | {"keypoints": random.uniform(0, (48, 32, 1), (40, 2, 3))}
 
 
 def logits(random):
@@ -72,6 +78,7 @@ CASES = {
     "one label each": (DetectionPipeline(**FIELDS, nms_threshold=0.2, prefers_agnostic_nms=True), candidates),
     "no overlap": (DetectionPipeline(**FIELDS, nms_threshold=0.0, threshold=0.0), candidates),
     "no boxes": (DetectionPipeline(**FIELDS, threshold=1.0), candidates),
+    "keypoints": (KeypointPipeline(**FIELDS, **NEEDLES), with_keypoints),
     "masks": (InstancePipeline(**FIELDS), with_masks),
     "no masks": (InstancePipeline(**FIELDS, threshold=1.0), with_masks),
     "pixels": (SegmentationPipeline(**FIELDS, threshold=0.4), probabilities),

@@ -41,6 +41,11 @@ void print(const std::string& file, std::map<std::string, ov::Tensor>& answer, c
             const uint8_t* mask = answer["masks"].data<uint8_t>() + n * size;
             std::cout << '\t' << std::count(mask, mask + size, 1);
         }
+        if (answer.count("keypoints")) {  // x, y and the score of each
+            const size_t size = answer["keypoints"].get_size() / answer["labels"].get_size();
+            for (size_t at = n * size; at < (n + 1) * size; ++at)
+                std::cout << '\t' << answer["keypoints"].data<float>()[at];
+        }
         std::cout << '\n';
     }
 }

@@ -1,0 +1,1 @@
+"""Keypoint detection: the detector, and named points on each object."""
