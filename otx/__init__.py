@@ -1,4 +1,20 @@
-"""From a folder of labelled images to a small, fast model on an edge device."""
+"""From a folder of labelled images to a small, fast model on an edge device.
+
+Each command is a function. An argument that a function does not describe means the same everywhere:
+
+    template: A template's id, name or path. Default: the model's own.
+    load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
+    data: A data.yaml that names the data roots.
+    skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
+    frame_step: Use one frame in this many, of a video or a stream.
+    reconnect: For how many seconds to try again after losing a camera or a stream.
+    device: Where the model runs: its runtime's name for a device, such as GPU, AUTO or CUDA.
+    output: Where to write. Default: a dated folder under outputs/.
+    workspace: Default: the current folder, if it is one.
+    force: Replace this command's earlier results.
+    params: Parameters of inference, by dotted name.
+    progress: Gets the events of `otx.training.events`.
+"""
 
 import logging
 import os
@@ -47,31 +63,15 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 # Each function is imported on first use, so that only those that need torch pay for it.
 _MODULES = {
     "add_code_directory": "api.plugins",
-    "benchmark": "commands.benchmark",
-    "build": "commands.build",
-    "check": "commands.check",
     "check_parameters": "commands.parameters",
-    "convert": "commands.convert",
-    "calibrate": "commands.calibrate",
-    "compare": "commands.compare",
-    "demo": "commands.demo",
     "cross_validate": "experiments.run.tuning",
-    "run_hpo": "experiments.run.tuning",
-    "write_report": "commands.evaluate",
-    "deploy": "commands.deploy",
-    "drift": "commands.drift",
-    "evaluate": "commands.evaluate",
-    "explain": "commands.explain",
-    "export": "commands.export",
-    "find": "commands.find",
     "jobs": "cluster.managing",
     "load": "experiments.models",
-    "optimize": "commands.optimize",
-    "predict": "commands.predict",
-    "quickstart": "commands.quickstart",
-    "runs": "commands.runs",
-    "serve": "commands.serve",
-    "train": "commands.train",
+    "run_hpo": "experiments.run.tuning",
+    "write_report": "commands.evaluate",
+    **{name: f"commands.{name}" for name in ("find", "check", "convert", "build", "train", "runs", "quickstart")},
+    **{name: f"commands.{name}" for name in ("evaluate", "compare", "calibrate", "explain", "benchmark", "drift")},
+    **{name: f"commands.{name}" for name in ("export", "optimize", "deploy", "predict", "demo", "serve")},
 }
 __all__ = list(_MODULES)  # without `eval`, which would hide the built-in
 

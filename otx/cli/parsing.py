@@ -112,7 +112,7 @@ class Parser(argparse.ArgumentParser):
         return given | {PARAMS: self._parameters(parameters)} if parameters else given
 
     def _add_arguments_of(self, command: str, function: Callable[..., object]) -> None:
-        descriptions = dict(_DOCUMENTED_ARGUMENT.findall(inspect.getdoc(function) or ""))
+        descriptions = dict(_DOCUMENTED_ARGUMENT.findall(f"{otx.__doc__}\n{inspect.getdoc(function)}"))
         for name, argument in inspect.signature(function).parameters.items():
             if name in _NOT_FLAGS:
                 continue

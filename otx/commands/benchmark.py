@@ -45,15 +45,8 @@ def benchmark(
     """Measure a model on this machine, from decoded pixels to final answers, and write benchmark.json.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
-        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
         input: An image, a folder or a video, of which the first 16 images are used. Default: generated images.
         seconds: For how long to measure the latency, and then the throughput.
-        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
-        output: Where to write. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
-        params: Parameters of inference, by dotted name.
 
     Returns:
         The content of benchmark.json.

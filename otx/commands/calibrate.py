@@ -63,22 +63,13 @@ def calibrate(
     """Choose a model's thresholds on labelled images, for the best F1 or a stated rate. The weights stay as they are.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
-        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
         val_data_roots: The images: a whole dataset or one subset's folder; several with commas between them.
         val_ann_files: COCO annotations to use for them.
-        data: A data.yaml that names the data roots.
         precision: Find as much as possible while this share of the answers is right.
         recall: Find this share of what there is, with as few false answers as possible.
         false_alarm_rate: Flag at most this share of the good images, or of those without a label.
         skip_unknown_classes: Leave out the examples of classes that the model lacks, which are otherwise an error.
-        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
-        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
-        output: Where to write. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
         params: Other parameters of inference, by dotted name.
-        progress: Gets the events of `otx.training.events`.
 
     Returns:
         The model in the format that was given, with the content of calibration.json as its `metrics`.

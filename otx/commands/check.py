@@ -31,9 +31,6 @@ def check(
     Args:
         data: A dataset's folder or archive; several with commas between them.
         task: Such as classification or detection. Default: detected from the data.
-        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
-        output: Where to write. Default: a dated folder under outputs/.
-        force: Replace this command's earlier results.
 
     Returns:
         The content of check.json. Faults are listed there, and not raised.

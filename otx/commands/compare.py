@@ -67,14 +67,8 @@ def compare(
         b: The model that is to be better, likewise.
         test_data_roots: Test data: a whole dataset or one subset's folder; several with commas between them.
         test_ann_files: COCO annotations to use for testing.
-        data: A data.yaml that names the data roots.
         skip_unknown_classes: Leave out the examples of classes that both models lack, which are otherwise an error.
-        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
         device: Where both models run: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
-        output: Where to write. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
-        progress: Gets the events of `otx.training.events`.
 
     Returns:
         The content of comparison.json.

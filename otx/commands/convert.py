@@ -35,9 +35,6 @@ def convert(
         data: A dataset's folder or archive; several with commas between them.
         format: Such as coco, yolo, voc or cvat.
         task: The use of the data whose annotations are written. Default: detected from the data.
-        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
-        output: Where to write. Default: a dated folder under outputs/.
-        force: Replace this command's earlier results.
 
     Returns:
         `output`, the `task`, `labels` and `subsets` that read back from it, and `losses`: what it cannot hold.

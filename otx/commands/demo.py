@@ -51,24 +51,15 @@ def demo(
     """Draw a model's predictions, in a window if there is a display, and else into files.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
         input: An image, a folder, a video, a camera's number, or an rtsp:// or http:// address.
-        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
         threshold: Draw what scores at least this. Default: the model's own.
         prompts: A JSON file with boxes or points, for a visual prompting model.
         fit_to_size: Scale the pictures to fit within this width and height.
         loop: Repeat the input until the window is closed.
         delay: The pause after a frame, in milliseconds. With 0 it waits for a key; below 0 there is no window.
         display_perf: Draw the frame rate on the pictures.
-        frame_step: Use one frame in this many, of a video or a stream.
         max_frames: Stop after this many frames.
-        reconnect: For how many seconds to try again after losing a camera or a stream.
-        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
         output: Where to write, also when there is a window. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
-        params: Parameters of inference, by dotted name.
-        progress: Gets the events of `otx.training.events`.
 
     Returns:
         The files that were written, and the frame rate.

@@ -30,11 +30,6 @@ def deploy(
     """Pack a model with its runtime and a demo, as openvino.zip. A .pth is exported first.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
-        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
-        output: Where to write. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
         params: Parameters of inference, such as a threshold, to store in the package.
     """
     space = Workspace.find(workspace)

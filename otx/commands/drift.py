@@ -39,18 +39,8 @@ def drift(
     """Compare images with the model's training data, and write drift.json and a page with the strangest.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
         input: A folder, a video, a camera's number, or an rtsp:// or http:// address.
-        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
-        frame_step: Use one frame in this many, of a video or a stream.
         max_frames: Stop after this many frames or images.
-        reconnect: For how many seconds to try again after losing a camera or a stream.
-        device: Where the model runs, as for `predict`.
-        output: Where to write. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
-        params: Parameters of inference, by dotted name.
-        progress: Gets the events of `otx.training.events`.
 
     Returns:
         The content of drift.json.

@@ -58,20 +58,10 @@ def evaluate(
     """Score a model on labelled images, and write performance.json and a report.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
-        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
         test_data_roots: Test data: a whole dataset or one subset's folder; several with commas between them.
         test_ann_files: COCO annotations to use for testing.
-        data: A data.yaml that names the data roots.
         include_training_images: Also score the images that the model learned.
         skip_unknown_classes: Leave out the examples of classes that the model lacks, which are otherwise an error.
-        skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
-        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
-        output: Where to write. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
-        params: Parameters of inference, by dotted name.
-        progress: Gets the events of `otx.training.events`.
 
     Returns:
         The content of performance.json: metrics from 0 to 1, the main one first.

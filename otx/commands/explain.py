@@ -43,19 +43,11 @@ def explain(
     """Write a saliency map for each image and predicted class.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
         input: An image, a folder or a video.
-        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
         explain_algorithm: ClassWiseSaliencyMap, ActivationMap or EigenCAM.
         process_saliency_maps: Write coloured maps and overlays as PNG.
         explain_all_classes: Also explain the classes that were not predicted.
         overlay_weight: The map's share of an overlay. Default: 0.5.
-        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
-        output: Where to write. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
-        params: Parameters of inference, by dotted name.
-        progress: Gets the events of `otx.training.events`.
 
     Returns:
         The files that were written.

@@ -42,17 +42,12 @@ def export(
     """Export a model to OpenVINO or ONNX. The result is run against torch before anything is written.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
         load_weights: A .pth file, a training run's folder, or a URL.
         export_type: openvino or onnx.
         half_precision: Store the weights as FP16.
         dump_features: Add the outputs saliency_map and feature_vector.
         opset: The ONNX opset.
         end_to_end: Put resizing, suppression and thresholds into the graph. This also takes an export, such as INT8.
-        output: Where to write. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
-        params: Parameters of inference, by dotted name.
     """
     export_format = find_format(export_type)
     options = ExportOptions(export_format.name, half_precision, dump_features, opset)

@@ -53,23 +53,17 @@ def optimize(
     """Quantize a model to INT8: an OpenVINO export as it is, or a .pth by training it.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
         load_weights: An OpenVINO export or a .pth: the file, a command's output folder, or a URL.
         train_data_roots: Training data: a whole dataset or one subset's folder; several with commas between them.
         val_data_roots: Validation data. Default: the dataset's own, else a split.
         train_ann_files: COCO annotations to use for training.
         val_ann_files: COCO annotations to use for validation.
-        data: A data.yaml that names the data roots.
         max_drop: How far the main metric may fall, where 0.01 is one point. Default: 0.01, or one validation image.
         device: For an export: the OpenVINO device on which the models are scored and timed.
         gpus: For a .pth: one rank on each of these GPUs.
         processes: For a .pth: this many CPU ranks.
         resume: For a .pth: go on from the checkpoint in the output folder.
-        output: Where to write. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
         params: Parameters of inference and quantization, by dotted name.
-        progress: Gets the events of `otx.training.events`.
     """
     if max_drop is not None and not 0 <= max_drop <= 1:
         raise InputError(f"--max-drop must be from 0 to 1, where 0.01 is one point; not {max_drop}.")

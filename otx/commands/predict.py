@@ -47,23 +47,13 @@ def predict(
     """Run a model on an image, a folder, a video or a stream, and write predictions.json.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
         input: An image, a folder, a video, a camera's number, or an rtsp:// or http:// address.
-        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
         threshold: Keep what scores at least this; 0 keeps every candidate. Default: the model's own.
         prompts: A JSON file with boxes or points, for a visual prompting model.
         csv: Also write predictions.csv, with each image's label, or its count of each label.
         rank: List the images by how much labelling them would help.
         annotation_format: Also write files for a labelling tool: coco, yolo or cvat.
-        frame_step: Use one frame in this many, of a video or a stream.
         max_frames: Stop after this many frames or images.
-        reconnect: For how many seconds to try again after losing a camera or a stream.
-        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
-        output: Where to write. Default: a dated folder under outputs/.
-        workspace: Default: the current folder, if it is one.
-        force: Replace this command's earlier results.
-        params: Parameters of inference, by dotted name.
-        progress: Gets the events of `otx.training.events`.
 
     Returns:
         The path of predictions.json.

@@ -53,9 +53,7 @@ def quickstart(
         template: A template's id, name or path. Default: chosen from the data.
         output: Gets a folder for each step.
         time_budget: The most time to train for. Default: 2m.
-        force: Replace this command's earlier results.
         params: The template's parameters, by dotted name.
-        progress: Gets the events of `otx.training.events`.
 
     Returns:
         The scores of the torch and the INT8 model, and the paths of the latter and its predictions.

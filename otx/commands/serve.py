@@ -25,15 +25,10 @@ def serve(
     """Answer the images that are posted to /predict, until Ctrl-C or SIGTERM.
 
     Args:
-        template: A template's id, name or path. Default: the model's own.
-        load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
         host: Where to listen. Any but a loopback address needs a token.
         port: 0 takes a free one.
         token_file: Holds the secret that clients must send as a bearer token.
         max_queue: The most requests under way. More get status 503.
-        device: Where the model runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
-        workspace: Default: the current folder, if it is one.
-        params: Parameters of inference, by dotted name.
     """
 
     def load() -> Model:

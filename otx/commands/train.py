@@ -42,7 +42,6 @@ def train(
         template: A template's id, name or path. Default: chosen from the data and the device.
         config: Settings files; later ones win.
         params: The template's parameters, by dotted name.
-        progress: Gets the events of `otx.training.events`.
         job_output: Gets the lines of a submitted job's log, or of a dry run.
         started: The `time.time()` from which the time budget counts. Default: now.
         command: What the run's record gives as its origin.
