@@ -70,8 +70,7 @@ class FamiliarFeatures:
                 distances += span(np.delete(vectors, np.s_[fold::_FOLDS], 0)).measure(vectors[fold::_FOLDS]).tolist()
         fitted = span(vectors)
         limits = margin * np.quantile(distances or 0, _QUANTILE), _LEAST_LIMIT * fitted.measure(blanks[:3]).min()
-        nearest = np.quantile(np.linalg.norm(vectors[:, None] - blanks, axis=2), 0.05, axis=0)
-        radii = np.minimum(nearest / 2, np.resize(fitted.radii, len(blanks)))
+        radii = np.minimum(_measure_radii(vectors, blanks), np.resize(fitted.radii, len(blanks)))
         return replace(fitted, limit=float(max(*limits, fitted.limit)), blanks=blanks, radii=radii)
 
     def measure(self, vectors: Array) -> Array:
@@ -89,9 +88,10 @@ class FamiliarFeatures:
         """Follow a network that gives `after` for the images for which it gave `before`, as INT8 does."""
         moves = after - before
         noise = np.sqrt(np.square(self.measure(self.centre + moves - moves.mean(0))).mean())
-        return replace(
-            self, centre=self.centre + moves.mean(0), limit=float(np.hypot(self.limit, noise)), blanks=blanks
-        )
+        # INT8 clips a blank frame's extreme activations, which brings it nearer to real images.
+        radii = np.minimum(self.radii, _measure_radii(after, blanks))
+        limit = float(np.hypot(self.limit, noise))
+        return replace(self, centre=self.centre + moves.mean(0), limit=limit, blanks=blanks, radii=radii)
 
     def to_json(self) -> dict[str, Any]:
         arrays = {name: getattr(self, name).astype(kind).tobytes() for name, kind in _STORED_AS.items()}
@@ -111,6 +111,11 @@ class FamiliarFeatures:
         room = min(width // 4, _MOST_VALUES // width) - len(self.directions)
         count = np.clip(room, 0, min(_DIRECTIONS, (spreads > 1e-3 * np.linalg.norm(centred)).sum()))
         return replace(self, directions=np.concatenate([self.directions, directions[:count]]))
+
+
+def _measure_radii(vectors: Array, blanks: Array) -> Array:
+    """Half the way from each blank frame to the nearest images."""
+    return np.quantile(np.linalg.norm(vectors[:, None] - blanks, axis=2), 0.05, axis=0) / 2
 
 
 def draw_blank_frames(size: Sequence[int]) -> list[Array]:

@@ -160,3 +160,10 @@ def test_chance_is_no_drift_even_in_a_set_of_dark_and_bright_images(seed):
         random.choice([8, 180], count) * random.lognormal(0, 0.3, count) for count in (60, 1 + 5 * seed)
     )
     assert not compare_values(training, values)["drifted"]
+
+
+def test_images_stay_familiar_when_int8_brings_a_blank_frame_near_them():
+    vectors = np.random.default_rng(0).normal(size=(60, 64))
+    far, near = (np.full((1, 64), value) for value in (50.0, 3.0))
+    shifted = FamiliarFeatures.fit(vectors[:30], vectors[30:], far).shift(vectors[:8], vectors[:8], near)
+    assert max(map(shifted.score, vectors)) < 0.5 < shifted.score(near[0])
