@@ -42,7 +42,7 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
                 "An exported model is quantized after training. Pass OptimizationType.POT, or use entrypoints.nncf."
             )
         options = optimization_parameters or OptimizationParameters()
-        model = check_quantizable(self._current_model(), self._source)
+        check_quantizable(model := self._current_model(), self._source)
         data = self._calibration_data(model, dataset)
         activities = [""]
 
@@ -73,7 +73,7 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
         fill_export(output_model, pack_end_to_end(model), model)
 
     def deploy(self, output_model: ModelEntity) -> None:
-        output_model.exportable_code = package(self._current_model(), self._source)
+        output_model.exportable_code = package(self._current_model())
 
     def unload(self) -> None:
         super().unload()

@@ -28,7 +28,7 @@ COMMANDS = {
     "drift": "Compare new images with the training data.",
     "explain": "Write saliency maps.",
     "demo": "Draw a model's predictions on an image, a folder, a video or a stream.",
-    "deploy": "Pack an exported model with its runtime and a demo, as openvino.zip.",
+    "deploy": "Pack an exported model with its runtime and a demo, as a zip archive.",
     "serve": "Answer images over HTTP.",
     "benchmark": "Measure a model's size, memory, latency and throughput on this machine.",
     "runs": "List and compare training runs.",

@@ -19,7 +19,7 @@ from otx.data.loading import load_validation_data
 from otx.experiments.models import MODEL_LIST, is_torch_file, open_model, read_list
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
-from otx.exporting.deployment.package import ARCHIVE, package
+from otx.exporting.deployment.package import package
 from otx.exporting.formats import format_of
 from otx.exporting.formats.base import SCHEMA_FILE, Files
 from otx.reports.results import Results
@@ -210,8 +210,8 @@ def _with_spec(model: Model, spec: ModelSpec) -> Model:
 def _repack(model: Model, path: Path) -> Files:
     """The model with its present metadata, in the format of `path`. The file that opens it comes first."""
     if isinstance(model, ExportedModel):
-        is_package = path.suffix.lower() == ".zip"
-        return {ARCHIVE: package(model, path)} if is_package else format_of(model).repack(model, model.spec)
+        own = format_of(model)
+        return {own.archive: package(model)} if path.suffix.lower() == ".zip" else own.repack(model, model.spec)
 
     from otx.algorithms.torch_model import TorchModel
 

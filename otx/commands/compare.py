@@ -68,7 +68,7 @@ def compare(
         test_data_roots: Test data: a whole dataset or one subset's folder; several with commas between them.
         test_ann_files: COCO annotations to use for testing.
         skip_unknown_classes: Leave out the examples of classes that both models lack, which are otherwise an error.
-        device: Where both models run: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
+        device: Where both models run: its runtime's name for a device, such as GPU, AUTO or CUDA.
 
     Returns:
         The content of comparison.json.

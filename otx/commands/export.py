@@ -15,9 +15,10 @@ from otx.api.parameters import values_of
 from otx.experiments.models import MODEL_LIST, SCHEMA_FILE, open_model, with_list
 from otx.experiments.outputs import PathLike, Run, output_folder
 from otx.experiments.workspace import Workspace
-from otx.exporting.formats import FORMATS, GRAPH_SUFFIXES, find_format
+from otx.exporting.formats import FORMATS, GRAPH_SUFFIXES, find_format, format_of
+from otx.exporting.formats.base import ExportFormat
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
-from otx.runtime.engines import METADATA_KEY
+from otx.runtime.engines import METADATA_KEY, ExportedModel
 from otx.runtime.files import write_bytes
 from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.output import Output
@@ -58,7 +59,7 @@ def export(
     with Output(folder, "export", force, export_format.engine.file_names()) as results:
         stored = open_model(load_weights, template, space, params, processes=1)  # on the CPU
         if stored.is_export:
-            _check_reexport(stored.path, folder, options, end_to_end)
+            _check_reexport(stored, folder, options, end_to_end)
         metadata = stored.loaded.spec.metadata if stored.loaded else None
         _keep_exports_of(metadata, results)
         exported = _end_to_end(stored, options) if end_to_end else export_model(stored, options)
@@ -83,10 +84,21 @@ def environment_with_export(stored: FileModel, options: ExportOptions) -> TaskEn
     return environment
 
 
-def _check_reexport(path: Path, folder: Path, options: ExportOptions, end_to_end: bool) -> None:
+def choose_format(stored: FileModel, wanted: ExportFormat | None = None) -> ExportFormat:
+    """An export's own format, or the one to export a .pth to."""
+    if not isinstance(stored.loaded, ExportedModel):
+        return wanted or FORMATS[0]
+    if wanted not in (None, own := format_of(stored.loaded)):
+        raise InputError(
+            f"{stored.path}: is an {own.name} export, whose format stays. Give the weights.pth that it came from."
+        )
+    return own
+
+
+def _check_reexport(stored: FileModel, folder: Path, options: ExportOptions, end_to_end: bool) -> None:
+    path, own_type = stored.path, choose_format(stored).name
     if not end_to_end:
         raise InputError(f"{path}: is an export already. Give the weights.pth of a training run.")
-    own_type = next((each for each in FORMATS if path.suffix.lower() in each.engine.suffixes), FORMATS[0]).name
     if options != ExportOptions(own_type):
         raise InputError(
             f"{path}: is an export, whose format and precision stay. Give --export-type {own_type} "

@@ -1,4 +1,4 @@
-"""`otx optimize`: an INT8 OpenVINO model that keeps its accuracy."""
+"""`otx optimize`: an INT8 model that keeps its accuracy."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,11 +12,12 @@ from otx.api.errors import InputError
 from otx.api.parameters import flatten
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
 from otx.commands.evaluate import check_scorable, training_data_of
-from otx.commands.export import write_export
+from otx.commands.export import choose_format, environment_with_export, write_export
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
 from otx.experiments.workspace import Workspace, data_paths
-from otx.exporting.formats import OPENVINO
+from otx.exporting.formats import OPENVINO, find_format
+from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import Quantized, check_quantizable
 from otx.reports.results import Results
 from otx.reports.scoring import report_scores
@@ -39,6 +40,7 @@ def optimize(
     train_ann_files: Paths | None = None,
     val_ann_files: Paths | None = None,
     data: PathLike | None = None,
+    export_type: str | None = None,
     max_drop: float | None = None,
     device: str | None = None,
     gpus: str | Sequence[int] | None = None,
@@ -50,16 +52,17 @@ def optimize(
     params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
 ) -> Run:
-    """Quantize a model to INT8: an OpenVINO export as it is, or a .pth by training it.
+    """Quantize a model to INT8: an export as it is, or a .pth by training it.
 
     Args:
-        load_weights: An OpenVINO export or a .pth: the file, a command's output folder, or a URL.
+        load_weights: An export or a .pth: the file, a command's output folder, or a URL.
         train_data_roots: Training data: a whole dataset or one subset's folder; several with commas between them.
         val_data_roots: Validation data. Default: the dataset's own, else a split.
         train_ann_files: COCO annotations to use for training.
         val_ann_files: COCO annotations to use for validation.
+        export_type: For a .pth: openvino, the default, or onnx, which is quantized without training.
         max_drop: How far the main metric may fall, where 0.01 is one point. Default: 0.01, or one validation image.
-        device: For an export: the OpenVINO device on which the models are scored and timed.
+        device: For an export: the device on which the models are scored and timed.
         gpus: For a .pth: one rank on each of these GPUs.
         processes: For a .pth: this many CPU ranks.
         resume: For a .pth: go on from the checkpoint in the output folder.
@@ -80,16 +83,24 @@ def optimize(
     if "train_data_roots" not in paths:
         raise InputError("INT8 is calibrated on training images. Give --train-data-roots, or run in a workspace.")
     folder = output_folder(output, space, "optimize", "ptq")
-    with Output(folder, "optimize", force, [*OPENVINO.engine.file_names(), METRICS_FILE, PERFORMANCE_FILE]) as results:
-        if max_drop is not None:
-            params = {**(params or {}), _MAX_DROP: 100 * max_drop}
-        stored = open_model(load_weights, template, space, params, device, gpus, processes)
-        if device is not None and not stored.is_export:
-            raise InputError(f"{stored.path}: is quantized by training it, which takes --gpus. Leave out --device.")
+    if max_drop is not None:
+        params = {**(params or {}), _MAX_DROP: 100 * max_drop}
+    wanted = None if export_type is None else find_format(export_type)
+    stored = open_model(load_weights, template, space, params, device, gpus, processes)
+    export_format = choose_format(stored, wanted)
+    trains = not stored.is_export and export_format is OPENVINO  # NNCF's trained quantizers convert to that alone
+    _check_flags(stored, trains, device, gpus is not None or processes is not None, resume, folder / TRAINING_FOLDER)
+    names = [*export_format.engine.file_names(), METRICS_FILE, PERFORMANCE_FILE]
+    with Output(folder, "optimize", force, names) as results:
         check_scorable(stored)
         watcher = Recorder[Quantized](progress)
         options = OptimizationParameters(resume, callbacks=[watcher], checkpoint_folder=folder / TRAINING_FOLDER)
-        task, kind = _create_task(stored, options, gpus, processes)
+        task: IOptimizationTask | TaskAdapter
+        if trains:
+            task, kind = create_optimizing_task(stored.environment(), gpus, processes), OptimizationType.NNCF
+        else:
+            environment = environment_with_export(stored, ExportOptions(export_format.name))
+            task, kind = create_exported_task(environment), OptimizationType.POT
         adapter = training_data_of(stored, paths)
         adapter.data.raise_or_warn()
         dataset, optimized = adapter.get_otx_dataset(), ModelEntity(None, stored.configuration)
@@ -105,7 +116,7 @@ def optimize(
         report = report | {"skipped_images": adapter.data.skipped}
         write_json(results.path(METRICS_FILE), report)
         write_json(results.path(PERFORMANCE_FILE), scores)
-        if not stored.is_export:
+        if trains:
             write_json(results.path(TRAINED_PERFORMANCE_FILE), scores)
     if result:
         shown = Results(result.model.pipeline, result.items, result.answers, scores, lambda: result.model)
@@ -116,19 +127,12 @@ def optimize(
     return Run(folder, weights, report)
 
 
-def _create_task(
-    stored: FileModel, options: OptimizationParameters, gpus: str | Sequence[int] | None, processes: int | None
-) -> tuple[IOptimizationTask | TaskAdapter, OptimizationType]:
-    """A .pth is quantized by training it, and an export as it is."""
-    if stored.is_export:
-        if gpus is not None or processes is not None or options.resume:
-            advice = "Leave out --gpus, --processes and --resume."
-            raise InputError(f"{stored.path}: an export is quantized without training. {advice}")
-        if stored.loaded:
-            check_quantizable(stored.loaded, stored.path)
-        return create_exported_task(stored.environment()), OptimizationType.POT
-    if options.resume and not any(Path(options.checkpoint_folder or "").glob("checkpoints/*.pth")):
-        raise InputError(
-            f"{options.checkpoint_folder}: holds no checkpoint, so there is nothing to resume. Leave out --resume."
-        )
-    return create_optimizing_task(stored.environment(), gpus, processes), OptimizationType.NNCF
+def _check_flags(stored: FileModel, trains: bool, device: str | None, has_ranks: bool, resume: bool, run: Path) -> None:
+    if device is not None and not stored.is_export:
+        raise InputError(f"{stored.path}: is a .pth, and only an export takes --device. Leave it out, or export first.")
+    if not trains and (has_ranks or resume):
+        raise InputError(f"{stored.path}: is quantized without training. Leave out --gpus, --processes and --resume.")
+    if resume and not any(run.glob("checkpoints/*.pth")):
+        raise InputError(f"{run}: holds no checkpoint, so there is nothing to resume. Leave out --resume.")
+    if stored.loaded:
+        check_quantizable(stored.loaded, stored.path)

@@ -35,6 +35,7 @@ EXPORT_SUFFIXES = (*FILE_SUFFIXES, ".zip")
 MODEL_LIST = "otx_model.json"  # describes the files of a model that do not describe themselves
 FORMAT_VERSION = 1
 _KINDS = f"a .pth, {', '.join(GRAPH_SUFFIXES)} or deployment .zip file"
+_USUAL_NAMES = ["weights.pth"], [each.engine.file_names()[0] for each in FORMATS], [each.archive for each in FORMATS]
 _PLACES = ("models", "", "openvino", "ptq", "onnx", "model", f"{OUTPUTS}/{LATEST}/models")
 
 
@@ -86,7 +87,7 @@ def model_file(path: PathLike) -> Path:
         if not read_list(place).get("is_native", True):
             return place / MODEL_LIST
         files = sorted(file for file in place.iterdir() if not file.name.startswith("."))
-        for names in (["weights.pth"], [each.engine.file_names()[0] for each in FORMATS], ["openvino.zip"]):
+        for names in _USUAL_NAMES:
             if usual := [file for name in names for file in files if file.name.lower() == name]:
                 return max(usual, key=lambda file: file.stat().st_mtime_ns)
         if graphs := [file for file in files if file.suffix.lower() in GRAPH_SUFFIXES]:
@@ -168,7 +169,7 @@ def load(
         weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or the URL of one.
         template: Needed only if the model's own is not installed.
         params: Parameters of inference to change, such as thresholds, by dotted name.
-        device: Where it runs: OpenVINO's name for an export, such as GPU or AUTO, and torch's for a .pth.
+        device: Where it runs: its runtime's name for a device, such as GPU, AUTO or CUDA.
     """
     files = StoredFiles.at(weights)
     named = template if template is None or isinstance(template, ModelTemplate) else find_template(template)

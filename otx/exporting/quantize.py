@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from otx.api.errors import InputError, OTXError
-from otx.exporting.formats import OPENVINO, format_of, open_files
+from otx.exporting.formats import format_of, open_files
 from otx.exporting.formats.base import Files
 from otx.exporting.options import OptimizationLimits
 from otx.exporting.recipes import INT8, RECIPES, TRAINED, Recipe
 from otx.runtime.engines import ExportedModel
 from otx.runtime.items import Arrays, Item, Prediction
 from otx.runtime.latency import time_in_turns
+from otx.runtime.model import Model
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import Graph, Graphs, Pipeline
 
@@ -46,21 +47,10 @@ class Quantized:
     answers: Sequence[Prediction] = ()  # its condensed predictions for them
 
 
-def check_quantizable(model: object, source: object) -> ExportedModel:
-    """Return the model if `quantize` can take it.
-
-    Args:
-        model: Any loaded model.
-        source: What to call it in an error.
-
-    Raises:
-        InputError: If it is not an OpenVINO model in floating point.
-    """
-    if not isinstance(model, OPENVINO.engine):
-        raise InputError(f"{source}: INT8 is made from an OpenVINO model. Export with --export-type openvino.")
+def check_quantizable(model: Model, source: object) -> None:
+    """Raise if an export is not in floating point. `source` is what to call it."""
     if model.spec.metadata.precision.startswith(INT8):
         raise InputError(f"{source}: is INT8 already. Give the FP32 or FP16 export that it was made from.")
-    return model
 
 
 def quantize(

@@ -1,4 +1,4 @@
-"""The ways to make a model smaller, from the fastest result to the safest: which layers NNCF quantizes, and how.
+"""The ways to make a model smaller, from the fastest result to the safest: which layers are quantized, and how.
 
 An export names each layer `scope/name`. The scope is the torch module that the layer came from, and it starts with
 `FLOAT_PREFIX` if the model declared that module as floating point.
@@ -6,16 +6,12 @@ An export names each layer `scope/name`. The scope is the torch module that the 
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
-
-from otx.exporting.options import QuantizationParameters
-from otx.runtime.engines import Network
-from otx.runtime.items import Arrays
 
 if TYPE_CHECKING:
     from nncf import AdvancedQuantizationParameters
@@ -26,7 +22,7 @@ _NNCF_IN_USE = threading.Lock()
 INT8, INT8_WEIGHTS, FP16 = "INT8", "INT8 weights", "FP16"
 # SmoothQuant's share of the outliers that moves into the weights. NNCF's 0.95 is too much for weights of 7 bits: it
 # gives the last maps of ConvNeXt-T and DINOv2 over one and a half times the error.
-_SMOOTHING = 0.6
+SMOOTHING = 0.6
 
 
 @dataclass(frozen=True)
@@ -58,6 +54,7 @@ class Layer(NamedTuple):
     role: Role | None
     inputs: list[str]  # the names of tensors
     outputs: list[str]
+    rounds_output: bool = False  # whether INT8 rounds its output as well as its first input
 
     @property
     def is_declared_float(self) -> bool:
@@ -101,32 +98,6 @@ def is_like_a_transformer(layers: Sequence[Layer]) -> bool:
         or (layer.role is Role.SOFTMAX and not layer.is_declared_float and layer.outputs[0] in weighed)
         for layer in layers
     )
-
-
-def quantize_with_nncf(
-    network: Network,
-    layers: Sequence[Layer],
-    inputs: Sequence[Arrays],
-    cast: Callable[[Arrays], Arrays],
-    in_float: list[str],
-    settings: QuantizationParameters,
-) -> Network:
-    """Quantize all layers but those `in_float`. `cast` gives a calibration input the types that the network takes."""
-    transformer = is_like_a_transformer(layers)
-    # OpenVINO fuses attention in floating point, which without VNNI is faster than its parts in INT8.
-    attention = [layer.name for layer in layers if layer.role is Role.ATTENTION]
-    with quiet_nncf() as nncf:
-        advanced = build_advanced_parameters(nncf, settings.clip_activations)
-        advanced.smooth_quant_alphas.matmul = _SMOOTHING
-        return nncf.quantize(
-            network,
-            nncf.Dataset(inputs, cast),
-            preset=nncf.QuantizationPreset("mixed" if transformer else settings.preset.lower()),
-            subset_size=len(inputs),
-            model_type=nncf.ModelType.TRANSFORMER if transformer else None,
-            ignored_scope=nncf.IgnoredScope(names=in_float + attention, validate=False),
-            advanced_parameters=advanced,
-        )
 
 
 def build_advanced_parameters(nncf: ModuleType, clip_activations: bool) -> "AdvancedQuantizationParameters":

@@ -133,7 +133,7 @@ def check_package(bench: Bench, export: Path, python: Sequence[object] = ISOLATE
     prompts = bench.folder / "prompts.json" if bench.pipeline.needs_prompts else None
     words: list[object] = ["--input", bench.images, "--output", folder / "out", "--threshold", 0]
     words += ["--prompts", prompts] if prompts else []
-    done = run_demo(unpack_package(folder / "openvino.zip"), *words, python=python)
+    done = run_demo(unpack_package(next(folder.glob("*.zip"))), *words, python=python)
     assert done.returncode == 0, done.stderr
     for file in (expected / "predictions.json", *expected.glob("masks/*")):
         assert (folder / "out" / file.relative_to(expected)).read_bytes() == file.read_bytes(), file

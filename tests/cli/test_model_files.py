@@ -80,7 +80,6 @@ def test_a_bad_openvino_export(cli, colour_export, colours, name, damage, phrase
 
 def test_a_bad_onnx_export(cli, colour_run, colours):
     path = otx.export(load_weights=colour_run, export_type="ONNX", output="export").weights
-    cli("optimize", "--load-weights", path, "--train-data-roots", colours).assert_refused("OpenVINO model")
     cli("export", "--load-weights", path).assert_refused("export already")
     cli("train", "--load-weights", path, "--train-data-roots", colours).assert_refused("cannot be trained")
     model = onnx.load(path)

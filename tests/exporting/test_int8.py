@@ -8,14 +8,14 @@ import otx
 from otx.api.errors import OTXError
 from otx.data.loading import load_training_data
 from otx.exporting import quantize, recipes
-from otx.exporting.formats import OPENVINO, open_files
+from otx.exporting.formats import OPENVINO, format_of, open_files
 from otx.exporting.options import ExportOptions
 from otx.runtime.engines.openvino import OpenVINOGraph, fix_batch_size
 from tests.support import python
 
 
-@pytest.fixture(scope="module")
-def outlier_model(colour_run):
+@pytest.fixture(scope="module", params=[ExportOptions(), ExportOptions("onnx")], ids=["openvino", "onnx"])
+def outlier_model(colour_run, request):
     """One huge channel that the next layer ignores: harmless in floating point, ruinous in 8 bits."""
     model = otx.load(colour_run)
     network = model.learner.backbone.body.network
@@ -26,7 +26,7 @@ def outlier_model(colour_run):
                 layer.weight[:, 0] = 0
         if network.layer1[0].downsample is None:  # the block adds its input back
             network.layer1[0].bn2.bias[0] = -1e4
-    return open_files(model.export(ExportOptions()), "")
+    return open_files(model.export(request.param), "")
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +42,10 @@ def test_int8_finds_the_layers_that_must_stay_in_floating_point(outlier_model, s
     assert "most sensitive" in report["recipe"]
     assert all(attempt["size_bytes"] > 0 and attempt["latency_ms"] > 0 for attempt in report["attempts"])
     image = np.random.default_rng(0).integers(0, 256, (1, 3, 64, 64))
-    first, worst, *_ = OPENVINO.rank_layers(outlier_model.networks["model"], [{"image": image}])
-    assert "network.conv1.0/" in first and "layer1.0.conv1/" in worst
+    own = format_of(outlier_model)
+    first, worst, *_ = own.rank_layers(own.copy_network(outlier_model, "model"), [{"image": image}])
+    # ONNX rounds a convolution's output too, so there the layer that makes the channel comes before its reader.
+    assert "network.conv1.0/" in first and ("layer1.0.conv1/" if own is OPENVINO else "network.conv1.6/") in worst
 
 
 def test_int8_tells_apart_pixels_beyond_the_range_that_it_was_calibrated_on(colour_export):

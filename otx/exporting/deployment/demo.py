@@ -25,7 +25,7 @@ HERE = Path(__file__).resolve().parent
 
 
 def load(folder: str | Path = HERE.parent / MODEL_FOLDER, device: str = "CPU") -> Model:
-    """The model, on one of OpenVINO's devices. It has the methods `predict` and `stream`."""
+    """The model, on a device. It has the methods `predict` and `stream`."""
     model = load_unpacked(Path(folder), HERE / "template.yaml")
     model.use_device(device)
     return model
@@ -73,7 +73,7 @@ def main() -> int:
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-m", "--models", type=_path, default=HERE.parent / MODEL_FOLDER, help="Default: this package's model folder.")
-    add("-d", "--device", default="CPU", help="An OpenVINO device, such as GPU or AUTO. Default: CPU.")
+    add("-d", "--device", default="CPU", help="The runtime's name for one, such as GPU or CUDA. Default: CPU.")
 
 
 def run_program(parser: argparse.ArgumentParser, work: Callable[[argparse.Namespace], None]) -> int:

@@ -13,7 +13,7 @@ from otx.runtime.model_metadata import ModelSpec
 
 _README = """# {name}
 
-An OpenVINO model for {task}, with the code that runs it. It needs Python 3.11 or later, and no torch.
+A model for {task}, with the code that runs it. It needs Python 3.11 or later, and no torch.
 
 ```bash
 cd python

@@ -8,6 +8,7 @@ _GCC = "libquadmath (LGPL-2.1-or-later), libgfortran (GPL-3.0-or-later with the 
 _BUNDLING = {
     "av": "BSD-3-Clause, with **x264 and x265 (GPL-2.0-or-later)**, FFmpeg (LGPL-3.0-or-later), GnuTLS (LGPL) and more",
     "numpy": f"BSD-3-Clause and other permissive licences, with OpenBLAS (BSD-3-Clause), {_GCC}",
+    "onnxruntime": "MIT, with Eigen (MPL-2.0) and code under permissive licences",
     "opencv-python-headless": "Apache-2.0, with FFmpeg (LGPL-2.1-or-later), Intel IPP (Intel Simplified Software "
     f"License), OpenSSL, {_GCC} and more",
     "openvino": "Apache-2.0, with oneTBB, oneDNN and more",

@@ -1,4 +1,4 @@
-"""openvino.zip, in the layout of OTX 1.6: the model, a copy of the runtime, and programs in Python and C++."""
+"""The archive, in the layout of OTX 1.6: the model, a copy of the runtime, and programs in Python and C++."""
 
 import importlib.metadata
 import io
@@ -7,6 +7,7 @@ import logging
 import os
 import tempfile
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -20,14 +21,12 @@ from otx.exporting.deployment.documents import cpp_readme, model_card, readme
 from otx.exporting.deployment.sources import code_for, is_plugin, modules_loaded_by, requirements
 from otx.exporting.formats import format_of
 from otx.exporting.formats.base import Files, strip_paths
-from otx.runtime.engines.openvino import OpenVINOModel
+from otx.runtime.engines import ExportedModel
 from otx.runtime.engines.packaged import MODEL_FOLDER
-from otx.runtime.model import Model
 from otx.runtime.model_metadata import ModelSpec
 
 logger = logging.getLogger(__name__)
 
-ARCHIVE = "openvino.zip"
 FORMAT_VERSION = 1
 _CPP_FILES = ("CMakeLists.txt", "main.cpp", "image.h")
 _TRIAL = """
@@ -38,17 +37,13 @@ model.pipeline.record(items[0], model.pipeline.apply_threshold(model.pipeline.pr
 """
 
 
-def package(model: Model, source: object) -> bytes:
-    """The archive of an OpenVINO model, with its parameters as they are now."""
-    if not isinstance(model, OpenVINOModel):
-        raise InputError(
-            f"{source}: is an ONNX model. Deploy an OpenVINO export, or the weights.pth that it came from."
-        )
-    spec = strip_paths(model.spec)
+def package(model: ExportedModel) -> bytes:
+    """The archive of an export, with its parameters as they are now."""
+    spec, export_format = strip_paths(model.spec), format_of(model)
     python = code_for(spec.template) | {
         "demo.py": Path(__file__).with_name("demo.py").read_bytes(),
         "serve.py": Path(__file__).with_name("serve.py").read_bytes(),
-        "template.yaml": _template(spec.template),
+        "template.yaml": _template(spec.template, export_format.engine),
         "LICENSE": _licence(),
     }
     files, cpp_section = _cpp(model)
@@ -56,7 +51,7 @@ def package(model: Model, source: object) -> bytes:
     files |= {f"{MODEL_FOLDER}/{name}": content for name, content in _model_files(model).items()}
     files |= {f"python/{name}": content for name, content in python.items()}
     loaded = _try_out(files, spec.template) if is_plugin(spec.template) else {}
-    libraries = requirements(python, loaded, takes_video=bool(spec.pipeline.window))
+    libraries = requirements(python, loaded, export_format.libraries, takes_video=bool(spec.pipeline.window))
     files["python/requirements.txt"] = _pinned(libraries)
     files["README.md"] = (readme(spec, libraries) + cpp_section).encode()
     content = io.BytesIO()
@@ -68,10 +63,12 @@ def package(model: Model, source: object) -> bytes:
     return content.getvalue()
 
 
-def _cpp(model: OpenVINOModel) -> tuple[Files, str]:
+def _cpp(model: ExportedModel) -> tuple[Files, str]:
     """The C++ program, with an end-to-end copy of a model that is not one; and its part of the README."""
     from otx.exporting.end_to_end.checking import pack_end_to_end  # onnx is slow to import
 
+    if not format_of(model).has_cpp_program:
+        return {}, "\n## Other languages\n\n`otx export --end-to-end` gives one file that needs no Python.\n"
     try:
         whole = pack_end_to_end(model)
     except Exception as error:  # a plugin's pipeline may inherit graphs that do not fit it, and still run in Python
@@ -90,10 +87,13 @@ def _cpp(model: OpenVINOModel) -> tuple[Files, str]:
     return files | {"cpp/model.xml": whole[xml], "cpp/model.bin": whole[weights]}, cpp_readme("model.xml")
 
 
-def _model_files(model: OpenVINOModel) -> Files:
-    files = format_of(model).repack(model, model.spec)
-    if len(model.networks) == 1:
-        files = {("model" + name[-4:] if name.endswith((".xml", ".bin")) else name): files[name] for name in files}
+def _model_files(model: ExportedModel) -> Files:
+    own, metadata = format_of(model), model.spec.metadata
+    # Only C++ needs an end-to-end file, and Python may need a further library to take one apart.
+    metadata = replace(metadata, end_to_end=metadata.end_to_end and own.has_cpp_program)
+    files = own.repack(model, replace(model.spec, metadata=metadata))
+    for name in model.file_names(metadata.graphs[0]) if len(model.networks) == 1 else ():
+        files["model" + Path(name).suffix] = files.pop(name)
     return files | {"config.json": _config(model.spec)}
 
 
@@ -109,13 +109,14 @@ def _config(spec: ModelSpec) -> bytes:
     return json.dumps(config, indent=2).encode()
 
 
-def _template(template: ModelTemplate) -> bytes:
+def _template(template: ModelTemplate, engine: type[ExportedModel]) -> bytes:
+    path = f"{engine.__module__}.{engine.__name__}"
     content = {
         "format_version": TEMPLATE_VERSION,
         "model_template_id": template.model_template_id,
         "name": template.name,
         "task_type": str(template.task_type),
-        "entrypoints": {"base": template.entrypoints.base, "pipeline": template.entrypoints.pipeline},
+        "entrypoints": {"base": template.entrypoints.base, "pipeline": template.entrypoints.pipeline, "openvino": path},
     }
     return yaml.safe_dump(content, sort_keys=False).encode()
 

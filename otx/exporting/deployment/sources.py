@@ -6,7 +6,7 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 
@@ -24,8 +24,6 @@ _LIBRARIES = {
     "fastapi": "fastapi",
     "filelock": "filelock",
     "numpy": "numpy",
-    "openvino": "openvino",
-    "openvino_telemetry": "openvino-telemetry",  # an old one would not obey the switch that otx sets
     "PIL": "pillow",
     "prometheus_client": "prometheus-client",
     "pycocotools": "pycocotools",
@@ -95,13 +93,13 @@ def modules_loaded_by(statement: str, pipeline: str, folder: Path, environment: 
     return loaded
 
 
-def requirements(files: Files, loaded: Iterable[str], takes_video: bool) -> list[str]:
-    """The runtime's libraries, and those of the `loaded` modules that do not travel as `files`."""
+def requirements(files: Files, loaded: Iterable[str], for_engine: Sequence[str], takes_video: bool) -> list[str]:
+    """The runtime's and the engine's libraries, and those of the `loaded` modules that do not travel as `files`."""
     carried = {Path(name).parts[0].removesuffix(".py") for name in files}
     others = {name.partition(".")[0] for name in loaded} - carried - _LIBRARIES.keys() - sys.stdlib_module_names
     providers = importlib.metadata.packages_distributions() if others else {}
     further = {each for name in others for each in providers.get(name, ())} | ({"av"} if takes_video else set())
-    return [*_LIBRARIES.values(), *sorted(further)]
+    return [*_LIBRARIES.values(), *for_engine, *sorted(further.difference(for_engine))]
 
 
 def _python_files(folder: Path, place: str) -> Files:

@@ -21,6 +21,10 @@ _AXES_ARE_INPUTS = 18  # from this opset on
 _WEIGHT_STEPS = 2048.0
 
 
+def _bind(operator: str) -> Callable[["Value", Operand], "Value"]:
+    return lambda value, other: value.op.node(operator, [value, other])[0]
+
+
 @dataclass(frozen=True)
 class Value:
     """A tensor of a graph. Types are never promoted: an `int` operand is int64, and a `float` is float32."""
@@ -58,34 +62,18 @@ class Value:
         values, positions = self.op.node("TopK", [self, [count]], outputs=2, axis=0)
         return values, positions
 
-    def __add__(self, other: Operand) -> "Value":
-        return self.op.Add(self, other)
-
-    def __sub__(self, other: Operand) -> "Value":
-        return self.op.Sub(self, other)
-
     def __rsub__(self, other: Operand) -> "Value":
         return self.op.Sub(other, self)
 
-    def __mul__(self, other: Operand) -> "Value":
-        return self.op.Mul(self, other)
-
-    def __truediv__(self, other: Operand) -> "Value":
-        return self.op.Div(self, other)
-
+    __add__ = _bind("Add")
+    __sub__ = _bind("Sub")
+    __mul__ = _bind("Mul")
+    __truediv__ = _bind("Div")
+    __gt__ = _bind("Greater")
+    __ge__ = _bind("GreaterOrEqual")
+    __lt__ = _bind("Less")
+    __and__ = _bind("And")
     __floordiv__ = __truediv__  # of integers that are not negative
-
-    def __gt__(self, other: Operand) -> "Value":
-        return self.op.Greater(self, other)
-
-    def __ge__(self, other: Operand) -> "Value":
-        return self.op.GreaterOrEqual(self, other)
-
-    def __lt__(self, other: Operand) -> "Value":
-        return self.op.Less(self, other)
-
-    def __and__(self, other: Operand) -> "Value":
-        return self.op.And(self, other)
 
 
 class Builder:

@@ -17,11 +17,12 @@ GRAPH_SUFFIXES = tuple(each.engine.suffixes[0] for each in FORMATS)  # of the fi
 FILE_SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.engine.suffixes)
 
 
-def find_format(name: str) -> ExportFormat:
-    by_name = {each.name: each for each in FORMATS}
-    if name.lower() not in by_name:
-        raise InputError(f"There is no export type '{name}'. {choices_hint(name, by_name)}")
-    return by_name[name.lower()]
+def find_format(name: str, *, by_runtime: bool = False) -> ExportFormat:
+    known = {each.runtime if by_runtime else each.name: each for each in FORMATS}
+    if name.lower() not in known:
+        kind = "runtime" if by_runtime else "export type"
+        raise InputError(f"There is no {kind} '{name}'. {choices_hint(name, known)}")
+    return known[name.lower()]
 
 
 def format_of(model: ExportedModel) -> ExportFormat:

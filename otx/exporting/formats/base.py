@@ -3,8 +3,9 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, ClassVar, Generic
 
 import numpy as np
@@ -14,17 +15,9 @@ from otx.api.parameters import declared, values_of, with_values
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.api.utils.secrets import without_folders
+from otx.exporting import recipes
 from otx.exporting.options import QuantizationParameters
-from otx.exporting.recipes import (
-    FP16,
-    INT8_WEIGHTS,
-    Layer,
-    Recipe,
-    Role,
-    find_first_layers,
-    find_float_layers,
-    find_layers_sharing_input,
-)
+from otx.exporting.recipes import FP16, INT8_WEIGHTS, Layer, Recipe, Role
 from otx.runtime.engines import ExportedGraph, ExportedModel, Network
 from otx.runtime.items import Array, Arrays
 from otx.runtime.model_metadata import ModelSpec
@@ -46,11 +39,19 @@ class ExportFormat(ABC, Generic[Network]):
     """Converts, quantizes and packs graphs, and names the engine that opens them. Methods may change their graph."""
 
     name: ClassVar[str]
+    runtime: ClassVar[str]  # the engine's name, for `deploy`
     engine: ClassVar[type[ExportedModel]]
+    libraries: ClassVar[Sequence[str]]  # the distributions that the engine needs
     export_type: ClassVar[ExportType]  # this and the next two are its names in the entity API
     model_format: ClassVar[ModelFormat]
     optimization_type: ClassVar[ModelOptimizationType]
-    transposes_quickly: ClassVar[bool]  # see `Builder`
+    transposes_quickly: ClassVar[bool] = False  # see `Builder`
+    has_cpp_program: ClassVar[bool] = False  # whether the package's C++ program runs it
+
+    @property
+    def archive(self) -> str:
+        """The file name of its deployment package."""
+        return f"{self.name}.zip"
 
     @abstractmethod
     def convert(self, tracer: "Tracer", opset: int, is_faithful: Callable[[ExportedGraph], bool]) -> Network:
@@ -71,23 +72,27 @@ class ExportFormat(ABC, Generic[Network]):
     def compile_steps(self, steps: "ModelProto") -> ExportedGraph:
         """Prepare the graph of an end-to-end file's pre- or post-processing, to check it alone."""
 
+    def simplify(self, network: Network) -> Network:
+        """Fold constants and batch norms into the weights, if the conversion has not. This comes before INT8."""
+        return network
+
+    @abstractmethod
     def list_layers(self, network: Network) -> list[Layer]:
         """Return all layers, in topological order."""
-        raise NotImplementedError
 
-    def probe(self, network: Network, names: Sequence[str]) -> Graph:
-        """Return a graph whose outputs are the first inputs of the named layers, under those names."""
-        raise NotImplementedError
+    @abstractmethod
+    def probe(self, network: Network, tensors: Collection[str]) -> Graph:
+        """Return a graph whose outputs are these tensors, as `list_layers` names them."""
 
+    @abstractmethod
     def quantize_layers(
         self, network: Network, inputs: Sequence[Arrays], in_float: list[str], settings: QuantizationParameters
     ) -> Network:
         """Make all layers but those `in_float` compute in INT8."""
-        raise NotImplementedError
 
+    @abstractmethod
     def compress_weights(self, network: Network, in_float: list[str], is_quantized: bool) -> Network:
         """Store in 8 bits the weights that are still floats, except in the layers `in_float`."""
-        raise NotImplementedError
 
     def pack(self, networks: Mapping[str, Network], spec: ModelSpec) -> Files:
         """Return the content of each file by its name, the label schema included."""
@@ -117,25 +122,25 @@ class ExportFormat(ABC, Generic[Network]):
             settings: The parameters `pot_parameters`.
             ranked: The result of `rank_layers`, if the recipe has a `float_share`.
         """
-        layers = self.list_layers(network)
-        declared_float = find_float_layers(layers)
+        layers = self.list_layers(network := self.simplify(network))
+        declared_float = recipes.find_float_layers(layers)
         weighted = {layer.name for layer in layers if layer.role is Role.WEIGHTED}
         if recipe.precision == FP16 or weighted <= set(declared_float):
             return network
         if recipe.precision == INT8_WEIGHTS:
             return self.compress_weights(network, declared_float, is_quantized=False)
         # A quantized input would be clipped to the calibration images' range, which a change of light exceeds.
-        in_float = declared_float + find_first_layers(layers)
+        in_float = declared_float + recipes.find_first_layers(layers)
         if weighted <= set(in_float):  # nothing would be left to quantize
             in_float = declared_float
         if recipe.float_share:
             sensitive = ranked[: max(1, round(len(ranked) * recipe.float_share))]
-            in_float = in_float + find_layers_sharing_input(layers, sensitive)
+            in_float = in_float + recipes.find_layers_sharing_input(layers, sensitive)
         network = self.quantize_layers(network, inputs, in_float, settings)
-        return self.compress_weights(network, find_float_layers(self.list_layers(network)), is_quantized=True)
+        return self.compress_weights(network, recipes.find_float_layers(self.list_layers(network)), is_quantized=True)
 
     def rank_layers(self, network: Network, inputs: Sequence[Arrays]) -> list[str]:
-        """The names of the layers with weights, those with the most quantization noise in their input first.
+        """The names of the layers with weights, those with the most quantization noise first.
 
         The layer that reads the image always comes first: in dark or faint images, the signal is a few grey levels.
 
@@ -143,13 +148,20 @@ class ExportFormat(ABC, Generic[Network]):
             network: A graph in floating point.
             inputs: Calibration inputs, of which the first few are run. No labels are needed.
         """
-        layers = [layer for layer in self.list_layers(network) if layer.role is Role.WEIGHTED]
-        noise = {layer.name: 0.0 for layer in layers if not layer.is_declared_float}
-        for values in map(self.probe(network, list(noise)), inputs[:_SENSITIVITY_INPUTS] if noise else ()):
-            for name in noise:
-                noise[name] += _measure_noise(values[name])
-        names = list(noise)
-        return names[:1] + sorted(names[1:], key=noise.__getitem__, reverse=True)
+        layers = self.list_layers(network := self.simplify(network))
+        rounded = {
+            layer.name: [layer.inputs[0], *(layer.outputs if layer.rounds_output else ())]
+            for layer in layers
+            if layer.role is Role.WEIGHTED and not layer.is_declared_float
+        }
+        if not rounded:
+            return []
+        noise, probe = dict.fromkeys(rounded, 0.0), self.probe(network, list(chain(*rounded.values())))
+        for values in map(probe, inputs[:_SENSITIVITY_INPUTS]):
+            for name, tensors in rounded.items():
+                noise[name] += max(_measure_noise(values[tensor]) for tensor in tensors)
+        first, *others = noise
+        return [first, *sorted(others, key=noise.__getitem__, reverse=True)]
 
 
 def strip_paths(spec: ModelSpec) -> ModelSpec:

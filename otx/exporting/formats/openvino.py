@@ -4,7 +4,7 @@ import hashlib
 import io
 import logging
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,10 @@ import numpy as np
 from otx.api.entities.model import ModelFormat, ModelOptimizationType
 from otx.api.errors import OTXError
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
+from otx.exporting import recipes
 from otx.exporting.formats.base import ExportFormat, describe_end_to_end
 from otx.exporting.options import FIRST_DYNAMO_OPSET, QuantizationParameters
-from otx.exporting.recipes import FP16, Layer, Role, quantize_with_nncf, quiet_nncf
+from otx.exporting.recipes import FP16, SMOOTHING, Layer, Role, quiet_nncf
 from otx.runtime.engines import ADDED, IMAGE, METADATA_KEY, NETWORK_PORT, ExportedGraph, ExportedModel, cast_inputs
 from otx.runtime.engines.openvino import CHECKSUM_KEY, OpenVINOGraph, OpenVINOModel, fix_batch_size, read_openvino
 from otx.runtime.items import Array, Arrays
@@ -43,7 +44,8 @@ _ELEMENTWISE = ("Add", "Multiply", "Gelu", "Relu", "FakeQuantize")
 
 
 class OpenVINOFormat(ExportFormat["Model"]):
-    name, engine, transposes_quickly = "openvino", OpenVINOModel, False
+    name, runtime, engine, has_cpp_program = "openvino", "openvino", OpenVINOModel, True
+    libraries = ("openvino", "openvino-telemetry")  # an old one of the second would not obey the switch that otx sets
     export_type, model_format, optimization_type = ExportType.OPENVINO, ModelFormat.OPENVINO, ModelOptimizationType.MO
 
     def convert(self, tracer: "Tracer", opset: int, is_faithful: Callable[[ExportedGraph], bool]) -> "Model":
@@ -85,17 +87,16 @@ class OpenVINOFormat(ExportFormat["Model"]):
     def list_layers(self, network: "Model") -> list[Layer]:
         layers = []
         for node in network.get_ordered_ops():
-            inputs = [f"{port.node.name}:{port.index}" for port in node.input_values()]
-            outputs = [f"{node.name}:{port.index}" for port in node.outputs()]
+            inputs, outputs = list(map(_name_tensor, node.input_values())), list(map(_name_tensor, node.outputs()))
             layers.append(Layer(node.friendly_name, _ROLES.get(node.get_type_name()), inputs, outputs))
         return layers
 
-    def probe(self, network: "Model", names: Sequence[str]) -> Graph:
+    def probe(self, network: "Model", tensors: Collection[str]) -> Graph:
         network = fix_batch_size(network)
-        nodes = {node.friendly_name: node for node in network.get_ordered_ops()}
-        ports = {name: nodes[name].input_value(0) for name in names}
+        ports = {_name_tensor(port): port for node in network.get_ordered_ops() for port in node.outputs()}
+        ports = {name: ports[name] for name in tensors}
         for name, port in ports.items():
-            port.tensor.add_names({f"{name}:input"})
+            port.tensor.add_names({name})
         network.add_outputs(list(ports.values()))
         graph = OpenVINOGraph(network)
 
@@ -108,8 +109,23 @@ class OpenVINOFormat(ExportFormat["Model"]):
     def quantize_layers(
         self, network: "Model", inputs: Sequence[Arrays], in_float: list[str], settings: QuantizationParameters
     ) -> "Model":
-        cast = partial(cast_inputs, types={port.any_name: port.element_type.to_dtype() for port in network.inputs})
-        network = quantize_with_nncf(network, self.list_layers(network), inputs, cast, in_float, settings)
+        layers = self.list_layers(network)
+        types = {port.any_name: port.element_type.to_dtype() for port in network.inputs}
+        transformer = recipes.is_like_a_transformer(layers)
+        # OpenVINO fuses attention in floating point, which without VNNI is faster than its parts in INT8.
+        attention = [layer.name for layer in layers if layer.role is Role.ATTENTION]
+        with quiet_nncf() as nncf:
+            advanced = recipes.build_advanced_parameters(nncf, settings.clip_activations)
+            advanced.smooth_quant_alphas.matmul = SMOOTHING
+            network = nncf.quantize(
+                network,
+                nncf.Dataset(inputs, partial(cast_inputs, types=types)),
+                preset=nncf.QuantizationPreset("mixed" if transformer else settings.preset.lower()),
+                subset_size=len(inputs),
+                model_type=nncf.ModelType.TRANSFORMER if transformer else None,
+                ignored_scope=nncf.IgnoredScope(names=in_float + attention, validate=False),
+                advanced_parameters=advanced,
+            )
         convert_linear_layers(network)
         return network
 
@@ -180,6 +196,10 @@ def convert_through_onnx(tracer: "Tracer", opset: int) -> "Model":
         network = openvino.convert_model(io.BytesIO(model.SerializeToString()))
     _name_layers(network, nodes)
     return network
+
+
+def _name_tensor(port: "Output") -> str:
+    return f"{port.node.friendly_name}:{port.index}"
 
 
 def _name_layers(network: "Model", nodes: Mapping[str, "SourceNode"]) -> None:

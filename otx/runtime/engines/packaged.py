@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from otx.api.entities.model_template import parse_model_template
 from otx.api.errors import InputError
 from otx.api.serialization.label_mapper import LabelSchemaMapper
+from otx.api.utils.importing import get_impl_class
 from otx.runtime.engines import ExportedModel, read_beside
-from otx.runtime.engines.openvino import OpenVINOModel
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec, pipeline_class
 
 MODEL_FOLDER = "model"
@@ -33,7 +33,9 @@ def read_archive(path: Path, suffixes: Collection[str]) -> dict[str, bytes]:
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
         raise InputError(f"{path}: is not a zip archive, or is damaged. Run `otx deploy` again.") from error
     if not files:
-        raise InputError(f"{path}: holds no {MODEL_FOLDER}/model.xml. Give the openvino.zip that `otx deploy` wrote.")
+        raise InputError(
+            f"{path}: holds no {MODEL_FOLDER}/model.xml or other graph. Give the archive that `otx deploy` wrote."
+        )
     return files
 
 
@@ -52,10 +54,13 @@ def unpacking_fault(members: Collection[zipfile.ZipInfo], archive_bytes: int, mo
 
 def load_unpacked(folder: Path, template_path: Path) -> ExportedModel:
     """The pipeline's stored fields are all that inference needs, so the family's parameters stay behind."""
-    template, engine = parse_model_template(template_path), OpenVINOModel
+    template = parse_model_template(template_path)
+    engine: type[ExportedModel] = get_impl_class(str(template.entrypoints.openvino))  # a package needs no task
     first = min(folder.glob(f"[!.]*{engine.suffixes[0]}"), default=None)
     if first is None:
-        raise InputError(f"{folder}: holds no model. Unpack the whole archive, and keep its folders together.")
+        raise InputError(
+            f"{folder}: holds no {engine.suffixes[0]} model. Unpack the whole archive, and keep its folders together."
+        )
 
     def describe(metadata: ModelMetadata) -> ModelSpec:
         if metadata.template_id != template.model_template_id:

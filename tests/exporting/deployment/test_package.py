@@ -57,8 +57,9 @@ def test_the_files_and_requirements_cover_all_that_a_package_imports(pipeline):
         "otx",
         "onnx",
         "onnxruntime",
+        "openvino",
         "av",
-    }  # for .onnx, and for video
+    }  # for the engines, and for video
     places = {name.replace(".", "/") for name in imported if name.startswith("otx.")}
     assert {place for place in places if not {f"{place}.py", f"{place}/__init__.py"} & files.keys()} == set()
 
@@ -78,7 +79,7 @@ def test_still_images_need_no_gpl_library_and_the_readme_gives_each_licence(arch
     for source in (tmp_path / "a.mp4", "rtsp://127.0.0.1:1/a"):
         done = run_demo(folder, "-i", source, "-o", tmp_path / "none", python=bare)
         assert (done.returncode, 'pip install "av' in done.stderr, "Traceback" in done.stderr) == (2, True, False)
-    assert "av" in sources.requirements({}, (), takes_video=True)
+    assert "av" in sources.requirements({}, (), (), takes_video=True)
 
 
 def test_the_demo_times_the_model_and_writes_nothing(archive, colours, tmp_path):
@@ -175,13 +176,10 @@ def test_weights_are_exported_first_and_parameters_are_stored(colour_run, cli):
     cli(*words).assert_refused("openvino.zip", "--force")
 
 
-def test_fp16_stays_as_it_is_and_onnx_is_refused(colour_run, cli, tmp_path):
+def test_fp16_stays_as_it_is(colour_run, cli):
     half = otx.export(load_weights=colour_run, half_precision=True, output="half")
     packed = zipfile.ZipFile(otx.deploy(load_weights=half, output="out").weights)
     assert hashlib.sha256(packed.read("model/model.bin")).hexdigest() in half.weights.read_text()
-    otx.export(load_weights=colour_run, export_type="onnx", output="onnx")
-    cli("deploy", "--load-weights", "onnx", "-o", "none").assert_refused("model.onnx", "OpenVINO export")
-    assert not (tmp_path / "none").exists()
 
 
 def test_a_task_deploys_the_same_archive(archive, colour_export):
@@ -238,7 +236,7 @@ def with_plugin(colour_export, tmp_path, monkeypatch):
 def test_a_plugins_package_travels_with_its_libraries_but_without_secrets(with_plugin, colours, tmp_path):
     model = with_plugin("import tabulate\nMARK = 7")
     (tmp_path / "marking/local.py").write_text('STORE = "https://ann:hunter2@example.com/models"')
-    packed = zipfile.ZipFile(io.BytesIO(package(model, "")))
+    packed = zipfile.ZipFile(io.BytesIO(package(model)))
     assert [name.removeprefix("python/marking/") for name in packed.namelist() if "marking" in name] == [
         "__init__.py",
         "inner/helper.py",
@@ -263,4 +261,4 @@ def test_a_plugins_package_travels_with_its_libraries_but_without_secrets(with_p
 )
 def test_a_plugin_that_cannot_travel_is_refused(with_plugin, helper, cause):
     with pytest.raises(InputError, match=cause):
-        package(with_plugin(helper), "")
+        package(with_plugin(helper))
