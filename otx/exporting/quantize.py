@@ -73,7 +73,7 @@ def quantize(
     val = held_out or train  # too few images to split: these show how far INT8 departs, but not how good it is
     sample = (train[index] for index in np.random.default_rng(spec.metadata.seed).permutation(len(train)))
     inputs = record_inputs(model.pipeline, model.graphs(), sample, spec.settings.pot_parameters.stat_subset_size)
-    before = evaluator.score(val, _predict(model, val, "Scoring the original", report))
+    before = evaluator.score(val, model.scorable(val, lambda done: report("Scoring the original", done, len(val))))
     metric, max_drop = next(iter(before)), allowed_drop(spec.settings.nncf_optimization, len(val))
     refits = bool(held_out) and not spec.metadata.calibrated_for
     if spec.metadata.calibrated_for:
@@ -83,7 +83,7 @@ def quantize(
     for recipe, networks in _apply_recipes(model, inputs, trained, report):
         metadata = replace(spec.metadata, precision=recipe.precision, recipe=recipe.name)
         _, candidate = _pack_and_open(networks, replace(spec, metadata=metadata), model)
-        found = _predict(candidate, val, "Scoring the quantized model", report)
+        found = candidate.scorable(val, lambda done: report("Scoring the quantized model", done, len(val)))
         # Rounding shifts scores, and so the best thresholds.
         pipeline = evaluator.fit_thresholds(val, found) if refits else model.pipeline
         after = pipeline.evaluator().score(val, found)
@@ -220,10 +220,6 @@ def _pack_and_open(networks: Networks, spec: ModelSpec, original: ExportedModel)
     model = open_files(files, "The quantized model", spec.template)
     model.use_device(original.device)
     return files, model
-
-
-def _predict(model: ExportedModel, items: Sequence[Item], activity: str, report: Report) -> list[Prediction]:
-    return model.scorable(items, lambda done: report(activity, done, len(items)))
 
 
 def _time_graphs(models: Sequence[ExportedModel], inputs: dict[str, list[Arrays]]) -> list[float]:

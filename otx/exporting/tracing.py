@@ -62,6 +62,7 @@ class Tracer:
         self.inputs, self.outputs = list(inputs), list(outputs)
         self._module = _PositionalGraph(copy.deepcopy(graph, shared_weights), self.inputs, self.outputs).eval()
         self._float_modules = find_float_modules(self._module.network)
+        self._modules_by_path = dict(self._module.named_modules(remove_duplicate=False))
         self._tensors = tuple(tensor.contiguous() for tensor in inputs.values())
         self._shapes = {name: value.shape for name, value in (inputs | outputs).items()}
         self._dynamic_axes = dynamic_axes
@@ -142,10 +143,6 @@ class Tracer:
         scope = paths[-1].removeprefix("network.") if paths else ""
         return FLOAT_PREFIX + scope if is_float else scope or _ROOT_SCOPE
 
-    @cached_property
-    def _modules_by_path(self) -> dict[str, nn.Module]:
-        return dict(self._module.named_modules(remove_duplicate=False))
-
     def _onnx_by_dynamo(self, opset: int) -> "onnx.ModelProto":
         from onnxscript import optimizer
 
@@ -170,9 +167,10 @@ class Tracer:
     def _onnx_by_torchscript(self, opset: int) -> "onnx.ModelProto":
         import onnx
 
+        state = torch._C._get_tracing_state
         for module in self._float_modules:  # TorchScript names each node after the scopes that are open
-            module.register_forward_pre_hook(_open_float_scope)
-            module.register_forward_hook(_close_float_scope)
+            module.register_forward_pre_hook(lambda *_: state().push_scope(f"Module::{_TORCHSCRIPT_FLOAT_SCOPE}"))
+            module.register_forward_hook(lambda *_: state().pop_scope())
         buffer = io.BytesIO()
         with self.converting(f"The model cannot be exported with opset {opset}", "Leave out --opset."):
             torch.onnx.export(
@@ -245,14 +243,6 @@ def find_float_modules(graph: nn.Module) -> set[nn.Module]:
         for module in matches:
             found.update(module.modules())
     return found
-
-
-def _open_float_scope(*_: object) -> None:
-    torch._C._get_tracing_state().push_scope(f"Module::{_TORCHSCRIPT_FLOAT_SCOPE}")
-
-
-def _close_float_scope(*_: object) -> None:
-    torch._C._get_tracing_state().pop_scope()
 
 
 def _remove_assertions(graph: fx.Graph) -> None:

@@ -55,7 +55,7 @@ systems' wheels differ, and may hold GPL code; each installs its licence texts i
 """
 _OPTIONAL = {"av": "Videos and streams", "pillow_heif": "HEIC images"}
 _FOR_THE_SERVER = ("fastapi", "prometheus-client", "python-multipart", "starlette", "uvicorn")
-_CPP = """
+CPP_README = """
 ## C++
 
 `cpp/main.cpp` runs `{model}`, whose graph holds the resizing, suppression and thresholds. It needs CMake, a
@@ -97,10 +97,6 @@ def readme(spec: ModelSpec, requirements: Sequence[str]) -> str:
         else "an image, a folder, a video or a stream",
         arguments=_PROMPTS if pipeline.needs_prompts else '"a.mp4"' if takes_clips else '"a.jpg"',
     )
-
-
-def cpp_readme(model: str) -> str:
-    return _CPP.format(model=model)
 
 
 def model_card(spec: ModelSpec) -> str:

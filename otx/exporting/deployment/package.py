@@ -17,7 +17,7 @@ from otx.api.entities.model_template import FORMAT_VERSION as TEMPLATE_VERSION
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, OTXError
 from otx.api.templates import shipped_folder
-from otx.exporting.deployment.documents import cpp_readme, model_card, readme
+from otx.exporting.deployment.documents import CPP_README, model_card, readme
 from otx.exporting.deployment.sources import code_for, is_plugin, modules_loaded_by, requirements
 from otx.exporting.formats import format_of
 from otx.exporting.formats.base import Files, strip_paths
@@ -74,17 +74,16 @@ def _cpp(model: ExportedModel) -> tuple[Files, str]:
     except Exception as error:  # a plugin's pipeline may inherit graphs that do not fit it, and still run in Python
         if model.spec.metadata.end_to_end:
             raise
-        reason = (
-            str(error).partition(". ")[0] if isinstance(error, OTXError) else "Its end-to-end graph cannot be built"
-        )
+        reason = str(error) if isinstance(error, OTXError) else "Its end-to-end graph cannot be built"
+        reason = reason.partition(". ")[0]
         logger.debug("The end-to-end graph failed.", exc_info=True)
         logger.log(logging.INFO if isinstance(error, InputError) else logging.WARNING, "%s. No C++ is packed.", reason)
         return {}, f"\n## C++\n\n{reason}. So this package has no C++ program.\n"
     files = {f"cpp/{name}": (Path(__file__).with_name("cpp") / name).read_bytes() for name in _CPP_FILES}
     if model.spec.metadata.end_to_end:
-        return files, cpp_readme(f"../{MODEL_FOLDER}/model.xml")
+        return files, CPP_README.format(model=f"../{MODEL_FOLDER}/model.xml")
     xml, weights = model.file_names()
-    return files | {"cpp/model.xml": whole[xml], "cpp/model.bin": whole[weights]}, cpp_readme("model.xml")
+    return files | {"cpp/model.xml": whole[xml], "cpp/model.bin": whole[weights]}, CPP_README.format(model="model.xml")
 
 
 def _model_files(model: ExportedModel) -> Files:

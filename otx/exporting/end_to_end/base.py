@@ -101,13 +101,15 @@ def find_end_to_end(pipeline: Pipeline) -> EndToEnd:
     Raises:
         InputError: If its steps do not fit in a graph.
     """
-    spec = pipeline.export_spec()
-    if spec.end_to_end is None:
-        raise _obstacle_error("its task has no such graph")
-    steps = get_impl_class(spec.end_to_end)(pipeline)
-    if obstacle := spec.end_to_end_obstacle or steps.obstacle():
-        raise _obstacle_error(obstacle)
-    return steps
+    spec, obstacle = pipeline.export_spec(), "its task has no such graph"
+    if spec.end_to_end is not None:
+        steps = get_impl_class(spec.end_to_end)(pipeline)
+        if not (obstacle := spec.end_to_end_obstacle or steps.obstacle()):
+            return steps
+    raise InputError(
+        f"This model cannot be an end-to-end file: {obstacle}. "
+        "Export it without --end-to-end, and run it with the Python code of `otx deploy`."
+    )
 
 
 def _score_novelty(familiar: FamiliarFeatures, vector: Value) -> Value:
@@ -124,10 +126,3 @@ def _score_novelty(familiar: FamiliarFeatures, vector: Value) -> Value:
     distance, radii = measure_rows(residual), op.constant(familiar.radii)
     to_blanks = measure_rows(vector - familiar.blanks) + TINY
     return op.Max(distance / (distance + familiar.limit), (radii / (radii + to_blanks)).max(0))
-
-
-def _obstacle_error(obstacle: str) -> InputError:
-    return InputError(
-        f"This model cannot be an end-to-end file: {obstacle}. "
-        "Export it without --end-to-end, and run it with the Python code of `otx deploy`."
-    )

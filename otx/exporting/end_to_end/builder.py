@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -94,7 +93,7 @@ class Builder:
     def __getattr__(self, operator: str) -> Callable[..., Value]:
         if not operator[0].isupper():
             raise AttributeError(operator)
-        return partial(self._add_node, operator)
+        return lambda *inputs, **attributes: self.node(operator, inputs, **attributes)[0]
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Value:
         self._graph.input.append(_describe_port(name, dtype, shape))
@@ -131,9 +130,6 @@ class Builder:
             self._graph.output.append(_describe_port(name, dtype, shape))
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model(self._graph, opset_imports=opsets, ir_version=_IR_VERSION)
-
-    def _add_node(self, operator: str, *inputs: Operand, **attributes: Any) -> Value:
-        return self.node(operator, inputs, **attributes)[0]
 
     def _name_of(self, operand: Operand) -> str:
         if operand is None:
