@@ -40,6 +40,7 @@ class ExportFormat(ABC, Generic[Network]):
 
     name: ClassVar[str]
     runtime: ClassVar[str]  # the engine's name, for `deploy`
+    archive: ClassVar[str]  # the file name of its deployment package
     engine: ClassVar[type[ExportedModel]]
     libraries: ClassVar[Sequence[str]]  # the distributions that the engine needs
     export_type: ClassVar[ExportType]  # this and the next two are its names in the entity API
@@ -47,11 +48,6 @@ class ExportFormat(ABC, Generic[Network]):
     optimization_type: ClassVar[ModelOptimizationType]
     transposes_quickly: ClassVar[bool] = False  # see `Builder`
     has_cpp_program: ClassVar[bool] = False  # whether the package's C++ program runs it
-
-    @property
-    def archive(self) -> str:
-        """The file name of its deployment package."""
-        return f"{self.name}.zip"
 
     @abstractmethod
     def convert(self, tracer: "Tracer", opset: int, is_faithful: Callable[[ExportedGraph], bool]) -> Network:

@@ -39,7 +39,7 @@ _FEWEST_FP16_VALUES = 1024  # smaller tensors are norms, anchors and scales, whi
 
 class OnnxFormat(ExportFormat["ModelProto"]):
     name, runtime, engine, libraries = "onnx", "onnxruntime", OnnxModel, ("onnxruntime",)
-    transposes_quickly = True
+    archive, transposes_quickly = "onnx.zip", True
     export_type, model_format, optimization_type = ExportType.ONNX, ModelFormat.ONNX, ModelOptimizationType.ONNX
 
     def convert(self, tracer: "Tracer", opset: int, is_faithful: Callable[[ExportedGraph], bool]) -> "ModelProto":

@@ -44,7 +44,7 @@ _ELEMENTWISE = ("Add", "Multiply", "Gelu", "Relu", "FakeQuantize")
 
 
 class OpenVINOFormat(ExportFormat["Model"]):
-    name, runtime, engine, has_cpp_program = "openvino", "openvino", OpenVINOModel, True
+    name, runtime, archive, engine, has_cpp_program = "openvino", "openvino", "openvino.zip", OpenVINOModel, True
     libraries = ("openvino", "openvino-telemetry")  # an old one of the second would not obey the switch that otx sets
     export_type, model_format, optimization_type = ExportType.OPENVINO, ModelFormat.OPENVINO, ModelOptimizationType.MO
 

@@ -14,7 +14,9 @@ from tests.support import quick
 
 pytestmark = pytest.mark.skipif(not os.environ.get("OTX_ARM_PYTHON"), reason="left to `tox -e arm`")
 
-QEMU = ("qemu-aarch64", "-cpu", "cortex-a72", "-L", "/usr/aarch64-linux-gnu")
+CORE = (
+    "processor\t: {}\nFeatures\t: fp asimd crc32\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU part\t: 0xd08\n\n"
+)
 INSTALL = ("uv", "pip", "install", "-q", "--python-platform", "aarch64-manylinux_2_36", "--python-version", "3.11")
 
 
@@ -25,8 +27,13 @@ def export_format(request):
 
 @pytest.fixture(scope="module")
 def compare_on_arm(export_format, tmp_path_factory):
-    libraries = tmp_path_factory.mktemp("libraries")
-    python = (*QEMU, "-E", f"PYTHONPATH={libraries}", Path(os.environ["OTX_ARM_PYTHON"]))
+    libraries, root = tmp_path_factory.mktemp("libraries"), tmp_path_factory.mktemp("root")
+    (root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+    (root / "proc").mkdir()  # ONNX Runtime crashes on the description of an x86 CPU
+    (root / "proc/cpuinfo").write_text("".join(map(CORE.format, range(os.cpu_count()))))
+    program = Path(os.environ["OTX_ARM_PYTHON"])
+    variables = f"PYTHONPATH={libraries},LD_LIBRARY_PATH={program.parents[1] / 'lib'}"
+    python = ("qemu-aarch64", "-cpu", "cortex-a72", "-L", root, "-E", variables, program)
 
     def compare(model, images, folder, tolerance, params=None, limit=None):
         archive = otx.deploy(load_weights=model, runtime=export_format.runtime, output=folder, params=params).weights
