@@ -89,9 +89,7 @@ def choose_format(stored: FileModel, wanted: ExportFormat | None = None) -> Expo
     if not isinstance(stored.loaded, ExportedModel):
         return wanted or FORMATS[0]
     if wanted not in (None, own := format_of(stored.loaded)):
-        raise InputError(
-            f"{stored.path}: is an {own.name} export, whose format stays. Give the weights.pth that it came from."
-        )
+        raise InputError(f"{stored.path}: is an {own.name} export, whose format stays. Give its weights.pth.")
     return own
 
 

@@ -3,7 +3,6 @@
 import copy
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from otx.exporting.formats import find_format, open_files
 from otx.exporting.formats.base import Files
 from otx.exporting.formats.openvino import convert_linear_layers, convert_through_onnx
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
-from otx.exporting.quantize import record_inputs
+from otx.exporting.quantize import Networks, record_inputs
 from otx.exporting.quantizers import freeze_for_export
 from otx.exporting.tracing import Tracer
 from otx.runtime.engines import ExportedGraph, ExportedModel
@@ -23,9 +22,6 @@ from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import Pipeline
 from otx.training.learner import Learner
 from otx.training.validation import TorchGraph, as_input, torch_graphs
-
-if TYPE_CHECKING:
-    import openvino
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +63,7 @@ def export_model(learner: Learner, spec: ModelSpec, options: ExportOptions) -> F
     return files
 
 
-def convert_quantized_networks(learner: Learner, pipeline: Pipeline) -> dict[str, "openvino.Model"]:
+def convert_quantized_networks(learner: Learner, pipeline: Pipeline) -> Networks:
     """Convert a model from quantization-aware training. As with any INT8 model, its validation score is its check.
 
     Args:

@@ -88,9 +88,8 @@ def quantize(
         pipeline = evaluator.fit_thresholds(val, found) if refits else model.pipeline
         after = pipeline.evaluator().score(val, found)
         old_ms, new_ms = _time_graphs([model, candidate], inputs)
-        attempts.append(
-            {"recipe": recipe.name, metric: after[metric], "size_bytes": candidate.size_bytes, "latency_ms": new_ms}
-        )
+        cost = {"size_bytes": candidate.size_bytes, "latency_ms": new_ms}
+        attempts.append({"recipe": recipe.name, metric: after[metric]} | cost)
         change = f"{metric} {after[metric]:.4f} from {before[metric]:.4f}"
         logger.info("Quantizing %s: %s, %.1f MB, %.1f ms.", recipe.name, change, candidate.size_bytes / 1e6, new_ms)
         drop = before[metric] - after[metric]

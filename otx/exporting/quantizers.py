@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from otx.api.errors import OTXError
 from otx.exporting.formats.openvino import OPENVINO, convert_directly
 from otx.exporting.options import QuantizationParameters
 from otx.exporting.recipes import build_advanced_parameters, find_first_layers, quiet_nncf
@@ -100,13 +99,8 @@ def build_int8_encoder(backbone: nn.Module, images: Tensor) -> Encoder:
     module, first = _NamedMaps(backbone).eval(), images[:1]
     with torch.no_grad():
         expected = module(first)
-    try:
-        tracer = Tracer(module, {"image": first}, {name: level.numpy() for name, level in expected.items()}, {})
-        network = convert_directly(tracer)
-    except OTXError as error:
-        logger.debug("%s", error)
-        network = None
-    if network is None:
+    tracer = Tracer(module, {"image": first}, {name: level.numpy() for name, level in expected.items()}, {})
+    if (network := convert_directly(tracer)) is None:
         return backbone
     inputs = [{"image": image[None].numpy()} for image in images]
     in_float = find_first_layers(OPENVINO.list_layers(network))
@@ -116,10 +110,8 @@ def build_int8_encoder(backbone: nn.Module, images: Tensor) -> Encoder:
     def encode(batch: Tensor) -> list[Tensor]:
         return [torch.from_numpy(level) for level in graph({"image": batch.numpy()}).values()]
 
-    errors = [
-        float((own - level).norm() / (level - level.mean()).norm())
-        for own, level in zip(encode(first), expected.values(), strict=True)
-    ]
+    pairs = zip(encode(first), expected.values(), strict=True)
+    errors = [float((own - level).norm() / (level - level.mean()).norm()) for own, level in pairs]
     logger.debug("In INT8, the backbone's maps are off by %s.", errors)
     return encode if max(errors) <= _LARGEST_ERROR else backbone
 

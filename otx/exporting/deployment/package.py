@@ -134,9 +134,8 @@ def _licence() -> bytes:
     in_checkout = shipped_folder().with_name("LICENSE")
     if in_checkout.is_file():
         return in_checkout.read_bytes()
-    return (
-        importlib.metadata.distribution("otx").read_text("licenses/LICENSE") or "Apache License, Version 2.0\n"
-    ).encode()
+    installed = importlib.metadata.distribution("otx").read_text("licenses/LICENSE")
+    return (installed or "Apache License, Version 2.0\n").encode()
 
 
 def _try_out(files: Files, template: ModelTemplate) -> dict[str, str]:

@@ -169,11 +169,11 @@ OPENVINO = OpenVINOFormat()
 
 
 def convert_directly(tracer: "Tracer") -> "Model | None":
-    """From torch's exported program, which is much faster than through ONNX. None if OpenVINO cannot convert it."""
+    """From torch's exported program, which is much faster than through ONNX. None if that cannot be done."""
     import openvino
 
-    program, inputs, outputs = tracer.program, tracer.inputs, tracer.outputs
     try:
+        program, inputs, outputs = tracer.program, tracer.inputs, tracer.outputs
         with tracer.converting("OpenVINO cannot convert the model"):
             network = openvino.convert_model(program, input=[tracer.shape_of(name) for name in inputs])
     except OTXError as error:

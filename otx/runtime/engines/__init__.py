@@ -122,13 +122,14 @@ class ExportedModel(Model, Generic[Network]):
     def _compile(self, network: Network, throughput: bool) -> ExportedGraph:
         """Prepare a graph for the device, and for one row at a time."""
 
+    @staticmethod
     @abstractmethod
-    def _find_device(self, name: str) -> str:
+    def find_device(name: str) -> str:
         """Return the name as the engine spells it, or raise if there is no such device."""
 
     def use_device(self, name: str) -> None:
         """Run on the device of this name from now on."""
-        if (device := self._find_device(name)) != self.device:
+        if (device := self.find_device(name)) != self.device:
             self.device, self._compiled = device, {}
 
     def configure(self, params: Mapping[str, object], source: str = "params") -> None:

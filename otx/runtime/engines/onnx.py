@@ -10,7 +10,7 @@ import numpy as np
 
 from otx.api.errors import InputError
 from otx.runtime.engines import ADDED, CPU, IMAGE, METADATA_KEY, NETWORK_PORT, ExportedGraph, ExportedModel, cast_inputs
-from otx.runtime.engines.openvino import OpenVINOGraph, find_openvino_device, fix_batch_size, read_openvino
+from otx.runtime.engines.openvino import OpenVINOGraph, OpenVINOModel, fix_batch_size, read_openvino
 from otx.runtime.items import Arrays
 from otx.runtime.machine import usable_cpus
 
@@ -106,11 +106,12 @@ class OnnxModel(ExportedModel[OnnxGraph]):
             return OnnxGraph(network.content, "The model", self.device)
         return OpenVINOGraph(fix_batch_size(read_openvino(network.content, b"", "The model")), throughput, self.device)
 
-    def _find_device(self, name: str) -> str:
+    @staticmethod
+    def find_device(name: str) -> str:
         if (device := name.strip().upper()) in (providers := _list_providers()):
             return device
         try:
-            return find_openvino_device(name)
+            return OpenVINOModel.find_device(name)
         except (InputError, ImportError) as error:  # the package for ONNX Runtime has no OpenVINO
             raise InputError(
                 f"There is no device '{name}' here. This ONNX Runtime has {', '.join(providers)}. CUDA and TensorRT "

@@ -1,7 +1,6 @@
 """Reading and running an export with OpenVINO."""
 
 import hashlib
-import logging
 import queue
 import re
 from collections.abc import Sequence
@@ -16,8 +15,6 @@ from otx.runtime.novelty import EMBEDDING
 
 if TYPE_CHECKING:
     from openvino import InferRequest, Model
-
-logger = logging.getLogger(__name__)
 
 CHECKSUM_KEY = "otx_weights_sha256"
 _COMBINING_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
@@ -45,7 +42,6 @@ class OpenVINOGraph(ExportedGraph):
         self.input_types = {port.any_name: port.element_type.to_dtype() for port in model.inputs}
         self._outputs = [port.any_name for port in model.outputs]  # compiling may add names
         self._idle: queue.SimpleQueue[InferRequest] = queue.SimpleQueue()
-        logger.debug("OpenVINO runs on %s, with %d streams.", device, self.streams)
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
@@ -109,8 +105,25 @@ class OpenVINOModel(ExportedModel["Model"]):
     def _compile(self, network: "Model", throughput: bool) -> ExportedGraph:
         return OpenVINOGraph(fix_batch_size(network), throughput, self.device)
 
-    def _find_device(self, name: str) -> str:
-        return find_openvino_device(name)
+    @staticmethod
+    def find_device(name: str) -> str:
+        """The name as OpenVINO spells it, if every device that it mentions is present."""
+        import openvino
+
+        device = name.strip().upper()
+        if device in (CPU, "AUTO"):  # which saves waking the drivers of the others
+            return device
+        present = openvino.Core().available_devices
+        known = {*present, *(each.partition(".")[0] for each in present)}
+        known |= {f"{each}.0" for each in present if "." not in each and each != CPU}
+        kind, _, members = device.partition(":")
+        named = re.sub(r"\(\d+\)", "", members).split(",") if kind in _COMBINING_DEVICES else [device]
+        if not all(each.removeprefix("-") in known for each in named):
+            raise InputError(
+                f"There is no device '{name}' here. An export runs on OpenVINO's devices, of which this machine has "
+                f"{', '.join([*present, 'AUTO'])}. Name one of these, or install the device's driver."
+            )
+        return device
 
 
 def _expose_embedding(network: "Model") -> None:
@@ -132,26 +145,6 @@ def read_openvino(xml: bytes, weights: bytes, source: object) -> "Model":
         raise InputError(
             f"{source}: is not an OpenVINO model, or it or its .bin file is damaged. Export the model again."
         ) from error
-
-
-def find_openvino_device(name: str) -> str:
-    """The name as OpenVINO spells it, if every device that it mentions is present."""
-    import openvino
-
-    device = name.strip().upper()
-    if device in (CPU, "AUTO"):  # which saves waking the drivers of the others
-        return device
-    present = openvino.Core().available_devices
-    known = {*present, *(each.partition(".")[0] for each in present)}
-    known |= {f"{each}.0" for each in present if "." not in each and each != CPU}
-    kind, _, members = device.partition(":")
-    named = re.sub(r"\(\d+\)", "", members).split(",") if kind in _COMBINING_DEVICES else [device]
-    if not all(each.removeprefix("-") in known for each in named):
-        raise InputError(
-            f"There is no device '{name}' here. An export runs on OpenVINO's devices, of which this machine has "
-            f"{', '.join([*present, 'AUTO'])}. Name one of these, or install the device's driver."
-        )
-    return device
 
 
 def fix_batch_size(model: "Model") -> "Model":

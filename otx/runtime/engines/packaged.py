@@ -46,9 +46,8 @@ def unpacking_fault(members: Collection[zipfile.ZipInfo], archive_bytes: int, mo
     size = sum(member.file_size for member in members)
     limit = min(most_bytes, max(_ANY_RATIO_BYTES, _MOST_RATIO * archive_bytes))
     if size > limit:
-        return (
-            f"would unpack to {size / 2**20:,.0f} MiB, and the limit for a file of its size is {limit / 2**20:,.0f} MiB"
-        )
+        needed, allowed = size / 2**20, limit / 2**20
+        return f"would unpack to {needed:,.0f} MiB, and the limit for a file of its size is {allowed:,.0f} MiB"
     return ""
 
 

@@ -152,7 +152,7 @@ def test_the_graph_answers_as_the_pipeline_does(case, export_format):
         (DetectionPipeline(**FIELDS, intensity=(0, 4095)), "16-bit"),
         (RotatedPipeline(**FIELDS), "rotated"),
         (ActionDetectionPipeline(**FIELDS), "several frames"),
-        (EmbeddingPipeline(**FIELDS), "only classification"),
+        (EmbeddingPipeline(**FIELDS), "no such graph"),
     ],
 )
 def test_what_no_graph_can_do_is_refused_with_the_reason(pipeline, cause):
