@@ -85,7 +85,8 @@ def half_precision_type(device: torch.device) -> torch.dtype | None:
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     # Other CPUs emulate it, which is slower than FP32. torch 2.10 cannot tell, and so stays in FP32.
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return torch.bfloat16 if capabilities.get("avx512_bf16") else None
+    is_allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"  # which ATEN_CPU_CAPABILITY can lower
+    return torch.bfloat16 if capabilities.get("avx512_bf16") and is_allowed else None
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
