@@ -304,6 +304,8 @@ def convert_linear_layers(network: "Model") -> None:
         is_quantized = maps.get(source.name, source).get_type_name() == "FakeQuantize"
         if is_quantized and (kernel := _build_kernel(layer)):
             image = maps.get(source.name) or ops.transpose(ops.unsqueeze(source, 1), np.array([0, 3, 1, 2]))
+            if layer.get_attributes()["transpose_a"]:  # the channels come first already
+                image = ops.unsqueeze(source, 2)
             result = ops.convolution(image, kernel, [1, 1], [0, 0], [0, 0], [1, 1])
         elif source.name in maps and layer.get_type_name() in _ELEMENTWISE and all(map(_is_per_channel, others)):
             inputs = [maps[source.name], *(ops.constant(other.data.reshape(1, -1, 1, 1)) for other in others)]
@@ -320,7 +322,7 @@ def _build_kernel(layer: "Node") -> "Node | None":
     """The weights of a linear layer as those of a convolution, if they are 8-bit integers times a step."""
     from openvino import opset13 as ops
 
-    if layer.get_type_name() != "MatMul" or layer.get_attributes()["transpose_a"]:
+    if layer.get_type_name() != "MatMul":
         return None
     product = layer.input_value(1).get_node()
     if product.get_type_name() != "Multiply" or product.output(0).partial_shape.rank != 2:

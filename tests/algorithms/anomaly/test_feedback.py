@@ -100,6 +100,7 @@ def test_a_later_round_and_its_exports_keep_the_corrections(first, second, mista
     layers = [layer for layer in int8.networks["model"].get_ordered_ops() if layer.get_type_name() == "Constant"]
     size = otx.load(third).learner.scorer.memory.numel()
     assert [layer.get_element_type().bitwidth for layer in layers if layer.data.size == size] == [8]
+    assert [len(layer.shape) for layer in layers if layer.data.size == size] == [4]  # as a convolution, for AVX2
     before, after = (
         model.predict(mistakes / "good" / "stamped.png")["anomaly_score"] * model.pipeline.image_threshold
         for model in (otx.load(first), int8)
