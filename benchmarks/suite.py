@@ -2,7 +2,8 @@
 
 A set that is finished in OUTPUT is not run again, so the suite can be stopped and continued.
 With `--baseline`, it also prints the ratios of time and score to another release's, in one run on this machine.
-`--avx2` makes a newer CPU work as an ordinary one does, without VNNI or bfloat16.
+`--avx2` makes a newer CPU train as an ordinary one does, without VNNI or bfloat16. It cannot limit OpenVINO's FP32
+products, so there it understates INT8's speed-up.
 Choose defaults with `--split val`. The test split is for the final figures, and scores the same models.
 """
 

@@ -42,8 +42,11 @@ def test_torch_keeps_to_a_containers_limit_and_gets_its_threads_back(monkeypatch
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, None)])
-def test_a_cpu_uses_bfloat16_only_with_instructions_for_it(monkeypatch, native, expected):
+@pytest.mark.parametrize(
+    ("native", "allowed", "expected"), [(True, "AVX512", torch.bfloat16), (False, "AVX512", None), (True, "AVX2", None)]
+)
+def test_a_cpu_uses_bfloat16_only_with_instructions_for_it(monkeypatch, native, allowed, expected):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: allowed)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": native}, raising=False)
     assert half_precision_type(torch.device("cpu")) is expected
 
