@@ -128,6 +128,7 @@ def lines(colour_run, colour_export, colours):
         "export": ["--load-weights", colour_run.weights],
         "optimize": [*model, "--train-data-roots", colours, "--max-drop", 1],
         "explain": [*model, *images],
+        "drift": [*model, *images],
         "demo": [*model, *images, "--delay", -1],
         "deploy": model,
         "benchmark": [*model, "--seconds", 0.01],

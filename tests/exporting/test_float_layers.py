@@ -137,7 +137,7 @@ STORE_AN_EXPORT = """
 import json, pathlib, sys
 import otx
 assert pathlib.Path(otx.__file__).is_relative_to(pathlib.Path.cwd())
-run = otx.train("ConvNeXt-Atto", train_data_roots=sys.argv[1], output="run", params=json.loads(sys.argv[2]))
+run = otx.train("ResNet-18", train_data_roots=sys.argv[1], output="run", params=json.loads(sys.argv[2]))
 otx.export(load_weights=run, output="export")
 """
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from otx.algorithms.detection.decoding import at_cells
 from otx.algorithms.detection.geometry import Upright, box_grid
-from otx.algorithms.detection.model import Detector, DetectorGraph, Step
+from otx.algorithms.detection.model import Detector, DetectorGraph, Settings, Step
 from otx.algorithms.detection.network import Dense, by_cell
 from otx.algorithms.detection.parameters import DetectorParameters
 from otx.runtime.pipeline import MAIN_GRAPH
@@ -62,7 +62,7 @@ def sampled_by_products(maps: Tensor, points: Tensor) -> Tensor:
 class CropHead(nn.Module):
     """Crops the features of each object, and refines them with convolutions of these `reaches`."""
 
-    def __init__(self, detector: Detector, width: int, size: Sequence[int], reaches: Sequence[int]) -> None:
+    def __init__(self, detector: Detector[Settings], width: int, size: Sequence[int], reaches: Sequence[int]) -> None:
         super().__init__()
         head_width, backbone_channels = detector.settings.model.head_width, detector.channels[0]
         self.context = nn.Conv2d(head_width, width, 1)
@@ -90,7 +90,7 @@ class CropHead(nn.Module):
 
 
 class MaskHead(CropHead):
-    def __init__(self, detector: Detector) -> None:
+    def __init__(self, detector: Detector[Settings]) -> None:
         width = max(16, detector.settings.model.head_width // 4)
         super().__init__(detector, width, (_CROP_SIDE, _CROP_SIDE), (1, 2, 1))
         self.pixels = nn.Conv2d(width, 4, 1)
@@ -118,7 +118,7 @@ def pad_by_image(values: Tensor, counts: list[int], most: int = _MASKS_PER_IMAGE
     return pad_sequence([torch.cat([own, blank])[:most] for own in values.split(counts)], batch_first=True)
 
 
-def find_surest(detector: Detector, dense: Dense, labels: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+def find_surest(detector: Detector[Settings], dense: Dense, labels: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     """The scores, boxes and cells of each image's best few candidates for these labels."""
     seen, cells = by_cell(dense.logits)[..., labels].amax(dim=2).sigmoid().topk(_REMEMBERED_MASKS, dim=1)
     codes, grid = at_cells(by_cell(dense.codes), cells), detector.grid

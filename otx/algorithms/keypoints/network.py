@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from otx.algorithms.detection.geometry import LEAST_FLOAT16, box_grid
-from otx.algorithms.detection.model import Detector
+from otx.algorithms.detection.model import Detector, Settings
 from otx.algorithms.detection.network import Dense
 from otx.algorithms.detection.segmenter import CropHead
 
@@ -21,7 +21,9 @@ _LEAST_SCORE = 1e-3  # since 0 says that a class lacks the point
 
 
 class PointHead(CropHead):
-    def __init__(self, detector: Detector, has_point: Tensor, crop_size: Sequence[int], margin: float) -> None:
+    def __init__(
+        self, detector: Detector[Settings], has_point: Tensor, crop_size: Sequence[int], margin: float
+    ) -> None:
         width = max(16, 3 * detector.settings.model.head_width // 4)
         super().__init__(detector, width, crop_size, _REACHES)
         self.blend = nn.Sequential(nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU())
