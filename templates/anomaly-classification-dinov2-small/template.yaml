@@ -11,4 +11,9 @@ entrypoints:
   pipeline: otx.algorithms.anomaly.pipeline.AnomalyPipeline
   parameters: otx.algorithms.anomaly.parameters.PatchCoreParameters
 hyper_parameters:
-  model: {backbone: facebook/dinov2-small, feature_blocks: "6", pool_neighbours: false, score_area: 0.01}
+  model:
+    backbone: facebook/dinov2-small
+    input_scale: 224
+    feature_blocks: "10,7,4"  # one depth alone misses the defects of other scales
+    pool_neighbours: false
+    score_area: 0.01
