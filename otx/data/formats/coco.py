@@ -128,8 +128,15 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
         category = by_id.get(_key(key), {})
         return read_skeleton(category, category.get("keypoints"), len(category.get("keypoints") or ()) or count)
 
+    is_of_points = _purpose(file) == "person_keypoints" or any(category.get("keypoints") for category in categories)
+    if kind is None and not is_of_points:  # stray points set no task
+        rows = {key: [_without_points(row) for row in listed] for key, listed in rows.items()}
     add = partial(_add, names, skeleton_of, kind, findings)
     return Contents(_read_samples(folder, file, document["images"], rows, add, findings), labels)
+
+
+def _without_points(row: object) -> object:
+    return row._replace(keypoints=()) if isinstance(row, _Row) and row.keypoints and row.box else row
 
 
 def _is_crowd_mask(row: object) -> bool:
@@ -244,6 +251,8 @@ def _compact_entry(kind: Kind | None, skip: Callable[..., None], entry: Record) 
     if not entry.keys() <= _FIELDS:
         skip(*other_fields(entry, _FIELDS))
     box, segmentation = entry.get("bbox"), entry.get("segmentation")
+    if segmentation and kind is Kind.KEYPOINTS:
+        skip(*other_fields({"segmentation": segmentation}, set()))
     if segmentation and isinstance(segmentation, list):
         try:  # with a box present, keeping one point is enough to record that there was an outline
             is_plain = box and isinstance(segmentation[0], list) and len(segmentation[0]) > 4

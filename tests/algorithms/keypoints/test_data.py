@@ -123,3 +123,9 @@ def test_entities_carry_the_points_both_ways_and_follow_an_roi(tmp_path):
     entity.roi.shape = right_half
     cropped = points_of(items_from_entities([entity], data.schema, data.task)[0].truth, names)
     assert cropped == {"needle": {name: (x - item.width / 2, *rest) for name, (x, *rest) in POINTS["needle"].items()}}
+
+
+def test_points_that_no_category_names_set_no_task_and_are_reported(tmp_path):
+    data = check_data(write_coco(tmp_path, ROWS[:1], [{"id": 1, "name": "fish"}]))
+    assert data.task is TaskType.DETECTION
+    assert any("keypoints" in problem.message for problem in data.problems)
