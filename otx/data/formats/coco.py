@@ -129,14 +129,9 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
         return read_skeleton(category, category.get("keypoints"), len(category.get("keypoints") or ()) or count)
 
     is_of_points = _purpose(file) == "person_keypoints" or any(category.get("keypoints") for category in categories)
-    if kind is None and not is_of_points:  # stray points set no task
-        rows = {key: [_without_points(row) for row in listed] for key, listed in rows.items()}
-    add = partial(_add, names, skeleton_of, kind, findings)
+    prefers_boxes = kind is None and not is_of_points  # stray points set no task
+    add = partial(_add, names, skeleton_of, kind, prefers_boxes, findings)
     return Contents(_read_samples(folder, file, document["images"], rows, add, findings), labels)
-
-
-def _without_points(row: object) -> object:
-    return row._replace(keypoints=()) if isinstance(row, _Row) and row.keypoints and row.box else row
 
 
 def _is_crowd_mask(row: object) -> bool:
@@ -172,6 +167,7 @@ def _add(
     names: dict[Id, str],
     skeleton_of: Callable[[Id, int], Skeleton],
     kind: Kind | None,
+    prefers_boxes: bool,
     findings: Findings,
     sample: Sample,
     row: _Row | Record,
@@ -183,7 +179,7 @@ def _add(
             if row.category is None:
                 raise Malformed("it has no class, since it lacks a category_id")
             raise Malformed(f"its category_id {row.category} is not among the categories")
-        elif row.keypoints and (row.box or row.segmentation or any(row.keypoints)):
+        elif row.keypoints and (not prefers_boxes if row.box else row.segmentation or any(row.keypoints)):
             skeleton, area = skeleton_of(row.category, len(row.keypoints) // 3), max(float(row.area or 0), 0)
             sample.shapes.append(_read_shape(name, row)._replace(pose=read_pose(skeleton, row.keypoints, area=area)))
         elif row.box or row.segmentation:
