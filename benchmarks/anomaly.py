@@ -8,6 +8,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from benchmarks import anomaly_cases
 from benchmarks.harness import DATA, Targets, otx, run_parts, score
 from otx import load, train
 from otx.api.utils.image_files import read_image
@@ -87,8 +88,8 @@ def misjudged(model: Model, files: Iterable[Path]) -> list[Path]:
     return [file for file in files if (model.predict(file)["anomaly_score"] > 0.5) == (file.parent.name == "good")]
 
 
-def through_int8(name: str, data: Path, output: Path, targets: Targets) -> float:
-    """The INT8 model's image AUROC on test."""
+def through_int8(name: str, data: Path, output: Path, targets: Targets) -> dict[str, float]:
+    """The INT8 model's scores on test."""
     run = otx("train", output / "train", "--task", TASK, "--train-data-roots", data)
     export = otx("export", output / "openvino", "--load-weights", run.output)
     int8 = otx("optimize", output / "int8", "--load-weights", export.output, "--train-data-roots", data)
@@ -99,18 +100,30 @@ def through_int8(name: str, data: Path, output: Path, targets: Targets) -> float
     targets.at_most(f"{name}: INT8 ({report['recipe']}), share of the size", share, 0.3)
     for metric, value in test.items():
         targets.note(f"{name}: test {metric}", value)
-    return test["image_AUROC"]
+    return test
 
 
 def robustness(output: Path, targets: Targets) -> None:
     """The default on the sets as they are, and with every image disturbed."""
-    plain = np.mean([through_int8(name, DATA / name, output / name, targets) for name in SETS])
-    targets.at_least("mean test image AUROC", float(plain), 0.985)
+    tests = {name: through_int8(name, DATA / name, output / name, targets) for name in SETS}
+    for name, test in tests.items():
+        targets.at_most(f"{name}: false alarms on test", 1 - test["good_passed"], 0.1)
+    plain = np.mean([test["image_AUROC"] for test in tests.values()])
+    targets.at_least("mean test image AUROC", float(plain), 0.995)
     scores = []
     for name in SETS:
         folder = output / f"{name}-disturbed"
-        scores.append(through_int8(folder.name, write_disturbed(DATA / name, folder / "data"), folder, targets))
+        data = write_disturbed(DATA / name, folder / "data")
+        scores.append(through_int8(folder.name, data, folder, targets)["image_AUROC"])
     targets.at_least("mean test image AUROC, disturbed", float(np.mean(scores)), float(plain) - 0.02)
+
+
+def cases(output: Path, targets: Targets) -> None:
+    """Defects that the sets lack. Validation shows some only of the parts, and test has other exposures."""
+    for name, (case, counts, suffix) in anomaly_cases.CASES.items():
+        data = anomaly_cases.write_case(case, output / name / "data", counts, suffix)
+        test = through_int8(name, data, output / name, targets)
+        targets.at_least(f"{name}: test image AUROC", test["image_AUROC"], 0.95)
 
 
 def feed_back(template: str, name: str, seed: int, output: Path) -> dict[str, int]:
@@ -190,4 +203,4 @@ def many(output: Path, targets: Targets) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(robustness, feedback, other_methods, surfaces, many)
+    run_parts(robustness, cases, feedback, other_methods, surfaces, many)

@@ -46,7 +46,7 @@ def follow_backbone(template: ModelTemplate, settings: TaskParameters, stated: C
 
 def with_effort(settings: TaskParameters, stated: Collection[str], has_gpu: bool) -> TaskParameters:
     """The template's recipe, with a quarter of its work or four times as much."""
-    if _EFFORT in settings.without_effect:
+    if EPOCHS in settings.without_effect:
         return settings
     learning = settings.learning_parameters
     effort = learning.effort if learning.effort != BY_DEVICE else THOROUGH if has_gpu else STANDARD
@@ -77,7 +77,7 @@ def with_gpu_batch(
 
 def with_budget_of(earlier: TaskParameters, settings: TaskParameters, stated: Collection[str]) -> TaskParameters:
     """A resumed run keeps its recipe, on whichever devices it goes on. Another effort changes how long it goes on."""
-    if _EFFORT in settings.without_effect:
+    if EPOCHS in settings.without_effect:
         return settings
     old = {name: leaf.value for name, leaf in declared(earlier).items()}
     if settings.learning_parameters.effort == BY_DEVICE:

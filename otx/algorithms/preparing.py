@@ -182,6 +182,8 @@ def plan_model(
         pipeline = pipeline.evaluator().inherit_thresholds(
             earlier.pipeline, [name for name in unmeasured if name in earlier.pipeline.labels]
         )
+    else:
+        pipeline = pipeline.sized_for(settings, data.train, data.val)
     settings = with_planned_epochs(settings, stated, len(data.train), pipeline.input_size)
     if earlier and pipeline.keeps_trained_head and _only_adds_images(data, earlier):
         settings = without_head_warmup(settings, stated)

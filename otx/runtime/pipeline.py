@@ -103,6 +103,10 @@ class Pipeline(ABC, Generic[Settings]):
         """Return what semi-supervised training and label help need."""
         raise InputError("Label help serves classification, detection and both segmentations, but not this task.")
 
+    def sized_for(self, settings: Settings, train: Sequence[Item], val: Sequence[Item]) -> Self:
+        """Return a new model's pipeline, with what `plan` cannot tell from the training items alone."""
+        return self
+
     def configured(self, settings: Settings) -> Self:
         """Return a copy with the parameters that may change after training, such as a threshold."""
         return self

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from otx.runtime.items import Item
+from otx.runtime.pipeline import Pipeline
 from otx.training.ranks import Ranks
 
 Settings = TypeVar("Settings", covariant=True)
@@ -173,6 +174,16 @@ class Learner(nn.Module, ABC, Generic[Settings]):
         Args:
             ranks: For collective calls. Long work should also call `ranks.report` as it goes.
         """
+
+    def learn_from_validation(self, items: Sequence[Item], pipeline: Pipeline, ranks: Ranks) -> Pipeline:
+        """Called on every rank after the one pass of a learner without gradients. Returns the pipeline to validate.
+
+        Args:
+            items: All the validation items. The pipeline's evaluator must allow for any that are learned.
+            pipeline: The job's.
+            ranks: For collective calls.
+        """
+        return pipeline
 
 
 def with_rows_by_label(

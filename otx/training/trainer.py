@@ -83,7 +83,7 @@ class Trainer:
         self.set_train_items(self.train_items)
         self.loader_threads = loader_threads(self.settings, ranks.device)
         self.frozen_cache: FrozenBlockCache | None = None
-        if self.has_gradients and ranks.device.type == "cpu":  # a GPU validates quickly, and has less memory to spare
+        if ranks.device.type == "cpu":  # a GPU validates quickly, and has less memory to spare
             self.frozen_cache = FrozenBlockCache(self.learner, self.cache_bytes)
 
         self.familiarity = Familiarity(job, self.train_items, self.val_items, self.learner, ranks)
@@ -283,8 +283,11 @@ class Trainer:
             self.ema.applied() if self.ema else nullcontext(),
             self.frozen_cache.applied() if self.frozen_cache else nullcontext(),
         ):
-            validation = validate(learner, self.job.pipeline, self.val_items, ranks) if self.val_items else None
-            pipeline = validation.pipeline if validation else self.job.pipeline
+            pipeline = self.job.pipeline
+            if stage == COLLECT:
+                pipeline = learner.learn_from_validation(self.val_items, pipeline, ranks)
+            validation = validate(learner, pipeline, self.val_items, ranks) if self.val_items else None
+            pipeline = validation.pipeline if validation else pipeline
             others = {name: evaluate(learner, pipeline, items, ranks) for name, items in self.other_val.items()}
             is_best = state.update_best(validation.score if validation else None, self.settings, warming_up)
             if is_best:

@@ -17,3 +17,4 @@ hyper_parameters:
     feature_blocks: "10,7,4"  # one depth alone misses the defects of other scales
     pool_neighbours: false
     score_area: 0.01
+  pot_parameters: {stat_subset_size: 32}

@@ -80,8 +80,8 @@ class OnePassLearner(AnomalyLearner[Settings]):
         self._defects: list[tuple[list[Tensor], Tensor]] = []  # the feature maps and the mask of each
 
     @abstractmethod
-    def collect(self, maps: list[Tensor]) -> None:
-        """Take in the feature maps of a batch of good images."""
+    def collect(self, maps: list[Tensor], images: Tensor, positions: list[int]) -> None:
+        """Take in a batch of good images, with their feature maps and their positions among the items."""
 
     @abstractmethod
     def fit(self, ranks: Ranks) -> None:
@@ -94,17 +94,21 @@ class OnePassLearner(AnomalyLearner[Settings]):
         images = super().streams(items)["good"]
 
         def example(index: int, random: np.random.Generator | None) -> Example:
-            return images.example(index, random) | {"defect": self._defect_mask(items[index])}
+            return images.example(index, random) | {
+                "defect": self._defect_mask(items[index]),
+                "position": torch.tensor(index),
+            }
 
         return {"images": Stream(len(items), example)}
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
-        maps, masks = self.extractor(batches["images"]["image"]), batches["images"]["defect"]
+        batch = batches["images"]
+        maps, masks = self.extractor(batch["image"]), batch["defect"]
         good = [row for row, mask in enumerate(masks) if not mask.any()]
         self._defects += [([level[[row]] for level in maps], mask) for row, mask in enumerate(masks) if mask.any()]
         if good:
             maps = [level[good] for level in maps]
-            self.collect(maps)
+            self.collect(maps, batch["image"][good], [int(batch["position"][row]) for row in good])
             if self.pipeline.has_feedback:
                 self._collect_strange(maps)
         return {}

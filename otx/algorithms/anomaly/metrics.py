@@ -15,6 +15,7 @@ from otx.algorithms.anomaly.thresholds import (
     best_f1_threshold,
     count_pixels,
     false_alarm_threshold,
+    name_defect,
     summary,
     threshold_from_defects,
 )
@@ -55,11 +56,13 @@ class AnomalyEvaluator(Evaluator[AnomalyThresholds]):
     def condense(self, item: Item, found: Prediction) -> Prediction:
         """The image's distance and, where its truth is known, how many good and defective pixels have each level."""
         assert found.saliency is not None
-        tallies = {"distance": found.saliency.max()}
+        share = self.pipeline.cross_validated.get(name_defect(item), 1.0)
+        tallies = {"distance": share * found.saliency.max()}
         if item.index_map or not self.pipeline.is_defect(item):
             whole = resize_image(found.saliency[0], (item.height, item.width)).clip(0, LEVELS[-1])
-            levels = whole.astype(np.float16).view(np.uint16).astype(np.int32)
-            counts = np.bincount((2 * levels + (item.index_map() > 0 if item.index_map else 0)).ravel())
+            marked = item.index_map() > 0 if item.index_map else False
+            np.multiply(whole, share, out=whole, where=marked)
+            counts = np.bincount((2 * whole.astype(np.float16).view(np.uint16).astype(np.int32) + marked).ravel())
             tallies["pixels"] = np.stack([counts.nonzero()[0], counts[counts > 0]]).astype(np.int32)
         return Prediction(tallies=tallies)
 
@@ -87,15 +90,21 @@ class AnomalyEvaluator(Evaluator[AnomalyThresholds]):
             return self.pipeline
         pixels, good_scores = count_pixels(found), summary(np.repeat(distances, good))
         by_rate = false_alarm_threshold(good_scores, self.pipeline.false_alarm_rate, self.pipeline.least_spread)
+        chosen = best = threshold_from_defects(distances, defects, good, by_rate)
+        if best is not None and (limits := self.pipeline.threshold_range):
+            # Lower, good images from elsewhere would raise alarms. Higher, only the known kinds would be caught.
+            chosen = min(max(best, limits[0]), max(limits[1], by_rate))
         tuned = replace(
             self.pipeline,
             good_scores=good_scores,
-            defect_threshold=threshold_from_defects(distances, defects, good, by_rate),
+            defect_threshold=chosen,
             mask_threshold=best_f1_threshold(*pixels) if pixels[1].any() else None,
         )
         if tuned.has_feedback and tuned.prefers_defects and (lower := self._capped(tuned, distances, defects, good)):
             tuned = replace(tuned, defect_threshold=lower)
             basis = "the model before its feedback, since a higher one could miss defects that were caught"
+        elif self.pipeline.prefers_defects and chosen not in (best, by_rate):
+            basis = "the good training images, under cross-validation"
         elif self.pipeline.prefers_defects and tuned.defect_threshold not in (None, by_rate):
             rule = "the best F1 on" if defects.sum() >= ENOUGH_DEFECTS else "the gap between"
             basis = f"{rule} {good.sum()} good and {defects.sum()} defective validation images"

@@ -35,7 +35,7 @@ class Padim(OnePassLearner[PadimParameters]):
         super().adopt(weights, labels)
         self.scorer.fix_shared_whitening()
 
-    def collect(self, maps: list[Tensor]) -> None:
+    def collect(self, maps: list[Tensor], images: Tensor, positions: list[int]) -> None:
         vectors = self.scorer.by_position(directions(patches(maps))).double()
         # With a 1 appended, one product holds the count, the sums and the sums of products.
         vectors = nn.functional.pad(vectors, (0, 1), value=1.0)

@@ -5,7 +5,9 @@ from typing import ClassVar
 
 from otx.algorithms.anomaly.region import parse_region
 from otx.algorithms.parameters import (
+    FAST,
     GRADIENT_PARAMETERS,
+    THOROUGH,
     AugmentationParameters,
     LearningParameters,
     ModelParameters,
@@ -43,6 +45,9 @@ class PatchCoreModel(AnomalyModel):
         high=200_000,
         affects="ARCHITECTURE",
         hpo=True,
+    )
+    max_tiles: int = setting(
+        16, "An image above a megapixel is cut into at most this many tiles.", low=1, high=64, affects="ARCHITECTURE"
     )
     feature_blocks: str = setting(
         "7,4",
@@ -130,6 +135,16 @@ class AnomalyParameters(TaskParameters):
     postprocessing: AnomalyPostprocessing = group(AnomalyPostprocessing, "From scores to verdicts.")
     dataset: Loading = group(Loading, "The names of OTX 1.6.")
 
+    @property
+    def most_tiles(self) -> int:
+        """0 for a method that neither tiles nor evens out the exposure."""
+        return 0
+
+    @property
+    def tile_side(self) -> float:
+        """Effort halves or doubles the area that the network sees. A GPU does not, since the device would pay."""
+        return self.model.input_scale * {FAST: 0.5, THOROUGH: 2}.get(self.learning_parameters.effort, 1) ** 0.5
+
 
 @dataclass(frozen=True)
 class OnePassParameters(AnomalyParameters):
@@ -141,7 +156,13 @@ class OnePassParameters(AnomalyParameters):
 
 @dataclass(frozen=True)
 class PatchCoreParameters(OnePassParameters):
+    without_effect = tuple(name for name in GRADIENT_PARAMETERS if name != "learning_parameters.effort")
+
     model: PatchCoreModel = group(PatchCoreModel, "The network.")
+
+    @property
+    def most_tiles(self) -> int:
+        return self.model.max_tiles
 
 
 @dataclass(frozen=True)

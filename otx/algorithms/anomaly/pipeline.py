@@ -10,6 +10,7 @@ import numpy as np
 
 from otx.algorithms.anomaly.error_analysis import AnomalyReviewer
 from otx.algorithms.anomaly.metrics import AnomalyEvaluator
+from otx.algorithms.anomaly.planning import choose_tiles, measure_exposure
 from otx.algorithms.anomaly.thresholds import (
     CEILING_FACTOR,
     LEAST_SPREAD,
@@ -20,7 +21,7 @@ from otx.api.errors import InputError
 from otx.api.parameters import Dataclass
 from otx.api.utils.values import JsonObject
 from otx.runtime.export_spec import ExportSpec
-from otx.runtime.geometry.input_sizes import choose_input_size
+from otx.runtime.geometry.input_sizes import AUTOMATIC, choose_input_size
 from otx.runtime.items import Annotations, Item, Prediction
 from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
@@ -36,8 +37,18 @@ class AnomalyPipeline(AnomalyThresholds):
     Reported scores are distances over twice the image threshold, so that 0.5 divides normal from anomalous.
     """
 
+    tiles: Sequence[int] = (1, 1)  # the rows and columns into which the graph cuts its input
+    exposure: float = 0.0  # the mean level to which the graph brings an image; 0 to leave it as it is
+    learned_region: str = ""  # the `region` of training
+
     headroom: ClassVar[float] = 1.0  # defects lie outside the range of the good images
     novelty_margin: ClassVar[float] = 1.4  # and are not to count as unfamiliar
+
+    @property
+    def black(self) -> float:
+        """The input's level for no light. A measured window puts no good pixel below a third of its range."""
+        low, high = self.intensity or (0, 255)
+        return min(-255 * low / (high - low), 255 / 3)
 
     @classmethod
     def plan(cls, settings: "AnomalyParameters", schema: LabelSchemaEntity, items: Sequence[Item]) -> dict[str, object]:
@@ -70,6 +81,22 @@ class AnomalyPipeline(AnomalyThresholds):
             ceiling = min(CEILING_FACTOR * extended.image_threshold, extended.threshold_ceiling or np.inf)
             extended = replace(extended, threshold_ceiling=ceiling)
         return extended
+
+    def sized_for(self, settings: "AnomalyParameters", train: Sequence[Item], val: Sequence[Item]) -> Self:
+        if not settings.most_tiles:
+            return self
+        assert self.training_image_size is not None
+        rows = columns = 1
+        if settings.learning_parameters.input_size in AUTOMATIC:
+            defects = list(filter(self.is_defect, [*train, *val]))
+            rows, columns = choose_tiles(
+                self.training_image_size, defects, settings.model.input_scale, settings.most_tiles
+            )
+        tiles = [replace(item, height=item.height * columns, width=item.width * rows) for item in train]  # in shape
+        height, width = choose_input_size(settings, tiles, settings.tile_side)
+        sized = replace(self, input_size=(rows * height, columns * width), tiles=(rows, columns))
+        good = [item for item in train if not self.is_defect(item)]
+        return replace(sized, exposure=measure_exposure(sized, good, self.region), learned_region=self.region)
 
     def configured(self, settings: "AnomalyParameters") -> Self:
         chosen = settings.postprocessing

@@ -26,6 +26,7 @@ _FIXED = (
     _INPUT_SIZE,
     "model.feature_channels",
     "model.feature_blocks",
+    "model.max_tiles",
     "model.pool_neighbours",
     "model.score_area",
 )

@@ -1,8 +1,8 @@
 """Where an anomaly score stops being normal."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -76,6 +76,11 @@ def false_alarm_threshold(good_scores: Sequence[float], rate: float, least_sprea
     return float(np.clip(extrapolated, good_scores[-1] * 1.001, good_scores[-1] * _MOST_EXTRAPOLATION))
 
 
+def name_defect(item: Item) -> str:
+    """The same for every copy of a labelled image."""
+    return (item.pixel_digest or item.digest)[:8].hex()
+
+
 def count_pixels(found: Sequence[Prediction]) -> tuple[Array, Array, Array]:
     """Each level that occurs, with how many defective and how many good pixels have it."""
     counts = np.zeros(2 * len(LEVELS))
@@ -99,6 +104,10 @@ class AnomalyThresholds(Pipeline["AnomalyParameters"]):
     region: str = ""  # see `parse_region`; the graph applies it
     has_feedback: bool = False  # whether the model was extended, and so learns defects too
     threshold_ceiling: float | None = None  # validation chooses none higher, or a known defect could pass
+    # From good training images under cross-validation, which vary more than validation's often do.
+    threshold_range: Sequence[float] | None = None
+    # For each learned validation defect, its cross-validated distance over the model's. Metrics apply it.
+    cross_validated: Mapping[str, float] = field(default_factory=dict)
 
     model_api_task: ClassVar[str] = "classification"
 

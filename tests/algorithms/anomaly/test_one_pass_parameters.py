@@ -27,7 +27,8 @@ def test_the_gui_is_offered_only_what_has_an_effect(template_id):
     assert not learning["learning_rate"]["visible_in_ui"] and not schema["augmentation"]["visible_in_ui"]
     offered = {name for name, entry in learning.items() if isinstance(entry, dict) and entry["visible_in_ui"]}
     assert {"batch_size", "input_size"} <= offered
-    assert not offered & {"use_muon", "megapixels", "effort", "head_int8", "head_steps"}
+    assert not offered & {"use_muon", "megapixels", "head_int8", "head_steps"}
+    assert ("effort" in offered) == ("patchcore" in template_id)
 
 
 @one_pass
