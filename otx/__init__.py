@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from otx.commands.predict import predict as predict
     from otx.commands.quickstart import quickstart as quickstart
     from otx.commands.runs import runs as runs
+    from otx.commands.select import select as select
     from otx.commands.serve import serve as serve
     from otx.commands.train import train as train
     from otx.experiments.models import load as load
@@ -69,7 +70,7 @@ _MODULES = {
     "load": "experiments.models",
     "run_hpo": "experiments.run.tuning",
     "write_report": "commands.evaluate",
-    **{name: f"commands.{name}" for name in ("find", "check", "convert", "build", "train", "runs", "quickstart")},
+    **{name: f"commands.{name}" for name in ("find", "select", "check", "convert", "build", "train", "runs", "quickstart")},
     **{name: f"commands.{name}" for name in ("evaluate", "compare", "calibrate", "explain", "benchmark", "drift")},
     **{name: f"commands.{name}" for name in ("export", "optimize", "deploy", "predict", "demo", "serve")},
 }

@@ -48,7 +48,8 @@ def find(terminal: Terminal, template: bool = False, as_json: bool = False, **ar
 def check(terminal: Terminal, **arguments: Any) -> None:
     report = otx.check(**arguments)
     subsets, problems = report["subsets"], report["problems"]
-    terminal.say(f"Task {report['task']}, format {report['format']}")
+    unlabelled = "There are no labels yet. `otx select` picks the images to label first."
+    terminal.say(unlabelled if report["task"] == "NULL" else f"Task {report['task']}, format {report['format']}")
     rows = [[label, *(subset["labels"].get(label, 0) for subset in subsets.values())] for label in report["labels"]]
     terminal.table(["Label", *subsets], [*rows, ["(images)", *(subset["images"] for subset in subsets.values())]])
     counts = Counter((problem["severity"], problem["kind"]) for problem in problems)
@@ -60,6 +61,10 @@ def check(terminal: Terminal, **arguments: Any) -> None:
     if errors := sum(problem["severity"] == "error" for problem in problems):
         raise InputError(f"The data has {errors} errors, so training would refuse it. check.json lists them all.")
     terminal.say(f"No errors, {len(problems)} warnings.")
+
+
+def select(terminal: Terminal, **arguments: Any) -> None:
+    terminal.say(str(otx.select(**arguments, progress=terminal.progress)))
 
 
 def convert(terminal: Terminal, **arguments: Any) -> None:

@@ -16,6 +16,7 @@ COMMANDS = {
     "quickstart": "Run the whole job, from images to an INT8 model, on your folder or on a sample.",
     "find": "List the templates or the backbones.",
     "check": "Report every fault of a dataset, and its class counts.",
+    "select": "Pick the images to label first, from folders and videos.",
     "convert": "Write a dataset in another format, with its images and subsets.",
     "build": "Make a workspace, in which the other commands need no flags.",
     "train": "Train a model.",

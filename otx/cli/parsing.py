@@ -26,6 +26,7 @@ _DATA_FLAG = re.compile(r"--\w+-(data-roots|ann-files|file-list)")  # of which t
 _DETAILS: dict[str, dict[str, Any]] = {
     "demo fit_to_size": {"type": int, "nargs": 2, "metavar": ("W", "H")},
     "find backbone": {"nargs": "*", "metavar": "TEXT"},
+    "select inputs": {"nargs": "+", "metavar": "INPUT"},
     "runs tag": {"action": "append"},
     "runs compare": {"nargs": "+", "metavar": "RUN"},
     "runs folders": {"nargs": "*", "metavar": "DIR"},
@@ -35,6 +36,7 @@ EXAMPLES = {
     "quickstart": ["otx quickstart", "otx quickstart photos --time-budget 5m"],
     "find": ["otx find --task detection", "otx find --backbone convnext"],
     "check": ["otx check photos"],
+    "select": ["otx select photos video.mp4 --count 40 -o picked"],
     "convert": ["otx convert photos --format yolo -o photos-yolo"],
     "build": ["otx build --train-data-roots photos --workspace project"],
     "train": [

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from otx.api.templates import parse_task_type
 from otx.api.utils.values import JsonObject
+from otx.data.candidates import find_candidates
+from otx.data.checks.near_duplicates import report_near_duplicates
+from otx.data.discovery import NoAnnotations, resolve_folders
 from otx.data.loading import check_data
 from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.settings import absolute_paths
@@ -29,7 +32,7 @@ def check(
     """Report every fault of a dataset and its class counts, in check.json, and show it on a page.
 
     Args:
-        data: A dataset's folder or archive; several with commas between them.
+        data: A dataset's folder or archive; several with commas between them. Or one folder without labels.
         task: Such as classification or detection. Default: detected from the data.
 
     Returns:
@@ -39,7 +42,13 @@ def check(
     folder = output_folder(output, space, "check")
     results = Output(folder, "check", force, [CHECK_FILE])
     roots = absolute_paths(data, Path(), "The data")
-    labelled = check_data(roots, None if task is None else parse_task_type(str(task)), skip_unlabeled_images)
+    try:
+        labelled = check_data(roots, None if task is None else parse_task_type(str(task)), skip_unlabeled_images)
+        labelled.problems += report_near_duplicates(labelled.subsets)
+    except NoAnnotations:
+        if task is not None or len(roots) > 1:
+            raise
+        labelled = find_candidates(resolve_folders(roots), output=folder)
     report = labelled.report()
     with results:  # only now, as the folder may lie within the data
         write_json(results.path(CHECK_FILE), report)

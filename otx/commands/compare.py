@@ -25,11 +25,10 @@ from otx.experiments.run.config import TrainConfig
 from otx.experiments.workspace import Workspace, data_paths
 from otx.reports.comparison import find_changes, report_comparison
 from otx.reports.intervals import FEWEST_IMAGES, Interval, paired_interval
-from otx.reports.pictures import name_of
 from otx.reports.results import Results
 from otx.reports.scoring import name_dataset
 from otx.runtime.files import write_json
-from otx.runtime.items import Item
+from otx.runtime.items import Item, name_of
 from otx.runtime.latency import time_in_turns
 from otx.runtime.model import Model
 from otx.runtime.output import Output

@@ -8,12 +8,18 @@ from pathlib import Path
 from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
 from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
-from otx.experiments.labelling import RANKING_FILE, LabelRanking, Writer, with_shapes, write_image, writer_for
+from otx.experiments.labelling import (
+    RANKING_FILE,
+    LabelRanking,
+    check_format,
+    with_shapes,
+    write_image,
+    write_prelabels,
+)
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, optional_path, output_folder
 from otx.experiments.workspace import Workspace
 from otx.runtime.feed import Feed
-from otx.runtime.files import write_bytes
 from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
 from otx.runtime.model import Model, check_threshold
 from otx.runtime.output import Output
@@ -33,6 +39,7 @@ def predict(
     prompts: PathLike | None = None,
     csv: bool = False,
     rank: bool = False,
+    top: int | None = None,
     annotation_format: str | None = None,
     frame_step: int = 1,
     max_frames: int | None = None,
@@ -52,13 +59,17 @@ def predict(
         prompts: A JSON file with boxes or points, for a visual prompting model.
         csv: Also write predictions.csv, with each image's label, or its count of each label.
         rank: List the images by how much labelling them would help.
-        annotation_format: Also write files for a labelling tool: coco, yolo or cvat.
+        top: Rank them, and keep only this many in the list and in the labelling tool's files.
+        annotation_format: Also write files for a labelling tool: coco, yolo, cvat or label_studio.
         max_frames: Stop after this many frames or images.
 
     Returns:
         The path of predictions.json.
     """
     check_threshold(threshold)
+    if top is not None and top < 1:
+        raise InputError(f"--top must be at least 1, not {top}.")
+    rank = rank or top is not None
     space, feed = Workspace.find(workspace), Feed(open_input(input, reconnect), frame_step, max_frames)
     if feed.stream and (rank or annotation_format):
         raise InputError("A stream's frames are not kept, so they cannot be labelled. Record a video, and give that.")
@@ -69,48 +80,43 @@ def predict(
     names = [PREDICTIONS_FILE] + [RANKING_FILE] * rank + [TABLE_FILE] * csv
     with Output(folder, "predict", force, names, [feed.path, prompts_file]) as results:
         model = create_task(open_model(load_weights, template, space, params, device)).inference_model()
-        writer = _annotation_writer(annotation_format, model) if annotation_format else None
-        if annotation_format:
-            results.check_folder(annotation_format.lower())
+        tool = _check_tool(annotation_format, model) if annotation_format else None
+        if tool:
+            results.check_folder(tool)
         runner = InputRunner(model, feed, prompts_file, threshold)
-        _predict(runner, results, csv, rank, annotation_format, writer, progress)
+        _predict(runner, results, csv, rank, top, tool, progress)
     feed.raise_if_lost()
     return folder / PREDICTIONS_FILE
 
 
 def _predict(
-    runner: InputRunner,
-    results: Output,
-    csv: bool,
-    rank: bool,
-    annotation_format: str | None,
-    writer: Writer | None,
-    progress: Listener,
+    runner: InputRunner, results: Output, csv: bool, rank: bool, top: int | None, tool: str | None, progress: Listener
 ) -> None:
-    pipeline, labels, records = runner.pipeline, runner.labels, []
+    pipeline, labels, records = runner.pipeline, runner.labels, {}
     ranking = LabelRanking(pipeline.pseudo_labeller()) if rank else None
     table = AnswerTable(labels, _has_one_answer(runner.model)) if csv else None
     answers = runner.written(runner.candidates(advancing("Predicting", progress), rank), results)
     with runner.until_stopped(), closing(answers):
-        for answer in answers:
+        for item, found in answers:
             if table:
-                table.add(runner.record(answer))
+                table.add(runner.record((item, found)))
             if ranking:
-                ranking.add(*answer)
-            if annotation_format:
-                records.append(with_shapes(runner.record(answer), labels))
-                write_image(answer[0], records[-1], annotation_format, results.path)
+                ranking.add(item, found)
+            if tool:
+                records[item.name, item.frame] = with_shapes(runner.record((item, found)), labels)
     if table:
         table.write(results.path(TABLE_FILE), runner.tally.skipped)
+    order = ranking.write(results.path(RANKING_FILE), top) if ranking else list(records)
     if ranking:
-        ranking.write(results.path(RANKING_FILE))
         logger.info("The images that are most worth labelling come first in %s.", results.folder / RANKING_FILE)
-    if writer and annotation_format:
-        shown = labels[
-            len(pipeline.reported_labels()) - len(pipeline.labels) :
-        ]  # without a semantic model's background
-        for name, content in writer(records, shown).items():
-            write_bytes(results.path(f"{annotation_format.lower()}/{name}"), content)
+    if tool:
+        chosen, path_of = {key: records[key] for key in order}, lambda name: results.path(f"{tool}/{name}")
+        for item in runner.feed.items(pipeline):
+            if record := chosen.get((item.name, item.frame)):
+                write_image(item, record, tool, path_of)
+        has_background = len(pipeline.reported_labels()) > len(pipeline.labels)
+        task = runner.model.spec.template.task_type
+        write_prelabels(tool, task, list(chosen.values()), labels[1:] if has_background else labels, path_of)
 
 
 def _has_one_answer(model: Model) -> bool:
@@ -118,8 +124,8 @@ def _has_one_answer(model: Model) -> bool:
     return task.is_anomaly or (annotation_kind(task) in WHOLE_IMAGE_KINDS and len(groups) == 1)
 
 
-def _annotation_writer(name: str, model: Model) -> Writer:
+def _check_tool(name: str, model: Model) -> str:
     task = model.spec.template.task_type
     if task.is_anomaly or not model.labels:
         raise InputError("This model's answers are not annotations to correct. Leave out --annotation-format.")
-    return writer_for(name, task)
+    return check_format(name, task)

@@ -17,7 +17,7 @@ from otx.data.checks.problems import Findings
 from otx.data.files import IMAGE_FOLDERS, files_in, folders_in, has_images, subset_named
 from otx.data.formats import FORMATS, bridge, class_folders, coco, mask_folders
 from otx.data.records import CLIP_KINDS, TASK_KINDS, Format, Kind, Part, Sample
-from otx.runtime.inputs import walk_files
+from otx.runtime.inputs import IMAGE_SUFFIXES, VIDEO_SUFFIXES, walk_files
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,10 @@ _INNER_FOLDERS = {name.lower() for name in IMAGE_FOLDERS} | {"annotations", "lab
 _INNER_FOLDERS |= {"imagesets", "gtfine", "leftimg8bit"}
 _PEEKED_BYTES = 1 << 20  # a larger file is not parsed twice
 _DEEPEST = 3
+
+
+class NoAnnotations(InputError):
+    """A folder of images or videos that nothing labels."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,9 @@ def _locate(root: Path, kind: Kind | None, with_test: bool, unpacked: list[Path]
         )
     if layers and any(map(is_archive, root.iterdir())):
         return _locate(unpack(root, unpacked), kind, with_test, unpacked, layers - 1)
-    raise InputError(f"No labelled dataset was found in {root}. {_advise_on_layout(root)}")
+    is_bare = files_in(root, IMAGE_SUFFIXES | VIDEO_SUFFIXES) and not unexplained.annotation_files(root)
+    error = NoAnnotations if is_bare else InputError
+    raise error(f"No labelled dataset was found in {root}. {_advise_on_layout(root)}")
 
 
 def _check_surroundings(dataset: Dataset, root: Path, kind: Kind | None) -> None:
@@ -151,6 +157,7 @@ def _advise_on_layout(root: Path) -> str:
     if images := files_in(root):
         return (
             f"It holds {len(images)} images without annotations. If they are one class, try {root.parent}; "
+            "to choose some to label, run `otx select`; "
             "if they show only good parts, add --task ANOMALY_CLASSIFICATION; "
             "to adapt a backbone to them, add --train-type Selfsupervised."
         )

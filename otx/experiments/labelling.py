@@ -3,48 +3,71 @@
 import heapq
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, choices_hint
+from otx.data.checks.prelabels import UNCHECKED_FILE, list_unchecked
 from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
 from otx.data.writers import labelling_tools
 from otx.data.writers.images import image_file
 from otx.data.writers.labelling_tools import WRITERS, Record, image_folder
-from otx.runtime.files import atomic_write, write_csv
-from otx.runtime.items import Array, Item, Prediction
+from otx.runtime.files import atomic_write, write_bytes, write_csv
+from otx.runtime.geometry import masks
+from otx.runtime.geometry.iou import mask_iou, nms
+from otx.runtime.items import Annotations, Array, Item, Prediction
+from otx.runtime.kinds.objects import BOXES
 from otx.runtime.pseudo_labels import PseudoLabeller, at_unit_length
 
 logger = logging.getLogger(__name__)
 
-Writer = Callable[[Sequence[Record], Sequence[str]], dict[str, bytes]]
 RANKING_FILE = "to_label.csv"
+_SAME_OBJECT = 0.8  # IoU
 _SHORTLIST = 2000  # of the most uncertain, among which variety counts too
 
 
-def writer_for(name: str, task: TaskType) -> Writer:
-    """The function that turns records and label names into the files of a format, by their paths."""
+def check_format(name: str, task: TaskType) -> str:
+    """The format's name, in lower case."""
     if name.lower() not in WRITERS:
         raise InputError(f"There is no annotation format '{name}'. {choices_hint(name, WRITERS)}")
     if annotation_kind(task) in WHOLE_IMAGE_KINDS and name.lower() == "yolo":
         raise InputError("YOLO's files cannot hold labels for whole images. Choose coco or cvat.")
-    return partial(_files, name.lower())
+    return name.lower()
 
 
-def _files(name: str, records: Sequence[Record], labels: Sequence[str]) -> dict[str, bytes]:
+def write_prelabels(
+    name: str, task: TaskType, records: Sequence[Record], labels: Sequence[str], path_of: Callable[[str], Path]
+) -> None:
+    """The files of a format, whose images are in place already."""
     if name == "yolo" and any("segmentation" in entry for record in records for entry in record["annotations"]):
         logger.warning("YOLO holds outlines only: holes are filled, and each part of a mask is an object of its own.")
-    return WRITERS[name]({None: records}, labels)
+    for file, content in WRITERS[name]({None: records}, labels).items():
+        write_bytes(path_of(file), content)
+    if name != "label_studio":  # which itself tells predictions from annotations
+        listing = path_of(UNCHECKED_FILE)
+        write_bytes(listing, list_unchecked(listing.parent, name, task))
 
 
 def with_shapes(record: Record, labels: Sequence[str]) -> Record:
     """A semantic mask becomes a shape for each class in it. A video's frames get the names that CVAT gives them."""
-    annotations = labelling_tools.class_masks(record["mask"], labels) if "mask" in record else record["annotations"]
+    annotations = labelling_tools.class_masks(record["mask"], labels) if "mask" in record else _drop_rivals(record)
     name = record["image"] if "frame" not in record else f"frame_{record['frame']:06d}.png"
     return {"image": name, "width": record["width"], "height": record["height"], "annotations": annotations}
+
+
+def _drop_rivals(record: Record) -> list[Record]:
+    """Two labels on the same pixels are one object, and in a labelling tool the better would hide the other."""
+    entries, size = record["annotations"], (record["height"], record["width"])
+    if not any("bbox" in entry for entry in entries):
+        return entries
+    outlines = (entry.get("polygon") or BOXES.outline(entry) for entry in entries)
+    regions = [
+        e.get("segmentation") or masks.from_polygons([own], *size) for e, own in zip(entries, outlines, strict=True)
+    ]
+    objects = Annotations(np.zeros(len(entries), int), boxes=np.stack(list(map(masks.box, regions))), masks=regions)
+    return [entries[row] for row in nms(objects, mask_iou, _SAME_OBJECT)]
 
 
 def write_image(item: Item, record: Record, annotation_format: str, path_of: Callable[[str], Path]) -> None:
@@ -52,8 +75,7 @@ def write_image(item: Item, record: Record, annotation_format: str, path_of: Cal
     suffix, content = image_file(item)
     if PurePosixPath(record["image"]).suffix != suffix:
         record["image"] += suffix
-    name = annotation_format.lower()
-    with atomic_write(path_of(f"{name}/{image_folder(name, None)}/{record['image']}"), sync=False) as file:
+    with atomic_write(path_of(f"{image_folder(annotation_format, None)}/{record['image']}"), sync=False) as file:
         file.write(content)
 
 
@@ -74,10 +96,12 @@ class LabelRanking:
             push(self._shortlist, (uncertainty, len(self._rows), found.feature_vector.copy()))
         self._rows.append((item.name, item.frame, uncertainty))
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, top: int | None = None) -> list[tuple[str, int | None]]:
+        """Returns the names and frames that it wrote."""
         by_uncertainty = sorted(range(len(self._rows)), key=lambda row: -self._rows[row][2])
-        order = dict.fromkeys([*self._varied(), *by_uncertainty])
-        write_csv(path, [("image", "frame", "uncertainty"), *(self._rows[row] for row in order)])
+        rows = [self._rows[row] for row in dict.fromkeys([*self._varied(), *by_uncertainty])][:top]
+        write_csv(path, [("image", "frame", "uncertainty"), *rows])
+        return [row[:2] for row in rows]
 
     def _varied(self) -> list[int]:
         """Each pick has the highest uncertainty times distance from those before, so near copies go to the end."""

@@ -15,10 +15,10 @@ from otx.reports.pictures import (
     draw_prediction_side,
     draw_truth_side,
     mask_key,
-    name_of,
 )
 from otx.reports.results import Results
 from otx.runtime.error_analysis import Mistake
+from otx.runtime.items import name_of
 
 
 def find_changes(a: Results, b: Results) -> tuple[list[int], list[int]]:

@@ -1,4 +1,4 @@
-"""The page of `otx check`, which shows a dataset as it was read."""
+"""The pages of `otx check` and `otx select`, which show a dataset as it was read."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from otx.data.labels import label_names
 from otx.reports.elements import Chart, Comparison, Section, Table
 from otx.reports.page import reporting, write_page
 from otx.runtime.drawing.predictions import Canvas
-from otx.runtime.items import Item
+from otx.runtime.items import Item, name_of
 from otx.runtime.media.video import Clip
 from otx.runtime.records import truth_entries
 
-_PICTURES, _PER_ROW, _PICTURE_SIZE = 24, 3, (360, 360)
+_PICTURES, _PICKS_SHOWN, _PER_ROW, _PICTURE_SIZE = 24, 120, 3, (360, 360)
 _PROBLEMS_SHOWN = 20  # of each kind
 _SMALL, _LARGE = 32, 96  # COCO's limits, as the side of a square
 
@@ -32,8 +32,17 @@ def report_dataset(folder: Path, data: LabelledData) -> None:
             "errors": severities["error"],
             "warnings": severities["warning"],
         }
-        sections = [_show_problems(data), _show_classes(data), _show_sizes(data), _show_samples(data)]
+        samples = Section("Samples", _show_images(_choose_samples(data), label_names(data.schema)))
+        sections = [_show_problems(data), _show_classes(data), _show_sizes(data), samples]
         write_page(page, "check", "The dataset as read", tiles, {"Task": data.task, "Format": data.format}, sections)
+
+
+def report_selection(folder: Path, data: LabelledData, picked: Sequence[Item]) -> None:
+    with reporting(folder, "select") as (page, _):
+        tiles = {"picked": len(picked), "different and usable": sum(map(len, data.subsets.values()))}
+        shown = _show_images([(str(number), item) for number, item in enumerate(picked[:_PICKS_SHOWN], 1)], [])
+        sections = [Section("Picked", shown, ["selected.csv"]), Section("Left out", _show_problems(data).elements)]
+        write_page(page, "select", "The images to label first", tiles, {}, sections)
 
 
 def _show_problems(data: LabelledData) -> Section:
@@ -42,7 +51,7 @@ def _show_problems(data: LabelledData) -> Section:
         seen[problem.kind] += 1
         if seen[problem.kind] <= _PROBLEMS_SHOWN:
             rows.append([problem.severity, problem.kind, problem.file, problem.message])
-    note = f"The first {_PROBLEMS_SHOWN} of each kind; check.json has all." if len(rows) < seen.total() else ""
+    note = f"The first {_PROBLEMS_SHOWN} of each kind." if len(rows) < seen.total() else ""
     return Section(
         "Problems", [Table(["Severity", "Kind", "File", "Cause"], rows, note)] if rows else [], ["check.json"]
     )
@@ -78,15 +87,13 @@ def _show_sizes(data: LabelledData) -> Section:
     return Section("Sizes", [images, table, chart])
 
 
-def _show_samples(data: LabelledData) -> Section:
-    names, chosen = label_names(data.schema), _choose_samples(data)
+def _show_images(chosen: Sequence[tuple[str, Item]], names: Sequence[str]) -> list[Comparison]:
     rows = []
     for start in range(0, len(chosen), _PER_ROW):
-        sides = {
-            f"{subset}: {item.name}": (_draw(item, names), ()) for subset, item in chosen[start : start + _PER_ROW]
-        }
+        row = chosen[start : start + _PER_ROW]
+        sides = {f"{title}: {name_of(item)}": (_draw(item, names), ()) for title, item in row}
         rows.append(Comparison("", _PICTURE_SIZE, sides, ()))
-    return Section("Samples", rows)
+    return rows
 
 
 def _choose_samples(data: LabelledData) -> list[tuple[str, Item]]:

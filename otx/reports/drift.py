@@ -13,9 +13,9 @@ import numpy as np
 from otx.api.errors import InputError
 from otx.reports.elements import Comparison, Section, Table
 from otx.reports.page import reporting, write_page
-from otx.reports.pictures import MOST_PICTURES, name_of
+from otx.reports.pictures import MOST_PICTURES
 from otx.runtime.drawing.predictions import draw_prediction
-from otx.runtime.items import Item, Prediction
+from otx.runtime.items import Item, Prediction, name_of
 from otx.runtime.media.images import encode_picture
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.records import count_labels

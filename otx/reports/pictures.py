@@ -16,10 +16,6 @@ MOST_PICTURES = 12
 _SIZE, _MOST_BOXES, _MOST_REMARKS, _MOST_KEYS = (556, 360), 200, 3, 40
 
 
-def name_of(item: Item) -> str:
-    return item.name if item.frame is None else f"{item.name}, frame {item.frame}"
-
-
 def draw_truth_side(pipeline: Pipeline, item: Item, mistakes: Sequence[Mistake]) -> Side:
     marks = _mark(mistakes, missed=True)
     return Side(_encode_jpeg(draw_truth(pipeline, item, _SIZE, marks)), [mark.box for mark in marks])

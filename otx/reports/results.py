@@ -26,11 +26,10 @@ from otx.reports.pictures import (
     draw_prediction_side,
     draw_truth_side,
     mask_key,
-    name_of,
 )
 from otx.runtime.error_analysis import THRESHOLDS, Findings, Mistake, Reviewer
 from otx.runtime.files import write_csv
-from otx.runtime.items import Item, Prediction
+from otx.runtime.items import Item, Prediction, name_of
 from otx.runtime.model import Model
 from otx.runtime.pipeline import Pipeline
 

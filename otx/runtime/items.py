@@ -165,3 +165,7 @@ class Prediction:
     saliency: Array | None = None  # labels x h x w, or 1 x h x w if class-agnostic; spans the whole image
     tallies: Arrays = field(default_factory=dict)  # what `Evaluator.condense` keeps for scoring
     is_final: bool = False  # read from the entities of a plugin's own `infer`, so no threshold of the model applies
+
+
+def name_of(item: Item) -> str:
+    return item.name if item.frame is None else f"{item.name}, frame {item.frame}"

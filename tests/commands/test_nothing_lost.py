@@ -121,6 +121,7 @@ def lines(colour_run, colour_export, colours):
         "train": ["ConvNeXt-Atto", "--train-data-roots", colours, "--check-labels", "--track-resource-usage", "cpu"],
         "build": ["ConvNeXt-Atto"],
         "check": [colours],
+        "select": [colours / "test", "--count", 2],
         "convert": [colours / "test", "--format", "coco"],
         "eval": [*model, "--test-data-roots", colours],
         "compare": [colour_export.weights, colour_export.weights, "--test-data-roots", colours],

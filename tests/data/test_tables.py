@@ -73,7 +73,7 @@ def test_boxes(tmp_path, rows):
         ("image,label,split\n0.jpg,a,train\n1.jpg,b,", "the column 'split' names the subset ''"),
         ("image,label,true_label\n0.jpg,a,a\n1.jpg,a,b", "both 'label' and 'true_label'"),
         ('image,label\n0.jpg,a\n1.jpg,"{""x"": 1}"', "'label' holds JSON"),
-        ('annotation_id,image,label\n1,0.jpg,"[{""points"": []}]"', "needs the COCO or YOLO export"),
+        ('annotation_id,image,label\n1,0.jpg,"[{""points"": []}]"', "needs the JSON export"),
         ("annotation_id,image,choice\n1,0.jpg,a\n2,0.jpg,b", "0.jpg is annotated twice"),
         ("image,label\n0.jpg,a\n1.jpg,b\n2.jpg,a", "The image '2.jpg' is missing"),
     ],

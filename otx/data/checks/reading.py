@@ -14,6 +14,7 @@ from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import Header, UnreadableImage, verify_image
 from otx.data import index_maps, records
 from otx.data.checks.objects import check_objects, in_pixels, wrong_units
+from otx.data.checks.prelabels import drop_unchecked
 from otx.data.checks.problems import UNREADABLE_IMAGE, UNREADABLE_VIDEO, Findings, Malformed
 from otx.data.digests import file_digest, source_digest
 from otx.data.documents import label_name
@@ -89,7 +90,8 @@ class Reader:
                 self.declared |= dict.fromkeys(names)
                 self.groups |= {group: list(map(self._spell, own)) for group, own in contents.groups.items()}
                 self.parents |= {self._spell(name): self._spell(top) for name, top in contents.parents.items()}
-            samples = self._drop_repeats(subset, self._check_annotated(contents.samples, part, findings), findings)
+            checked = drop_unchecked(contents.samples, findings)
+            samples = self._drop_repeats(subset, self._check_annotated(checked, part, findings), findings)
             for inspection in _inspect_in_threads(samples):
                 sample = inspection.sample
                 if inspection.header is None:

@@ -29,6 +29,7 @@ _OURS = re.compile(r'"format_version"|^format_version:', re.MULTILINE)
 
 # What gives a file's kind away, and what the user can do about it.
 _HINTS = (
+    (r'"predictions"\s*:', "They are pre-labels that nobody has submitted: add Label Studio's JSON export."),
     (r'"regions"\s*:|region_shape_attributes', "It looks like VIA's own format: export COCO from VIA."),
     (r"encodedpixels|\brle", "Masks as runs in a table are not read: the nearest layout is images/ beside masks/."),
 )

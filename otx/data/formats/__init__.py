@@ -15,6 +15,7 @@ from otx.data.formats import (
     datumaro,
     dota,
     kinetics,
+    label_studio,
     labelme,
     mask_folders,
     mvtec,
@@ -26,6 +27,7 @@ from otx.data.formats import (
 # The first format that recognises a folder wins, so the least specific ones come last.
 FORMATS = (
     datumaro.FORMAT,
+    label_studio.FORMAT,
     coco.FORMAT,
     cvat.FORMAT,
     cvat_frames.FORMAT,

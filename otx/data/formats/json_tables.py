@@ -14,7 +14,7 @@ STUDIO_COLUMN = "annotation_id"
 
 
 def find_exports(folder: Path) -> list[Path]:
-    studio = [file for file in files_in(folder, {".json"})[:5] if mentions(file, '"(completed_by|annotator)":')]
+    studio = [file for file in files_in(folder, {".json"})[:5] if mentions(file, '"annotator":')]
     return [*studio, *filter(None, [find_child(folder, "metadata.jsonl", "bounding_boxes.labels", "info.labels")])]
 
 
@@ -32,7 +32,7 @@ def read_records(file: Path) -> Iterator[tuple[int, Record]]:
             except json.JSONDecodeError as error:
                 raise Malformed(f"it is not valid JSON at line {number}, column {error.colno}") from error
     elif isinstance(document := read_json(file), list):
-        yield from enumerate((record for entry in document for record in _list_records(entry)), 1)
+        yield from enumerate(map(_read_entry, document), 1)
     elif "boundingBoxes" in document:
         yield from enumerate(({"image": name, "objects": own} for name, own in document["boundingBoxes"].items()), 1)
     else:
@@ -42,16 +42,11 @@ def read_records(file: Path) -> Iterator[tuple[int, Record]]:
             yield number, {"image": entry["path"], "split": entry.get("category"), **content}
 
 
-def _list_records(entry: Record) -> Iterator[Record]:
-    if "data" in entry:  # a task of Label Studio becomes the rows of its CSV export
-        for annotation in (each for each in entry["annotations"] if not each.get("was_cancelled")):
-            values = [each | each["value"] for each in annotation["result"]]
-            yield entry["data"] | {STUDIO_COLUMN: annotation.get("id"), "choice": values}
-    elif STUDIO_COLUMN in entry:
-        yield entry
-    else:
-        objects = entry["annotation"] if "annotation" in entry else entry["annotations"]
-        yield {"image": entry.get("imagefilename") or entry["image"], "objects": objects}
+def _read_entry(entry: Record) -> Record:
+    if STUDIO_COLUMN in entry:
+        return entry
+    objects = entry["annotation"] if "annotation" in entry else entry["annotations"]
+    return {"image": entry.get("imagefilename") or entry["image"], "objects": objects}
 
 
 def flatten(records: Iterable[tuple[int, Record]]) -> tuple[list[str], list[tuple[int, list[str]]]]:
@@ -89,7 +84,7 @@ def _split_cell(name: str, value: Any) -> Iterator[Record]:
             box = {key[0]: entry[key] * side / 100 for key, side in sides.items()} | {"width": width, "height": height}
             yield from (box | {"class_name": label} for label in entry["rectanglelabels"])
         else:
-            raise Malformed(f"'{name}' holds more than choices and upright boxes, so it needs the COCO or YOLO export")
+            raise Malformed(f"'{name}' holds more than choices and upright boxes, so it needs the JSON export")
 
 
 def _as_cell(value: object) -> str:

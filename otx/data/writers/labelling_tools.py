@@ -1,4 +1,4 @@
-"""COCO, YOLO, CVAT and LabelMe files, for converted datasets and for pre-labels.
+"""COCO, YOLO, CVAT, LabelMe and Label Studio files, for converted datasets and for pre-labels.
 
 Datumaro's writers mark each mask as a crowd in COCO, hold only boxes in YOLO, and mix the subsets' images in CVAT.
 For LabelMe they write a picture of the whole image for each object.
@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import quote
 from xml.etree import ElementTree
 
 import cv2
@@ -18,6 +19,7 @@ import yaml
 from otx.api.entities.shapes.keypoints import Skeleton
 from otx.api.errors import InputError
 from otx.data.keypoints import describe_skeleton, skeletons_by_label, to_triples
+from otx.data.label_studio import BRUSH, CHOICES, CONFIG_FILE, RECTANGLE, LabelConfig
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline
 from otx.runtime.items import Annotations, Array, Pose
@@ -223,9 +225,28 @@ def _label_me_shape(entry: Record) -> Record:
     return shape | {"points": [[x, y], [x + width, y + height]]}
 
 
+def _encode_label_studio(subsets: Records, labels: Sequence[str]) -> dict[str, bytes]:
+    """Tasks with predictions. Label Studio serves the images, if this folder is the root of its local files."""
+    records = subsets[None]
+    keys = {key for record in records for entry in record["annotations"] for key in entry}
+    tag = BRUSH if "segmentation" in keys else CHOICES if keys and "bbox" not in keys else RECTANGLE
+    is_multi_label = tag == CHOICES and any(len(record["annotations"]) != 1 for record in records)
+    options = {"name": "label", "toName": "image"} | ({"choice": "multiple"} if is_multi_label else {})
+    config = LabelConfig(tag, labels, options)
+    tasks = [
+        {
+            "data": {"image": f"/data/local-files/?d=images/{quote(record['image'])}"},
+            "predictions": [config.write_prediction(record, "otx")] if labels else [],
+        }
+        for record in records
+    ]
+    return {"tasks.json": json.dumps(tasks).encode()} | ({CONFIG_FILE: config.to_xml()} if labels else {})
+
+
 WRITERS: dict[str, Callable[[Records, Sequence[str]], dict[str, bytes]]] = {
     "coco": _encode_coco,
     "yolo": _encode_yolo,
     "cvat": _encode_cvat,
     "label_me": _encode_label_me,
+    "label_studio": _encode_label_studio,
 }

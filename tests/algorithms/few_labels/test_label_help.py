@@ -13,9 +13,9 @@ from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.segmentation.pseudo_labels import PixelLabeller
 from otx.api.entities.task_type import TaskType
+from otx.data.checks.prelabels import UNCHECKED_FILE
 from otx.data.loading import check_data
-from otx.experiments.labelling import LabelRanking, with_shapes, writer_for
-from otx.experiments.outputs import write_files
+from otx.experiments.labelling import LabelRanking, with_shapes, write_prelabels
 from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Item, Prediction
 from otx.runtime.media.images import write_picture
@@ -146,7 +146,9 @@ def test_written_annotations_read_back_as_they_were(kind, task, bars, tmp_path):
         records.append(
             with_shapes(prediction_record(replace(item, name=f"{number}.png"), Prediction(item.truth), LABELS), LABELS)
         )
-    write_files(tmp_path, writer_for(kind, TaskType.DETECTION)(records, LABELS))
+    write_prelabels(kind, TaskType[task], records, LABELS, tmp_path.joinpath)
+    assert check_data(tmp_path, TaskType[task]).subsets["train"] == []
+    (tmp_path / UNCHECKED_FILE).unlink()
     again = check_data(tmp_path, TaskType[task])
     assert again.report()["labels"] == list(LABELS)
     for before, after in zip(items, again.subsets["train"], strict=True):
@@ -160,18 +162,21 @@ def test_written_annotations_read_back_as_they_were(kind, task, bars, tmp_path):
 def test_predict_ranks_and_writes_labels_that_read_back(cli, kind, colour_export, colours, tmp_path):
     words = ("--load-weights", colour_export.weights, "-i", colours / "test", "-o", "out")
     assert cli("predict", *words, "--rank", "--annotation-format", kind.upper()).status == 0
+    (tmp_path / "out" / kind / UNCHECKED_FILE).unlink()
+    ranked = [row["image"] for row in rows(tmp_path / "out" / "to_label.csv")]
     data, found = check_data(tmp_path / "out" / kind), read_json("out/predictions.json")["items"]
     names = data.report()["labels"]
     assert [names[item.truth.labels[0]] for item in data.subsets["train"]] == [
-        i["annotations"][0]["label"] for i in found
+        i["annotations"][0]["label"] for i in sorted(found, key=lambda item: ranked.index(item["image"]))
     ]
-    assert sorted(row["image"] for row in rows(tmp_path / "out" / "to_label.csv")) == [item["image"] for item in found]
+    assert sorted(ranked) == [item["image"] for item in found]
     cli("predict", *words, "--force", "--annotation-format", "yolo").assert_refused("whole images")
 
 
 def test_the_frames_of_a_video_come_with_their_labels(colour_export, tmp_path):
     write_video(tmp_path / "a.mp4", np.zeros((3, 64, 96, 3), np.uint8))
     otx.predict(load_weights=colour_export, input=tmp_path / "a.mp4", output=tmp_path, annotation_format="cvat")
+    (tmp_path / "cvat" / UNCHECKED_FILE).unlink()
     items = check_data(tmp_path / "cvat").subsets["train"]
     assert [(item.name, item.width) for item in items] == [(f"images/frame_00000{n}.png", 96) for n in range(3)]
 
