@@ -35,6 +35,7 @@ plugins:
 nav:
   - Start: index.md
   - Guides:
+      - no-labels.md
       - choose.md
       - to-a-device.md
       - improve.md

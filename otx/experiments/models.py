@@ -23,6 +23,7 @@ from otx.experiments.workspace import Workspace
 from otx.exporting.formats import FILE_SUFFIXES, FORMATS, GRAPH_SUFFIXES, load_export
 from otx.exporting.formats.base import SCHEMA_FILE
 from otx.runtime.model import Model
+from otx.runtime.model_metadata import pipeline_class
 from otx.runtime.seen_images import SeenImages
 
 if TYPE_CHECKING:
@@ -189,6 +190,8 @@ def open_model(
 
     A .pth is loaded on `device`, or else where `gpus` or `processes` would train.
     """
+    if weights is None and workspace is None and template and _needs_no_training(find_template(template)):
+        return _open_published(find_template(template), params, device)
     if weights is None:
         if workspace is None:
             raise InputError("There is no model to use. Give --load-weights, or run the command in a workspace.")
@@ -239,6 +242,23 @@ def read_model(
             raise InputError(f"{name} is fixed by training and cannot change for a trained model. Leave it out.")
     configuration = ModelConfiguration(hyper_parameters(template.hyper_parameters.data, settings), schema)
     return FileModel(files.path, files.is_export, files.files(loaded), configuration, template, seen, loaded)
+
+
+def _needs_no_training(template: ModelTemplate) -> bool:
+    """A model that only follows prompts has no labels to learn."""
+    return pipeline_class(template).takes_prompts and template.default_settings().algo_backend.train_type != "Zeroshot"
+
+
+def _open_published(template: ModelTemplate, params: Mapping[str, object] | None, device: str | None) -> FileModel:
+    from otx.algorithms.torch_model import TorchModel
+    from otx.training.devices import Devices
+
+    settings = with_values(template.default_settings(), params or {}, "params")
+    model = TorchModel.from_published(
+        template, settings, _find_torch_device(device) if device else Devices.chosen().of_rank()
+    )
+    configuration = ModelConfiguration(hyper_parameters(template.hyper_parameters.data, settings), model.spec.schema)
+    return FileModel(Path(template.model_template_path), False, {}, configuration, template, SeenImages(), model)
 
 
 def _load_torch(path: Path, template: ModelTemplate | None, devices: "Devices | None", device: str | None) -> Model:

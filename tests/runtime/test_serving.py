@@ -49,7 +49,7 @@ def running(*line, **options):
 @contextmanager
 def in_process(model):
     with ThreadPoolExecutor(2) as threads, socket.create_server(("127.0.0.1", 0)) as listener:
-        routes = app.create_app(app.Service(model, threads, 4), None, "127.0.0.1")
+        routes = app.create_app(app.Service(model, threads, 4).make_routes(), None, "127.0.0.1")
         threads.submit((own := uvicorn.Server(uvicorn.Config(routes, log_config=None))).run, [listener])
         try:
             yield SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}")

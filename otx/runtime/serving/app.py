@@ -1,6 +1,7 @@
 """The routes, and the limits on what a request may cost."""
 
 import asyncio
+import base64
 import json
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,13 @@ class Service:
         self.requests = prometheus.Counter("otx_requests", "Calls of /predict.", ["status"], registry=registry)
         self.seconds = prometheus.Histogram("otx_answer_seconds", "From upload to answer.", registry=registry)
         prometheus.Gauge("otx_queue", "Requests under way.", registry=registry).set_function(lambda: self.under_way)
+
+    def make_routes(self) -> APIRouter:
+        routes = APIRouter()
+        routes.post("/predict", openapi_extra={"requestBody": {"required": True, "content": _BODIES}})(self.predict)
+        routes.get("/model")(self.describe_model)
+        routes.get("/metrics")(self.report_metrics)
+        return routes
 
     async def predict(
         self, request: Request, threshold: float | None = None, prompts: str | None = None, picture: bool = False
@@ -81,13 +89,18 @@ class Service:
         return Response(prometheus.generate_latest(self.registry), media_type="text/plain; version=0.0.4")
 
 
-def create_app(service: Service, token: str | None, host: str) -> FastAPI:
+def create_app(routes: APIRouter, token: str | None, host: str) -> FastAPI:
+    # Label Studio can send only a name and a password.
+    accepted = f"Bearer {token}".encode(), b"Basic " + base64.b64encode(f"otx:{token}".encode())
+
     async def authorize(request: Request) -> None:
         if token is None:
             # A web page can point its own name at this machine, and would then be allowed to read the answers.
             if request.url.hostname not in (host.lower(), "localhost", "127.0.0.1", "::1"):
                 raise HTTPException(403, "Call the server localhost, or start it with --token-file.")
-        elif not secrets.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
+        elif not any(
+            secrets.compare_digest(request.headers.get("authorization", "").encode(), own) for own in accepted
+        ):
             raise HTTPException(401, "Send the header `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"})
 
     async def check_health() -> dict[str, str]:
@@ -96,14 +109,11 @@ def create_app(service: Service, token: str | None, host: str) -> FastAPI:
 
     # FastAPI's own pages would load their scripts from the internet.
     app = FastAPI(title="otx", version=__version__, docs_url=None, redoc_url=None)
-    page = Path(__file__).with_name("page.html").read_bytes()
-    app.get("/", include_in_schema=False)(lambda: HTMLResponse(page))
+    if not routes.prefix:  # those of Label Studio have its own pages
+        page = Path(__file__).with_name("page.html").read_bytes()
+        app.get("/", include_in_schema=False)(lambda: HTMLResponse(page))
     app.get("/health")(check_health)
-    guarded = APIRouter(dependencies=[Depends(authorize)])
-    guarded.post("/predict", openapi_extra={"requestBody": {"required": True, "content": _BODIES}})(service.predict)
-    guarded.get("/model")(service.describe_model)
-    guarded.get("/metrics")(service.report_metrics)
-    app.include_router(guarded)
+    app.include_router(routes, dependencies=[Depends(authorize)])
     return app
 
 

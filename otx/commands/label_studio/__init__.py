@@ -1,0 +1,1 @@
+"""The model backend for Label Studio, which drives otx through its public functions."""
