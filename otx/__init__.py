@@ -70,7 +70,10 @@ _MODULES = {
     "load": "experiments.models",
     "run_hpo": "experiments.run.tuning",
     "write_report": "commands.evaluate",
-    **{name: f"commands.{name}" for name in ("find", "select", "check", "convert", "build", "train", "runs", "quickstart")},
+    **{
+        name: f"commands.{name}"
+        for name in ("find", "select", "check", "convert", "build", "train", "runs", "quickstart")
+    },
     **{name: f"commands.{name}" for name in ("evaluate", "compare", "calibrate", "explain", "benchmark", "drift")},
     **{name: f"commands.{name}" for name in ("export", "optimize", "deploy", "predict", "demo", "serve")},
 }
