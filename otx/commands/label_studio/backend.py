@@ -52,7 +52,7 @@ class Backend:
         self.client, self.folder, self.template, self.start, self.params = client, folder, template, start, params
         self._start_labels = []
         if start:
-            stored = open_model(start, template and template.model_template_path, None, None)
+            stored = open_model(start, template.model_template_path if template else None, None, None)
             self.template, self._start_labels = (
                 stored.template,
                 [each.name for each in stored.environment().get_labels()],

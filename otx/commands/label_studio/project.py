@@ -76,9 +76,15 @@ class Project:
             return
         self.is_asked_to_train = False
         data, self._tried = self._download_dataset(), count
-        options = {"workspace": self.folder, "load_weights": self.weights, "note": {"annotations": str(count)}}
-        template = self.template.model_template_path
-        run = train(template, train_data_roots=data, params={**_RECIPE, **params}, progress=progress, **options)
+        run = train(
+            self.template.model_template_path,
+            train_data_roots=data,
+            params={**_RECIPE, **params},
+            progress=progress,
+            workspace=self.folder,
+            load_weights=self.weights,
+            note={"annotations": str(count)},
+        )
         self.weights = run.output.resolve()
         logger.info("Project %d now answers with %s, after %d annotations.", self.number, run.output, count)
 
