@@ -4,8 +4,19 @@ Each command is a function. An argument that a function does not describe means 
 
     template: A template's id, name or path. Default: the model's own.
     load_weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
+    input: An image, a folder, a video, a camera's number, or an rtsp:// or http:// address.
+    task: Such as classification or detection. Default: detected from the data.
+    train_data_roots: Training data: a whole dataset or one subset's folder; several with commas between them.
+    val_data_roots: Validation data. Default: the dataset's own, else a split.
+    test_data_roots: Test data: a whole dataset or one subset's folder; several with commas between them.
+    train_ann_files: COCO annotations to use for training.
+    val_ann_files: COCO annotations to use for validation.
+    test_ann_files: COCO annotations to use for testing.
     data: A data.yaml that names the data roots.
     skip_unlabeled_images: Leave out the images that have no annotation file, which are otherwise background.
+    skip_unknown_classes: Leave out the examples of classes that the model lacks, which are otherwise an error.
+    include_training_images: Also score the images that the model learned.
+    max_frames: Stop after this many frames or images.
     frame_step: Use one frame in this many, of a video or a stream.
     reconnect: For how many seconds to try again after losing a camera or a stream.
     device: Where the model runs: its runtime's name for a device, such as GPU, AUTO or CUDA.
@@ -61,8 +72,9 @@ os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # timm imports it where
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
-# Each function is imported on first use, so that only those that need torch pay for it.
-_MODULES = {
+# Each function is imported on first use, so that only those that need torch pay for it. It is in the module
+# of its name in otx.commands, unless this names another.
+_ELSEWHERE = {
     "add_code_directory": "api.plugins",
     "check_parameters": "commands.parameters",
     "cross_validate": "experiments.run.tuning",
@@ -70,22 +82,18 @@ _MODULES = {
     "load": "experiments.models",
     "run_hpo": "experiments.run.tuning",
     "write_report": "commands.evaluate",
-    **{
-        name: f"commands.{name}"
-        for name in ("find", "select", "check", "convert", "build", "train", "runs", "quickstart")
-    },
-    **{name: f"commands.{name}" for name in ("evaluate", "compare", "calibrate", "explain", "benchmark", "drift")},
-    **{name: f"commands.{name}" for name in ("export", "optimize", "deploy", "predict", "demo", "serve")},
 }
-__all__ = list(_MODULES)  # without `eval`, which would hide the built-in
+__all__ = [*_ELSEWHERE, "quickstart", "find", "select", "check", "convert", "build", "train", "runs"]
+__all__ += ["benchmark", "calibrate", "compare", "drift", "evaluate", "explain"]  # `eval` would hide the built-in
+__all__ += ["demo", "deploy", "export", "optimize", "predict", "serve"]
 
 
 def __getattr__(name: str) -> object:
     function = "evaluate" if name == "eval" else name
-    if function not in _MODULES:
+    if function not in __all__:
         raise AttributeError(f"module 'otx' has no attribute '{name}'")
-    return getattr(import_module(f"otx.{_MODULES[function]}"), function)
+    return getattr(import_module("otx." + _ELSEWHERE.get(function, f"commands.{function}")), function)
 
 
 def __dir__() -> list[str]:
-    return sorted([*globals(), *_MODULES, "eval"])
+    return sorted([*globals(), *__all__, "eval"])

@@ -84,19 +84,11 @@ def setting(
     but has no effect. A subclass that only changes the default may write `name: int = 5`. `turns_off` names the
     switch that would choose this value automatically, and that stating the value turns off.
     """
-    facts = {
-        "description": f"Accepted for OTX 1.6, but has no effect. {description}" if unused else description,
-        "header": header,
-        "low": low,
-        "high": high,
-        "options": None if options is None else tuple(options),
-        "affects": affects,
-        "hpo": hpo,
-        "unused": unused,
-        "parse": parse,
-        "turns_off": turns_off,
-    }
-    return field(default=default, metadata=facts)
+    if unused:
+        description = f"Accepted for OTX 1.6, but has no effect. {description}"
+    reading = {"low": low, "high": high, "options": None if options is None else tuple(options), "parse": parse}
+    effect = {"affects": affects, "hpo": hpo, "unused": unused, "turns_off": turns_off}
+    return field(default=default, metadata={"description": description, "header": header, **reading, **effect})
 
 
 def old_name(today: str, unset: object) -> Any:
@@ -139,7 +131,7 @@ def with_values(settings: Settings, values: Mapping[str, object], source: str, *
 
     Changing a parameter that has no effect logs a warning. Pass `quiet` for values that no user has just stated.
     """
-    changed = _replace_values(settings, check_values(settings, values, source), prefix="")
+    changed = _replace_values(settings, check_values(settings, values, source))
     if not quiet:
         warn_of_unused(settings, changed, source)
     return changed
@@ -147,20 +139,15 @@ def with_values(settings: Settings, values: Mapping[str, object], source: str, *
 
 def warn_of_unused(before: Dataclass, after: Dataclass, source: str) -> None:
     """Log the parameters that were given a new value in `after`, although they have no effect."""
-    old = declared(before)
-    idle = [
-        key for key, new in declared(after).items() if new.unused and new.value not in (new.default, old[key].value)
-    ]
-    if idle:
+    old, unused = declared(before), {key: leaf for key, leaf in declared(after).items() if leaf.unused}
+    if idle := [key for key, new in unused.items() if new.value not in (new.default, old[key].value)]:
         logger.warning("In %s, these parameters have no effect here: %s", source, ", ".join(idle))
 
 
 def with_switches_for(settings: Settings, stated: Collection[str]) -> Settings:
     """A copy in which no unstated switch overrules a stated value, as a threshold from validation would."""
     switches = (leaf.turns_off for name, leaf in declared(settings).items() if name in stated)
-    return _replace_values(
-        settings, {switch: False for switch in switches if switch and switch not in stated}, prefix=""
-    )
+    return _replace_values(settings, {switch: False for switch in switches if switch and switch not in stated})
 
 
 def check_values(settings: Dataclass, values: Mapping[str, object], source: str) -> dict[str, Any]:
@@ -294,13 +281,12 @@ def _explain_unknown(key: str, known: Mapping[str, Declaration]) -> str:
     return " ".join(filter(None, [f"there is no parameter '{key}'.", hint, "`params --help` lists them."]))
 
 
-def _replace_values(settings: Settings, changes: Mapping[str, object], prefix: str) -> Settings:
+def _replace_values(settings: Settings, changes: Mapping[str, object], prefix: str = "") -> Settings:
     values = {}
     for each in fields(settings):
         key, old = prefix + each.name, getattr(settings, each.name)
-        values[each.name] = (
-            _replace_values(old, changes, f"{key}.") if is_dataclass(type(old)) else changes.get(key, old)
-        )
+        is_group = is_dataclass(type(old))
+        values[each.name] = _replace_values(old, changes, f"{key}.") if is_group else changes.get(key, old)
     return replace(settings, **values)
 
 

@@ -1,41 +1,84 @@
-"""Each command calls its library function, and prints the result."""
+"""Calling a command's library function, and printing its result."""
 
+import inspect
 import json
+import os
 from collections import Counter
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import TYPE_CHECKING, Any
 
 import otx
 from otx.api.errors import InputError
 from otx.api.utils.values import JsonObject
+from otx.cli.parsing import Parser
 from otx.cli.terminal import Terminal, reconfigure_stdout
 from otx.exporting.deployment.licences import notes_on
 from otx.runtime.machine import tune_process
+from otx.training.signals import handling_signals
 
 if TYPE_CHECKING:
+    from otx.cluster.managing import JobRun
     from otx.experiments.outputs import Run
 
 _PROBLEMS_SHOWN = 5  # of each kind
 _COLUMNS = {"Task": "task_type", "Id": "id", "Name": "name", "Category": "category"}
+# The results that one line tells. Any other has a `show_<command>` here, or is not printed.
+_LINES: dict[str, Callable[[Any], str]] = {
+    **dict.fromkeys(("select", "predict", "export", "deploy"), os.fspath),
+    "build": lambda folder: f"The workspace is {folder}. Run `otx train` in it.",
+    "drift": lambda summary: summary["verdict"],
+    "demo": lambda shown: f"{shown.frames_per_second:.1f} FPS",
+}
 
 
-def quickstart(terminal: Terminal, **arguments: Any) -> None:
-    tune_process()
-    result = otx.quickstart(**arguments, progress=terminal.progress)
+def run_command(words: list[str], terminal: Terminal, started: float) -> None:
+    name = words[0]
+    given = Parser(name).arguments(words[1:])
+    if folder := given.get("extra_code_directory"):
+        otx.add_code_directory(folder)
+        if name != "train":  # which saves it with the run
+            del given["extra_code_directory"]
+    if given.pop("params_help", False):
+        _list_parameters(terminal, name, given)
+    elif given.pop("print_config", False):
+        from otx.commands.train import format_config
+
+        reconfigure_stdout(encoding="utf-8")  # as settings files are read
+        print(format_config(**given), end="")
+    else:
+        own = {"progress": terminal.progress, "job_output": terminal.say}
+        with handling_signals():
+            _call(name, terminal, given, own | {"started": started, "command": ["otx", *words]})
+
+
+def _call(name: str, terminal: Terminal, given: JsonObject, own: JsonObject) -> None:
+    """The function gets the arguments that were `given`, and those of the program's `own` that it takes."""
+    if (as_json := given.pop("as_json", False)) and given.get("action", "").casefold() == "logs":
+        raise InputError("A job's log is text. Leave out --json.")
+    if name == "find" and given.pop("template", False) and "backbone" in given:
+        raise InputError("--template is not allowed with --backbone. Leave out one of them.")
+    if name in ("quickstart", "train", "serve"):
+        tune_process()
+    function = getattr(otx, name)
+    result = function(**given, **{key: own[key] for key in inspect.signature(function).parameters if key in own})
+    if as_json:
+        print(json.dumps(result, indent=2, default=lambda each: vars(each) if is_dataclass(each) else str(each)))
+    elif name in _LINES:
+        terminal.say(_LINES[name](result))
+    elif show := globals().get(f"show_{name}"):
+        show(terminal, result, given)
+
+
+def show_quickstart(terminal: Terminal, result: JsonObject, _: JsonObject) -> None:
     rows = [[name, value, result["int8"][name]] for name, value in result["torch"].items()]
     terminal.table([f"On {result['subset']}", "torch", result["precision"]], rows)
     answers = f", and its answers are in {result['predictions']}" if result["predictions"] else ""
     terminal.say(f"The {result['precision']} model is {result['weights']}{answers}")
 
 
-def find(terminal: Terminal, template: bool = False, as_json: bool = False, **arguments: Any) -> None:
-    if template and "backbone" in arguments:
-        raise InputError("--template is not allowed with --backbone. Leave out one of them.")
-    found = otx.find(**arguments)
-    if as_json:
-        print(json.dumps(found, indent=2))
-        return
-    if "backbone" in arguments:
+def show_find(terminal: Terminal, found: list[JsonObject], given: JsonObject) -> None:
+    if "backbone" in given:
         terminal.table(["Backbone", "Weights"], [list(row.values()) for row in found])
     else:
         header = [*_COLUMNS, "Default", "Input", "Params (M)", "GFLOPs", "INT8 (MB)", "Extra", "Weights"]
@@ -45,8 +88,7 @@ def find(terminal: Terminal, template: bool = False, as_json: bool = False, **ar
         terminal.paragraph(note, indent=0)
 
 
-def check(terminal: Terminal, **arguments: Any) -> None:
-    report = otx.check(**arguments)
+def show_check(terminal: Terminal, report: JsonObject, _: JsonObject) -> None:
     subsets, problems = report["subsets"], report["problems"]
     unlabelled = "There are no labels yet. `otx select` picks the images to label first."
     terminal.say(unlabelled if report["task"] == "NULL" else f"Task {report['task']}, format {report['format']}")
@@ -63,38 +105,16 @@ def check(terminal: Terminal, **arguments: Any) -> None:
     terminal.say(f"No errors, {len(problems)} warnings.")
 
 
-def select(terminal: Terminal, **arguments: Any) -> None:
-    terminal.say(str(otx.select(**arguments, progress=terminal.progress)))
-
-
-def convert(terminal: Terminal, **arguments: Any) -> None:
-    result = otx.convert(**arguments)
+def show_convert(terminal: Terminal, result: JsonObject, _: JsonObject) -> None:
     images = ", ".join(f"{subset['images']} {name}" for name, subset in result["subsets"].items())
     terminal.say(f"The dataset is {result['output']}, with {images} images.")
 
 
-def build(terminal: Terminal, **arguments: Any) -> None:
-    terminal.say(f"The workspace is {otx.build(**arguments)}. Run `otx train` in it.")
-
-
-def train(terminal: Terminal, print_config: bool = False, **arguments: Any) -> None:
+def show_train(terminal: Terminal, result: "Run", _: JsonObject) -> None:
     from otx.cluster.cluster import LentRanks
     from otx.cluster.managing import JobRun
-    from otx.commands.train import format_config
     from otx.experiments.run.submission import ACTIVE
 
-    if print_config:
-        reconfigure_stdout(encoding="utf-8")  # as settings files are read
-        print(format_config(**arguments), end="")
-        return
-    tune_process()
-    result = otx.train(
-        **arguments,
-        progress=terminal.progress,
-        job_output=terminal.say,
-        started=terminal.started,
-        command=terminal.words,
-    )
     if isinstance(result, JobRun):
         if result.state in ACTIVE:
             terminal.say(f"To follow it: otx jobs logs {result.id} --wait")
@@ -105,77 +125,37 @@ def train(terminal: Terminal, print_config: bool = False, **arguments: Any) -> N
         _show_training(terminal, result)
 
 
-def eval(terminal: Terminal, **arguments: Any) -> None:
-    terminal.table(["Metric", "Value"], list(otx.evaluate(**arguments, progress=terminal.progress).items()))
+def show_eval(terminal: Terminal, metrics: JsonObject, _: JsonObject) -> None:
+    terminal.table(["Metric", "Value"], list(metrics.items()))
 
 
-def compare(terminal: Terminal, **arguments: Any) -> None:
-    summary = otx.compare(**arguments, progress=terminal.progress)
+def show_compare(terminal: Terminal, summary: JsonObject, _: JsonObject) -> None:
     a, b = summary["models"].values()
     first, second = (side["metrics"] | side["by_label"] for side in (a, b))
-    rows = [
-        [name, value, second[name], f"{second[name] - value:+z.4f}"] for name, value in first.items() if name in second
-    ]
-    rows.append(["Size (MB)", *(f"{side['size_bytes'] / 1e6:.1f}" for side in (a, b)), ""])
-    rows.append(["Latency (ms)", *(f"{side['latency_ms']:.1f}" for side in (a, b)), ""])
+    rows = [[name, old, second[name], f"{second[name] - old:+z.4f}"] for name, old in first.items() if name in second]
+    rows += [[*row, ""] for row in _format_costs(a, b)]
     terminal.table(["", f"A: {a['name']}", f"B: {b['name']}", "B - A"], rows)
     terminal.say(summary["verdict"])
 
 
-def calibrate(terminal: Terminal, **arguments: Any) -> None:
-    result = otx.calibrate(**arguments, progress=terminal.progress)
+def show_calibrate(terminal: Terminal, result: "Run", _: JsonObject) -> None:
     choices = result.metrics["thresholds"]
     rates = list(dict.fromkeys(name for choice in choices for name in choice["rates"]))
     columns = {"Label": "label", "Examples": "examples", "Chosen on": "basis", "Before": "before", "Threshold": "after"}
-    rows = [
-        [*(each[key] for key in columns.values()), *(each["rates"].get(name, "") for name in rates)] for each in choices
-    ]
+    rows = [[*map(each.get, columns.values()), *(each["rates"].get(name, "") for name in rates)] for each in choices]
     terminal.table([*columns, *rates], rows)
     terminal.say(f"Calibrated for {result.metrics['goal']}: {result.weights}")
 
 
-def predict(terminal: Terminal, **arguments: Any) -> None:
-    terminal.say(str(otx.predict(**arguments, progress=terminal.progress)))
-
-
-def export(terminal: Terminal, **arguments: Any) -> None:
-    terminal.say(str(otx.export(**arguments).weights))
-
-
-def optimize(terminal: Terminal, **arguments: Any) -> None:
-    result = otx.optimize(**arguments, progress=terminal.progress)
+def show_optimize(terminal: Terminal, result: "Run", _: JsonObject) -> None:
     if "before" in result.metrics:  # a plugin's own method reports no comparison
         sides = result.metrics["before"], result.metrics["after"]
         rows = [[name, *(side["metrics"][name] for side in sides)] for name in sides[0]["metrics"]]
-        rows.append(["Size (MB)", *(f"{side['size_bytes'] / 1e6:.1f}" for side in sides)])
-        rows.append(["Latency (ms)", *(f"{side['latency_ms']:.1f}" for side in sides)])
-        terminal.table(["On validation", "Before", result.metrics["precision"]], rows)
+        terminal.table(["On validation", "Before", result.metrics["precision"]], rows + _format_costs(*sides))
     terminal.say(f"Quantized {result.metrics['recipe']}: {result.weights}")
 
 
-def drift(terminal: Terminal, **arguments: Any) -> None:
-    terminal.say(otx.drift(**arguments, progress=terminal.progress)["verdict"])
-
-
-def explain(terminal: Terminal, **arguments: Any) -> None:
-    otx.explain(**arguments, progress=terminal.progress)
-
-
-def demo(terminal: Terminal, **arguments: Any) -> None:
-    terminal.say(f"{otx.demo(**arguments, progress=terminal.progress).frames_per_second:.1f} FPS")
-
-
-def deploy(terminal: Terminal, **arguments: Any) -> None:
-    terminal.say(str(otx.deploy(**arguments).weights))
-
-
-def serve(terminal: Terminal, **arguments: Any) -> None:
-    tune_process()
-    otx.serve(**arguments)
-
-
-def benchmark(terminal: Terminal, **arguments: Any) -> None:
-    figures = otx.benchmark(**arguments)
+def show_benchmark(terminal: Terminal, figures: JsonObject, _: JsonObject) -> None:
     rows = {
         "Size (MB)": figures["size_bytes"] / 1e6,
         "Load time (s)": figures["load_seconds"],
@@ -187,15 +167,12 @@ def benchmark(terminal: Terminal, **arguments: Any) -> None:
     terminal.table(["Figure", f"On {figures['device']}"], [[name, f"{value:.1f}"] for name, value in rows.items()])
 
 
-def runs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
+def show_runs(terminal: Terminal, found: list[JsonObject], given: JsonObject) -> None:
     from otx.commands.runs import explain_incomparable, list_differences
 
-    found = otx.runs(**arguments)
-    if as_json:
-        print(json.dumps(found, indent=2))
-    elif "compare" in arguments:
+    if "compare" in given:
         rows = [[name, *map(_format_cell, values)] for name, values in list_differences(found).items()]
-        terminal.table(["", *arguments["compare"]], rows)
+        terminal.table(["", *given["compare"]], rows)
         if text := explain_incomparable(found):
             terminal.say(text)
     elif not found:
@@ -205,14 +182,8 @@ def runs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
         terminal.table(header, list(map(_format_run, found)))
 
 
-def jobs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
-    if (action := arguments.get("action", "").casefold()) == "logs" and as_json:
-        raise InputError("A job's log is text. Leave out --json.")
-    found = otx.jobs(**arguments, job_output=terminal.say)
-    if action == "logs":
-        return
-    if as_json:
-        print(json.dumps([asdict(each) for each in found], indent=2, default=str))
+def show_jobs(terminal: Terminal, found: list["JobRun"], given: JsonObject) -> None:
+    if (action := given.get("action", "").casefold()) == "logs":
         return
     if not found:
         terminal.say("No job has been submitted from here. See --submit in `otx train --help`.")
@@ -230,7 +201,7 @@ def jobs(terminal: Terminal, as_json: bool = False, **arguments: Any) -> None:
                 terminal.say(f"{name} is {path}")
 
 
-def list_parameters(terminal: Terminal, command: str, arguments: dict[str, object]) -> None:
+def _list_parameters(terminal: Terminal, command: str, arguments: dict[str, object]) -> None:
     """`params --help`: the parameters of the template that the command would use."""
     from otx.commands.parameters import list_offered
 
@@ -287,16 +258,13 @@ def _format_template(template: JsonObject) -> list[str]:
 
 def _format_run(run: JsonObject) -> list[object]:
     metric = next(iter(run["validation"].items()), ("", ""))
-    notes = [f"{key}={value}" for key, value in run["notes"].items()]
-    return [
-        run["run_id"],
-        run["status"],
-        run["template"],
-        *metric,
-        _format_cell(run["tags"]),
-        _format_cell(notes),
-        run["folder"],
-    ]
+    tags, notes = run["tags"], [f"{key}={value}" for key, value in run["notes"].items()]
+    return [run["run_id"], run["status"], run["template"], *metric, ", ".join(tags), ", ".join(notes), run["folder"]]
+
+
+def _format_costs(*models: JsonObject) -> list[list[str]]:
+    sizes = (f"{model['size_bytes'] / 1e6:.1f}" for model in models)
+    return [["Size (MB)", *sizes], ["Latency (ms)", *(f"{model['latency_ms']:.1f}" for model in models)]]
 
 
 def _format_cell(value: object) -> object:

@@ -8,11 +8,11 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from types import NoneType, UnionType
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn
 
 import otx
 from otx.api.errors import InputError, nearest_hint
+from otx.cli import COMMANDS, EXAMPLES
 
 PARAMS = "params"
 HELP_FLAGS = ("-h", "--help")
@@ -22,6 +22,12 @@ _SHORT_FLAGS = {"output": ["-o"], "input": ["-i"]}
 _DOCUMENTED_ARGUMENT = re.compile(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", re.MULTILINE)  # a line under Args
 _DATA_FLAG = re.compile(r"--\w+-(data-roots|ann-files|file-list)")  # of which the last would drop the others' images
 
+# Any other type stays text, so that a folder may be called 007.
+_TYPES: dict[object, dict[str, Any]] = {
+    annotation: {"action": "store_true"} if kind is bool else {"type": kind}
+    for kind in (bool, int, float)
+    for annotation in (kind, kind | None)
+}
 # What a signature cannot say, by command and argument.
 _DETAILS: dict[str, dict[str, Any]] = {
     "demo fit_to_size": {"type": int, "nargs": 2, "metavar": ("W", "H")},
@@ -32,49 +38,16 @@ _DETAILS: dict[str, dict[str, Any]] = {
     "runs folders": {"nargs": "*", "metavar": "DIR"},
 }
 _OTHER_NAMES = {("build", "workspace"): ["-o", "--output"], ("jobs", "wait"): ["--follow"]}
-EXAMPLES = {
-    "quickstart": ["otx quickstart", "otx quickstart photos --time-budget 5m"],
-    "find": ["otx find --task detection", "otx find --backbone convnext"],
-    "check": ["otx check photos"],
-    "select": ["otx select photos video.mp4 --count 40 -o picked"],
-    "convert": ["otx convert photos --format yolo -o photos-yolo"],
-    "build": ["otx build --train-data-roots photos --workspace project"],
-    "train": [
-        "otx train --train-data-roots photos -o run",
-        "otx train --train-data-roots photos --time-budget 10m params --augmentation.max_rotation 15",
-        "otx train --resume-from run",
-    ],
-    "eval": [
-        "otx eval --load-weights run --test-data-roots photos",
-        "otx eval --load-weights run --test-data-roots photos params --tiling_parameters.enable_tiling true",
-    ],
-    "compare": ["otx compare run new-run --test-data-roots photos"],
-    "calibrate": ["otx calibrate --load-weights run --val-data-roots new-photos --recall 0.95"],
-    "predict": [
-        "otx predict --load-weights run -i new-photos",
-        "otx predict --load-weights run -i video.mp4 --threshold 0.6",
-    ],
-    "export": ["otx export --load-weights run -o exported", "otx export --load-weights run --export-type onnx"],
-    "optimize": ["otx optimize --load-weights exported --train-data-roots photos --max-drop 0.01 -o int8"],
-    "drift": ["otx drift --load-weights int8 -i new-photos", "otx drift --load-weights int8 -i 0 --max-frames 300"],
-    "explain": ["otx explain --load-weights run -i photo.jpg --process-saliency-maps"],
-    "demo": ["otx demo --load-weights int8 -i video.mp4 --display-perf"],
-    "deploy": ["otx deploy --load-weights int8 -o package"],
-    "serve": ["otx serve --load-weights int8", "otx serve --load-weights int8 --host 0.0.0.0 --token-file token.txt"],
-    "benchmark": ["otx benchmark --load-weights int8 --device CPU"],
-    "runs": ["otx runs", "otx runs --compare run new-run"],
-    "jobs": ["otx jobs", "otx jobs logs run --wait"],
-}
 
 
 class Parser(argparse.ArgumentParser):
     """A flag that is not given stays out of the arguments, so that defaults live in the library alone."""
 
-    def __init__(self, command: str, summary: str) -> None:
+    def __init__(self, command: str) -> None:
         heading = "Examples:" if len(EXAMPLES[command]) > 1 else "Example:"
         super().__init__(
             prog=f"otx {command}",
-            description="\n  ".join([f"{summary}\n\n{heading}", *EXAMPLES[command]]),
+            description="\n  ".join([f"{COMMANDS[command]}\n\n{heading}", *EXAMPLES[command]]),
             add_help=False,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
@@ -122,10 +95,7 @@ class Parser(argparse.ArgumentParser):
             flag: dict[str, Any] = {"help": descriptions[name].replace("%", "%%")}
             if argument.default and not is_required:
                 flag["help"] += f" Default: {argument.default}."
-            if (kind := _strip_none(argument.annotation)) is bool:
-                flag["action"] = "store_true"
-            elif kind in (int, float):
-                flag["type"] = kind
+            flag |= _TYPES.get(argument.annotation, {})
 
             if argument.kind is argument.KEYWORD_ONLY:
                 names = [f"--{name.replace('_', '-')}", *_SHORT_FLAGS.get(name, ())]
@@ -151,15 +121,9 @@ class Parser(argparse.ArgumentParser):
                 elif flag["help"]:
                     group.add_argument(flag_of(option.name), *_SHORT_FLAGS.get(option.name, ()), **flag)
         group = self.add_argument_group("Settings files and help")
-        group.add_argument(
-            "--config", action="extend", nargs="+", metavar="FILE", help="Settings files; later ones win."
-        )
-        group.add_argument(
-            "--print_config",
-            "--print-config",
-            action="store_true",
-            help="Print the settings that the run would have, as a file for --config, and stop.",
-        )
+        group.add_argument("--config", action="extend", nargs="+", metavar="FILE", help="Settings; later files win.")
+        printing = "Print the settings that the run would have, as a file for --config, and stop."
+        group.add_argument("--print_config", "--print-config", action="store_true", help=printing)
         return group
 
     def _split_at_params(self, words: list[str]) -> tuple[list[str], list[str]]:
@@ -198,19 +162,13 @@ class Parser(argparse.ArgumentParser):
         return values
 
 
-def make_completion_script(shell: str, commands: dict[str, str]) -> str:
+def make_completion_script(shell: str) -> str:
     import shtab
 
     if shell not in ("bash", "zsh", "tcsh"):
         raise InputError(f"--print_completion takes bash, zsh or tcsh, not '{shell}'.")
     program = argparse.ArgumentParser(prog="otx")
     subcommands = program.add_subparsers()
-    for command, summary in commands.items():
-        subcommands.add_parser(command, help=summary, parents=[Parser(command, summary)], add_help=False)
+    for command, summary in COMMANDS.items():
+        subcommands.add_parser(command, help=summary, parents=[Parser(command)], add_help=False)
     return shtab.complete(program, shell)
-
-
-def _strip_none(annotation: object) -> object:
-    """The type without `| None`. Whatever has several types is left as text, so that a folder may be called 007."""
-    kinds = [kind for kind in get_args(annotation) if kind is not NoneType] if isinstance(annotation, UnionType) else []
-    return kinds[0] if len(kinds) == 1 else annotation

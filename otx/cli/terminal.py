@@ -8,33 +8,25 @@ import textwrap
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import TYPE_CHECKING, Any, Self, TextIO
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, Self, TextIO
 
 from otx.api.utils.secrets import redacted
-
-if TYPE_CHECKING:  # `otx --help` does without
-    from otx.training.events import Event, Progress
+from otx.training.events import Event, Progress
 
 _SECONDS_BETWEEN_LINES = 15  # of progress, where there is no terminal to redraw
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class _Stream:
+    """Once its reader has gone, it writes to nowhere."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def __getattr__(self, name: str) -> object:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        with self._unless_closed():
-            self._stream.write(text)
-        return len(text)
-
-    def flush(self) -> None:
-        with self._unless_closed():
-            self._stream.flush()
+        member = getattr(self._stream, name)
+        return self._unless_closed()(member) if name in ("write", "flush") else member
 
     @contextmanager
     def _unless_closed(self) -> Iterator[None]:
@@ -66,33 +58,30 @@ def escape_controls(text: object) -> str:
 
 
 class Terminal(logging.Handler):
-    def __init__(self, debug: bool, started: float, words: Sequence[str] = ()) -> None:
+    def __init__(self, debug: bool) -> None:
         super().__init__()
-        self.debug, self.started, self.words = debug, started, words
+        self.debug = debug
         self._bars: Any = None
         self._first: Progress | None = None  # of the present activity
         self._began, self._said = 0.0, time.monotonic()
-        self._filters = warnings.catch_warnings()
 
-    def __enter__(self) -> Self:
+    @contextmanager
+    def attached(self) -> Iterator[Self]:
+        """Within this, it shows the log of otx and the warnings of libraries."""
         logger = logging.getLogger("otx")
-        self._level_before = logger.level
-        logger.addHandler(self)
-        logger.setLevel(logging.DEBUG if self.debug else logging.INFO)
-        self._filters.__enter__()
-        if not (self.debug or sys.warnoptions):
-            # Most are for a library's programmers. Those about the GPU and about repeatable results are for the user.
-            warnings.simplefilter("ignore")
-            warnings.filterwarnings("default", category=UserWarning, module=r"torch\.cuda")
-            warnings.filterwarnings("default", r"(?s).*\b(CUDA|cuDNN|NCCL|NVIDIA|deterministic)\b", UserWarning)
-            warnings.showwarning = lambda message, *_, **__: logger.warning("%s", str(message).strip())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._end_bars()
-        self._filters.__exit__(None, None, None)
-        logging.getLogger("otx").removeHandler(self)
-        logging.getLogger("otx").setLevel(self._level_before)
+        with warnings.catch_warnings(), ExitStack() as stack:
+            stack.callback(logger.setLevel, logger.level)
+            stack.callback(logger.removeHandler, self)
+            stack.callback(self._end_bars)
+            logger.addHandler(self)
+            logger.setLevel(logging.DEBUG if self.debug else logging.INFO)
+            if not (self.debug or sys.warnoptions):
+                # Most are for a library's programmers. Those about the GPU and repeatable results are for the user.
+                warnings.simplefilter("ignore")
+                warnings.filterwarnings("default", category=UserWarning, module=r"torch\.cuda")
+                warnings.filterwarnings("default", r"(?s).*\b(CUDA|cuDNN|NCCL|NVIDIA|deterministic)\b", UserWarning)
+                warnings.showwarning = lambda message, *_, **__: logger.warning("%s", str(message).strip())
+            yield self
 
     def emit(self, record: logging.LogRecord) -> None:
         text = escape_controls(redacted(self.format(record)))
@@ -115,15 +104,13 @@ class Terminal(logging.Handler):
     def paragraph(self, text: str, indent: int) -> None:
         self.say(textwrap.indent(textwrap.fill(text, 100 - indent), " " * indent))
 
-    def progress(self, event: "Event") -> None:
-        from otx.training.events import Progress
-
+    def progress(self, event: Event) -> None:
         if not isinstance(event, Progress):
             return
         now = time.monotonic()
         if self._first is None or event.activity != self._first.activity or event.done < self._first.done:
             self._first, self._began = event, now
-        step, run = estimate_time_left(self._first, event, now - self._began)
+        step, run = estimate_time_left(self._first, event, now - self._began), event.seconds_left
         count = f"{event.done}/{event.total}" if event.total else str(event.done)
         left = "" if step is None else f"{_format_time(step)} left"
         whole = "" if run is None else f"{_format_time(run)} left at this pace"
@@ -131,30 +118,22 @@ class Terminal(logging.Handler):
             self._draw(event, f"{count}  {left}", whole)
         elif now - self._said > _SECONDS_BETWEEN_LINES:
             self._said = now
-            print(
-                ", ".join(filter(None, [f"{event.activity} {count}", left, whole and f"run: {whole}"])), file=sys.stderr
-            )
+            parts = f"{event.activity} {count}", left, whole and f"run: {whole}"
+            print(", ".join(filter(None, parts)), file=sys.stderr)
 
-    def _draw(self, event: "Progress", note: str, whole: str) -> None:
+    def _draw(self, event: Progress, note: str, whole: str) -> None:
         if self._bars is None:
-            from rich.console import Console
-            from rich.progress import BarColumn, Progress, TextColumn
+            from rich import console, progress
 
-            columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[note]}")
-            self._bars = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)
-            self._step, self._run = (self._bars.add_task("", total=None, note="", visible=False) for _ in range(2))
+            columns = "{task.description}", progress.BarColumn(), "{task.fields[note]}"
+            stderr = console.Console(stderr=True)
+            self._bars = progress.Progress(*columns, console=stderr, transient=True, refresh_per_second=4)
+            self._step = self._bars.add_task(event.activity, total=None, note=note)
+            self._run = self._bars.add_task("Run", total=1, note=whole, visible=False)
             self._bars.start()
-        self._bars.update(
-            self._step,
-            description=event.activity,
-            completed=event.done,
-            total=event.total or None,
-            note=note,
-            visible=True,
-        )
-        self._bars.update(
-            self._run, description="Run", completed=event.overall, total=1, note=whole, visible=event.overall > 0
-        )
+        total = event.total or None
+        self._bars.update(self._step, description=event.activity, completed=event.done, total=total, note=note)
+        self._bars.update(self._run, completed=event.overall, note=whole, visible=event.overall > 0)
 
     def _end_bars(self) -> None:
         if self._bars is not None:
@@ -162,18 +141,12 @@ class Terminal(logging.Handler):
             self._bars = None
 
 
-def estimate_time_left(first: "Progress", now: "Progress", seconds: float) -> tuple[float | None, float | None]:
-    """Of the present activity and of the run, both at the pace of the `seconds` since the activity's `first` event.
-
-    Earlier activities say nothing of what is to come: fitting a head is many times faster than an epoch.
-    """
+def estimate_time_left(first: Progress, now: Progress, seconds: float) -> float | None:
+    """Of the present activity, at the pace of the `seconds` since its `first` event."""
     if seconds <= 1 or not now.total or now.done <= first.done:
-        return None, None
+        return None
     step = seconds * (now.total - now.done) / (now.done - first.done)
-    if not first.overall < now.overall < 1:
-        return step, None
-    run = seconds * (1 - now.overall) / (now.overall - first.overall)
-    return min(step, run), run  # a time budget cuts the activity short
+    return step if now.seconds_left is None else min(step, now.seconds_left)  # a time budget cuts it short
 
 
 def _format_time(seconds: float) -> str:

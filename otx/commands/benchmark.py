@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from itertools import chain, cycle, takewhile
+from itertools import chain, cycle, starmap, takewhile
 
 import numpy as np
 import psutil
@@ -42,14 +42,11 @@ def benchmark(
     force: bool = False,
     params: Mapping[str, object] | None = None,
 ) -> JsonObject:
-    """Measure a model on this machine, from decoded pixels to final answers, and write benchmark.json.
+    """Measure a model on this machine, from decoded pixels to final answers, and write and return benchmark.json.
 
     Args:
         input: An image, a folder or a video, of which the first 16 images are used. Default: generated images.
         seconds: For how long to measure the latency, and then the throughput.
-
-    Returns:
-        The content of benchmark.json.
     """
     if not 0 < seconds < np.inf:
         raise InputError(f"--seconds must be above 0, not {seconds}.")
@@ -72,14 +69,13 @@ def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: flo
         model.predict_item(items[0])  # the first answer compiles the model
         load_seconds += time.perf_counter() - began
         (latencies,) = time_in_turns([lambda turn: model.predict_item(items[turn % len(items)])], seconds)
-    # Throughput compiles a second copy, which a device that answers one frame at a time never holds.
-    images_per_second = _measure_throughput(model, items, seconds)
-
+    # This compiles a second copy, which a device that answers one frame at a time never holds.
+    _measure_throughput(model, items, seconds=0)
     return {
         "format_version": FORMAT_VERSION,
         "latency_ms": float(np.median(latencies)),
         "latency_p95_ms": float(np.percentile(latencies, 95)),
-        "images_per_second": images_per_second,
+        "images_per_second": _measure_throughput(model, items, seconds),
         "size_bytes": _measure_size(stored),
         "load_seconds": load_seconds,
         "peak_memory_bytes": max(memory),
@@ -92,18 +88,11 @@ def _measure(load: Callable[[], FileModel], input: PathLike | None, seconds: flo
 
 def _measure_throughput(model: Model, items: Sequence[Item], seconds: float) -> float:
     """With as many images at once as `otx predict` takes."""
-
-    def rate(duration: float) -> float:
-        began, done = time.perf_counter(), 0
-        timely = takewhile(lambda _: time.perf_counter() < began + duration, cycle(items))
-        with closing(model.candidates(chain(items[:1], timely))) as answers:
-            for answer in answers:
-                model.result(*answer)
-                done += 1
-        return done / (time.perf_counter() - began)
-
-    rate(0)
-    return rate(seconds)
+    began = time.perf_counter()
+    timely = takewhile(lambda _: time.perf_counter() < began + seconds, cycle(items))
+    with closing(model.candidates(chain(items[:1], timely))) as answers:
+        done = sum(1 for _ in starmap(model.result, answers))
+    return done / (time.perf_counter() - began)
 
 
 def _measure_size(stored: FileModel) -> int:

@@ -36,19 +36,12 @@ def build(
     params: Mapping[str, object] | None = None,
     force: bool = False,
 ) -> Path:
-    """Make a workspace, in which the other commands need no flags.
+    """Make a workspace, in which the other commands need no flags, and return its folder.
 
     Args:
         template: A template's id, name or path. Default: chosen from the task and the device.
-        task: Such as classification or detection. Default: detected from the data.
         train_type: Incremental (the default), Semisupervised, Selfsupervised or, for SAM, Zeroshot.
         workspace: The folder to make. Default: ./otx-workspace-<TASK>.
-        train_data_roots: Training data: a whole dataset or one subset's folder; several with commas between them.
-        val_data_roots: Validation data. Default: the dataset's own, else a split.
-        test_data_roots: Test data.
-        train_ann_files: COCO annotations to use for training.
-        val_ann_files: COCO annotations to use for validation.
-        test_ann_files: COCO annotations to use for testing.
         unlabeled_data_roots: Unlabelled images, to learn from as well.
         unlabeled_file_list: Use only the unlabelled images that this file lists.
         model: The name that OTX 1.6 has for the template.
@@ -57,23 +50,13 @@ def build(
         deterministic: Use only GPU kernels that repeat exactly.
         params: The template's parameters, by dotted name.
         force: Replace a workspace's settings, unless you have edited them.
-
-    Returns:
-        The workspace's folder.
     """
-    given = {
-        "train_data_roots": train_data_roots,
-        "val_data_roots": val_data_roots,
-        "test_data_roots": test_data_roots,
-        "train_ann_files": train_ann_files,
-        "val_ann_files": val_ann_files,
-        "test_ann_files": test_ann_files,
-        "unlabeled_data_roots": unlabeled_data_roots,
-        "unlabeled_file_list": unlabeled_file_list,
-    }
     if template and model:
         raise InputError("--model is another name for the template. Leave out one of them.")
-    data = data_paths(given, None, None)
+    given = {"train_data_roots": train_data_roots, "val_data_roots": val_data_roots, "test_data_roots": test_data_roots}
+    files = {"train_ann_files": train_ann_files, "val_ann_files": val_ann_files, "test_ann_files": test_ann_files}
+    unlabeled = {"unlabeled_data_roots": unlabeled_data_roots, "unlabeled_file_list": unlabeled_file_list}
+    data = data_paths(given | files | unlabeled, None, None)
     for name, paths in data.items():
         if missing := [path for path in paths if not Path(path).exists()]:
             raise InputError(f"{missing[0]}: does not exist. Correct --{name.replace('_', '-')}.")

@@ -8,9 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from otx.algorithms.model_files import WEIGHTS_KEY, FileModel
-from otx.algorithms.task_adapter import (
-    create_task,
-)
+from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.commands.evaluate import check_scorable, training_data_of
@@ -22,8 +20,7 @@ from otx.experiments.workspace import DataPaths, Workspace, data_paths
 from otx.exporting.deployment.package import package
 from otx.exporting.formats import format_of
 from otx.exporting.formats.base import SCHEMA_FILE, Files
-from otx.reports.results import Results
-from otx.reports.scoring import report_scores
+from otx.reports.scoring import name_dataset, report_scores, scores_of
 from otx.runtime.engines import ExportedModel
 from otx.runtime.evaluator import ENOUGH_EXAMPLES, Calibration, Goal
 from otx.runtime.files import write_bytes, write_json
@@ -68,7 +65,6 @@ def calibrate(
         precision: Find as much as possible while this share of the answers is right.
         recall: Find this share of what there is, with as few false answers as possible.
         false_alarm_rate: Flag at most this share of the good images, or of those without a label.
-        skip_unknown_classes: Leave out the examples of classes that the model lacks, which are otherwise an error.
         params: Other parameters of inference, by dotted name.
 
     Returns:
@@ -117,17 +113,9 @@ def calibrate(
             "after": metrics,
         }
         write_json(results.path(CALIBRATION_FILE), summary)
-    report_scores(
-        "calibrate",
-        folder,
-        stored.template,
-        metrics,
-        Results(calibrated.pipeline, items, answers, metrics, lambda: calibrated),
-        weights,
-        labelled,
-        f"{len(items):,}, which chose the thresholds for {goal}",
-        paths.get("val_data_roots") or paths["train_data_roots"],
-    )
+    roots = paths.get("val_data_roots") or paths["train_data_roots"]
+    facts = {"Data": name_dataset(roots), "Images": f"{len(items):,}, which chose the thresholds for {goal}"}
+    report_scores(results, stored.template, scores_of(calibrated, items, answers, metrics), weights, labelled, facts)
     return Run(folder, weights, summary)
 
 

@@ -8,17 +8,17 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.model_task import Scores
 from otx.algorithms.task_adapter import create_task
+from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.api.utils.secrets import redacted, without_folders
 from otx.api.utils.values import JsonObject
-from otx.commands.evaluate import check_scorable, held_out_data
+from otx.commands.evaluate import check_scorable, find_test_roots, held_out_data
 from otx.data.labelled import LabelledData
-from otx.data.labels import label_names, relabel
+from otx.data.labels import defect_labels, label_names, relabel
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.run.config import TrainConfig
@@ -26,7 +26,7 @@ from otx.experiments.workspace import Workspace, data_paths
 from otx.reports.comparison import find_changes, report_comparison
 from otx.reports.intervals import FEWEST_IMAGES, Interval, paired_interval
 from otx.reports.results import Results
-from otx.reports.scoring import name_dataset
+from otx.reports.scoring import name_dataset, name_model
 from otx.runtime.files import write_json
 from otx.runtime.items import Item, name_of
 from otx.runtime.latency import time_in_turns
@@ -59,37 +59,29 @@ def compare(
     force: bool = False,
     progress: Listener = ignore,
 ) -> JsonObject:
-    """Score two models on the images that neither learned, and say whether the difference is more than chance.
+    """Score two models on the images that neither learned, and return comparison.json: whether one is better.
 
     Args:
         a: The earlier model: a .pth, .xml, .onnx or .zip file, a command's output folder, or a URL.
         b: The model that is to be better, likewise.
-        test_data_roots: Test data: a whole dataset or one subset's folder; several with commas between them.
-        test_ann_files: COCO annotations to use for testing.
         skip_unknown_classes: Leave out the examples of classes that both models lack, which are otherwise an error.
         device: Where both models run: its runtime's name for a device, such as GPU, AUTO or CUDA.
-
-    Returns:
-        The content of comparison.json.
     """
     space = Workspace.find(workspace)
     paths = data_paths({"test_data_roots": test_data_roots, "test_ann_files": test_ann_files}, data, space)
-    if not paths.keys() & {"test_data_roots", "train_data_roots"}:
-        raise InputError("There is no data to score. Give --test-data-roots, or run the command in a workspace.")
-    folder = output_folder(output, space, "compare")
+    roots, folder = find_test_roots(paths), output_folder(output, space, "compare")
     written = Output(folder, "compare", force, [COMPARISON_FILE])
     plain_space = space and _WithoutParameters(space.folder)
     stored = [open_model(weights, None, plain_space, None, device) for weights in (a, b)]
     tasks = list(map(create_task, stored))
     _check_comparable(*stored)
 
-    sets = [held_out_data(paths, each, skip_unlabeled_images) for each in stored]
+    sets, subsets, seen = zip(*(held_out_data(paths, each, skip_unlabeled_images) for each in stored), strict=True)
     if not skip_unknown_classes:
-        sets[0][0].check_known_classes(sets[0][1], others=label_names(sets[1][0].schema))
-    problems = list(dict.fromkeys(problem for labelled, _, _ in sets for problem in labelled.problems))
-    replace(sets[0][0], problems=problems).raise_or_warn()
-    pairs, notes = _pair_images([(labelled, subset) for labelled, subset, _ in sets])
-    pairs, seen_notes = _drop_seen(pairs, dict(zip("AB", (seen for _, _, seen in sets), strict=True)))
+        sets[0].check_known_classes(subsets[0], others=label_names(sets[1].schema))
+    replace(sets[0], problems=list(dict.fromkeys([*sets[0].problems, *sets[1].problems]))).raise_or_warn()
+    pairs, notes = _pair_images(sets, subsets)
+    pairs, seen_notes = _drop_seen(pairs, dict(zip("AB", seen, strict=True)))
     notes += seen_notes
     for note in notes:
         logger.warning("%s", note)
@@ -100,10 +92,7 @@ def compare(
             task.score(own, lambda *_: progress(Progress("Scoring", next(done), 2 * len(pairs))))
             for task, own in zip(tasks, items, strict=True)
         )
-        summary: dict[str, Any] = _measure_difference(first, second, len(pairs)) | {
-            "images": len(pairs),
-            "notes": notes,
-        }
+        summary = _measure_difference(first, second, len(pairs)) | {"notes": notes}
         calls = [partial(_predict, task.inference_model(), own) for task, own in zip(tasks, items, strict=True)]
         latencies = map(statistics.median, time_in_turns(calls, _TIMING_SECONDS, _MOST_TURNS))
         old, new = Results.of(first), Results.of(second)
@@ -117,11 +106,8 @@ def compare(
         write_json(written.path(COMPARISON_FILE), summary)
     logger.info("Wrote %s.", folder / COMPARISON_FILE)
 
-    facts = {
-        key.upper(): f"{each['name']} ({each['template']}, {each['format']})" for key, each in summary["models"].items()
-    }
-    facts["Data"] = name_dataset(paths.get("test_data_roots") or paths["train_data_roots"])
-    facts["Images"] = " ".join([f"{len(pairs):,}.", *notes]) if notes else f"{len(pairs):,}"
+    facts = {key.upper(): "{name} ({template}, {format})".format(**each) for key, each in summary["models"].items()}
+    facts |= {"Data": name_dataset(roots), "Images": f"{len(pairs):,}" + (f". {' '.join(notes)}" if notes else "")}
     report_comparison(folder, summary, facts, results)
     return summary
 
@@ -136,32 +122,35 @@ class _WithoutParameters(Workspace):
 def state_verdict(metric: str, difference: float, interval: Interval, images: int) -> str:
     """A plain sentence on B minus A."""
     low, high = interval
-    evidence = (
-        f"{metric} changes by {difference:+z.3f} (95% interval {low:+z.3f} to {high:+z.3f}, on {images:,} images)."
-    )
+    change = f"{metric} changes by {difference:+z.3f} (95% interval {low:+z.3f} to {high:+z.3f}, on {images:,} images)."
     if images < FEWEST_IMAGES:
-        return f"There are too few images to tell. {evidence}"
+        return f"There are too few images to tell. {change}"
     if low > 0 or high < 0:
-        return f"B is {'better' if low > 0 else 'worse'} than A. {evidence}"
-    return f"There is no clear difference between A and B. {evidence}"
+        return f"B is {'better' if low > 0 else 'worse'} than A. {change}"
+    return f"There is no clear difference between A and B. {change}"
+
+
+def _name_classes(schema: LabelSchemaEntity) -> set[str]:
+    """A model that tells good from defective has none, whatever it calls the two."""
+    return set() if defect_labels(schema) else set(label_names(schema))
 
 
 def _check_comparable(a: FileModel, b: FileModel) -> None:
-    for stored in (a, b):
-        check_scorable(stored)
+    check_scorable(a)
+    check_scorable(b)
     first, second = a.template.task_type, b.template.task_type
-    names = [set(label_names(stored.configuration.label_schema)) for stored in (a, b)]
-    if first is not second and not (first.is_anomaly and second.is_anomaly):
+    names = [_name_classes(stored.configuration.label_schema) for stored in (a, b)]
+    if any(names) and first is not second:
         raise InputError(f"{a.path} is for {first}, but {b.path} is for {second}. Give two models of one task.")
-    if not first.is_anomaly and not names[0] & names[1]:
+    if any(names) and not names[0] & names[1]:
         raise InputError(f"{a.path} and {b.path} have no class in common. Give two models of the same classes.")
 
 
-def _pair_images(sets: Sequence[tuple[LabelledData, str]]) -> tuple[list[Pair], list[str]]:
+def _pair_images(sets: Sequence[LabelledData], subsets: Sequence[str]) -> tuple[list[Pair], list[str]]:
     """The images that both models can be scored on, with only the classes that both know."""
-    names, notes = [label_names(data.schema) for data, _ in sets], []
-    first, second = (data.subsets[subset] for data, subset in sets)
-    if not sets[0][0].task.is_anomaly and (unshared := set(names[0]) ^ set(names[1])):
+    names, notes = [label_names(data.schema) for data in sets], []
+    first, second = (data.subsets[subset] for data, subset in zip(sets, subsets, strict=True))
+    if unshared := _name_classes(sets[0].schema) ^ _name_classes(sets[1].schema):
         notes.append(f"Only one model knows these classes, so they are not scored: {', '.join(sorted(unshared))}.")
         first, second = _without_labels(first, names[0], unshared), _without_labels(second, names[1], unshared)
     others = {(item.name, item.frame, item.digest): item for item in second}
@@ -185,9 +174,8 @@ def _without_labels(items: Sequence[Item], names: Sequence[str], unshared: set[s
 def _drop_seen(pairs: list[Pair], seen: Mapping[str, SeenImages | None]) -> tuple[list[Pair], list[str]]:
     """Without what either model learned, nor what either was validated on if a test part is among the images."""
     known = {name: images for name, images in seen.items() if images is not None}
-    notes = [
-        f"{name} does not list its training images, so any among these count too." for name in seen if name not in known
-    ]
+    unknown = (name for name in seen if name not in known)
+    notes = [f"{name} does not list its training images, so any among these count too." for name in unknown]
     ids = [image_id(item) for item, _ in pairs]
     left_out = {each for each in ids if any(each in images.learned for images in known.values())}
     if left_out.issuperset(ids):
@@ -208,7 +196,7 @@ def _drop_seen(pairs: list[Pair], seen: Mapping[str, SeenImages | None]) -> tupl
     return [pair for pair, each in zip(pairs, ids, strict=True) if each not in left_out], notes
 
 
-def _measure_difference(first: Scores, second: Scores, images: int) -> dict[str, object]:
+def _measure_difference(first: Scores, second: Scores, images: int) -> JsonObject:
     (metric, a), (other_metric, b) = (next(iter(scores.metrics.items())) for scores in (first, second))
     if metric != other_metric:
         raise InputError(f"A is scored by {metric}, but B by {other_metric}. Give two models with one main metric.")
@@ -220,6 +208,7 @@ def _measure_difference(first: Scores, second: Scores, images: int) -> dict[str,
         "b": b,
         "interval": list(interval),
         "verdict": state_verdict(metric, b - a, interval, images),
+        "images": images,
     }
 
 
@@ -244,8 +233,7 @@ def _shorten_name(weights: PathLike) -> str:
     typed = redacted(os.fspath(weights))
     if without_folders(typed) == typed:
         return typed
-    path = Path(typed)
-    return "/".join(path.parts[-3 if path.parent.name == "models" else -2 if path.is_file() else -1 :])
+    return name_model(path) if (path := Path(typed)).is_file() else path.name
 
 
 def _predict(model: Model, items: Sequence[Item], turn: int) -> None:

@@ -51,20 +51,20 @@ def demo(
     """Draw a model's predictions, in a window if there is a display, and else into files.
 
     Args:
-        input: An image, a folder, a video, a camera's number, or an rtsp:// or http:// address.
         threshold: Draw what scores at least this. Default: the model's own.
         prompts: A JSON file with boxes or points, for a visual prompting model.
         fit_to_size: Scale the pictures to fit within this width and height.
         loop: Repeat the input until the window is closed.
         delay: The pause after a frame, in milliseconds. With 0 it waits for a key; below 0 there is no window.
         display_perf: Draw the frame rate on the pictures.
-        max_frames: Stop after this many frames.
         output: Where to write, also when there is a window. Default: a dated folder under outputs/.
 
     Returns:
         The files that were written, and the frame rate.
     """
-    _check(threshold, fit_to_size)
+    check_threshold(threshold)
+    if fit_to_size is not None and not (len(fit_to_size) == 2 and all(1 <= n <= _LARGEST_SIDE for n in fit_to_size)):
+        raise InputError(f"--fit-to-size takes a width and a height from 1 to {_LARGEST_SIDE}, not {[*fit_to_size]}.")
     feed = Feed(open_input(input, reconnect), frame_step, max_frames)
     space = Workspace.find(workspace)
     folder = output_folder(output, space, "demo")
@@ -99,9 +99,3 @@ def demo(
     shown = visualizer.report()
     feed.raise_if_lost()
     return shown
-
-
-def _check(threshold: float | None, fit: Sequence[int] | None) -> None:
-    check_threshold(threshold)
-    if fit is not None and not (len(fit) == 2 and all(1 <= side <= _LARGEST_SIDE for side in fit)):
-        raise InputError(f"--fit-to-size takes a width and a height from 1 to {_LARGEST_SIDE}, not {list(fit)}.")

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Mapping
 from contextlib import closing
-from typing import Any
 
 from otx.algorithms.task_adapter import create_task
 from otx.api.errors import InputError
+from otx.api.utils.values import JsonObject
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, output_folder
 from otx.experiments.workspace import Workspace
@@ -33,18 +33,10 @@ def drift(
     output: PathLike | None = None,
     workspace: PathLike | None = None,
     force: bool = False,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
-) -> dict[str, Any]:
-    """Compare images with the model's training data, and write drift.json and a page with the strangest.
-
-    Args:
-        input: A folder, a video, a camera's number, or an rtsp:// or http:// address.
-        max_frames: Stop after this many frames or images.
-
-    Returns:
-        The content of drift.json.
-    """
+) -> JsonObject:
+    """Compare images with the model's training data. Write and return drift.json, with a page of the strangest."""
     space, feed = Workspace.find(workspace), Feed(open_input(input, reconnect), frame_step, max_frames)
     folder = output_folder(output, space, "drift")
     with Output(folder, "drift", force, [DRIFT_FILE], [feed.path]) as results:

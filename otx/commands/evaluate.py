@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from otx.algorithms.model_files import FileModel
-from otx.algorithms.model_task import ModelTask
+from otx.algorithms.model_task import ModelTask, Scores
 from otx.algorithms.self_supervised.pipeline import NO_LABELS
 from otx.algorithms.task_adapter import Task, adapt, create_task
 from otx.api.entities.datasets import DatasetEntity
@@ -24,8 +24,7 @@ from otx.data.splitting.splits import ScoredImages, SplitOptions, select_for_sco
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, Paths, output_folder
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
-from otx.reports.results import Results
-from otx.reports.scoring import report_scores
+from otx.reports.scoring import name_dataset, report_scores
 from otx.runtime.files import write_json
 from otx.runtime.items import Item
 from otx.runtime.media.images import FileSource
@@ -55,21 +54,10 @@ def evaluate(
     params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
 ) -> dict[str, float]:
-    """Score a model on labelled images, and write performance.json and a report.
-
-    Args:
-        test_data_roots: Test data: a whole dataset or one subset's folder; several with commas between them.
-        test_ann_files: COCO annotations to use for testing.
-        include_training_images: Also score the images that the model learned.
-        skip_unknown_classes: Leave out the examples of classes that the model lacks, which are otherwise an error.
-
-    Returns:
-        The content of performance.json: metrics from 0 to 1, the main one first.
-    """
+    """Score a model on labelled images, write a report, and return the metrics of performance.json, the main first."""
     space = Workspace.find(workspace)
     paths = data_paths({"test_data_roots": test_data_roots, "test_ann_files": test_ann_files}, data, space)
-    if not paths.keys() & {"test_data_roots", "train_data_roots"}:
-        raise InputError("There is no data to score. Give --test-data-roots, or run the command in a workspace.")
+    roots = find_test_roots(paths)
     results = Output(output_folder(output, space, "eval"), "eval", force, [PERFORMANCE_FILE])
     task = create_task(stored := open_model(load_weights, template, space, params, device))
     check_scorable(stored)
@@ -81,10 +69,10 @@ def evaluate(
     items = labelled.subsets[subset]
     if include_training_images and subset == "val":
         items = [*labelled.subsets["train"], *items]
-    skipped = labelled.skipped.get(subset, 0)
-    roots = paths.get("test_data_roots") or paths["train_data_roots"]
     scored = select_for_scoring(items, seen, include_training_images)
-    return _score_and_report(task, stored.path, scored, labelled, skipped, results, progress, roots)
+    scores, facts = _score(task, scored, results, progress, labelled.skipped.get(subset, 0))
+    report_scores(results, stored.template, scores, stored.path, labelled, facts | {"Data": name_dataset(roots)})
+    return scores.metrics
 
 
 def write_report(
@@ -97,19 +85,15 @@ def write_report(
     dataset_name: str = "",
     force: bool = False,
 ) -> dict[str, float]:
-    """Do for a host's task and dataset what `otx eval` does for files.
+    """Do for a host's task and dataset what `otx eval` does for files, and return the same metrics.
 
     Args:
         task: A task with a model, whose `task_environment` is the environment that it was built from.
         dataset: The labelled items to score.
         output: Gets performance.json, report.html and mistakes.csv.
-        include_training_images: Also score the images that the model learned.
         model_name: What the report calls the model.
         dataset_name: What it calls the data.
         force: Replace an earlier performance.json.
-
-    Returns:
-        The content of performance.json.
     """
     results = Output(Path(output).expanduser(), "eval", force, [PERFORMANCE_FILE])
     adapted = adapt(task, task.task_environment)
@@ -121,9 +105,11 @@ def write_report(
     data = LabelledData(task_type, "entities", schema, {"test": items})
     if loaded and loaded.problems is not None:
         data = replace(data, format="folders", problems=loaded.problems)
-    names = {"Model": model_name, "Data": dataset_name}
     scored = select_for_scoring(items, spec.metadata.seen_images, include_training_images)
-    return _score_and_report(adapted, Path(), scored, data, 0, results, ignore, names=names)
+    scores, facts = _score(adapted, scored, results)
+    facts |= {"Model": model_name or "The task's own", "Data": dataset_name}
+    report_scores(results, adapted.task_environment.model_template, scores, Path(), data, facts)
+    return scores.metrics
 
 
 def _with_folder(item: Item) -> Item:
@@ -133,28 +119,24 @@ def _with_folder(item: Item) -> Item:
     return replace(item, name=f"{Path(item.source.path).parent.name}/{item.name}")
 
 
-def _score_and_report(
-    task: Task,
-    weights: Path,
-    scored: ScoredImages,
-    data: LabelledData,
-    skipped: int,
-    results: Output,
-    progress: Listener,
-    roots: Sequence[str] = (),
-    names: Mapping[str, str] | None = None,
-) -> dict[str, float]:
+def _score(
+    task: Task, scored: ScoredImages, results: Output, progress: Listener = ignore, skipped: int = 0
+) -> tuple[Scores, dict[str, str]]:
+    """Write performance.json. Gives its scores, and the report's fact on the images."""
     total, done, began = len(scored.items), count(1), time.perf_counter()
     with results:
         scores = task.score(scored.items, lambda *_: progress(Progress("Scoring", next(done), total)))
         logger.info("Scored %d images, at %.1f a second.", total, total / (time.perf_counter() - began))
-        metrics = scores.metrics | ({"skipped_images": skipped} if skipped else {})
-        write_json(results.path(PERFORMANCE_FILE), metrics)
+        scores = replace(scores, metrics=scores.metrics | ({"skipped_images": skipped} if skipped else {}))
+        write_json(results.path(PERFORMANCE_FILE), scores.metrics)
     logger.info("Wrote %s.", results.folder / PERFORMANCE_FILE)
-    images = f"{total:,}. {scored.note}" if scored.note else f"{total:,} for testing"
-    template = task.task_environment.model_template
-    report_scores("eval", results.folder, template, metrics, Results.of(scores), weights, data, images, roots, names)
-    return metrics
+    return scores, {"Images": f"{total:,}. {scored.note}" if scored.note else f"{total:,} for testing"}
+
+
+def find_test_roots(paths: DataPaths) -> list[str]:
+    if not paths.keys() & {"test_data_roots", "train_data_roots"}:
+        raise InputError("There is no data to score. Give --test-data-roots, or run the command in a workspace.")
+    return paths.get("test_data_roots") or paths["train_data_roots"]
 
 
 def check_scorable(stored: FileModel) -> None:
@@ -166,7 +148,7 @@ def held_out_data(
     paths: DataPaths, model: FileModel, skip_unlabeled: bool = False
 ) -> tuple[LabelledData, str, SeenImages | None]:
     """The test data that was named, else the training dataset's own, else what training held out."""
-    roots = paths.get("test_data_roots") or paths["train_data_roots"]
+    roots = find_test_roots(paths)
     if "test_data_roots" in paths or has_test_subset(roots):
         task, schema, files = model.template.task_type, model.configuration.label_schema, paths.get("test_ann_files")
         data = load_test_data(roots, task, schema, ann_files=files, seen=model.seen, skip_unlabeled=skip_unlabeled)

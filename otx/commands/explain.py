@@ -40,7 +40,7 @@ def explain(
     params: Mapping[str, object] | None = None,
     progress: Listener = ignore,
 ) -> list[Path]:
-    """Write a saliency map for each image and predicted class.
+    """Write a saliency map for each image and predicted class, and return the files.
 
     Args:
         input: An image, a folder or a video.
@@ -48,9 +48,6 @@ def explain(
         process_saliency_maps: Write coloured maps and overlays as PNG.
         explain_all_classes: Also explain the classes that were not predicted.
         overlay_weight: The map's share of an overlay. Default: 0.5.
-
-    Returns:
-        The files that were written.
     """
     method = parse_method(explain_algorithm)
     if overlay_weight is not None and not process_saliency_maps:

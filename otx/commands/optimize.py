@@ -11,6 +11,7 @@ from otx.api.entities.optimization_parameters import OptimizationParameters
 from otx.api.errors import InputError
 from otx.api.parameters import flatten
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
+from otx.api.utils.values import JsonObject
 from otx.commands.evaluate import check_scorable, training_data_of
 from otx.commands.export import choose_format, environment_with_export, write_export
 from otx.experiments.models import open_model
@@ -19,8 +20,7 @@ from otx.experiments.workspace import Workspace, data_paths
 from otx.exporting.formats import OPENVINO, find_format
 from otx.exporting.options import ExportOptions
 from otx.exporting.quantize import Quantized, check_quantizable
-from otx.reports.results import Results
-from otx.reports.scoring import report_scores
+from otx.reports.scoring import name_dataset, report_scores, scores_of
 from otx.runtime.files import write_json
 from otx.runtime.output import Output
 from otx.training.events import Listener, ignore
@@ -56,10 +56,6 @@ def optimize(
 
     Args:
         load_weights: An export or a .pth: the file, a command's output folder, or a URL.
-        train_data_roots: Training data: a whole dataset or one subset's folder; several with commas between them.
-        val_data_roots: Validation data. Default: the dataset's own, else a split.
-        train_ann_files: COCO annotations to use for training.
-        val_ann_files: COCO annotations to use for validation.
         export_type: For a .pth: openvino, the default, or onnx, which is quantized without training.
         max_drop: How far the main metric may fall, where 0.01 is one point. Default: 0.01, or one validation image.
         device: For an export: the device on which the models are scored and timed.
@@ -73,13 +69,8 @@ def optimize(
     if max_drop is not None and _MAX_DROP in flatten(params or {}):
         raise InputError(f"--max-drop is short for {_MAX_DROP}, which is given too. Leave out one of them.")
     space = Workspace.find(workspace)
-    given = {
-        "train_data_roots": train_data_roots,
-        "val_data_roots": val_data_roots,
-        "train_ann_files": train_ann_files,
-        "val_ann_files": val_ann_files,
-    }
-    paths = data_paths(given, data, space)
+    roots = {"train_data_roots": train_data_roots, "val_data_roots": val_data_roots}
+    paths = data_paths(roots | {"train_ann_files": train_ann_files, "val_ann_files": val_ann_files}, data, space)
     if "train_data_roots" not in paths:
         raise InputError("INT8 is calibrated on training images. Give --train-data-roots, or run in a workspace.")
     folder = output_folder(output, space, "optimize", "ptq")
@@ -107,23 +98,18 @@ def optimize(
         task.optimize(kind, dataset, optimized, options)
 
         weights, result = write_export(results, stored, optimized), watcher.result
-        scores = result.report["after"]["metrics"] if result else list_scores(optimized.performance)
-        report = (
-            result.report
-            if result
-            else {"format_version": 2, "recipe": "by the task's own method", "after": {"metrics": scores}}
-        )
-        report = report | {"skipped_images": adapter.data.skipped}
+        own = {"recipe": "by the task's own method", "after": {"metrics": list_scores(optimized.performance)}}
+        report: JsonObject = result.report if result else {"format_version": 2} | own
+        report, scores = report | {"skipped_images": adapter.data.skipped}, report["after"]["metrics"]
         write_json(results.path(METRICS_FILE), report)
         write_json(results.path(PERFORMANCE_FILE), scores)
         if trains:
             write_json(results.path(TRAINED_PERFORMANCE_FILE), scores)
     if result:
-        shown = Results(result.model.pipeline, result.items, result.answers, scores, lambda: result.model)
         use = "for validation, which chose the model" if adapter.data.subsets["val"] else "of training"
-        images = f"{len(result.items):,} {use}"
-        roots = paths.get("val_data_roots") or paths["train_data_roots"]
-        report_scores("optimize", folder, stored.template, scores, shown, weights, adapter.data, images, roots)
+        name = name_dataset(paths.get("val_data_roots") or paths["train_data_roots"])
+        shown, images = scores_of(result.model, result.items, result.answers, scores), f"{len(result.items):,} {use}"
+        report_scores(results, stored.template, shown, weights, adapter.data, {"Data": name, "Images": images})
     return Run(folder, weights, report)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -104,21 +105,15 @@ def draw_background(height: int, width: int, random: np.random.Generator) -> Arr
     return np.clip(soft + random.normal(0, 6, soft.shape), 0, 255).astype(np.uint8)
 
 
-def draw_outline(shape: str, centre: Array, radius: float, random: np.random.Generator) -> Array:
-    angles = random.uniform(0, 2 * np.pi) + np.linspace(0, 2 * np.pi, SHAPES[shape], endpoint=False)
-    return np.round(centre + radius * np.column_stack([np.cos(angles), np.sin(angles)])).astype(np.int32)
-
-
 def write_class_folders(root: Path, per_class: Mapping[str, int], side: int, seed: int = 0) -> Path:
     """`root/<subset>/<shape>/` with this many images each. The classes differ by shape alone."""
     random = np.random.default_rng(seed)
-    for subset, count in per_class.items():
-        for shape in SHAPES:
-            for number in range(count):
-                pixels = draw_background(side, side, random)
-                corners = draw_outline(
-                    shape, random.uniform(0.4, 0.6, 2) * side, random.uniform(0.25, 0.38) * side, random
-                )
-                cv2.fillPoly(pixels, [corners], random.integers(140, 256, 3).tolist(), cv2.LINE_AA)
-                write_picture(root / subset / shape / f"{number:03d}.png", pixels)
+    for (subset, count), (shape, corners) in product(per_class.items(), SHAPES.items()):
+        for number in range(count):
+            pixels = draw_background(side, side, random)
+            centre, radius = random.uniform(0.4, 0.6, 2) * side, random.uniform(0.25, 0.38) * side
+            angles = random.uniform(0, 2 * np.pi) + np.linspace(0, 2 * np.pi, corners, endpoint=False)
+            outline = np.round(centre + radius * np.column_stack([np.cos(angles), np.sin(angles)])).astype(np.int32)
+            cv2.fillPoly(pixels, [outline], random.integers(140, 256, 3).tolist(), cv2.LINE_AA)
+            write_picture(root / subset / shape / f"{number:03d}.png", pixels)
     return root

@@ -48,10 +48,7 @@ def select(
         count: How many to pick.
         annotation_format: Also write a labelling tool's files, without labels: coco, yolo, cvat or label_studio.
         template: Its pretrained backbone compares the images. Default: the default classifier.
-        output: Where to write. Default: a dated folder under outputs/.
-        force: Replace this command's earlier results.
         params: The template's parameters, by dotted name. Only those of `model` matter.
-        progress: Gets the events of `otx.training.events`.
 
     Returns:
         The path of selected.csv.

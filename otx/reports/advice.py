@@ -3,14 +3,16 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 
+from otx.api.errors import InputError
 from otx.data.labelled import LabelledData
 from otx.reports.elements import Section, Steps, Table, by_label
 from otx.reports.results import Results
 from otx.runtime.error_analysis import NOTHING, THRESHOLDS, Findings
-from otx.runtime.evaluator import Evaluator
+from otx.runtime.evaluator import Goal
 
 _WEAKEST = 3
 _FEWEST_EXAMPLES = 5  # from which a label's score, or a confusion, says something
@@ -53,11 +55,13 @@ def _tabulate_weakest(results: Results, weakest: list[str], trained_on: Mapping[
 
 def _advise_on_threshold(results: Results) -> Iterator[str]:
     findings = results.findings
-    can_calibrate = type(results.pipeline.evaluator()).calibrate is not Evaluator.calibrate
-    if can_calibrate and findings.threshold is not None and "F1" in findings.trade_off:
-        curve = np.nan_to_num(findings.trade_off["F1"])
-        now = float(np.interp(findings.threshold, THRESHOLDS, curve))
-        if curve.max() - now >= _CLEAR_GAIN:
+    if findings.threshold is None or "F1" not in findings.trade_off:
+        return
+    curve = np.nan_to_num(findings.trade_off["F1"])
+    now = float(np.interp(findings.threshold, THRESHOLDS, curve))
+    if curve.max() - now >= _CLEAR_GAIN:
+        with suppress(InputError):  # if the command would refuse this task or these images
+            results.pipeline.evaluator().calibrate(results.items, results.answers, Goal())
             yield (
                 f"Choose the threshold again with otx calibrate, on images like these. At "
                 f"{THRESHOLDS[curve.argmax()]:g} in place of {findings.threshold:.2g}, their F1 would be "

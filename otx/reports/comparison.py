@@ -4,10 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from otx.api.utils.values import JsonObject
-from otx.reports.elements import Comparison, Section, Table, overall
+from otx.reports.elements import Comparison, Section, Table, overall, pair_costs, pair_scores
 from otx.reports.page import reporting, write_page
 from otx.reports.pictures import (
     MOST_PICTURES,
@@ -34,13 +33,10 @@ def report_comparison(
     """`summary` is the content of comparison.json. Without `results`, the page has no pictures."""
     with reporting(folder, "compare") as (page, _):
         a, b = summary["models"]["a"], summary["models"]["b"]
-        scores = _pair_scores(overall(a["metrics"]), overall(b["metrics"]))
-        costs = [
-            [name, a[key] / unit, b[key] / unit, b[key] / unit - a[key] / unit]
-            for name, key, unit in (("Size, MB", "size_bytes", 1e6), ("Latency, ms", "latency_ms", 1))
-        ]
+        scores = pair_scores(overall(a["metrics"]), overall(b["metrics"]))
+        costs = [[name, old, new, new - old] for name, old, new in pair_costs(a, b)]
         note = "Latency is from an image's file to its answer, with the models taking turns on this machine."
-        labels = sorted(_pair_scores(a["by_label"], b["by_label"]), key=lambda row: row[-1])
+        labels = sorted(pair_scores(a["by_label"], b["by_label"]), key=lambda row: row[-1])
         label_note = "The largest losses come first. A label has few examples, so its score is noisier than the whole."
         sections = [
             Section("Verdict", [summary["verdict"], Table(["", "A", "B", "B - A"], [*scores, *costs], note, 0)]),
@@ -48,18 +44,12 @@ def report_comparison(
         ]
         if results:
             fixed, broken = find_changes(*results)
-            sections += [
-                _show_changes("Fixed", "fewer", *results, fixed),
-                _show_changes("Newly wrong", "more", *results, broken),
-            ]
+            sections.append(_show_changes("Fixed", "fewer", *results, fixed))
+            sections.append(_show_changes("Newly wrong", "more", *results, broken))
         metric = summary["metric"]
         tiles = {"B - A": summary["b"] - summary["a"], f"{metric} of A": summary["a"], f"{metric} of B": summary["b"]}
         unmeasured = results[1].unmeasured if results else ()
         write_page(page, "compare", "Comparison of two models", tiles, facts, sections, summary["interval"], unmeasured)
-
-
-def _pair_scores(a: Mapping[str, float], b: Mapping[str, float]) -> list[list[Any]]:
-    return [[name, a[name], b[name], b[name] - a[name]] for name in a if name in b]
 
 
 def _count_mistakes(results: Results, position: int) -> float:
@@ -74,10 +64,8 @@ def _show_changes(title: str, amount: str, a: Results, b: Results, positions: Se
         if time.monotonic() > deadline:
             break
     summary = f"B has {amount} mistakes than A in {len(positions):,} of {len(a.items):,} images."
-    if len(pictures) < len(positions):
-        summary += (
-            f" The largest changes are shown; comparison.json names the other {len(positions) - len(pictures):,}."
-        )
+    if unshown := len(positions) - len(pictures):
+        summary += f" The largest changes are shown; comparison.json names the other {unshown:,}."
     has_masks = bool(pictures) and a.findings.unit == "pixels" and a.pipeline.labels == b.pipeline.labels
     return Section(title, [summary, mask_key(a.pipeline.labels) if has_masks else "", *pictures])
 

@@ -4,10 +4,10 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,8 @@ from numpy.typing import ArrayLike
 MOST_ROWS, MOST_LINES = 1000, 8
 _MOST_POINTS, _MOST_DOTS, _MOST_CONFUSED = 1000, 40, 24
 _PHONE_LETTERS = 56  # that fit across a table on a phone
+
+Side = tuple[bytes, Sequence[Sequence[float]]]  # a JPEG, and the boxes that are wrong in it
 
 
 @dataclass(frozen=True)
@@ -104,18 +106,13 @@ class Matrix:
         self.cells, self.unit, self.left_out = cells, unit, len(wrong) - len(shown)
 
 
-class Side(NamedTuple):
-    jpeg: bytes
-    boxes: Sequence[Sequence[float]] = ()  # those that are wrong in it
-
-
 @dataclass(frozen=True)
 class Comparison:
     """Pictures of one image, such as its truth and a prediction."""
 
     name: str
     size: tuple[int, int]
-    sides: Mapping[str, tuple[bytes, Sequence[Sequence[float]]]]
+    sides: Mapping[str, Side]
     remarks: Sequence[str]
 
 
@@ -138,7 +135,7 @@ class Steps:
 class Section:
     title: str
     elements: Sequence[Table | Chart | Matrix | Comparison | ColourKey | Steps | str] = ()
-    links: Sequence[str] = field(default_factory=list)  # to files beside the page
+    links: Sequence[str] = ()  # to files beside the page
 
 
 def overall(metrics: Mapping[str, object]) -> dict[str, Any]:
@@ -153,3 +150,13 @@ def by_label(metrics: Mapping[str, float]) -> dict[str, dict[str, float]]:
         if slash:
             kinds.setdefault(kind, {})[label] = value
     return kinds
+
+
+def pair_scores(old: Mapping[str, float], new: Mapping[str, float]) -> list[list[Any]]:
+    """A row for each metric that both have: its name, both values, and the change."""
+    return [[name, old[name], new[name], new[name] - old[name]] for name in old if name in new]
+
+
+def pair_costs(old: Mapping[str, float], new: Mapping[str, float]) -> list[tuple[str, float, float]]:
+    units = ("Size, MB", "size_bytes", 1e6), ("Latency, ms", "latency_ms", 1)
+    return [(name, old[key] / unit, new[key] / unit) for name, key, unit in units]

@@ -61,15 +61,8 @@ def write_page(
     """`interval` is the 95% interval of the first of `metrics`. `unmeasured` stands above them."""
     facts = {**facts, "Written": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}, by otx {__version__}"}
     sections = [section for section in sections if any(section.elements)]
-    text = _load_template().render(
-        command=command,
-        title=title,
-        metrics=overall(metrics),
-        facts=facts,
-        sections=sections,
-        interval=interval,
-        unmeasured=unmeasured,
-    )
+    head = {"command": command, "title": title, "facts": facts, "unmeasured": unmeasured}
+    text = _load_template().render(head, metrics=overall(metrics), interval=interval, sections=sections)
     write_bytes(path, text.encode(errors="backslashreplace"))
 
 

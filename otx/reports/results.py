@@ -16,20 +16,12 @@ import numpy as np
 from otx.algorithms.model_task import Scores
 from otx.api.utils.secrets import without_folders
 from otx.data.labelled import LabelledData
-from otx.reports.elements import MOST_LINES, MOST_ROWS, Chart, ColourKey, Comparison, Matrix, Section, Table, by_label
+from otx.reports.elements import MOST_LINES, MOST_ROWS, Chart, Matrix, Section, Table, by_label
 from otx.reports.intervals import Interval, score_interval
-from otx.reports.pictures import (
-    MOST_PICTURES,
-    anomaly_key,
-    describe_mistakes,
-    draw_anomaly_side,
-    draw_prediction_side,
-    draw_truth_side,
-    mask_key,
-)
+from otx.reports.pictures import ANOMALY_MAP, MOST_PICTURES, anomaly_key, draw_comparison, mask_key
 from otx.runtime.error_analysis import THRESHOLDS, Findings, Mistake, Reviewer
 from otx.runtime.files import write_csv
-from otx.runtime.items import Item, Prediction, name_of
+from otx.runtime.items import Item, Prediction
 from otx.runtime.model import Model
 from otx.runtime.pipeline import Pipeline
 
@@ -38,7 +30,6 @@ logger = logging.getLogger(__name__)
 PICTURE_SECONDS = 30.0
 CSV_HEADER = ("image", "frame", "kind", "truth", "predicted", "score", "x", "y", "width", "height", "pixels")
 _MOST_WARNINGS, _MOST_NAMED = 20, 10
-_ANOMALY_MAP = "Anomaly map"
 
 Group = tuple[str, str, str]  # a `Mistake.group`
 
@@ -49,7 +40,7 @@ class Results:
     items: Sequence[Item]
     answers: Sequence[Prediction]  # condensed
     metrics: Mapping[str, float]
-    model: Callable[[], Model]  # called only if a picture needs it
+    model: Callable[[], Model]  # called only when a picture needs it, so it may load the model, once
     picture_seconds: float = PICTURE_SECONDS  # after which no further picture is begun
     is_resampled: bool = True  # False if the main metric is a task's own, which the evaluator cannot compute
 
@@ -99,9 +90,7 @@ class Results:
 
     def label_scores(self) -> dict[str, tuple[str, float]]:
         """The name and value of each label's own metric, or else of its recall."""
-        own = {
-            label: (kind, value) for kind, values in by_label(self.metrics).items() for label, value in values.items()
-        }
+        own = {label: (kind, each[label]) for kind, each in by_label(self.metrics).items() for label in each}
         if own or "Recall" not in self.findings.by_label:
             return own
         recalls = zip(self.findings.labels, self.findings.by_label["Recall"].tolist(), strict=True)
@@ -116,18 +105,17 @@ class Results:
         """The whole of it, for which the model may have to run again."""
         found = self._review[0].drawable(self.answers[position])
         if found is None:
-            ((_, found),) = self._model.candidates([self.items[position]])
+            ((_, found),) = self.model().candidates([self.items[position]])
         return found
 
     def sections(self, mistakes_path: Path) -> list[Section]:
         """Also writes the list of all mistakes."""
         findings = self.findings
+        matrix = Matrix(findings.confusion, findings.labels, findings.unit)
         return [
             Section("Labels", [self._label_table(findings)]),
             *(Section(title, [Table(header, rows)]) for title, (header, *rows) in findings.tables.items()),
-            Section(
-                "Confusion", [Matrix(findings.confusion, findings.labels, findings.unit)] * bool(findings.confusion)
-            ),
+            Section("Confusion", [matrix] if findings.confusion else []),
             Section("Curves and threshold", [_chart_precision(findings), *_chart_trade_off(findings)]),
             self._mistakes(mistakes_path),
         ]
@@ -142,9 +130,7 @@ class Results:
             return Reviewer(self.pipeline), Findings()
 
     def _label_table(self, findings: Findings) -> Table | str:
-        columns = {
-            name: dict(zip(findings.labels, values.tolist(), strict=True)) for name, values in findings.by_label.items()
-        }
+        columns = {key: dict(zip(findings.labels, own.tolist(), strict=True)) for key, own in findings.by_label.items()}
         columns |= {kind: values for kind, values in by_label(self.metrics).items() if kind not in columns}
         labels = list(dict.fromkeys(label for values in columns.values() for label in values))
         if many := len(labels) > MOST_ROWS:
@@ -169,8 +155,10 @@ class Results:
 
         pictures, unshown, deadline = [], kinds.copy(), time.monotonic() + self.picture_seconds
         for number, (position, group) in enumerate(_choose_pictures(groups).items(), 1):
-            pictures.append(self._comparison(position, group))
-            unshown -= Counter(mistake.kind for mistake in self.mistakes_of(position))
+            mistakes = sorted(self.mistakes_of(position), key=lambda each: each.group != group)  # its own first
+            item, found = self.items[position], self.prediction_of(position)
+            pictures.append(draw_comparison(self.pipeline, item, found, mistakes))
+            unshown -= Counter(mistake.kind for mistake in mistakes)
             if number >= len(kinds) and time.monotonic() > deadline:
                 break
         summary = f"{len(worst):,} of {len(self.items):,} images have mistakes: {_format_counts(kinds)}."
@@ -181,12 +169,9 @@ class Results:
             )
         if any(boxes for picture in pictures for _, boxes in picture.sides.values()):
             summary += " Dashes mark the missed objects in the truth, and the false ones in the prediction."
-        return Section("Mistakes", [summary, self._key(pictures[0]), *pictures], [path.name])
-
-    def _key(self, picture: Comparison) -> ColourKey | str:
-        if _ANOMALY_MAP in picture.sides:
-            return anomaly_key()
-        return mask_key(self.pipeline.labels) if self.findings.unit == "pixels" else ""
+        masks = mask_key(self.pipeline.labels) if self.findings.unit == "pixels" else ""
+        key = anomaly_key() if ANOMALY_MAP in pictures[0].sides else masks
+        return Section("Mistakes", [summary, key, *pictures], [path.name])
 
     def _rows(self, positions: Sequence[int]) -> Iterator[Sequence[object]]:
         yield CSV_HEADER
@@ -196,35 +181,16 @@ class Results:
                 place = [round(value, 2) for value in (*box[:2], box[2] - box[0], box[3] - box[1])] if box else [""] * 4
                 yield without_folders(item.name), item.frame, kind, truth, predicted, score, *place, pixels
 
-    @cached_property
-    def _model(self) -> Model:
-        return self.model()
-
-    def _comparison(self, position: int, group: Group) -> Comparison:
-        """The mistakes of the `group` that the image stands for come first."""
-        item, found = self.items[position], self.prediction_of(position)
-        mistakes = sorted(self.mistakes_of(position), key=lambda each: each.group != group)
-        sides = {
-            "Truth": draw_truth_side(self.pipeline, item, mistakes),
-            "Prediction": draw_prediction_side(self.pipeline, item, found, mistakes),
-        }
-        if found.anomaly_map is not None and found.anomaly_score is not None:
-            sides[_ANOMALY_MAP] = draw_anomaly_side(self.pipeline, item, found)
-        return Comparison(name_of(item), (item.width, item.height), sides, describe_mistakes(mistakes))
-
 
 def show_data_warnings(data: LabelledData) -> Section:
     kinds = defaultdict(list)
     for problem in data.problems:
         kinds[problem.kind].append(problem)
-    tables = [
-        Table(
-            [f"{kind[0].upper()}{kind[1:]} ({len(problems):,})", "Cause"],
-            [[problem.file, problem.message] for problem in problems[:_MOST_WARNINGS]],
-            f"The first {_MOST_WARNINGS}; otx check lists all." * (len(problems) > _MOST_WARNINGS),
-        )
-        for kind, problems in kinds.items()
-    ]
+    tables = []
+    for kind, problems in kinds.items():
+        rows = [[problem.file, problem.message] for problem in problems[:_MOST_WARNINGS]]
+        note = f"The first {_MOST_WARNINGS}; otx check lists all." if len(rows) < len(problems) else ""
+        tables.append(Table([f"{kind[0].upper()}{kind[1:]} ({len(problems):,})", "Cause"], rows, note))
     is_checked = data.format != "entities"  # a host reads its data itself
     return Section("Data warnings", tables or ["There are none." if is_checked else "The data was not checked."])
 

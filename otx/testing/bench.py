@@ -25,22 +25,13 @@ from otx.runtime.inputs import IMAGE_SUFFIXES, VIDEO_SUFFIXES, walk_files
 from otx.runtime.pipeline import Pipeline
 from otx.testing.datasets import WRITERS
 
-_ABSENT = (
-    "torch",
-    "timm",
-    "nncf",
-    "onnx",
-    "otx.algorithms.task",
-    "otx.data",
-    "otx.commands",
-    "otx.experiments",
-    "otx.training",
-)
+_ABSENT = ("torch", "timm", "nncf", "onnx")
+_ABSENT_PARTS = ("otx.algorithms.task", "otx.data", "otx.commands", "otx.experiments", "otx.training")
 # In place of a fresh environment: this interpreter, unable to import what a package must do without.
 ISOLATED = (
     sys.executable,
     "-c",
-    f"import runpy, sys; sys.modules |= dict.fromkeys({_ABSENT}); del sys.argv[0]; "
+    f"import runpy, sys; sys.modules |= dict.fromkeys({_ABSENT + _ABSENT_PARTS}); del sys.argv[0]; "
     "runpy.run_path(sys.argv[0], run_name='__main__')",
 )
 

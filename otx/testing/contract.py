@@ -102,9 +102,8 @@ class TaskContract(TrainsAndExports):
         output = bench.otx("optimize", "int8", *words)
         report = read_json(output / "metrics.json")
         before, after = (report[side]["metrics"][report["main_metric"]] for side in ("before", "after"))
-        assert before == pytest.approx(
-            read_json(bench.run / "metrics.json")["validation"][report["main_metric"]], abs=0.005
-        )
+        trained = read_json(bench.run / "metrics.json")["validation"][report["main_metric"]]
+        assert before == pytest.approx(trained, abs=0.005)
         assert after >= before - 0.2
         assert any(re.search(rb'element_type="[iu]8"', file.read_bytes()) for file in output.glob("*.xml"))
         assert bench.score(output).keys() == bench.score(bench.run).keys()
@@ -114,18 +113,12 @@ class TaskContract(TrainsAndExports):
         models = pytest.importorskip("model_api.models", reason="openvino-model-api is not installed")
         folder, pipeline = bench.export(*flags.split()), bench.pipeline
         spec = otx.load(folder, bench.template).spec
-        wrapped = [
-            name
-            for name in spec.metadata.graphs
-            if "model_type" in pipeline.export_spec().model_info(name, spec.schema)
-        ]
-        if not wrapped:
+        infos = {name: pipeline.export_spec().model_info(name, spec.schema) for name in spec.metadata.graphs}
+        if not (wrapped := {name: info["model_type"] for name, info in infos.items() if "model_type" in info}):
             pytest.skip("Model API has no wrapper for this task")
-        for name in wrapped:
-            wrapper = models.Model.create_model(
-                str(folder / (ONNX if "onnx" in flags else OPENVINO).engine.file_names(name)[0])
-            )
-            stated = pipeline.export_spec().model_info(name, spec.schema)["model_type"]
+        engine = (ONNX if "onnx" in flags else OPENVINO).engine
+        for name, stated in wrapped.items():
+            wrapper = models.Model.create_model(str(folder / engine.file_names(name)[0]))
             assert wrapper.__model__.lower() == str(stated).lower()
         if len(wrapped) == 1:
             assert {name.replace(" ", "_") for name in pipeline.labels} <= set(wrapper.params.labels)

@@ -127,9 +127,8 @@ def write_video_folders(root: Path, labels: Sequence[str] = LABELS) -> None:
     random = np.random.default_rng(0)
     for subset, count in COUNTS.items():
         for number in range(count):
-            write_video(
-                root / subset / labels[number % 2] / f"{number}.mp4", _draw_moving_square(number % 2, random)[0]
-            )
+            frames, _ = _draw_moving_square(number % 2, random)
+            write_video(root / subset / labels[number % 2] / f"{number}.mp4", frames)
 
 
 def write_ava(root: Path, labels: Sequence[str] = LABELS) -> None:

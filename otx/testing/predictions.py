@@ -4,10 +4,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from otx.algorithms.detection.pipeline import DetectionPipeline
+from otx.api.utils.image_files import read_mask
 from otx.runtime.geometry import masks
 from otx.runtime.pipeline import Pipeline
 from otx.testing.bench import read_json
@@ -55,17 +55,13 @@ def assert_same_answers(expected: Path, actual: Path, tolerance: float, limit: i
             gap = np.abs(np.subtract(one[key], other[key])).max()
             assert gap <= tolerance * np.abs(one[key]).max(), f"{name}: the {key} differs by {gap:.2g}."
         if "mask" in one:
-            wanted, found = _read_mask(expected / one["mask"]), _read_mask(actual / other["mask"])
+            wanted, found = read_mask(expected / one["mask"])[0], read_mask(actual / other["mask"])[0]
             share = np.mean(wanted != found)
             assert share <= tolerance, f"{name}: the mask differs in {share:.1%} of its pixels."
 
 
 def _identity(item: Record) -> list[object]:
     return [sorted(item), *(item.get(key) for key in ("image", "frame", "window", "width", "height"))]
-
-
-def _read_mask(path: Path) -> object:
-    return cv2.imread(str(path), cv2.IMREAD_UNCHANGED)
 
 
 def _assert_same_annotations(one: Record, other: Record, tolerance: float, limit: int | None) -> None:

@@ -13,12 +13,14 @@ class Progress:
         done: The finished units of that activity.
         total: All its units; 0 if that is not known.
         overall: The progress of the whole run, from 0 to 1.
+        seconds_left: Of the whole run, at its present pace; None while nothing tells.
     """
 
     activity: str
     done: int
     total: int
     overall: float = 0.0
+    seconds_left: float | None = None
 
 
 @dataclass(frozen=True)

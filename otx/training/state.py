@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from otx.training.events import EpochResult
+from otx.training.events import EpochResult, Progress
 from otx.training.job import Job
 from otx.training.parameters import TrainerParameters
 from otx.training.ranks import Ranks
@@ -115,4 +115,14 @@ class TimeBudget:
         """Send a `Progress` event. The run's overall progress is by epochs or by time, whichever is further."""
         by_epochs = (self.state.epoch + of_epoch) / (epochs or self.job.settings.num_iters)
         self.ranks.overall = min(1.0, max(self.ranks.overall, by_epochs, self.used(validations=0)))
-        self.ranks.report(activity, done, total)
+        left = self._estimate_seconds_left(total, by_epochs)
+        self.ranks.listener(Progress(activity, done, total, self.ranks.overall, left))
+
+    def _estimate_seconds_left(self, steps: int, by_epochs: float) -> float | None:
+        """Only the clock and the steps of fine-tuning tell. A head's warm-up has parts of quite other paces."""
+        state, of_budget = self.state, max(0.0, self.limit - self.seconds)
+        if not state.step:
+            return of_budget if self.used(validations=0) > by_epochs else None
+        pace = (self.seconds - state.fine_tune_began) / state.fine_tune_steps
+        left = pace * ((self.job.settings.num_iters - state.epoch) * steps - state.step) + state.validation_seconds
+        return min(left, of_budget) if self.limit else left

@@ -1,33 +1,46 @@
 import os
 import subprocess
+import time
+from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from otx.cli.terminal import estimate_time_left
 from otx.training.events import Progress
+from otx.training.parameters import TrainerParameters
+from otx.training.ranks import Ranks
+from otx.training.state import RunState, TimeBudget
 from tests.support import OTX
 
 
-def test_the_runs_time_follows_the_present_epoch_and_not_the_quick_head():
-    first, now = (Progress("Epoch 2", done, 100, (1 + done / 100) / 4) for done in (0, 10))
-    assert estimate_time_left(first, now, 13) == pytest.approx((117, 117 + 2 * 130))
+def report(epochs, limit=0, **state):
+    """The event that a run sends 100 s after it began, at the tenth of 100 steps."""
+    events, settings = [], TrainerParameters(num_iters=epochs, time_budget=limit)
+    job = SimpleNamespace(settings=settings, started=time.time() - 100)
+    ranks = Ranks(torch.device("cpu"), listener=events.append)
+    TimeBudget(job, RunState(**state), ranks).report_progress("", 10, 100, 0.09)
+    return events[0]
 
 
-def test_a_time_budget_shortens_the_epoch_too():
-    first, now = Progress("Epoch 2", 0, 100, 37 / 60), Progress("Epoch 2", 10, 100, 50 / 60)
-    assert estimate_time_left(first, now, 13) == pytest.approx((10, 10))
+FINE_TUNING = {"epoch": 1, "step": 10, "fine_tune_steps": 10, "fine_tune_began": 80, "validation_seconds": 5}
 
 
-@settings(derandomize=True)
-@given(st.integers(0, 50), st.integers(0, 50), st.floats(0, 1), st.floats(0, 1), st.floats(0, 1e4))
-def test_the_run_never_ends_before_its_activity(done, total, overall, later, seconds):
-    step, run = estimate_time_left(
-        Progress("", 0, total, overall), Progress("", min(done, total), total, later), seconds
-    )
-    assert run is None or 0 <= step <= run
+@pytest.mark.parametrize(("epochs", "limit", "left"), [(2, 0, 185), (4, 0, 585), (2, 220, 120), (2, 50, 0)])
+def test_the_runs_time_follows_fine_tuning_until_the_budget_ends_it(epochs, limit, left):
+    assert report(epochs, limit, **FINE_TUNING).seconds_left == pytest.approx(left, rel=0.05)
+
+
+def test_the_heads_warm_up_tells_the_runs_time_only_by_a_budget():
+    assert report(epochs=2).seconds_left is None
+    assert report(epochs=2, limit=36000).seconds_left is None
+    assert report(epochs=2, limit=300).seconds_left == pytest.approx(200, rel=0.05)
+
+
+@pytest.mark.parametrize(("run", "step"), [(None, 117), (500, 117), (10, 10)])
+def test_an_activity_goes_on_at_its_own_pace_but_never_outlasts_the_run(run, step):
+    assert estimate_time_left(Progress("", 0, 100), Progress("", 10, 100, seconds_left=run), 13) == step
 
 
 def test_redirected_output_takes_any_label_in_a_narrow_encoding(colours, tmp_path):

@@ -21,7 +21,7 @@ from tests.support import as_words, python, quick, read_json
 
 @pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"find"}))
 def test_each_command_is_a_function_with_the_same_argument_names(command):
-    parser = Parser(command, "")
+    parser = Parser(command)
     flags = {action.dest for action in parser._actions} - {"help", "debug", "as_json", "print_config"}
     options = [each.name for each in fields(TrainConfig)] if command == "train" else ["extra_code_directory"]
     assert flags <= {*inspect.signature(getattr(otx, command)).parameters, *options}
@@ -39,7 +39,7 @@ def test_the_help_of_each_command_has_its_own_examples_which_it_accepts(command,
     examples = [line.split() for line in help_of(command, capsys).splitlines() if line.startswith("  otx ")]
     assert {words[1] for words in examples} == {command}
     for words in examples:
-        params = Parser(command, "").arguments(words[2:]).get("params", {})
+        params = Parser(command).arguments(words[2:]).get("params", {})
         assert params.keys() <= declared(find_template("detection-convnext-tiny").default_settings()).keys()
 
 
@@ -63,7 +63,7 @@ def test_a_flag_that_resembles_none_gets_no_suggestion(cli):
 
 
 def test_values_that_look_like_numbers_or_switches_stay_text():
-    arguments = Parser("predict", "").arguments(["-i", "007", "-o", "no", "--load-weights", "null", "--threshold", "0"])
+    arguments = Parser("predict").arguments(["-i", "007", "-o", "no", "--load-weights", "null", "--threshold", "0"])
     assert arguments == {"input": "007", "output": "no", "load_weights": "null", "threshold": 0.0}
 
 

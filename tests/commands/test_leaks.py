@@ -18,7 +18,7 @@ from otx.api.templates import installed_template
 from otx.api.utils import secrets
 from otx.exporting.formats.base import strip_paths
 from otx.reports.page import write_page
-from otx.reports.training import show_experiments
+from otx.reports.scoring import show_experiments
 from otx.training.events import EpochResult
 from tests.support import REPO, quick
 

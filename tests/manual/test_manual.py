@@ -15,7 +15,6 @@ from docs import parameters
 from otx.api.errors import InputError
 from otx.api.parameters import declared, with_values
 from otx.api.templates import installed_templates
-from otx.cli.main import COMMANDS
 from otx.cli.parsing import Parser
 from tests.manual import props
 from tests.manual.pages import BLOCK, PAGES, SHELL, Block, blocks, run
@@ -30,7 +29,7 @@ def all_settings():
 
 
 def check_command(command, *words):
-    arguments = Parser(command, COMMANDS[command]).arguments(words)
+    arguments = Parser(command).arguments(words)
     if values := arguments.get("params"):
         for settings in all_settings():
             with suppress(InputError):

@@ -31,7 +31,7 @@ from otx.reports import results as results_module
 from otx.reports.elements import Axis, Matrix, Section
 from otx.reports.page import write_page
 from otx.reports.results import Results, show_data_warnings
-from otx.reports.training import show_experiments
+from otx.reports.scoring import show_experiments
 from otx.runtime.items import Annotations, Item, Prediction
 from otx.runtime.media.images import ArraySource
 from otx.testing.datasets import write_mvtec
@@ -187,7 +187,7 @@ def test_a_resumed_run_without_a_better_epoch_reports_the_same(odd_run, tmp_path
 
 
 def test_a_failing_report_loses_nothing_and_leaves_nothing_stale(odd_run, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(results_module, "draw_truth_side", None)
+    monkeypatch.setattr(results_module, "draw_comparison", None)
     run = otx.train(resume_from=shutil.copytree(odd_run.output, tmp_path / "run"))
     assert "the results are saved, but no report" in caplog.text
     assert otx.load(run).labels == list(ODD_LABELS.values())

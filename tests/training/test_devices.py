@@ -12,7 +12,6 @@ from otx.api.entities.model_template import TaskType
 from otx.api.errors import InputError
 from otx.api.parameters import with_values
 from otx.api.templates import default_template, installed_template, installed_templates
-from otx.cli import commands
 from otx.data.digests import with_digests
 from otx.training import devices, validation
 from otx.training.devices import Devices
@@ -83,12 +82,12 @@ def test_a_command_touches_only_the_gpu_that_it_computes_on(cuda, colour_run, co
 
 
 def test_the_command_line_shows_warnings_about_the_gpu_and_what_to_do_without_memory(cli, monkeypatch):
-    def command(*_, **__):
+    def command():
         warnings.warn("CUDA initialization: the driver is too old", stacklevel=1)
         warnings.warn("this argument will be renamed", stacklevel=1)
         torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr(commands, "runs", command)
+    monkeypatch.setattr("otx.commands.runs.runs", command)
     monkeypatch.setattr("sys.warnoptions", [])
     outcome = cli("runs")
     assert "warning: CUDA initialization" in outcome.err

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from otx.api.entities.train_parameters import UpdateProgressCallback, default_progress_callback
+from otx.api.entities.train_parameters import UpdateProgressCallback, do_nothing
 
 
 @dataclass
 class ExplainParameters:
-    update_progress: UpdateProgressCallback = default_progress_callback
+    update_progress: UpdateProgressCallback = do_nothing
     explainer: str = ""
     process_saliency_maps: bool = False
     explain_predicted_classes: bool = True

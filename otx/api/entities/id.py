@@ -65,10 +65,4 @@ class Identified:
     def id_(self, value: str) -> None:
         self._id = ID(value)
 
-    @property
-    def id(self) -> ID:
-        return self.id_
-
-    @id.setter
-    def id(self, value: str) -> None:
-        self.id_ = value
+    id = id_

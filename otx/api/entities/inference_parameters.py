@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from otx.api.entities.train_parameters import UpdateProgressCallback, default_progress_callback
+from otx.api.entities.train_parameters import UpdateProgressCallback, do_nothing
 
 logger = logging.getLogger(__name__)
 
@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class InferenceParameters:
     is_evaluation: bool = False  # true lets the task skip saliency maps and feature vectors
-    update_progress: UpdateProgressCallback = default_progress_callback
+    update_progress: UpdateProgressCallback = do_nothing
     explainer: str = ""
     process_saliency_maps: bool = False
     explain_predicted_classes: bool = True

@@ -7,12 +7,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from otx.api.configuration.helper import convert, create
 from otx.api.entities.id import NamedEnum
 from otx.api.entities.task_type import TargetDevice as TargetDevice
 from otx.api.entities.task_type import TaskType as TaskType
 from otx.api.entities.task_type import task_type_to_label_domain as task_type_to_label_domain
 from otx.api.errors import InputError
 from otx.api.migrations import migrate_class_path
+from otx.api.parameters import describe, from_configurable, make_parameters_class, with_values
 from otx.api.utils.importing import get_impl_class
 from otx.api.utils.settings_files import read_settings
 from otx.api.utils.values import JsonObject, as_type, check_keys, naming, read_fields
@@ -78,9 +80,6 @@ class HyperParameterData:
     @cached_property
     def data(self) -> JsonObject:
         """The layout of configuration.yaml, without any `value`. A caller may edit it before passing it to `create`."""
-        from otx.api.configuration.helper import convert, create
-        from otx.api.parameters import describe
-
         source = self.template.model_template_path
         if self.base_path is None:
             return _without_values(describe(self.template.default_settings(), self.template.name))
@@ -142,9 +141,6 @@ class ModelTemplate:
 
     def default_settings(self) -> Any:
         """The family's dataclass of parameters, with this template's values."""
-        from otx.api.configuration.helper import create
-        from otx.api.parameters import from_configurable, make_parameters_class, with_values
-
         try:
             parameters = self.entrypoints.parameters_class()
         except (ImportError, AttributeError) as error:

@@ -9,8 +9,6 @@ from otx.api.entities.label import Domain, LabelEntity
 
 @dataclass(slots=True, unsafe_hash=True)
 class ScoredLabel:
-    """A label and how likely it is."""
-
     label: LabelEntity
     probability: float = 0.0
     label_source: object = None
@@ -26,9 +24,7 @@ class ScoredLabel:
     def id_(self) -> ID:
         return self.label.id_
 
-    @property
-    def id(self) -> ID:
-        return self.label.id_
+    id = id_
 
     @property
     def color(self) -> Color:

@@ -10,23 +10,18 @@ from otx.api.entities.datasets import DatasetEntity
 UpdateProgressCallback = Callable[..., object]
 
 
-def default_progress_callback(progress: float, score: float | None = None) -> None:
-    """Ignore the progress."""
+def do_nothing(*_: object, **__: object) -> None:
+    """The default of every callback."""
 
 
-def default_save_model_callback() -> None:
-    """Ignore the news that there is a model to save."""
-
-
-def default_curves_callback(epoch: int, values: dict[str, float]) -> None:
-    """Ignore an epoch's points of the learning curves."""
+default_progress_callback = do_nothing = do_nothing  # its names in OTX 1.6
 
 
 @dataclass
 class TrainParameters:
     resume: bool = False
-    update_progress: UpdateProgressCallback = default_progress_callback
-    save_model: Callable[[], object] = default_save_model_callback
-    update_curves: Callable[[int, dict[str, float]], object] = default_curves_callback
+    update_progress: UpdateProgressCallback = do_nothing
+    save_model: Callable[[], object] = do_nothing
+    update_curves: Callable[[int, dict[str, float]], object] = do_nothing
     callbacks: Sequence[Any] = ()  # each an `otx.training.job.TaskCallback`
     validation_sets: Mapping[str, DatasetEntity] = field(default_factory=dict)  # also scored after each epoch

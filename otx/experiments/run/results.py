@@ -28,7 +28,7 @@ from otx.experiments.run.config import CONFIG_FILES, TrainConfig
 from otx.experiments.run.files import METRICS_FILE, MODELS_FOLDER, SUMMARY_FILE, RunOutput
 from otx.experiments.tuning.stages import FOLDS_FILE, SEARCH_FILE, read_stage
 from otx.reports.results import PICTURE_SECONDS, Results
-from otx.reports.training import report_training
+from otx.reports.scoring import report_training
 from otx.runtime.files import write_bytes, write_json
 from otx.runtime.items import Item
 from otx.training.devices import Devices

@@ -95,11 +95,10 @@ def _fill(group: ParameterGroup, layout: Mapping[str, object], where: str) -> No
             else:
                 metadata = complete_metadata(name, entry)
                 value = entry.get("value")
-                group.add_member(
-                    name, metadata["default_value"] if value is None else convert_value(metadata, value), metadata
-                )
+                value = metadata["default_value"] if value is None else convert_value(metadata, value)
+                group.add_member(name, value, metadata)
                 if entry.get("assigned"):
-                    setattr(group, name, getattr(group, name))
+                    setattr(group, name, value)
         except (TypeError, ValueError) as error:
             raise InputError(f"{where}{name} {error}") from error
         if name in group.groups:

@@ -9,11 +9,7 @@ from otx.api.entities.label import LabelEntity, label_positions
 from otx.api.entities.metrics import MatrixChartInfo, MatrixMetric, MatrixMetricsGroup, Performance, ScoreMetric
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.usecases.evaluation.averaging import MetricAverageMethod
-from otx.api.usecases.evaluation.performance_provider_interface import (
-    IPerformanceProvider,
-    chart_per_label,
-    pair_items,
-)
+from otx.api.usecases.evaluation.performance_provider_interface import IPerformanceProvider, chart_labels, pair_items
 
 
 class Accuracy(IPerformanceProvider):
@@ -59,10 +55,8 @@ class Accuracy(IPerformanceProvider):
         hits = (self._truth & self._found).sum(axis=0)
         for name, presence in (("Precision per class", self._found), ("Recall per class", self._truth)):
             values = (hits / np.maximum(presence.sum(axis=0), 1)).tolist()
-            scores = (
-                ScoreMetric(label.name, value, label.id_) for label, value in zip(self._labels, values, strict=True)
-            )
-            charts.append(chart_per_label(name, scores))
+            pairs = zip(self._labels, values, strict=True)
+            charts.append(chart_labels(name, (ScoreMetric(label.name, value, label.id_) for label, value in pairs)))
         return Performance(self.accuracy, charts)
 
 

@@ -1,12 +1,13 @@
 """Scores of anomaly tasks: one for whole images, and one for the regions found."""
 
 import copy
-from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 from otx.api.entities.annotation import AnnotationSceneEntity
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
-from otx.api.entities.metrics import AnomalyLocalizationPerformance, Performance
+from otx.api.entities.metrics import AnomalyLocalizationPerformance
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.entities.shapes.rectangle import Rectangle
 from otx.api.usecases.evaluation.averaging import MetricAverageMethod
@@ -20,6 +21,8 @@ Pair = tuple[DatasetItemEntity, DatasetItemEntity]
 class AnomalyLocalizationScores(IPerformanceProvider):
     """The local score leaves out anomalous images whose truth does not locate the defect."""
 
+    local_metric: Callable[[ResultSetEntity], IPerformanceProvider]
+
     def __init__(self, resultset: ResultSetEntity) -> None:
         pairs = pair_items(resultset)
         overall = FMeasure(_narrow(resultset, pairs, whole_image=True)).get_performance()
@@ -27,25 +30,20 @@ class AnomalyLocalizationScores(IPerformanceProvider):
         self.local_score = None
         if any(_has_regions(truth) for truth, _ in pairs):
             usable = [(truth, found) for truth, found in pairs if _has_regions(truth) or not _is_anomalous(truth)]
-            local = self._local_performance(_narrow(resultset, usable, whole_image=False))
+            local = self.local_metric(_narrow(resultset, usable, whole_image=False)).get_performance()
             self.local_score = local.score
             self.dashboard_metrics += local.dashboard_metrics
-
-    @abstractmethod
-    def _local_performance(self, resultset: ResultSetEntity) -> Performance: ...
 
     def get_performance(self) -> AnomalyLocalizationPerformance:
         return AnomalyLocalizationPerformance(self.global_score, self.local_score, self.dashboard_metrics)
 
 
 class AnomalyDetectionScores(AnomalyLocalizationScores):
-    def _local_performance(self, resultset: ResultSetEntity) -> Performance:
-        return FMeasure(resultset).get_performance()
+    local_metric = FMeasure
 
 
 class AnomalySegmentationScores(AnomalyLocalizationScores):
-    def _local_performance(self, resultset: ResultSetEntity) -> Performance:
-        return DiceAverage(resultset, MetricAverageMethod.MICRO).get_performance()
+    local_metric = staticmethod(partial(DiceAverage, average=MetricAverageMethod.MICRO))
 
 
 def _has_regions(item: DatasetItemEntity) -> bool:

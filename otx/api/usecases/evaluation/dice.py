@@ -5,11 +5,7 @@ import numpy as np
 from otx.api.entities.metrics import Performance, ScoreMetric
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.usecases.evaluation.averaging import MetricAverageMethod
-from otx.api.usecases.evaluation.performance_provider_interface import (
-    IPerformanceProvider,
-    chart_per_label,
-    pair_items,
-)
+from otx.api.usecases.evaluation.performance_provider_interface import IPerformanceProvider, chart_labels, pair_items
 from otx.api.utils.segmentation_utils import mask_from_annotation
 
 
@@ -39,4 +35,4 @@ class DiceAverage(IPerformanceProvider):
         self.overall_dice = ScoreMetric("Dice Average", float(overall))
 
     def get_performance(self) -> Performance:
-        return Performance(self.overall_dice, [chart_per_label("Dice Average Per Label", self.dice_per_label.values())])
+        return Performance(self.overall_dice, [chart_labels("Dice Average Per Label", self.dice_per_label.values())])

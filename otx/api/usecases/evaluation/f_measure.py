@@ -12,11 +12,7 @@ from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.label import LabelEntity, label_positions
 from otx.api.entities.metrics import CurveMetric, LineChartInfo, LineMetricsGroup, MultiScorePerformance, ScoreMetric
 from otx.api.entities.resultset import ResultSetEntity
-from otx.api.usecases.evaluation.performance_provider_interface import (
-    IPerformanceProvider,
-    chart_per_label,
-    pair_items,
-)
+from otx.api.usecases.evaluation.performance_provider_interface import IPerformanceProvider, chart_labels, pair_items
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +56,7 @@ class FMeasure(IPerformanceProvider):
             self.f_measure_per_confidence = CurveMetric("f-measure per confidence", curve.tolist(), THRESHOLDS.tolist())
 
     def get_performance(self) -> MultiScorePerformance:
-        charts = [chart_per_label("F-measure per label", self.f_measure_per_label.values())]
+        charts = [chart_labels("F-measure per label", self.f_measure_per_label.values())]
         if self.f_measure_per_confidence:
             info = LineChartInfo("F-measure per confidence", "Confidence threshold", "F-measure")
             charts.append(LineMetricsGroup([self.f_measure_per_confidence], info))

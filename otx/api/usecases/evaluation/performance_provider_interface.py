@@ -24,5 +24,5 @@ def pair_items(resultset: ResultSetEntity) -> list[tuple[DatasetItemEntity, Data
     return list(zip(truth, predictions, strict=True))
 
 
-def chart_per_label(name: str, scores: Iterable[ScoreMetric]) -> MetricsGroup:
+def chart_labels(name: str, scores: Iterable[ScoreMetric]) -> MetricsGroup:
     return BarMetricsGroup(list(scores), BarChartInfo(name, ColorPalette.LABEL))
