@@ -105,11 +105,11 @@ def group(parameters: Callable[[], Settings], description: str, *, header: str |
 def declared(settings: Dataclass) -> dict[str, Declaration]:
     """Every parameter by its dotted name, in the order of declaration."""
     found: dict[str, Declaration] = {}
-    for name, member in _list_members(settings):
+    for name, member in _list_members(settings.__class__).items():
         if is_dataclass(member.type):
-            found |= {f"{name}.{inner}": leaf for inner, leaf in declared(member.value).items()}
+            found |= {f"{name}.{inner}": leaf for inner, leaf in declared(getattr(settings, name)).items()}
         else:
-            found[name] = member
+            found[name] = replace(member, value=getattr(settings, name))
     for name in getattr(settings, "without_effect", ()):
         if not found[name].unused:
             found[name] = replace(found[name], unused=True, hpo=False, description=NO_EFFECT)
@@ -241,14 +241,9 @@ def find_stated(defaults: Dataclass, config: ParameterGroup) -> frozenset[str]:
     return frozenset(name for name, value in values.items() if name in assigned or value != known[name].value)
 
 
-def _list_members(settings: Dataclass) -> Iterator[tuple[str, Declaration]]:
-    """The direct members, groups included."""
-    for name, member in _list_class_members(settings.__class__).items():
-        yield name, replace(member, value=getattr(settings, name))
-
-
 @cache
-def _list_class_members(cls: type) -> dict[str, Declaration]:
+def _list_members(cls: type) -> dict[str, Declaration]:
+    """The direct ones, groups included."""
     types = get_type_hints(cls)
     facts: dict[str, Mapping[str, Any]] = {}
     for base in reversed(cls.__mro__):  # a field redeclared with a bare default keeps the facts of its base
@@ -294,10 +289,10 @@ def _describe_group(
     settings: Dataclass, leaves: Mapping[str, Declaration], prefix: str, header: str, description: str
 ) -> dict[str, object]:
     members = {
-        name: _describe_group(member.value, leaves, f"{prefix}{name}.", member.header, member.description)
+        name: _describe_group(getattr(settings, name), leaves, f"{prefix}{name}.", member.header, member.description)
         if is_dataclass(member.type)
         else _describe_leaf(name, leaves[prefix + name])
-        for name, member in _list_members(settings)
+        for name, member in _list_members(settings.__class__).items()
     }
     visible = any(member["visible_in_ui"] for member in members.values())
     return {"type": "PARAMETER_GROUP", "header": header, "description": description, "visible_in_ui": visible} | members

@@ -43,9 +43,8 @@ def _find_plugin_templates(folder: Path, depth: int = 2) -> list[Path]:
     if (folder / "data.yaml").exists() and (folder / "configuration.yaml").exists():
         return []
     own = [entry for entry in entries if entry.name.lower() in (TEMPLATE_FILE, "template.yml")]
-    return own + [
-        path for entry in entries if depth and entry.is_dir() for path in _find_plugin_templates(entry, depth - 1)
-    ]
+    inner = (entry for entry in entries if depth and entry.is_dir())
+    return own + [path for entry in inner for path in _find_plugin_templates(entry, depth - 1)]
 
 
 def installed_template(template_id: str) -> ModelTemplate:

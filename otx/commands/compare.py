@@ -92,7 +92,7 @@ def compare(
             task.score(own, lambda *_: progress(Progress("Scoring", next(done), 2 * len(pairs))))
             for task, own in zip(tasks, items, strict=True)
         )
-        summary = _measure_difference(first, second, len(pairs)) | {"notes": notes}
+        summary: JsonObject = _measure_difference(first, second, len(pairs)) | {"notes": notes}
         calls = [partial(_predict, task.inference_model(), own) for task, own in zip(tasks, items, strict=True)]
         latencies = map(statistics.median, time_in_turns(calls, _TIMING_SECONDS, _MOST_TURNS))
         old, new = Results.of(first), Results.of(second)

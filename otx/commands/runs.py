@@ -42,9 +42,8 @@ def runs(folders: Paths = ".", *, tag: Sequence[str] | str = (), compare: Sequen
     if compare:
         return [_find_run(str(name), found) for name in compare]
     wanted = {tag} if isinstance(tag, str) else set(tag)
-    return sorted(
-        (run for run in found if wanted <= set(run["tags"])), key=lambda run: (run["started"] or "", run["folder"])
-    )
+    tagged = (run for run in found if wanted <= set(run["tags"]))
+    return sorted(tagged, key=lambda run: (run["started"] or "", run["folder"]))
 
 
 def list_differences(described: Sequence[JsonObject]) -> dict[str, list[Any]]:

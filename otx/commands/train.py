@@ -56,15 +56,9 @@ def train(
         return _train(inputs.add_files(cluster.with_run_to_resume(given)), cluster, progress, started, command)
 
 
-def format_config(
-    template: PathLike | None = None,
-    *,
-    config: Paths = (),
-    params: Mapping[str, object] | None = None,
-    **options: object,
-) -> str:
+def format_config(config: Paths = (), params: Mapping[str, object] | None = None, **options: object) -> str:
     """The config.yaml that `train` would write for these arguments, before it derives values from the data."""
-    given = inputs.add_files(inputs.read_arguments(options | {"template": template}, params, config))
+    given = inputs.add_files(inputs.read_arguments(options, params, config))
     workspace = Workspace.for_training(given.workspace)
     given, earlier = EarlierRun.find(given, workspace)
     given = inputs.add_stored(given, earlier, workspace)
@@ -91,9 +85,8 @@ def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: f
             check_splits(config, adapter.data)
             run.template, run.config = template, config = inputs.fit_latency(config, template, adapter.data)
         dataset = adapter.get_otx_dataset()
-        parameters = hyper_parameters(
-            template.hyper_parameters.data, config.settings(template), config.stated(template)
-        )
+        layout = template.hyper_parameters.data
+        parameters = hyper_parameters(layout, config.settings(template), config.stated(template))
         environment = TaskEnvironment(template, start, parameters, adapter.data.schema)
         run.take_inputs(adapter, environment)
         if cluster.submits:

@@ -10,8 +10,6 @@ from otx.api.entities.shapes.shape import Shape
 
 
 class Annotation(Identified):
-    """A shape with its labels."""
-
     __slots__ = ("_labels", "shape")
 
     def __init__(self, shape: Shape, labels: Iterable[ScoredLabel], id: str | None = None) -> None:

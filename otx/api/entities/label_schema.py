@@ -110,8 +110,6 @@ class LabelTree:
 
 
 class LabelSchemaEntity:
-    """Groups of labels, and the tree that relates them."""
-
     def __init__(self, label_tree: LabelTree | None = None, label_groups: Iterable[LabelGroup] | None = None) -> None:
         self.label_tree = label_tree or LabelTree()
         self._groups = list(label_groups or ())

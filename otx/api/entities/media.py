@@ -1,13 +1,9 @@
 """What a dataset item needs from its media. A host may implement it over its own storage."""
 
 from abc import ABC, abstractmethod
-from typing import Any
-
-from numpy.typing import NDArray
 
 from otx.api.entities.annotation import Annotation
-
-Array = NDArray[Any]
+from otx.api.entities.shapes.shape import Array as Array
 
 
 class IMedia2DEntity(ABC):
@@ -31,8 +27,4 @@ class IMedia2DEntity(ABC):
 
     def roi_numpy(self, roi: Annotation | None = None) -> Array:
         """The pixels within the bounding box of the ROI."""
-        pixels = self.numpy
-        if roi is None:
-            return pixels
-        x1, y1, x2, y2 = roi.shape.pixel_bounds(width=pixels.shape[1], height=pixels.shape[0])
-        return pixels[y1:y2, x1:x2]
+        return self.numpy if roi is None else roi.shape.crop_numpy_array(self.numpy)

@@ -39,8 +39,6 @@ class VideoMetadata(IMetadata):
 
 @dataclass
 class MetadataItemEntity:
-    """A piece of metadata, and the model that made it."""
-
     data: Any
     model: Any = None  # a ModelEntity, whose module imports this one through its dataset
 

@@ -61,12 +61,6 @@ class EntryPoints:
     pipeline: str | None = None
     parameters: str | None = None
 
-    def parameters_class(self) -> Any:
-        """The dataclass that `parameters` names, or else the `Parameters` of the task class. None without either."""
-        if self.parameters:
-            return get_impl_class(self.parameters)
-        return getattr(get_impl_class(self.base), "Parameters", None)
-
 
 @dataclass
 class HyperParameterData:
@@ -95,8 +89,6 @@ class HyperParameterData:
 
 @dataclass(kw_only=True)
 class ModelTemplate:
-    """The content of a template.yaml."""
-
     model_template_id: str
     model_template_path: str
     name: str
@@ -140,9 +132,10 @@ class ModelTemplate:
         self.hyper_parameters = HyperParameterData(self)
 
     def default_settings(self) -> Any:
-        """The family's dataclass of parameters, with this template's values."""
+        """The dataclass that `entrypoints` names, or else the task's `Parameters`, with this template's values."""
+        named, base = self.entrypoints.parameters, self.entrypoints.base
         try:
-            parameters = self.entrypoints.parameters_class()
+            parameters = get_impl_class(named) if named else getattr(get_impl_class(base), "Parameters", None)
         except (ImportError, AttributeError) as error:
             raise InputError(f"Cannot load the parameters that {self.model_template_path} names: {error}.") from error
         if self.hyper_parameters.base_path is not None:

@@ -1,13 +1,12 @@
 """A picture as metadata."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from otx.api.entities.annotation import Annotation, AnnotationSceneEntity
 from otx.api.entities.label import LabelEntity
+from otx.api.entities.media import Array
 from otx.api.entities.metadata import IMetadata
 from otx.api.entities.shapes.rectangle import Rectangle
 
@@ -19,7 +18,7 @@ class ResultMediaEntity(IMetadata):
     name: str
     type: str
     annotation_scene: AnnotationSceneEntity
-    numpy: NDArray[Any]
+    numpy: Array
     roi: Annotation | None = None
     label: LabelEntity | None = None
 

@@ -1,11 +1,10 @@
 """An array as metadata."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from otx.api.entities.media import Array
 from otx.api.entities.metadata import IMetadata
 
 
@@ -14,7 +13,7 @@ class TensorEntity(IMetadata):
     """A named array, such as `probabilities` or `representation_vector`."""
 
     name: str
-    numpy: NDArray[Any]
+    numpy: Array
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ def do_nothing(*_: object, **__: object) -> None:
     """The default of every callback."""
 
 
-default_progress_callback = do_nothing = do_nothing  # its names in OTX 1.6
+default_progress_callback = default_save_model_callback = do_nothing  # its names in OTX 1.6
 
 
 @dataclass

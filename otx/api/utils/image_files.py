@@ -170,7 +170,6 @@ def for_display(pixels: Array) -> Array:
 
 
 def turn_upright(pixels: Array, orientation: int) -> Array:
-    """Turn stored pixels upright."""
     if orientation >= 5:  # numpy takes five times as long over a photo
         pixels = cv2.transpose(pixels)
     flip = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(orientation)

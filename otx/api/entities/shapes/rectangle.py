@@ -2,7 +2,6 @@
 
 from typing import Self
 
-from otx.api.entities.media import Array
 from otx.api.entities.shapes.shape import BoxedShape, Shape, ShapeType
 
 
@@ -31,7 +30,3 @@ class Rectangle(BoxedShape):
     def clip_to_visible_region(self) -> "Rectangle":
         x1, y1, x2, y2 = (min(max(edge, 0.0), 1.0) for edge in self.bounds)
         return Rectangle(x1, y1, x2, y2, self.modification_date)
-
-    def crop_numpy_array(self, data: Array) -> Array:
-        x1, y1, x2, y2 = self.pixel_bounds(width=data.shape[1], height=data.shape[0])
-        return data[y1:y2, x1:x2]

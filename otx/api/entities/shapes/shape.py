@@ -6,8 +6,11 @@ from collections.abc import Callable
 from copy import copy
 from datetime import UTC, datetime
 from enum import IntEnum
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
 Bounds = tuple[float, float, float, float]  # x1, y1, x2, y2
 Move = Callable[[float, float], tuple[float, float]]
 
@@ -58,6 +61,10 @@ class Shape(ABC):
         """The part of the bounding box that lies in an image of this size, rounded to pixels."""
         x1, y1, x2, y2 = (min(max(float(edge), 0.0), 1.0) for edge in self.bounds)
         return round(x1 * width), round(y1 * height), round(x2 * width), round(y2 * height)
+
+    def crop_numpy_array(self, data: Array) -> Array:
+        x1, y1, x2, y2 = self.pixel_bounds(width=data.shape[1], height=data.shape[0])
+        return data[y1:y2, x1:x2]
 
     @property
     def center(self) -> tuple[float, float]:

@@ -12,8 +12,6 @@ class IDataSource(ABC):
 
 
 class ModelAdapter:
-    """Holds bytes, or a source of them."""
-
     def __init__(self, data_source: IDataSource | bytes) -> None:
         self.data_source = data_source
 

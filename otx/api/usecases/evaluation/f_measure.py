@@ -3,20 +3,17 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.label import LabelEntity, label_positions
+from otx.api.entities.media import Array
 from otx.api.entities.metrics import CurveMetric, LineChartInfo, LineMetricsGroup, MultiScorePerformance, ScoreMetric
 from otx.api.entities.resultset import ResultSetEntity
 from otx.api.usecases.evaluation.performance_provider_interface import IPerformanceProvider, chart_labels, pair_items
 
 logger = logging.getLogger(__name__)
-
-Array = NDArray[Any]
 
 THRESHOLDS = np.arange(0.025, 1, 0.025)
 FALLBACK_THRESHOLD = 0.1  # when no threshold finds anything
