@@ -13,6 +13,7 @@ from otx.api.errors import InputError
 from otx.api.usecases.tasks.interfaces.deployment_interface import IDeploymentTask
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
 from otx.exporting.deployment.package import package
+from otx.exporting.end_to_end.checking import check_end_to_end, pack_end_to_end
 from otx.exporting.formats import format_of, open_files
 from otx.exporting.formats.base import Files
 from otx.exporting.quantize import Quantized, check_quantizable, quantize
@@ -55,8 +56,6 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
 
         result = quantize(model, data.train, data.val, report)
         if result.model.spec.metadata.end_to_end:
-            from otx.exporting.end_to_end.checking import check_end_to_end
-
             check_end_to_end(result.files, open_files(result.files, "The INT8 model", self.template))
         fill_optimized(output_model, result, ModelOptimizationType.POT, options)
         self._model = result.model
@@ -67,8 +66,6 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
         Args:
             output_model: Gets the files, in the format and precision of this task's model.
         """
-        from otx.exporting.end_to_end.checking import pack_end_to_end  # onnx is slow to import
-
         model = self._current_model()
         fill_export(output_model, pack_end_to_end(model), model)
 

@@ -12,12 +12,10 @@ from otx.api.errors import InputError
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, optional_path, output_folder
 from otx.experiments.workspace import Workspace
-from otx.runtime.drawing.playback import Window
-from otx.runtime.drawing.visualizer import Shown, Visualizer, frames_of
-from otx.runtime.feed import Feed
+from otx.runtime.drawing.visualizer import Shown, Visualizer, Window, frames_of
 from otx.runtime.files import check_folder_writable
 from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
-from otx.runtime.model import check_threshold
+from otx.runtime.model import Feed, check_threshold
 from otx.runtime.output import Output
 from otx.runtime.runner import InputRunner
 from otx.training.events import Listener, advancing, ignore

@@ -11,9 +11,9 @@ from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, output_folder
 from otx.experiments.workspace import Workspace
 from otx.reports.drift import DRIFT_FILE, DriftTally
-from otx.runtime.feed import Feed
 from otx.runtime.files import write_json
 from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
+from otx.runtime.model import Feed
 from otx.runtime.output import Output
 from otx.runtime.runner import InputRunner
 from otx.training.events import Listener, advancing, ignore

@@ -15,6 +15,7 @@ from otx.api.parameters import values_of
 from otx.experiments.models import MODEL_LIST, SCHEMA_FILE, open_model, with_list
 from otx.experiments.outputs import PathLike, Run, output_folder
 from otx.experiments.workspace import Workspace
+from otx.exporting.end_to_end.base import find_end_to_end
 from otx.exporting.formats import FORMATS, GRAPH_SUFFIXES, find_format, format_of
 from otx.exporting.formats.base import ExportFormat
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
@@ -107,8 +108,6 @@ def _check_reexport(stored: FileModel, folder: Path, options: ExportOptions, end
 
 
 def _end_to_end(stored: FileModel, options: ExportOptions) -> ModelEntity:
-    from otx.exporting.end_to_end.base import find_end_to_end  # onnx is slow to import
-
     if stored.loaded:
         find_end_to_end(stored.loaded.pipeline)  # refuses before the long work
     whole = ModelEntity(None, stored.configuration)

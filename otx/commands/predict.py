@@ -19,9 +19,8 @@ from otx.experiments.labelling import (
 from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, optional_path, output_folder
 from otx.experiments.workspace import Workspace
-from otx.runtime.feed import Feed
 from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
-from otx.runtime.model import Model, check_threshold
+from otx.runtime.model import Feed, Model, check_threshold
 from otx.runtime.output import Output
 from otx.runtime.records import TABLE_FILE, AnswerTable
 from otx.runtime.runner import PREDICTIONS_FILE, InputRunner

@@ -17,6 +17,7 @@ from otx.exporting.quantize import Networks, record_inputs
 from otx.exporting.quantizers import freeze_for_export
 from otx.exporting.tracing import Tracer
 from otx.runtime.engines import ExportedGraph, ExportedModel
+from otx.runtime.export_spec import ExportSpec
 from otx.runtime.items import Arrays
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import Pipeline
@@ -32,18 +33,9 @@ _CPU = torch.device("cpu")
 
 
 def export_model(learner: Learner, spec: ModelSpec, options: ExportOptions) -> Files:
-    """Export a model, and check that the files give the outputs of torch.
+    """Return the content of each file by its name, once the files are shown to give the outputs of torch.
 
-    Args:
-        learner: The model, on the CPU. It is left as it was.
-        spec: Its metadata, which goes into the files.
-        options: The format, precision, outputs and opset.
-
-    Returns:
-        The content of each file, by name.
-
-    Raises:
-        OTXError: If the model cannot be converted, or the export differs from torch.
+    The learner must be on the CPU, and is left as it was. `spec` goes into the files.
     """
     references = _record_references(learner, spec.pipeline, options.dump_features)
     precision = "FP16" if options.half_precision else "FP32"
@@ -64,14 +56,9 @@ def export_model(learner: Learner, spec: ModelSpec, options: ExportOptions) -> F
 
 
 def convert_quantized_networks(learner: Learner, pipeline: Pipeline) -> Networks:
-    """Convert a model from quantization-aware training. As with any INT8 model, its validation score is its check.
+    """Return each graph of a learner with NNCF's quantizers as an OpenVINO model with INT8 weights, by name.
 
-    Args:
-        learner: A model with NNCF's quantizers, on the CPU. It is left as it was.
-        pipeline: Its pre- and post-processing.
-
-    Returns:
-        An OpenVINO model with INT8 weights for each graph, by name.
+    The learner must be on the CPU, and is left as it was. As with any INT8 model, the validation score is the check.
     """
     from openvino._offline_transformations import compress_quantize_weights_transformation
 
@@ -88,8 +75,8 @@ def convert_quantized_networks(learner: Learner, pipeline: Pipeline) -> Networks
 class _Reference:
     """One torch graph, with example inputs and the outputs that an export must give for them."""
 
-    def __init__(self, name: str, graph: TorchGraph, rows: list[Arrays], pipeline: Pipeline) -> None:
-        self.name, self.graph, self.pipeline = name, graph, pipeline
+    def __init__(self, name: str, graph: TorchGraph, rows: list[Arrays], spec: ExportSpec) -> None:
+        self.name, self.graph, self.spec = name, graph, spec
         rows = (rows * _CHECKED_ROWS)[:_CHECKED_ROWS]
         self.inputs = {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
         self.outputs = graph(self.inputs)
@@ -97,10 +84,10 @@ class _Reference:
     def build_tracer(self, module: nn.Module | None = None) -> Tracer:
         """For this graph, or for a module with the same inputs and outputs."""
         # Traced on two rows and checked on one and three, so that a batch size fixed in the graph shows.
-        rows = 2 if self.pipeline.export_spec().dynamic_batch else 1
+        rows = 2 if self.spec.dynamic_batch else 1
         inputs, outputs = ({key: value[:rows] for key, value in each.items()} for each in (self.inputs, self.outputs))
-        dynamic_axes = {port: {0: "batch"} for port in (*inputs, *outputs) if self.pipeline.export_spec().dynamic_batch}
-        for port, axes in self.pipeline.export_spec().free_axes(self.name).items():
+        dynamic_axes = {port: {0: "batch"} for port in (*inputs, *outputs) if self.spec.dynamic_batch}
+        for port, axes in self.spec.free_axes(self.name).items():
             dynamic_axes[port] = dynamic_axes.get(port, {}) | {axis: f"{port}_{axis}" for axis in axes}
             for axis in axes:
                 if port in inputs and inputs[port].shape[axis] == 1:
@@ -110,20 +97,20 @@ class _Reference:
 
     def is_faithful(self, graph: ExportedGraph) -> bool:
         """By the tolerance for FP32, since the wider one for FP16 would hide a faulty conversion."""
-        run = graph.run if self.pipeline.export_spec().dynamic_batch else graph
+        run = graph.run if self.spec.dynamic_batch else graph
         return self.mismatch(run(self.inputs)) <= TOLERANCES["FP32"]
 
     def mismatch(self, actual: Arrays) -> float:
         """How far another runtime's outputs are from torch's, as a fraction of their size."""
         if any(key not in actual or actual[key].shape != value.shape for key, value in self.outputs.items()):
             return np.inf
-        return self.pipeline.export_spec().mismatch(self.name, self.outputs, actual)
+        return self.spec.mismatch(self.name, self.outputs, actual)
 
 
 def _record_references(learner: Learner, pipeline: Pipeline, with_features: bool) -> dict[str, _Reference]:
     graphs = torch_graphs(learner, _CPU, with_features, with_embedding=pipeline.familiar is not None)
     examples = record_inputs(pipeline, graphs, pipeline.export_spec().example_inputs(), most=_CHECKED_ROWS)
-    return {name: _Reference(name, graph, examples[name], pipeline) for name, graph in graphs.items()}
+    return {name: _Reference(name, graph, examples[name], pipeline.export_spec()) for name, graph in graphs.items()}
 
 
 def _check_export(exported: ExportedModel, references: dict[str, _Reference]) -> None:
@@ -132,7 +119,7 @@ def _check_export(exported: ExportedModel, references: dict[str, _Reference]) ->
     for name, graph in exported.graphs().items():
         reference = references[name]
         mismatches.append(reference.mismatch(graph(reference.inputs)))
-        if reference.pipeline.export_spec().dynamic_batch:
+        if reference.spec.dynamic_batch:
             batched = exported.compile_as_stored(exported.networks[name])
             mismatches.append(reference.mismatch(batched.run(reference.inputs)))
     worst = float(np.max(mismatches))

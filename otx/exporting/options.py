@@ -11,19 +11,10 @@ DEFAULT_OPSET = FIRST_DYNAMO_OPSET = 18
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """How to export a model.
-
-    Attributes:
-        export_type: The name of a format.
-        half_precision: Store the weights as FP16. Inputs and outputs stay FP32.
-        dump_features: Add the outputs `feature_vector` and `saliency_map`, where the task has them.
-        opset: The ONNX opset. One below 18 selects torch's deprecated TorchScript exporter, for OpenVINO too.
-    """
-
-    export_type: str = "openvino"
-    half_precision: bool = False
-    dump_features: bool = False
-    opset: int = DEFAULT_OPSET
+    export_type: str = "openvino"  # the name of a format
+    half_precision: bool = False  # stores the weights as FP16; inputs and outputs stay FP32
+    dump_features: bool = False  # adds the outputs `feature_vector` and `saliency_map`, where the task has them
+    opset: int = DEFAULT_OPSET  # one below 18 selects torch's deprecated TorchScript exporter, for OpenVINO too
 
     def __post_init__(self) -> None:
         if self.opset not in OPSETS:

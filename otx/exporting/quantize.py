@@ -23,7 +23,7 @@ from otx.runtime.items import Arrays, Item, Prediction
 from otx.runtime.latency import time_in_turns
 from otx.runtime.model import Model
 from otx.runtime.model_metadata import ModelSpec
-from otx.runtime.pipeline import Graph, Graphs, Pipeline
+from otx.runtime.pipeline import Graphs, Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -56,17 +56,10 @@ def check_quantizable(model: Model, source: object) -> None:
 def quantize(
     model: ExportedModel, train: Sequence[Item], val: Sequence[Item], report: Report, trained: Networks | None = None
 ) -> Quantized:
-    """Try the recipes in turn, and keep the first that is accurate enough.
+    """Try the recipes on an FP32 or FP16 export in turn, and keep the first that is accurate enough on `val`.
 
-    Args:
-        model: An FP32 or FP16 export. Its parameters `nncf_optimization` give the allowed drop.
-        train: The items to calibrate on.
-        val: The items that decide whether a recipe is accurate enough.
-        report: Called with an activity, how much of it is done, and its total.
-        trained: The graphs from quantization-aware training, which are tried first.
-
-    Raises:
-        OTXError: If not even FP16 stays within the allowed drop on validation.
+    They calibrate on `train`. The graphs that quantization-aware training has `trained` are tried first. Raises
+    `OTXError` if not even FP16 stays within the drop that the parameters `nncf_optimization` allow.
     """
     spec, evaluator = model.spec, model.pipeline.evaluator()
     train, held_out = evaluator.split(train, val, spec.metadata.seed)
@@ -87,7 +80,8 @@ def quantize(
         # Rounding shifts scores, and so the best thresholds.
         pipeline = evaluator.fit_thresholds(val, found) if refits else model.pipeline
         after = pipeline.evaluator().score(val, found)
-        old_ms, new_ms = _time_graphs([model, candidate], inputs)
+        calls = [partial(_run_graphs, each.graphs(), inputs) for each in (model, candidate)]
+        old_ms, new_ms = map(statistics.median, time_in_turns(calls, _TIMING_SECONDS, _TIMED_CALLS))
         cost = {"size_bytes": candidate.size_bytes, "latency_ms": new_ms}
         attempts.append({"recipe": recipe.name, metric: after[metric]} | cost)
         change = f"{metric} {after[metric]:.4f} from {before[metric]:.4f}"
@@ -137,46 +131,30 @@ def quantize_unchecked(model: ExportedModel, items: Sequence[Item]) -> ExportedM
 
 
 def allowed_drop(limits: OptimizationLimits, validation_images: int) -> float:
-    """How far the main metric, from 0 to 1, may fall.
-
-    Args:
-        limits: The parameters `nncf_optimization`.
-        validation_images: How many images decide.
-    """
+    """How far the main metric, from 0 to 1, may fall."""
     stated = round(limits.maximal_accuracy_degradation / 100, 12)
     return max(stated, 1 / validation_images) if limits.allow_one_image else stated
 
 
 def record_inputs(pipeline: Pipeline, graphs: Graphs, items: Iterable[Item], most: int) -> dict[str, list[Arrays]]:
-    """Predict on items, and keep what the pipeline passes to each graph. So no family describes its inputs.
+    """Predict on items until each graph has had `most` inputs, and return those, each as a batch of one.
 
-    Args:
-        pipeline: The pre- and post-processing.
-        graphs: The graphs that it calls.
-        items: Read only until there are enough inputs.
-        most: The largest number of inputs to keep for a graph.
-
-    Returns:
-        The inputs of each graph, each a batch of one.
+    So no family has to describe its inputs.
     """
     rows: dict[str, list[Arrays]] = {name: [] for name in graphs}
     limits: dict[str, int] = {}
-    first_outputs: dict[tuple[str, int], Arrays] = {}
+    outputs: dict[int, Arrays] = {}  # by batch size
 
-    def build_recorder(name: str) -> Graph:
-        def run(inputs: Arrays) -> Arrays:
-            count = len(next(iter(inputs.values())))
-            for row in range(min(count, limits[name] - len(rows[name]))):
-                rows[name].append(inputs if count == 1 else {key: array[[row]] for key, array in inputs.items()})
-            if len(graphs) > 1:  # one graph's output may be the next one's input
-                return graphs[name](inputs)
-            if (name, count) not in first_outputs:  # the prediction is discarded, so any output will do
-                first_outputs[name, count] = graphs[name](inputs)
-            return first_outputs[name, count]
+    def record(name: str, inputs: Arrays) -> Arrays:
+        count = len(next(iter(inputs.values())))
+        for row in range(min(count, limits[name] - len(rows[name]))):
+            rows[name].append(inputs if count == 1 else {key: array[[row]] for key, array in inputs.items()})
+        # One graph's output may be the next one's input. Otherwise any will do, since the prediction is discarded.
+        if len(graphs) > 1 or count not in outputs:
+            outputs[count] = graphs[name](inputs)
+        return outputs[count]
 
-        return run
-
-    recorders = {name: build_recorder(name) for name in graphs}
+    recorders = {name: partial(record, name) for name in graphs}
     for item in items:
         if all(len(recorded) >= most for recorded in rows.values()):
             break
@@ -221,12 +199,6 @@ def _pack_and_open(networks: Networks, spec: ModelSpec, original: ExportedModel)
     return files, model
 
 
-def _time_graphs(models: Sequence[ExportedModel], inputs: dict[str, list[Arrays]]) -> list[float]:
-    """For each model, the median milliseconds of one call of each graph."""
-
-    def run(graphs: Graphs, _: int) -> None:
-        for name, graph in graphs.items():
-            graph(inputs[name][0])
-
-    calls = [partial(run, model.graphs()) for model in models]
-    return list(map(statistics.median, time_in_turns(calls, _TIMING_SECONDS, _TIMED_CALLS)))
+def _run_graphs(graphs: Graphs, inputs: dict[str, list[Arrays]], turn: int) -> None:
+    for name, graph in graphs.items():
+        graph(inputs[name][0])

@@ -34,17 +34,10 @@ def calibrate(
     float_modules: Collection[nn.Module],
     clip_activations: bool,
 ) -> dict[str, object]:
-    """Insert quantizers into a network, in place.
+    """Insert quantizers into a network that takes one tensor, in place. Return their layout, as JSON for `restore`.
 
-    Args:
-        network: A module whose `forward` takes one tensor.
-        inputs: The inputs from which the quantizers get their ranges.
-        is_like_a_transformer: Whether it has layer norms, and with them a few very large channels.
-        float_modules: Submodules whose layers get no quantizers.
-        clip_activations: Whether a range covers a typical input's activations, or else those of all the inputs.
-
-    Returns:
-        The quantizers' layout, as JSON for `restore`.
+    They get their ranges from the inputs: with `clip_activations` a typical one's, else those of all. The layers of
+    `float_modules` get none. A network is like a transformer if it has layer norms, and so a few very large channels.
     """
     with _import_nncf() as nncf:
         ignored = _find_readers(float_modules, network, inputs[0], nncf)
@@ -67,12 +60,7 @@ def calibrate(
 
 
 def restore(network: nn.Module, layout: dict[str, object]) -> None:
-    """Insert the quantizers of an earlier `calibrate`, in place. Their ranges come with the weights.
-
-    Args:
-        network: A network without quantizers.
-        layout: What `calibrate` returned.
-    """
+    """Insert the quantizers of an earlier `calibrate`, in place. Their ranges come with the weights."""
     with _import_nncf() as nncf:
         nncf.torch.load_from_config(network, layout, allowed_modules=("nncf.torch.quantization.layers",))
 
@@ -80,14 +68,11 @@ def restore(network: nn.Module, layout: dict[str, object]) -> None:
 def freeze_for_export(graph: nn.Module) -> None:
     """Replace each quantizer by OpenVINO's FakeQuantize operator, which NNCF writes only through TorchScript.
 
-    Args:
-        graph: A module with quantizers. Afterwards it can be exported to ONNX, but no longer run.
+    Afterwards the graph can be exported to ONNX, but no longer run.
     """
-    with _import_nncf():
-        from nncf.torch.quantization.layers import BaseQuantizer
-
+    with _import_nncf() as nncf:
         for path, module in list(graph.named_modules(remove_duplicate=False)):
-            if isinstance(module, BaseQuantizer):
+            if isinstance(module, nncf.torch.quantization.layers.BaseQuantizer):
                 graph.set_submodule(path, _FakeQuantize(module))
 
 
@@ -141,23 +126,18 @@ def _find_readers(modules: Collection[nn.Module], network: nn.Module, example: T
 
 
 class _FakeQuantize(nn.Module):
-    low: Tensor
-    high: Tensor
-    trained_low: Tensor
-    trained_high: Tensor
-
     @torch.no_grad()
     def __init__(self, quantizer: "BaseQuantizer") -> None:
         super().__init__()
         lowest, highest, scale, zero_point = quantizer.get_parameters_for_torch_fq()
         self.levels = highest - lowest + 1
-        self.register_buffer("low", ((lowest - zero_point) * scale).view(quantizer.scale_shape))
-        self.register_buffer("high", ((highest - zero_point) * scale).view(quantizer.scale_shape))
+        self.low = nn.Buffer(((lowest - zero_point) * scale).view(quantizer.scale_shape))
+        self.high = nn.Buffer(((highest - zero_point) * scale).view(quantizer.scale_shape))
         # OpenVINO runs only 8-bit ranges in INT8, so 7-bit weights are clamped to the middle half of one.
         self.clamps = quantizer.is_half_range or quantizer.narrow_range
         trained_low, trained_high = quantizer.get_input_low_input_high()
-        self.register_buffer("trained_low", trained_low.clone())
-        self.register_buffer("trained_high", trained_high.clone())
+        self.trained_low = nn.Buffer(trained_low.clone())
+        self.trained_high = nn.Buffer(trained_high.clone())
 
     def forward(self, values: Tensor) -> Tensor:
         if self.clamps:

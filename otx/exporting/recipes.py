@@ -7,7 +7,7 @@ An export names each layer `scope/name`. The scope is the torch module that the 
 import logging
 import threading
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from types import ModuleType
@@ -102,47 +102,35 @@ def is_like_a_transformer(layers: Sequence[Layer]) -> bool:
 
 def build_advanced_parameters(nncf: ModuleType, clip_activations: bool) -> "AdvancedQuantizationParameters":
     """NNCF's options that post-training INT8 and quantization-aware training share."""
-    from nncf.quantization.range_estimator import RangeEstimatorParametersSet
-
     # Weights of 7 bits: with 8, sums overflow on CPUs that lack VNNI, as many edge devices do.
     advanced = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
     if not clip_activations:
-        advanced.activations_range_estimator_params = RangeEstimatorParametersSet.MINMAX
+        estimators = nncf.quantization.range_estimator.RangeEstimatorParametersSet
+        advanced.activations_range_estimator_params = estimators.MINMAX
     return advanced
 
 
 @contextmanager
 def quiet_nncf() -> Iterator[ModuleType]:
     """Yield the `nncf` module, which prints nothing meanwhile. The host's logging is left as it was."""
-    with _NNCF_IN_USE, mute_loggers("torch.utils.cpp_extension"):  # on import, that one warns of a missing CUDA
+    with _NNCF_IN_USE, ExitStack() as undo, mute_loggers("torch.utils.cpp_extension"):  # it warns of a missing CUDA
         logger_class = logging.getLoggerClass()
         import nncf
         from nncf.common.logging import track_progress
 
         logging.setLoggerClass(logger_class)  # NNCF's import replaces it for the whole process
-        bars = {name: getattr(track_progress, name) for name in ("Progress", "WeightedProgress")}
-        for name, bar in bars.items():  # NNCF has no switch for its progress bars
+        for name in ("Progress", "WeightedProgress"):  # NNCF has no switch for its progress bars
+            undo.callback(setattr, track_progress, name, bar := getattr(track_progress, name))
             setattr(track_progress, name, lambda *args, bar=bar, **kwargs: bar(*args, **kwargs | {"disable": True}))
-        try:
-            with mute_loggers("nncf"):
-                yield nncf
-        finally:
-            for name, bar in bars.items():
-                setattr(track_progress, name, bar)
+        with mute_loggers("nncf"):
+            yield nncf
 
 
 @contextmanager
 def mute_loggers(*names: str) -> Iterator[None]:
-    """Disable loggers for a while.
-
-    Args:
-        names: The loggers' names. Their children are not affected.
-    """
-    before = {logger: logger.disabled for logger in map(logging.getLogger, names)}
-    for logger in before:
-        logger.disabled = True
-    try:
+    """Disable these loggers, but not their children, for a while."""
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, names):
+            undo.callback(setattr, logger, "disabled", logger.disabled)
+            logger.disabled = True
         yield
-    finally:
-        for logger, was_disabled in before.items():
-            logger.disabled = was_disabled

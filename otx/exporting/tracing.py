@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -19,11 +19,9 @@ from otx.api.errors import OTXError
 from otx.exporting.options import FIRST_DYNAMO_OPSET
 from otx.exporting.recipes import FLOAT_PREFIX, mute_loggers
 from otx.runtime.items import Arrays
+from otx.runtime.libraries import onnx, onnxscript
 from otx.runtime.novelty import EMBEDDING, find_embedding
 from otx.training.optimizer import exclusive_export
-
-if TYPE_CHECKING:
-    import onnx
 
 DynamicAxes = dict[str, dict[int, str]]  # for each input or output, the axes whose length may vary, with their names
 
@@ -47,13 +45,10 @@ class SourceNode(NamedTuple):
 
 
 class Tracer:
-    """Converts one of a learner's graphs, which is left as it was. torch.export runs at most once.
+    """Converts a module that takes named tensors and returns a dict of them, and leaves it as it was.
 
-    Args:
-        graph: A module that takes named tensors and returns a dict of them.
-        inputs: Example inputs. Each dynamic axis must be longer than 1, or torch takes it for fixed.
-        outputs: What the graph returns for them.
-        dynamic_axes: The axes that may have another length later.
+    `outputs` is what it returns for the example `inputs`. In those, each dynamic axis must be longer than 1, or torch
+    takes it for fixed. torch.export runs at most once.
     """
 
     def __init__(self, graph: nn.Module, inputs: dict[str, Tensor], outputs: Arrays, dynamic_axes: DynamicAxes) -> None:
@@ -68,11 +63,7 @@ class Tracer:
         self._dynamic_axes = dynamic_axes
 
     def to_onnx(self, opset: int) -> "onnx.ModelProto":
-        """The ONNX graph, with nodes named `scope/name`.
-
-        Args:
-            opset: From 18 on it is written by torch's dynamo exporter, and below that by TorchScript.
-        """
+        """The ONNX graph, with nodes named `scope/name`."""
         model = self._onnx_by_dynamo(opset) if opset >= FIRST_DYNAMO_OPSET else self._onnx_by_torchscript(opset)
         written = next(entry.version for entry in model.opset_import if not entry.domain)
         if written != opset:
@@ -144,8 +135,6 @@ class Tracer:
         return FLOAT_PREFIX + scope if is_float else scope or _ROOT_SCOPE
 
     def _onnx_by_dynamo(self, opset: int) -> "onnx.ModelProto":
-        from onnxscript import optimizer
-
         program = self.program
         with self.converting(f"The model cannot be exported with opset {opset}", _OLDER_OPSET):
             exported = torch.onnx.export(
@@ -160,13 +149,11 @@ class Tracer:
             for node in exported.model.graph:
                 paths = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
                 node.name = f"{self._scope(paths[:-1])}/{node.name}"  # the last entry is the node itself
-            optimizer.fold_constants(exported.model)
-            optimizer.remove_unused_nodes(exported.model)
+            onnxscript.optimizer.fold_constants(exported.model)
+            onnxscript.optimizer.remove_unused_nodes(exported.model)
         return exported.model_proto
 
     def _onnx_by_torchscript(self, opset: int) -> "onnx.ModelProto":
-        import onnx
-
         state = torch._C._get_tracing_state
         for module in self._float_modules:  # TorchScript names each node after the scopes that are open
             module.register_forward_pre_hook(lambda *_: state().push_scope(f"Module::{_TORCHSCRIPT_FLOAT_SCOPE}"))
@@ -223,14 +210,9 @@ class _ExampleLength(TorchFunctionMode):
 
 
 def find_float_modules(graph: nn.Module) -> set[nn.Module]:
-    """The modules that stay in floating point, with all their submodules.
+    """The modules of a learner's graph that stay in floating point, with all their submodules.
 
-    Args:
-        graph: One of a learner's graphs. Its attribute `float_layers` names them, and is `("decode",)` if absent.
-            A name matches every submodule whose dotted path ends with it.
-
-    Raises:
-        OTXError: If a declared name matches no submodule.
+    Its attribute `float_layers` names them. A name matches every submodule whose dotted path ends with it.
     """
     found: set[nn.Module] = set()
     modules = dict(graph.named_modules(remove_duplicate=False))
@@ -240,8 +222,7 @@ def find_float_modules(graph: nn.Module) -> set[nn.Module]:
             raise OTXError(
                 f"{type(graph).__name__}.float_layers: there is no submodule '{name}'. Give a tuple of submodule names."
             )
-        for module in matches:
-            found.update(module.modules())
+        found.update(part for module in matches for part in module.modules())
     return found
 
 

@@ -56,15 +56,10 @@ class Calibration:
 
 
 def choose_threshold(scored: Scored, goal: Goal, subject: str) -> float:
-    """The threshold that meets the goal at the least cost, halfway between two scores.
+    """The threshold that meets the goal at the least cost, halfway between two scores. An error names the `subject`.
 
     One that only just meets a rate on these images would mostly miss it on others. So it must also do so with one more
     mistake, as in conformal prediction. Where the examples are too few for that, the nearest is taken.
-
-    Args:
-        scored: The candidates.
-        goal: What the threshold is to reach.
-        subject: What an error calls the candidates.
     """
     levels = np.unique(scored.scores)
     rates = scored.at(levels)

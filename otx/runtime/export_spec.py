@@ -45,7 +45,13 @@ class ExportSpec(Generic[AnyPipeline]):
 
     def example_inputs(self) -> list[Item]:
         """Return the items on which an export is traced and checked. They are generated, and so hold no user data."""
-        return example_items(self.pipeline.intensity if self.pipeline.pixel_type else None)
+        random, items = np.random.default_rng(0), []
+        for height, width in _SIZES:
+            pixels = example_image(height, width, random)
+            if self.pipeline.intensity and self.pipeline.pixel_type:  # a model for deep images gets its whole window
+                pixels = np.interp(pixels, (0, 255), self.pipeline.intensity).astype(np.float32)
+            items.append(Item(ArraySource(pixels), f"example {width}x{height}", width, height))
+        return items
 
     def free_axes(self, graph: str) -> dict[str, list[int]]:
         """Return the axes of the graph's inputs and outputs, beside the batch, whose length may vary."""
@@ -53,10 +59,7 @@ class ExportSpec(Generic[AnyPipeline]):
 
     def mismatch(self, graph: str, expected: Arrays, actual: Arrays) -> float:
         """Return how far apart the outputs of two runs of the graph are, as a fraction of their size."""
-        return max(
-            float(np.abs(wanted - actual[name].astype(np.float64)).max() / max(1.0, np.abs(wanted).max()))
-            for name, wanted in expected.items()
-        )
+        return measure_mismatch(expected, actual)
 
     def check_exported(self, configured: AnyPipeline) -> None:
         """Raise if graphs that were exported with this pipeline cannot follow the parameters of `configured`."""
@@ -82,7 +85,19 @@ class ExportSpec(Generic[AnyPipeline]):
                 "intensity_window_width": high - low,
                 "scale_values": [1 / 255] * 3,  # the window gives 0 to 1
             }
-        return {key: _format_value(key, value) for key, value in (info | self.model_info(graph, schema)).items()}
+        info |= self.model_info(graph, schema)
+        for key, value in info.items():
+            if isinstance(value, list | tuple):
+                info[key] = " ".join(single_words(value) if key in ("labels", "label_ids") else map(str, value))
+        return {key: str(value) for key, value in info.items()}
+
+
+def measure_mismatch(expected: Arrays, actual: Arrays) -> float:
+    """The largest difference in any output, as a fraction of its size. NaN if any holds NaN."""
+    if any(wanted.shape != actual[name].shape for name, wanted in expected.items()):
+        return np.inf
+    pairs = ((wanted.astype(float), actual[name]) for name, wanted in expected.items())
+    return float(np.max([np.abs(wanted - own).max(initial=0) / np.abs(wanted).max(initial=1) for wanted, own in pairs]))
 
 
 def single_words(names: Iterable[str]) -> list[str]:
@@ -99,12 +114,6 @@ def single_words(names: Iterable[str]) -> list[str]:
     return words
 
 
-def _format_value(key: str, value: object) -> str:
-    if not isinstance(value, list | tuple):
-        return str(value)
-    return " ".join(single_words(value) if key in ("labels", "label_ids") else map(str, value))
-
-
 def example_image(height: int, width: int, random: np.random.Generator) -> Array:
     """Soft colour, hard edges and grain: something for every scale of a network to respond to."""
     pixels = cv2.resize(random.integers(0, 256, (5, 5, 3), np.uint8), (width, height), interpolation=cv2.INTER_CUBIC)
@@ -113,15 +122,3 @@ def example_image(height: int, width: int, random: np.random.Generator) -> Array
         axes = random.integers(4, max(5, min(height, width) // 5), 2).tolist()
         cv2.ellipse(pixels, centre, axes, random.uniform(0, 180), 0, 360, random.integers(0, 256, 3).tolist(), -1)
     return np.clip(pixels + random.normal(0, 6, pixels.shape), 0, 255).astype(np.uint8)
-
-
-def example_items(window: Sequence[float] | None = None) -> list[Item]:
-    """8-bit images, or float ones that span the window of a model for deep images."""
-    random = np.random.default_rng(0)
-    items = []
-    for height, width in _SIZES:
-        pixels = example_image(height, width, random)
-        if window:
-            pixels = np.interp(pixels, (0, 255), window).astype(np.float32)
-        items.append(Item(ArraySource(pixels), f"example {width}x{height}", width, height))
-    return items

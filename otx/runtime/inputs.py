@@ -72,19 +72,6 @@ def image_item(image: str | os.PathLike[str] | bytes | Image.Image | Array) -> I
     return Item(ArraySource(pixels), "image", pixels.shape[1], pixels.shape[0])
 
 
-def input_items(path: str | os.PathLike[str]) -> Iterator[Item]:
-    """An image, the images under a folder, or the frames of a video.
-
-    A file in a folder whose header is unreadable becomes an item of size 0 x 0 that raises UnreadableImage when read.
-    """
-    path = Path(path)
-    if path.is_dir():
-        return _folder_items(path)
-    if not path.exists():
-        raise InputError(f"The input {path} does not exist. Give an image, a folder of images or a video.")
-    return frame_items(path) if is_video(path) else iter([image_item(path)])
-
-
 def _folder_items(folder: Path) -> Iterator[Item]:
     files = list(walk_files(folder))
     images = _list_images(files)
@@ -105,7 +92,7 @@ def _list_images(files: Iterable[Path]) -> list[Path]:
 def _make_file_item(file: Path, name: str) -> Item:
     try:
         height, width = image_size(file)
-    except UnreadableImage:
+    except UnreadableImage:  # reading the item raises that again
         height = width = 0
     return Item(FileSource(file), name, width, height)
 
@@ -135,7 +122,11 @@ class InputReader:
 
     def items(self, path: Path) -> Iterator[Item]:
         """The items to predict on in a file, folder or video."""
-        return input_items(path)
+        if path.is_dir():
+            return _folder_items(path)
+        if not path.exists():
+            raise InputError(f"The input {path} does not exist. Give an image, a folder of images or a video.")
+        return frame_items(path) if is_video(path) else iter([image_item(path)])
 
     def count(self, path: Path) -> int:
         """How many `items` gives; 0 if that is not known beforehand."""

@@ -71,7 +71,7 @@ class Annotations:
     def __post_init__(self) -> None:
         rows = len(self.labels)
         for name, column in self.columns().items():
-            if (row := _ROW_SHAPES[name]) is not None and (shape := np.asarray(column).shape) != (rows, *row):
+            if (row := ROW_SHAPES[name]) is not None and (shape := np.asarray(column).shape) != (rows, *row):
                 raise ValueError(f"{name} has shape {shape}, but {rows} labels need {(rows, *row)}")
             if len(column) != rows:
                 raise ValueError(f"there are {len(column)} {name} for {rows} labels")
@@ -96,7 +96,7 @@ class Annotations:
 
     def columns(self) -> dict[str, Array | list[Rle] | list[Pose]]:
         """The fields that are set, by name."""
-        return {name: column for name in _ROW_SHAPES if (column := getattr(self, name)) is not None}
+        return {name: column for name in ROW_SHAPES if (column := getattr(self, name)) is not None}
 
     def fingerprint(self, names: Iterable[str]) -> bytes:
         """The bytes of these columns, as far as they are set."""
@@ -113,7 +113,7 @@ class Annotations:
         return cls(**joined)
 
 
-_ROW_SHAPES = {column.name: column.metadata.get("row") for column in fields(Annotations)}
+ROW_SHAPES = {column.name: column.metadata.get("row") for column in fields(Annotations)}
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -48,10 +48,7 @@ def time_in_turns(
 ) -> list[list[float]]:
     """Return each call's times in milliseconds. The calls take turns, so that a busy machine slows all alike.
 
-    Args:
-        calls: Each gets the turn's number, to choose its input by.
-        seconds: For how long to go on, once there are a few times for each.
-        most_turns: Ends it sooner.
+    Each gets the turn's number, to choose its input by. There are a few turns, however short the limits are.
     """
     times: list[list[float]] = [[] for _ in calls]
     end = time.perf_counter() + seconds

@@ -5,17 +5,19 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
 from otx.runtime.drawing.saliency import CLASS_WISE
-from otx.runtime.feed import Feed
+from otx.runtime.inputs import frame_items, is_video
 from otx.runtime.items import Item, Prediction
 from otx.runtime.machine import chunks, map_ahead
-from otx.runtime.media.streams import RECONNECT_SECONDS, file_input, open_input
+from otx.runtime.media.streams import RECONNECT_SECONDS, FrameStream, file_input, open_input
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import Graphs, Pipeline, pipeline_for
 from otx.runtime.prompts import check_prompts, parse_prompts
@@ -64,6 +66,71 @@ def _make_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     """Huge images go alone, since a per-pixel answer is as large as its image."""
     for chunk in chunks(items, size):
         yield from chunks(chunk, max(1, _BATCH_PIXELS // max(1, *(item.width * item.height for item in chunk))))
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Files or a stream as the items that a model is to answer, and which of their frames are wanted."""
+
+    source: Path | FrameStream
+    frame_step: int = 1
+    max_frames: int | None = None
+
+    def __post_init__(self) -> None:
+        for flag, value in {"--frame-step": self.frame_step, "--max-frames": self.max_frames}.items():
+            if value is not None and value < 1:
+                raise InputError(f"{flag} must be at least 1, not {value}.")
+
+    @property
+    def stream(self) -> FrameStream | None:
+        return self.source if isinstance(self.source, FrameStream) else None
+
+    @property
+    def path(self) -> Path | None:
+        return self.source if isinstance(self.source, Path) else None
+
+    def items(self, pipeline: Pipeline) -> Iterable[Item]:
+        """Files are checked at once. A stream is connected to when its first item is asked for."""
+        window = pipeline.window
+        if self.frame_step > 1 and window:
+            raise InputError("An action model needs every frame. Use `params --postprocessing.window_step` instead.")
+        if isinstance(self.source, FrameStream):
+            step = (pipeline.window_step or window) if window else self.frame_step
+            self.source.wanted_size = pipeline.training_image_size
+            return self.source.items(step, window or None, self.max_frames)
+        if self.frame_step == 1 or not self.source.exists():
+            return islice(pipeline.input_reader().items(self.source), self.max_frames)
+        if not is_video(self.source):
+            raise InputError(
+                f"{self.source}: is no video or stream, so it has no frames to skip. Leave out --frame-step."
+            )
+        return islice(frame_items(self.source, self.frame_step), self.max_frames)
+
+    def count(self, pipeline: Pipeline) -> int:
+        """How many `items` gives; 0 if that is not known beforehand."""
+        total = pipeline.input_reader().count(self.path) if self.path else 0
+        return min(total, self.max_frames or total)
+
+    def answers(
+        self, items: Iterable[Item], answer: Callable[[Iterable[Item]], Iterable[T]]
+    ) -> Generator[T, None, None]:
+        """Files go to the model together. A stream's frames go one by one, since waiting for a batch would be lag."""
+        if self.stream is None:
+            yield from answer(items)
+            return
+        assert isinstance(items, Generator)
+        with closing(items):
+            for item in items:
+                yield from answer([item])
+
+    def raise_if_lost(self) -> None:
+        """Call this once the results are kept: a stream that is lost for good is a failure, but they are not."""
+        if self.stream and self.stream.loss:
+            raise self.stream.loss
+
+    def timing(self) -> dict[str, float]:
+        """What the latest answer's record gains: when its frame arrived, if the source is live."""
+        return {"time": round(self.stream.time, 3)} if self.stream and self.stream.is_live else {}
 
 
 class Model(ABC):

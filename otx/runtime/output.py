@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -76,15 +76,11 @@ class Output:
     """
 
     def __init__(
-        self,
-        folder: Path,
-        command: str,
-        force: bool,
-        names: Collection[str] = (),
-        inputs: Iterable[Path | None] = (),
+        self, folder: Path, command: str, force: bool, names: Collection[str] = (), inputs: Iterable[Path | None] = ()
     ) -> None:
         self.folder, self.command, self.force = folder, command, force
-        self._names, self._inputs = names, [path.resolve() for path in inputs if path]
+        # An output folder inside the input folder is not itself the input.
+        self._names, self._inputs = names, {path.resolve() for path in inputs if path} - set(folder.resolve().parents)
         self._staging = folder / ".otx.partial"
         self._staged: dict[str, Path] = {}
         self._kept: set[str] = set()
@@ -101,7 +97,7 @@ class Output:
         with ExitStack() as stack:
             for folder in reversed([self.folder, *self.folder.parents]):
                 if not folder.exists():
-                    stack.callback(_remove_if_empty, folder)
+                    stack.callback(_try, folder.rmdir)
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(lock_path := self.folder / ".otx.lock")
             try:
@@ -109,7 +105,7 @@ class Output:
             except filelock.Timeout:
                 advice = "Wait for it, or choose another output folder."
                 raise InputError(f"{self.folder}: another otx command is writing here. {advice}") from None
-            stack.callback(_remove_lock, lock_path)
+            stack.callback(_try, lock_path.unlink)
             stack.callback(shutil.rmtree, self._staging, ignore_errors=True)
             shutil.rmtree(self._staging, ignore_errors=True)  # of a command that was killed, as are any claims
             for path in self.folder.glob(".otx-*.json"):
@@ -181,16 +177,11 @@ class Output:
         for name in filter(self._is_own, names):
             (self.folder / name).unlink()
             for folder in Path(name).parents[:-1]:
-                _remove_if_empty(self.folder / folder)
+                _try((self.folder / folder).rmdir)
 
     def _is_own(self, name: str) -> bool:
-        path = self.folder / name
-        return path.is_file() and not self._is_input(path) and self.manifest.matches(name)
-
-    def _is_input(self, path: Path) -> bool:
-        """An output folder inside the input folder is not itself the input."""
-        sources = (source for source in self._inputs if source not in self.folder.resolve().parents)
-        return any(path.resolve().is_relative_to(source) for source in sources)
+        path = (self.folder / name).resolve()
+        return path.is_file() and not any(map(path.is_relative_to, self._inputs)) and self.manifest.matches(name)
 
 
 def find_names(folder: Path, patterns: Iterable[str]) -> list[str]:
@@ -209,11 +200,6 @@ def _hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
-
-
-def _remove_lock(path: Path) -> None:
-    with suppress(OSError):  # Windows refuses, and there filelock removes it
-        path.unlink()
+def _try(remove: Callable[[], None]) -> None:
+    with suppress(OSError):  # a folder is not empty, or Windows holds the lock's file, which filelock removes there
+        remove()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import cv2
 import numpy as np
 
 from otx.api.entities.label_schema import LabelSchemaEntity
@@ -16,7 +17,7 @@ from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import InputSettings
 from otx.runtime.inputs import InputReader
 from otx.runtime.items import Array, Arrays, Item, Prediction
-from otx.runtime.media.images import ArraySource, measure_look, reduce_source
+from otx.runtime.media.images import ArraySource, reduce_source
 from otx.runtime.media.intensity import measure_window, parse_intensity_range, spans_its_type, to_uint8
 from otx.runtime.novelty import MARGIN, FamiliarFeatures, draw_blank_frames, find_embedding
 from otx.runtime.pseudo_labels import PseudoLabeller
@@ -233,7 +234,10 @@ class Pipeline(ABC, Generic[Settings]):
         """The brightness and sharpness of the item, or of its middle tile, at the network's resolution."""
         pixels = self.view(item)
         top, left = (max(0, side - (self.tile_size or side)) // 2 for side in pixels.shape[:2])
-        return measure_look(pixels[top : -top or None, left : -left or None], self.input_size)
+        grey = cv2.cvtColor(pixels[top : -top or None, left : -left or None], cv2.COLOR_RGB2GRAY)
+        grey = cv2.resize(grey, self.input_size[::-1], interpolation=cv2.INTER_AREA)
+        sharpness = np.abs(cv2.Laplacian(grey, cv2.CV_32F)).mean() / (grey.std() + 1)  # as a share of the contrast
+        return {"brightness": round(float(grey.mean()), 2), "sharpness": round(float(sharpness), 4)}
 
     def thresholds(self) -> Array:
         return np.array([self.class_thresholds.get(name, self.threshold) for name in self.labels])
@@ -280,9 +284,3 @@ class PlainPipeline(Pipeline):
 def pipeline_for(found: Prediction, pipeline: Pipeline) -> Pipeline:
     """The model's own, unless the prediction has passed its thresholds already."""
     return PlainPipeline(labels=pipeline.labels) if found.is_final else pipeline
-
-
-def final_record(pipeline: Pipeline, item: Item, found: Prediction, threshold: float | None = None) -> dict[str, Any]:
-    """What passes the thresholds, as an item of predictions.json."""
-    pipeline = pipeline_for(found, pipeline)
-    return pipeline.record(item, pipeline.apply_threshold(found, threshold))

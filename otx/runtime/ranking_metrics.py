@@ -69,14 +69,6 @@ def f1_by_cut(positives: Array, negatives: Array) -> Array:
     return 2 * hits / (hits + false + positives.sum()).clip(1)
 
 
-def average_precision(positive: Array, scores: Array) -> float:
-    """The precision at each distinct score, weighted by the recall gained there."""
-    order = np.argsort(-scores, kind="stable")
-    last_of_score = np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))
-    hits = np.cumsum(positive[order])[last_of_score]
-    return float(np.sum(np.diff(hits, prepend=0) * hits / (last_of_score + 1)) / max(1, hits[-1]))
-
-
 def weighted_auroc(positive: Array, scores: Array, counts: Array) -> Array:
     """`auroc` for each row of `counts`, which says how often each score occurs. NaN for a row of one kind."""
     positives, negatives = _by_score(positive, scores, counts)
@@ -86,7 +78,7 @@ def weighted_auroc(positive: Array, scores: Array, counts: Array) -> Array:
 
 
 def weighted_average_precision(positive: Array, scores: Array, counts: Array) -> Array:
-    """The same for `average_precision`. NaN for a row without positives."""
+    """For each such row, the precision at each distinct score, weighted by the recall gained there, or NaN."""
     positives, negatives = _by_score(positive, -scores, counts)
     precision = positives.cumsum(1) / (positives + negatives).cumsum(1).clip(1)
     with np.errstate(invalid="ignore"):

@@ -1,16 +1,15 @@
 """What `Model.predict` returns."""
 
-import io
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from otx.runtime.drawing.predictions import draw_prediction
 from otx.runtime.geometry import masks as rle
 from otx.runtime.items import Array, Item, Prediction
+from otx.runtime.media.images import encode_picture
 from otx.runtime.pipeline import Pipeline
 
 _NOTEBOOK_SIZE = (1024, 1024)
@@ -102,9 +101,7 @@ class Result(dict[str, Any]):
     def _repr_png_(self) -> bytes:
         """How a notebook shows it."""
         is_large = max(self._item.width, self._item.height) > max(_NOTEBOOK_SIZE)
-        content = io.BytesIO()
-        Image.fromarray(self.plot(_NOTEBOOK_SIZE if is_large else None)).save(content, "PNG")
-        return content.getvalue()
+        return encode_picture(self.plot(_NOTEBOOK_SIZE if is_large else None), ".png")
 
     def _column(self, key: str) -> list[Any]:
         return [entry[key] for entry in self["annotations"] if key in entry]

@@ -4,23 +4,21 @@ import json
 import logging
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from datetime import datetime
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage
-from otx.runtime.feed import Feed
 from otx.runtime.files import atomic_write
 from otx.runtime.inputs import is_video
-from otx.runtime.items import Item, Prediction
+from otx.runtime.items import Item
 from otx.runtime.media.images import write_mask
-from otx.runtime.model import Answer, Model, check_threshold
+from otx.runtime.model import Answer, Feed, Model, check_threshold
 from otx.runtime.novelty import UNFAMILIAR_ABOVE
 from otx.runtime.output import Output
-from otx.runtime.pipeline import final_record
 from otx.runtime.prompts import attach_prompts, check_prompts
 from otx.runtime.records import FORMAT_VERSION, start_of_file
 
@@ -81,21 +79,18 @@ class InputRunner:
             self.model.candidates, with_features=with_features, skip=self.tally.skip, threshold=self.threshold
         )
         with closing(self.feed.answers(self._items, answer)) as answers:
-            for each in self.tally.through(answers):
-                self._note_novelty(*each)
-                yield each
+            for item, found in self.tally.through(answers):
+                if (found.novelty or 0) > UNFAMILIAR_ABOVE:
+                    self.unfamiliar += 1
+                    if self.unfamiliar == 1:
+                        logger.warning("%s: is unlike the training images, so its answer may be wrong.", item.name)
+                yield item, found
                 self.answered += 1
         if self.unfamiliar > 1:
             logger.warning("%d of %d images are unfamiliar.", self.unfamiliar, self.answered)
 
-    def _note_novelty(self, item: Item, found: Prediction) -> None:
-        if found.novelty is not None and found.novelty > UNFAMILIAR_ABOVE:
-            self.unfamiliar += 1
-            if self.unfamiliar == 1:
-                logger.warning("%s: is unlike the training images, so its answer may be wrong.", item.name)
-
     def record(self, answer: Answer) -> dict[str, Any]:
-        return final_record(self.pipeline, *answer, self.threshold) | self.feed.timing()
+        return self.model.result(*answer, self.threshold) | self.feed.timing()
 
     @contextmanager
     def until_stopped(self) -> Iterator[None]:
@@ -112,12 +107,9 @@ class InputRunner:
         Of a stream, predictions.json is also finished if this is interrupted or closed after its first answer.
         """
         count, names = 0, PictureNames()
-        with ExitStack() as stack:
-            stack.enter_context(closing(candidates))
-            log = stack.enter_context(closing(_StreamLog(output))) if self.feed.stream else None
-            file = stack.enter_context(atomic_write(output.path(PREDICTIONS_FILE)))
+        log = _StreamLog(output) if self.feed.stream else None
+        with closing(candidates), atomic_write(output.path(PREDICTIONS_FILE)) as file:
             file.write(start_of_file(self.labels, self.pipeline.legend()))
-            start = file.tell()
             try:
                 for answer in candidates:
                     record = self.record(answer)
@@ -126,7 +118,7 @@ class InputRunner:
                     elif (mask := record.get("mask")) is not None:
                         record["mask"] = f"{MASKS_FOLDER}/{names.new(answer[0], suffix='.png')}"
                         write_mask(output.path(record["mask"]), mask, self.labels)
-                    file.write((b",\n" if file.tell() > start else b"\n") + _dump(record))
+                    file.write((b",\n" if count else b"\n") + _dump(record))
                     count += 1
                     yield answer
             except (KeyboardInterrupt, GeneratorExit):
@@ -144,21 +136,16 @@ class _StreamLog:
         output.manifest.claim(STREAM_FILE)
         self._folder = output.folder
         self._masks = f"{MASKS_FOLDER}/{datetime.now():%Y%m%d_%H%M%S_%f}"  # its own, so that no name is taken
-        self._file: IO[bytes] | None = None
+        self._mode = "wb"  # the first answer replaces an earlier file, so a stream that gives none replaces nothing
 
     def add(self, record: dict[str, Any], labels: Sequence[str]) -> None:
         """Write the record as a line. Its mask becomes a file, and the record gets that file's name."""
         if (mask := record.get("mask")) is not None:
             record["mask"] = f"{self._masks}/{record['frame']:06d}.png"
             write_mask(self._folder / record["mask"], mask, labels)
-        if self._file is None:  # only now, so that a stream which cannot be reached replaces nothing
-            self._file = (self._folder / STREAM_FILE).open("wb")
-        self._file.write(_dump({"format_version": FORMAT_VERSION} | record) + b"\n")
-        self._file.flush()
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
+        with (self._folder / STREAM_FILE).open(self._mode) as file:
+            file.write(_dump({"format_version": FORMAT_VERSION} | record) + b"\n")
+        self._mode = "ab"
 
 
 class PictureNames:

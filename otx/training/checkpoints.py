@@ -12,7 +12,7 @@ from torch import Tensor
 
 from otx.api.errors import InputError, check_version
 from otx.api.migrations import migrate_checkpoint_v1
-from otx.runtime.engines.packaged import unpacking_fault
+from otx.runtime.engines import unpacking_fault
 from otx.runtime.files import atomic_write
 from otx.runtime.model_metadata import ModelMetadata
 

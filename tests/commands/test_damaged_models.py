@@ -12,7 +12,7 @@ import pytest
 import otx
 from otx.api.errors import InputError
 from otx.exporting.formats import ONNX, OPENVINO, open_files
-from otx.runtime.engines import packaged
+from otx.runtime.engines import MOST_UNPACKED_BYTES, unpacking_fault
 from tests.support import python, quick
 
 MIB = 1 << 20
@@ -113,7 +113,7 @@ def test_a_compression_that_cannot_be_limited_is_refused(archive_and_member):
 def test_real_weights_fit_up_to_the_limit_of_an_export(mebibytes, fits):
     member = zipfile.ZipInfo("model/model.bin")
     member.file_size = mebibytes * MIB
-    fault = packaged.unpacking_fault([member], member.file_size // 2, packaged.MOST_UNPACKED_BYTES)
+    fault = unpacking_fault([member], member.file_size // 2, MOST_UNPACKED_BYTES)
     assert (fault == "") == fits
 
 

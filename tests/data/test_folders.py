@@ -16,7 +16,7 @@ from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data.cache import ImageCache
 from otx.data.loading import check_data, detect_task, load_test_data, load_training_data
-from otx.runtime.inputs import input_items
+from otx.runtime.inputs import InputReader
 from otx.runtime.machine import parse_size
 from tests.data.builders import class_folders, coco, datumaro, image, kinds, names_of, save, stripes, write
 
@@ -214,7 +214,7 @@ def test_missing_and_wrong_size_defect_masks_are_named(tmp_path):
 
 
 def test_the_cache_stays_within_its_limit_and_keeps_hitting(tmp_path):
-    items = list(input_items(class_folders(tmp_path, a=10)))
+    items = list(InputReader().items(class_folders(tmp_path, a=10)))
     cache = ImageCache(4 * items[0].source.read().nbytes + 1)
     wrapped = cache.wrap(items)
     assert cache.used_bytes == 0

@@ -19,6 +19,7 @@ from otx.exporting.formats.openvino import convert_directly
 from otx.exporting.options import ExportOptions
 from otx.exporting.tracing import Tracer
 from otx.runtime.engines.onnx import OnnxGraph
+from otx.runtime.export_spec import measure_mismatch
 from tests.training.hosting import new_task
 
 TORCHSCRIPT_OPSET = 17
@@ -165,3 +166,9 @@ def test_training_in_another_thread_waits_while_a_model_is_traced(colour_run):
             task.cancel_training()
         training.result()
     assert not any(exporting)
+
+
+def test_nan_in_any_output_is_a_mismatch():
+    expected = {"logits": np.ones(3), "feature_vector": np.ones(4)}
+    for name in expected:
+        assert not measure_mismatch(expected, expected | {name: expected[name] * np.nan}) <= 1

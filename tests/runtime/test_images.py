@@ -18,7 +18,7 @@ from pycocotools import mask as coco
 from otx.api.errors import InputError
 from otx.api.utils.image_files import UnreadableImage, as_rgb, image_size, read_image, read_mask, verify_image
 from otx.runtime.geometry import masks
-from otx.runtime.inputs import image_item, input_items
+from otx.runtime.inputs import InputReader, image_item
 from otx.runtime.media.images import FileSource, resize_image
 from otx.runtime.media.intensity import measure_window, to_uint8
 
@@ -185,7 +185,7 @@ def test_heic_is_read_by_its_extra_and_stops_the_work_without_it(tmp_path, monke
     assert np.abs(read_image(path) - np.array([200, 100, 0])).max() < 5
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(InputError, match=r'phone\.jpg.*pip install "pillow-heif') as raised:
-        list(input_items(tmp_path))
+        list(InputReader().items(tmp_path))
     assert not isinstance(raised.value, UnreadableImage)
     with pytest.raises(UnreadableImage, match="formats"):
         read_image(b"\0\0\0\x18ftypisom" + bytes(20))
@@ -219,21 +219,21 @@ def test_a_folder_gives_sorted_items_and_survives_bad_files(tmp_path):
         Image.fromarray(PHOTO).save(tmp_path / name, "png")
     (tmp_path / "a/broken.jpg").write_text("not an image")
     (tmp_path / "a/circle").symlink_to(tmp_path)
-    items = list(input_items(tmp_path))
+    items = list(InputReader().items(tmp_path))
     assert [(item.name, item.width) for item in items] == [("a/broken.jpg", 0), ("a/é.png", 40), ("b.PNG", 40)]
     with pytest.raises(UnreadableImage):
         items[0].source.read()
-    assert [item.name for item in input_items(tmp_path / "a/é.png")] == ["é.png"]
+    assert [item.name for item in InputReader().items(tmp_path / "a/é.png")] == ["é.png"]
 
 
 def test_missing_and_empty_inputs_are_errors(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
-        input_items(tmp_path / "absent")
+        InputReader().items(tmp_path / "absent")
     with pytest.raises(InputError, match="no images"):
-        input_items(tmp_path)
+        InputReader().items(tmp_path)
     (tmp_path / "a.mp4").write_text("not a video")
     with pytest.raises(InputError, match=r"a\.mp4"):
-        list(input_items(tmp_path / "a.mp4"))
+        list(InputReader().items(tmp_path / "a.mp4"))
 
 
 def test_a_video_gives_its_frames_in_rgb(tmp_path):
@@ -242,7 +242,7 @@ def test_a_video_gives_its_frames_in_rgb(tmp_path):
         for _ in range(3):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48, 3), (250, 0, 0), np.uint8))))
         container.mux(stream.encode())
-    items = list(input_items(tmp_path / "clip é.mp4"))
+    items = list(InputReader().items(tmp_path / "clip é.mp4"))
     assert [(item.frame, item.height, item.width) for item in items] == [(0, 32, 48), (1, 32, 48), (2, 32, 48)]
     assert items[0].source.read()[5, 5].argmax() == 0
 

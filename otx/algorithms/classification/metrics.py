@@ -10,7 +10,7 @@ from otx.api.errors import InputError
 from otx.runtime.evaluator import Calibration, Evaluator, Goal, WeightedScore, choose_by_label
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline, Settings
-from otx.runtime.ranking_metrics import Scored, average_precision, mean_of_known, weighted_average_precision
+from otx.runtime.ranking_metrics import Scored, mean_of_known, weighted_average_precision
 
 NO_PARENT = -1
 
@@ -85,7 +85,8 @@ class ClassificationEvaluator(Evaluator[LabelGroups]):
         if not len(seen):
             raise InputError("None of the images has a label, so there is nothing to score. Give labelled data.")
         hits = (present & chosen).sum(0)[seen]
-        precisions = [average_precision(present[:, label], probabilities[:, label]) for label in seen]
+        once = np.ones((1, len(present)))
+        precisions = [weighted_average_precision(present[:, n], probabilities[:, n], once)[0] for n in seen]
         metrics = {
             "Accuracy": float(right.sum() / asked.sum()),
             "mAP": float(np.mean(precisions)),

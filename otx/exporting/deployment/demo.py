@@ -12,12 +12,11 @@ from pathlib import Path
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import redacted
 from otx.runtime.drawing.visualizer import Visualizer, frames_of
-from otx.runtime.engines.packaged import MODEL_FOLDER, load_unpacked
-from otx.runtime.feed import Feed
+from otx.runtime.engines import MODEL_FOLDER, load_unpacked
 from otx.runtime.latency import load_timing_items, measure_latency
 from otx.runtime.machine import tune_process
 from otx.runtime.media.streams import RECONNECT_SECONDS, open_input
-from otx.runtime.model import Model
+from otx.runtime.model import Feed, Model
 from otx.runtime.output import Output
 from otx.runtime.runner import PREDICTIONS_FILE, InputRunner
 

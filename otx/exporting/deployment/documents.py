@@ -9,6 +9,7 @@ from otx.api.errors import REQUIREMENTS
 from otx.api.parameters import flatten, values_of
 from otx.api.templates import installed_template, installed_templates, shipped_folder
 from otx.exporting.deployment.licences import library_licence, notes_on, timm_licence
+from otx.exporting.deployment.sources import FOR_THE_SERVER
 from otx.runtime.model_metadata import ModelSpec
 
 _README = """# {name}
@@ -54,7 +55,6 @@ Those with a `pip install` are not in `requirements.txt`. What a wheel bundles i
 systems' wheels differ, and may hold GPL code; each installs its licence texts in its `.dist-info` folder.
 """
 _OPTIONAL = {"av": "Videos and streams", "pillow_heif": "HEIC images"}
-_FOR_THE_SERVER = ("fastapi", "prometheus-client", "python-multipart", "starlette", "uvicorn")
 CPP_README = """
 ## C++
 
@@ -76,13 +76,14 @@ _AVERAGING = (
     "Unless it is tiled, an 8-bit image above a megapixel whose sides are both at least 8, or else 4, times as long is "
     "first reduced by that factor, to the means of its blocks."
 )
+_CLIP_INPUTS = "a video, or a folder of videos or of frames"
 _PROMPTS = '"a.jpg", prompts=[{"bbox": [10, 20, 100, 90]}, {"points": [[40, 60]]}]'
 _PREPROCESSING = re.compile(r"channel_order|value_range|input_size|resize_type|pad_value|intensity_|tile|clip_|frame_")
 _VIDEO_NETWORKS = ("r3d_18", "mc3_18")  # torchvision's, beside the one that has templates
 
 
 def readme(spec: ModelSpec, requirements: Sequence[str]) -> str:
-    uses = {name: "`serve.py`" if name in _FOR_THE_SERVER else "Every run" for name in requirements}
+    uses = {name: "`serve.py`" if name in FOR_THE_SERVER else "Every run" for name in requirements}
     for module, use in _OPTIONAL.items():
         uses.setdefault(module.replace("_", "-"), f'{use}: `pip install "{REQUIREMENTS[module]}"`')
     pipeline, task = spec.pipeline, _task(spec)
@@ -92,9 +93,7 @@ def readme(spec: ModelSpec, requirements: Sequence[str]) -> str:
         task=task,
         libraries="\n".join(f"| {name} | {use} | {library_licence(name)} |" for name, use in uses.items()),
         prompts=" --prompts PROMPTS.json" * pipeline.needs_prompts,
-        inputs="a video, or a folder of videos or of frames"
-        if takes_clips
-        else "an image, a folder, a video or a stream",
+        inputs=_CLIP_INPUTS if takes_clips else "an image, a folder, a video or a stream",
         arguments=_PROMPTS if pipeline.needs_prompts else '"a.mp4"' if takes_clips else '"a.jpg"',
     )
 
@@ -135,12 +134,10 @@ def _licence(spec: ModelSpec) -> str:
             "not known here: ask their publisher, also about the terms of the data that they were trained on."
         )
     else:
-        origin = f"Training started from the pretrained weights of {_text(backbone)}. "
-        if backbone == usual.get("model.backbone", backbone):
-            licence = spec.template.weights_licence or "not stated"
-        else:
-            licence = _licence_of_backbone(backbone)
-        origin = " ".join([f"{origin}Their licence: {_text(licence)}.", *notes_on(licence)])
+        is_usual = backbone == usual.get("model.backbone", backbone)
+        licence = (spec.template.weights_licence or "not stated") if is_usual else _licence_of_backbone(backbone)
+        origin = f"Training started from the pretrained weights of {_text(backbone)}. Their licence: {_text(licence)}."
+        origin = " ".join([origin, *notes_on(licence)])
     return f"{origin} The terms of the training data, and of any model that training went on from, apply as well."
 
 

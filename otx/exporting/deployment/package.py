@@ -19,11 +19,10 @@ from otx.api.errors import InputError, OTXError
 from otx.api.templates import shipped_folder
 from otx.exporting.deployment.documents import CPP_README, model_card, readme
 from otx.exporting.deployment.sources import code_for, is_plugin, modules_loaded_by, requirements
+from otx.exporting.end_to_end.checking import pack_end_to_end
 from otx.exporting.formats import format_of
 from otx.exporting.formats.base import Files, strip_paths
-from otx.runtime.engines import ExportedModel
-from otx.runtime.engines.packaged import MODEL_FOLDER
-from otx.runtime.model_metadata import ModelSpec
+from otx.runtime.engines import MODEL_FOLDER, ExportedModel
 
 logger = logging.getLogger(__name__)
 
@@ -65,8 +64,6 @@ def package(model: ExportedModel) -> bytes:
 
 def _cpp(model: ExportedModel) -> tuple[Files, str]:
     """The C++ program, with an end-to-end copy of a model that is not one; and its part of the README."""
-    from otx.exporting.end_to_end.checking import pack_end_to_end  # onnx is slow to import
-
     if not format_of(model).has_cpp_program:
         return {}, "\n## Other languages\n\n`otx export --end-to-end` gives one file that needs no Python.\n"
     try:
@@ -87,17 +84,12 @@ def _cpp(model: ExportedModel) -> tuple[Files, str]:
 
 
 def _model_files(model: ExportedModel) -> Files:
-    own, metadata = format_of(model), model.spec.metadata
+    own, spec, metadata = format_of(model), model.spec, model.spec.metadata
     # Only C++ needs an end-to-end file, and Python may need a further library to take one apart.
     metadata = replace(metadata, end_to_end=metadata.end_to_end and own.has_cpp_program)
-    files = own.repack(model, replace(model.spec, metadata=metadata))
+    files = own.repack(model, replace(spec, metadata=metadata))
     for name in model.file_names(metadata.graphs[0]) if len(model.networks) == 1 else ():
         files["model" + Path(name).suffix] = files.pop(name)
-    return files | {"config.json": _config(model.spec)}
-
-
-def _config(spec: ModelSpec) -> bytes:
-    metadata = spec.metadata
     config = {
         "format_version": FORMAT_VERSION,
         "type_of_model": spec.pipeline.export_spec().model_info(metadata.graphs[0], spec.schema).get("model_type"),
@@ -105,7 +97,7 @@ def _config(spec: ModelSpec) -> bytes:
         "model_parameters": {"labels": metadata.label_schema},
         "pipeline": metadata.pipeline,
     }
-    return json.dumps(config, indent=2).encode()
+    return files | {"config.json": json.dumps(config, indent=2).encode()}
 
 
 def _template(template: ModelTemplate, engine: type[ExportedModel]) -> bytes:

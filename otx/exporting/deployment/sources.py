@@ -18,23 +18,11 @@ from otx.runtime.model_metadata import pipeline_class
 
 logger = logging.getLogger(__name__)
 
-_LIBRARIES = {
-    "anyascii": "anyascii",
-    "cv2": "opencv-python-headless",
-    "fastapi": "fastapi",
-    "filelock": "filelock",
-    "numpy": "numpy",
-    "PIL": "pillow",
-    "prometheus_client": "prometheus-client",
-    "pycocotools": "pycocotools",
-    "python_multipart": "python-multipart",
-    "starlette": "starlette",
-    "uvicorn": "uvicorn",
-    "yaml": "pyyaml",
-}
+FOR_THE_SERVER = ("fastapi", "prometheus-client", "python-multipart", "starlette", "uvicorn")
+_NAMED_AS_MODULES = ("anyascii", "filelock", "numpy", "pycocotools", *FOR_THE_SERVER)
+_LIBRARIES = {"cv2": "opencv-python-headless", "PIL": "pillow", "yaml": "pyyaml"}  # by module
+_LIBRARIES |= {name.replace("-", "_"): name for name in _NAMED_AS_MODULES}
 _FOR_TRAINING = ("torch", "torchvision", "timm", "transformers", "nncf", "mmcv", "mmdet", "mmengine")
-
-
 _REPORT = """
 import json, sys
 before = set(sys.modules)
@@ -56,9 +44,7 @@ def code_for(template: ModelTemplate) -> Files:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     loaded = modules_loaded_by(f"import {named.rpartition('.')[0]}", named, root.parent, environment)
     own = {"otx", named.partition(".")[0], pipeline_class(template).__module__.partition(".")[0]}
-    libraries = (
-        importlib.metadata.packages_distributions().keys() | sys.stdlib_module_names if is_plugin(template) else None
-    )
+    libraries = {*importlib.metadata.packages_distributions(), *sys.stdlib_module_names} if is_plugin(template) else ()
     for name, file in loaded.items():
         top = name.partition(".")[0]
         if file and file.endswith(".py") and (top in own or (libraries and top not in libraries)):
@@ -99,7 +85,7 @@ def requirements(files: Files, loaded: Iterable[str], for_engine: Sequence[str],
     others = {name.partition(".")[0] for name in loaded} - carried - _LIBRARIES.keys() - sys.stdlib_module_names
     providers = importlib.metadata.packages_distributions() if others else {}
     further = {each for name in others for each in providers.get(name, ())} | ({"av"} if takes_video else set())
-    return [*_LIBRARIES.values(), *for_engine, *sorted(further.difference(for_engine))]
+    return [*sorted(_LIBRARIES.values()), *for_engine, *sorted(further.difference(for_engine))]
 
 
 def _python_files(folder: Path, place: str) -> Files:

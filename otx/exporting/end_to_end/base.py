@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 import numpy as np
-import onnx
 from numpy.typing import DTypeLike
 
 from otx.api.errors import InputError
@@ -14,7 +13,9 @@ from otx.api.utils.importing import get_impl_class
 from otx.exporting.end_to_end.builder import Builder, Shape, Value, antialias, resize
 from otx.exporting.options import DEFAULT_OPSET
 from otx.runtime.engines import IMAGE, NETWORK_PORT
+from otx.runtime.export_spec import measure_mismatch
 from otx.runtime.items import Arrays, Item, Prediction
+from otx.runtime.libraries import onnx
 from otx.runtime.novelty import TINY, FamiliarFeatures, find_embedding
 from otx.runtime.pipeline import Pipeline
 
@@ -48,23 +49,21 @@ class EndToEnd(ABC, Generic[AnyPipeline]):
 
     @abstractmethod
     def after(self, outputs: Mapping[str, Value], sides: Value) -> Outputs:
-        """Return the final answers.
+        """Return the final answers, from the image's height and width and the network's outputs.
 
-        Args:
-            outputs: Those of the network, without the batch axis, and with their `shape`.
-            sides: The image's height and width.
+        Those lack the batch axis, and have their `shape`.
         """
 
     @abstractmethod
     def expected(self, item: Item, found: Prediction) -> Arrays:
         """Return the pipeline's thresholded prediction, laid out as the outputs of `after`."""
 
-    def build_before(self, transposes_quickly: bool, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
+    def build_before(self, transposes_quickly: bool, opset: int = DEFAULT_OPSET) -> "onnx.ModelProto":
         op = Builder("before", opset, transposes_quickly)
         resized = self.before(op.input(IMAGE, np.uint8, [*IMAGE_SHAPE, 3]))
         return op.model({NETWORK_PORT + IMAGE: (resized, np.float32, [1, 3, *self.pipeline.input_size])})
 
-    def build_after(self, ports: Ports, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
+    def build_after(self, ports: Ports, opset: int = DEFAULT_OPSET) -> "onnx.ModelProto":
         """The graph takes the image too, for its size."""
         op = Builder("after", opset)
         sides = op.Shape(op.input(IMAGE, np.uint8, [*IMAGE_SHAPE, 3])).take([0, 1])
@@ -83,24 +82,11 @@ class EndToEnd(ABC, Generic[AnyPipeline]):
 
     def mismatch(self, expected: Arrays, actual: Arrays) -> float:
         """Return how far two answers are apart, from 0 to about 1."""
-        gaps = [
-            np.abs(wanted.astype(float) - actual[name]).max(initial=0) / np.abs(wanted).max(initial=1)
-            if wanted.shape == actual[name].shape
-            else np.inf
-            for name, wanted in expected.items()
-        ]
-        return float(np.max(gaps))
+        return measure_mismatch(expected, actual)
 
 
 def find_end_to_end(pipeline: Pipeline) -> EndToEnd:
-    """The graphs of a pipeline's family.
-
-    Args:
-        pipeline: A model's pipeline.
-
-    Raises:
-        InputError: If its steps do not fit in a graph.
-    """
+    """The graphs of a pipeline's family. Raises `InputError` if its steps do not fit in a graph."""
     spec, obstacle = pipeline.export_spec(), "its task has no such graph"
     if spec.end_to_end is not None:
         steps = get_impl_class(spec.end_to_end)(pipeline)

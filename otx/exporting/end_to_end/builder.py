@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
 from numpy.typing import ArrayLike, DTypeLike
-from onnx import helper, numpy_helper
 
 from otx.runtime.engines import ADDED
+from otx.runtime.libraries import onnx
 from otx.runtime.pipeline import LARGEST_UNREDUCED, REDUCTIONS
 
 Shape = Sequence[int | str]  # a name stands for a length that varies
@@ -33,7 +32,7 @@ class Value:
     shape: tuple[int, ...] = ()  # known only straight after `reshape`
 
     def to(self, dtype: DTypeLike) -> "Value":
-        return self.op.Cast(self, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+        return self.op.Cast(self, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def reshape(self, *shape: int) -> "Value":
         return Value(self.op, self.op.Reshape(self, shape).name, shape)
@@ -103,15 +102,16 @@ class Builder:
         array = np.asarray(value)
         name = f"{self._prefix}constant_{len(self._graph.initializer)}"
         stored = array.astype(np.float32) if array.dtype == np.float64 else array
-        self._graph.initializer.append(numpy_helper.from_array(stored, name))
+        self._graph.initializer.append(onnx.numpy_helper.from_array(stored, name))
         return Value(self, name)
 
     def node(self, operator: str, inputs: Sequence[Operand], outputs: int = 1, **attributes: Any) -> list[Value]:
         """Add any operator."""
         name = f"{self._prefix}{operator}_{len(self._graph.node)}"
         results = [f"{name}_{number}" for number in range(outputs)]
-        operands = [self._name_of(operand) for operand in inputs]
-        self._graph.node.append(helper.make_node(operator, operands, results, name, **attributes))
+        values = (each if isinstance(each, Value | None) else self.constant(each) for each in inputs)
+        operands = [value.name if value else "" for value in values]
+        self._graph.node.append(onnx.helper.make_node(operator, operands, results, name, **attributes))
         return [Value(self, result) for result in results]
 
     def choose(self, condition: Value, operand: Value, change: Callable[[Value], Value], shape: Shape) -> Value:
@@ -123,22 +123,17 @@ class Builder:
             branches[name] = inner.model({f"{inner._prefix}result": (result, np.uint8, shape)}).graph
         return self.If(condition, **branches)
 
-    def model(self, outputs: Mapping[str, tuple[Value, DTypeLike, Shape]]) -> onnx.ModelProto:
+    def model(self, outputs: Mapping[str, tuple[Value, DTypeLike, Shape]]) -> "onnx.ModelProto":
         """Finish the graph. Each output comes with its type and shape."""
         for name, (value, dtype, shape) in outputs.items():
-            self._graph.node.append(helper.make_node("Identity", [value.name], [name], self._prefix + name))
+            self._graph.node.append(onnx.helper.make_node("Identity", [value.name], [name], self._prefix + name))
             self._graph.output.append(_describe_port(name, dtype, shape))
-        opsets = [helper.make_opsetid("", self.opset)]
-        return helper.make_model(self._graph, opset_imports=opsets, ir_version=_IR_VERSION)
-
-    def _name_of(self, operand: Operand) -> str:
-        if operand is None:
-            return ""
-        return operand.name if isinstance(operand, Value) else self.constant(operand).name
+        opsets = [onnx.helper.make_opsetid("", self.opset)]
+        return onnx.helper.make_model(self._graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
 
-def _describe_port(name: str, dtype: DTypeLike, shape: Shape) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+def _describe_port(name: str, dtype: DTypeLike, shape: Shape) -> "onnx.ValueInfoProto":
+    return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
 
 def antialias(image: Value, size: Sequence[int]) -> Value:
@@ -163,22 +158,16 @@ def antialias(image: Value, size: Sequence[int]) -> Value:
         return op.Reshape(means, op.Concat(blocks, [3], axis=0))
 
     is_large = image.op.ReduceProd(image.op.Shape(image).take([0, 1]), keepdims=0) > LARGEST_UNREDUCED
-    return image.op.choose(
-        is_large & (fitting(image) >= min(REDUCTIONS)), image, average, ["view_height", "view_width", 3]
-    )
+    is_reduced = is_large & (fitting(image) >= min(REDUCTIONS))
+    return image.op.choose(is_reduced, image, average, ["view_height", "view_width", 3])
 
 
 def resize(image: Value, size: Sequence[int], filled: Value | None = None, padding: int = 0) -> Value:
-    """From uint8 of H x W x 3 to a network's input: float32 of 1 x 3 x height x width.
+    """From uint8 of H x W x 3 to a network's input: float32 of 1 x 3 x `size`.
 
-    ONNX's Resize is a grey level off in many pixels, which is enough to move an INT8 model's answers. So this takes
-    the steps of OpenCV's bilinear resizing: weights of 11 bits, and the same roundings.
-
-    Args:
-        image: The pixels.
-        size: The height and width of the result.
-        filled: The height and width that the image takes in its top left corner. Default: all of it.
-        padding: The value of the rest.
+    ONNX's Resize is a grey level off in many pixels, which is enough to move an INT8 model's answers. So this takes the
+    steps of OpenCV's bilinear resizing: weights of 11 bits, and the same roundings. With `filled`, the image takes only
+    that height and width in the top left corner, and the rest is `padding`.
     """
     op, (height, width) = image.op, size
     sides, target = op.Shape(image), op.constant(list(size)) if filled is None else filled

@@ -21,17 +21,11 @@ logger = logging.getLogger(__name__)
 TOLERANCE = 0.02
 _SHAPES = ((961, 1283), (333, 217), (61, 509), (40, 40))
 _GREY_LEVELS = 1  # by which OpenCV's own resizing differs between processors
+_NOT_WRITTEN = "The end-to-end file was not written, since {}. Export without --end-to-end."
 
 
 def pack_end_to_end(model: ExportedModel) -> Files:
-    """Put an export's pre- and post-processing into its graph, and check the result.
-
-    Args:
-        model: An export of any precision, with its parameters as they are to be stored.
-
-    Returns:
-        The content of each file, by name.
-    """
+    """Return the checked files of an export of any precision, with its pre- and post-processing in the graph."""
     spec = replace(model.spec, metadata=replace(model.spec.metadata, end_to_end=True, has_features=False))
     files = format_of(model).repack(model, spec)
     check_end_to_end(files, model)
@@ -45,16 +39,10 @@ def compile_whole(files: Files, engine: type[ExportedModel]) -> ExportedGraph:
 
 
 def check_end_to_end(files: Files, model: ExportedModel) -> None:
-    """Compare on generated images of several shapes.
+    """Raise if an end-to-end export answers otherwise than the model that it was made from, which is on the CPU.
 
-    Such images may hold nothing that passes the thresholds, so the post-processing is also compared without them.
-
-    Args:
-        files: An end-to-end export.
-        model: The model that it was made from, on the CPU.
-
-    Raises:
-        OTXError: If the answers differ.
+    The images are generated and may hold nothing that passes the thresholds, so the post-processing is also compared
+    without those.
     """
     steps, export_format = find_end_to_end(model.pipeline), format_of(model)
     lenient = find_end_to_end(steps.lenient())
@@ -77,9 +65,8 @@ def check_end_to_end(files: Files, model: ExportedModel) -> None:
             if familiar := model.pipeline.familiar:
                 gaps.append(abs(familiar.score(np.ravel(find_embedding(raw))) - answer["novelty"][0]))
     if not (worst := float(np.max(gaps))) <= TOLERANCE:
-        raise _mismatch_error(
-            f"its answers differ from those of `otx predict` by {worst:.2g}, where {TOLERANCE} is allowed"
-        )
+        how = f"its answers differ from those of `otx predict` by {worst:.2g}, where {TOLERANCE} is allowed"
+        raise OTXError(_NOT_WRITTEN.format(how))
     logger.info("On %d shapes of image, the end-to-end file differs from `otx predict` by %.1e.", len(images), worst)
 
 
@@ -88,13 +75,9 @@ def _predict_with_pipeline(steps: EndToEnd, image: Array, resized: Array, output
 
     def network(inputs: Arrays) -> Arrays:
         if inputs[IMAGE].shape != resized.shape or np.abs(inputs[IMAGE] - resized).max() > _GREY_LEVELS:
-            raise _mismatch_error("it prepares an image otherwise than `otx predict` does")
+            raise OTXError(_NOT_WRITTEN.format("it prepares an image otherwise than `otx predict` does"))
         return outputs
 
     item = image_item(image)
     (found,) = steps.pipeline.predict([item], {MAIN_GRAPH: network})
     return steps.expected(item, steps.pipeline.apply_threshold(found))
-
-
-def _mismatch_error(how: str) -> OTXError:
-    return OTXError(f"The end-to-end file was not written, since {how}. Export without --end-to-end.")

@@ -9,8 +9,7 @@ from otx.api.errors import InputError, choices_hint
 from otx.exporting.formats.base import ExportFormat
 from otx.exporting.formats.onnx import ONNX
 from otx.exporting.formats.openvino import OPENVINO
-from otx.runtime.engines import ExportedModel, read_beside
-from otx.runtime.engines.packaged import read_archive
+from otx.runtime.engines import ExportedModel, read_archive, read_beside
 
 FORMATS: tuple[ExportFormat, ...] = (OPENVINO, ONNX)
 GRAPH_SUFFIXES = tuple(each.engine.suffixes[0] for each in FORMATS)  # of the files that open a graph

@@ -109,14 +109,10 @@ class ExportFormat(ABC, Generic[Network]):
         settings: QuantizationParameters,
         ranked: Sequence[str] = (),
     ) -> Network:
-        """Apply a recipe. That for FP16 changes nothing, since those weights are rounded when they are packed.
+        """Apply a recipe to a graph in floating point, calibrated on the inputs.
 
-        Args:
-            network: A graph in floating point.
-            inputs: The inputs to calibrate on.
-            recipe: What to quantize.
-            settings: The parameters `pot_parameters`.
-            ranked: The result of `rank_layers`, if the recipe has a `float_share`.
+        One with a `float_share` needs `ranked`, from `rank_layers`. That for FP16 changes nothing, since those weights
+        are rounded when they are packed.
         """
         layers = self.list_layers(network := self.simplify(network))
         declared_float = recipes.find_float_layers(layers)
@@ -136,13 +132,9 @@ class ExportFormat(ABC, Generic[Network]):
         return self.compress_weights(network, recipes.find_float_layers(self.list_layers(network)), is_quantized=True)
 
     def rank_layers(self, network: Network, inputs: Sequence[Arrays]) -> list[str]:
-        """The names of the layers with weights, those with the most quantization noise first.
+        """The names of a float graph's weighted layers, those with the most quantization noise on a few inputs first.
 
         The layer that reads the image always comes first: in dark or faint images, the signal is a few grey levels.
-
-        Args:
-            network: A graph in floating point.
-            inputs: Calibration inputs, of which the first few are run. No labels are needed.
         """
         layers = self.list_layers(network := self.simplify(network))
         rounded = {
@@ -161,11 +153,7 @@ class ExportFormat(ABC, Generic[Network]):
 
 
 def strip_paths(spec: ModelSpec) -> ModelSpec:
-    """The metadata without local paths, and without the architecture, which only torch needs and may hold paths.
-
-    Args:
-        spec: The model's metadata. Each path among its parameters is shortened to the file's name.
-    """
+    """With each path shortened to its file's name, and without the architecture, which only torch needs."""
     texts = {
         name: leaf.value
         for name, leaf in declared(spec.settings).items()

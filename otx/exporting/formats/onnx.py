@@ -16,12 +16,14 @@ import numpy as np
 
 from otx.api.entities.model import ModelFormat, ModelOptimizationType
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
+from otx.exporting.end_to_end.base import find_end_to_end
 from otx.exporting.formats.base import ExportFormat, describe_end_to_end
 from otx.exporting.options import QuantizationParameters
 from otx.exporting.recipes import FP16, SMOOTHING, Layer, Role, is_like_a_transformer
 from otx.runtime.engines import IMAGE, METADATA_KEY, NETWORK_PORT, ExportedGraph, ExportedModel
 from otx.runtime.engines.onnx import CHECKSUM_KEY, CHECKSUM_LENGTH, HIDDEN_KEY, OnnxGraph, OnnxModel, rename_values
 from otx.runtime.items import Array, Arrays
+from otx.runtime.libraries import onnx, onnxruntime, onnxscript
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.novelty import EMBEDDING
 from otx.runtime.pipeline import Graph, Pipeline
@@ -52,13 +54,9 @@ class OnnxFormat(ExportFormat["ModelProto"]):
         return network
 
     def copy_network(self, model: ExportedModel, graph: str) -> "ModelProto":
-        import onnx
-
         return onnx.load_from_string(model.networks[graph].content)
 
     def serialize(self, network: "ModelProto", graph: str, spec: ModelSpec) -> Sequence[bytes]:
-        import onnx
-
         _strip_metadata(network)
         if spec.metadata.precision == FP16:
             _store_weights_as_fp16(network)
@@ -84,9 +82,6 @@ class OnnxFormat(ExportFormat["ModelProto"]):
         return OnnxGraph(steps.SerializeToString(), "The export")
 
     def simplify(self, network: "ModelProto") -> "ModelProto":
-        import onnx
-        import onnxruntime
-
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC  # which stays portable
         options.log_severity_level = 4
@@ -150,8 +145,6 @@ class OnnxFormat(ExportFormat["ModelProto"]):
 
     def compress_weights(self, network: "ModelProto", in_float: list[str], is_quantized: bool) -> "ModelProto":
         """The runtime unpacks these once, on loading. It would run a DequantizeLinear in every call."""
-        from onnx import TensorProto
-
         graph, constants = network.graph, _read_constants(network.graph)
         weighted = {layer.name for layer in self.list_layers(network) if layer.role is Role.WEIGHTED} - set(in_float)
         for node in [node for node in graph.node if node.name in weighted]:
@@ -159,18 +152,16 @@ class OnnxFormat(ExportFormat["ModelProto"]):
             is_by_row = node.op_type == "Conv" or any(each.name == "transB" and each.i for each in node.attribute)
             within_an_output = tuple(range(1, weights.ndim)) if is_by_row else 0
             steps = np.abs(weights).max(within_an_output, keepdims=True).clip(1e-12) / 127
-            stored = _add_node(graph, node, "Cast", np.round(weights / steps).astype(np.int8), to=TensorProto.FLOAT)
+            integers = np.round(weights / steps).astype(np.int8)
+            stored = _add_node(graph, node, "Cast", integers, to=onnx.TensorProto.FLOAT)
             node.input[1] = _add_node(graph, node, "Mul", stored, steps)
         return _clean_up(network)
 
     def _join(self, model: "ModelProto", pipeline: Pipeline) -> None:
         """Put a pipeline's steps around a network, in place."""
-        from onnx.helper import tensor_dtype_to_np_dtype as to_numpy
-
-        from otx.exporting.end_to_end.base import find_end_to_end
-
         steps, graph = find_end_to_end(pipeline), model.graph
         opset = next(entry.version for entry in model.opset_import if not entry.domain)
+        to_numpy = onnx.helper.tensor_dtype_to_np_dtype
         types = {port.name: port.type.tensor_type for port in graph.output}
         ports = {name: (to_numpy(own.elem_type), [d.dim_value for d in own.shape.dim]) for name, own in types.items()}
         before = steps.build_before(self.transposes_quickly, opset).graph
@@ -213,11 +204,9 @@ def _choose_layers(
 
 
 def _smooth(weights: Array, extremes: Array) -> tuple[Array, Array]:
-    """SmoothQuant: return a factor to divide each input channel by, and the weights multiplied by those.
+    """SmoothQuant: return the weights times a factor for each input channel, and those factors to divide the input by.
 
-    Args:
-        weights: Outputs x the inputs of a group x any kernel.
-        extremes: Images x 2 x input channels.
+    `weights` is outputs x the inputs of a group x any kernel, and `extremes` is images x 2 x input channels.
     """
     groups = extremes.shape[2] // weights.shape[1]
     grouped = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
@@ -252,46 +241,38 @@ def _find_follower(graph: "GraphProto", node: "NodeProto", operators: Collection
 
 def _add_node(graph: "GraphProto", layer: "NodeProto", operator: str, *inputs: str | Array, **attributes: int) -> str:
     """Add a node that serves a layer, with arrays as constants. Return the name of its output."""
-    from onnx import helper, numpy_helper
-
     name = f"{layer.name}/{operator}_{len(graph.node)}"
     node = graph.node.add(name=name, op_type=operator, output=[name])
-    node.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
+    node.attribute.extend(onnx.helper.make_attribute(key, value) for key, value in attributes.items())
     for number, operand in enumerate(inputs):
         node.input.append(operand if isinstance(operand, str) else f"{name}.{number}")
         if not isinstance(operand, str):
-            graph.initializer.append(numpy_helper.from_array(operand, node.input[-1]))
+            graph.initializer.append(onnx.numpy_helper.from_array(operand, node.input[-1]))
     return name
 
 
 def _read_constants(graph: "GraphProto") -> Arrays:
-    from onnx import numpy_helper
-
-    return {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
 
 
 def _clean_up(network: "ModelProto") -> "ModelProto":
     """Put the added nodes in order, and drop the weights that they replace."""
-    from onnxscript import ir, optimizer
-
-    model = ir.serde.deserialize_model(network)
+    model = onnxscript.ir.serde.deserialize_model(network)
     model.graph.sort()
-    optimizer.remove_unused_nodes(model)
-    return ir.serde.serialize_model(model)
+    onnxscript.optimizer.remove_unused_nodes(model)
+    return onnxscript.ir.serde.serialize_model(model)
 
 
 def _store_weights_as_fp16(model: "ModelProto") -> None:
     """Halves the file as OpenVINO does: the weights are FP16, and the runtime decides what to compute in."""
-    from onnx import TensorProto, helper, numpy_helper
-
     for tensor in model.graph.initializer:
-        values = numpy_helper.to_array(tensor)
+        values = onnx.numpy_helper.to_array(tensor)
         fits = values.size >= _FEWEST_FP16_VALUES and np.abs(values).max() <= np.finfo(np.float16).max
-        if tensor.data_type == TensorProto.FLOAT and fits:
-            half_name = f"{tensor.name}.fp16"
-            cast = helper.make_node("Cast", [half_name], [tensor.name], f"{half_name}.cast", to=TensorProto.FLOAT)
+        if values.dtype == np.float32 and fits:
+            half = f"{tensor.name}.fp16"
+            cast = onnx.helper.make_node("Cast", [half], [tensor.name], f"{half}.cast", to=tensor.data_type)
             model.graph.node.insert(0, cast)
-            tensor.CopyFrom(numpy_helper.from_array(values.astype(np.float16), half_name))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values.astype(np.float16), half))
 
 
 def _strip_metadata(message: "Message") -> None:

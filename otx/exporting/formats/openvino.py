@@ -16,12 +16,14 @@ from otx.api.entities.model import ModelFormat, ModelOptimizationType
 from otx.api.errors import OTXError
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType
 from otx.exporting import recipes
+from otx.exporting.end_to_end.base import find_end_to_end
 from otx.exporting.formats.base import ExportFormat, describe_end_to_end
 from otx.exporting.options import FIRST_DYNAMO_OPSET, QuantizationParameters
 from otx.exporting.recipes import FP16, SMOOTHING, Layer, Role, quiet_nncf
 from otx.runtime.engines import ADDED, IMAGE, METADATA_KEY, NETWORK_PORT, ExportedGraph, ExportedModel, cast_inputs
 from otx.runtime.engines.openvino import CHECKSUM_KEY, OpenVINOGraph, OpenVINOModel, fix_batch_size, read_openvino
 from otx.runtime.items import Array, Arrays
+from otx.runtime.libraries import openvino, opset13
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.novelty import EMBEDDING
 from otx.runtime.pipeline import Graph, Pipeline
@@ -142,10 +144,6 @@ class OpenVINOFormat(ExportFormat["Model"]):
 
     def _join(self, network: "Model", pipeline: Pipeline) -> "Model":
         """A copy of a network, with a pipeline's steps around it."""
-        import openvino
-
-        from otx.exporting.end_to_end.base import find_end_to_end
-
         steps, network = find_end_to_end(pipeline), fix_batch_size(network)
         ports = {port.any_name: (port.element_type.to_dtype(), list(port.shape)) for port in network.outputs}
         before = _convert_steps(steps.build_before(self.transposes_quickly))
@@ -170,8 +168,6 @@ OPENVINO = OpenVINOFormat()
 
 def convert_directly(tracer: "Tracer") -> "Model | None":
     """From torch's exported program, which is much faster than through ONNX. None if that cannot be done."""
-    import openvino
-
     try:
         program, inputs, outputs = tracer.program, tracer.inputs, tracer.outputs
         with tracer.converting("OpenVINO cannot convert the model"):
@@ -188,8 +184,6 @@ def convert_directly(tracer: "Tracer") -> "Model | None":
 
 
 def convert_through_onnx(tracer: "Tracer", opset: int) -> "Model":
-    import openvino
-
     model = tracer.to_onnx(opset)
     nodes = tracer.detach_scopes(model)
     with tracer.converting("OpenVINO cannot convert the model"):
@@ -203,12 +197,7 @@ def _name_tensor(port: "Output") -> str:
 
 
 def _name_layers(network: "Model", nodes: Mapping[str, "SourceNode"]) -> None:
-    """Put each layer's scope before its name.
-
-    Args:
-        network: An OpenVINO model that has just been converted.
-        nodes: The nodes of the graph that it came from, by name. OpenVINO starts a layer's name with its node's.
-    """
+    """Put each layer's scope before its name, which OpenVINO has just begun with that of the node that it came from."""
     sources: dict[Node, SourceNode] = {}
     for layer in reversed(network.get_ordered_ops()):
         if layer.get_type_name() in ("Parameter", "Constant", "Result"):
@@ -236,8 +225,6 @@ def _undo_fusion(source: "SourceNode", nodes: Mapping[str, "SourceNode"]) -> "So
 
 def _hide_embedding(network: "Model") -> "Model":
     """Model API refuses a further output, and a file keeps only what its outputs need. So one is cast to its type."""
-    from openvino import opset13 as ops
-
     if not any(EMBEDDING in port.names for port in network.outputs):
         return network
     network = network.clone()
@@ -245,15 +232,13 @@ def _hide_embedding(network: "Model") -> "Model":
     network.remove_result(hidden)
     carrier = next(port for port in network.outputs if port.element_type == vector.element_type)
     names, source = carrier.names, carrier.node.input_value(0)
-    carrier.node.input(0).replace_source_output(ops.convert_like(source, vector, name=EMBEDDING).output(0))
+    carrier.node.input(0).replace_source_output(opset13.convert_like(source, vector, name=EMBEDDING).output(0))
     source.tensor.set_names(set())
     carrier.tensor.set_names(names)
     return network
 
 
 def _save(network: "Model", half: bool) -> tuple[bytes, bytes]:
-    import openvino
-
     try:
         with tempfile.TemporaryDirectory(prefix="otx-") as folder:
             path = Path(folder) / "model.xml"
@@ -265,8 +250,6 @@ def _save(network: "Model", half: bool) -> tuple[bytes, bytes]:
 
 def _convert_steps(model: "ModelProto") -> "Model":
     """The graph of the pre- or post-processing, whose layers have the same names every time."""
-    import openvino
-
     converted = openvino.Core().read_model(model.SerializeToString(), b"")
     layers = converted.get_ordered_ops()
     choices = [layer for layer in layers if layer.get_type_name() == "If"]
@@ -293,9 +276,7 @@ def convert_linear_layers(network: "Model") -> None:
     Without VNNI, OpenVINO's INT8 `MatMul` is no faster than FP32, while its INT8 convolution is nearly twice as fast.
     The change is made after quantizing, since NNCF smooths the activations of matrix products only.
     """
-    from openvino import opset13 as ops
-    from openvino.utils.node_factory import NodeFactory
-
+    factory = openvino.utils.node_factory.NodeFactory("opset13")
     maps: dict[str, Node] = {}  # batch x channels x 1 x tokens, by the name of the node that turns it back into tokens
     for layer in network.get_ordered_ops():
         if not layer.inputs() or layer.input_value(0).partial_shape.rank != 3:
@@ -303,16 +284,16 @@ def convert_linear_layers(network: "Model") -> None:
         source, *others = (port.get_node() for port in layer.input_values())
         is_quantized = maps.get(source.name, source).get_type_name() == "FakeQuantize"
         if is_quantized and (kernel := _build_kernel(layer)):
-            image = maps.get(source.name) or ops.transpose(ops.unsqueeze(source, 1), np.array([0, 3, 1, 2]))
+            image = maps.get(source.name) or opset13.transpose(opset13.unsqueeze(source, 1), np.array([0, 3, 1, 2]))
             if layer.get_attributes()["transpose_a"]:  # the channels come first already
-                image = ops.unsqueeze(source, 2)
-            result = ops.convolution(image, kernel, [1, 1], [0, 0], [0, 0], [1, 1])
+                image = opset13.unsqueeze(source, 2)
+            result = opset13.convolution(image, kernel, [1, 1], [0, 0], [0, 0], [1, 1])
         elif source.name in maps and layer.get_type_name() in _ELEMENTWISE and all(map(_is_per_channel, others)):
-            inputs = [maps[source.name], *(ops.constant(other.data.reshape(1, -1, 1, 1)) for other in others)]
-            result = NodeFactory("opset13").create(layer.get_type_name(), inputs, layer.get_attributes())
+            inputs = [maps[source.name], *(opset13.constant(other.data.reshape(1, -1, 1, 1)) for other in others)]
+            result = factory.create(layer.get_type_name(), inputs, layer.get_attributes())
         else:
             continue
-        tokens = ops.squeeze(ops.transpose(result, np.array([0, 2, 3, 1])), 1)
+        tokens = opset13.squeeze(opset13.transpose(result, np.array([0, 2, 3, 1])), 1)
         layer.output(0).replace(tokens.output(0))
         result.friendly_name, maps[tokens.name] = layer.friendly_name, result
     network.validate_nodes_and_infer_types()
@@ -320,8 +301,6 @@ def convert_linear_layers(network: "Model") -> None:
 
 def _build_kernel(layer: "Node") -> "Node | None":
     """The weights of a linear layer as those of a convolution, if they are 8-bit integers times a step."""
-    from openvino import opset13 as ops
-
     if layer.get_type_name() != "MatMul":
         return None
     product = layer.input_value(1).get_node()
@@ -332,8 +311,8 @@ def _build_kernel(layer: "Node") -> "Node | None":
     if not (stored.get_type_name() == steps.get_type_name() == "Constant" and stored.data.dtype == np.int8):
         return None
     weights: Array = stored.data if layer.get_attributes()["transpose_b"] else stored.data.T
-    integers = ops.constant(np.ascontiguousarray(weights)[..., None, None])
-    return ops.multiply(ops.convert(integers, "f32"), steps.data.reshape(-1, 1, 1, 1))
+    integers = opset13.constant(np.ascontiguousarray(weights)[..., None, None])
+    return opset13.multiply(opset13.convert(integers, "f32"), steps.data.reshape(-1, 1, 1, 1))
 
 
 def _is_per_channel(node: "Node") -> bool:
@@ -342,8 +321,6 @@ def _is_per_channel(node: "Node") -> bool:
 
 def _store_weights_in_8_bits(layer: "Node") -> None:
     """A layer that computes in floating point needs no more room in the file than the others."""
-    from openvino import opset13 as ops
-
     source = layer.input_value(1).get_node()
     while source.get_type_name() in ("Convert", "Reshape"):
         source = source.input_value(0).get_node()
@@ -356,8 +333,8 @@ def _store_weights_in_8_bits(layer: "Node") -> None:
     within_an_output = {"Convolution": 1, "GroupConvolution": 2}.get(layer.get_type_name(), weights.ndim - 1)
     axes = (weights.ndim - 2,) if is_by_column else tuple(range(within_an_output, weights.ndim))
     steps = np.abs(weights).max(axes, keepdims=True).clip(1e-12) / 127
-    stored = ops.constant(np.round(weights / steps).astype(np.int8).ravel())
+    stored = opset13.constant(np.round(weights / steps).astype(np.int8).ravel())
     # The reshape makes OpenVINO unpack the weights once, when it compiles. Without it they stay packed, and on
     # several streams OpenVINO 2026.5 at times corrupts such a convolution.
-    unpacked = ops.reshape(ops.convert(stored, "f32"), np.array(weights.shape), special_zero=False)
-    layer.input(1).replace_source_output(ops.multiply(unpacked, steps).output(0))
+    unpacked = opset13.reshape(opset13.convert(stored, "f32"), np.array(weights.shape), special_zero=False)
+    layer.input(1).replace_source_output(opset13.multiply(unpacked, steps).output(0))

@@ -8,9 +8,8 @@ import cv2
 import numpy as np
 
 from otx.runtime.drawing.fonts import render_text
-from otx.runtime.drawing.pen import Colour, Pen
 from otx.runtime.items import IGNORED, Array, Item, Prediction, Prompt
-from otx.runtime.kinds.objects import OBJECT_KINDS, Entry
+from otx.runtime.kinds.objects import OBJECT_KINDS, Colour, Entry, Pen
 from otx.runtime.novelty import UNFAMILIAR_ABOVE
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.records import truth_entries
@@ -55,10 +54,8 @@ def draw_truth(pipeline: Pipeline, item: Item, fit: Sequence[int] | None = None,
 def label_colour(position: int) -> Colour:
     """Hues a golden angle apart, so that any number of labels differ from their neighbours."""
     hue, saturation = (0.36 + position * 0.618034) % 1, (0.9, 0.6, 1.0)[position // 5 % 3]
-    red, green, blue = (
-        round(255 * part) for part in colorsys.hsv_to_rgb(hue, saturation, 1 - 0.25 * (position // 10 % 2))
-    )
-    return red, green, blue
+    red, green, blue = colorsys.hsv_to_rgb(hue, saturation, 1 - 0.25 * (position // 10 % 2))
+    return round(255 * red), round(255 * green), round(255 * blue)
 
 
 class Canvas:
@@ -69,9 +66,8 @@ class Canvas:
     ) -> None:
         sides = np.array(pixels.shape[1::-1])
         size = sides if fit is None else np.rint(sides * np.min(np.divide(fit, sides))).clip(1).astype(int)
-        self.pixels = cv2.resize(
-            pixels, size.tolist(), interpolation=cv2.INTER_AREA if size[0] < sides[0] else cv2.INTER_LINEAR
-        )
+        interpolation = cv2.INTER_AREA if size[0] < sides[0] else cv2.INTER_LINEAR
+        self.pixels = cv2.resize(pixels, size.tolist(), interpolation=interpolation)
         self._size, self._zoom = size, size / sides
         self._labels, self._marks = list(labels), marks[:_MOST_CAPTIONS]
         self._text_size = int(max(11, size.max() / 50))

@@ -27,15 +27,14 @@ def chosen_maps(
     if method == CLASS_WISE and found.anomaly_score is not None:
         # Stretched to the whole range, a good image's map would look like a defect's.
         yield None, _normalize(found.saliency[0], min(found.anomaly_score, 1))
-        return
-    if method != CLASS_WISE or len(found.saliency) != label_count:
+    elif method != CLASS_WISE or len(found.saliency) != label_count:
         yield None, _normalize(found.saliency[0])
-        return
-    predicted = set(found.annotations.labels.tolist())
-    if found.index_map is not None:
-        predicted |= {int(index) - 1 for index in np.unique(found.index_map) if index > 0}
-    for label in sorted(predicted) if predicted_only else range(label_count):
-        yield label, _normalize(found.saliency[label])
+    else:
+        predicted = set(found.annotations.labels.tolist())
+        if found.index_map is not None:
+            predicted |= {int(index) - 1 for index in np.unique(found.index_map) if index > 0}
+        for label in sorted(predicted) if predicted_only else range(label_count):
+            yield label, _normalize(found.saliency[label])
 
 
 def coloured(saliency: Array, height: int, width: int) -> Array:

@@ -1,6 +1,7 @@
 """A model's answers as pictures and videos. `otx demo` and a deployment package share this."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -8,16 +9,16 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path, PurePosixPath
+from typing import Self
 
 from PIL import Image
 
-from otx.runtime.drawing.playback import Window, video_writer
 from otx.runtime.drawing.predictions import Canvas
-from otx.runtime.files import atomic_write
 from otx.runtime.inputs import open_one_video
 from otx.runtime.items import Array, Item, Prediction
-from otx.runtime.media.streams import FrameStream
-from otx.runtime.media.video import Clip, Video
+from otx.runtime.libraries import ImageTk, tkinter
+from otx.runtime.media.images import write_picture
+from otx.runtime.media.video import USUAL_RATE, Clip, Video, video_writer
 from otx.runtime.model import Answer
 from otx.runtime.output import Output
 from otx.runtime.pipeline import Pipeline, pipeline_for
@@ -25,7 +26,6 @@ from otx.runtime.runner import InputRunner, PictureNames
 
 logger = logging.getLogger(__name__)
 
-_FRAMES_RATE = 25.0  # of a folder of frames, which states none
 _LIVE_RATE = 30.0
 
 
@@ -61,7 +61,7 @@ def file_frames(pipeline: Pipeline, answers: Iterable[Answer], path: Path) -> Ge
             continue
         place = path / name if (path / name).exists() else path
         video_source = open_one_video(place) if place.is_dir() else Video.open(place)
-        rate = getattr(video_source, "rate", _FRAMES_RATE)
+        rate = getattr(video_source, "rate", USUAL_RATE)
         if not isinstance(first[0].source, Clip):
             yield from (Frame(item, found, pipeline.pixels(item), item.timestamp, rate) for item, found in own)
             continue
@@ -75,23 +75,59 @@ def file_frames(pipeline: Pipeline, answers: Iterable[Answer], path: Path) -> Ge
             done = stop
 
 
-def stream_frames(pipeline: Pipeline, answers: Iterable[Answer], stream: FrameStream) -> Generator[Frame, None, None]:
-    """Those that were answered. A live source's are placed by the clock, so that the recording keeps its pace."""
-    began = 0.0
+def frames_of(runner: InputRunner, answers: Iterable[Answer]) -> Iterator[Frame]:
+    """Of a stream, those that were answered. Live ones are placed by the clock, so that a recording keeps its pace."""
+    pipeline, source, began = runner.pipeline, runner.feed.source, 0.0
+    if isinstance(source, Path):
+        yield from file_frames(pipeline, answers, source)
+        return
     for item, found in answers:
-        began = began or stream.time
-        if stream.is_live:
-            yield Frame(item, found, pipeline.pixels(item), stream.time - began, _LIVE_RATE)
-        else:
-            rate = stream.rate or _FRAMES_RATE
-            yield Frame(item, found, pipeline.pixels(item), item.timestamp or (item.frame or 0) / rate, rate)
+        began = began or source.time
+        rate = _LIVE_RATE if source.is_live else source.rate or USUAL_RATE
+        seconds = source.time - began if source.is_live else item.timestamp or (item.frame or 0) / rate
+        yield Frame(item, found, pipeline.pixels(item), seconds, rate)
 
 
-def frames_of(runner: InputRunner, answers: Iterable[Answer]) -> Generator[Frame, None, None]:
-    source = runner.feed.source
-    if isinstance(source, FrameStream):
-        return stream_frames(runner.pipeline, answers, source)
-    return file_frames(runner.pipeline, answers, source)
+class Window:
+    """Tk comes with Python, whereas the OpenCV that otx installs has no windows."""
+
+    def __init__(self) -> None:
+        self._to_photo = ImageTk.PhotoImage  # some builds of Pillow lack it, which must show before a window opens
+        self._root = tkinter.Tk()
+        self._label = tkinter.Label(self._root, borderwidth=0)
+        self.closed = self._pressed = False
+        self._label.pack()
+        self._root.protocol("WM_DELETE_WINDOW", lambda: self._press("Escape"))
+        self._root.bind("<Key>", lambda event: self._press(event.keysym))
+
+    @classmethod
+    def opened(cls) -> Self | None:
+        """None in a Python without Tk, or without a display."""
+        with suppress(ImportError), suppress(tkinter.TclError):
+            return cls()
+        return None
+
+    def show(self, pixels: Array, title: str) -> None:
+        picture = Image.fromarray(pixels)
+        picture.thumbnail(self._root.maxsize())
+        self._shown = self._to_photo(picture, master=self._root)  # Tk keeps no reference of its own
+        self._label.configure(image=self._shown)
+        self._root.title(title)
+
+    def wait(self, milliseconds: int) -> None:
+        """Until a key is pressed, or at most this long unless it is 0."""
+        deadline, self._pressed = time.monotonic() + (milliseconds / 1000 or math.inf), False
+        self._root.update()
+        while not (self._pressed or self.closed) and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, 0.01))
+            self._root.update()
+
+    def close(self) -> None:
+        self._root.destroy()
+
+    def _press(self, key: str) -> None:
+        self._pressed = True
+        self.closed |= key in ("Escape", "q", "Q")
 
 
 @dataclass
@@ -118,21 +154,17 @@ class Visualizer:
                 if frame.seconds is None:
                     suffix = PurePosixPath(frame.item.name).suffix
                     suffix = suffix if suffix.lower() in (".jpg", ".jpeg") else ".png"
-                    _write_drawing(self._claimed(names.new(frame.item, suffix=suffix)), picture)
+                    write_picture(self._claimed(names.new(frame.item, suffix=suffix)), picture)
                     continue
                 if frame.item.name != name:
                     video.close()
-                    name, path = (
-                        frame.item.name,
-                        self._claimed(names.new(replace(frame.item, frame=None), suffix=".mp4")),
-                    )
+                    name = frame.item.name
+                    path = self._claimed(names.new(replace(frame.item, frame=None), suffix=".mp4"))
                     write = video.enter_context(video_writer(path, frame.rate, picture, endless=live))
                 write(picture, frame.seconds)
 
     def report(self) -> Shown:
-        files, where = self.shown.files, ""
-        if files:
-            where = f", and wrote them to {os.path.commonpath(files)}"
+        where = f", and wrote them to {os.path.commonpath(self.shown.files)}" if self.shown.files else ""
         logger.info("Drew %d frames at %.1f a second%s.", self.shown.frames, self.shown.frames_per_second, where)
         return self.shown
 
@@ -162,11 +194,3 @@ class Visualizer:
         name = str(PurePosixPath(self.subfolder, name))
         self.shown.files.append(self.output.folder / name)
         return self.output.path(name)
-
-
-def _write_drawing(path: Path, pixels: Array) -> None:
-    with atomic_write(path, sync=False) as file:
-        if path.suffix == ".png":
-            Image.fromarray(pixels).save(file, "PNG", compress_level=1)
-        else:
-            Image.fromarray(pixels).save(file, "JPEG", quality=95)

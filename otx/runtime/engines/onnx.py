@@ -4,7 +4,6 @@ import re
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,10 +11,8 @@ from otx.api.errors import InputError
 from otx.runtime.engines import ADDED, CPU, IMAGE, METADATA_KEY, NETWORK_PORT, ExportedGraph, ExportedModel, cast_inputs
 from otx.runtime.engines.openvino import OpenVINOGraph, OpenVINOModel, fix_batch_size, read_openvino
 from otx.runtime.items import Arrays
+from otx.runtime.libraries import onnx, onnxruntime
 from otx.runtime.machine import usable_cpus
-
-if TYPE_CHECKING:
-    from onnx import GraphProto
 
 CHECKSUM_KEY = "otx_file_crc32"  # its value ends the file, and is that of all the bytes before
 CHECKSUM_LENGTH = 8
@@ -27,8 +24,6 @@ _PROVIDER_OPTIONS = {"CUDA": {"use_tf32": "0"}}  # or its results are not those 
 
 class OnnxGraph(ExportedGraph):
     def __init__(self, content: bytes, source: object, device: str = CPU) -> None:
-        import onnxruntime
-
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = usable_cpus()
         options.log_severity_level = 4
@@ -80,8 +75,6 @@ class OnnxModel(ExportedModel[OnnxGraph]):
 
     @staticmethod
     def extract_network(whole: OnnxGraph) -> OnnxGraph:
-        import onnx
-
         graph = (model := onnx.load_from_string(whole.content)).graph
         ports = [port for port in graph.value_info if port.name.startswith(NETWORK_PORT)]
         for parts in (graph.node, graph.initializer):
@@ -121,13 +114,11 @@ class OnnxModel(ExportedModel[OnnxGraph]):
 
 def _list_providers() -> dict[str, str]:
     """ONNX Runtime's execution providers, by their names as devices. Azure's only calls a remote service."""
-    import onnxruntime
-
     present = [name for name in onnxruntime.get_available_providers() if name != "AzureExecutionProvider"]
     return {name.removesuffix("ExecutionProvider").upper(): name for name in present}
 
 
-def rename_values(graph: "GraphProto", names: dict[str, str]) -> None:
+def rename_values(graph: "onnx.GraphProto", names: dict[str, str]) -> None:
     for port in (*graph.input, *graph.output, *graph.value_info):
         port.name = names.get(port.name, port.name)
     for node in graph.node:

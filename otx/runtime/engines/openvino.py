@@ -5,25 +5,20 @@ import queue
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 from otx.api.errors import InputError
 from otx.runtime.engines import CPU, IMAGE, METADATA_KEY, NETWORK_PORT, ExportedGraph, ExportedModel, cast_inputs
 from otx.runtime.items import Arrays
+from otx.runtime.libraries import openvino, opset13
 from otx.runtime.machine import usable_cpus
 from otx.runtime.novelty import EMBEDDING
-
-if TYPE_CHECKING:
-    from openvino import InferRequest, Model
 
 CHECKSUM_KEY = "otx_weights_sha256"
 _COMBINING_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
 
 
 class OpenVINOGraph(ExportedGraph):
-    def __init__(self, model: "Model", throughput: bool = False, device: str = CPU, threads: int = 0) -> None:
-        import openvino
-
+    def __init__(self, model: "openvino.Model", throughput: bool = False, device: str = CPU, threads: int = 0) -> None:
         # Left alone, OpenVINO picks bf16 or f16 where it can, and the results are no longer those that were checked.
         # An NPU has no f32.
         core, exact = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32"}
@@ -41,7 +36,7 @@ class OpenVINOGraph(ExportedGraph):
         self.streams = self._compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         self.input_types = {port.any_name: port.element_type.to_dtype() for port in model.inputs}
         self._outputs = [port.any_name for port in model.outputs]  # compiling may add names
-        self._idle: queue.SimpleQueue[InferRequest] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[openvino.InferRequest] = queue.SimpleQueue()
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
@@ -59,11 +54,11 @@ class OpenVINOGraph(ExportedGraph):
         return outputs
 
 
-class OpenVINOModel(ExportedModel["Model"]):
+class OpenVINOModel(ExportedModel["openvino.Model"]):
     suffixes, main_stem = (".xml", ".bin"), "openvino"
 
     @staticmethod
-    def read_network(contents: Sequence[bytes], source: object) -> tuple["Model", str | None]:
+    def read_network(contents: Sequence[bytes], source: object) -> tuple["openvino.Model", str | None]:
         xml, weights = contents
         with ThreadPoolExecutor(1, "otx") as beside:  # hashing takes as long as importing OpenVINO
             checksum = beside.submit(hashlib.sha256, weights)
@@ -78,10 +73,7 @@ class OpenVINOModel(ExportedModel["Model"]):
         return network, network.get_rt_info([METADATA_KEY]).astype(str)
 
     @staticmethod
-    def extract_network(whole: "Model") -> "Model":
-        import openvino
-        from openvino import opset13
-
+    def extract_network(whole: "openvino.Model") -> "openvino.Model":
         ports = {
             name.removeprefix(NETWORK_PORT): port
             for layer in whole.get_ordered_ops()
@@ -99,21 +91,19 @@ class OpenVINOModel(ExportedModel["Model"]):
         return openvino.Model(results, [image], whole.friendly_name)
 
     @staticmethod
-    def compile_as_stored(network: "Model") -> ExportedGraph:
+    def compile_as_stored(network: "openvino.Model") -> ExportedGraph:
         return OpenVINOGraph(network)
 
-    def _compile(self, network: "Model", throughput: bool) -> ExportedGraph:
+    def _compile(self, network: "openvino.Model", throughput: bool) -> ExportedGraph:
         return OpenVINOGraph(fix_batch_size(network), throughput, self.device)
 
     @staticmethod
     def find_device(name: str) -> str:
         """The name as OpenVINO spells it, if every device that it mentions is present."""
-        import openvino
-
-        device = name.strip().upper()
+        core, device = openvino.Core(), name.strip().upper()
         if device in (CPU, "AUTO"):  # which saves waking the drivers of the others
             return device
-        present = openvino.Core().available_devices
+        present = core.available_devices
         known = {*present, *(each.partition(".")[0] for each in present)}
         known |= {f"{each}.0" for each in present if "." not in each and each != CPU}
         kind, _, members = device.partition(":")
@@ -126,7 +116,7 @@ class OpenVINOModel(ExportedModel["Model"]):
         return device
 
 
-def _expose_embedding(network: "Model") -> None:
+def _expose_embedding(network: "openvino.Model") -> None:
     """Make an output of the feature vector, to whose type a file casts one of its outputs."""
     for port in network.outputs:
         if (cast := port.node.input_value(0).node).friendly_name == EMBEDDING:
@@ -136,9 +126,7 @@ def _expose_embedding(network: "Model") -> None:
             network.add_outputs(vector)[0].tensor.set_names({EMBEDDING})
 
 
-def read_openvino(xml: bytes, weights: bytes, source: object) -> "Model":
-    import openvino
-
+def read_openvino(xml: bytes, weights: bytes, source: object) -> "openvino.Model":
     try:
         return openvino.Core().read_model(xml, weights)
     except RuntimeError as error:
@@ -147,7 +135,7 @@ def read_openvino(xml: bytes, weights: bytes, source: object) -> "Model":
         ) from error
 
 
-def fix_batch_size(model: "Model") -> "Model":
+def fix_batch_size(model: "openvino.Model") -> "openvino.Model":
     """A copy of an OpenVINO model whose batch size is 1: fixed shapes run faster."""
     model = model.clone()
     shapes = {port.any_name: port.partial_shape for port in model.inputs if port.partial_shape[0].is_dynamic}

@@ -9,6 +9,9 @@ import numpy as np
 from otx.runtime.items import Array
 from otx.runtime.media.images import resize_image
 
+PAD_VALUE = 114
+_LONGEST_SALIENCY_SIDE = 512
+
 
 def tile_windows(height: int, width: int, size: int, overlap: float) -> Array:
     """N x 4 integers (x1, y1, x2, y2), row by row.
@@ -26,10 +29,6 @@ def _spans(length: int, size: int, overlap: float) -> Array:
     gaps = math.ceil((length - size) / step)
     starts = np.arange(gaps + 1) * (length - size) // max(gaps, 1)
     return np.column_stack([starts, starts + size])
-
-
-PAD_VALUE = 114
-_LONGEST_SALIENCY_SIDE = 512
 
 
 @dataclass(frozen=True)

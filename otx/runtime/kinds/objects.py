@@ -10,13 +10,15 @@ from otx.api.entities.shapes.keypoints import Keypoint, Keypoints, Skeleton
 from otx.api.entities.shapes.polygon import Point, Polygon
 from otx.api.entities.shapes.rectangle import Rectangle
 from otx.api.entities.shapes.shape import Shape as ShapeEntity
-from otx.runtime.drawing.pen import Pen
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline
-from otx.runtime.items import Annotations, Array, Pose, Rle
+from otx.runtime.items import ROW_SHAPES, Annotations, Array, Pose, Rle
 from otx.runtime.kinds.entity_shapes import MaskPolygon, RoiView
 
 Entry = Mapping[str, Any]  # an annotation of predictions.json
+Colour = tuple[int, int, int]
+
+_OPACITY = 0.45
 
 
 class Shape(NamedTuple):
@@ -51,6 +53,35 @@ class Row(NamedTuple):
     value: object  # in the kind's column
 
 
+class Pen(NamedTuple):
+    """Dots, lines and tinted regions on a scaled picture."""
+
+    pixels: Array
+    zoom: Array  # from the image to the picture, along x and y
+    colour: Colour
+    stroke: int
+
+    def locate(self, points: Array) -> Array:
+        """The picture's pixels for N x 2 points of the image."""
+        return np.rint(points * self.zoom).clip(None, np.subtract(self.pixels.shape[1::-1], 1)).astype(np.int32)
+
+    def dot(self, point: Array, is_solid: bool) -> None:
+        centre = self.locate(point).tolist()
+        cv2.circle(self.pixels, centre, self.stroke + 2, self.colour, cv2.FILLED if is_solid else 1, cv2.LINE_AA)
+
+    def trace(self, points: Array) -> None:
+        cv2.polylines(self.pixels, [self.locate(points)], True, self.colour, self.stroke, cv2.LINE_AA)
+
+    def fill(self, inside: Array, left: int = 0, top: int = 0) -> None:
+        """Tint and outline the true pixels of a mask that lies at (left, top) in the picture."""
+        window = self.pixels[top : top + inside.shape[0], left : left + inside.shape[1]]
+        tint = np.column_stack([np.eye(3) * (1 - _OPACITY), np.multiply(self.colour, _OPACITY)])
+        tinted: Array = cv2.transform(window, tint)
+        borders, _ = cv2.findContours(inside.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        cv2.drawContours(tinted, borders, -1, self.colour, self.stroke)
+        np.copyto(window, tinted, where=inside[..., None])
+
+
 class Boxes:
     """Upright boxes, which every object has. Each subclass adds a column."""
 
@@ -73,7 +104,8 @@ class Boxes:
         return ~objects.is_crowd
 
     def to_column(self, values: Sequence[Any]) -> Any:
-        return np.array(values, np.float32).reshape(-1, 4)
+        row = ROW_SHAPES[self.column]
+        return list(values) if row is None else np.array(values, np.float32).reshape(-1, *row)
 
     def to_records(self, objects: Annotations) -> Sequence[object]:
         """Each object's value for `key`."""
@@ -108,9 +140,6 @@ class RotatedBoxes(Boxes):
         box = np.clip([corners.min(axis=0), corners.max(axis=0)], 0, size[::-1]).ravel()
         return Row(box, corners.tobytes(), corners) if cv2.contourArea(corners.astype(np.float32)) > 0 else None
 
-    def to_column(self, values: Sequence[Array]) -> Array:
-        return np.array(values, np.float32).reshape(-1, 4, 2)
-
     def to_records(self, objects: Annotations) -> Sequence[object]:
         return np.array(objects.corners, float).round(2).tolist()
 
@@ -139,9 +168,6 @@ class Masks(Boxes):
         mask = shape.mask or masks.from_polygons([np.clip(part, -reach, reach) for part in polygons], *size)
         extent = masks.box(mask)
         return Row(extent, mask["counts"], mask) if extent[2] > extent[0] else None
-
-    def to_column(self, values: Sequence[Rle]) -> list[Rle]:
-        return list(values)
 
     def to_records(self, objects: Annotations) -> Sequence[object]:
         return objects.masks or []
@@ -184,9 +210,6 @@ class Poses(Boxes):
 
     def is_scored(self, objects: Annotations) -> Array:
         return ~objects.is_crowd & np.array([pose.is_labelled.any() for pose in objects.keypoints or ()], bool)
-
-    def to_column(self, values: Sequence[Pose]) -> list[Pose]:
-        return list(values)
 
     def to_records(self, objects: Annotations) -> Sequence[object]:
         records = []

@@ -99,10 +99,3 @@ def write_mask(path: Path, indices: Array, labels: Sequence[str]) -> None:
 
 def mask_pixels(indices: Array, labels: Sequence[str]) -> Array:
     return indices.astype(np.uint8 if len(labels) <= 256 else np.uint16, copy=False)
-
-
-def measure_look(pixels: Array, size: Sequence[int]) -> dict[str, float]:
-    """Of uint8 RGB at this size: the mean grey level, and the finest detail as a share of the contrast."""
-    grey = cv2.resize(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), (size[1], size[0]), interpolation=cv2.INTER_AREA)
-    detail = np.abs(cv2.Laplacian(grey, cv2.CV_32F)).mean()
-    return {"brightness": round(float(grey.mean()), 2), "sharpness": round(float(detail / (grey.std() + 1)), 4)}

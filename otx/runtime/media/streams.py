@@ -12,13 +12,13 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from http.client import HTTPException
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 from urllib import request
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -26,12 +26,9 @@ import cv2
 
 from otx.api.errors import InputError, OTXError, require
 from otx.runtime.items import Array, Item
+from otx.runtime.libraries import av
 from otx.runtime.media.images import ArraySource
 from otx.runtime.media.video import Clip, FrameSequence, open_container, upright_pixels
-
-if TYPE_CHECKING:  # PyAV is optional in a package
-    from av import Packet, VideoFrame, VideoStream
-    from av.container import InputContainer
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +55,7 @@ class _Lost(Exception):
     """A source gives no more frames. The text holds nothing of its address."""
 
 
-@dataclass(frozen=True)
-class _Frame:
+class _Frame(NamedTuple):
     number: int
     time: float
     pixels: Pixels
@@ -92,12 +88,10 @@ class FrameStream(ABC):
     def _connect(self) -> Connection:
         """The frames of one connection. Raises `_Lost`, unless the source ends in order."""
 
-    def items(self, step: int = 1, window: int | None = None) -> Generator[Item, None, None]:
+    def items(self, step: int = 1, window: int | None = None, most: int | None = None) -> Generator[Item, None, None]:
         """An item for every `step`-th frame. Of a live source, those that the caller is too slow for are dropped.
 
-        Args:
-            step: The distance between the frames that are offered.
-            window: For an action model: each item is a clip of this many frames, the last that came.
+        With a `window`, for an action model, each item is a clip of that many frames, the last that came.
         """
         stop, first = threading.Event(), None
         try:
@@ -106,7 +100,7 @@ class FrameStream(ABC):
                 every = (frames for frames in chain([first], windows))
                 wanted = self._newest(first, windows, stop) if self.is_live else every
                 with closing(wanted):
-                    yield from (self._make_item(frames, window) for frames in wanted)
+                    yield from (self._make_item(frames, window) for frames in islice(wanted, most))
         except _Lost as error:
             if first is None:
                 raise InputError(f"Cannot read {self}: {error}. {self._advice}") from None
@@ -139,6 +133,8 @@ class FrameStream(ABC):
         finally:
             stop.set()
             thread.join()
+            if self.dropped:
+                logger.info("Dropped %d frames to keep up with %s.", self.dropped, self)
 
     def _make_item(self, frames: _Window, window: int | None) -> Item:
         self.time = frames[-1].time
@@ -233,8 +229,6 @@ class NetworkStream(FrameStream):
 
     def _connect(self) -> Connection:
         require("av", f"Reading {self}")
-        import av
-
         self._segments: SegmentFetcher | None = None
         try:
             with self._open() as container:
@@ -245,9 +239,7 @@ class NetworkStream(FrameStream):
             self._check_segments()
             raise _Lost(str(error.strerror).lower()) from None
 
-    def _open(self) -> "InputContainer":
-        import av
-
+    def _open(self) -> "av.container.InputContainer":
         trusted = ssl.get_default_verify_paths().cafile  # the FFmpeg in a wheel does not know where this system's are
         options = _FFMPEG_OPTIONS | ({"ca_file": trusted} if trusted else {})
         open_url = partial(open_container, timeout=_SILENCE_SECONDS)
@@ -261,20 +253,19 @@ class NetworkStream(FrameStream):
         options |= {"http_persistent": "0", "http_multiple": "0"}
         return open_url(self._segments.url, format="hls", options=options, io_open=self._segments)
 
-    def _decode(self, container: "InputContainer") -> Connection:
+    def _decode(self, container: "av.container.InputContainer") -> Connection:
         if not container.streams.video:
             raise _Lost("it has no picture")
         video, start = container.streams.video[0], None
         self.is_live, self.rate = not _is_file(container), float(video.average_rate or video.guessed_rate or 0)
         for packet in chain(self._read_packets(container), [None]):  # None flushes the decoder
-            for frame in _decode_packet(video, packet):
-                start = frame.time if start is None else start
-                is_timed = not self.is_live and frame.time is not None
-                yield partial(upright_pixels, frame), frame.time - start if is_timed else None
+            with suppress(av.error.InvalidDataError):  # a stream that is joined midway starts with pieces of frames
+                for frame in video.decode(packet):
+                    start = frame.time if start is None else start
+                    is_timed = not self.is_live and frame.time is not None
+                    yield partial(upright_pixels, frame), frame.time - start if is_timed else None
 
-    def _read_packets(self, container: "InputContainer") -> Iterator["Packet"]:
-        import av
-
+    def _read_packets(self, container: "av.container.InputContainer") -> Iterator["av.Packet"]:
         end = 0.0
         try:
             for packet in container.demux():
@@ -295,20 +286,11 @@ class NetworkStream(FrameStream):
             raise _Lost(self._segments.fault) from None
 
 
-def _is_file(container: "InputContainer") -> bool:
+def _is_file(container: "av.container.InputContainer") -> bool:
     """A live playlist has a size too, and a live MP4 has the duration of its first fragment."""
     if container.format.name != "hls" and (container.size or 0) > 0:
         return True
     return bool(container.streams.video[0].frames if "mp4" in container.format.name else container.duration)
-
-
-def _decode_packet(video: "VideoStream", packet: "Packet | None") -> list["VideoFrame"]:
-    import av
-
-    try:
-        return video.decode(packet)
-    except av.error.InvalidDataError:  # a stream that is joined midway starts with pieces of frames
-        return []
 
 
 def is_address(source: object) -> bool:
@@ -323,11 +305,9 @@ def file_input(source: str | os.PathLike[str]) -> Path:
 
 
 def open_input(source: str | os.PathLike[str] | int, reconnect: float = RECONNECT_SECONDS) -> Path | FrameStream:
-    """What a user's input names. Nothing is connected to yet.
+    """What a path, an address, /dev/videoN or a camera's number names. Nothing is connected to yet.
 
-    Args:
-        source: A path, an address, /dev/videoN, or a camera's number unless a file or folder has that name.
-        reconnect: For how many seconds to try again after losing a live source.
+    A file or folder whose name is a number comes before the camera. A lost source is tried for `reconnect` seconds.
     """
     if not reconnect >= 0:
         raise InputError(f"--reconnect takes seconds from 0 up, or inf; not {reconnect}.")

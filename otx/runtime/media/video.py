@@ -2,24 +2,25 @@
 
 import hashlib
 import re
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from fractions import Fraction
+from itertools import chain
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self, cast
+from typing import IO, Any, Self, cast
 
 import numpy as np
 
 from otx.api.errors import require
 from otx.api.utils.image_files import UnreadableImage, turn_upright
+from otx.runtime.files import atomic_write
 from otx.runtime.items import Array, Item, Source
+from otx.runtime.libraries import av
 from otx.runtime.media.images import resize_image
 
-if TYPE_CHECKING:  # PyAV is optional in a package
-    from av import Packet, VideoFrame, VideoStream
-    from av.container import InputContainer
-
-_USUAL_RATE = 25.0
+USUAL_RATE = 25.0  # of a video that states none, such as a folder of frames
+_TICKS = 60_000  # in a second. The usual frame rates divide it, and MPEG-4 allows it.
 _HASHED_BYTES = 256  # of each packet: enough to tell videos apart
 
 
@@ -47,7 +48,7 @@ class Video:
     def open(cls, path: Path) -> Self:
         """Counts the packets, and decodes the two ends. Only if they disagree is the whole file decoded."""
         with _open_stream(path) as stream:
-            stated, rate = stream.frames, float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+            stated, rate = stream.frames, float(stream.average_rate or stream.guessed_rate or USUAL_RATE)
             unit, digest, stamps = float(stream.time_base or 0), hashlib.sha256(), list[Any]()
             for packet in _read_packets(stream):
                 if packet.size:
@@ -69,9 +70,7 @@ class Video:
 
     def timestamp(self, position: int) -> float:
         """Seconds from the first frame. Phones vary their frame rate, so `rate` is only the average."""
-        if self.times is None:
-            return position / self.rate
-        return float(self.times[position] - self.times[0]) * self.unit
+        return position / self.rate if self.times is None else float(self.times[position] - self.times[0]) * self.unit
 
     def position_at(self, seconds: float) -> int:
         """The frame nearest in time. Beyond the video's ends, the position is beyond them too."""
@@ -94,35 +93,30 @@ class Video:
             raise UnreadableVideo(self.path, "it has changed since it was opened")
         yield from [resize_image(upright_pixels(frame), (self.height, self.width))] * (len(positions) - done)
 
-    def _decode_from(self, start: int) -> Generator[tuple[int, "VideoFrame"], None, None]:
+    def _decode_from(self, start: int) -> Generator[tuple[int, "av.VideoFrame"], None, None]:
         """Frames with their positions, from `start` or earlier."""
         if self.times is not None and start:
             with _open_stream(self.path) as stream, closing(_decode_frames(stream, int(self.times[start]))) as frames:
                 first = next(frames, None)
                 if first is not None and first.pts is not None and first.pts <= self.times[start]:  # not overshot
-                    yield self._position(first, 0), first
-                    yield from ((self._position(frame, 0), frame) for frame in frames)
+                    yield from ((self._position(frame, 0), frame) for frame in chain([first], frames))
                     return
         with _open_stream(self.path) as stream:
             yield from ((self._position(frame, count), frame) for count, frame in enumerate(_decode_frames(stream)))
 
-    def _position(self, frame: "VideoFrame", counted: int) -> int:
+    def _position(self, frame: "av.VideoFrame", counted: int) -> int:
         return counted if self.times is None or frame.pts is None else int(np.searchsorted(self.times, frame.pts))
 
 
-def open_container(source: IO[bytes] | str, **options: Any) -> "InputContainer":
-    import av
-
+def open_container(source: IO[bytes] | str, **options: Any) -> "av.container.InputContainer":
     if int(av.__version__.partition(".")[0]) < 19:  # these refuse a title that is not UTF-8; later ones lack the option
         options["metadata_errors"] = "ignore"
     return av.open(source, "r", **options)
 
 
 @contextmanager
-def _open_stream(path: Path) -> Iterator["VideoStream"]:
+def _open_stream(path: Path) -> Iterator["av.VideoStream"]:
     require("av", f"The video {path}")
-    import av
-
     try:
         # Without protocols, a playlist that is named like a video cannot make FFmpeg open anything else.
         options = {"protocol_whitelist": "none"}
@@ -134,19 +128,15 @@ def _open_stream(path: Path) -> Iterator["VideoStream"]:
         raise UnreadableVideo(path, str(error.strerror).lower()) from error
 
 
-def _read_packets(stream: "VideoStream") -> Iterator["Packet"]:
-    import av
-
+def _read_packets(stream: "av.VideoStream") -> Iterator["av.Packet"]:
     with suppress(av.FFmpegError):  # a file that is cut short ends here
-        yield from cast("InputContainer", stream.container).demux(stream)
+        yield from cast("av.container.InputContainer", stream.container).demux(stream)
 
 
-def _decode_frames(stream: "VideoStream", start_time: int | None = None) -> Generator["VideoFrame", None, None]:
-    import av
-
+def _decode_frames(stream: "av.VideoStream", start_time: int | None = None) -> Generator["av.VideoFrame", None, None]:
     if start_time is not None:
         with suppress(av.FFmpegError):
-            cast("InputContainer", stream.container).seek(start_time, stream=stream)
+            cast("av.container.InputContainer", stream.container).seek(start_time, stream=stream)
     for packet in _read_packets(stream):
         with suppress(av.FFmpegError):
             yield from packet.decode()
@@ -162,7 +152,7 @@ def _check_timestamps(stamps: Sequence[int | None]) -> Array | None:
     return times if len(times) and None not in stamps and (np.diff(times) > 0).all() else None
 
 
-def upright_pixels(frame: "VideoFrame") -> Array:
+def upright_pixels(frame: "av.VideoFrame") -> Array:
     """Phones store video sideways, and a front camera's mirrored, with a matrix that says how to show it."""
     from av.sidedata.sidedata import SideDataContainer  # before PyAV 18.1.1, `frame.side_data` keeps the frame alive
 
@@ -230,3 +220,27 @@ def sort_frames(files: Iterable[Path]) -> list[Path]:
         return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"(\d+)", file.stem.casefold()))]
 
     return sorted(files, key=key)
+
+
+@contextmanager
+def video_writer(path: Path, rate: float, first: Array, endless: bool) -> Iterator[Callable[[Array, float], None]]:
+    """Gives a function that takes a frame and its time in seconds. The file is MP4, with the size of `first`."""
+    require("av", "Writing a video")
+    # Without fragments, the index of all frames stays in memory.
+    layout = {"movflags": "frag_keyframe+empty_moov+delay_moov"} if endless else {}
+    with atomic_write(path) as file, av.open(file, "w", format="mp4", options=layout) as container:
+        codec, options = ("libx264", {"preset": "veryfast"}) if "libx264" in av.codecs_available else ("mpeg4", {})
+        stream: Any = container.add_stream(codec, rate=Fraction(rate).limit_denominator(1001), options=options)
+        padding = [(0, side % 2) for side in first.shape[:2]]  # what players can show has even sides
+        encoder = stream.codec_context
+        encoder.height, encoder.width = (side + side % 2 for side in first.shape[:2])
+        encoder.time_base, last = Fraction(1, _TICKS), -1
+
+        def write(pixels: Array, seconds: float) -> None:
+            nonlocal last
+            frame = av.VideoFrame.from_ndarray(np.pad(pixels, [*padding, (0, 0)], "edge"))
+            frame.pts = last = max(last + 1, round(seconds * _TICKS))
+            container.mux(stream.encode(frame))
+
+        yield write
+        container.mux(stream.encode())

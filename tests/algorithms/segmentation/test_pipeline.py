@@ -12,7 +12,7 @@ from otx.algorithms.segmentation.pipeline import SegmentationPipeline
 from otx.api.errors import InputError
 from otx.api.parameters import with_values
 from otx.api.utils.image_files import UnreadableImage
-from otx.runtime.inputs import input_items
+from otx.runtime.inputs import InputReader
 from otx.runtime.items import IGNORED, Item, Prediction
 
 quick = settings(max_examples=25, deadline=None, derandomize=True)
@@ -132,7 +132,7 @@ def test_unsure_pixels_become_background():
 def test_an_unreadable_file_is_reported_as_such(tmp_path):
     (tmp_path / "empty.png").touch()
     with pytest.raises(UnreadableImage):
-        pipeline().predict(list(input_items(tmp_path)), {"model": by_colour})
+        pipeline().predict(list(InputReader().items(tmp_path)), {"model": by_colour})
 
 
 def test_sizes_follow_the_data(painted, blocks, schema_of):
