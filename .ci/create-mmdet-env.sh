@@ -7,4 +7,4 @@ if [ ! -d "$folder/conda-meta" ]; then
     micromamba create --yes --prefix "$folder" --override-channels --channel conda-forge \
         python=3.11 "mmcv=2.2.0=${MMCV_BUILD:-cpu}*" mmdet=3.3.0 torchvision pip
 fi
-"$folder/bin/python" -m pip install --editable "$(dirname "$0")/..[mmdet,testing]" hypothesis
+"$folder/bin/python" -m pip install --editable "$(dirname "$0")/..[mmdet,testing]" hypothesis pytest-xdist

@@ -4,7 +4,7 @@ name: mmdet-ATSS
 task_type: DETECTION
 model_category: OTHER
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
-summary: mmdet's ATSS on a timm ResNet-50. Needs the mmdet environment and suits a GPU.
+summary: The neck and head of mmdet's ATSS on ConvNeXt-T. A CPU can train it. Needs the mmdet environment.
 capabilities: [compute_representations]
 extra: mmdet
 entrypoints:
@@ -12,8 +12,24 @@ entrypoints:
   pipeline: otx.algorithms.detection.pipeline.DetectionPipeline
   parameters: otx.algorithms.detection.backends.parameters.MMDetParameters
 hyper_parameters:
-  model: {config: atss/atss_r50_fpn_1x_coco.py, backbone: resnet50.a1_in1k, input_scale: 640}
+  model:
+    {config: atss/atss_r50_fpn_1x_coco.py, backbone: convnext_tiny.fb_in22k, input_scale: 320,
+     trainable_fraction: 0.35}
   learning_parameters:
-    {num_iters: 50, batch_size: 8, head_batch_size: 8, head_learning_rate: 0.0005, learning_rate: 0.0002,
-     backbone_rate_factor: 0.5, early_stop_patience: 10}
-  postprocessing: {nms_iou_threshold: 0.6}
+    # As in detection-convnext-tiny, a CPU spends its budget on fitting the neck and head to cached views.
+    use_muon: true
+    head_int8: true
+    head_preview: 0.25
+    head_views: 8
+    head_steps: 1000
+    head_batch_size: 4
+    head_learning_rate: 0.008
+    megapixels: 70
+    min_epochs: 1
+    num_iters: 30
+    batch_size: 4
+    learning_rate: 0.0005
+    early_stop_patience: 10
+  augmentation: {mosaic: 0.7}
+  tiling_parameters: {object_tile_ratio: 0.06}
+  pot_parameters: {stat_subset_size: 40}  # calibration runs the large network several times on each

@@ -109,7 +109,7 @@ def test_the_model_card_states_labels_preprocessing_thresholds_scores_and_licenc
         ("classification-dinov2-small", {"backbone": "convnextv2_atto.fcmae_ft_in1k"}, ["legal advice"], ["Apache"]),
         ("classification-resnet18", {"backbone": "resnet50_clip.openai"}, ["training data's"], ["Apache", "ImageNet"]),
         ("classification-resnet18", {"pretrained": False}, ["no pretrained weights"], ["Apache", "ImageNet"]),
-        ("detection-mmdet-atss", {"config": "mine.json"}, ["resnet50.a1_in1k", "Apache-2.0, but ImageNet's"], []),
+        ("detection-mmdet-atss", {"config": "mine.json"}, ["convnext_tiny.fb_in22k", "Apache-2.0, but ImageNet's"], []),
     ],
 )
 def test_the_model_card_gives_the_terms_of_the_weights_that_were_used(colour_export, template, model, stated, absent):

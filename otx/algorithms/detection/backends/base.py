@@ -4,12 +4,11 @@ import json
 import logging
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from otx.algorithms.detection.backends.parameters import MMDetParameters, TransformersParameters
 from otx.algorithms.detection.dataset import object_stream
@@ -23,7 +22,7 @@ Settings = TypeVar("Settings", bound=MMDetParameters | TransformersParameters)
 logger = logging.getLogger(__name__)
 
 IMPOSSIBLE = -30.0  # a logit that gets no probability and no gradient
-_SIZE_STEP = 32
+_SIZE_STEP = 32  # pyramids need sides that halve five times
 _SALIENCY_STRIDE = 16
 
 
@@ -31,7 +30,10 @@ class BorrowedDetector(Learner[Settings]):
     def __init__(self, blueprint: Blueprint[Settings]) -> None:
         super().__init__()
         self.settings, self.pipeline = blueprint.settings, blueprint.pipeline
-        self.padded_size = [-(-side // _SIZE_STEP) * _SIZE_STEP for side in self.pipeline.input_size]
+        height, width = self.pipeline.input_size
+        bottom, right = -height % _SIZE_STEP, -width % _SIZE_STEP
+        self.padded_size = [height + bottom, width + right]
+        self.pad = nn.ZeroPad2d((0, right, 0, bottom)) if bottom or right else nn.Identity()
 
     @abstractmethod
     def losses(self, batch: Batch, unchecked: Tensor) -> dict[str, Tensor]:
@@ -40,6 +42,10 @@ class BorrowedDetector(Learner[Settings]):
     @abstractmethod
     def has_class_rows(self, name: str, weight: Tensor) -> bool:
         """Whether a tensor of this model has a row for each label."""
+
+    @abstractmethod
+    def scores_and_boxes(self, *outputs: Any) -> tuple[Tensor, Tensor]:
+        """From the network's outputs: batch x places x labels, and batch x places x 4 corners in input pixels."""
 
     def configuration(
         self, blueprint: Blueprint[Settings], name: str, read: Callable[[], dict[str, Any]]
@@ -72,9 +78,8 @@ class BorrowedDetector(Learner[Settings]):
 
     def with_own_classes(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> dict[str, Tensor]:
         """The weights of a model for `labels`, with the rows of its class layers moved to this model's labels."""
-        by_name = {_plain(name): row for row, name in enumerate(labels)} | {
-            name: row for row, name in enumerate(labels)
-        }
+        rows = {name: row for row, name in enumerate(labels)}
+        by_name = {_plain(name): row for name, row in rows.items()} | rows
         found = (by_name.get(name, by_name.get(_plain(name))) for name in self.pipeline.labels)
         kept = {row: old_row for row, old_row in enumerate(found) if old_row is not None}
         logger.info("%d of %d labels start from trained class weights.", len(kept), len(self.pipeline.labels))
@@ -115,42 +120,34 @@ def _overridden(config: dict[str, object], overrides: str) -> dict[str, object]:
     return config
 
 
-def freeze_early_weights(backbone: nn.Module, trainable_fraction: float) -> None:
-    weights = list(backbone.parameters())
+def freeze_early(backbone_weights: Iterable[Tensor], trainable_fraction: float) -> None:
+    weights = list(backbone_weights)
     for weight in weights[: len(weights) - round(len(weights) * trainable_fraction)]:
         weight.requires_grad_(False)
-
-
-def padded(image: Tensor, input_size: Sequence[int]) -> Tensor:
-    """Pyramids need sides that halve five times."""
-    bottom, right = (-side % _SIZE_STEP for side in input_size)
-    return functional.pad(image, (0, right, 0, bottom)) if bottom or right else image
 
 
 class Normalize(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, mean: Sequence[float], deviation: Sequence[float]) -> None:
+    def __init__(self, mean: Sequence[float], deviation: Sequence[float], to_bgr: bool = False) -> None:
         super().__init__()
+        self.to_bgr = to_bgr
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(1, 3, 1, 1))
         self.register_buffer("deviation", torch.tensor(deviation, dtype=torch.float32).view(1, 3, 1, 1))
 
     def forward(self, image: Tensor) -> Tensor:
-        return (image - self.mean) / self.deviation
+        return ((image[:, [2, 1, 0]] if self.to_bgr else image) - self.mean) / self.deviation
 
 
 class Candidates(nn.Module):
     """The outputs that DetectionPipeline reads. Graphs hold this under the name `decode`, out of INT8."""
 
-    def __init__(self, pipeline: Any, count: int, with_features: bool) -> None:
+    def __init__(self, detector: BorrowedDetector, per_object: int, with_features: bool) -> None:
         super().__init__()
-        self.classes, self.size = len(pipeline.labels), pipeline.input_size
-        self.count, self.with_features = count, with_features
-
-    @abstractmethod
-    def scores_and_boxes(self, *outputs: object) -> tuple[Tensor, Tensor]:
-        """Batch x places x labels, and batch x places x 4 corners in input pixels."""
+        self.classes, self.size = len(detector.pipeline.labels), detector.pipeline.input_size
+        self.count, self.with_features = per_object * detector.pipeline.object_limit, with_features
+        self.scores_and_boxes = detector.scores_and_boxes
 
     def forward(self, features: Tensor, *outputs: object) -> dict[str, Tensor]:
         """`features` is batch x channels x any."""

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +21,8 @@ _LAYER_PACKAGES = (
 )
 _INITIALIZERS = {"Constant", "Normal", "TruncNormal", "Uniform", "Xavier", "Kaiming", "Caffe2Xavier"}
 _EXCEPTED_MODULES = (".tracking.", "vlfusion", "grounding")
+_SCALABLE_NECKS = ("FPN", "YOLOXPAFPN", "CSPNeXtPAFPN")
+_WIDTH, _DEPTH = 64, 1  # of a neck and head that a CPU can fit in a minute
 
 
 @cache
@@ -48,8 +50,11 @@ def library() -> ModuleType:
     return mmdet
 
 
-def read_config(name: str) -> dict[str, Any]:
-    """The `model` section. A Python config is a program, so only those that ship with mmdet are run."""
+def read_config(name: str, strides: Sequence[int] = ()) -> dict[str, Any]:
+    """The `model` section. A Python config is a program, so only those that ship with mmdet are run.
+
+    With the `strides` of a timm backbone's maps, those configs are also scaled down. A user's file stays as written.
+    """
     folder = Path(library().__path__[0]) / ".mim" / "configs"
     shipped = {path.relative_to(folder).as_posix(): path for path in folder.glob("*/*.py")}
     if name in shipped:
@@ -76,7 +81,22 @@ def read_config(name: str) -> dict[str, Any]:
             f"model.config: {name} has no `model` with a backbone, a neck and a bbox_head. "
             "Name a single-stage detector, such as ATSS, YOLOX, RTMDet, RetinaNet or FCOS."
         )
-    return {part: model.get(part) or {} for part in _PARTS}
+    model = {part: model.get(part) or {} for part in _PARTS}
+    if strides and name in shipped and isinstance(model["neck"], dict) and model["neck"]["type"] in _SCALABLE_NECKS:
+        _scale_down(model, strides)
+    return model
+
+
+def _scale_down(model: dict[str, Any], strides: Sequence[int]) -> None:
+    neck, head = model["neck"], model["bbox_head"]
+    neck.pop("start_level", None)
+    neck.update(in_channels=[_WIDTH] * len(strides), out_channels=_WIDTH)
+    head.update(in_channels=_WIDTH, feat_channels=_WIDTH, stacked_convs=_DEPTH)
+    levels = range(neck.get("num_outs", len(strides)))
+    head.get("anchor_generator", head)["strides"] = [strides[0] * 2**level for level in levels]
+    # YOLOX's neck is as wide as its inputs, and an FPN has no norm to even out a frozen backbone's channels.
+    mapper = {"type": "ChannelMapper", "kernel_size": 1, "norm_cfg": {"type": "BN"}, "act_cfg": None}
+    model["mappers"] = [mapper | {"in_channels": neck["in_channels"], "out_channels": _WIDTH}]
 
 
 def build_layers(config: object, initialized: bool) -> Any:
@@ -85,17 +105,10 @@ def build_layers(config: object, initialized: bool) -> Any:
     from mmdet.registry import MODELS
     from mmengine import ConfigDict, DefaultScope
 
-    config = _local(config, initialized)
-    for name in _named_types(config):
-        if name not in _layer_names():
-            raise InputError(
-                f"The mmdet config names '{name}', which is not one of mmdet's layers, losses or assigners."
-            )
+    config = ConfigDict(part=_sanitize(config, initialized, _layer_names())).part
     try:
         with DefaultScope.overwrite_default_scope("mmdet"):
-            layers = MODELS.build(
-                [ConfigDict(one) for one in config] if isinstance(config, list) else ConfigDict(config)
-            )
+            layers = MODELS.build(config)
             if initialized:
                 layers._dump_init_info = lambda: None  # it prints a line for every weight
                 layers.init_weights()
@@ -104,26 +117,21 @@ def build_layers(config: object, initialized: bool) -> Any:
     return layers
 
 
-def _local(section: object, initialized: bool) -> object:
+def _sanitize(section: object, initialized: bool, types: Collection[str]) -> object:
     """Without the checkpoints that a config would fetch, and without norms that need a GPU process group."""
     if isinstance(section, list):
-        return [_local(entry, initialized) for entry in section]
+        return [_sanitize(entry, initialized, types) for entry in section]
     if not isinstance(section, dict):
-        return "BN" if section == "SyncBN" else section
+        return section
+    if section.get("type") == "SyncBN":
+        section = section | {"type": "BN"}
+    if "type" in section and (name := str(section["type"])) not in types:
+        raise InputError(f"The mmdet config names '{name}', which is not one of mmdet's layers, losses or assigners.")
     return {
-        key: _local(value, initialized)
+        key: _sanitize(value, initialized, _INITIALIZERS if key == "init_cfg" else types)
         for key, value in section.items()
         if key not in _FETCHING_KEYS and (key != "init_cfg" or (initialized and "checkpoint" not in json.dumps(value)))
     }
-
-
-def _named_types(section: object) -> Iterator[str]:
-    if isinstance(section, dict):
-        yield from [str(section["type"])] if "type" in section else []
-        initializes = {*_named_types(section.get("init_cfg"))} <= _INITIALIZERS
-        section = [value for key, value in section.items() if key != "init_cfg" or not initializes]
-    for entry in section if isinstance(section, list) else ():
-        yield from _named_types(entry)
 
 
 @cache

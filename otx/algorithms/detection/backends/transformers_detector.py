@@ -23,14 +23,7 @@ from otx.algorithms.common.pretrained import (
     sanitize_config,
     silence_transformers,
 )
-from otx.algorithms.detection.backends.base import (
-    IMPOSSIBLE,
-    BorrowedDetector,
-    Candidates,
-    Normalize,
-    freeze_early_weights,
-    padded,
-)
+from otx.algorithms.detection.backends.base import IMPOSSIBLE, BorrowedDetector, Candidates, Normalize, freeze_early
 from otx.algorithms.detection.backends.parameters import TransformersParameters
 from otx.algorithms.task import OTXTask
 from otx.api.errors import InputError
@@ -41,7 +34,7 @@ from otx.training.learner import Batch, Blueprint, Learner, Stream
 
 logger = logging.getLogger(__name__)
 
-
+_CANDIDATES_PER_OBJECT = 3
 _FROM_SCRATCH = (
     " To start from random weights, give a type instead: `params --model.backbone d_fine --model.pretrained false`."
 )
@@ -64,14 +57,13 @@ class TransformersDetector(BorrowedDetector[TransformersParameters]):
         self.normalize = Normalize([0] * 3, [255] * 3)
         if blueprint.pretrained and model.pretrained:
             self._load(source, [config["id2label"][row] for row in sorted(config["id2label"], key=int)])
-        for backbone in self._backbones():
-            freeze_early_weights(backbone, model.trainable_fraction)
+        freeze_early(self.backbone_parameters(), model.trainable_fraction)
 
     def has_class_rows(self, name: str, weight: Tensor) -> bool:
         return bool(re.search("class|score_head", name)) and len(weight) - len(self.pipeline.labels) in (0, 1)
 
     def backbone_parameters(self) -> Iterable[Tensor]:
-        return (weight for backbone in self._backbones() for weight in backbone.parameters())
+        return (weight for name, weight in self.network.base_model.named_parameters() if name.startswith("backbone."))
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         queries = getattr(self.network.config, "num_queries", None) or self.network.config.num_detection_tokens
@@ -84,7 +76,7 @@ class TransformersDetector(BorrowedDetector[TransformersParameters]):
         return super().streams(items)
 
     def losses(self, batch: Batch, unchecked: Tensor) -> dict[str, Tensor]:
-        pixels = padded(self.normalize(batch["image"]), self.pipeline.input_size)
+        pixels = self.pad(self.normalize(batch["image"]))
         sides = pixels.new_tensor(self.padded_size[::-1] * 2)
         targets = [
             {"class_labels": labels, "boxes": box_convert(boxes / sides, "xyxy", "cxcywh")}
@@ -96,10 +88,11 @@ class TransformersDetector(BorrowedDetector[TransformersParameters]):
             return logits.masked_fill(mask[:, None], IMPOSSIBLE)
 
         with ExitStack() as hooks:
-            for layer in self._classifiers() if unchecked.any() else ():
-                hooks.enter_context(layer.register_forward_hook(silenced))
-            for layer in self._box_layers():
-                hooks.enter_context(layer.register_forward_hook(_unrounded))
+            for name, layer in self.network.named_modules():
+                if isinstance(layer, nn.Linear) and self.has_class_rows(name, layer.weight) and unchecked.any():
+                    hooks.enter_context(layer.register_forward_hook(silenced))
+                if isinstance(layer, nn.Linear) and "bbox" in name and layer.out_features == 4:
+                    hooks.enter_context(layer.register_forward_hook(_unrounded))
             try:
                 return {"detection": self.network(pixel_values=pixels, labels=targets).loss}
             except ValueError:  # matching refuses what is not a number, and the loop knows what to do about that
@@ -107,6 +100,11 @@ class TransformersDetector(BorrowedDetector[TransformersParameters]):
                 if (found.logits.sum() + found.pred_boxes.sum()).isfinite():
                     raise
                 return {"detection": math.nan * found.logits.sum()}
+
+    def scores_and_boxes(self, *outputs: Tensor) -> tuple[Tensor, Tensor]:
+        logits, boxes = outputs
+        scores = logits.softmax(2)[..., :-1] if logits.shape[2] > len(self.pipeline.labels) else logits.sigmoid()
+        return scores, box_convert(boxes, "cxcywh", "xyxy") * boxes.new_tensor(self.padded_size[::-1] * 2)
 
     def graphs(self, with_features: bool) -> dict[str, nn.Module]:
         return {MAIN_GRAPH: TransformersGraph(self, with_features)}
@@ -134,23 +132,6 @@ class TransformersDetector(BorrowedDetector[TransformersParameters]):
                 "Leave them out, or give `--model.pretrained false`."
             ) from error
 
-    def _backbones(self) -> list[nn.Module]:
-        return [module for name, module in self.network.base_model.named_children() if name == "backbone"]
-
-    def _classifiers(self) -> list[nn.Module]:
-        return [
-            layer
-            for name, layer in self.network.named_modules()
-            if isinstance(layer, nn.Linear) and self.has_class_rows(name, layer.weight)
-        ]
-
-    def _box_layers(self) -> list[nn.Module]:
-        return [
-            layer
-            for name, layer in self.network.named_modules()
-            if isinstance(layer, nn.Linear) and "bbox" in name and layer.out_features == 4
-        ]
-
 
 def _unrounded(layer: nn.Module, inputs: tuple[Tensor], boxes: Tensor) -> Tensor:
     """Boxes are shares of the image, so bfloat16 would move them by up to a 512th of its side."""
@@ -158,26 +139,14 @@ def _unrounded(layer: nn.Module, inputs: tuple[Tensor], boxes: Tensor) -> Tensor
         return boxes if boxes.dtype == torch.float32 else layer.forward(inputs[0].float())
 
 
-class QueryCandidates(Candidates):
-    def __init__(self, detector: TransformersDetector, with_features: bool) -> None:
-        super().__init__(detector.pipeline, 3 * detector.pipeline.object_limit, with_features)
-        self.sides = detector.padded_size[::-1]
-
-    def scores_and_boxes(self, *outputs: Any) -> tuple[Tensor, Tensor]:
-        logits, boxes = outputs
-        scores = logits.softmax(2)[..., :-1] if logits.shape[2] > self.classes else logits.sigmoid()
-        centres, halves = boxes[..., :2], boxes[..., 2:] / 2
-        return scores, torch.cat([centres - halves, centres + halves], dim=2) * boxes.new_tensor(self.sides * 2)
-
-
 class TransformersGraph(nn.Module):
     def __init__(self, detector: TransformersDetector, with_features: bool) -> None:
         super().__init__()
-        self.normalize, self.network, self.size = detector.normalize, detector.network, detector.pipeline.input_size
-        self.decode = QueryCandidates(detector, with_features)
+        self.normalize, self.pad, self.network = detector.normalize, detector.pad, detector.network
+        self.decode = Candidates(detector, _CANDIDATES_PER_OBJECT, with_features)
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
-        found = self.network(pixel_values=padded(self.normalize(image), self.size))
+        found = self.network(pixel_values=self.pad(self.normalize(image)))
         return self.decode(found.last_hidden_state.transpose(1, 2), found.logits, found.pred_boxes)
 
 
@@ -191,10 +160,7 @@ def detector_types() -> list[str]:
 def checkpoint_config(name: str) -> dict[str, Any]:
     """The configuration of a checkpoint or the default one of a type, in today's layout."""
     stated = {"model_type": name} if name in detector_types() else read_json(_checkpoint_file(name, "config.json"))
-    _check_type(stated, name)
-    return json.loads(
-        import_transformers().CONFIG_MAPPING[stated["model_type"]].from_dict(stated).to_json_string(use_diff=False)
-    )
+    return json.loads(_config_class(stated, name).from_dict(stated).to_json_string(use_diff=False))
 
 
 def checkpoint_weights(name: str) -> dict[str, Tensor]:
@@ -225,7 +191,6 @@ def checkpoint_normalization(name: str) -> tuple[list[float], list[float]]:
 
 def build_network(config: dict[str, Any]) -> Any:
     """With random weights. Needs no network, and runs only the code of transformers itself."""
-    _check_type(config, "The model's configuration")
     try:
         return import_transformers().AutoModelForObjectDetection.from_config(_parsed(config), trust_remote_code=False)
     except Exception as error:  # the checks of configurations share no base class
@@ -233,16 +198,13 @@ def build_network(config: dict[str, Any]) -> Any:
 
 
 def _parsed(config: dict[str, Any]) -> Any:
-    return (
-        import_transformers()
-        .CONFIG_MAPPING[config["model_type"]]
-        .from_dict(sanitize_config(config) | {"dtype": "float32"})
-    )
+    return _config_class(config, "its configuration").from_dict(sanitize_config(config) | {"dtype": "float32"})
 
 
-def _check_type(config: dict[str, Any], source: str) -> None:
+def _config_class(config: dict[str, Any], source: str) -> Any:
     if config.get("model_type") not in detector_types():
         raise InputError(
             f"{source}: '{config.get('model_type')}' is not a detector of the installed transformers, which has "
             f"{', '.join(detector_types())}. Name a checkpoint of one of these, or upgrade transformers."
         )
+    return import_transformers().CONFIG_MAPPING[config["model_type"]]

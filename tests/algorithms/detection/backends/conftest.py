@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 def new_model():
     """A model as training starts it. Keywords are the parameters of the group `model`."""
 
-    def make(template_id, labels=("cat", "dog"), size=(64, 96), overrides=None, **model):
+    def make(template_id, labels=("cat", "dog"), size=(64, 96), overrides=None, object_sides=(32, 256), **model):
         values = {"model": {"pretrained": False, "config_overrides": json.dumps(overrides or {})} | model}
         settings = with_values(installed_template(template_id).default_settings(), values, "the test")
         entities = [LabelEntity(name, Domain.DETECTION, id=row) for row, name in enumerate(labels)]
@@ -31,7 +31,7 @@ def new_model():
             template_id=template_id,
             parameters=values_of(settings),
             label_schema=LabelSchemaMapper.forward(LabelSchemaEntity.from_labels(entities)),
-            pipeline=pipeline_fields(DetectionPipeline(labels=labels, input_size=size)),
+            pipeline=pipeline_fields(DetectionPipeline(labels=labels, input_size=size, object_sides=object_sides)),
         )
         learner = build_learner(metadata.open("the test"), pretrained=True)
         metadata = ModelMetadata.from_json(

@@ -86,7 +86,8 @@ def test_every_weight_gets_a_gradient(tiny, scene, loss_of, kind, objects):
 def test_an_unchecked_label_is_not_taught_to_be_absent(tiny, scene, loss_of, kind):
     learner = tiny(kind).learner
     loss_of(learner, [scene(seed, 1, ignored_labels=(1,)) for seed in (0, 1)]).backward()
-    gradients = torch.stack([layer.bias.grad for layer in learner._classifiers()]).abs().sum(0)
+    biases = [w for name, w in learner.named_parameters() if name.endswith("bias") and learner.has_class_rows(name, w)]
+    gradients = torch.stack([bias.grad for bias in biases]).abs().sum(0)
     assert gradients[0] > 0 == gradients[1]
 
 
