@@ -13,7 +13,7 @@ from otx.api.errors import InputError
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.commands.evaluate import check_scorable, training_data_of
 from otx.data.labelled import LabelledData
-from otx.data.loading import load_validation_data
+from otx.data.loading import load_test_data
 from otx.experiments.models import MODEL_LIST, is_torch_file, open_model, read_list
 from otx.experiments.outputs import PathLike, Paths, Run, output_folder
 from otx.experiments.workspace import DataPaths, Workspace, data_paths
@@ -141,8 +141,8 @@ def _load_validation(
         adapter = training_data_of(stored, paths, skip_unlabeled)
         return adapter.data, adapter.seen
     task, schema = stored.template.task_type, stored.configuration.label_schema
-    roots, files = paths["val_data_roots"], paths.get("val_ann_files")
-    data = load_validation_data(roots, task, schema, files, seen=stored.seen, skip_unlabeled=skip_unlabeled)
+    roots, files, seen = paths["val_data_roots"], paths.get("val_ann_files"), stored.seen
+    data = load_test_data(roots, task, schema, subset="val", ann_files=files, seen=seen, skip_unlabeled=skip_unlabeled)
     return data, stored.seen_among(data, "val")
 
 

@@ -13,7 +13,7 @@ from otx.api.templates import default_template, find_template
 from otx.data.candidates import UNLABELED, find_candidates
 from otx.data.checks.near_duplicates import SIDE
 from otx.data.discovery import resolve_folders
-from otx.data.writers.images import image_file
+from otx.data.writers.datasets import image_file
 from otx.data.writers.labelling_tools import image_folder
 from otx.experiments.labelling import check_format, write_prelabels
 from otx.experiments.outputs import PathLike, Paths, output_folder

@@ -12,7 +12,8 @@ from otx.data.cache import ImageCache
 from otx.data.discovery import Roots
 from otx.data.entities.item_dataset import ItemDataset, Row
 from otx.data.labelled import LabelledData
-from otx.data.loading import check_data, load_test_data, load_training_data
+from otx.data.loading import check_data, load_test_data, read_training_data
+from otx.data.splitting.splits import SplitOptions, split_data
 from otx.runtime.items import Item
 from otx.runtime.machine import parse_size
 from otx.runtime.seen_images import SeenImages
@@ -65,7 +66,8 @@ def load_dataset(
         task = TaskType[task.upper()]
     loaded = []
     if train_data_roots:
-        loaded.append(load_training_data(train_data_roots, val_data_roots, task, seed=seed, schema=schema))
+        training = read_training_data(train_data_roots, val_data_roots, task, schema=schema)
+        loaded.append(split_data(training, SplitOptions(seed)))
         task, schema = loaded[0].task, loaded[0].schema
     elif val_data_roots or not test_data_roots:
         raise InputError("Give train_data_roots, or test_data_roots alone.")

@@ -1,12 +1,13 @@
 """Labelled data to another format, with an account of what that format cannot hold."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from otx.api.errors import InputError
 from otx.data.checks.problems import REPEATED_IMAGE
-from otx.data.index_maps import PaintedMap, classes_present
+from otx.data.index_maps import with_painted_map
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names
 from otx.data.loading import check_data, detect_task
@@ -52,16 +53,10 @@ def convert_data(data: LabelledData, name: str, folder: Path) -> tuple[LabelledD
         cause = str(error).replace(str(folder), "the result")
         raise InputError(f"This data does not fit the format {name}, so nothing was written. {cause}") from error
     losses += [*_known_losses(data, name), *_describe_differences(data, written), *_unread_in_source(data)]
-    if _default_kind(folder) is not kind:
-        losses.append(f"It does not state the task. Give --task {data.task.name} with it.")
-    return written, losses
-
-
-def _default_kind(folder: Path) -> Kind | None:
-    try:
-        return kind_of(detect_task(folder))
-    except InputError:
-        return None
+    with suppress(InputError):
+        if kind_of(detect_task(folder)) is kind:
+            return written, losses
+    return written, [*losses, f"It does not state the task. Give --task {data.task.name} with it."]
 
 
 def _fit_to_format(data: LabelledData, name: str) -> tuple[LabelledData, list[str]]:
@@ -82,9 +77,7 @@ def _fit_to_format(data: LabelledData, name: str) -> tuple[LabelledData, list[st
 def _substitute_kind(item: Item, kind: Kind) -> Item:
     truth = item.truth
     if kind is Kind.PIXELS:
-        indices = (truth.labels + 1).tolist()
-        index_map = PaintedMap(truth.masks or [], indices, (item.height, item.width))
-        return replace(item, truth=classes_present(indices), index_map=index_map)
+        return with_painted_map(item, truth.masks or [], (truth.labels + 1).tolist())
     return replace(item, truth=Annotations(truth.labels, boxes=truth.boxes, crowd=truth.crowd), index_map=None)
 
 

@@ -5,18 +5,18 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, nearest_hint
 from otx.data.archives import is_archive, mark_used, unpack
-from otx.data.checks import unexplained
+from otx.data.checks import accounting
 from otx.data.checks.problems import Findings
 from otx.data.files import IMAGE_FOLDERS, files_in, folders_in, has_images, subset_named
 from otx.data.formats import FORMATS, bridge, class_folders, coco, mask_folders
-from otx.data.records import CLIP_KINDS, TASK_KINDS, Format, Kind, Part, Sample
+from otx.data.records import CLIP_KINDS, TASK_KINDS, Dataset, Kind, Part, Sample
 from otx.runtime.inputs import IMAGE_SUFFIXES, VIDEO_SUFFIXES, walk_files
 
 logger = logging.getLogger(__name__)
@@ -31,22 +31,6 @@ _DEEPEST = 3
 
 class NoAnnotations(InputError):
     """A folder of images or videos that nothing labels."""
-
-
-@dataclass(frozen=True)
-class Dataset:
-    root: Path
-    format: Format
-    parts: list[Part]
-    given: Path | None = None  # the folder whose files must be accounted for; None if annotation files were named
-    absent: Sequence[Part] = ()  # subsets that are empty or have no labels
-
-    def subset(self, name: str | None) -> list[Part]:
-        return [part for part in self.parts if part.subset == name]
-
-    @property
-    def subsets(self) -> set[str | None]:
-        return {part.subset for part in self.parts}
 
 
 def resolve_paths(roots: Roots | None) -> list[Path]:
@@ -95,7 +79,7 @@ def locate_all(roots: Roots, kind: Kind | None, with_test: bool, ann_files: Root
 def _locate(root: Path, kind: Kind | None, with_test: bool, unpacked: list[Path], layers: int = 2) -> Dataset:
     """`layers` is how often archives may still be unpacked, as a download can hold further ones."""
     if not root.is_dir():
-        remedy = unexplained.why_unread(root) or f"Give a ZIP or TAR archive, or a folder such as {root.parent}."
+        remedy = accounting.why_unread(root) or f"Give a ZIP or TAR archive, or a folder such as {root.parent}."
         raise InputError(f"The data root {root} is a file. {remedy}")
     found = _find_above(root, kind, with_test) or _find_at_or_below(root, kind, with_test, _DEEPEST)
     if len(found) == 1:
@@ -115,22 +99,22 @@ def _locate(root: Path, kind: Kind | None, with_test: bool, unpacked: list[Path]
         )
     if layers and any(map(is_archive, root.iterdir())):
         return _locate(unpack(root, unpacked), kind, with_test, unpacked, layers - 1)
-    is_bare = files_in(root, IMAGE_SUFFIXES | VIDEO_SUFFIXES) and not unexplained.annotation_files(root)
+    is_bare = files_in(root, IMAGE_SUFFIXES | VIDEO_SUFFIXES) and not accounting.annotation_files(root)
     error = NoAnnotations if is_bare else InputError
     raise error(f"No labelled dataset was found in {root}. {_advise_on_layout(root)}")
 
 
 def _check_surroundings(dataset: Dataset, root: Path, kind: Kind | None) -> None:
     """Refuse a dataset if the rest of the root shows that it is not what was meant."""
-    if dataset.format is class_folders.IMAGES:
-        if kind is None and (files := unexplained.annotation_files(root)):
-            cause = unexplained.describe(files, root)
-            raise unexplained.UnexplainedFiles(f"{root} holds more than class folders. {cause}")
-        unexplained.check_images(root, dataset.root, {part.path for part in dataset.parts}, kind is not None)
+    if dataset.format is class_folders.FORMAT:
+        if kind is None and (files := accounting.annotation_files(root)):
+            cause = accounting.describe(files, root)
+            raise accounting.UnexplainedFiles(f"{root} holds more than class folders. {cause}")
+        accounting.check_images(root, dataset.root, {part.path for part in dataset.parts}, kind is not None)
     wrappers = [folder for folder in dataset.root.parents if folder.is_relative_to(root)]
     beside = [sub for top in wrappers for sub in folders_in(top) if not dataset.root.is_relative_to(sub)]
     if files_in(dataset.root) and (peer := next((sub for sub in beside if files_in(sub)), None)):
-        raise unexplained.UnexplainedFiles(
+        raise accounting.UnexplainedFiles(
             f"{root} is neither class folders nor one dataset: {dataset.root} has annotations in the "
             f"{dataset.format.name} format, and {peer} has none. Give the first as the data root."
         )
@@ -149,11 +133,11 @@ def _drop_unlabelled(dataset: Dataset, kind: Kind | None, with_test: bool) -> Da
 
 def _advise_on_layout(root: Path) -> str:
     for file in () if has_images(root) else islice(walk_files(root), 1000):
-        if cause := unexplained.why_unread(file):
+        if cause := accounting.why_unread(file):
             return f"It holds files such as {file.relative_to(root)}. {cause}"
     empty = [file for file in files_in(root, {".json", ".jsonl", ".labels", ".xml", ".csv"}) if not file.stat().st_size]
-    if files := unexplained.annotation_files(root) or empty:
-        return unexplained.describe(files, root)
+    if files := accounting.annotation_files(root) or empty:
+        return accounting.describe(files, root)
     if images := files_in(root):
         return (
             f"It holds {len(images)} images without annotations. If they are one class, try {root.parent}; "
@@ -216,7 +200,7 @@ def _find_above(root: Path, kind: Kind | None, with_test: bool) -> list[Dataset]
         subset = subset or subset_named(folder.name)
         folder = folder.parent
         dataset = _find_at(folder, kind, with_test or subset == "test")
-        if dataset and dataset.format is not class_folders.IMAGES:
+        if dataset and dataset.format is not class_folders.FORMAT:
             parts = [replace(part, subset=None) for part in dataset.subset(subset)] if subset else dataset.parts
             return [replace(dataset, parts=parts)] if parts else []
     return []

@@ -9,7 +9,7 @@ import json
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,9 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from otx.api.utils.settings_files import decode_text
-from otx.data.checks.problems import Malformed
-from otx.data.files import IMAGE_FOLDERS, files_in, files_under, find_subfolder, subset_in, subset_named
+from otx.data.checks.problems import Findings, Malformed
+from otx.data.files import IMAGE_FOLDERS, Pair, files_in, files_under, find_subfolder, subset_in, subset_named
+from otx.runtime.inputs import fold_name
 
 logger = logging.getLogger(__name__)
 
@@ -197,6 +198,34 @@ def find_sidecars(folder: Path, homes: Sequence[str], suffixes: Set[str], patter
         labels = find_subfolder(folder, *homes) or images
         return (images, labels) if first_mentions(files_under(labels, suffixes), pattern) else None
     return (folder, folder) if first_mentions(files_in(folder, suffixes), pattern) and files_in(folder) else None
+
+
+def pair_sidecars(
+    images: Path, annotations: Sequence[Path], top: Path | None, pattern: str | None, findings: Findings
+) -> Iterator[Pair]:
+    """Each image with the file under `top` that has its relative path and stem.
+
+    A file that is left over and matches the `pattern`, if there is one, is reported as missing its image.
+    """
+    exact = {_stem(file, top): file for file in annotations if top}
+    loose = {fold_name(stem): file for stem, file in exact.items()}
+    used: set[Path] = set()
+    for image in files_under(images):
+        stem = _stem(image, images)
+        file = exact.get(stem + image.suffix) or exact.get(stem) or loose.get(fold_name(stem))
+        if file in used:
+            findings.warn(image, "shared annotation file", f"It shares {file.name} with an image of the same stem.")
+        if file:
+            used.add(file)
+        yield image, file
+    for file in annotations:
+        if file not in used and pattern is not None and mentions(file, pattern):
+            where = findings.name(images)
+            findings.error(file, "missing image", f"Its image is not in {where}. Add the image or remove this file.")
+
+
+def _stem(file: Path, top: Path) -> str:
+    return str(file)[len(str(top)) + 1 : -len(file.suffix)]
 
 
 def find_matching_files(files: Sequence[Path], pattern: str) -> list[Path]:

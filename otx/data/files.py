@@ -98,11 +98,6 @@ def find_subfolder(folder: Path | None, *names: str) -> Path | None:
     return next((found[name.lower()] for name in names if name.lower() in found), None)
 
 
-def find_beside(folder: Path, *names: str) -> Path | None:
-    """A file in the folder or, if that is one subset's folder, in the dataset above it."""
-    return find_child(folder, *names) or (find_child(folder.parent, *names) if subset_named(folder.name) else None)
-
-
 def subset_pairs(images: Path, annotations: Path) -> list[tuple[str | None, Path, Path | None]]:
     """(subset, images, annotations) for two trees that may each be divided into subset folders."""
     divided = [folder for folder in folders_in(images) if subset_named(folder.name)]
@@ -122,38 +117,6 @@ def pair_parts(
     """A part for each of the `subset_pairs`. `read` gets the subset's two folders before its usual arguments."""
     pairs = subset_pairs(images, annotations)
     return [Part(own or source, subset, partial(read, source, own), task) for subset, source, own in pairs]
-
-
-def pair_with_annotations(
-    images: Path,
-    annotations: Sequence[Path],
-    top: Path | None,
-    findings: Findings,
-    is_annotation: Callable[[Path], bool] = bool,
-) -> Iterator[Pair]:
-    """Each image with the file under `top` that has its relative path and stem.
-
-    A file that is left over and passes `is_annotation` is reported as missing its image.
-    """
-    exact = {_stem(file, top): file for file in annotations if top}
-    loose = {fold_name(stem): file for stem, file in exact.items()}
-    used: set[Path] = set()
-    for image in files_under(images):
-        stem = _stem(image, images)
-        file = exact.get(stem + image.suffix) or exact.get(stem) or loose.get(fold_name(stem))
-        if file in used:
-            findings.warn(image, "shared annotation file", f"It shares {file.name} with an image of the same stem.")
-        if file:
-            used.add(file)
-        yield image, file
-    for file in annotations:
-        if file not in used and is_annotation(file):
-            where = findings.name(images)
-            findings.error(file, "missing image", f"Its image is not in {where}. Add the image or remove this file.")
-
-
-def _stem(file: Path, top: Path) -> str:
-    return str(file)[len(str(top)) + 1 : -len(file.suffix)]
 
 
 def read_samples(

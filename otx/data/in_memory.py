@@ -34,13 +34,8 @@ from otx.runtime.items import Annotations, Array, Item
 logger = logging.getLogger(__name__)
 
 _FIELDS = ("labels", "boxes", "masks", "iscrowd")
-_FORMATS = {
-    Kind.ANOMALY: "mvtec",
-    Kind.PIXELS: "common_semantic_segmentation",
-    Kind.BOXES: "coco",
-    Kind.INSTANCES: "coco",
-    Kind.KEYPOINTS: "coco",
-}
+_FORMATS = {Kind.ANOMALY: "mvtec", Kind.PIXELS: "common_semantic_segmentation"}
+_FORMATS |= dict.fromkeys((Kind.LABELS, Kind.ROTATED), "datumaro")  # which has groups of labels, and angles
 
 
 def is_in_memory(data: Any) -> bool:
@@ -61,7 +56,7 @@ def store(data: Any) -> Path:
         if _is_datumaros(data):
             _write_datumaros(data, folder)
         elif isinstance(data, DatasetEntity):
-            _write(*_read_entities(data), folder)
+            _write_entities(data, folder)
         else:
             _write_pair(data[0], data[1], folder)
         digest = hashlib.sha256()
@@ -74,7 +69,7 @@ def store(data: Any) -> Path:
 
 def _write(subsets: Subsets, schema: LabelSchemaEntity, task: TaskType, folder: Path) -> None:
     kind = kind_of(task)
-    write_dataset(subsets, schema, kind, _FORMATS.get(kind, "datumaro"), folder)
+    write_dataset(subsets, schema, kind, _FORMATS.get(kind, "coco"), folder)
 
 
 def _write_datumaros(dataset: Any, folder: Path) -> None:
@@ -84,9 +79,7 @@ def _write_datumaros(dataset: Any, folder: Path) -> None:
         items = []
         for item in dataset:
             if not isinstance(item.media, dm.Image) or not item.media.has_data:
-                raise InputError(
-                    f"The item '{item.id}' of the Datumaro dataset has no image. Give it one, or remove it."
-                )
+                raise InputError(f"The Datumaro dataset's item '{item.id}' has no image. Give it one, or remove it.")
             if not hasattr(item.media, "path") or isinstance(item.media, dm.VideoFrame):  # or it would become a JPEG
                 item = item.wrap(media=dm.Image.from_numpy(item.media.data, ext=".png"))
             items.append(item)
@@ -96,7 +89,7 @@ def _write_datumaros(dataset: Any, folder: Path) -> None:
         copy.export(str(folder), "datumaro", save_media=True)
 
 
-def _read_entities(dataset: DatasetEntity) -> tuple[Subsets, LabelSchemaEntity, TaskType]:
+def _write_entities(dataset: DatasetEntity, folder: Path) -> None:
     if isinstance(dataset, ItemDataset):
         schema, task = dataset.schema, dataset.task
     else:
@@ -119,7 +112,7 @@ def _read_entities(dataset: DatasetEntity) -> tuple[Subsets, LabelSchemaEntity, 
         rest = [item for item in dataset if item.subset not in SUBSETS.values()]
         name_of_rest = "train" if subsets else None
         subsets[name_of_rest] = [*subsets.get(name_of_rest, ()), *items_from_entities(rest, schema, task)]
-    return subsets, schema, task
+    _write(subsets, schema, task, folder)
 
 
 def _write_pair(images: Sequence[Any], labels: Sequence[Any], folder: Path) -> None:
@@ -132,11 +125,11 @@ def _write_pair(images: Sequence[Any], labels: Sequence[Any], folder: Path) -> N
         entries.append(label if isinstance(label, Mapping) else np.asarray(label))
     try:
         if all(isinstance(entry, Mapping) for entry in entries):
-            _write(*_read_objects(items, entries), folder)
+            _write_objects(items, entries, folder)
         elif all(entry.ndim == 2 and entry.dtype.kind in "biu" for entry in entries):
             _write_masks(items, entries, folder)
         else:
-            _write(*_read_tags(items, entries), folder)
+            _write_tags(items, entries, folder)
     except InputError:
         raise
     except MALFORMED as error:
@@ -146,47 +139,42 @@ def _write_pair(images: Sequence[Any], labels: Sequence[Any], folder: Path) -> N
         ) from error
 
 
-def _name_classes(values: Sequence[str | float]) -> dict[str | float, str]:
-    """The name of each class, given as text or as a number, in order."""
-    distinct = set(values)
-    if any(isinstance(value, float) and not value.is_integer() for value in distinct):
+def _number_classes(labels: Sequence[Sequence[str | float]]) -> tuple[list[str], list[Array]]:
+    """The names of the classes, which are given as text or as numbers, and each image's labels as their positions."""
+    ordered = sorted({value for own in labels for value in own}, key=lambda value: (isinstance(value, str), value))
+    if any(isinstance(value, float) and not value.is_integer() for value in ordered):
         raise Malformed("a class is neither text nor a whole number")
-    ordered = sorted(distinct, key=lambda value: (isinstance(value, str), value))
-    return {value: label_name(int(value) if isinstance(value, float) else value) for value in ordered}
+    name_of = {value: label_name(int(value) if isinstance(value, float) else value) for value in ordered}
+    number = {name: position for position, name in enumerate(dict.fromkeys(name_of.values()))}
+    return list(number), [np.array([number[name_of[value]] for value in own], np.int64) for own in labels]
 
 
-def _read_tags(items: list[Item], entries: list[Array]) -> tuple[Subsets, LabelSchemaEntity, TaskType]:
+def _write_tags(items: list[Item], entries: list[Array], folder: Path) -> None:
     if any(entry.ndim > 1 for entry in entries):
         raise Malformed("a mask has several channels or holds fractions")
     tags = [entry.ravel().tolist() for entry in entries]
     if len({len(own) for own in tags}) == 1 and len(tags[0]) > 1 and all(set(own) <= {0, 1} for own in tags):
         tags = [np.flatnonzero(own).tolist() for own in tags]  # a column for each class
-    names = _name_classes([tag for own in tags for tag in own])
-    is_anomaly = set(names) <= {NORMAL, ANOMALOUS}
-    names = {name: name for name in (NORMAL, ANOMALOUS)} if is_anomaly else names
-    number = {value: position for position, value in enumerate(names)}
-    truths = [Annotations(np.array([number[tag] for tag in own], np.int64)) for own in tags]
-    task = TaskType.ANOMALY_CLASSIFICATION if is_anomaly else TaskType.CLASSIFICATION
-    return _attach_truth(items, truths), build_schema(task, list(names.values()), {}, {}), task
+    names, labels = _number_classes(tags)
+    task = TaskType.ANOMALY_CLASSIFICATION if set(names) <= {NORMAL, ANOMALOUS} else TaskType.CLASSIFICATION
+    labelled = [replace(item, truth=Annotations(own)) for item, own in zip(items, labels, strict=True)]
+    _write({None: labelled}, build_schema(task, names, {}, {}), task, folder)
 
 
-def _read_objects(items: list[Item], entries: list[Record]) -> tuple[Subsets, LabelSchemaEntity, TaskType]:
-    labels = [np.asarray(entry["labels"]).ravel().tolist() for entry in entries]
-    names = _name_classes([label for own in labels for label in own])
-    number = {value: position for position, value in enumerate(names)}
-    has_masks, truths = any("masks" in entry for entry in entries), []
+def _write_objects(items: list[Item], entries: list[Record], folder: Path) -> None:
+    names, labels = _number_classes([np.asarray(entry["labels"]).ravel().tolist() for entry in entries])
+    has_masks, labelled = any("masks" in entry for entry in entries), []
     for item, entry, own in zip(items, entries, labels, strict=True):
         regions = [masks.encode(_binarize_mask(mask, item)) for mask in entry.get("masks", ())] if has_masks else None
         boxes = np.asarray(entry["boxes"] if regions is None else list(map(masks.box, regions)), np.float32)
         if boxes.size != 4 * len(own):
             raise Malformed(f"{item.name} has {len(own)} labels, but not as many {'masks' if has_masks else 'boxes'}")
         crowd = np.asarray(entry["iscrowd"], bool).ravel() if "iscrowd" in entry else None
-        indices = np.array([number[label] for label in own], np.int64)
-        truths.append(Annotations(indices, boxes=boxes.reshape(-1, 4), masks=regions, crowd=crowd))
+        labelled.append(replace(item, truth=Annotations(own, boxes=boxes.reshape(-1, 4), masks=regions, crowd=crowd)))
     if others := {key for entry in entries for key in entry if key not in _FIELDS and not carries_no_label(key)}:
         logger.warning("The labels' entries %s are not used.", ", ".join(sorted(others)))
     task = TaskType.INSTANCE_SEGMENTATION if has_masks else TaskType.DETECTION
-    return _attach_truth(items, truths), build_schema(task, list(names.values()), {}, {}), task
+    _write({None: labelled}, build_schema(task, names, {}, {}), task, folder)
 
 
 def _binarize_mask(mask: ArrayLike, item: Item) -> Array:
@@ -198,16 +186,10 @@ def _binarize_mask(mask: ArrayLike, item: Item) -> Array:
     return values > values.max(initial=1) / 2 if values.dtype.kind == "f" else values > 0
 
 
-def _attach_truth(items: list[Item], truths: list[Annotations]) -> Subsets:
-    return {None: [replace(item, truth=truth) for item, truth in zip(items, truths, strict=True)]}
-
-
 def _write_masks(items: list[Item], index_maps: list[Array], folder: Path) -> None:
     """Without a file of names, so that the values mean what they mean in mask files."""
     if any(each.min() < -1 or each.max() > 255 for each in index_maps):
         raise Malformed("a mask has values outside 0 to 255")
-    as_files = [
-        replace(item, index_map=each.astype(np.int16).copy) for item, each in zip(items, index_maps, strict=True)
-    ]
-    _write({None: as_files}, LabelSchemaEntity(), TaskType.SEGMENTATION, folder)
+    masked = [replace(item, index_map=own.astype(np.int16).copy) for item, own in zip(items, index_maps, strict=True)]
+    _write({None: masked}, LabelSchemaEntity(), TaskType.SEGMENTATION, folder)
     (folder / "dataset_meta.json").unlink()

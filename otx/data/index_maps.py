@@ -1,8 +1,8 @@
 """Per-pixel truth: what the values of mask files mean, and the lazy maps that items carry."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,8 @@ from otx.api.utils.image_files import read_mask
 from otx.data.records import UNNAMED_CLASS, Legend
 from otx.runtime.geometry import masks
 from otx.runtime.inputs import JPEG_SUFFIXES
-from otx.runtime.items import IGNORED, Annotations, Array, Rle
+from otx.runtime.items import IGNORED, Annotations, Array, Item, Rle
+from otx.runtime.kinds.objects import BOXES
 
 logger = logging.getLogger(__name__)
 
@@ -80,12 +81,8 @@ class MaskFile:
         return indices[np.searchsorted(known, values).clip(max=len(known) - 1)]
 
 
-@dataclass(frozen=True, slots=True)
-class MaskUnion:
-    files: Sequence[MaskFile]
-
-    def __call__(self) -> Array:
-        return reduce(np.maximum, (file() for file in self.files))
+def join_maps(files: Sequence[MaskFile]) -> Array:
+    return reduce(np.maximum, (file() for file in files))
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,13 +101,9 @@ class PaintedMap:
         return index_map
 
 
-@dataclass(frozen=True, slots=True)
-class RenumberedMap:
-    original: Callable[[], Array]
-    table: Array  # the new value of each index, and last that of IGNORED
-
-    def __call__(self) -> Array:
-        return self.table[self.original()]
+def with_painted_map(item: Item, regions: Sequence[Rle], indices: Sequence[int]) -> Item:
+    index_map = PaintedMap(regions, indices, (item.height, item.width))
+    return replace(item, truth=classes_present(indices), index_map=index_map)
 
 
 def classes_present(indices: Iterable[int]) -> Annotations:
@@ -118,25 +111,20 @@ def classes_present(indices: Iterable[int]) -> Annotations:
     return Annotations(np.array(sorted({index - 1 for index in indices if index > 0}), np.int64))
 
 
-def find_regions(selected: Array) -> Iterator[tuple[Array, int, int]]:
-    """Each connected region of a boolean map, as its window with the window's left and top."""
-    count, numbers, stats, _ = cv2.connectedComponentsWithStats(np.ascontiguousarray(selected).view(np.uint8))
-    for number, (left, top, width, height, _) in enumerate(stats[1:count].tolist(), 1):
-        yield numbers[top : top + height, left : left + width] == number, left, top
+def find_regions(index_map: Array) -> Iterator[tuple[int, Array, int, int]]:
+    """Each connected region of a class, as its label, its window, and the window's left and top."""
+    for index in np.unique(index_map[index_map > 0]).tolist():
+        selected = np.ascontiguousarray(index_map == index)
+        _, numbers, stats, _ = cv2.connectedComponentsWithStats(selected.view(np.uint8))
+        for number, (left, top, width, height, _) in enumerate(stats[1:].tolist(), 1):
+            yield index - 1, numbers[top : top + height, left : left + width] == number, left, top
 
 
 def extract_objects(index_map: Array) -> Annotations:
     """One object for each connected region of a class."""
-    found = [
-        (index - 1, masks.encode_window(*region, *index_map.shape))
-        for index in np.unique(index_map[index_map > 0]).tolist()
-        for region in find_regions(index_map == index)
-    ]
-    return Annotations(
-        labels=np.array([label for label, _ in found], np.int64),
-        boxes=np.array([masks.box(mask) for _, mask in found], np.float32).reshape(-1, 4),
-        masks=[mask for _, mask in found],
-    )
+    found = [(each[0], masks.encode_window(*each[1:], *index_map.shape)) for each in find_regions(index_map)]
+    labels, regions = np.array([label for label, _ in found], np.int64), [mask for _, mask in found]
+    return Annotations(labels, boxes=BOXES.to_column(list(map(masks.box, regions))), masks=regions)
 
 
 class Value(NamedTuple):
@@ -158,19 +146,19 @@ def scan_mask(path: Path, declared: bool) -> Scan:
     stored, palette = _read(path)
     coloured = stored.ndim == 3
     stored = pack_colours(stored) if coloured else stored
-    present = solid = _list_values(stored)
+    present = _list_values(stored)
+    solid = set(present)
     if not declared:
         corner = stored[1:, 1:]
         is_solid = (corner == stored[:-1, 1:]) & (corner == stored[1:, :-1]) & (corner == stored[:-1, :-1])
-        solid = _list_values(corner[is_solid])
-    solid_values = set(solid)
+        solid = set(_list_values(corner[is_solid]))
 
     def readings(value: int) -> tuple[int | None, int | None]:
         if coloured:
             return value & 255 if value == (value & 255) * 0x010101 else None, value
         return value, int(pack_colours(palette[value])) if palette is not None and value < len(palette) else None
 
-    values = [Value(value, *readings(value), value in solid_values) for value in present]
+    values = [Value(value, *readings(value), value in solid) for value in present]
     is_lossy = path.suffix.lower() in JPEG_SUFFIXES and not {*present} <= {0, 255}
     return Scan((stored.shape[0], stored.shape[1]), values, is_lossy)
 

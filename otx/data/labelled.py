@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -55,10 +55,7 @@ class LabelledData:
             "subsets": {
                 name: {"images": len(items), "labels": self.counts(name)} for name, items in self.subsets.items()
             },
-            "problems": [
-                {"severity": problem.severity, "file": problem.file, "message": problem.message, "kind": problem.kind}
-                for problem in self.problems
-            ],
+            "problems": list(map(asdict, self.problems)),
         }
 
     def check_known_classes(self, subset: str, others: Collection[str] = ()) -> None:

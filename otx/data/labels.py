@@ -1,9 +1,10 @@
 """Label schemas for datasets and for models that know classes already, and moving items between them."""
 
 import colorsys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -13,9 +14,8 @@ from otx.api.entities.id import ID
 from otx.api.entities.label import LabelEntity
 from otx.api.entities.label_schema import LabelGroup, LabelGroupType, LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
-from otx.data.index_maps import RenumberedMap
 from otx.data.records import ANOMALOUS
-from otx.runtime.items import IGNORED, Item
+from otx.runtime.items import IGNORED, Array, Item
 
 
 def label_names(schema: LabelSchemaEntity) -> list[str]:
@@ -67,18 +67,15 @@ class Hierarchy:
         labels = schema.get_labels(include_empty=False)
         position = {label: number for number, label in enumerate(labels)}
         self.lineages = [{n, *(position[a] for a in schema.get_ancestors(label))} for n, label in enumerate(labels)]
-        self.groups = [{position[label] for label in g.labels if label in position} for g in schema.get_groups()]
-        self.exclusive = [group for group in self.groups if len(group) > 1]
-        self.needs_label = len(self.groups) == 1 and bool(self.exclusive)
+        groups = [{position[label] for label in g.labels if label in position} for g in schema.get_groups()]
+        self.exclusive = [group for group in groups if len(group) > 1]
+        self.needs_label = len(groups) == 1 and bool(self.exclusive)
 
-    def completed(self, labels: Iterable[int]) -> set[int]:
-        """The labels with their ancestors."""
-        return set().union(*(self.lineages[label] for label in labels))
-
-    def undecidable(self, labels: set[int]) -> set[int]:
-        """The labels of every group that has two of the given ones, and all their descendants."""
-        clashing = set().union(*(group for group in self.exclusive if len(group & labels) > 1))
-        return {label for label, lineage in enumerate(self.lineages) if lineage & clashing} if clashing else clashing
+    def complete(self, labels: Iterable[int]) -> tuple[set[int], set[int]]:
+        """The labels with their ancestors; and all labels of each group that has two of those, and below it."""
+        present = set().union(*(self.lineages[label] for label in labels))
+        clashing = set().union(*(group for group in self.exclusive if len(group & present) > 1))
+        return present, {n for n, lineage in enumerate(self.lineages) if lineage & clashing} if clashing else clashing
 
 
 def relabel(items: Iterable[Item], old_names: Sequence[str], new_names: Sequence[str]) -> list[Item]:
@@ -87,7 +84,7 @@ def relabel(items: Iterable[Item], old_names: Sequence[str], new_names: Sequence
         return list(items)
     position = {name: number for number, name in enumerate(new_names)}
     table = np.array([position.get(name, -1) for name in old_names], np.int64)
-    index_table = np.array([0, *np.where(table < 0, IGNORED, table + 1), IGNORED], np.int16)
+    index_table = np.array([0, *np.where(table < 0, IGNORED, table + 1), IGNORED], np.int16)  # -1 finds the last
 
     def moved(item: Item) -> Item:
         labels = table[item.truth.labels]
@@ -95,11 +92,15 @@ def relabel(items: Iterable[Item], old_names: Sequence[str], new_names: Sequence
         return replace(
             item,
             truth=truth if labels.min(initial=0) >= 0 else truth[labels >= 0],
-            index_map=item.index_map and RenumberedMap(item.index_map, index_table),
+            index_map=item.index_map and partial(_renumber, item.index_map, index_table),
             ignored_labels=tuple(int(table[label]) for label in item.ignored_labels if table[label] >= 0),
         )
 
     return [moved(item) for item in items]
+
+
+def _renumber(index_map: Callable[[], Array], table: Array) -> Array:
+    return table[index_map()]
 
 
 @dataclass(frozen=True)

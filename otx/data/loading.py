@@ -5,22 +5,22 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data.checks import matching
-from otx.data.checks.accounting import report_unread_files, report_unused_fields
+from otx.data.checks.accounting import UnexplainedFiles, report_unread_files, report_unused_fields
 from otx.data.checks.problems import MALFORMED_ANNOTATION, Findings, Problem
 from otx.data.checks.reading import Reader
-from otx.data.checks.unexplained import UnexplainedFiles
 from otx.data.checks.verdicts import check_presumed_good
-from otx.data.discovery import Dataset, Roots, locate_all
+from otx.data.discovery import Roots, locate_all
 from otx.data.files import OTHER_SUBSETS, SUBSETS, subset_named
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, role_of
 from otx.data.labelled import LabelledData
 from otx.data.labels import EarlierLabels, label_names
-from otx.data.records import IGNORE_LABEL, Kind, Part, Sample, kind_of
+from otx.data.records import IGNORE_LABEL, Dataset, Kind, Part, Sample, kind_of
 from otx.data.splitting.splits import SplitOptions, split_data
 from otx.runtime.inputs import IMAGE_SUFFIXES
 from otx.runtime.seen_images import SeenImages
@@ -48,25 +48,20 @@ def check_data(roots: Roots, task: TaskType | None = None, skip_unlabeled: bool 
     """Every subset, with all its faults in `problems`. Raises only if the roots hold no dataset for the task."""
     task = task or detect_task(roots)
     datasets = locate_all(roots, kind_of(task), with_test=True)
-    plan = _Plan(task, datasets, with_test=True)
+    plan = _Plan(task, datasets, with_test=True, skip_unlabeled=skip_unlabeled)
     for dataset in datasets:
         own_name = subset_named(dataset.root.name) if len(datasets) > 1 else None
         plan.add(own_name or "train", dataset, plan.training_parts(dataset))
         plan.add("val", dataset, dataset.subset("val"))
         plan.add("test", dataset, dataset.subset("test"))
-    return plan.load(skip_unlabeled=skip_unlabeled, by_pixels=False)
+    return plan.load(by_pixels=False)
 
 
 def load_training_data(
-    train_roots: Roots,
-    val_roots: Roots | None = None,
-    task: TaskType | None = None,
-    *,
-    seed: int = 0,
-    schema: LabelSchemaEntity | None = None,
+    train_roots: Roots, val_roots: Roots | None = None, task: TaskType | None = None, *, seed: int = 0
 ) -> LabelledData:
     """The "train" and "val" subsets for a new model."""
-    return split_data(read_training_data(train_roots, val_roots, task, schema=schema), SplitOptions(seed))
+    return split_data(read_training_data(train_roots, val_roots, task), SplitOptions(seed))
 
 
 def read_training_data(
@@ -85,7 +80,7 @@ def read_training_data(
     training = locate_all(train_roots, kind_of(task), False, train_ann_files)
     given = val_roots or (train_roots if val_ann_files else None)
     validation = locate_all(given, kind_of(task), False, val_ann_files) if given else []
-    plan = _Plan(task, [*training, *validation], with_test=False)
+    plan = _Plan(task, [*training, *validation], with_test=False, skip_unlabeled=skip_unlabeled)
     for dataset in training:
         parts = plan.training_parts(dataset)
         if not parts and not dataset.subset("val"):
@@ -102,7 +97,7 @@ def read_training_data(
         if not parts:
             plan.warn(dataset, "no validation subset", "It has no validation subset; none is taken from it.")
         plan.add("val", dataset, parts)
-    return plan.load(schema, earlier, skip_unlabeled)
+    return plan.load(schema, earlier)
 
 
 def load_test_data(
@@ -110,47 +105,27 @@ def load_test_data(
     task: TaskType,
     schema: LabelSchemaEntity,
     *,
+    subset: Literal["test", "val"] = "test",
     ann_files: Roots | None = None,
     seen: SeenImages = _NOTHING_SEEN,
     skip_unlabeled: bool = False,
 ) -> LabelledData:
-    """The "test" subset, with labels matched to a model's schema by name.
+    """The "test" subset, or a further "val" subset, with labels matched to a model's schema by name.
 
-    If the model has set images aside from its training images, as `seen` tells, those are read too.
+    If the model has set images aside from its training images, as `seen` tells, those are test images too.
     """
-    has_test_part = bool(seen.set_aside)
-    datasets = locate_all(roots, kind_of(task), True, ann_files)
-    plan = _Plan(task, datasets, with_test=True)
+    datasets = locate_all(roots, kind_of(task), subset == "test", ann_files)
+    plan = _Plan(task, datasets, subset == "test", skip_unlabeled)
     for dataset in datasets:
-        subset = next(name for name in ("test", "val", None, "train") if name in dataset.subsets)
-        if has_test_part and subset == "val":
-            plan.add("test", dataset, plan.training_parts(dataset))
-        elif subset in ("val", "train") and not has_test_part:
-            plan.warn(dataset, "no test subset", f"It has no test subset, so its {subset} subset is scored.")
-        plan.add("test", dataset, dataset.subset(subset))
-    data = plan.load(schema, skip_unlabeled=skip_unlabeled)
-    check_presumed_good(data.presumed_good, seen.with_copies(data.subsets["test"]).ids)
-    return data
-
-
-def load_validation_data(
-    roots: Roots,
-    task: TaskType,
-    schema: LabelSchemaEntity,
-    ann_files: Roots | None = None,
-    *,
-    seen: SeenImages = _NOTHING_SEEN,
-    skip_unlabeled: bool = False,
-) -> LabelledData:
-    """A further "val" subset, with labels matched to the schema by name."""
-    datasets = locate_all(roots, kind_of(task), False, ann_files)
-    plan = _Plan(task, datasets, with_test=False)
-    for dataset in datasets:
-        if not (parts := dataset.subset("val") or dataset.subset(None) or dataset.subset("train")):
+        if not (found := [name for name in (subset, "val", None, "train") if name in dataset.subsets]):
             raise InputError(f"{dataset.root} has only a test subset, which training never reads. Give other data.")
-        plan.add("val", dataset, parts)
-    data = plan.load(schema, skip_unlabeled=skip_unlabeled)
-    check_presumed_good(data.presumed_good, seen.with_copies(data.subsets["val"]).ids)
+        if subset == "test" and seen.set_aside and found[0] == "val":
+            plan.add(subset, dataset, plan.training_parts(dataset))
+        elif subset == "test" and not seen.set_aside and found[0] in ("val", "train"):
+            plan.warn(dataset, "no test subset", f"It has no test subset, so its {found[0]} subset is scored.")
+        plan.add(subset, dataset, dataset.subset(found[0]))
+    data = plan.load(schema)
+    check_presumed_good(data.presumed_good, seen.with_copies(data.subsets[subset]).ids)
     return data
 
 
@@ -189,8 +164,8 @@ def _suggest_task(samples: Sequence[Sample], kinds: frozenset[Kind]) -> TaskType
 class _Plan:
     """The parts to read for each subset."""
 
-    def __init__(self, task: TaskType, datasets: Sequence[Dataset], with_test: bool) -> None:
-        self.unopened = set() if with_test else {"test"}
+    def __init__(self, task: TaskType, datasets: Sequence[Dataset], with_test: bool, skip_unlabeled: bool) -> None:
+        self.unopened, self.skip_unlabeled = set() if with_test else {"test"}, skip_unlabeled
         self.task, self.first, self.datasets = task, datasets[0], datasets
         self.problems: list[Problem] = []
         self.parts: dict[str, list[tuple[Part, Findings]]] = {subset: [] for subset in SUBSETS}
@@ -229,15 +204,11 @@ class _Plan:
         return kept
 
     def load(
-        self,
-        schema: LabelSchemaEntity | None = None,
-        earlier: EarlierLabels | None = None,
-        skip_unlabeled: bool = False,
-        by_pixels: bool = True,
+        self, schema: LabelSchemaEntity | None = None, earlier: EarlierLabels | None = None, by_pixels: bool = True
     ) -> LabelledData:
         """`by_pixels` decodes each image in full, so that a copy in another file format is known as one."""
         known = schema or (earlier.schema if earlier else None)
-        reader = Reader(self.task, label_names(known) if known else (), skip_unlabeled)
+        reader = Reader(self.task, label_names(known) if known else (), self.skip_unlabeled)
         main = self.findings[self.first.root]
         for subset, parts in self.parts.items():
             for part, findings in parts:

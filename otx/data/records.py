@@ -122,3 +122,19 @@ class Format:
     find: Callable[[Path, Kind | None], list[Part]]  # looks at one folder, cheaply; empty if it is not of this format
     is_loose: bool = False  # a folder of several datasets could pass for it
     companions: str = ""  # a pattern for the paths of files that say nothing beyond those that are read
+
+
+@dataclass(frozen=True)
+class Dataset:
+    root: Path
+    format: Format
+    parts: list[Part]
+    given: Path | None = None  # the folder whose files must be accounted for; None if annotation files were named
+    absent: Sequence[Part] = ()  # subsets that are empty or have no labels
+
+    def subset(self, name: str | None) -> list[Part]:
+        return [part for part in self.parts if part.subset == name]
+
+    @property
+    def subsets(self) -> set[str | None]:
+        return {part.subset for part in self.parts}

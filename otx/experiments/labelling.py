@@ -12,7 +12,7 @@ from otx.api.errors import InputError, choices_hint
 from otx.data.checks.prelabels import UNCHECKED_FILE, list_unchecked
 from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
 from otx.data.writers import labelling_tools
-from otx.data.writers.images import image_file
+from otx.data.writers.datasets import image_file
 from otx.data.writers.labelling_tools import WRITERS, Record, image_folder
 from otx.runtime.files import atomic_write, write_bytes, write_csv
 from otx.runtime.geometry import masks

@@ -256,6 +256,11 @@ def test_entities_read_as_their_files(tmp_path, kind):
     assert sorted(summary(check_data(store(DatasetEntity(list(dataset))))).split()) == sorted(expected.split())
 
 
+def test_two_spellings_of_a_class_in_memory_are_one_class():
+    data = check_data(store((pixels(3), ["cat", "cat ", "dog"])))
+    assert [names_of(data, item) for item in data.subsets["train"]] == [["cat"], ["cat"], ["dog"]]
+
+
 def test_soft_masks_and_crowds_in_memory():
     labels = [{"masks": [[stripes(0, 1, 0) * 0.9 + 0.02]], "labels": ["a"], "iscrowd": [flag]} for flag in (0, 1)]
     data = check_data(store((pixels(2), labels)))

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
-from otx.data.checks.objects import rotate_outline
 from otx.data.loading import check_data, load_test_data, load_training_data, read_training_data
+from otx.data.shapes import rotate_outline
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline
 from otx.runtime.kinds.objects import rotated_box

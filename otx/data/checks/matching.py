@@ -26,7 +26,7 @@ def infer_schema(reader: Reader, findings: Findings) -> LabelSchemaEntity:
     """The labels that the first subset declares or uses."""
     if reader.kind is Kind.ANOMALY:
         return build_schema(reader.task, [NORMAL, ANOMALOUS], {}, {})
-    known, first = reader.names, next(iter(reader.entries.values()), [])
+    known, first = list(reader.numbers), next(iter(reader.entries.values()), [])
     used = {known[label] for entry in first for label in entry.item.truth.labels.tolist()}
     names = [*reader.declared, *sorted(used - set(reader.declared))]
     spellings: dict[str, str] = {}
@@ -54,7 +54,7 @@ def infer_schema(reader: Reader, findings: Findings) -> LabelSchemaEntity:
 def match_entries(reader: Reader, schema: LabelSchemaEntity) -> dict[str, Counter[str]]:
     """Make the entries' labels index the schema, by name. Counts what is left out, for each subset and class."""
     left_out: dict[str, Counter[str]] = {subset: Counter() for subset in reader.entries}
-    old, new = reader.names, label_names(schema)
+    old, new = list(reader.numbers), label_names(schema)
     if reader.kind is Kind.ANOMALY:  # a host names these two as it likes
         new = [ANOMALOUS if label.is_anomalous else NORMAL for label in schema.get_labels(include_empty=False)]
     unknown = {number: nearest_hint(old[number], new) for number in range(len(old)) if old[number] not in new}
@@ -88,8 +88,7 @@ def _add_ignored(truth: Annotations, regions: Annotations, classes: int) -> Anno
 def _complete_labels(entry: Entry, hierarchy: Hierarchy, names: Sequence[str]) -> bool:
     """Complete an image's whole-image labels, and say whether it can be used."""
     given = entry.item.truth.labels.tolist()
-    labels = hierarchy.completed(given)
-    ignored = hierarchy.undecidable(labels)
+    labels, ignored = hierarchy.complete(given)
     if ignored:
         clashing = ", ".join(f"'{names[label]}'" for label in sorted(labels & ignored))
         entry.findings.warn(entry.image, "conflicting labels", f"{clashing} exclude one another; they are left out.")
@@ -104,7 +103,7 @@ def _complete_labels(entry: Entry, hierarchy: Hierarchy, names: Sequence[str]) -
 
 def identify_by_pixels(reader: Reader) -> None:
     """In data that will be split, files with the same pixels also get one digest, which makes them copies."""
-    entries, first = [entry for own in reader.entries.values() for entry in own], dict[bytes, bytes]()
+    entries, first = reader.all_entries, dict[bytes, bytes]()
     for entry, item in zip(entries, with_digests(entry.item for entry in entries), strict=True):
         shared = first.setdefault(item.pixel_digest, item.digest)
         entry.item = replace(item, digest=shared) if "train" in reader.entries else item
@@ -112,7 +111,7 @@ def identify_by_pixels(reader: Reader) -> None:
 
 def find_presumed_good(reader: Reader) -> dict[str, frozenset[bytes]]:
     by_folder = defaultdict(list)
-    for entry in (entry for own in reader.entries.values() for entry in own if entry.is_presumed_good):
+    for entry in (entry for entry in reader.all_entries if entry.is_presumed_good):
         by_folder[str(entry.image.parent)].append(entry.item)
     return {folder: image_ids(items) for folder, items in by_folder.items()}
 
@@ -165,7 +164,7 @@ def check_coverage(
 
 def mark_unchecked(reader: Reader, schema: LabelSchemaEntity) -> None:
     """An image was not checked for the labels that its dataset neither declares nor uses."""
-    names, entries = label_names(schema), [entry for subset in reader.entries.values() for entry in subset]
+    names, entries = label_names(schema), reader.all_entries
     checked = {root: {n for n, name in enumerate(names) if name in own} for root, own in reader.declared_by.items()}
     for entry in entries:
         checked[entry.findings.root].update(entry.item.truth.labels.tolist())

@@ -3,9 +3,10 @@
 import logging
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +14,14 @@ import numpy as np
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import Header, UnreadableImage, verify_image
 from otx.data import index_maps, records
-from otx.data.checks.objects import check_objects, in_pixels, wrong_units
 from otx.data.checks.prelabels import drop_unchecked
 from otx.data.checks.problems import UNREADABLE_IMAGE, UNREADABLE_VIDEO, Findings, Malformed
 from otx.data.digests import file_digest, source_digest
 from otx.data.documents import label_name
-from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskFile, MaskReading, MaskUnion, PaintedMap, Scan
+from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskFile, MaskReading, Scan
 from otx.data.records import IGNORE_LABEL, Kind, Legend, Part, Sample, annotation_kind
-from otx.runtime.items import IGNORED, Annotations, Item
+from otx.data.shapes import check_objects, in_pixels, wrong_units
+from otx.runtime.items import IGNORED, Annotations, Array, Item
 from otx.runtime.machine import chunks, usable_cpus
 from otx.runtime.media.images import FileSource
 
@@ -33,7 +34,7 @@ _NO_CLASSES = (IGNORE_LABEL, "_background_")  # LabelMe lists these among the cl
 
 @dataclass(slots=True)
 class Entry:
-    """An item whose labels still index `Reader.names`, with what the later checks need to know about it."""
+    """An item whose labels still index `Reader.numbers`, with what the later checks need to know about it."""
 
     item: Item
     image: Path
@@ -72,8 +73,8 @@ class Reader:
         self.tally: Counter[str] = Counter()
 
     @property
-    def names(self) -> list[str]:
-        return list(self.numbers)
+    def all_entries(self) -> list[Entry]:
+        return [entry for entries in self.entries.values() for entry in entries]
 
     def read(self, subset: str, part: Part, findings: Findings) -> None:
         entries = self.entries.setdefault(subset, [])
@@ -90,9 +91,7 @@ class Reader:
                 self.declared |= dict.fromkeys(names)
                 self.groups |= {group: list(map(self._spell, own)) for group, own in contents.groups.items()}
                 self.parents |= {self._spell(name): self._spell(top) for name, top in contents.parents.items()}
-            checked = drop_unchecked(contents.samples, findings)
-            samples = self._drop_repeats(subset, self._check_annotated(checked, part, findings), findings)
-            for inspection in _inspect_in_threads(samples):
+            for inspection in _inspect_in_threads(self._screen(subset, contents.samples, part, findings)):
                 sample = inspection.sample
                 if inspection.header is None:
                     cause = inspection.failure and inspection.failure.cause
@@ -108,7 +107,7 @@ class Reader:
 
     def resolve_masks(self, model_labels: Sequence[str] | None) -> None:
         """Give the entries with mask files their truth, now that all the values are known."""
-        masked = [(entry, *entry.mask) for entries in self.entries.values() for entry in entries if entry.mask]
+        masked = [(entry, *entry.mask) for entry in self.all_entries if entry.mask]
         reading = MaskReading([scan for _, _, scan, _ in masked], model_labels)
         if any(legend is None for *_, legend in masked):
             guessed = [*reading.guessed.indices.values(), *reading.guessed.colours.values()]
@@ -132,10 +131,10 @@ class Reader:
             else:
                 entry.item = replace(entry.item, truth=index_maps.extract_objects(index_map()))
 
-    def _check_annotated(self, samples: Iterable[Sample], part: Part, findings: Findings) -> Iterator[Sample]:
-        """An image without an annotation file is background, unless most are such: then labelling is half done."""
+    def _screen(self, subset: str, samples: Iterable[Sample], part: Part, findings: Findings) -> Iterator[Sample]:
+        """Each image once. One without an annotation file is background, unless most are: labelling is half done."""
         total, bare = 0, 0
-        for sample in samples:
+        for sample in drop_unchecked(samples, findings):
             findings.use(sample.image, sample.origin, sample.mask, *sample.further_masks)
             total += 1
             if self.kind in records.SHAPE_KINDS and sample.origin is sample.image and not sample.clip:
@@ -144,16 +143,6 @@ class Reader:
                 if self.skips_unlabeled:
                     continue
                 bare += 1
-            yield sample
-        if 2 * bare > total > 1:
-            message = (
-                f"{bare} of {total} images have no annotations. If they show no object, give each an empty annotation "
-                "file or row. If not, leave them out with --skip-unlabeled-images."
-            )
-            findings.error(part.path, "mostly without annotations", message)
-
-    def _drop_repeats(self, subset: str, samples: Iterable[Sample], findings: Findings) -> Iterator[Sample]:
-        for sample in samples:
             span = (sample.clip.start, sample.clip.stop, sample.clip.key) if sample.clip else ()
             if (key := (subset, str(sample.image), *span)) in self.listed:
                 message = f"{sample.image.name} is already in the {subset} data; this second entry is left out."
@@ -161,6 +150,12 @@ class Reader:
             else:
                 self.listed.add(key)
                 yield sample
+        if 2 * bare > total > 1:
+            message = (
+                f"{bare} of {total} images have no annotations. If they show no object, give each an empty annotation "
+                "file or row. If not, leave them out with --skip-unlabeled-images."
+            )
+            findings.error(part.path, "mostly without annotations", message)
 
     def _number(self, name: str) -> int:
         return self.numbers.setdefault(name if name in self.numbers else self._spell(name), len(self.numbers))
@@ -240,8 +235,7 @@ class Reader:
             indices = [self._index(shape.label) for shape in shapes]
             painted = check_objects(shapes, indices, self.kind, size, warn, tally)
             painted.labels[painted.is_crowd] = IGNORED
-            index_map = PaintedMap(painted.masks or [], painted.labels.tolist(), size)
-            entry.item = replace(item, truth=index_maps.classes_present(index_map.indices), index_map=index_map)
+            entry.item = index_maps.with_painted_map(item, painted.masks or [], painted.labels.tolist())
             return
         if ignored := [shape for shape in shapes if shape.label == IGNORE_LABEL]:
             entry.ignored = check_objects(ignored, [0] * len(ignored), self.kind, size, warn, Counter())
@@ -256,19 +250,16 @@ def _normalize_name(name: str) -> str:
     return unicodedata.normalize("NFKC", label_name(name))
 
 
-def _make_defect_map(scans: dict[Path, Scan], defect: int) -> MaskFile | MaskUnion:
+def _make_defect_map(scans: dict[Path, Scan], defect: int) -> Callable[[], Array]:
+    """Any value marks a defect, except the darker half of a soft or JPEG edge."""
     if len({scan.size for scan in scans.values()}) > 1:
         raise Malformed("its masks differ in size")
-    files = [MaskFile(path, _map_defect_values(scan, defect)) for path, scan in scans.items()]
-    return files[0] if len(files) == 1 else MaskUnion(files)
-
-
-def _map_defect_values(scan: Scan, defect: int) -> dict[int, int]:
-    """Any value marks a defect, except the darker half of a soft or JPEG edge."""
-    levels = {v.stored: max(v.colour.to_bytes(3)) if v.colour is not None else v.stored for v in scan.values}
-    soft = scan.lossy or len(levels) > 16
-    limit = max(levels.values()) / 2 if soft else 0
-    return {stored: defect if level > limit else 0 for stored, level in levels.items()}
+    files = []
+    for path, scan in scans.items():
+        levels = {v.stored: max(v.colour.to_bytes(3)) if v.colour is not None else v.stored for v in scan.values}
+        limit = max(levels.values()) / 2 if scan.lossy or len(levels) > 16 else 0
+        files.append(MaskFile(path, {stored: defect if level > limit else 0 for stored, level in levels.items()}))
+    return files[0] if len(files) == 1 else partial(index_maps.join_maps, files)
 
 
 def _inspect_in_threads(samples: Iterable[Sample]) -> Iterator[_Inspection]:

@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -11,21 +11,25 @@ import numpy as np
 
 from otx.api.entities.annotation import Annotation
 from otx.api.entities.dataset_item import DatasetItemEntity
+from otx.api.entities.image import Image
 from otx.api.entities.label import LabelEntity, label_positions
 from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.media import IMedia2DEntity
 from otx.api.entities.metadata import video_metadata
 from otx.api.entities.shapes.shape import Shape as ShapeEntity
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, OTXError, nearest_hint
-from otx.data.checks.objects import check_objects
-from otx.data.entities.media import CroppedSource, source_of
-from otx.data.index_maps import PaintedMap, classes_present
+from otx.api.utils.image_files import as_rgb, read_header
+from otx.data.entities.to_entities import SourceImage
+from otx.data.index_maps import PaintedMap, with_painted_map
 from otx.data.labels import Hierarchy
 from otx.data.records import CLIP_KINDS, OBJECT_KINDS, WHOLE_IMAGE_KINDS, Kind, Shape, annotation_kind, kind_of
+from otx.data.shapes import check_objects
 from otx.runtime.geometry import masks
-from otx.runtime.items import IGNORED, Annotations, Item, Prediction
+from otx.runtime.items import IGNORED, Annotations, Array, Item, Prediction, Source
 from otx.runtime.kinds.entity_shapes import IgnoredRegion, MaskPolygon, RoiView
 from otx.runtime.kinds.objects import BOXES, POSES
+from otx.runtime.media.images import FileSource
 from otx.runtime.media.video import Clip, FrameSequence
 
 logger = logging.getLogger(__name__)
@@ -43,7 +47,7 @@ def item_of_each(entities: Sequence[DatasetItemEntity], schema: LabelSchemaEntit
     """The frames of a clip share its item, and a frame that is marked as empty has none."""
     converter = _Converter(schema, annotation_kind(task))
     if kind_of(task) in CLIP_KINDS:
-        items = clip_items(entities, converter.item, whole_clips=converter.kind is Kind.LABELS)
+        items = _convert_clips(entities, converter)
     else:
         items = [converter.item(entity, position) for position, entity in enumerate(entities)]
     for kind, messages in converter.warnings.items():
@@ -109,8 +113,8 @@ class _Converter:
         labels = {label for each in _whole_image_annotations(entity) for label in self._numbers(each, item)}
         if self.kind is Kind.ANOMALY:
             return self._with_defects(item, entity, view, labels)
-        labels = self.hierarchy.completed(labels - set(ignored))
-        if undecidable := self.hierarchy.undecidable(labels):
+        labels, undecidable = self.hierarchy.complete(labels - set(ignored))
+        if undecidable:
             self._warn(item, "conflicting labels", "labels that exclude one another are left out.")
         truth = Annotations(np.array(sorted(labels - undecidable), np.int64))
         return replace(item, truth=truth, ignored_labels=tuple(sorted({*ignored, *undecidable})))
@@ -128,13 +132,9 @@ class _Converter:
         return replace(item, truth=truth)
 
     def _with_pixels(self, item: Item, entity: DatasetItemEntity, view: RoiView) -> Item:
-        painted = [
-            (view.mask(shape), IGNORED if ignored or label is None else label + 1)
-            for label, shape, ignored in self._shapes(entity, item)
-        ]
-        indices = [index for _, index in painted]
-        index_map = PaintedMap([mask for mask, _ in painted], indices, view.size)
-        return replace(item, truth=classes_present(indices), index_map=index_map)
+        shapes = list(self._shapes(entity, item))
+        indices = [IGNORED if ignored or label is None else label + 1 for label, _, ignored in shapes]
+        return with_painted_map(item, [view.mask(shape) for _, shape, _ in shapes], indices)
 
     def _with_defects(self, item: Item, entity: DatasetItemEntity, view: RoiView, labels: set[int]) -> Item:
         defects = [
@@ -145,9 +145,8 @@ class _Converter:
         ]
         verdict = sorted({*labels, *(label for label, _ in defects)}, key=lambda n: not self.labels[n].is_anomalous)
         index_map = PaintedMap([mask for _, mask in defects], [label + 1 for label, _ in defects], view.size)
-        return replace(
-            item, truth=Annotations(np.array(verdict[:1], np.int64)), index_map=index_map if defects else None
-        )
+        truth = Annotations(np.array(verdict[:1], np.int64))
+        return replace(item, truth=truth, index_map=index_map if defects else None)
 
     def _shapes(self, entity: DatasetItemEntity, item: Item) -> Iterator[tuple[int | None, ShapeEntity, bool]]:
         """(label, shape, whether it is ignored) for each label on each shape."""
@@ -176,19 +175,14 @@ class _Converter:
         self.warnings.setdefault(kind, []).append(f"In {item.name}, {message}")
 
 
-def clip_items(
-    entities: Sequence[DatasetItemEntity], convert: Callable[[DatasetItemEntity, int], Item], whole_clips: bool
-) -> list[Item | None]:
-    """For each entity its clip, or None for an empty frame, which only serves its neighbours as context.
-
-    With `whole_clips`, consecutive frames that have the same labels share one item. Otherwise each is a key frame.
-    """
+def _convert_clips(entities: Sequence[DatasetItemEntity], converter: _Converter) -> list[Item | None]:
+    """For each entity its clip, or None for an empty frame, which only serves its neighbours as context."""
     items: list[Item | None] = [None] * len(entities)
     videos = defaultdict(list)
     for position, entity in enumerate(entities):
         frame = video_metadata(entity)
         if not (frame and frame.is_empty_frame):
-            items[position] = item = convert(entity, position)
+            items[position] = item = converter.item(entity, position)
             if isinstance(source_of(entity.media)[0], Clip):  # from `load_dataset`: it brings its own frames
                 if not isinstance(item.source, Clip):
                     raise InputError(f"{item.name} is a clip, which cannot have an ROI. Give its frames as items.")
@@ -198,36 +192,55 @@ def clip_items(
         videos[frame.video_id].append((frame.frame_idx, position))
     for video, frames in videos.items():
         positions = [position for _, position in sorted(frames)]
-        own = [items[position] for position in positions]
-        clips = _group_into_clips(str(video), own, [entities[position] for position in positions], whole_clips)
-        for position, clip in zip(positions, clips, strict=True):
+        own = [(items[position], entities[position]) for position in positions]
+        for position, clip in zip(positions, _group_into_clips(str(video), own, converter.kind), strict=True):
             items[position] = clip
     return items
 
 
-def _group_into_clips(
-    name: str, frames: Sequence[Item | None], entities: Sequence[DatasetItemEntity], whole_clips: bool
-) -> list[Item | None]:
-    first = next(filter(None, frames), None)
-    if first is None:
-        return list(frames)
-    sources = [item.source if item else source_of(each.media)[0] for item, each in zip(frames, entities, strict=True)]
-    video_source = FrameSequence.of(sources, first.height, first.width)
-
-    def together(position: int) -> object:
-        item = frames[position]
-        return item and (item.truth.labels.tolist() if whole_clips else position)
-
+def _group_into_clips(name: str, pairs: list[tuple[Item | None, DatasetItemEntity]], kind: Kind) -> list[Item | None]:
+    """Consecutive frames that have the same labels share one item. With boxes, each is a key frame."""
+    frames = [item for item, _ in pairs]
+    if (first := next(filter(None, frames), None)) is None:
+        return frames
+    sources = [item.source if item else source_of(entity.media)[0] for item, entity in pairs]
+    video = FrameSequence.of(sources, first.height, first.width)
+    keys = [item and (item.truth.labels.tolist() if kind is Kind.LABELS else at) for at, item in enumerate(frames)]
     clips: list[Item | None] = []
-    for _, members in groupby(range(len(frames)), together):
-        run = list(members)
-        item = frames[run[0]]
+    for _, (start, *rest) in groupby(range(len(frames)), keys.__getitem__):
+        item, stop = frames[start], start + 1 + len(rest)
         if item and (item.height, item.width) != (first.height, first.width):
             raise InputError(f"The frames of the video '{name}' differ in size. Give each video one size and ROI.")
-        clip = (
-            Clip.spanning(video_source, run[0], run[-1] + 1)
-            if whole_clips
-            else Clip(video_source, 0, len(frames), run[0])
-        )
-        clips += [item and replace(item, source=clip, name=name, frame=clip.key)] * len(run)
+        clip = Clip.spanning(video, start, stop) if kind is Kind.LABELS else Clip(video, 0, len(frames), start)
+        clips += [item and replace(item, source=clip, name=name, frame=clip.key)] * (stop - start)
     return clips
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class MediaSource:
+    media: IMedia2DEntity
+
+    def read(self) -> Array:
+        return self.media.read() if isinstance(self.media, Image) else as_rgb(self.media.numpy)
+
+
+@dataclass(frozen=True, slots=True)
+class CroppedSource:
+    source: Source
+    bounds: tuple[int, int, int, int]
+
+    def read(self) -> Array:
+        x1, y1, x2, y2 = self.bounds
+        return self.source.read()[y1:y2, x1:x2].copy()
+
+
+def source_of(media: IMedia2DEntity) -> tuple[Source, int, int]:
+    """The source of the whole image, with its height and width."""
+    if isinstance(media, SourceImage) and not media.is_replaced:
+        return media.source, media.height, media.width
+    if type(media) is not Image or media.path is None:  # a subclass may read its file in its own way
+        return MediaSource(media), media.height, media.width
+    header, stated = read_header(media.path), (media.height, media.width)
+    if stated != header.upright_size and stated == (header.height, header.width):
+        return FileSource(media.path, upright=False), *stated
+    return FileSource(media.path), *header.upright_size

@@ -6,7 +6,7 @@ dataset gets real entities, and whatever it changes in them counts.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableSequence, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from otx.api.entities.annotation import AnnotationSceneKind
@@ -19,7 +19,7 @@ from otx.api.entities.task_type import TaskType
 from otx.data.checks.problems import Problem
 from otx.data.entities.to_entities import entity_from_item
 from otx.data.labels import label_names
-from otx.runtime.items import Annotations, Item, Prediction
+from otx.runtime.items import Item, Prediction
 from otx.runtime.seen_images import SeenImages
 
 Attach = Callable[[DatasetItemEntity, Prediction], None]
@@ -47,6 +47,7 @@ class ItemDataset(DatasetEntity):
     """
 
     problems: list[Problem] | None = None  # those that were found in its files, for a report
+    shows_truth = True
 
     def __init__(
         self, rows: Iterable[Row], schema: LabelSchemaEntity, task: TaskType, seen: SeenImages | None = None
@@ -73,18 +74,18 @@ class ItemDataset(DatasetEntity):
 
     def entity(self, row: Row) -> DatasetItemEntity:
         if row.entity is None:
-            row.entity = self._new_entity(row)
+            assert row.item is not None
+            row.entity = entity_from_item(row.item, self.schema, self.task, row.subset, self.shows_truth)
+            if row.prediction is not None and row.attach:
+                row.attach(row.entity, row.prediction)
             row.made_as = _snapshot_entity(row.entity)
         return row.entity
-
-    def _new_entity(self, row: Row) -> DatasetItemEntity:
-        assert row.item is not None
-        return entity_from_item(row.item, self.schema, self.task, row.subset)
 
 
 class PredictionDataset(ItemDataset):
     """What a command gives `infer`. Its entities show no truth, and it keeps a shipped task's predictions as arrays."""
 
+    shows_truth = False
     threshold: float | None = None  # of the predictions that its entities show, in place of the model's own
     condensed: Sequence[Prediction] | None = None  # what the task's own metrics need of each prediction
 
@@ -101,14 +102,6 @@ class PredictionDataset(ItemDataset):
         if self.items() is None:
             return super().with_empty_annotations(annotation_kind)
         return self.with_rows(Row(row.item, row.subset) for row in self.rows)
-
-    def _new_entity(self, row: Row) -> DatasetItemEntity:
-        assert row.item is not None
-        without_truth = replace(row.item, truth=Annotations(), index_map=None)
-        entity = entity_from_item(without_truth, self.schema, self.task, row.subset, AnnotationSceneKind.PREDICTION)
-        if row.prediction is not None and row.attach:
-            row.attach(entity, row.prediction)
-        return entity
 
 
 class _Entities(MutableSequence[DatasetItemEntity]):

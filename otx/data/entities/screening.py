@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
+from otx.api.entities.annotation import labels_in
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label import label_positions
 from otx.api.entities.label_schema import LabelSchemaEntity
@@ -47,16 +48,10 @@ def check_known_labels(dataset: DatasetEntity, schema: LabelSchemaEntity) -> Non
     """A metric would pass over the truth of a class that the model lacks, and so look too good."""
     labels = schema.get_labels(include_empty=False)
     position_of, domains = label_positions(labels), {label.domain for label in labels}
-    unknown = Counter(
-        name
-        for entity in dataset
-        for name in {
-            scored.name
-            for annotation in (entity.roi, *entity.annotation_scene.annotations)
-            for scored in annotation.get_labels(include_empty=False)
-            if scored.domain in domains and position_of(scored.label) is None
-        }
-    )
+    unknown: Counter[str] = Counter()
+    for entity in dataset:
+        own = labels_in([entity.roi, *entity.annotation_scene.annotations], include_empty=False)
+        unknown.update({label.name for label in own if label.domain in domains and position_of(label) is None})
     for name, count in unknown.most_common(1):
         hint = nearest_hint(name, [label.name for label in labels])
         raise InputError(

@@ -21,12 +21,12 @@ from otx.api.entities.task_type import TaskType
 from otx.data import records
 from otx.data.archives import store_folder
 from otx.data.checks.mask_pairs import are_flat, group_alike, is_named_as_mask
-from otx.data.checks.objects import box_shape, join_parts
 from otx.data.checks.problems import MALFORMED_ANNOTATION, Findings, Malformed, cause_of
 from otx.data.documents import is_set, label_name, mentions, other_fields, peek, read_lines
 from otx.data.files import files_in, files_under, find_child, subset_in
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, read_mask_values, role_of
 from otx.data.records import OBJECT_KINDS, SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+from otx.data.shapes import box_shape, join_parts
 from otx.runtime.files import write_bytes
 from otx.runtime.geometry import masks
 
@@ -38,11 +38,10 @@ _CROWD_FLAGS = ("is_crowd", "is_group_of", "difficult", "ignored", "invalid")
 _OTHER_LAYERS = re.compile("annot|instance|semantic|semseg|panoptic|_parts_|depth|gtleft", re.IGNORECASE)
 _DOCUMENTS = r"\.(txt|csv|json|xml|datum|arrow|meta)$|-ubyte\.gz$|(^|/)(meta|train|test|\w*batch\w*)$"
 _LABELS = frozenset({Kind.LABELS})
+FolderTest = Callable[[Path], bool]
 
 
-def _find(
-    name: str, is_here: Callable[[Path], bool], task: TaskType | None, folder: Path, _: Kind | None
-) -> list[Part]:
+def _find(name: str, is_here: FolderTest, task: TaskType | None, folder: Path, _: Kind | None) -> list[Part]:
     if not is_here(folder):
         return []
     imported = _Import(name, folder)
@@ -195,15 +194,15 @@ def _read_shape(name: str, annotation: "Annotation") -> Shape:
     return Shape(name, mask=masks.encode(np.atleast_2d(annotation.image)), crowd=crowd)
 
 
-def _has(*patterns: str) -> Callable[[Path], bool]:
+def _has(*patterns: str) -> FolderTest:
     return lambda folder: all(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def _has_text(pattern: str, text: str) -> Callable[[Path], bool]:
+def _has_text(pattern: str, text: str) -> FolderTest:
     return lambda folder: any(mentions(file, text) for file in sorted(folder.glob(pattern))[:3])
 
 
-def _in_subsets(pattern: str) -> Callable[[Path], bool]:
+def _in_subsets(pattern: str) -> FolderTest:
     """Files at any depth of the subset folders, but not in a folder that only wraps the dataset."""
 
     def is_here(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""A folder of images, or of video files, for each class."""
+"""A folder of images for each class."""
 
 import re
 from collections.abc import Sequence
@@ -10,23 +10,20 @@ from otx.data import files
 from otx.data.checks.mask_pairs import pick_masks
 from otx.data.checks.problems import Findings
 from otx.data.documents import label_name
-from otx.data.files import files_in, files_under, find_subfolder, folders_in, has_images, subset_in, subset_named
+from otx.data.files import files_under, find_subfolder, folders_in, has_images, subset_in, subset_named
 from otx.data.records import Contents, Format, Kind, Part, Sample
-from otx.data.videos import open_videos
-from otx.runtime.inputs import VIDEO_SUFFIXES
-from otx.runtime.media.video import Clip
 
 _NO_CLASS = re.compile(rf"extra|data|predict(ions?)?|inference|{files.OTHER_SUBSETS.pattern}", re.IGNORECASE)
 
 
-def _find_images(folder: Path, kind: Kind | None) -> list[Part]:
+def find(folder: Path, kind: Kind | None) -> list[Part]:
     classes = [sub for sub in _list_class_folders(folder) if has_images(sub)]
     if not classes or find_subfolder(folder, *files.IMAGE_FOLDERS[:2]):
         return []
     may_be_divided = len(classes) > 1 and not subset_named(folder.name)
     subsets: Sequence[str | None] = files.inner_subsets(classes) if may_be_divided else []
     task = TaskType.CLASSIFICATION
-    return [Part(folder, name, partial(_read_images, folder, name), task) for name in subsets or [None]]
+    return [Part(folder, name, partial(_read, folder, name), task) for name in subsets or [None]]
 
 
 def _list_class_folders(folder: Path) -> list[Path]:
@@ -54,7 +51,7 @@ def _is_subset(name: str) -> bool:
     return subset_named(re.sub(rf"(?<![a-z])({words})(?![a-z])", "", name.lower())) is not None
 
 
-def _read_images(folder: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
+def _read(folder: Path, subset: str | None, findings: Findings, task: TaskType | None) -> Contents:
     classes = {sub: list(files_under(sub)) for sub in _list_class_folders(folder)}
     if subset:
         classes = {top: [f for f in own if files.inner_subset_of(f, top) == subset] for top, own in classes.items()}
@@ -70,23 +67,4 @@ def _read_images(folder: Path, subset: str | None, findings: Findings, task: Tas
     return Contents(samples)
 
 
-def _find_videos(folder: Path, kind: Kind | None) -> list[Part]:
-    classes = (sub for sub in folders_in(folder) if not subset_named(sub.name) and sub.name.lower() != "videos")
-    if not any(files_in(sub, VIDEO_SUFFIXES) for sub in classes):
-        return []
-    return [Part(folder, None, partial(_read_videos, folder), TaskType.ACTION_CLASSIFICATION)]
-
-
-def _read_videos(folder: Path, findings: Findings, task: TaskType | None) -> Contents:
-    samples = []
-    for class_folder in folders_in(folder):
-        videos, name = list(files_under(class_folder, VIDEO_SUFFIXES)), label_name(class_folder.name)
-        if not videos:
-            findings.warn(class_folder, "empty class folder", "It holds no video.")
-        for path, video in open_videos(videos, findings):
-            samples.append(Sample(path, path, tags=[name], clip=Clip.spanning(video)))
-    return Contents(samples)
-
-
-IMAGES = Format("imagenet", frozenset({Kind.LABELS}), _find_images, is_loose=True)
-VIDEOS = Format("video_folders", frozenset({Kind.CLIP_LABELS}), _find_videos)
+FORMAT = Format("imagenet", frozenset({Kind.LABELS}), find, is_loose=True)

@@ -11,23 +11,13 @@ import numpy as np
 
 from otx.api.entities.shapes.keypoints import Skeleton
 from otx.api.entities.task_type import TaskType
-from otx.data.checks.objects import box_shape
+from otx.data import documents
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
-from otx.data.documents import (
-    Record,
-    check_one_subset,
-    find_matching_files,
-    is_set,
-    label_name,
-    mentions,
-    other_fields,
-    read_json,
-    stated_size,
-)
+from otx.data.documents import Record, is_set, label_name, mentions, other_fields, read_json, stated_size
 from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, find_subfolder, subset_in, subset_named
 from otx.data.index_maps import IGNORED_NAME, read_mask_values
-from otx.data.keypoints import read_pose, read_skeleton
 from otx.data.records import SHAPE_KINDS, TASK_KINDS, UNNAMED_CLASS, Contents, Format, Kind, Legend, Part, Sample, Shape
+from otx.data.shapes import box_from_origin, box_shape, read_pose, read_skeleton
 from otx.runtime.geometry import masks
 from otx.runtime.items import Array, Rle
 
@@ -45,6 +35,8 @@ _PREFERRED = {
 _FIELDS = {"id", "image_id", "category_id", "bbox", "segmentation", "iscrowd", "area", "attributes"}
 _FIELDS |= {"keypoints", "num_keypoints"}
 _WITHOUT_OUTLINES = (None, Kind.BOXES, Kind.KEYPOINTS)
+_SOME_OUTLINE = (np.zeros(6, np.float32),)
+_MORE_THAN_BOXES = r'"(segmentation|keypoints)"\s*:\s*(\[\s*[^\s\]]|\{)|"rotation"'
 _IMAGE_FIELDS = {"id", "file_name", "height", "width", "split", "subset"}
 _TASKS = {"panoptic": TaskType.SEGMENTATION, "stuff": TaskType.SEGMENTATION, "labels": TaskType.CLASSIFICATION}
 
@@ -71,25 +63,17 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
     for purpose in _PREFERRED.get(kind, _FOR_OBJECTS):
         named = [file for file in files if _purpose(file) == purpose]
         # A file that its name gives away is taken unopened, so that a damaged one is reported.
-        sure = [
-            file for file in named if purpose in ("instances", "panoptic") or file.name.lower().endswith("coco.json")
-        ]
-        if found := sure or find_matching_files(named, pattern):
+        sure = [file for file in named if re.search(r"^(instances|panoptic)_|coco\.json$", file.name.lower())]
+        if found := sure or documents.find_matching_files(named, pattern):
             return [part(folder, file) for file in found]
     return []
 
 
 def part(folder: Path, file: Path) -> Part:
     subset, task = subset_in(file.stem), _TASKS.get(_purpose(file))
-    if task is None and subset != "test" and _shows_bare_boxes(file):
-        task = TaskType.DETECTION
+    if task is None and subset != "test" and mentions(file, '"bbox"') and not mentions(file, _MORE_THAN_BOXES):
+        task = TaskType.DETECTION  # spares parsing a large file only to learn its task
     return Part(file, subset, partial(_read, folder, file), task)
-
-
-def _shows_bare_boxes(file: Path) -> bool:
-    """Spares parsing a large file only to learn its task."""
-    more = r'"(segmentation|keypoints)"\s*:\s*(\[\s*[^\s\]]|\{)|"rotation"'
-    return mentions(file, '"bbox"') and not mentions(file, more)
 
 
 def _purpose(file: Path) -> str:
@@ -102,9 +86,10 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
     document = read_json(file, partial(_compact_entry, kind, partial(findings.skip, file)))
     if not isinstance(document, dict):
         raise Malformed("it is a list, as a model's results are, and not a dataset with images and categories")
-    categories = sorted(document["categories"], key=lambda category: _order(_key(category["id"])))
-    names = {_key(category["id"]): label_name(category["name"]) for category in categories}
-    if len({(_key(category["id"]), category["name"]) for category in categories}) > len(names):
+    categories = document["categories"]
+    by_id = {_key(category["id"]): category for category in categories}
+    names = {key: label_name(by_id[key]["name"]) for key in sorted(by_id, key=lambda key: (isinstance(key, str), key))}
+    if any(category["name"] != by_id[_key(category["id"])]["name"] for category in categories):
         raise Malformed("two categories have the same id")
     rows: dict[Id, list[Any]] = defaultdict(list)
     for row in document.pop("annotations", None) or ():
@@ -120,8 +105,7 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
     projects = {_key(c["id"]) for c in categories if c.get("supercategory") == "none" and c["name"] in parents}
     labels = [name for key, name in names.items() if key in used or key not in projects]
     findings.skip(file, *("supercategory" for _ in parents - {None, "", "none", *names.values()}))
-    check_one_subset(image.get("split") or image.get("subset") for image in document["images"])
-    by_id = {_key(category["id"]): category for category in categories}
+    documents.check_one_subset(image.get("split") or image.get("subset") for image in document["images"])
 
     @cache
     def skeleton_of(key: Id, count: int) -> Skeleton:
@@ -195,13 +179,9 @@ def _add(
 
 
 def _read_shape(name: str, row: _Row) -> Shape:
-    box = None
-    if row.box:
-        if len(row.box) != 4:
-            raise Malformed(f"its bbox {list(row.box)} is not x, y, width, height")
-        x, y, width, height = map(float, row.box)
-        box = x, y, x + width, y + height
-    crowd = is_set(row.crowd)
+    if row.box and len(row.box) != 4:
+        raise Malformed(f"its bbox {list(row.box)} is not x, y, width, height")
+    box, crowd = box_from_origin(*map(float, row.box)) if row.box else None, is_set(row.crowd)
     if box and row.rotation and not row.segmentation:
         return box_shape(name, box, float(row.rotation), crowd)
     if isinstance(row.segmentation, dict):
@@ -236,7 +216,7 @@ def _add_panoptic(sample: Sample, row: Record, names: dict[Id, str], kind: Kind 
         return file
     values = read_mask_values(file)
     for colour, segment in segments.items():
-        crowd = bool(segment.get("iscrowd"))
+        crowd = is_set(segment.get("iscrowd"))
         sample.shapes.append(Shape(classes[colour], mask=masks.encode(values == colour), crowd=crowd))
     return file
 
@@ -270,16 +250,9 @@ def _compact_entry(kind: Kind | None, skip: Callable[..., None], entry: Record) 
     return _Row(*ids, box, segmentation or None, crowd, rotation, points, entry.get("area") if points else None)
 
 
-_SOME_OUTLINE = (np.zeros(6, np.float32),)
-
-
 def _key(identifier: Id) -> Id:
     """7, 7.0 and "7" are one id."""
     return int(identifier) if isinstance(identifier, str) and identifier.isdecimal() else identifier
-
-
-def _order(key: Id) -> tuple[bool, Id]:
-    return isinstance(key, str), key
 
 
 FORMAT = Format("coco", SHAPE_KINDS | {Kind.LABELS}, find)

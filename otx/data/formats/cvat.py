@@ -12,12 +12,11 @@ import numpy as np
 from otx.api.entities.shapes.keypoints import HIDDEN, VISIBLE
 from otx.api.entities.task_type import TaskType
 from otx.api.utils.image_files import MAX_PIXELS
-from otx.data.checks.objects import box_shape, join_parts, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import find_matching_files, label_name, other_fields, read_xml, stated_size
 from otx.data.files import ImageFinder, files_in, find_subfolder, subset_in
-from otx.data.keypoints import NamedPoint, attach_poses, build_pose
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+from otx.data.shapes import NamedPoint, attach_poses, box_shape, build_pose, join_parts, rotate_outline
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import ellipse_outline
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.data.checks.objects import box_shape, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import Record, find_matching_files, is_set, label_name, other_fields, read_json, stated_size
 from otx.data.files import ImageFinder, files_in, find_subfolder, subset_in
 from otx.data.formats.coco import parse_rle
 from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+from otx.data.shapes import box_from_centre, box_from_origin, box_shape, rotate_outline
 from otx.runtime.geometry.rectangles import box_outline, ellipse_outline
 
 _FIELDS = {"is_crowd", "difficult", "rotation"}
@@ -38,22 +38,20 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
             groups[group["name"] if group["name"] not in groups else f"{group['name']} {len(groups)}"] = members
         else:
             groups |= {f"{group['name']}___{name}": [name] for name in members}
-    return Contents(_read_items(folder, file, document["items"], names, findings), names, groups, parents)
-
-
-def _read_items(
-    folder: Path, file: Path, items: list[Record], names: list[str], findings: Findings
-) -> Iterator[Sample]:
     home = find_subfolder(find_subfolder(folder, "images"), file.stem)
     finder = ImageFinder(folder, subset_in(file.stem), findings, home)
+    return Contents(_read_items(file, document["items"], names, finder), names, groups, parents)
+
+
+def _read_items(file: Path, items: list[Record], names: list[str], finder: ImageFinder) -> Iterator[Sample]:
     for position, item in enumerate(items, 1):
-        with findings.parsing(file, f"Item {position}"):
+        with finder.findings.parsing(file, f"Item {position}"):
             image = item.get("image") or item.get("media") or {}
             if path := finder.find(image.get("path") or str(item["id"]), file):
                 sample = Sample(path, file, stated_size(*image.get("size") or (0, 0)))
-                findings.skip(file, *other_fields(item.get("attr") or {}, {"frame"}))
+                finder.findings.skip(file, *other_fields(item.get("attr") or {}, {"frame"}))
                 for annotation in item.get("annotations") or ():
-                    _add(sample, annotation, names, findings)
+                    _add(sample, annotation, names, finder.findings)
                 yield sample
 
 
@@ -73,11 +71,9 @@ def _add(sample: Sample, annotation: Record, names: list[str], findings: Finding
     elif form == "mask":
         sample.shapes.append(shape._replace(mask=parse_rle(annotation["rle"]["counts"], *annotation["rle"]["size"])))
     elif form == "bbox":
-        x, y, width, height = map(float, annotation["bbox"])
-        sample.shapes.append(box_shape(name, (x, y, x + width, y + height), angle, shape.crowd))
+        sample.shapes.append(box_shape(name, box_from_origin(*map(float, annotation["bbox"])), angle, shape.crowd))
     elif form == "rotated_bbox" and len(values := annotation.get("bbox") or annotation["points"]) == 5:
-        x, y, width, height, angle = map(float, values)
-        outline = rotate_outline(box_outline((x - width / 2, y - height / 2, x + width / 2, y + height / 2)), angle)
+        outline = rotate_outline(box_outline(box_from_centre(*map(float, values[:4]))), float(values[4]))
         sample.shapes.append(shape._replace(polygons=[outline], rotated=True))
     else:
         points = np.array(annotation["points"], np.float64).reshape(-1, 2)

@@ -4,7 +4,7 @@ import base64
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -15,15 +15,14 @@ import numpy as np
 from otx.api.entities.shapes.keypoints import HIDDEN, VISIBLE
 from otx.api.entities.task_type import TaskType
 from otx.data import documents, files
-from otx.data.checks.objects import box_shape, join_parts
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import Record, is_set, label_name, other_fields, read_json, stated_size, text_of
 from otx.data.files import files_under, find_subfolder
 from otx.data.index_maps import read_mask_values
-from otx.data.keypoints import attach_poses, build_pose
 from otx.data.records import IGNORE_LABEL, SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+from otx.data.shapes import attach_poses, box_shape, build_pose, join_parts
 from otx.runtime.geometry import masks
-from otx.runtime.geometry.rectangles import ellipse_outline
+from otx.runtime.geometry.rectangles import bounds, ellipse_outline
 
 _SUFFIXES = {".json", ".xml"}
 _MARK = r'"shapes"\s*:|<imagesize>|<pt>|<segm>'
@@ -45,25 +44,20 @@ def _read(folder: Path, images: Path, labels: Path | None, findings: Findings, t
         else:
             _describe_xml(sample, mask_folder / sample.origin.parent.relative_to(annotations or folder), findings)
 
-    found = list(files_under(labels, _SUFFIXES))
-    pairs = files.pair_with_annotations(images, found, labels, findings, partial(documents.mentions, pattern=_MARK))
-    return Contents(_read_labelled_samples(pairs, describe, findings))
+    pairs = documents.pair_sidecars(images, list(files_under(labels, _SUFFIXES)), labels, _MARK, findings)
+    return Contents(_keep_labelled(files.read_samples(pairs, describe, findings), findings))
 
 
-def _read_labelled_samples(
-    pairs: Iterable[tuple[Path, Path | None]], describe: Callable[[Sample, Findings], None], findings: Findings
-) -> Iterator[Sample]:
+def _keep_labelled(samples: Iterable[Sample], findings: Findings) -> Iterator[Sample]:
     """LabelMe saves a file for each image that was looked at, so one without a file is not yet labelled."""
-    for image, file in pairs:
-        if file is None:
-            findings.warn(image, "image not yet labelled", "It has no annotation file; left out.")
-            continue
-        for sample in files.read_samples([(image, file)], describe, findings):
-            if IGNORE_LABEL in sample.tags:
-                findings.use(file)
-                findings.warn(image, "image flagged to ignore", f"It has the flag {IGNORE_LABEL}; left out.")
-            else:
-                yield sample
+    for sample in samples:
+        if sample.origin is sample.image:
+            findings.warn(sample.image, "image not yet labelled", "It has no annotation file; left out.")
+        elif IGNORE_LABEL in sample.tags:
+            findings.use(sample.origin)
+            findings.warn(sample.image, "image flagged to ignore", f"It has the flag {IGNORE_LABEL}; left out.")
+        else:
+            yield sample
 
 
 def _describe_json(sample: Sample, findings: Findings) -> None:
@@ -92,7 +86,7 @@ def _read_json_shape(entry: Record, size: tuple[int, int] | None) -> Shape | Non
     if form in ("polygon", "rotation", "oriented_rectangle"):
         return Shape(name, polygons=[points], rotated=form != "polygon")
     if form == "rectangle":  # drawn from any corner
-        return Shape(name, [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()])
+        return Shape(name, bounds(points).tolist())
     if form == "circle":
         radius = math.dist(points[0], points[1])
         return Shape(name, polygons=[ellipse_outline([*points[0] - radius, *points[0] + radius])])
@@ -120,8 +114,8 @@ def _describe_xml(sample: Sample, mask_folder: Path, findings: Findings) -> None
                 points = [[float(text_of(point, axis)) for axis in "xy"] for point in element.findall("polygon/pt")]
                 rotation = re.search(r"\brotation=([-\d.]+)", element.findtext("attributes", ""))  # from CVAT
                 if points and _is_box(element) and (rotation or all(map(_is_box, root.findall("object")))):
-                    box = [*np.min(points, axis=0).tolist(), *np.max(points, axis=0).tolist()]
-                    sample.shapes.append(box_shape(name, box, float(rotation[1]) if rotation else 0))
+                    degrees = float(rotation[1]) if rotation else 0
+                    sample.shapes.append(box_shape(name, bounds(np.array(points)).tolist(), degrees))
                 else:
                     sample.shapes.append(Shape(name, polygons=[points] if points else []))
 

@@ -36,7 +36,8 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
         if homes:
             recognised = len(homes) == 1 and (only_good or _has_defect_masks(dataset))
         else:
-            recognised = bool(folders_in(folder)) and (only_good or _mirrors_defects(folder, dataset))
+            masks = find_subfolder(dataset, "ground_truth")  # which may have a folder for each kind of defect
+            recognised = any(only_good or find_subfolder(masks, sub.name) for sub in folders_in(folder))
     if not recognised:
         return []
     subsets: Sequence[str | None] = files.inner_subsets(list(filter(_is_good, folders_in(home)))) if homes else []
@@ -54,12 +55,6 @@ def _find_homes(folder: Path, depth: int) -> list[Path]:
     if any(map(_is_good, inner)):
         return [folder]
     return [home for sub in inner for home in _find_homes(sub, depth - 1)] if depth else []
-
-
-def _mirrors_defects(folder: Path, dataset: Path) -> bool:
-    """Whether ground_truth has a folder for some of the folders of images."""
-    masks = find_subfolder(dataset, "ground_truth")
-    return any(find_subfolder(masks, sub.name) for sub in folders_in(folder))
 
 
 def _has_defect_masks(dataset: Path) -> bool:

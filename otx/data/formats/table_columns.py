@@ -1,18 +1,23 @@
-"""What the columns of a label table mean, by their headers and their values."""
+"""A table's rows, from CSV or from the JSON of Label Studio, Edge Impulse and others, and what its columns mean."""
 
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
 from otx.data.checks.problems import Malformed
-from otx.data.documents import key_of, parse_table, read_lines
+from otx.data.documents import Record, key_of, parse_table, read_json, read_lines
 from otx.data.files import OTHER_SUBSETS, subset_named
-from otx.data.formats.json_tables import STUDIO_COLUMN, flatten, read_records
+from otx.data.shapes import box_from_centre, box_from_origin
 from otx.runtime.inputs import IMAGE_SUFFIXES
 
+STUDIO_COLUMN = "annotation_id"
 Row = list[str]
+Rows = list[tuple[int, Row]]  # numbered
+BoxForm = Callable[[float, float, float, float], Sequence[float]] | None
 
 MARKS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no", ""), False)
 
@@ -53,6 +58,73 @@ _LISTED = re.compile(r'"?(.+?\.\w{3,4})"?\s+(\S.*)')
 _TITLE_LINES = 20
 
 
+def _read_records(file: Path) -> Iterator[tuple[int, Record]]:
+    """A numbered record for each image."""
+    if file.suffix.lower() == ".jsonl":
+        for number, line in read_lines(file):
+            try:
+                yield number, json.loads(line)
+            except json.JSONDecodeError as error:
+                raise Malformed(f"it is not valid JSON at line {number}, column {error.colno}") from error
+    elif isinstance(document := read_json(file), list):
+        yield from enumerate(map(_read_entry, document), 1)
+    elif "boundingBoxes" in document:
+        yield from enumerate(({"image": name, "objects": own} for name, own in document["boundingBoxes"].items()), 1)
+    else:
+        for number, entry in enumerate(document["files"], 1):
+            label = {"label": (entry.get("label") or {}).get("label")}
+            content = {"objects": entry["boundingBoxes"]} if "boundingBoxes" in entry else label
+            yield number, {"image": entry["path"], "split": entry.get("category"), **content}
+
+
+def _read_entry(entry: Record) -> Record:
+    if STUDIO_COLUMN in entry:
+        return entry
+    objects = entry["annotation"] if "annotation" in entry else entry["annotations"]
+    return {"image": entry.get("imagefilename") or entry["image"], "objects": objects}
+
+
+def _flatten(records: Iterable[tuple[int, Record]]) -> tuple[Row, Rows]:
+    rows, images = [], set()
+    for number, record in records:
+        if STUDIO_COLUMN in record and "image" in record:
+            record["image"] = unquote(record["image"].rpartition("?d=")[2])
+            if record["image"] in images:
+                raise Malformed(f"{record['image']} is annotated twice, and only one of the two can be right")
+            images.add(record["image"])
+        nested = [name for name, value in record.items() if str(value).startswith(("{", "[{", "[]"))]
+        nested = [name for name in nested if name == "objects" or STUDIO_COLUMN in record]
+        parts = [part for name in nested for part in _split_cell(name, record.pop(name))]
+        rows += [(number, record | part) for part in parts or [{}]]
+    header = list(dict.fromkeys(name for _, row in rows for name in row))
+    return header, [(number, [_as_cell(row.get(name)) for name in header]) for number, row in rows]
+
+
+def _split_cell(name: str, value: Any) -> Iterator[Record]:
+    value = json.loads(value) if isinstance(value, str) else value or []
+    if name == "objects" and isinstance(value, dict):  # a list for each field
+        value = [dict(zip(value, own, strict=True)) for own in zip(*value.values(), strict=True)]
+    for entry in value if isinstance(value, list) else [value]:
+        if name == "objects":
+            names = ("cx", "cy", "w", "h") if "coordinates" in entry else ("x", "y", "w", "h")
+            sides = entry.pop("coordinates", entry)
+            box = entry.pop("bbox", None) or [sides.pop(key) for key in ("x", "y", "width", "height")]
+            yield entry | dict(zip(names, box, strict=True))
+        elif "choices" in entry:
+            yield from ({name: choice} for choice in entry["choices"])
+        elif "rectanglelabels" in entry and not entry.get("rotation"):
+            width, height = entry["original_width"], entry["original_height"]
+            sides = {"x": width, "y": height, "width": width, "height": height}
+            box = {key[0]: entry[key] * side / 100 for key, side in sides.items()} | {"width": width, "height": height}
+            yield from (box | {"class_name": label} for label in entry["rectanglelabels"])
+        else:
+            raise Malformed(f"'{name}' holds more than choices and upright boxes, so it needs the JSON export")
+
+
+def _as_cell(value: object) -> str:
+    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 @dataclass(frozen=True)
 class Columns:
     """Positions in a row."""
@@ -61,7 +133,7 @@ class Columns:
     label: int | None = None
     marks: Sequence[int] = ()  # a column of 0 and 1 for each label
     box: Sequence[int] = ()  # four columns, or one that holds four numbers
-    box_form: str = ""  # "corners", "centre" or "origin"; the last two with width and height
+    to_corners: BoxForm = None  # for a box that has a width and a height
     size: Sequence[int] = ()  # the image's height and width
     split: Sequence[int] = ()  # one column that names the subset, or flags such as is_valid
     ignored: int | None = None
@@ -81,10 +153,10 @@ def carries_no_label(name: str) -> bool:
     return _NO_LABEL.fullmatch(key_of(name)) is not None
 
 
-def read_rows(file: Path) -> tuple[Row, list[tuple[int, Row]]]:
+def read_rows(file: Path) -> tuple[Row, Rows]:
     """The header, made up if there is none, and the numbered rows. Titles above the header are passed over."""
     if file.suffix.lower() not in (".csv", ".tsv", ".txt"):
-        return flatten(read_records(file))
+        return _flatten(_read_records(file))
     lines = read_lines(file, is_table=file.suffix.lower() != ".txt")
     if not lines:
         raise Malformed("it is empty")
@@ -98,7 +170,7 @@ def read_rows(file: Path) -> tuple[Row, list[tuple[int, Row]]]:
         start -= 1
     header, rows = parse_table(lines[start:])
     if STUDIO_COLUMN in header:
-        return flatten((number, dict(zip(header, row, strict=False))) for number, row in rows)
+        return _flatten((number, dict(zip(header, row, strict=False))) for number, row in rows)
     if not any(map(_IMAGE_NAME.search, header)):
         return header, rows
     names = {2: ["image", "label"], 6: ["image", "xmin", "ymin", "xmax", "ymax", "label"]}  # the second is RetinaNet's
@@ -119,7 +191,10 @@ def find_columns(header: Row, rows: Sequence[Row], is_image: Callable[[str], boo
     """None for a table that names no images, or whose annotations are of a kind that cannot be read."""
     keys = [key_of(name) for name in header]
     values = [[row[at] for row in rows if at < len(row) and row[at]] for at in range(len(keys))]
-    named = partial(_find_positions, keys)
+
+    def named(names: Sequence[str]) -> list[int]:
+        return [at for name in names for at, key in enumerate(keys) if key == name]
+
     by_suffix = [at for at in (*named(_IMAGE), *range(len(keys))) if any(map(_IMAGE_NAME.search, values[at][:5]))]
     by_stem = (at for at in (*named(_IMAGE), 0) if 2 * sum(map(is_image, values[at][:500])) > len(values[at][:500]))
     image = by_suffix[0] if by_suffix else next(by_stem, None)
@@ -150,10 +225,6 @@ def find_columns(header: Row, rows: Sequence[Row], is_image: Callable[[str], boo
     if label is None and not likely and len(possible) == 1 and 2 * len(distinct[possible[0]]) <= len(rows):
         return Columns(image, possible[0], split=split, is_guessed=True)
     return Columns(image, _choose_label(header, rows, likely) if label is None else label, split=split)
-
-
-def _find_positions(keys: Sequence[str], names: Sequence[str]) -> list[int]:
-    return [at for name in names for at, key in enumerate(keys) if key == name]
 
 
 def _choose_label(header: Row, rows: Sequence[Row], candidates: Sequence[int]) -> int | None:
@@ -202,12 +273,12 @@ def assign_subsets(names: Sequence[str], source: str) -> list[str]:
     return [subsets[name] for name in names]
 
 
-def _find_box(keys: Sequence[str]) -> tuple[list[int], str]:
+def _find_box(keys: Sequence[str]) -> tuple[list[int], BoxForm]:
     bare = [re.sub("^(b?box(?!width$|height$)|roi)(?=.)", "", key) for key in keys]  # bbox_x is x
-    forms = [(names, "corners") for names in _CORNERS]
-    for starts, form in (_CENTRES, "centre"), (_ORIGINS, "origin"):
-        forms += [(f"{start} {sides}", form) for start in starts for sides in _SIDES]
+    forms: list[tuple[str, BoxForm]] = [(names, None) for names in _CORNERS]
+    forms += [(f"{centre} {sides}", box_from_centre) for centre in _CENTRES for sides in _SIDES]
+    forms += [(f"{origin} {sides}", box_from_origin) for origin in _ORIGINS for sides in _SIDES]
     for names, form in forms:
         if all(name in bare for name in names.split()):
             return [bare.index(name) for name in names.split()], form
-    return [keys.index(name) for name in ("bbox", "box") if name in keys][:1], "origin"
+    return [keys.index(name) for name in ("bbox", "box") if name in keys][:1], box_from_origin

@@ -14,10 +14,10 @@ from otx.data.checks.problems import MALFORMED, Findings, Malformed
 from otx.data.checks.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 from otx.data.documents import check_one_subset, is_set, key_of, label_name, mentions, row_fields, stated_size
 from otx.data.files import files_in, files_under, find_child, find_subfolder, has_images, subset_in, subset_named
-from otx.data.formats import datumaro
-from otx.data.formats.json_tables import STUDIO_COLUMN, find_create_ml, find_exports
+from otx.data.formats import datumaro, table_columns
 from otx.data.formats.table_columns import MARKS, Columns, Row, assign_subsets, find_columns, read_rows, stated_subset
 from otx.data.records import ANOMALOUS, NORMAL, OBJECT_KINDS, UNNAMED_CLASS, Contents, Format, Kind, Part, Sample, Shape
+from otx.data.shapes import box_from_origin
 from otx.runtime.inputs import fold_name
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,6 @@ _TEXT_TABLES = (".csv", ".tsv", ".txt", ".jsonl")
 _MISSING = ("NaN", "nan", "N/A", "#N/A", "<NA>", "NULL", "null")  # as programs write an empty cell
 _THOUSANDS = re.compile(r"[1-9]\d?[.,]\d{3}([.,]\d+)?")
 
-Rows = list[tuple[int, Row]]
 RowReader = Callable[[Sample, Row], None]  # adds what a row says to its image
 
 
@@ -95,11 +94,18 @@ def _list_tables(folder: Path) -> list[Path]:
     tables = [file for home in homes for file in files_in(home, {".csv", ".tsv"}) if not _RESULTS.search(file.name)]
     lists = [file for file in files_in(folder, {".txt"}) if subset_in(file.stem)]
     tables += [file for file in lists if subset_in(file.stem) == "test" or mentions(file, _LIST_ROW)]
-    return [file for file in tables if file.name.lower() not in _ROBOFLOW] + find_exports(folder)
+    tables += [file for file in files_in(folder, {".json"})[:5] if mentions(file, '"annotator":')]  # Label Studio's
+    tables += filter(None, [find_child(folder, "metadata.jsonl", "bounding_boxes.labels", "info.labels")])
+    return [file for file in tables if file.name.lower() not in _ROBOFLOW]
 
 
 def _list_roboflows(folder: Path) -> list[Path]:
     return list(filter(None, [find_child(folder, *_ROBOFLOW)]))
+
+
+def _list_create_ml(folder: Path) -> list[Path]:
+    found = files_in(folder, {".json"})[:5]
+    return [file for file in found if file.name.lower().endswith("createml.json") or mentions(file, '"coordinates":')]
 
 
 def _find(has_boxes: bool, list_files: Callable[[Path], list[Path]], folder: Path, kind: Kind | None) -> list[Part]:
@@ -193,7 +199,7 @@ def _list_background_images(table: _Table, finder: files.ImageFinder) -> Iterato
     """A table of boxes has no row for an image without objects. A labelling tool's export has."""
     file, columns = table.file, table.columns
     is_alone = bool(subset_in(file.stem)) or len(files_in(file.parent, {file.suffix.lower()})) == 1
-    is_export = file.suffix.lower() not in (".csv", ".tsv") or STUDIO_COLUMN in table.header
+    is_export = file.suffix.lower() not in (".csv", ".tsv") or table_columns.STUDIO_COLUMN in table.header
     if columns and columns.box and not columns.split and is_alone and not is_export:
         homes = finder.own if finder.subset else sorted({Path(image).parent for image in finder.found})
         for image in (image for home in homes for image in files_in(home) if str(image) not in finder.found):
@@ -240,7 +246,7 @@ def _choose_separator(column: str, cells: set[str]) -> str:
     return "[|;]"
 
 
-def _make_box_reader(rows: Rows, columns: Columns) -> RowReader:
+def _make_box_reader(rows: table_columns.Rows, columns: Columns) -> RowReader:
     def numbers(row: Row) -> list[float]:
         cells = [row[column].replace(",", ".") for column in columns.box]
         if len(cells) == 1:
@@ -255,7 +261,7 @@ def _make_box_reader(rows: Rows, columns: Columns) -> RowReader:
         with suppress(*MALFORMED):
             boxes += filter(None, [numbers(row)])
     is_fractional = bool(boxes) and max(map(max, boxes)) <= 1.01
-    if boxes and columns.box_form == "origin":
+    if boxes and columns.to_corners is box_from_origin:
         could_be_corners = len(columns.box) == 1 and all(x < width and y < height for x, y, width, height in boxes)
         if is_fractional or could_be_corners:
             raise Malformed(
@@ -270,7 +276,7 @@ def _make_box_reader(rows: Rows, columns: Columns) -> RowReader:
         if box := numbers(row):
             name = UNNAMED_CLASS if columns.label is None else label_name(row[columns.label])
             crowd = columns.ignored is not None and is_set(row[columns.ignored])
-            sample.shapes.append(Shape(name, _convert_to_corners(box, columns.box_form), crowd=crowd))
+            sample.shapes.append(Shape(name, columns.to_corners(*box) if columns.to_corners else box, crowd=crowd))
 
     return add
 
@@ -283,15 +289,6 @@ def _refuse_grouped_digits(cells: Sequence[str]) -> None:
     has_both_signs = all(any(sign in cell for cell in others) for sign in ".,")
     if grouped and (is_among_whole or has_both_signs):
         raise Malformed(f"'{grouped[0]}' could be a fraction or over a thousand, so leave out thousands separators")
-
-
-def _convert_to_corners(box: Sequence[float], form: str) -> Sequence[float]:
-    if form == "corners":
-        return box
-    x, y, width, height = box
-    if form == "centre":
-        x, y = x - width / 2, y - height / 2
-    return x, y, x + width, y + height
 
 
 def _find_verdicts(folder: Path, kind: Kind | None) -> list[Part]:
@@ -321,7 +318,7 @@ def _read_verdicts(part: Part, training: Part, findings: Findings, task: TaskTyp
 
 VERDICTS = Format("label_table", frozenset({Kind.ANOMALY}), _find_verdicts)
 FORMATS = (
-    Format("roboflow_create_ml", OBJECT_KINDS, partial(_find, True, find_create_ml)),
+    Format("roboflow_create_ml", OBJECT_KINDS, partial(_find, True, _list_create_ml)),
     Format("roboflow_tensorflow", OBJECT_KINDS, partial(_find, True, _list_roboflows)),
     Format("roboflow_multiclass", frozenset({Kind.LABELS}), partial(_find, False, _list_roboflows)),
     Format("box_table", OBJECT_KINDS, partial(_find, True, _list_tables), companions=r"\.labels$"),

@@ -1,9 +1,7 @@
 """Pascal VOC: an XML file for each image, in Annotations or beside it, and optionally masks and subset lists."""
 
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
 from functools import partial
-from math import degrees
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -11,15 +9,15 @@ import numpy as np
 
 from otx.api.entities.task_type import TaskType
 from otx.data import documents, files
-from otx.data.checks.objects import box_shape, rotate_outline
 from otx.data.checks.problems import Findings, Malformed
 from otx.data.documents import is_set, label_name, other_fields, stated_size, text_of
 from otx.data.files import IMAGE_FOLDERS, files_in, files_under, find_subfolder, subset_named
 from otx.data.formats.mask_folders import find_legend, legend_labels, mask_samples
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskReading, read_mask_values, scan_mask
 from otx.data.records import SHAPE_KINDS, TASK_KINDS, Contents, Format, Kind, Legend, Part, Sample, Shape
+from otx.data.shapes import box_shape
 from otx.runtime.geometry import masks
-from otx.runtime.geometry.rectangles import box_outline
+from otx.runtime.geometry.rectangles import corners_of
 from otx.runtime.inputs import IMAGE_SUFFIXES, fold_name
 
 _MARK = r"<annotation[\s>]"
@@ -29,14 +27,6 @@ _CLASSES = (
     "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person "
     "pottedplant sheep sofa train tvmonitor"
 )
-
-
-@dataclass(frozen=True)
-class _Layout:
-    root: Path
-    images: Path
-    annotations: Path | None
-    listing: Path | None = None
 
 
 def find(folder: Path, kind: Kind | None) -> list[Part]:
@@ -55,52 +45,44 @@ def find(folder: Path, kind: Kind | None) -> list[Part]:
     if list(lists.values()).count("train") > 1:
         lists = {file: subset for file, subset in lists.items() if file.stem.lower() != "trainval"}
     if images and lists:
-        layouts = [(subset, _Layout(folder, images, annotations, file)) for file, subset in lists.items()]
-    else:
-        pairs = files.subset_pairs(images or folder, annotations or folder)
-        layouts = [(subset, _Layout(folder, own_images, own)) for subset, own_images, own in pairs]
-    return [Part(each.listing or each.images, subset, partial(_read, each), task) for subset, each in layouts]
+        return [Part(f, subset, partial(_read, folder, f, images, annotations), task) for f, subset in lists.items()]
+    pairs = files.subset_pairs(images or folder, annotations or folder)
+    return [Part(own, subset, partial(_read, folder, None, own, xml), task) for subset, own, xml in pairs]
 
 
-def _read(layout: _Layout, findings: Findings, task: TaskType | None) -> Contents:
+def _read(
+    root: Path, listing: Path | None, images: Path, xml: Path | None, findings: Findings, task: TaskType | None
+) -> Contents:
+    def pair(top: Path | None, suffixes: Set[str], mark: str = "") -> Iterator[files.Pair]:
+        found = list(files_under(top, suffixes))
+        pairs = documents.pair_sidecars(images, found, top, None if listing else mark, findings)
+        return _keep_listed(pairs, images, listing, findings) if listing else pairs
+
     kind = TASK_KINDS[task] if task else None
-    classes = find_subfolder(layout.root, "SegmentationClass")
-    objects = find_subfolder(layout.root, "SegmentationObject")
-    legend = find_legend(layout.root, findings)
-    described = any(files_under(layout.annotations, {".xml"}))
+    classes, objects = find_subfolder(root, "SegmentationClass"), find_subfolder(root, "SegmentationObject")
+    legend, described = find_legend(root, findings), any(files_under(xml, {".xml"}))
     if classes is None or (described and (kind in (None, Kind.BOXES) or (kind is not Kind.PIXELS and not objects))):
-        pairs = _pair_files(layout, layout.annotations, {".xml"}, findings)
-        return Contents(files.read_samples(pairs, _describe, findings), legend_labels(legend))
+        return Contents(files.read_samples(pair(xml, {".xml"}, _MARK), _describe, findings), legend_labels(legend))
     if legend is None:
         findings.warn(classes, "no label names", "There is no labelmap.txt, so the 20 classes of VOC are assumed.")
         legend = Legend(dict(enumerate(_CLASSES.split())) | {255: IGNORED_NAME})
     if not legend.colours:
         legend = Legend(legend.indices, {_palette_colour(index): name for index, name in legend.indices.items()})
-    samples = mask_samples(list(_pair_files(layout, classes, IMAGE_SUFFIXES, findings)), legend, findings)
+    samples = mask_samples(list(pair(classes, IMAGE_SUFFIXES)), legend, findings)
     if objects and kind is not Kind.PIXELS:
         samples = _read_instances(samples, classes, objects, findings)
     return Contents(samples, legend_labels(legend))
 
 
-def _pair_files(layout: _Layout, top: Path | None, suffixes: Set[str], findings: Findings) -> Iterator[files.Pair]:
-    def needs_image(file: Path) -> bool:
-        return layout.listing is None and (".xml" not in suffixes or documents.mentions(file, _MARK))
-
-    pairs = files.pair_with_annotations(layout.images, list(files_under(top, suffixes)), top, findings, needs_image)
-    if layout.listing is None:
-        yield from pairs
-        return
-    by_stem = {fold_name(pair[0].relative_to(layout.images).with_suffix("").as_posix()): pair for pair in pairs}
-    for stem, line in _read_image_list(layout.listing).items():
+def _keep_listed(pairs: Iterator[files.Pair], images: Path, listing: Path, findings: Findings) -> Iterator[files.Pair]:
+    by_stem = {fold_name(pair[0].relative_to(images).with_suffix("").as_posix()): pair for pair in pairs}
+    paths = {line: Path(fold_name(line.strip('"')).replace("\\", "/")) for _, line in documents.read_lines(listing)}
+    stems = {(p.with_suffix("") if p.suffix in IMAGE_SUFFIXES else p).as_posix(): line for line, p in paths.items()}
+    for stem, line in stems.items():
         if pair := by_stem.get(stem) or by_stem.get(stem.rpartition("/")[2]):
             yield pair
         else:
-            findings.lack_image(layout.listing, line)
-
-
-def _read_image_list(listing: Path) -> dict[str, str]:
-    paths = {line: Path(fold_name(line.strip('"')).replace("\\", "/")) for _, line in documents.read_lines(listing)}
-    return {(p.with_suffix("") if p.suffix in IMAGE_SUFFIXES else p).as_posix(): line for line, p in paths.items()}
+            findings.lack_image(listing, line)
 
 
 def _describe(sample: Sample, findings: Findings) -> None:
@@ -125,9 +107,8 @@ def _read_shape(element: Element, rotation: str | None) -> Shape:
 
     name = label_name(element.findtext("name"))
     if element.find("robndbox") is not None:
-        x, y, width, height, angle = numbers("robndbox", "cx", "cy", "w", "h", "angle")
-        outline = box_outline((x - width / 2, y - height / 2, x + width / 2, y + height / 2))
-        return Shape(name, polygons=[rotate_outline(outline, degrees(angle))], rotated=True)
+        rectangle = np.array(numbers("robndbox", "cx", "cy", "w", "h", "angle"))
+        return Shape(name, polygons=[corners_of(rectangle)], rotated=True)
     corners = len(points) // 2 if (points := element.find("polygon")) is not None and points.findtext("x1") else 0
     polygon = [numbers("polygon", f"x{corner}", f"y{corner}") for corner in range(1, corners + 1)]
     box = numbers("bndbox", "xmin", "ymin", "xmax", "ymax")

@@ -1,4 +1,4 @@
-"""YOLO, as Darknet, Ultralytics and Roboflow lay it out: a text file for each image, in fractions of its size."""
+"""A text file for each image: YOLO, as Darknet, Ultralytics and Roboflow lay it out, and DOTA."""
 
 import re
 from collections.abc import Hashable, Iterator, Mapping
@@ -15,13 +15,14 @@ from otx.data import documents, files
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
 from otx.data.documents import Record, label_name, mentions, read_json, read_lines, read_text, row_fields
 from otx.data.files import IMAGE_FOLDERS, ImageFinder, files_in, files_under, find_child, find_subfolder, subset_named
-from otx.data.keypoints import read_pose, read_skeleton
-from otx.data.records import SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+from otx.data.records import OBJECT_KINDS, SHAPE_KINDS, Contents, Format, Kind, Part, Sample, Shape
+from otx.data.shapes import box_from_centre, read_pose, read_skeleton
 from otx.runtime.inputs import fold_name
 
 _ROW = r"(?m)^[\s\"]*\d+(?:\.0*)?(?:[ \t\xa0,;|\"]+[-+\d.e]+){4}"
 _MOST_KEYPOINTS = 1000
 _NAME_FILES = ("obj.names", "classes.names", "classes.txt", "_darknet.labels")
+_DOTA_ROW = r"(?m)^\s*(?:[-+\d.e]+[\s,;|]+){8}\S"
 
 
 class _Names(NamedTuple):
@@ -103,11 +104,10 @@ def _read(folder: Path, source: Path, labels: Path | None, findings: Findings, t
     if source.is_dir():
         labels = labels or _find_label_folder(folder, source)
         texts = [file for file in files_under(labels, {".txt"}) if file.name.lower() not in _NAME_FILES]
-        pairs = files.pair_with_annotations(source, texts, labels, findings, partial(mentions, pattern=_ROW))
+        pairs = documents.pair_sidecars(source, texts, labels, _ROW, findings)
     else:
         pairs = _read_listed_pairs(folder, source, findings)
-    describe = partial(_describe, names)
-    return Contents(files.read_samples(pairs, describe, findings), list(names.by_number.values()))
+    return Contents(files.read_samples(pairs, partial(_describe, names), findings), list(names.by_number.values()))
 
 
 def _find_label_folder(root: Path, images: Path) -> Path:
@@ -173,14 +173,11 @@ def _describe(names: _Names, sample: Sample, findings: Findings) -> None:
             if not index.is_integer() or index < 0:
                 raise Malformed(f"it starts with {index:g}, which is not the number of a class")
             if names.by_number and index not in names.by_number:
-                count = len(names.by_number)
-                raise Malformed(
-                    f"the class {index:g} has no name in {names.file_name}, which has {count}, counted from 0"
-                )
+                known = f"{names.file_name}, which has {len(names.by_number)}, counted from 0"
+                raise Malformed(f"the class {index:g} has no name in {known}")
             name = names.by_number.get(int(index), f"class_{index:.0f}")
             if len(values) in (4, 5) or (len(values) > 5 and (names.skeletons or _are_keypoints(values[4:]))):
-                x, y, width, height = values[:4]
-                shape = Shape(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+                shape = Shape(name, box_from_centre(*values[:4]))
                 if names.skeletons and len(values) > 5:
                     pose = read_pose(names.skeletons[int(index)], values[4:], names.numbers_per_point)
                     shape = shape._replace(pose=pose)
@@ -199,4 +196,31 @@ def _are_keypoints(values: list[float]) -> bool:
     return not len(values) % 3 and flags <= {0, 1, 2} and bool(2 in flags or len(values) % 2 or not any(values))
 
 
+def _find_dota(folder: Path, kind: Kind | None) -> list[Part]:
+    images = find_subfolder(folder, *IMAGE_FOLDERS)
+    labels = find_subfolder(folder, "labelTxt", "labelTxt-v1.0", "labelTxt-v1.5", "labelTxt-v2.0", "annfiles")
+    return files.pair_parts(images, labels, _read_dota, TaskType.ROTATED_DETECTION) if images and labels else []
+
+
+def _read_dota(images: Path, labels: Path | None, findings: Findings, task: TaskType | None) -> Contents:
+    pairs = documents.pair_sidecars(images, list(files_under(labels, {".txt"})), labels, _DOTA_ROW, findings)
+    return Contents(files.read_samples(pairs, _describe_dota, findings))
+
+
+def _describe_dota(sample: Sample, findings: Findings) -> None:
+    """Each line has four corners in pixels, a class name and a difficulty."""
+    for number, line in read_lines(sample.origin):
+        if re.match(r"(imagesource|gsd|acquisition dates?)\s*:", line, re.IGNORECASE):
+            continue
+        with findings.parsing(sample.origin, f"Line {number}"):
+            fields = row_fields(line)
+            if len(fields) < 9:
+                raise Malformed(f"it has {len(fields)} values, not eight coordinates and a class name")
+            difficulty = fields.pop() if len(fields) > 9 and fields[-1] in ("0", "1", "2") else "0"
+            name = label_name(" ".join(fields[8:]))
+            corners = [float(value) for value in fields[:8]]
+            sample.shapes.append(Shape(name, polygons=[corners], crowd=difficulty != "0", rotated=True))
+
+
 FORMAT = Format("yolo", SHAPE_KINDS, find)
+DOTA = Format("dota", OBJECT_KINDS, _find_dota)

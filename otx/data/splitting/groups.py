@@ -6,15 +6,19 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import pairwise
+from pathlib import Path, PurePath
 
+import cv2
 import numpy as np
 
 from otx.api.errors import InputError
+from otx.data.cache import reduce_for_zoom
 from otx.data.checks.problems import MALFORMED, cause_of
 from otx.data.documents import read_table
-from otx.data.splitting.frame_sequences import frame_sequences, roboflow_photo
-from otx.runtime.items import Item
+from otx.runtime.items import Array, Item
+from otx.runtime.machine import map_ahead, usable_cpus
+from otx.runtime.media.images import file_of
 from otx.runtime.media.video import Clip
 
 NO_LABEL = -1
@@ -27,6 +31,14 @@ _STATED, _VIDEO, _PHOTO, _CONTENT = range(4)
 Link = tuple[tuple[int, str], Sequence[int]]  # a kind of name with the name, and the positions that share it
 _TABLE_SUFFIXES = (".csv", ".tsv")
 Groups = list[list[int]]  # positions of items
+_ROBOFLOW = re.compile(r"(.+?)(_[A-Za-z]{3,4})?\.rf\.[0-9A-Za-z]+")
+_NUMBERED = re.compile(r"(.*?)(\d+)(\D*)")
+_BEFORE_A_FRAME_NUMBER = re.compile(
+    r"(frame|[._](mp4|m4v|mov|avi|mkv|webm)|(video|vid|clip)[-_ ]?\d+[-_ ]f?)[-_ .]*$", re.IGNORECASE
+)
+_THUMBNAIL = (16, 16)
+_LEAST_CORRELATION = 0.8
+_MOST_DISTANCE = 0.4  # of the usual distance between two images of a class
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,7 @@ def group_images(items: Sequence[Item], seed: int, group_by: str | None = None) 
     strata = rarest_labels(labels)
     images_with = Counter(label for present in labels for label in present)
     links = list(_find_links(items, group_by))
-    videos = [((_VIDEO, name), frames) for name, frames in frame_sequences(items, strata)]
+    videos = [((_VIDEO, name), frames) for name, frames in _find_frame_sequences(items, strata)]
     time_of = {position: time for time, position in enumerate(at for _, frames in videos for at in frames)}
     copies_from = {members[0]: members for _, members in find_connected(len(items), links)}
 
@@ -59,10 +71,10 @@ def group_images(items: Sequence[Item], seed: int, group_by: str | None = None) 
     for name, members in find_connected(len(items), [*links, *videos]):
         own = Counter(label for position in members for label in labels[position])
         is_most = all(count > LARGEST_SHARE * images_with[label] for label, count in own.items())
-        if is_most or len(members) > LARGEST_SHARE * len(items):
-            in_order = sorted(members, key=lambda position: time_of.get(position, 0))
-            parts = [copies_from[position] for position in in_order if position in copies_from]
-            groups += _cut_into_stretches(parts) if len(parts) > 1 else [Group(members, _draw(seed, name))]
+        in_order = sorted(members, key=lambda position: time_of.get(position, 0))
+        parts = [copies_from[position] for position in in_order if position in copies_from]
+        if len(parts) > 1 and (is_most or len(members) > LARGEST_SHARE * len(items)):
+            groups += _cut_into_stretches(parts)
         else:
             groups.append(Group(members, _draw(seed, name)))
     return groups
@@ -77,7 +89,7 @@ def _find_links(items: Sequence[Item], group_by: str | None) -> Iterator[Link]:
             video_source = item.source.video_source
             digest = video_source.digest or first_clips.setdefault(video_source, item).digest  # a host's video has none
             sharing[_VIDEO, digest.hex()].append(position)
-        elif photo := roboflow_photo(item):
+        elif photo := _roboflow_photo(item):
             sharing[_PHOTO, photo].append(position)
     for position, name in enumerate(group_names(items, group_by) if group_by else ()):
         sharing[_STATED, name].append(position)
@@ -97,9 +109,7 @@ def find_connected(count: int, links: Iterable[Link]) -> list[tuple[str, list[in
     for _, (first, *others) in links:
         for position in others:
             leader[find(position)] = find(first)
-    names: dict[int, str] = {}
-    for (_, name), linked in links:
-        names.setdefault(find(linked[0]), name)
+    names = {find(linked[0]): name for (_, name), linked in reversed(links)}
     members = defaultdict(list)
     for position in range(count):
         members[find(position)].append(position)
@@ -183,3 +193,81 @@ def make_stratified_folds(items: Sequence[Item], groups: Groups, count: int, see
         held[chosen] += own
         folds[chosen].append(group)
     return folds
+
+
+def path_of(item: Item) -> PurePath:
+    file = file_of(item.source)
+    return PurePath(file.path if file else item.name)
+
+
+def _roboflow_photo(item: Item) -> str | None:
+    """Roboflow names each augmented copy of a photo `<photo>_jpg.rf.<hash>.jpg`."""
+    match = _ROBOFLOW.fullmatch(path_of(item).stem)
+    return match[1] if match else None
+
+
+def _find_frame_sequences(items: Sequence[Item], strata: Sequence[int]) -> Iterator[tuple[str, list[int]]]:
+    """A name for each video, and the positions of its frames in their order.
+
+    Numbered files are a video if their names say so, as `frame_0012.jpg` does. Other numbered files, such as
+    `IMG_0012.jpg`, are one for as long as each looks like the one before.
+    """
+    unnamed = []
+    for (folder, prefix, _), positions in _find_numbered_series(items).items():
+        if _BEFORE_A_FRAME_NUMBER.search(prefix):
+            yield f"{folder.name}/{prefix}", positions
+        elif len(positions) > 1:
+            unnamed.append(positions)
+
+    compared = [position for positions in unnamed for position in positions]
+    made = map_ahead(_make_thumbnail, (items[position] for position in compared), usable_cpus())
+    thumbnails = dict(zip(compared, made, strict=True))
+    usual = _usual_distances(thumbnails, strata)
+    for positions in unnamed:
+        runs = [positions[:1]]
+        for previous, position in pairwise(positions):
+            if not _look_alike(thumbnails[previous], thumbnails[position], usual[strata[position]]):
+                runs.append([])
+            runs[-1].append(position)
+        yield from ((items[run[0]].digest.hex(), run) for run in runs if len(run) > 1)
+
+
+def _find_numbered_series(items: Sequence[Item]) -> dict[tuple[PurePath, str, str], list[int]]:
+    """The images of one folder whose names differ only in their last number, in its order."""
+    series = defaultdict(list)
+    for position, item in enumerate(items):
+        path = path_of(item)
+        match = _NUMBERED.fullmatch(_roboflow_photo(item) or path.stem)
+        if match and not isinstance(item.source, Clip):
+            series[path.parent, match[1], match[3]].append((int(match[2]), position))
+    return {name: [position for _, position in sorted(members)] for name, members in series.items()}
+
+
+def _make_thumbnail(item: Item) -> Array:
+    pixels = reduce_for_zoom(item.source, 4 * max(_THUMBNAIL) / min(item.height, item.width)).read()
+    return np.nan_to_num(cv2.resize(pixels, _THUMBNAIL, interpolation=cv2.INTER_AREA))
+
+
+def _usual_distances(thumbnails: dict[int, Array], strata: Sequence[int]) -> dict[int, float]:
+    """For each stratum, the median distance between images that lie far apart in the list.
+
+    Under a fixed camera all images look alike, and neighbours are then no closer than any others.
+    """
+    by_stratum = defaultdict(list)
+    for position, thumbnail in thumbnails.items():
+        by_stratum[strata[position]].append(thumbnail)
+    return {
+        stratum: float(np.median([_distance(own[at], own[at - len(own) // 2]) for at in range(len(own))]))
+        for stratum, own in by_stratum.items()
+    }
+
+
+def _distance(first: Array, second: Array) -> float:
+    return float(np.linalg.norm(first.astype(float) - second))
+
+
+def _look_alike(first: Array, second: Array, usual_distance: float) -> bool:
+    if _distance(first, second) >= _MOST_DISTANCE * usual_distance:
+        return False
+    first, second = (pixels - pixels.mean(axis=(0, 1)) for pixels in (first, second))
+    return bool((first * second).sum() > _LEAST_CORRELATION * np.linalg.norm(first) * np.linalg.norm(second))

@@ -199,11 +199,7 @@ def split_feedback(data: LabelledData, seen: SeenImages, test_fraction: float = 
     """The data with every new training image in "train": feedback that was held out would have no effect.
 
     Where the training data is the model's own dataset again, the images that were held out of it keep their roles.
-
-    Args:
-        data: The training data, perhaps with validation data.
-        seen: The images of the model.
-        test_fraction: As the user gave it. No new image is set aside.
+    `seen` lists them. No new image is set aside, whatever the `test_fraction`.
     """
     # Defects alone are feedback too, and so are validation images.
     data = replace(data, problems=[each for each in data.problems if each.kind not in (NO_GOOD_IMAGES, REPEATED_IMAGE)])

@@ -18,8 +18,8 @@ import yaml
 
 from otx.api.entities.shapes.keypoints import Skeleton
 from otx.api.errors import InputError
-from otx.data.keypoints import describe_skeleton, skeletons_by_label, to_triples
 from otx.data.label_studio import BRUSH, CHOICES, CONFIG_FILE, RECTANGLE, LabelConfig
+from otx.data.shapes import describe_skeleton, skeletons_by_label, to_triples
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline
 from otx.runtime.items import Annotations, Array, Pose

@@ -11,7 +11,7 @@ from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.data.adapter import DatasetAdapter
 from otx.data.labelled import LabelledData
 from otx.data.labels import EarlierLabels
-from otx.data.loading import has_test_subset, load_validation_data, read_training_data
+from otx.data.loading import has_test_subset, load_test_data, read_training_data
 from otx.data.splitting.migration import seen_in_training_data, split_data_v1
 from otx.data.splitting.splits import SplitOptions, remove_overlap, split_data, split_feedback
 from otx.data.unlabeled import load_unlabeled, without_held_out
@@ -149,8 +149,8 @@ def with_validation_sets(
     if USUAL in skipped:
         del sets[USUAL]
     for name in (name for name in named if name not in skipped):
-        more = load_validation_data(
-            named[name], data.task, data.schema, skip_unlabeled=bool(config.skip_unlabeled_images)
+        more = load_test_data(
+            named[name], data.task, data.schema, subset="val", skip_unlabeled=bool(config.skip_unlabeled_images)
         )
         sets[name] = more.subsets[USUAL]
         data.problems += [replace(problem, file=f"{name}: {problem.file}") for problem in more.problems]

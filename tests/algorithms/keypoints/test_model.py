@@ -21,9 +21,9 @@ from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.api.parameters import with_values
 from otx.api.templates import find_template
-from otx.data.keypoints import read_pose, to_triples
 from otx.data.labels import build_schema
 from otx.data.loading import check_data
+from otx.data.shapes import read_pose, to_triples
 from otx.runtime.items import Annotations, Item, Pose, Prediction
 from otx.runtime.media.images import ArraySource
 from otx.testing.datasets import write_needles

@@ -1,17 +1,19 @@
-"""Shapes from any format, checked and turned into the boxes, rotated boxes or masks that a task needs."""
+"""Shapes from any format, checked and turned into the boxes, rotated boxes, masks or keypoints that a task needs."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from otx.api.entities.shapes.keypoints import DEFAULT_SIGMA, HIDDEN, VISIBLE, Skeleton
 from otx.data.checks.problems import Malformed
-from otx.data.records import Kind, Shape
+from otx.data.documents import Record, label_name
+from otx.data.records import UNNAMED_CLASS, Kind, Shape
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import bounds, box_outline
-from otx.runtime.items import Annotations, Array
+from otx.runtime.items import Annotations, Array, Pose
 from otx.runtime.kinds.objects import BOXES, Boxes, Row
 
 Warn = Callable[[str, str], None]  # kind, message
@@ -19,6 +21,7 @@ Warn = Callable[[str, str], None]  # kind, message
 _ROUNDING = 0.05  # pixels; what printing fractions to a few digits can add
 _MARGIN, _LEAST_MARGIN = 0.1, 0.02  # of a box that is derived from keypoints: shares of its and the image's longer side
 _ENOUGH_TO_JUDGE = 10  # a few boxes can all be cut by the border without any fault
+NamedPoint = tuple[str, float, float, float]  # then x, y and its score
 
 
 def rotate_outline(outline: Array, degrees: float) -> Array:
@@ -26,6 +29,14 @@ def rotate_outline(outline: Array, degrees: float) -> Array:
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     centre = outline.mean(axis=0)
     return (outline - centre) @ np.array([[cos, sin], [-sin, cos]]) + centre
+
+
+def box_from_origin(x: float, y: float, width: float, height: float) -> Sequence[float]:
+    return x, y, x + width, y + height
+
+
+def box_from_centre(x: float, y: float, width: float, height: float) -> Sequence[float]:
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
 def box_shape(label: str, box: Sequence[float], degrees: float = 0, crowd: bool = False) -> Shape:
@@ -103,8 +114,7 @@ def _visible_box(
 ) -> Sequence[float] | None:
     x1, y1, x2, y2 = extent
     tally["objects"] += 1
-    if shape.is_outlined:
-        tally["outlined"] += 1
+    tally["outlined"] += shape.is_outlined
     if 0 <= x1 <= x2 - 1 and 0 <= y1 <= y2 - 1 and x2 <= size[1] and y2 <= size[0]:
         return x1, y1, x2, y2
     if not (x1 < x2 and y1 < y2 and math.isfinite(x1 + y1 + x2 + y2)):
@@ -132,9 +142,94 @@ def _extent(shape: Shape, geometry: Boxes, size: tuple[int, int]) -> Sequence[fl
         x1, y1, x2, y2 = box = bounds(shape.pose.points[shape.pose.is_labelled, :2])
         margin = max(_MARGIN * max(x2 - x1, y2 - y1), _LEAST_MARGIN * max(size))
         return np.clip(np.add(box, [-margin, -margin, margin, margin]), 0, size[::-1] * 2).tolist()
-    points = shape.points()
-    return [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
+    return bounds(shape.points()).tolist()
 
 
 def _describe(shape: Shape, extent: Sequence[float]) -> str:
     return "'{}' from ({:g}, {:g}) to ({:g}, {:g})".format(shape.label, *extent)
+
+
+def read_skeleton(stated: Record, names: Sequence[str] | None, count: int) -> Skeleton:
+    """From a COCO category or YOLO's settings. Points without names are numbered."""
+    names = [label_name(name) for name in names or ()] or [f"point_{number + 1}" for number in range(count)]
+    if len(set(names)) != count or len(names) != count:
+        raise Malformed(f"its {count} keypoints need as many different names, but have {', '.join(names)}")
+    order = list(map(int, stated.get("flip_idx") or range(count)))
+    if sorted(order) != list(range(count)) or any(order[other] != own for own, other in enumerate(order)):
+        raise Malformed(f"its flip_idx does not swap pairs among {count} keypoints, counted from 0")
+    sigmas = list(map(float, stated.get("sigmas") or stated.get("kpt_oks_sigmas") or ()))
+    if sigmas and (len(sigmas) != count or not all(0 < sigma <= 1 for sigma in sigmas)):
+        raise Malformed(f"its sigmas are not {count} numbers above 0 and up to 1")
+    edges = np.array(stated.get("skeleton") or (), int).reshape(-1, 2)
+    edges -= edges.min(initial=1)  # COCO counts from 1, and some tools from 0
+    return Skeleton(
+        names,
+        [(names[first], names[second]) for first, second in edges.tolist() if max(first, second) < count],
+        {names[own]: names[other] for own, other in enumerate(order) if own != other},
+        dict(zip(names, sigmas, strict=False)),
+    )
+
+
+def read_pose(skeleton: Skeleton, values: Sequence[float] | Array, width: int = 3, area: float | None = None) -> Pose:
+    """From x, y and a visibility of 0, 1 or 2 for each point. With a `width` of 2, an unlabelled point is at 0, 0."""
+    if len(values) != width * len(skeleton.names):
+        raise Malformed(f"it has {len(values)} numbers for {len(skeleton.names)} keypoints of {width} numbers each")
+    rows = np.array(values, float).reshape(-1, width)
+    flags = rows[:, 2] if width == 3 else np.where((rows > 0).any(axis=1), 2, 0)
+    if not {*flags.tolist()} <= {0, 1, 2} or not np.isfinite(rows[flags > 0]).all():
+        raise Malformed("a keypoint is not x, y and a visibility of 0, 1 or 2")
+    points = np.column_stack([rows[:, :2], np.where(flags == 2, VISIBLE, HIDDEN)])
+    return Pose(skeleton, np.where(flags[:, None] > 0, points, 0), area)
+
+
+def to_triples(points: Array) -> list[float]:
+    """The values that `read_pose` takes."""
+    flags = np.where(points[:, 2] >= 0.5, 2, points[:, 2] > 0).tolist()
+    return [value for point, flag in zip(points.tolist(), flags, strict=True) for value in (*point[:2], flag)]
+
+
+def build_pose(points: Sequence[NamedPoint]) -> Pose:
+    names = [name for name, *_ in points]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise Malformed(f"one object has the point '{repeated[0]}' twice")
+    values = np.array([values for _, *values in points], float).reshape(-1, 3)
+    if not np.isfinite(values).all():
+        raise Malformed("a keypoint is not a pair of numbers")
+    return Pose(Skeleton(names), values * (values[:, 2:] > 0))
+
+
+def attach_poses(shapes: Sequence[tuple[object, Shape]]) -> list[tuple[object, Shape]]:
+    """Shapes by group id, with a group's points put on its box. Points that have no label take that of the box."""
+    boxes = defaultdict(list)
+    for group, shape in shapes:
+        if group is not None and not shape.pose:
+            boxes[group].append(shape)
+    joined, used = [], set()
+    for group, shape in shapes:
+        if shape.pose and group not in used and len(boxes[group]) == 1:
+            used.add(group)
+            shape = boxes[group][0]._replace(label=shape.label or boxes[group][0].label, pose=shape.pose)
+        elif shape.pose and not shape.label and boxes[group]:
+            raise Malformed(f"the points of group {group} have several shapes to belong to")
+        joined.append((group, shape._replace(label=shape.label or UNNAMED_CLASS)))
+    return [(group, shape) for group, shape in joined if shape.pose or group not in used]
+
+
+def skeletons_by_label(entries: Iterable[Record]) -> dict[str, Skeleton]:
+    """Those of the annotations of predictions.json, for the labels that have points."""
+    found = defaultdict(list)
+    for entry in entries:
+        if "keypoints" in entry and entry["keypoints"].pose.skeleton.names:
+            found[entry["label"]].append(entry["keypoints"].pose.skeleton)
+    return {label: Skeleton.merge(parts) for label, parts in found.items()}
+
+
+def describe_skeleton(skeleton: Skeleton, sigmas_key: str) -> Record:
+    """What `read_skeleton` takes beside the names."""
+    names = list(skeleton.names)
+    stated: Record = {"skeleton": [[names.index(name) + 1 for name in edge] for edge in skeleton.edges]}
+    if skeleton.mirrored:
+        stated["flip_idx"] = [names.index(skeleton.mirrored.get(name, name)) for name in names]
+    if skeleton.sigmas:
+        stated[sigmas_key] = [skeleton.sigmas.get(name, DEFAULT_SIGMA) for name in names]
+    return stated
