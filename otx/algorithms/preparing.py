@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from otx.algorithms.common import adapted_backbones
+from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.common.flips import FLIP_AXES, find_unsafe_flips
 from otx.algorithms.effective_settings import (
     follow_backbone,
@@ -30,6 +31,7 @@ from otx.runtime.items import Item
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec, pipeline_class, pipeline_fields
 from otx.runtime.seen_images import SeenImages, image_ids
 from otx.training.checkpoints import StoredModel, load_checkpoint, load_model
+from otx.training.features import OutputCache
 from otx.training.job import Job, RunOptions, TrainingData, TrainOptions
 from otx.training.learner import Learner
 from otx.training.loaders import sample_stratified
@@ -111,6 +113,9 @@ def build_job(spec: ModelSpec[TaskParameters], learner: Learner, data: TrainingD
     few_labels = backend if isinstance(backend, FewLabelsBackend) else FewLabelsBackend()
     if 0 < len(val) < FEWEST_VALIDATION_ITEMS:
         logger.warning("%d validation images are too few to choose a model reliably.", len(val))
+    if options.feature_cache and not options.resume_from:
+        for backbone in (module for module in learner.modules() if isinstance(module, Backbone)):
+            backbone.cache = OutputCache(options.feature_cache, backbone)
     seen = data.seen.extended(learned=[*train, *data.unlabeled], validated=val)
     metadata = replace(spec.metadata, architecture=learner.architecture, images=seen.to_json())
     for_ranks = partial(restore_learner, StoredModel(metadata, learner.state_dict()), "The job", spec.template)
@@ -118,7 +123,7 @@ def build_job(spec: ModelSpec[TaskParameters], learner: Learner, data: TrainingD
     return Job(
         build=(lambda: learner) if options.devices.is_alone else for_ranks,
         build_teacher=_check_teacher(options.teacher, spec, learner) if options.teacher else None,
-        build_int8_encoder=build_int8_encoder if loop.head_int8 else None,
+        build_int8_encoder=build_int8_encoder if loop.head_int8 and not options.feature_cache else None,
         settings=loop,
         pipeline=spec.pipeline,
         metadata=metadata,

@@ -1,7 +1,6 @@
 """A trained model that runs in torch."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -9,22 +8,17 @@ import torch
 
 from otx.algorithms.common.backbones import Backbone, ClipBackbone
 from otx.algorithms.common.quantized_backbones import restore_quantizers
-from otx.algorithms.parameters import TaskParameters
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
-from otx.api.parameters import values_of
-from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.utils.importing import get_impl_class
-from otx.data.labels import build_schema
 from otx.exporting.formats.base import Files
 from otx.exporting.options import ExportOptions
 from otx.exporting.quantizers import QUANTIZERS
 from otx.runtime.drawing.saliency import CLASS_WISE, EIGEN_CAM
 from otx.runtime.items import Arrays
 from otx.runtime.model import Model
-from otx.runtime.model_metadata import ModelMetadata, ModelSpec, pipeline_class, pipeline_fields
+from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs
-from otx.runtime.prompts import UNNAMED
 from otx.training.checkpoints import StoredModel
 from otx.training.devices import Devices
 from otx.training.hardware import prediction_threads
@@ -67,19 +61,6 @@ class TorchModel(Model):
     ) -> Self:
         device = (devices or Devices.chosen()).of_rank()
         return cls(stored.metadata.open(source, template), restore_learner(stored, source, template), device)
-
-    @classmethod
-    def from_published(cls, template: ModelTemplate, settings: TaskParameters, device: torch.device) -> Self:
-        """A network that is pretrained as a whole, at its own input size."""
-        pipeline = pipeline_class(template)(labels=[UNNAMED], input_size=[settings.model.input_scale] * 2)
-        metadata = ModelMetadata(
-            template_id=template.model_template_id,
-            parameters=values_of(settings),
-            label_schema=LabelSchemaMapper.forward(build_schema(template.task_type, [UNNAMED], {}, {})),
-            pipeline=pipeline_fields(pipeline.configured(settings)),
-        )
-        learner = build_learner(metadata.open(template.name, template), pretrained=True)
-        return cls(replace(metadata, architecture=learner.architecture).open(template.name, template), learner, device)
 
     def configure(self, params: Mapping[str, object], source: str = "params") -> None:
         super().configure(params, source)

@@ -8,7 +8,7 @@ from otx.api.errors import InputError
 from otx.api.parameters import flatten
 from otx.api.templates import find_template
 from otx.commands.label_studio.client import Client
-from otx.experiments.models import model_file, open_model
+from otx.experiments.models import open_model
 from otx.experiments.outputs import PathLike, optional_path
 from otx.experiments.workspace import Workspace
 from otx.runtime.files import check_folder_writable
@@ -40,7 +40,7 @@ def serve(
         max_queue: The most requests under way. More get status 503.
         label_studio: Be the model backend of the Label Studio at this address instead, and learn from its projects.
         label_studio_token_file: Holds an access token of Label Studio.
-        output: Where its projects' workspaces are kept. Default: otx-label-studio.
+        output: Where its projects' runs are kept. Default: otx-label-studio.
         params: Parameters of inference, or with `label_studio` of training, by dotted name.
     """
 
@@ -57,6 +57,10 @@ def serve(
 
     client = Client(label_studio, read_token(Path(label_studio_token_file)))
     check_folder_writable(folder := Path(output or "otx-label-studio").expanduser())
-    named, start = find_template(template) if template else None, model_file(load_weights) if load_weights else None
+    named, start = find_template(template) if template else None, None
+    if load_weights:
+        if (start := open_model(load_weights, template, None, None)).is_export:
+            raise InputError(f"{start.path}: is an export, which cannot learn. Give the run that it came from.")
+        named = start.template
     routes = Backend(client, folder, named, start, flatten(params or {})).open_routes()
     serve_routes(routes, host, port, optional_path(token_file))

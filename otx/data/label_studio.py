@@ -2,8 +2,8 @@
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from itertools import product
 from xml.etree import ElementTree
 
 import cv2
@@ -12,13 +12,16 @@ import numpy as np
 from otx.api.utils.image_files import MAX_PIXELS
 from otx.data.checks.problems import Malformed
 from otx.data.documents import Record
+from otx.data.records import UNNAMED_CLASS
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline, polygon_areas
 from otx.runtime.items import Array
 from otx.runtime.kinds.objects import Shape
 
 CONFIG_FILE = "label_config.xml"
-CONTROLS = BRUSH, POLYGON, RECTANGLE, CHOICES = "BrushLabels", "PolygonLabels", "RectangleLabels", "Choices"
+BRUSH, POLYGON, RECTANGLE, KEYPOINTS = "BrushLabels", "PolygonLabels", "RectangleLabels", "KeyPointLabels"
+CHOICES = "Choices"
+CONTROLS = BRUSH, POLYGON, RECTANGLE, KEYPOINTS, CHOICES
 
 
 @dataclass(frozen=True)
@@ -29,46 +32,62 @@ class LabelConfig:
     labels: Sequence[str]
     options: Mapping[str, str]  # the control's attributes, such as `name` and `toName`
     data_key: str = "image"  # of the image's address in a task
+    points: "LabelConfig | None" = None  # the control of the objects' keypoints, which may also be this one
 
     @classmethod
-    def parse(cls, root: ElementTree.Element) -> Self:
-        """The control that says most wins, so that boxes beside a brush can be prompts."""
+    def parse(cls, root: ElementTree.Element) -> "LabelConfig":
+        """The control that says most wins, so that boxes beside a brush can be prompts. So are smart points."""
         images = {each.get("name"): each.get("value", "") for each in root.iter() if each.tag.lower() == "image"}
-        for tag in CONTROLS:
-            found = [each for each in root.iter() if each.tag.lower() == tag.lower() and each.get("toName") in images]
-            if len(found) > 1:
-                raise Malformed(f"it has {len(found)} {tag} tags, and a model learns one")
-            if found and (
-                labels := [each.get("alias") or each.attrib["value"] for each in found[0].findall("*[@value]")]
-            ):
-                return cls(tag, labels, found[0].attrib, images[found[0].get("toName")].removeprefix("$"))
-        raise Malformed(f"it needs an Image, and labels under one of {', '.join(CONTROLS)}")
+        found: dict[str, list[LabelConfig]] = {}
+        for tag, each in product(CONTROLS, root.iter()):
+            if each.tag.lower() != tag.lower() or (tag == KEYPOINTS and each.get("smart") == "true"):
+                continue
+            labels = [label.get("alias") or label.attrib["value"] for label in each.findall("*[@value]")]
+            if labels and (data := images.get(each.get("toName"))):
+                found.setdefault(tag, []).append(cls(tag, labels, each.attrib, data.removeprefix("$")))
+        if not found:
+            raise Malformed(f"it needs an Image, and labels under one of {', '.join(CONTROLS)}")
+        main, *others = next(iter(found.values()))
+        points = found.get(KEYPOINTS, []) if main.tag in (RECTANGLE, KEYPOINTS) else []
+        if others or points[1:]:
+            raise Malformed(f"it has several {main.tag if others else KEYPOINTS} tags, and a model learns one")
+        labels = [UNNAMED_CLASS] if main.tag == KEYPOINTS else list(main.labels)
+        return replace(main, labels=labels, points=next(iter(points), None))
 
     def to_xml(self) -> bytes:
         add, root = ElementTree.SubElement, ElementTree.Element("View")
         add(root, "Image", name=self.options["toName"], value=f"${self.data_key}")
-        control = add(root, self.tag, dict(self.options))
-        for label in self.labels:
-            add(control, "Choice" if self.tag == CHOICES else "Label", value=label)
+        for own in {each.tag: each for each in (self, self.points) if each}.values():
+            control = add(root, own.tag, dict(own.options))
+            for label in own.labels:
+                add(control, "Choice" if own.tag == CHOICES else "Label", value=label)
         ElementTree.indent(root)
         return ElementTree.tostring(root, "utf-8")
 
     def write_prediction(self, record: Record, version: str) -> Record:
         """From an item of predictions.json whose annotations have this control's kind of shape."""
         entries, sides = record["annotations"], np.array([record["width"], record["height"]])
-        kind, scores = self.tag.lower(), [entry.get("score", 1.0) for entry in entries]
-        if self.tag == CHOICES:
-            values = [({kind: [entry["label"] for entry in entries]}, min(scores))] if entries else []
-        else:
-            shapes = (
-                (entry, score, _write_shape(entry, self.tag, sides))
-                for entry, score in zip(entries, scores, strict=True)
-            )
-            values = [(value | {kind: [entry["label"]]}, score) for entry, score, parts in shapes for value in parts]
-        common = {"type": kind, "from_name": self.options["name"], "to_name": self.options["toName"]}
-        common |= {"original_width": record["width"], "original_height": record["height"]}
-        regions = [common | {"id": secrets.token_hex(5), "value": value, "score": score} for value, score in values]
-        return {"model_version": version, "score": float(np.mean(scores or 0)), "result": regions}
+        scores, regions = [entry.get("score", 1.0) for entry in entries], []
+        if self.tag == CHOICES and entries:
+            regions.append(self._write_region({}, [entry["label"] for entry in entries], min(scores)))
+        for entry, score in zip(entries, scores, strict=True):
+            own = [self._write_region(value, [entry["label"]], score) for value in _write_shape(entry, self.tag, sides)]
+            regions += own
+            if self.points and "keypoints" in entry:
+                pose, parent = entry["keypoints"].pose, {"parentID": own[0]["id"]} if own else {}
+                places = (pose.points[pose.is_labelled] * (*100 / sides, 1)).tolist()
+                for name, (x, y, sureness) in zip(pose.labelled_names, places, strict=True):
+                    regions.append(self.points._write_region({"x": x, "y": y, "width": 1}, [name], sureness) | parent)
+        size = {"original_width": record["width"], "original_height": record["height"]}
+        return {
+            "model_version": version,
+            "score": float(np.mean(scores or 0)),
+            "result": [own | size for own in regions],
+        }
+
+    def _write_region(self, value: Record, labels: Sequence[str], score: float) -> Record:
+        names = {"type": self.tag.lower(), "from_name": self.options["name"], "to_name": self.options["toName"]}
+        return names | {"id": secrets.token_hex(5), "value": value | {self.tag.lower(): labels}, "score": score}
 
 
 def read_shape(label: str, region: Record) -> Shape | None:
@@ -96,7 +115,7 @@ def _write_shape(entry: Record, tag: str, sides: Array) -> Iterator[Record]:
         yield from (
             {"points": ((own + 0.5) * 100 / sides).tolist(), "closed": True} for own in outlines if len(own) > 2
         )
-    else:
+    elif tag == RECTANGLE:
         x, y, width, height = entry["bbox"]
         corners = np.array(entry.get("polygon", box_outline((x, y, x + width, y + height))))
         corners = corners if polygon_areas(corners) >= 0 else corners[::-1]

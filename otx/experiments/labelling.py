@@ -15,16 +15,12 @@ from otx.data.writers import labelling_tools
 from otx.data.writers.datasets import image_file
 from otx.data.writers.labelling_tools import WRITERS, Record, image_folder
 from otx.runtime.files import atomic_write, write_bytes, write_csv
-from otx.runtime.geometry import masks
-from otx.runtime.geometry.iou import mask_iou, nms
-from otx.runtime.items import Annotations, Array, Item, Prediction
-from otx.runtime.kinds.objects import BOXES
+from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.pseudo_labels import PseudoLabeller, at_unit_length
 
 logger = logging.getLogger(__name__)
 
 RANKING_FILE = "to_label.csv"
-_SAME_OBJECT = 0.8  # IoU
 _SHORTLIST = 2000  # of the most uncertain, among which variety counts too
 
 
@@ -52,22 +48,11 @@ def write_prelabels(
 
 def with_shapes(record: Record, labels: Sequence[str]) -> Record:
     """A semantic mask becomes a shape for each class in it. A video's frames get the names that CVAT gives them."""
-    annotations = labelling_tools.class_masks(record["mask"], labels) if "mask" in record else _drop_rivals(record)
+    annotations = (
+        labelling_tools.class_masks(record["mask"], labels) if "mask" in record else labelling_tools.drop_rivals(record)
+    )
     name = record["image"] if "frame" not in record else f"frame_{record['frame']:06d}.png"
     return {"image": name, "width": record["width"], "height": record["height"], "annotations": annotations}
-
-
-def _drop_rivals(record: Record) -> list[Record]:
-    """Two labels on the same pixels are one object, and in a labelling tool the better would hide the other."""
-    entries, size = record["annotations"], (record["height"], record["width"])
-    if not any("bbox" in entry for entry in entries):
-        return entries
-    outlines = (entry.get("polygon") or BOXES.outline(entry) for entry in entries)
-    regions = [
-        e.get("segmentation") or masks.from_polygons([own], *size) for e, own in zip(entries, outlines, strict=True)
-    ]
-    objects = Annotations(np.zeros(len(entries), int), boxes=np.stack(list(map(masks.box, regions))), masks=regions)
-    return [entries[row] for row in nms(objects, mask_iou, _SAME_OBJECT)]
 
 
 def write_image(item: Item, record: Record, annotation_format: str, path_of: Callable[[str], Path]) -> None:

@@ -16,6 +16,7 @@ from otx.api.parameters import declared, flatten, hyper_parameters, with_values
 from otx.api.serialization.label_mapper import LabelSchemaMapper, label_schema_to_bytes
 from otx.api.templates import find_template, installed_template
 from otx.api.utils.values import JsonObject
+from otx.data.labels import build_schema
 from otx.experiments.outputs import LATEST, OUTPUTS, PathLike, follow_latest
 from otx.experiments.remote import download_model, is_url
 from otx.experiments.settings import read_stored_json
@@ -24,6 +25,7 @@ from otx.exporting.formats import FILE_SUFFIXES, FORMATS, GRAPH_SUFFIXES, load_e
 from otx.exporting.formats.base import SCHEMA_FILE
 from otx.runtime.model import Model
 from otx.runtime.model_metadata import pipeline_class
+from otx.runtime.prompts import UNNAMED
 from otx.runtime.seen_images import SeenImages
 
 if TYPE_CHECKING:
@@ -250,15 +252,13 @@ def _needs_no_training(template: ModelTemplate) -> bool:
 
 
 def _open_published(template: ModelTemplate, params: Mapping[str, object] | None, device: str | None) -> FileModel:
-    from otx.algorithms.torch_model import TorchModel
-    from otx.training.devices import Devices
-
+    """A model without files, for which the task takes the published weights."""
+    if device is not None:
+        raise InputError("An untrained model runs on a GPU if there is one, and else on the CPU. Leave out --device.")
     settings = with_values(template.default_settings(), params or {}, "params")
-    model = TorchModel.from_published(
-        template, settings, _find_torch_device(device) if device else Devices.chosen().of_rank()
-    )
-    configuration = ModelConfiguration(hyper_parameters(template.hyper_parameters.data, settings), model.spec.schema)
-    return FileModel(Path(template.model_template_path), False, {}, configuration, template, SeenImages(), model)
+    schema = build_schema(template.task_type, [UNNAMED], {}, {})
+    configuration = ModelConfiguration(hyper_parameters(template.hyper_parameters.data, settings), schema)
+    return FileModel(Path(template.model_template_path), False, {}, configuration, template, SeenImages(), None)
 
 
 def _load_torch(path: Path, template: ModelTemplate | None, devices: "Devices | None", device: str | None) -> Model:

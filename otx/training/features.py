@@ -106,19 +106,36 @@ class FeatureCache:
         self._disk = DiskRoom(self._folder)
 
     def get(self, view: int, index: int) -> Entry | None:
-        try:
-            return _from_bytes(self._path(view, index).read_bytes())
-        except (OSError, EOFError, ValueError, RuntimeError, pickle.UnpicklingError):  # absent, or cut short
-            return None
+        return _read_entry(self._path(view, index))
 
     def put(self, view: int, index: int, entry: Entry) -> None:
-        """Unless the disk has no room for it."""
-        if self._disk.holds(len(content := _to_bytes(entry))):
-            with suppress(OTXError), atomic_write(self._path(view, index), sync=False) as file:
-                file.write(content)
+        _write_entry(self._path(view, index), entry, self._disk)
 
     def _path(self, view: int, index: int) -> Path:
         return self._folder / f"{view}-{index}.pt"
+
+
+class OutputCache:
+    """What a module with these weights gives for each image, in files that later runs find by the pixels."""
+
+    def __init__(self, folder: Path, module: nn.Module) -> None:
+        weights = hashlib.sha256(repr(module).encode())
+        for value in module.state_dict().values():
+            weights.update(value.cpu().numpy().tobytes())
+        self._folder = folder / weights.hexdigest()[:16]
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._disk = DiskRoom(self._folder)
+
+    def apply(self, compute: Callable[[Tensor], list[Tensor]], images: Tensor) -> list[Tensor]:
+        hashes = (hashlib.sha256(repr(row.shape).encode() + row.tobytes()) for row in images.cpu().numpy())
+        paths = [self._folder / f"{each.hexdigest()}.pt" for each in hashes]
+        entries = {row: entry for row, path in enumerate(paths) if (entry := _read_entry(path))}
+        if missing := [row for row in range(len(paths)) if row not in entries]:
+            for row, *levels in zip(missing, *compute(images[missing]), strict=True):
+                entries[row] = {"features": [level.to("cpu", copy=True) for level in levels]}
+                _write_entry(paths[row], entries[row], self._disk)
+        rows = (entries[row]["features"] for row in range(len(paths)))
+        return [torch.stack([each.float() for each in level]).to(images.device) for level in zip(*rows, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -183,6 +200,20 @@ def _hash_config(job: Job) -> str:
     precision = [job.settings.mixed_precision, job.settings.head_int8]
     config = [job.metadata.template_id, parameters, job.metadata.pipeline, job.seed, precision]
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _read_entry(path: Path) -> Entry | None:
+    try:
+        return _from_bytes(path.read_bytes())
+    except (OSError, EOFError, ValueError, RuntimeError, pickle.UnpicklingError):  # absent, or cut short
+        return None
+
+
+def _write_entry(path: Path, entry: Entry, disk: DiskRoom) -> None:
+    """Unless the disk has no room for it."""
+    if disk.holds(len(content := _to_bytes(entry))):
+        with suppress(OTXError), atomic_write(path, sync=False) as file:
+            file.write(content)
 
 
 def _to_bytes(entry: Entry) -> bytes:

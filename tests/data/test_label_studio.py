@@ -52,7 +52,7 @@ def test_an_export_finds_the_images_that_were_uploaded(tmp_path):
     regions = [
         {"id": "1", "type": "rectangle", "value": turned, **SIZE},
         {"id": "1", "type": "labels", "value": turned | {"labels": ["nut"]}, **SIZE},
-        {"id": "2", "type": "keypointlabels", "value": {"x": 1, "y": 1, "keypointlabels": ["tip"]}, **SIZE},
+        {"id": "2", "type": "taxonomy", "value": {"taxonomy": [["worn"]]}},
     ]
     tasks = [
         {
@@ -75,6 +75,26 @@ def test_an_export_finds_the_images_that_were_uploaded(tmp_path):
     tasks[1]["annotations"] *= 2
     (tmp_path / "project-1.json").write_text(json.dumps(tasks))
     assert "annotated twice" in check_data(tmp_path).problems[0].message
+
+
+def test_a_point_belongs_to_its_parent_or_to_the_one_box_around_it(tmp_path):
+    def read(*regions):
+        task = {"data": {"image": "a.png"}, "annotations": [{"completed_by": 1, "result": regions}]}
+        (tmp_path / "export.json").write_text(json.dumps([task]))
+        data = check_data(tmp_path)
+        data.raise_or_warn()
+        return [pose.select(["tip"])[0, :2].tolist() for pose in data.subsets["train"][0].truth.keypoints]
+
+    def point(x, name="tip", **more):
+        return {"type": "keypointlabels", "value": {"x": x, "y": 10 + x, "keypointlabels": [name]}, **SIZE, **more}
+
+    write_picture(tmp_path / "a.png", np.zeros((100, 200, 3), np.uint8))
+    value = {"y": 0, "width": 50, "height": 99, "rectanglelabels": ["nut"]}
+    boxes = [{"id": f"at{x}", "type": "rectanglelabels", "value": value | {"x": x}, **SIZE} for x in (0, 30)]
+    assert read(*boxes, point(10), point(40, parentID="at30")) == [[20, 20], [80, 50]]
+    assert read(point(10), point(40, "base")) == [[20, 20]]
+    with pytest.raises(InputError, match="lies in 2 boxes"):
+        read(*boxes, point(40))
 
 
 def test_only_the_top_images_are_written_and_only_submitted_labels_are_read(colour_export, colours, tmp_path):

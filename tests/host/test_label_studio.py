@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, redirect_stdout
 from io import StringIO
@@ -19,10 +20,20 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import otx
+from otx.api.entities.annotation import Annotation
+from otx.api.entities.label import Domain, LabelEntity
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.model import ModelEntity
+from otx.api.entities.scored_label import ScoredLabel
+from otx.api.entities.shapes.keypoints import Keypoint, Keypoints
 from otx.api.entities.task_type import TaskType
+from otx.api.entities.train_parameters import TrainParameters
 from otx.api.errors import InputError
+from otx.api.templates import find_template
+from otx.commands.label_studio import tasks as host
 from otx.commands.label_studio.client import Client
-from otx.data.label_studio import BRUSH, CHOICES, POLYGON, RECTANGLE, LabelConfig, read_shape
+from otx.data import load_dataset
+from otx.data.label_studio import BRUSH, CHOICES, KEYPOINTS, POLYGON, RECTANGLE, LabelConfig, read_shape
 from otx.data.loading import check_data
 from otx.experiments.labelling import with_shapes
 from otx.runtime.geometry import masks
@@ -112,8 +123,40 @@ def test_sam_answers_prompts_without_training(colours, tmp_path):
     prompts = {"items": [{"image": "0.png", "annotations": [{"bbox": [5, 5, 20, 20], "label": "spot"}]}]}
     (tmp_path / "prompts.json").write_text(json.dumps(prompts))
     options = {"input": colours / "test/grün/0.png", "prompts": tmp_path / "prompts.json", "output": tmp_path / "out"}
-    (item,) = read_json(otx.predict("prompting-sam2-tiny", params=tiny_sam(), **options))["items"]
+    (item,) = read_json(otx.predict("prompting-sam2-tiny", params=tiny_sam() | {"model.input_scale": 128}, **options))[
+        "items"
+    ]
     assert [(entry["label"], entry["segmentation"]["size"]) for entry in item["annotations"]] == [("spot", [40, 56])]
+
+
+def test_a_host_clicks_on_untrained_sam_as_a_file_does(colours):
+    schema = LabelSchemaEntity.from_labels([label := LabelEntity("spot", Domain.VISUAL_PROMPTING)])
+    task = host.open_task(find_template("prompting-sam2-tiny"), schema, None, tiny_sam() | {"model.input_scale": 128})
+    clicks = Keypoints(0, 0, 1, 1, [Keypoint("on", 0.25, 0.5), Keypoint("off", 0.75, 0.25, 0)])
+    image = (colours / "test/grün/0.png").read_bytes()
+    (found,) = host.infer(task, image, [Annotation(clicks, [ScoredLabel(label)])])["annotations"]
+    prompt = {"points": [[14, 20]], "background_points": [[42, 10]]}
+    assert (
+        found["segmentation"] == task.loaded_model().predict(image, prompts=[prompt])["annotations"][0]["segmentation"]
+    )
+
+
+def test_cached_features_give_the_same_model_and_are_not_computed_again(colours, tmp_path):
+    dataset, schema = load_dataset(colours)
+
+    def train(cache):
+        params = tiny_backbone() | {"learning_parameters.num_iters": 2, "learning_parameters.head_steps": 5}
+        params |= {"learning_parameters.mixed_precision": False}
+        task, curves = host.open_task(find_template("ResNet-18"), schema, None, params), []
+        options = TrainParameters(update_curves=lambda _, values: curves.append(values), feature_cache=cache)
+        task.train(dataset, ModelEntity(dataset, task.task_environment.get_model_configuration()), options)
+        return [values["train/loss"] for values in curves], {
+            file: file.stat().st_ino for file in tmp_path.rglob("*.pt")
+        }
+
+    (plain, _), (first, files), (second, files_after) = train(None), train(tmp_path), train(tmp_path)
+    assert first == second == pytest.approx(plain, rel=1e-3)
+    assert len(files) >= len(dataset) and files_after == files
 
 
 @in_label_studio
@@ -125,6 +168,8 @@ def test_it_learns_choices_and_keeps_its_model_through_a_failure_and_a_restart(c
         requests.post(f"{URL}/api/token/blacklist/", {"refresh": each["token"]}).raise_for_status()
     token = call("POST", "token/")["token"]
     (tmp_path / "secret").write_text("the-backends-own-secret")
+    with serving(tmp_path, *words, token="a-token-of-nobody") as server:
+        assert "Check_its_address_and_its_token" in str(connect(server, project, (400,)))
     with serving(tmp_path, "--token-file", "secret", *words, token=token) as server:
         assert "authentication" in str(connect(server, project, (400,)))
         login = {"auth_method": "BASIC_AUTH", "basic_auth_user": "otx", "basic_auth_pass": "the-backends-own-secret"}
@@ -145,6 +190,7 @@ def test_it_learns_choices_and_keeps_its_model_through_a_failure_and_a_restart(c
     with serving(tmp_path, "--token-file", "secret", *words, port=server.port):
         assert open_task(tasks[1])[0]["model_version"] == version
     (workspace,) = (tmp_path / "out").iterdir()
+    assert otx.runs(workspace)[-1]["run_id"] == version
     assert not any(token.encode() in file.read_bytes() for file in workspace.rglob("*") if file.is_file())
     exported = otx.export(load_weights=workspace, output=tmp_path / "exported")
     assert otx.load(exported).predict(files[0])["annotations"][0]["label"] == labels[0]
@@ -168,7 +214,7 @@ def test_each_kind_of_shape_is_learned_and_answered(tag, template, task, tmp_pat
         submit(config, tasks[number], items[number], labels)
     with serving(tmp_path, template, *as_words(tiny_backbone() | {"learning_parameters.head_steps": 100})) as server:
         connect(server, project)
-        server.wait_for("now answers|keeps its model")
+        server.wait_for("answers with|keeps its model")
         regions = open_task(tasks[0])[0]["result"]
         unfit = create_project(LabelConfig(CHOICES, labels, NAMES).to_xml().decode(), files[:1])[0]
         assert "model_cannot_answer_Choices" in str(connect(server, unfit, (400,)))
@@ -178,6 +224,25 @@ def test_each_kind_of_shape_is_learned_and_answered(tag, template, task, tmp_pat
     entries = with_shapes(model.predict(files[0]), model.labels)["annotations"]
     meant = masks.union([each.get("segmentation") or masks.from_polygons([each["polygon"]], *size) for each in entries])
     assert masks.shared_area(found, meant) > 0.8 * masks.area(masks.union([found, meant])) > 0
+
+
+@in_label_studio
+def test_keypoints_are_learned_and_answered_under_their_box(tmp_path):
+    subprocess.run([sys.executable, "-m", "otx.testing.datasets", "keypoint_detection", tmp_path / "dials"], check=True)
+    items, labels, files = load_items(tmp_path / "dials", TaskType.KEYPOINT_DETECTION, tmp_path)
+    names = items[0].truth.keypoints[0].skeleton.names
+    config = LabelConfig(RECTANGLE, labels, NAMES, points=LabelConfig(KEYPOINTS, names, NAMES | {"name": "point"}))
+    project, tasks = create_project(config.to_xml().decode(), files)
+    for number in range(1, len(items)):
+        submit(config, tasks[number], items[number], labels)
+    with serving(tmp_path, "keypoints-convnext-atto") as server:
+        connect(server, project)
+        server.wait_for("answers with|keeps its model")
+        box, *points = open_task(tasks[0])[0]["result"][: 1 + len(names)]
+    assert [(each["parentID"], each["value"]["keypointlabels"]) for each in points] == [(box["id"], [x]) for x in names]
+    found = np.array([[each["value"]["x"], each["value"]["y"]] for each in points]) * (items[0].width, items[0].height)
+    meant = otx.load(next((tmp_path / "out").iterdir())).predict(files[0]).keypoints[0]
+    np.testing.assert_allclose(found / 100, meant[:, :2], atol=0.1)
 
 
 @in_label_studio
@@ -293,6 +358,7 @@ def test_forty_labels_on_chess_lead_to_good_suggestions_in_the_editor(tmp_path, 
             server.wait_for(f"after {count} annotations")
         predictions = [open_task(task)[0] for task in tasks[40:]]
         drawn = find_drawn_boxes(project, tasks[40])
+    record_property("seconds", re.findall(r"trained for (\S+) s", server.log()))
     record_property("AP50", ap50 := measure_ap50([items[name] for name in names[40:]], labels, predictions))
     expected = [[region["value"][key] for key in ("x", "y", "width", "height")] for region in predictions[0]["result"]]
     np.testing.assert_allclose(np.sort(drawn, 0), np.sort(expected, 0), atol=0.5)

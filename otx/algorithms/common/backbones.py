@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from otx.algorithms.common.pretrained import fetch_pretrained, read_weights
 from otx.algorithms.parameters import ModelParameters
 from otx.api.errors import InputError, nearest_hint
-from otx.training.features import FrozenBlocks
+from otx.training.features import FrozenBlocks, OutputCache
 
 # timm runs DINOv2 without the cost of importing transformers; the weights come from Meta's own repositories.
 DINOV2 = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
@@ -49,6 +49,7 @@ class Backbone(nn.Module):
 
     mean: Tensor
     deviation: Tensor
+    cache: OutputCache | None = None
 
     def __init__(
         self,
@@ -90,10 +91,16 @@ class Backbone(nn.Module):
 
     def maps_and_tokens(self, image: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The feature maps, and the class token of each where the network has one."""
+        if self.cache and torch.is_grad_enabled():  # the weights are about to change
+            self.cache = None
+        found = self.cache.apply(self._compute, image) if self.cache else self._compute(image)
+        return found[: len(self.levels)], found[len(self.levels) :]
+
+    def _compute(self, image: Tensor) -> list[Tensor]:
         found = self.network.forward_intermediates((image - self.mean) / self.deviation, **self.options)
         if not self.has_class_token:
-            return list(found), []
-        return [level for level, _ in found], [tokens[:, 0] for _, tokens in found]
+            return list(found)
+        return [level for level, _ in found] + [tokens[:, 0] for _, tokens in found]
 
     def frozen_blocks(self) -> FrozenBlocks | None:
         if not isinstance(self.network, VisionTransformer):

@@ -1,10 +1,12 @@
 """The few images that stand best for many: those nearest to the k-means centres of a backbone's features."""
 
+import cv2
 import numpy as np
 import torch
 
 from otx.algorithms.common.backbones import Backbone
 from otx.runtime.items import Array
+from otx.runtime.machine import map_ahead
 from otx.runtime.pseudo_labels import at_unit_length
 from otx.training.hardware import half_precision_type
 
@@ -21,26 +23,18 @@ def embed_image(backbone: Backbone, pixels: Array) -> Array:
 
 def pick_covering(features: Array, count: int, seed: int = 0) -> dict[int, int]:
     """`count` rows, each with how many rows it stands for, the most first."""
-    rows = at_unit_length(features - features.mean(0))
-    centres = _seed_centres(rows, count, np.random.default_rng(seed))
-    for _ in range(_ITERATIONS):
-        homes = (rows @ centres.T).argmax(1)
-        np.add.at(centres := centres * 1e-6, homes, rows)  # a centre without rows stays where it is
-        centres = at_unit_length(centres)
-    sizes, picks = np.bincount(homes, minlength=count), dict[int, int]()
+    rows = at_unit_length(features - features.mean(0)).astype(np.float32)
+
+    def cluster(seed: int) -> tuple[float, Array, Array]:
+        cv2.setRNGSeed(seed)  # in a thread of its own, so that the caller's generator stays as it is
+        return cv2.kmeans(
+            rows, count, np.empty(0), (cv2.TERM_CRITERIA_COUNT, _ITERATIONS, 0), _TRIES, cv2.KMEANS_PP_CENTERS
+        )
+
+    ((_, homes, centres),) = map_ahead(cluster, [seed], 1)
+    sizes, picks = np.bincount(homes.ravel(), minlength=count), dict[int, int]()
     for centre in np.argsort(-sizes, kind="stable"):
         likeness = rows @ centres[centre]
         likeness[list(picks)] = -np.inf
         picks[int(likeness.argmax())] = int(sizes[centre])
     return picks
-
-
-def _seed_centres(rows: Array, count: int, random: np.random.Generator) -> Array:
-    """Greedy k-means++: of a few rows that are far from the centres so far, the one that helps most."""
-    gaps, centres = np.full(len(rows), 2.0), []
-    for _ in range(count):
-        tried = rows[random.choice(len(rows), _TRIES, p=gaps / gaps.sum())]
-        after = np.minimum(gaps, 1 - tried @ rows.T).clip(1e-9)
-        gaps = after[best := after.sum(1).argmin()]
-        centres.append(tried[best])
-    return np.stack(centres)

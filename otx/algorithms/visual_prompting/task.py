@@ -1,6 +1,7 @@
 """Fine-tuning SAM's mask decoder, or keeping references for zero-shot prompting."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 from otx.algorithms.augment import Warp, image_tensor, jitter_colours
 from otx.algorithms.task import OTXTask
+from otx.algorithms.torch_model import TorchModel, build_learner
 from otx.algorithms.visual_prompting.network import (
     Decoder,
     DecoderGraph,
@@ -21,11 +23,20 @@ from otx.algorithms.visual_prompting.network import (
     read_sam_config,
 )
 from otx.algorithms.visual_prompting.parameters import PromptingParameters
-from otx.algorithms.visual_prompting.pipeline import DECODER, ENCODER, FINDER, MASK_STRIDE, true_objects
+from otx.algorithms.visual_prompting.pipeline import DECODER, ENCODER, FINDER, MASK_STRIDE, ZERO_SHOT, true_objects
+from otx.api.entities.annotation import Annotation
+from otx.api.entities.datasets import DatasetEntity
+from otx.api.entities.label import LabelEntity
+from otx.api.entities.shapes.keypoints import Keypoints
+from otx.api.parameters import values_of
+from otx.api.serialization.label_mapper import LabelSchemaMapper
+from otx.data.labels import label_names
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.iou import box_areas, boxes_of, clip_boxes
 from otx.runtime.geometry.rectangles import bounds, box_corners
 from otx.runtime.items import Array, Item, Prompt
+from otx.runtime.model_metadata import ModelMetadata, pipeline_class, pipeline_fields
+from otx.runtime.prompts import parse_prompts
 from otx.training.learner import Batch, Blueprint, Example, Learner, Stream, with_rows_by_label
 from otx.training.ranks import Ranks
 
@@ -39,6 +50,43 @@ class PromptingTask(OTXTask):
     @classmethod
     def build_learner(cls, blueprint: Blueprint) -> Learner:
         return PromptingLearner(blueprint)
+
+    def _load(self) -> TorchModel:
+        """Without a model, SAM as it was published, at its own input size."""
+        settings, template, schema = self.settings, self.template, self.task_environment.label_schema
+        if self._has_model() or settings.algo_backend.train_type == ZERO_SHOT:
+            return super()._load()
+        pipeline = pipeline_class(template)(labels=label_names(schema), input_size=[settings.model.input_scale] * 2)
+        metadata = ModelMetadata(
+            template_id=template.model_template_id,
+            parameters=values_of(settings),
+            label_schema=LabelSchemaMapper.forward(schema),
+            pipeline=pipeline_fields(pipeline.configured(settings)),
+        )
+        learner = build_learner(metadata.open(template.name, template), pretrained=True)
+        spec = replace(metadata, architecture=learner.architecture).open(template.name, template)
+        return TorchModel(spec, learner, self.devices.of_rank())
+
+    def _prompting_items(self, dataset: DatasetEntity, labels: list[LabelEntity]) -> Sequence[Item | None]:
+        items = list(super()._prompting_items(dataset, labels))
+        for at, (entity, item) in enumerate(zip(dataset, items, strict=True)):
+            if item and any(isinstance(each.shape, Keypoints) for each in entity.get_annotations()):
+                entries = [_read_prompt(each, item) for each in entity.get_annotations()]
+                items[at] = replace(item, prompts=parse_prompts(entries, item, [], "In the dataset"))
+        return items
+
+
+def _read_prompt(annotation: Annotation, item: Item) -> dict[str, object]:
+    """Keypoints are clicks: on the background if they score under 0.5. Around clicks, the full box says nothing."""
+    shape, width, height = annotation.shape, item.width, item.height
+    clicks, (x1, y1, x2, y2) = shape.points if isinstance(shape, Keypoints) else [], shape.bounds
+    box = [x1 * width, y1 * height, (x2 - x1) * width, (y2 - y1) * height]
+    return {
+        "label": annotation.get_labels()[0].name,
+        "bbox": None if clicks and shape.bounds == (0, 0, 1, 1) else box,
+        "points": [(each.x * width, each.y * height) for each in clicks if each.score >= 0.5],
+        "background_points": [(each.x * width, each.y * height) for each in clicks if each.score < 0.5],
+    }
 
 
 class PromptingLearner(Learner[PromptingParameters]):

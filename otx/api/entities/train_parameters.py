@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from otx.api.entities.datasets import DatasetEntity
@@ -25,3 +26,4 @@ class TrainParameters:
     update_curves: Callable[[int, dict[str, float]], object] = do_nothing
     callbacks: Sequence[Any] = ()  # each an `otx.training.job.TaskCallback`
     validation_sets: Mapping[str, DatasetEntity] = field(default_factory=dict)  # also scored after each epoch
+    feature_cache: Path | None = None  # a folder that keeps the frozen backbone's features for later runs

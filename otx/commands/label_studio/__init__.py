@@ -1,1 +1,1 @@
-"""The model backend for Label Studio, which drives otx through its public functions."""
+"""The model backend for Label Studio. It is a host like any other, and reaches models only through the entity API."""

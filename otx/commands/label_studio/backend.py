@@ -4,7 +4,8 @@ import logging
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
@@ -12,19 +13,24 @@ from xml.etree import ElementTree
 
 from fastapi import APIRouter, HTTPException
 
-from otx.algorithms.task_adapter import create_task
+from otx.algorithms.task import OTXTask
+from otx.api.entities.annotation import Annotation
+from otx.api.entities.label import Domain, LabelEntity
+from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import ModelTemplate
+from otx.api.entities.scored_label import ScoredLabel
+from otx.api.entities.shapes.keypoints import Keypoint, Keypoints
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError, OTXError
+from otx.api.parameters import with_values
 from otx.api.templates import default_template
 from otx.commands.label_studio.client import Client
 from otx.commands.label_studio.project import Project
+from otx.commands.label_studio.tasks import infer, open_task
 from otx.data.checks.problems import MALFORMED, cause_of
 from otx.data.documents import Record
 from otx.data.label_studio import BRUSH, CHOICES, POLYGON, RECTANGLE, LabelConfig
-from otx.experiments.models import open_model
-from otx.runtime.model import Model
-from otx.training.events import Event
 
 logger = logging.getLogger(__name__)
 
@@ -38,25 +44,17 @@ _TASKS = {
 }
 
 
+@dataclass
 class Backend:
-    """Serves any number of projects. `template` and the model at `start` apply to all of them."""
+    """Serves any number of projects. `template` and the model `start` apply to all of them."""
 
-    def __init__(
-        self,
-        client: Client,
-        folder: Path,
-        template: ModelTemplate | None,
-        start: Path | None,
-        params: Mapping[str, object],
-    ) -> None:
-        self.client, self.folder, self.template, self.start, self.params = client, folder, template, start, params
-        self._start_labels = []
-        if start:
-            stored = open_model(start, template.model_template_path if template else None, None, None)
-            self.template, self._start_labels = (
-                stored.template,
-                [each.name for each in stored.environment().get_labels()],
-            )
+    client: Client
+    folder: Path
+    template: ModelTemplate | None
+    start: ModelEntity | None
+    params: Mapping[str, object]
+
+    def __post_init__(self) -> None:
         self._projects: dict[str, Project] = {}
         self._answering, self._stop = threading.Lock(), threading.Event()
 
@@ -84,7 +82,8 @@ class Backend:
         with _showing_errors(), self._answering:
             project = self._open_project(body["project"], body["label_config"])
             if context := (body.get("params") or {}).get("context"):
-                return {"results": [self._segment(project, body["tasks"][0], context["result"])]}
+                prompts = context["result"]
+                return {"results": [self._segment(project, body["tasks"][0], prompts) if prompts else {"result": []}]}
             results = []
             for task in body["tasks"]:
                 try:
@@ -107,53 +106,54 @@ class Backend:
         if not re.fullmatch(r"\d{1,18}\.\d{1,18}", uid, re.ASCII):
             raise InputError("That is not the id of a project.")
         config = LabelConfig.parse(ElementTree.fromstring(config_text))
-        is_rotated = config.tag == RECTANGLE and config.options.get("canRotate") == "true"
-        template = self.template or default_template(_TASKS[config.tag][is_rotated], "CPU")
-        if template.task_type not in _TASKS[config.tag]:
-            raise InputError(f"The {template.task_type} model cannot answer {config.tag}. Serve another, or none.")
-        if self.start and not set(self._start_labels) & set(config.labels):
-            raise InputError(f"The config has none of the labels {', '.join(self._start_labels[:10])} of the model.")
+        tasks = (TaskType.KEYPOINT_DETECTION,) if config.points else _TASKS[config.tag]
+        is_rotated = TaskType.ROTATED_DETECTION in tasks and config.options.get("canRotate") == "true"
+        template = self.template or default_template(tasks[is_rotated], "CPU")
+        if template.task_type not in tasks:
+            control = (config.points or config).tag
+            raise InputError(f"The {template.task_type} model cannot answer {control}. Serve another, or none.")
+        known = [label.name for label in self.start.configuration.label_schema.get_labels(False)] if self.start else []
+        if known and not set(known) & set(config.labels):
+            raise InputError(f"The config has none of the labels {', '.join(known[:10])} of the model.")
         folder = self.folder / f"project-{uid}-{template.model_template_id}"
         if uid not in self._projects or self._projects[uid].folder != folder:
-            self._projects[uid] = Project(int(uid.partition(".")[0]), config, template, folder, self.client, self.start)
+            with_values(template.default_settings(), self.params, "params")
+            number = int(uid.partition(".")[0])
+            self.client.fetch(f"api/projects/{number}/")  # a wrong token shows now
+            self._projects[uid] = Project(number, config, template, folder, self.client, self.start, self.params)
         self._projects[uid].config = config
         return self._projects[uid]
 
     @cached_property
-    def _sam(self) -> Model:
-        template = default_template(TaskType.VISUAL_PROMPTING, "CPU").model_template_id
-        return create_task(open_model(None, template, None, None)).inference_model()
+    def _sam(self) -> OTXTask:
+        schema = LabelSchemaEntity.from_labels([LabelEntity("object", Domain.VISUAL_PROMPTING)])
+        return open_task(default_template(TaskType.VISUAL_PROMPTING, "CPU"), schema, None, {})
 
     def _segment(self, project: Project, task: Record, regions: list[Record]) -> Record:
-        """The clicks and the box that a user has drawn for one object."""
-        prompt: Record = {"label": project.config.labels[0], "points": [], "background_points": []}
+        """The mask for the clicks and the box that a user has drawn for one object."""
+        name, box, clicks = project.config.labels[0], (0.0, 0.0, 1.0, 1.0), list[Keypoint]()
         for region in regions:
-            value, width, height = region["value"], region["original_width"] / 100, region["original_height"] / 100
-            place = [value["x"] * width, value["y"] * height]
-            prompt["label"] = next(iter(value.get(region["type"], ())), prompt["label"])
+            value = region["value"]
+            x, y, name = value["x"] / 100, value["y"] / 100, next(iter(value.get(region["type"], ())), name)
             if "height" in value:
-                prompt["bbox"] = [*place, value["width"] * width, value["height"] * height]
+                box = x, y, x + value["width"] / 100, y + value["height"] / 100
             else:
-                prompt["points" if region.get("is_positive", True) else "background_points"].append(place)
-        if not regions:
-            return {"result": []}
-        return project.config.write_prediction(self._sam.predict(project.fetch_image(task), prompts=[prompt]), "SAM")
+                clicks.append(Keypoint(str(len(clicks)), x, y, region.get("is_positive", True)))
+        prompt = Annotation(Keypoints(*box, clicks), [ScoredLabel(self._sam.task_environment.get_labels()[0])])
+        record = infer(self._sam, project.fetch_image(task), [prompt])
+        record["annotations"] = [entry | {"label": name} for entry in record["annotations"]]
+        return project.config.write_prediction(record, "SAM")
 
     def _keep_training(self) -> None:
-        def stop_if_asked(event: Event) -> None:
-            if self._stop.is_set():
-                raise KeyboardInterrupt
-
         last_errors: dict[Project, str] = {}
-        with suppress(KeyboardInterrupt):
-            while not self._stop.wait(_POLL_SECONDS):
-                for project in list(self._projects.values()):
-                    try:
-                        project.train_if_due(self.params, stop_if_asked)
-                    except Exception as error:  # no failure may end the training of later annotations
-                        if last_errors.get(project) != str(error):
-                            logger.warning("Project %d keeps its model. %s", project.number, error)
-                        last_errors[project] = str(error)
+        while not self._stop.wait(_POLL_SECONDS):
+            for project in list(self._projects.values()):
+                try:
+                    project.train_if_due(self._stop)
+                except Exception as error:  # no failure may end the training of later annotations
+                    if last_errors.get(project) != str(error):
+                        logger.warning("Project %d keeps its model. %s", project.number, error)
+                    last_errors[project] = str(error)
 
 
 @contextmanager
@@ -164,9 +164,8 @@ def _showing_errors() -> Iterator[None]:
     except (OTXError, *MALFORMED) as error:
         cause = str(error) if isinstance(error, OTXError) else f"The config or request does not fit: {cause_of(error)}."
         logger.warning("%s", cause)
-        raise HTTPException(
-            303, cause, {"Location": f"refused?cause={quote(cause.replace(' ', '_'), ',:')}"}
-        ) from error
+        address = f"refused?cause={quote(cause.replace(' ', '_'), ',:')}"
+        raise HTTPException(303, cause, {"Location": address}) from error
 
 
 def _refuse(cause: str) -> None:

@@ -18,15 +18,17 @@ import yaml
 
 from otx.api.entities.shapes.keypoints import Skeleton
 from otx.api.errors import InputError
-from otx.data.label_studio import BRUSH, CHOICES, CONFIG_FILE, RECTANGLE, LabelConfig
+from otx.data.label_studio import BRUSH, CHOICES, CONFIG_FILE, KEYPOINTS, RECTANGLE, LabelConfig
 from otx.data.shapes import describe_skeleton, skeletons_by_label, to_triples
 from otx.runtime.geometry import masks
+from otx.runtime.geometry.iou import mask_iou, nms
 from otx.runtime.geometry.rectangles import box_outline
 from otx.runtime.items import Annotations, Array, Pose
 from otx.runtime.kinds.objects import BOXES
 
 Record = dict[str, Any]  # an item of predictions.json
 Records = Mapping[str | None, Sequence[Record]]  # by subset; None for images that are not divided
+_SAME_OBJECT = 0.8  # IoU
 
 
 def image_folder(format_name: str, subset: str | None) -> str:
@@ -41,6 +43,19 @@ def class_masks(index_map: Array, labels: Sequence[str]) -> list[Record]:
     boxes = BOXES.to_records(Annotations(present, boxes=BOXES.to_column([masks.box(mask) for mask in drawn])))
     rows = zip(present, drawn, boxes, strict=True)
     return [{"label": labels[index], "segmentation": mask, "bbox": box} for index, mask, box in rows]
+
+
+def drop_rivals(record: Record) -> list[Record]:
+    """Two labels on the same pixels are one object, and in a labelling tool the better would hide the other."""
+    entries, size = record["annotations"], (record["height"], record["width"])
+    if not any("bbox" in entry for entry in entries):
+        return entries
+    outlines = (entry.get("polygon") or BOXES.outline(entry) for entry in entries)
+    regions = [
+        e.get("segmentation") or masks.from_polygons([own], *size) for e, own in zip(entries, outlines, strict=True)
+    ]
+    objects = Annotations(np.zeros(len(entries), int), boxes=np.stack(list(map(masks.box, regions))), masks=regions)
+    return [entries[row] for row in nms(objects, mask_iou, _SAME_OBJECT)]
 
 
 def upright_box(corners: object) -> tuple[float, float, float, float, float]:
@@ -232,7 +247,9 @@ def _encode_label_studio(subsets: Records, labels: Sequence[str]) -> dict[str, b
     tag = BRUSH if "segmentation" in keys else CHOICES if keys and "bbox" not in keys else RECTANGLE
     is_multi_label = tag == CHOICES and any(len(record["annotations"]) != 1 for record in records)
     options = {"name": "label", "toName": "image"} | ({"choice": "multiple"} if is_multi_label else {})
-    config = LabelConfig(tag, labels, options)
+    names = Skeleton.merge(skeletons_by_label(_list_entries(subsets)).values()).names
+    points = LabelConfig(KEYPOINTS, names, {"name": "point", "toName": "image"}) if names else None
+    config = LabelConfig(tag, labels, options, points=points)
     tasks = [
         {
             "data": {"image": f"/data/local-files/?d=images/{quote(record['image'])}"},
