@@ -72,6 +72,8 @@ def predict(
     space, feed = Workspace.find(workspace), Feed(open_input(input, reconnect), frame_step, max_frames)
     if feed.stream and (rank or annotation_format):
         raise InputError("A stream's frames are not kept, so they cannot be labelled. Record a video, and give that.")
+    if rank and not (load_weights or space or template):
+        raise InputError("--rank needs a model. Give --load-weights, or pick images without one by `otx select`.")
     if feed.stream and csv:
         raise InputError("A stream's answers go to predictions.jsonl as they come. Leave out --csv.")
     folder = output_folder(output, space, "predict")

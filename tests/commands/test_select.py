@@ -60,6 +60,12 @@ def test_check_takes_a_folder_without_labels(cli, photos):
     cli("check", photos, "--task", "detection").assert_refused("without annotations", "otx select")
 
 
+def test_the_larger_of_two_copies_stays(cli, photos):
+    scene(5).resize((160, 120)).save(photos / "00-small.jpg")
+    assert causes(otx.check(photos, output=photos.parent / "out"))["00-small.jpg"] == "It repeats 05.png."
+    cli("predict", "--input", photos, "--rank").assert_refused("otx select")
+
+
 def test_select_writes_each_usable_image_once(cli, photos):
     words = ("select", photos, "--count", 99, "-o", photos / "out", "--force", "--template", "ResNet-18")
     for _ in range(2):  # the second time, its own results lie in the input

@@ -34,6 +34,7 @@ _LATEST = "outputs/latest_trained_model"  # names a run, as in a workspace
 _RECIPE = {
     "learning_parameters.effort": "fast",
     "learning_parameters.num_iters": 1,
+    "learning_parameters.head_plain_view": True,
     **{f"augmentation.{name}": 0 for name in ("mosaic", "horizontal_flip", "vertical_flip")},
 }
 

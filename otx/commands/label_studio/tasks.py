@@ -20,8 +20,7 @@ from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.utils.image_files import read_image
 from otx.api.utils.importing import get_impl_class
 from otx.data.documents import Record, read_json
-from otx.data.entities.from_entities import read_prediction
-from otx.data.entities.media import source_of
+from otx.data.entities.from_entities import read_prediction, source_of
 from otx.data.writers.labelling_tools import drop_rivals
 from otx.runtime.geometry import masks
 from otx.runtime.items import Item

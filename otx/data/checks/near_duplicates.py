@@ -44,7 +44,7 @@ def look_the_same(first: Array, second: Array, side: int = _COMPARED_SIDE) -> bo
 
 
 def find_twins(items: Sequence[Item], layouts: Sequence[Array]) -> dict[int, int]:
-    """For the position of each near-duplicate, that of an earlier item that it repeats."""
+    """For the position of each near-duplicate, that of the item that it repeats: a larger, or else an earlier one."""
     if len(items) < 2:
         return {}
     # The trees draw from OpenCV's generator, which a new thread has afresh.
@@ -53,7 +53,8 @@ def find_twins(items: Sequence[Item], layouts: Sequence[Array]) -> dict[int, int
     rows, columns = np.nonzero(squares <= limits)
     pairs = zip(rows.tolist(), neighbours[rows, columns].tolist(), strict=True)
     twins: dict[int, int] = {}
-    for later, earlier in sorted({(max(pair), min(pair)) for pair in pairs if pair[0] != pair[1]}):
+    ranks = [(-item.width * item.height, at) for at, item in enumerate(items)]
+    for earlier, later in sorted({tuple(sorted(pair, key=ranks.__getitem__)) for pair in pairs if pair[0] != pair[1]}):
         own, other = items[later], items[earlier]
         side = max(1, min(own.width, own.height, other.width, other.height) // 5)  # resizing blurs anything finer
         if later not in twins and look_the_same(read_thumbnail(own), read_thumbnail(other), min(side, _COMPARED_SIDE)):
