@@ -44,11 +44,11 @@ if TYPE_CHECKING:
     from otx.commands.compare import compare as compare
     from otx.commands.convert import convert as convert
     from otx.commands.demo import demo as demo
-    from otx.commands.deploy import deploy as deploy
     from otx.commands.drift import drift as drift
     from otx.commands.evaluate import evaluate as evaluate
     from otx.commands.evaluate import write_report as write_report
     from otx.commands.explain import explain as explain
+    from otx.commands.export import deploy as deploy
     from otx.commands.export import export as export
     from otx.commands.find import find as find
     from otx.commands.optimize import optimize as optimize
@@ -78,6 +78,7 @@ _ELSEWHERE = {
     "add_code_directory": "api.plugins",
     "check_parameters": "commands.parameters",
     "cross_validate": "experiments.run.tuning",
+    "deploy": "commands.export",
     "jobs": "cluster.managing",
     "load": "experiments.models",
     "run_hpo": "experiments.run.tuning",
@@ -85,7 +86,7 @@ _ELSEWHERE = {
 }
 __all__ = [*_ELSEWHERE, "quickstart", "find", "select", "check", "convert", "build", "train", "runs"]
 __all__ += ["benchmark", "calibrate", "compare", "drift", "evaluate", "explain"]  # `eval` would hide the built-in
-__all__ += ["demo", "deploy", "export", "optimize", "predict", "serve"]
+__all__ += ["demo", "export", "optimize", "predict", "serve"]
 
 
 def __getattr__(name: str) -> object:

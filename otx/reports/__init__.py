@@ -1,1 +1,1 @@
-"""report.html and mistakes.csv, for `train`, `eval` and `optimize`."""
+"""report.html and mistakes.csv, for the commands that write a page."""

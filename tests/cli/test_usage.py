@@ -56,6 +56,12 @@ def test_the_help_of_train_groups_its_flags_with_the_common_ones_first(capsys):
     assert text[: text.index("--train-data-roots DIR")].count("\n") < 15
 
 
+def test_the_programs_help_lists_commands_and_no_python_arguments(cli):
+    text = cli("--help").out
+    assert re.findall(r"^ +(\w+)", text, re.MULTILINE) == list(COMMANDS)
+    assert (cli().status, cli().out) == (2, text)
+
+
 def test_a_flag_that_resembles_none_gets_no_suggestion(cli):
     answer = cli("train", "--device", "cpu")
     answer.assert_refused("no flag --device")

@@ -90,6 +90,13 @@ def test_a_threshold_that_costs_f1_calls_for_calibration(score, is_advised):
     assert ("otx calibrate" in opening(results_of(DETECTOR, [item([0], box)], [found]))[1]) == is_advised
 
 
+def test_calibration_is_not_advised_where_the_command_would_refuse(monkeypatch):
+    monkeypatch.delattr(type(DETECTOR.evaluator()), "calibrate")
+    box = np.array([[0.0, 0, 50, 50]])
+    found = Prediction(Annotations(np.array([0]), np.array([0.3]), box))
+    assert "otx calibrate" not in opening(results_of(DETECTOR, [item([0], box)], [found]))[1]
+
+
 def test_a_detectors_confusion_counts_each_object_once():
     boxes = np.arange(4)[:, None] * 20.0 + [0, 0, 10, 10]
     rows = [(0, 0.9, 0), (0, 0.8, 0), (1, 0.7, 1), (2, 0.6, 1), (1, 0.6, 3), (0, 0.3, 2)]

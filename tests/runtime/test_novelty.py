@@ -10,10 +10,10 @@ import openvino
 import pytest
 
 import otx
+from otx.commands.drift import compare_values
 from otx.data.entities.to_entities import attach, entity_from_item
 from otx.exporting.end_to_end.checking import compile_whole
 from otx.exporting.formats import format_of
-from otx.reports.drift import compare_values
 from otx.runtime.inputs import image_item
 from otx.runtime.media.images import write_picture
 from otx.runtime.novelty import FamiliarFeatures

@@ -1,5 +1,3 @@
-"""Tasks that package their model."""
-
 from abc import ABC, abstractmethod
 
 from otx.api.entities.model import ModelEntity

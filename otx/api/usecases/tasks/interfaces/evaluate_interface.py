@@ -1,5 +1,3 @@
-"""Tasks that score predictions."""
-
 from abc import ABC, abstractmethod
 
 from otx.api.entities.resultset import ResultSetEntity

@@ -1,5 +1,3 @@
-"""Tasks that show where their model looks."""
-
 from abc import ABC, abstractmethod
 
 from otx.api.entities.datasets import DatasetEntity

@@ -1,5 +1,3 @@
-"""Tasks that export their model."""
-
 from abc import ABC, abstractmethod
 from enum import Enum
 

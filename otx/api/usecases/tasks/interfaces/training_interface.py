@@ -1,5 +1,3 @@
-"""Tasks that learn."""
-
 from abc import ABC, abstractmethod
 
 from otx.api.entities.datasets import DatasetEntity

@@ -1,5 +1,3 @@
-"""Tasks that can let go of their resources."""
-
 from abc import ABC, abstractmethod
 
 
