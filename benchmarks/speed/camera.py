@@ -1,5 +1,6 @@
 """Photos as cameras take them, beside an earlier release. Times are CPU times, so a busy machine will do."""
 
+import compileall
 import shutil
 import statistics
 import sys
@@ -64,6 +65,7 @@ def run_main_job(code: Path, data: Path, home: Path) -> dict[str, float]:
     seconds["optimize"] = run("optimize", *export, "--train-data-roots", data, "--max-drop", 1)
     run("deploy", *export)
     shutil.unpack_archive(home / "deploy/openvino.zip", home / "package")
+    compileall.compile_dir(home / "package", quiet=1)  # or its first timed run would do that
     return seconds
 
 

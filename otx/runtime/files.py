@@ -7,6 +7,7 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -14,7 +15,7 @@ from otx.api.errors import InputError, OTXError
 
 
 def check_folder_writable(folder: Path) -> None:
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    nearest = next(filter(os.path.lexists, chain([folder.absolute()], folder.absolute().parents)))
     if not nearest.is_dir():
         raise InputError(f"{nearest}: is not a folder, so nothing can be written there. Choose another output.")
     if not os.access(nearest, os.W_OK | os.X_OK):

@@ -19,6 +19,7 @@ from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.api.utils.importing import get_impl_class
 from otx.runtime.drawing.saliency import CLASS_WISE
 from otx.runtime.items import Arrays
+from otx.runtime.machine import usable_cpus
 from otx.runtime.model import Model
 from otx.runtime.model_metadata import ModelMetadata, ModelSpec, pipeline_class
 from otx.runtime.pipeline import MAIN_GRAPH
@@ -157,6 +158,8 @@ class ExportedModel(Model, Generic[Network]):
         return self.graphs(throughput=True)
 
     def batch_and_threads(self) -> tuple[int, int]:
+        if self.device == CPU and usable_cpus() == 1:  # threads could only take turns, which costs time
+            return 1, 0
         # One thread more than the runtime serves, so that decoding the next image overlaps with compute.
         return 1, 1 + max(graph.streams for graph in self.graphs(throughput=True).values())
 

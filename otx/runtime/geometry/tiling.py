@@ -23,12 +23,12 @@ def tile_windows(height: int, width: int, size: int, overlap: float) -> Array:
     return np.array([(x1, y1, x2, y2) for y1, y2 in rows for x1, x2 in columns], np.int64)
 
 
-def _spans(length: int, size: int, overlap: float) -> Array:
+def _spans(length: int, size: int, overlap: float) -> list[tuple[int, int]]:
     size = min(size, length)
     step = max(1, math.floor(size * (1 - overlap)))
     gaps = math.ceil((length - size) / step)
-    starts = np.arange(gaps + 1) * (length - size) // max(gaps, 1)
-    return np.column_stack([starts, starts + size])
+    starts = (number * (length - size) // max(gaps, 1) for number in range(gaps + 1))
+    return [(start, start + size) for start in starts]
 
 
 @dataclass(frozen=True)
