@@ -16,7 +16,7 @@ from otx.data.records import UNNAMED_CLASS, Legend
 from otx.runtime.geometry import masks
 from otx.runtime.inputs import JPEG_SUFFIXES
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Rle
-from otx.runtime.kinds.objects import BOXES
+from otx.runtime.kinds import BOXES
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from otx.data.records import UNNAMED_CLASS
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline, polygon_areas
 from otx.runtime.items import Array
-from otx.runtime.kinds.objects import Shape
+from otx.runtime.kinds import Shape
 
 CONFIG_FILE = "label_config.xml"
 BRUSH, POLYGON, RECTANGLE, KEYPOINTS = "BrushLabels", "PolygonLabels", "RectangleLabels", "KeyPointLabels"

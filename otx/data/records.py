@@ -8,8 +8,8 @@ from pathlib import Path
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.data.checks.problems import Findings
-from otx.runtime.kinds import objects
-from otx.runtime.kinds.objects import Shape
+from otx.runtime import kinds
+from otx.runtime.kinds import Shape
 from otx.runtime.media.video import Clip
 
 NORMAL, ANOMALOUS = "Normal", "Anomalous"
@@ -21,19 +21,19 @@ class Kind(Enum):
     """The annotations that a task learns from."""
 
     LABELS = "labels"
-    BOXES = objects.BOXES
-    ROTATED = objects.ROTATED_BOXES
-    INSTANCES = objects.MASKS
-    KEYPOINTS = objects.POSES
+    BOXES = kinds.BOXES
+    ROTATED = kinds.ROTATED_BOXES
+    INSTANCES = kinds.MASKS
+    KEYPOINTS = kinds.POSES
     PIXELS = "pixels"
     ANOMALY = "anomaly"
     CLIP_LABELS = "labels of clips"
     CLIP_BOXES = "boxes on clips"
 
     @property
-    def geometry(self) -> objects.Boxes:
+    def geometry(self) -> kinds.Boxes:
         """How its shapes are read. Those of a kind without objects are regions."""
-        return self.value if isinstance(self.value, objects.Boxes) else objects.MASKS
+        return self.value if isinstance(self.value, kinds.Boxes) else kinds.MASKS
 
     @property
     def has_background(self) -> bool:
@@ -56,7 +56,7 @@ TASK_KINDS = {
 }
 CLIP_KINDS = {Kind.CLIP_LABELS: Kind.LABELS, Kind.CLIP_BOXES: Kind.BOXES}
 WHOLE_IMAGE_KINDS = frozenset({Kind.LABELS, Kind.ANOMALY})
-OBJECT_KINDS = frozenset(map(Kind, objects.OBJECT_KINDS))
+OBJECT_KINDS = frozenset(map(Kind, kinds.OBJECT_KINDS))
 SHAPE_KINDS = OBJECT_KINDS | {Kind.PIXELS}
 
 

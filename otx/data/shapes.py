@@ -14,7 +14,7 @@ from otx.data.records import UNNAMED_CLASS, Kind, Shape
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import bounds, box_outline
 from otx.runtime.items import Annotations, Array, Pose
-from otx.runtime.kinds.objects import BOXES, Boxes, Row
+from otx.runtime.kinds import BOXES, Boxes, Row
 
 Warn = Callable[[str, str], None]  # kind, message
 

@@ -19,7 +19,7 @@ from otx.api.errors import OTXError
 from otx.exporting.options import FIRST_DYNAMO_OPSET
 from otx.exporting.recipes import FLOAT_PREFIX, mute_loggers
 from otx.runtime.items import Arrays
-from otx.runtime.libraries import onnx, onnxscript
+from otx.runtime.libraries import onnx
 from otx.runtime.novelty import EMBEDDING, find_embedding
 from otx.training.optimizer import exclusive_export
 
@@ -135,6 +135,8 @@ class Tracer:
         return FLOAT_PREFIX + scope if is_float else scope or _ROOT_SCOPE
 
     def _onnx_by_dynamo(self, opset: int) -> "onnx.ModelProto":
+        from onnxscript import optimizer
+
         program = self.program
         with self.converting(f"The model cannot be exported with opset {opset}", _OLDER_OPSET):
             exported = torch.onnx.export(
@@ -149,8 +151,8 @@ class Tracer:
             for node in exported.model.graph:
                 paths = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
                 node.name = f"{self._scope(paths[:-1])}/{node.name}"  # the last entry is the node itself
-            onnxscript.optimizer.fold_constants(exported.model)
-            onnxscript.optimizer.remove_unused_nodes(exported.model)
+            optimizer.fold_constants(exported.model)
+            optimizer.remove_unused_nodes(exported.model)
         return exported.model_proto
 
     def _onnx_by_torchscript(self, opset: int) -> "onnx.ModelProto":

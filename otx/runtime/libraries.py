@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["ImageTk", "av", "onnx", "onnxruntime", "onnxscript", "openvino", "opset13", "tkinter"]
+__all__ = ["ImageTk", "av", "onnx", "onnxruntime", "openvino", "opset13", "tkinter"]
 
 
 class _LazyModule:
@@ -22,10 +22,9 @@ if TYPE_CHECKING:
     import av
     import onnx
     import onnxruntime
-    import onnxscript
     import openvino
     from openvino import opset13
     from PIL import ImageTk
 else:
-    av, onnx, onnxruntime, onnxscript = map(_LazyModule, ["av", "onnx", "onnxruntime", "onnxscript"])
-    openvino, opset13, tkinter, ImageTk = map(_LazyModule, ["openvino", "openvino.opset13", "tkinter", "PIL.ImageTk"])
+    av, onnx, onnxruntime, openvino = map(_LazyModule, ["av", "onnx", "onnxruntime", "openvino"])
+    opset13, tkinter, ImageTk = map(_LazyModule, ["openvino.opset13", "tkinter", "PIL.ImageTk"])

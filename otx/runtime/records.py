@@ -10,7 +10,7 @@ import numpy as np
 
 from otx.runtime.files import write_csv
 from otx.runtime.items import Item, Prediction
-from otx.runtime.kinds.objects import kinds_in
+from otx.runtime.kinds import kinds_in
 from otx.runtime.novelty import UNFAMILIAR_ABOVE
 
 FORMAT_VERSION = 1

@@ -14,7 +14,7 @@ from otx.data.loading import check_data, load_test_data, load_training_data, rea
 from otx.data.shapes import rotate_outline
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline
-from otx.runtime.kinds.objects import rotated_box
+from otx.runtime.kinds import rotated_box
 from tests.data.builders import HEIGHT, WIDTH, coco, image, kinds, objects, quick, write
 
 BOX = {"bbox": [1, 2, 3, 4]}

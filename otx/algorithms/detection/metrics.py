@@ -11,7 +11,7 @@ from otx.api.errors import InputError
 from otx.runtime.evaluator import Calibration, Evaluator, Goal, WeightedScore, choose_by_label
 from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, find_touching_pairs
 from otx.runtime.items import Annotations, Array, Item, Prediction
-from otx.runtime.kinds.objects import BOXES, kinds_in
+from otx.runtime.kinds import BOXES, kinds_in
 from otx.runtime.pipeline import Pipeline, Settings
 from otx.runtime.ranking_metrics import Scored, mean_of_known
 

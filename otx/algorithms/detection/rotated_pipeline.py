@@ -13,7 +13,7 @@ from otx.runtime.geometry.iou import IoU, boxes_of, pairwise_iou, rotated_iou
 from otx.runtime.geometry.rectangles import box_corners, canonical, corners_of, enclosing_rectangle
 from otx.runtime.geometry.tiling import View
 from otx.runtime.items import Annotations, Array, Arrays, Item
-from otx.runtime.kinds.objects import Shape
+from otx.runtime.kinds import Shape
 
 _TIE = 1e-3  # of two scores this close, either may lead in another runtime
 _DUPLICATE_WEIGHT = 0.05  # still enough to show a graph that suppresses nothing

@@ -16,7 +16,7 @@ from otx.data.labelled import LabelledData
 from otx.data.labels import Hierarchy, build_schema, label_names, relabel
 from otx.data.records import ANOMALOUS, NORMAL, SHAPE_KINDS, WHOLE_IMAGE_KINDS, Kind
 from otx.runtime.items import Annotations
-from otx.runtime.kinds.objects import POSES
+from otx.runtime.kinds import POSES
 from otx.runtime.seen_images import image_ids
 
 logger = logging.getLogger(__name__)

@@ -27,8 +27,7 @@ from otx.data.records import CLIP_KINDS, OBJECT_KINDS, WHOLE_IMAGE_KINDS, Kind, 
 from otx.data.shapes import check_objects
 from otx.runtime.geometry import masks
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Prediction, Source
-from otx.runtime.kinds.entity_shapes import IgnoredRegion, MaskPolygon, RoiView
-from otx.runtime.kinds.objects import BOXES, POSES
+from otx.runtime.kinds import BOXES, POSES, IgnoredRegion, MaskPolygon, RoiView
 from otx.runtime.media.images import FileSource
 from otx.runtime.media.video import Clip, FrameSequence
 

@@ -25,8 +25,7 @@ from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.rectangles import box_outline
 from otx.runtime.items import IGNORED, Annotations, Array, Item, Prediction
-from otx.runtime.kinds.entity_shapes import IgnoredRegion, MaskPolygon
-from otx.runtime.kinds.objects import kinds_in
+from otx.runtime.kinds import IgnoredRegion, MaskPolygon, kinds_in
 from otx.runtime.media.images import FileSource
 from otx.runtime.media.video import Clip
 from otx.runtime.novelty import UNFAMILIAR_ABOVE

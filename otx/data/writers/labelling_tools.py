@@ -24,7 +24,7 @@ from otx.runtime.geometry import masks
 from otx.runtime.geometry.iou import mask_iou, nms
 from otx.runtime.geometry.rectangles import box_outline
 from otx.runtime.items import Annotations, Array, Pose
-from otx.runtime.kinds.objects import BOXES
+from otx.runtime.kinds import BOXES
 
 Record = dict[str, Any]  # an item of predictions.json
 Records = Mapping[str | None, Sequence[Record]]  # by subset; None for images that are not divided

@@ -77,7 +77,7 @@ def fingerprint_content(data: "LabelledData", of_annotations: str) -> str:
     """Adds the class names, and the content of the images and masks, to the fingerprint that a resume checks."""
     from otx.data.digests import file_digest
     from otx.data.index_maps import MaskFile
-    from otx.runtime.kinds.objects import BOXES, MASKS, OBJECT_KINDS
+    from otx.runtime.kinds import BOXES, MASKS, OBJECT_KINDS
 
     digest = hashlib.sha256(json.dumps([of_annotations, data.report()["labels"]]).encode())
     for item in (item for name in ("train", "val") for item in data.subsets.get(name, ())):

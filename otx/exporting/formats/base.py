@@ -20,12 +20,11 @@ from otx.exporting.options import QuantizationParameters
 from otx.exporting.recipes import FP16, INT8_WEIGHTS, Layer, Recipe, Role
 from otx.runtime.engines import ExportedGraph, ExportedModel, Network
 from otx.runtime.items import Array, Arrays
+from otx.runtime.libraries import onnx
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.pipeline import Graph
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
-
     from otx.exporting.tracing import Tracer
 
 Files = dict[str, bytes]
@@ -65,7 +64,7 @@ class ExportFormat(ABC, Generic[Network]):
         """
 
     @abstractmethod
-    def compile_steps(self, steps: "ModelProto") -> ExportedGraph:
+    def compile_steps(self, steps: "onnx.ModelProto") -> ExportedGraph:
         """Prepare the graph of an end-to-end file's pre- or post-processing, to check it alone."""
 
     def simplify(self, network: Network) -> Network:

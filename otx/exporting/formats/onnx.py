@@ -23,7 +23,7 @@ from otx.exporting.recipes import FP16, SMOOTHING, Layer, Role, is_like_a_transf
 from otx.runtime.engines import IMAGE, METADATA_KEY, NETWORK_PORT, ExportedGraph, ExportedModel
 from otx.runtime.engines.onnx import CHECKSUM_KEY, CHECKSUM_LENGTH, HIDDEN_KEY, OnnxGraph, OnnxModel, rename_values
 from otx.runtime.items import Array, Arrays
-from otx.runtime.libraries import onnx, onnxruntime, onnxscript
+from otx.runtime.libraries import onnx, onnxruntime
 from otx.runtime.model_metadata import ModelSpec
 from otx.runtime.novelty import EMBEDDING
 from otx.runtime.pipeline import Graph, Pipeline
@@ -257,10 +257,12 @@ def _read_constants(graph: "GraphProto") -> Arrays:
 
 def _clean_up(network: "ModelProto") -> "ModelProto":
     """Put the added nodes in order, and drop the weights that they replace."""
-    model = onnxscript.ir.serde.deserialize_model(network)
+    from onnxscript import ir, optimizer
+
+    model = ir.serde.deserialize_model(network)
     model.graph.sort()
-    onnxscript.optimizer.remove_unused_nodes(model)
-    return onnxscript.ir.serde.serialize_model(model)
+    optimizer.remove_unused_nodes(model)
+    return ir.serde.serialize_model(model)
 
 
 def _store_weights_as_fp16(model: "ModelProto") -> None:

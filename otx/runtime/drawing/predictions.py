@@ -9,7 +9,7 @@ import numpy as np
 
 from otx.runtime.drawing.fonts import render_text
 from otx.runtime.items import IGNORED, Array, Item, Prediction, Prompt
-from otx.runtime.kinds.objects import OBJECT_KINDS, Colour, Entry, Pen
+from otx.runtime.kinds import OBJECT_KINDS, Colour, Entry, Pen
 from otx.runtime.novelty import UNFAMILIAR_ABOVE
 from otx.runtime.pipeline import Pipeline
 from otx.runtime.records import truth_entries

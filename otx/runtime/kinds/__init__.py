@@ -1,1 +1,0 @@
-"""What differs between the kinds of object: their checks, records, drawing and entities."""
