@@ -36,7 +36,7 @@ from otx.api import __version__ as __version__
 
 if TYPE_CHECKING:
     from otx.api.plugins import add_code_directory as add_code_directory
-    from otx.cluster.managing import jobs as jobs
+    from otx.cluster.jobs import jobs as jobs
     from otx.commands.benchmark import benchmark as benchmark
     from otx.commands.build import build as build
     from otx.commands.calibrate import calibrate as calibrate
@@ -79,7 +79,7 @@ _ELSEWHERE = {
     "check_parameters": "commands.parameters",
     "cross_validate": "experiments.run.tuning",
     "deploy": "commands.export",
-    "jobs": "cluster.managing",
+    "jobs": "cluster.jobs",
     "load": "experiments.models",
     "run_hpo": "experiments.run.tuning",
     "write_report": "commands.evaluate",

@@ -18,7 +18,7 @@ from otx.runtime.machine import tune_process
 from otx.training.signals import handling_signals
 
 if TYPE_CHECKING:
-    from otx.cluster.managing import JobRun
+    from otx.cluster.jobs import JobRun
     from otx.experiments.outputs import Run
 
 _PROBLEMS_SHOWN = 5  # of each kind
@@ -112,8 +112,7 @@ def show_convert(terminal: Terminal, result: JsonObject, _: JsonObject) -> None:
 
 def show_train(terminal: Terminal, result: "Run", _: JsonObject) -> None:
     from otx.cluster.cluster import LentRanks
-    from otx.cluster.managing import JobRun
-    from otx.experiments.run.submission import ACTIVE
+    from otx.cluster.jobs import ACTIVE, JobRun
 
     if isinstance(result, JobRun):
         if result.state in ACTIVE:

@@ -7,7 +7,6 @@ import argparse
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from typing import Any, NoReturn
 
 import otx
@@ -110,16 +109,16 @@ class Parser(argparse.ArgumentParser):
 
     def _add_train_options(self) -> argparse._ArgumentGroup:
         """Gives the last group."""
-        from otx.experiments.run.config import OPTION_GROUPS, flag_of
+        from otx.experiments.run.config import OPTIONS, flag_of
 
-        for options in OPTION_GROUPS:
-            group = self.add_argument_group(options.__doc__)
-            for option in fields(options):
-                flag = {key: value for key in _ARGUMENT_KEYS if (value := option.metadata.get(key)) is not None}
-                if option.name == "template":
-                    group.add_argument("template", nargs="?", **flag)
-                elif flag["help"]:
-                    group.add_argument(flag_of(option.name), *_SHORT_FLAGS.get(option.name, ()), **flag)
+        for name, facts in OPTIONS.items():
+            if "heading" in facts:
+                group = self.add_argument_group(facts["heading"])
+            flag = {key: value for key in _ARGUMENT_KEYS if (value := facts.get(key)) is not None}
+            if name == "template":
+                group.add_argument("template", nargs="?", **flag)
+            elif flag["help"]:
+                group.add_argument(flag_of(name), *_SHORT_FLAGS.get(name, ()), **flag)
         group = self.add_argument_group("Settings files and help")
         group.add_argument("--config", action="extend", nargs="+", metavar="FILE", help="Settings; later files win.")
         printing = "Print the settings that the run would have, as a file for --config, and stop."

@@ -6,8 +6,7 @@ import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,22 +17,11 @@ from otx.api.errors import InputError, OTXError
 from otx.api.utils.importing import import_extra
 from otx.api.utils.values import JsonObject
 from otx.cluster import node
-from otx.cluster.backend import Backend, Output
+from otx.cluster.jobs import ACTIVE, CANCELLED, FAILED, QUEUED, RUNNING, SUCCEEDED, Backend, Log
+from otx.experiments.remote import explaining_errors
 from otx.experiments.run.config import CONFIG_FILES
 from otx.experiments.run.files import METRICS_FILE, REPLACEMENT, RunOutput, is_run_file
-from otx.experiments.run.job_settings import AzureSettings
-from otx.experiments.run.submission import (
-    ACTIVE,
-    CANCELLED,
-    CODE,
-    FAILED,
-    JOB_FOLDER,
-    QUEUED,
-    RECORD,
-    RUNNING,
-    SUCCEEDED,
-    Submission,
-)
+from otx.experiments.run.submission import CODE, RECORD, AzureSettings, Submission
 from otx.runtime.files import write_bytes
 from otx.runtime.inputs import walk_files
 
@@ -55,9 +43,8 @@ class AzureML(Backend):
         super().__init__(job)
         # Azure mounts each job's inputs somewhere new. Links give them the same paths in each attempt and on each node.
         links = PurePosixPath("/tmp", job.id)
-        self._code = str(Path(job.output, JOB_FOLDER, CODE))
         job.moves = {path: str(links / f"input_{n}" / Path(path).name) for n, path in enumerate(self.job.inputs)}
-        job.moves |= {job.output: str(links / "run"), self._code: str(links / CODE)}
+        job.moves |= {job.output: str(links / "run"), str(job.code_copy): str(links / CODE)}
 
     def describe(self) -> str:
         self._validate(self._define_job())
@@ -74,38 +61,38 @@ class AzureML(Backend):
             is_uploaded = self._locate_copy(path) == str(path)
             if is_uploaded and (path / ".gitignore").exists() and not (path / ".amlignore").exists():
                 raise InputError(f"{path}: Azure would leave out what its .gitignore names. Add an empty .amlignore.")
-        with self._asking() as client:
-            compute = client.compute.get(self.settings.compute)
+        with self._asking():
+            compute = self._client.compute.get(self.settings.compute)
         if self.job.nodes > (most := getattr(compute, "max_instances", None) or self.job.nodes):
             raise InputError(f"The compute {self.settings.compute} has at most {most} nodes. Lower --num-nodes.")
 
     def submit(self) -> str:
         with tempfile.TemporaryDirectory(prefix="otx-upload-") as upload:
             shutil.copy(self.job.folder / RECORD, upload)
-            if Path(self._code).is_dir():
-                shutil.copytree(self._code, Path(upload, CODE))
+            if self.job.code_copy.is_dir():
+                shutil.copytree(self.job.code_copy, Path(upload, CODE))
             job = self._validate(self._define_job() | {"code": upload})
-            with self._asking() as client:
-                created = client.jobs.create_or_update(job)
+            with self._asking():
+                created = self._client.jobs.create_or_update(job)
         logger.info("The job's page is %s", created.studio_url)
         return created.name
 
     def cluster_state(self) -> str | None:
-        with self._asking() as client:
-            return _STATES.get(client.jobs.get(self.job.handle).status, RUNNING)
+        with self._asking():
+            return _STATES.get(self._client.jobs.get(self.job.handle).status, RUNNING)
 
     def cancel(self) -> None:
-        with self._asking() as client:
-            client.jobs.begin_cancel(self.job.handle)
+        with self._asking():
+            self._client.jobs.begin_cancel(self.job.handle)
 
     def fetch(self) -> None:
         job = self.job
         if (job.folder / _FETCHED).exists() or not job.handle:
             return
         with tempfile.TemporaryDirectory(dir=job.folder) as name:
-            with self._asking() as client:
-                client.jobs.download(job.handle, download_path=name)
-                client.jobs.download(job.handle, download_path=name, output_name="run")
+            with self._asking():
+                self._client.jobs.download(job.handle, download_path=name)
+                self._client.jobs.download(job.handle, download_path=name, output_name="run")
             for log in Path(name).glob("artifacts/user_logs/*.txt"):
                 log.replace(job.folder / f"{log.stem}.log")
             self._put_in_place(Path(name, "named-outputs", "run"))
@@ -133,7 +120,7 @@ class AzureML(Backend):
             if target != home and (target / METRICS_FILE).is_file():
                 output.finish(target)
 
-    def show_log(self, output: Output, follow: bool) -> None:
+    def show_log(self, output: Log, follow: bool) -> None:
         if self.state() not in ACTIVE:
             self.fetch()
             super().show_log(output, follow=False)
@@ -141,9 +128,9 @@ class AzureML(Backend):
             raise InputError("Azure ML gives the log of a job that has not ended only as a stream. Add --follow.")
         else:
             failed = import_extra("azure.ai.ml.exceptions", "azureml").JobException
-            with self._asking() as client, redirect_stdout(_Lines(output)):  # the SDK can only print it
+            with self._asking(), redirect_stdout(_Lines(output)):  # the SDK can only print it
                 try:
-                    client.jobs.stream(self.job.handle)
+                    self._client.jobs.stream(self.job.handle)
                 except failed as error:  # which is how it reports a failed job, and Ctrl-C
                     if isinstance(error.__cause__, KeyboardInterrupt):
                         raise error.__cause__ from None
@@ -156,7 +143,7 @@ class AzureML(Backend):
             raise InputError(f"Submitting to Azure ML needs {', '.join(missing)}. Set them in a --config file.")
         inputs = {f"input_{number}": path for number, path in enumerate(self.job.inputs)}
         mounts = {path: f'"${{{{inputs.{name}}}}}"' for name, path in inputs.items()}
-        mounts |= {job.output: '"${{outputs.run}}"', self._code: CODE}
+        mounts |= {job.output: '"${{outputs.run}}"', str(job.code_copy): CODE}
         pairs = " ".join(f"{shlex.quote(job.moves[path])} {mount}" for path, mount in mounts.items())
         stored = f"azureml://datastores/{settings.datastore}/paths/otx/{job.id}/"
         definition = {
@@ -202,23 +189,15 @@ class AzureML(Backend):
             credential, *scope, enable_telemetry=False, show_progress=False
         )
 
-    @contextmanager
-    def _asking(self) -> Iterator[Any]:
-        try:
-            yield self._client
-        except OTXError:
-            raise
-        except Exception as error:  # the SDK's exceptions have no common base
-            raise OTXError(
-                f"The Azure ML workspace {self.settings.workspace} did not do as asked: {error}\n"
-                "Check the azureml settings, and sign in with `az login`."
-            ) from error
+    def _asking(self) -> AbstractContextManager[None]:
+        subject = f"The Azure ML workspace {self.settings.workspace} did not do as asked"
+        return explaining_errors(OTXError, subject, "Check the azureml settings, and sign in with `az login`.")
 
 
 class _Lines(io.StringIO):
     """Stands in for standard output, and hands on each whole line."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: Log) -> None:
         super().__init__()
         self._output, self._real, self._rest = output, sys.stdout, ""
 

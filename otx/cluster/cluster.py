@@ -11,18 +11,14 @@ from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
 from otx.api.plugins import add_code_directory
-from otx.api.utils.secrets import redacted
 from otx.api.utils.values import check_keys
-from otx.cluster.backend import Output
-from otx.cluster.managing import JobFailed, JobRun, wait_for
-from otx.cluster.submitting import Draft, refuse_if_active
+from otx.cluster.jobs import Log
+from otx.cluster.submitting import submit_run
 from otx.experiments.outputs import Run
-from otx.experiments.remote import is_url
 from otx.experiments.run import tuning
 from otx.experiments.run.config import TrainConfig, flag_of
 from otx.experiments.run.directory import RunDirectory
-from otx.experiments.run.job_settings import SETTINGS, JobSettings
-from otx.experiments.run.submission import QUEUED, SUCCEEDED, Submission, new_id
+from otx.experiments.run.submission import SETTINGS, JobSettings, Submission
 from otx.experiments.settings import read_versioned
 from otx.experiments.tuning.training import Training
 from otx.training.devices import Devices
@@ -31,7 +27,6 @@ from otx.training.distributed.launch import run_other_node
 from otx.training.distributed.payload import find_paths
 from otx.training.distributed.rendezvous import SETUP, Rendezvous
 
-DRY_RUN = "not submitted"
 _OF_NODES = ("rdzv_endpoint", "base_rank", "world_size")
 _OF_JOBS = ("num_nodes", "max_run_duration", "wait", "dry_run", "pytest_mark")
 
@@ -44,7 +39,7 @@ class LentRanks(Run):
 
 
 class Cluster:
-    def __init__(self, config: TrainConfig, output: Output) -> None:
+    def __init__(self, config: TrainConfig, output: Log) -> None:
         """`config` holds the call's own options. `output` takes the lines of a job's log, or of a dry run."""
         self._config, self._output = config, output
         self._earlier = Submission.find(config.run_recovery_id) if config.run_recovery_id else None
@@ -60,6 +55,8 @@ class Cluster:
             raise InputError("--rdzv-endpoint has no effect without --world-size. Add that, or leave it out.")
         self._settings = self._job_settings(self._backend) if self._backend else None
         self._rendezvous: Rendezvous | None = None
+        self.submits = self._backend is not None
+        self.follows = self._place is not None and self._place.position > 0
 
     def __enter__(self) -> Self:
         if self._place and self._place.port and self._place.total > 1 and not self.follows:
@@ -72,14 +69,6 @@ class Cluster:
             is_early = isinstance(error, Exception) and not self._rendezvous.get(SETUP)
             expected = self._place.total - 1 if is_early and not self._place.has_agent_store else 0
             self._rendezvous.close(error, expected)
-
-    @property
-    def follows(self) -> bool:
-        return self._place is not None and self._place.position > 0
-
-    @property
-    def submits(self) -> bool:
-        return self._backend is not None
 
     def follow(self) -> Run:
         """Of its settings, a node other than the first takes only what concerns its own machine."""
@@ -113,34 +102,9 @@ class Cluster:
         return replace(config, resume_from=self._earlier.output, submit=self._backend)
 
     def submit(self, run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> Run:
-        """Check the run as far as this machine can, and hand it to the cluster."""
-        assert self._backend is not None
-        config, entries = run.config, _build_job_entries(run, environment, dataset)
-        if run.earlier and not run.is_in_place:
-            raise InputError("A submitted run goes on only in its own folder. Leave out --output.")
-        refuse_if_active(earlier := Submission.latest_in(run.home))
-        assert self._settings is not None
-        job = Submission(new_id(), self._backend, self._settings, str(run.home.absolute()), entries)
-        if earlier and run.is_in_place:
-            job.id, job.attempt = earlier.id, earlier.attempt + 1
-            job.code_source, job.pytest_mark = earlier.code_source, earlier.pytest_mark
-        job.pytest_mark = config.pytest_mark or job.pytest_mark
-        job.replaces_remote = bool(run.upload and run.upload.replaces)
-        draft = Draft(job)
-        if config.dry_run:
-            for line in draft.describe().splitlines():
-                self._output(line)
-            return JobRun.of(job, DRY_RUN)
-        backend = draft.submit(run.output, is_new=not run.is_in_place)
-        if run.workspace:
-            run.make_workspace()
-            run.workspace.mark_latest(run.home)
-        self._output(f"Submitted to {job.backend} as {job.handle}. Recovery id: {job.id}")
-        if not config.wait:
-            return JobRun.of(job, QUEUED)
-        if (result := wait_for(backend, self._output)).state != SUCCEEDED:
-            raise JobFailed(result)
-        return result
+        assert self._backend and self._settings
+        job = tuning.check(run, Training.of(environment, dataset, run.options))
+        return submit_run(run, job, self._backend, self._settings, self._output)
 
     def _job_settings(self, backend: str) -> JobSettings:
         earlier = self._earlier
@@ -155,27 +119,3 @@ class Cluster:
             settings = settings.with_values(section, partial(add, f"In {path}, {backend}."))
         flags = {name: getattr(self._config, name) for name in ("num_nodes", "max_run_duration")}
         return settings.with_values(flags, flag_of)
-
-
-def _build_job_entries(run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> dict[str, object]:
-    """The settings with which a cluster does the run in our place."""
-    config = run.config
-    job = tuning.check(run, Training.of(environment, dataset, run.options))
-    entries = config.entries(run.template)
-    if not run.options.resume_from:  # values derived from a checkpoint, such as its input size, would count as changes
-        entries |= job.metadata.parameters
-    for name in ("post_cross_validation_hook", "deployment_hook"):
-        if getattr(config, name) and entries[name] is None:
-            raise InputError(f"A job cannot import this {name}. Name it as file.py:function.")
-    for name in ("load_weights", "remote_dir"):
-        if is_url(url := getattr(config, name)) and redacted(url) != url:
-            raise InputError(
-                f"{flag_of(name)} has a login or a query, which cannot be saved with a job. Take it out, and give the "
-                "job its credentials as docs/clusters.md says under Secrets."
-            )
-    space = tuning.find_space_file(run) if config.enable_hpo else None  # a job does not run in the workspace
-    return entries | {
-        "hpo_config": space and str(space),
-        "run_id": config.run_id,
-        "remote_dir": run.upload and run.upload.remote.url,
-    }

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from otx.api.errors import OTXError
-from otx.cluster.backend import Backend, create_backend
-from otx.cluster.managing import cancel
+from otx.cluster.jobs import ACTIVE, QUEUED, Backend, create_backend
 from otx.cluster.node import claim
 from otx.cluster.submitting import enqueue
-from otx.experiments.run.submission import ACTIVE, QUEUED, Submission
+from otx.experiments.run.submission import Submission
 from otx.experiments.tuning.pool import Executor
 from otx.training.devices import Devices
 
@@ -37,6 +36,7 @@ class JobStarter(Executor):
 
     def __init__(self, job: Submission) -> None:
         super().__init__(Devices.chosen(job.config.get("gpus"), job.config.get("processes")))
+        self._here = Executor(self.devices)
         self.job, self.slots = job, job.settings.num_nodes or DEFAULT_SLOTS
         self._own_work: tuple[int, Path] | None = None  # its slot and folder
         self._parts: dict[int, _Part] = {}
@@ -62,7 +62,7 @@ class JobStarter(Executor):
 
     def find_failure(self, slot: int) -> str | None:
         if (part := self._parts.get(slot)) is None:
-            return super().find_failure(0)
+            return self._here.find_failure(0)
         job = part.backend.job
         if job.handle and time.monotonic() - part.asked > _STATE_SECONDS:
             with suppress(OTXError):  # the job may well go on while the scheduler is silent
@@ -78,11 +78,11 @@ class JobStarter(Executor):
     def kill(self, slot: int) -> None:
         if part := self._parts.pop(slot, None):
             try:
-                cancel(part.backend)
+                part.backend.cancel_all()
             except OTXError as error:
                 logger.warning("The job %s may still be running: %s", part.backend.job.handle, error)
         elif self._own_work is None or self._own_work[0] == slot:
-            super().kill(0)
+            self._here.kill(0)
             self._own_work = None
 
     def _is_idle(self) -> bool:
@@ -90,7 +90,7 @@ class JobStarter(Executor):
 
     def _do_here(self, slot: int, folder: Path) -> None:
         self._own_work = slot, folder
-        super().start(0, folder)
+        self._here.start(0, folder)
 
 
 def choose_executor(devices: Devices) -> Executor:

@@ -18,9 +18,8 @@ from pathlib import Path
 from otx.experiments.run.submission import FORMAT_VERSION, JUNIT, OUTCOME, RECORD_VARIABLE, Submission
 from otx.runtime.files import write_json
 from otx.training.distributed.environment import ClusterEnvironment
-from otx.training.distributed.failures import BAD_INPUT
 from otx.training.distributed.payload import move_path, with_moves
-from otx.training.distributed.processes import make_child_arguments
+from otx.training.distributed.processes import BAD_INPUT, make_child_arguments
 
 CLAIM = "claimed"
 _GRACE_SECONDS = 120  # to write a checkpoint in
@@ -85,18 +84,17 @@ class Node:
     def _call(self, words: Sequence[str], settings: dict[str, str], cwd: Path | None = None) -> int:
         # Slurm keeps the time itself.
         limit = (self.job.backend != "slurm" and self.job.settings.max_run_duration) or math.inf
-        command, was_told = [sys.executable, "-u", *([] if cwd else ["-P"]), *words], False
+        command = [sys.executable, "-u", *([] if cwd else ["-P"]), *words]
         with subprocess.Popen(command, env=self.environment | settings, cwd=cwd, stdin=subprocess.PIPE) as child:
-            while child.poll() is None:
-                if time.monotonic() - self.began > limit and self.stopped_at == math.inf:
+            while child.poll() is None and self.stopped_at == math.inf:
+                if time.monotonic() - self.began > limit:
                     _say(f"The job has reached its limit of {limit:g} s.")
                     self._stop()
-                if time.monotonic() - self.stopped_at > _GRACE_SECONDS:
-                    child.kill()
-                elif self.stopped_at < math.inf and not was_told:
-                    child.terminate()
-                    was_told = True
                 time.sleep(0.1)
+            child.terminate()  # neither signal is sent to a child that has ended
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_GRACE_SECONDS)
+            child.kill()
         return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
     def _stop(self) -> None:

@@ -14,7 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from otx.cluster import node
-from otx.cluster.backend import Logs
+from otx.cluster.jobs import Logs
 from otx.cluster.ray_jobs import PLACED, REPORT, RayJobs
 from otx.experiments.run.submission import Submission
 

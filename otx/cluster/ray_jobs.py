@@ -6,8 +6,7 @@ import shlex
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,9 +19,9 @@ from otx.api.errors import InputError, OTXError
 from otx.api.utils.importing import import_extra
 from otx.api.utils.secrets import holds_secret
 from otx.api.utils.values import JsonObject
-from otx.cluster.backend import Backend, Output
-from otx.experiments.run.job_settings import RaySettings
-from otx.experiments.run.submission import CANCELLED, FAILED, QUEUED, RECORD, RUNNING, SUCCEEDED
+from otx.cluster.jobs import CANCELLED, FAILED, QUEUED, RUNNING, SUCCEEDED, Backend, Log
+from otx.experiments.remote import explaining_errors
+from otx.experiments.run.submission import RECORD, RaySettings
 
 DRIVER, REPORT, PLACED = "otx.cluster.ray_driver", "otx-nodes:", "placed"
 _STATES = {"PENDING": QUEUED, "RUNNING": RUNNING, "SUCCEEDED": SUCCEEDED, "FAILED": FAILED, "STOPPED": CANCELLED}
@@ -36,12 +35,10 @@ class RayJobs(Backend):
 
     def describe(self) -> str:
         import_extra("ray.job_submission", "ray")
-        self._check_address()
         job = {"address": self._address, **self._request(), "nodes": self.job.nodes, "each": self.bundle}
         return yaml.safe_dump(job, sort_keys=False, allow_unicode=True, width=1000)
 
     def check(self) -> None:
-        self._check_address()
         self.job.settings = replace(self.settings, address=self._address)  # for later commands, in other shells
         output = Path(self.job.output)
         nearest = next(folder for folder in (output, *output.parents) if folder.exists())
@@ -62,13 +59,13 @@ class RayJobs(Backend):
             )
 
     def submit(self) -> str:
-        with self._asking() as client:
-            return client.submit_job(**self._request())
+        with self._asking():
+            return self._client.submit_job(**self._request())
 
     def cluster_state(self) -> str | None:
-        with self._asking() as client:
+        with self._asking():
             try:
-                state = _STATES[client.get_job_status(self.job.handle).value]
+                state = _STATES[self._client.get_job_status(self.job.handle).value]
             except RuntimeError as error:
                 if "status code 404" in str(error):
                     return None
@@ -77,14 +74,14 @@ class RayJobs(Backend):
         return QUEUED if state == RUNNING and not (self.job.folder / PLACED).exists() else state
 
     def cancel(self) -> None:
-        with self._asking() as client:
-            client.stop_job(self.job.handle)
+        with self._asking():
+            self._client.stop_job(self.job.handle)
 
-    def show_log(self, output: Output, follow: bool) -> None:
+    def show_log(self, output: Log, follow: bool) -> None:
         super().show_log(output, follow)
         if not self.job.outcome() and self.state() == FAILED:  # so the fault is Ray's or the driver's
-            with suppress(OTXError), self._asking() as client:
-                for line in (client.get_job_info(self.job.handle).message or "").splitlines():
+            with suppress(OTXError), self._asking():
+                for line in (self._client.get_job_info(self.job.handle).message or "").splitlines():
                     output(line)
 
     @property
@@ -92,13 +89,6 @@ class RayJobs(Backend):
         """What the job takes of each of its nodes."""
         wanted = {"CPU": self.job.cpus_per_rank * self.job.ranks, "GPU": self.job.gpus} | self.settings.resources
         return {name: amount for name, amount in wanted.items() if amount}
-
-    def _check_address(self) -> None:
-        if holds_secret(self._address):  # that of the settings is checked already
-            raise InputError(
-                "Ray's address in RAY_ADDRESS or RAY_API_SERVER_ADDRESS has a login, which would be saved with the "
-                "run. Take it out, and give it to Ray through RAY_JOB_HEADERS."
-            )
 
     def _request(self) -> JsonObject:
         return {
@@ -114,16 +104,16 @@ class RayJobs(Backend):
     def _look_at(self, paths: list[str]) -> list[JsonObject]:
         """Ask every node, through a job that reserves nothing and is deleted afterwards."""
         request = self._request() | {"entrypoint": self._entrypoint("look", *paths), "submission_id": None}
-        with self._asking() as client:
-            handle, deadline = client.submit_job(**request), time.monotonic() + _LOOK_SECONDS
+        with self._asking():
+            handle, deadline = self._client.submit_job(**request), time.monotonic() + _LOOK_SECONDS
             try:
-                while not client.get_job_status(handle).is_terminal() and time.monotonic() < deadline:
+                while not self._client.get_job_status(handle).is_terminal() and time.monotonic() < deadline:
                     time.sleep(0.3)
-                log = client.get_job_logs(handle)
+                log = self._client.get_job_logs(handle)
             finally:
-                client.stop_job(handle)
+                self._client.stop_job(handle)
                 with suppress(RuntimeError):  # it has not stopped yet
-                    client.delete_job(handle)
+                    self._client.delete_job(handle)
         if REPORT not in log:
             raise OTXError(
                 "The Ray cluster cannot run otx, so the job was not submitted. Install otx on its nodes, or set "
@@ -137,6 +127,9 @@ class RayJobs(Backend):
         stated = self.settings.address and ("" if "://" in self.settings.address else "http://") + self.settings.address
         for name in ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"):
             if value := os.environ.get(name):
+                if holds_secret(value):  # that of the settings is checked already
+                    advice = "Take it out, and give it to Ray through RAY_JOB_HEADERS."
+                    raise InputError(f"{name} has a login, which would be saved with the run. {advice}")
                 if stated and value.rstrip("/") != stated.rstrip("/") and not self.job.part:
                     raise InputError(f"{name} is {value}, but the job's cluster is {stated}. Unset {name}.")
                 return value
@@ -151,14 +144,6 @@ class RayJobs(Backend):
             socket.create_connection((parts.hostname, parts.port or socket.getservbyname(parts.scheme)), 10).close()
         return client_class(self._address)
 
-    @contextmanager
-    def _asking(self) -> Iterator[Any]:
-        try:
-            yield self._client
-        except OTXError:
-            raise
-        except Exception as error:  # of Ray, of requests, or of a server that is not Ray
-            raise OTXError(
-                f"Ray at {self._address} does not answer as it should: {error}. Check that the cluster is up, and that "
-                "ray.address is its dashboard's."
-            ) from error
+    def _asking(self) -> AbstractContextManager[None]:
+        advice = "Check that the cluster is up, and that ray.address is its dashboard's."
+        return explaining_errors(OTXError, f"Ray at {self._address} does not answer as it should", advice)

@@ -17,9 +17,8 @@ from typing import Any
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.importing import import_extra
 from otx.cluster import node
-from otx.cluster.backend import Backend
-from otx.experiments.run.job_settings import SlurmSettings
-from otx.experiments.run.submission import CANCELLED, FAILED, QUEUED, RECORD, RUNNING, SUCCEEDED, TIMED_OUT
+from otx.cluster.jobs import CANCELLED, FAILED, QUEUED, RUNNING, SUCCEEDED, TIMED_OUT, Backend
+from otx.experiments.run.submission import RECORD, SlurmSettings
 from otx.training.distributed.environment import setting_variables
 
 _STATES = {
@@ -51,7 +50,8 @@ class Slurm(Backend):
 
     def check(self) -> None:
         script = self.describe()
-        self.settings.check_passed_variables()
+        if unset := [name for name in self.settings.pass_env if name not in os.environ]:
+            raise InputError(f"pass_env names {unset[0]}, which is not set here. Set it, or take it off the list.")
         if " is UP" not in (ping := _ask("scontrol", "ping")).stdout:
             raise OTXError(f"Slurm does not answer, so nothing was submitted: {_quote_output(ping)}")
         self._check_shared([*self.job.inputs, self.job.output])

@@ -16,6 +16,7 @@ from otx.experiments.run import inputs
 from otx.experiments.run.config import TrainConfig, encode_config
 from otx.experiments.run.data import check_splits, get_dataset_adapter
 from otx.experiments.run.directory import RunDirectory
+from otx.experiments.run.results import write_results
 from otx.experiments.run.resume import EarlierRun
 from otx.experiments.run.tuning import tune
 from otx.experiments.workspace import Workspace
@@ -98,4 +99,4 @@ def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: f
         inputs.check_task_applies(task, config, given)
         model = ModelEntity(dataset, environment.get_model_configuration())
         task.train(dataset, model, run.train_options(task))
-        return run.save(task, model)
+        return run.finish(write_results(run, task, model))

@@ -147,18 +147,6 @@ def with_list(
     return files | {MODEL_LIST: json.dumps(listed, indent=2).encode()}
 
 
-def load_native(
-    path: Path, template: ModelTemplate | None, devices: "Devices | None" = None, device: str | None = None
-) -> Model:
-    """`devices` are those of a training run, and `device` is the one that a user has named for inference."""
-    if is_torch_file(path):
-        return _load_torch(path, template, devices, device)
-    model = load_export(path, template)
-    if device is not None:
-        model.use_device(device)
-    return model
-
-
 def load(
     weights: PathLike,
     template: PathLike | ModelTemplate | None = None,
@@ -220,7 +208,7 @@ def read_model(
 ) -> FileModel:
     """The model with its parameters as `params` and the workspace change them.
 
-    `template` serves a model whose own is not installed.
+    `template` serves a model whose own is not installed. `devices` are a training run's, and `device` is for inference.
     """
     loaded: Model | None = None
     if files.is_foreign:
@@ -233,7 +221,12 @@ def read_model(
         settings = with_values(trained, _read_stated(workspace, template) | flatten(params or {}), "params")
         schema, seen = LabelSchemaMapper.backward(listed["label_schema"]), SeenImages.from_json(listed["images"] or {})
     else:
-        loaded = load_native(files.path, template, devices, device)
+        if is_torch_file(files.path):
+            loaded = _load_torch(files.path, template, devices, device)
+        else:
+            loaded = load_export(files.path, template)
+            if device is not None:
+                loaded.use_device(device)
         template, trained = loaded.spec.template, loaded.spec.settings
         loaded.configure(_read_stated(workspace, template) | flatten(params or {}))
         settings, schema = loaded.spec.settings, loaded.spec.schema

@@ -7,22 +7,32 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import redacted
-from otx.runtime.files import atomic_write
+from otx.runtime.files import write_bytes
 
 MARKS = ("config.yaml", "run.json")  # of a run's folder
 _REPLACEMENT = "otx-replacement"
 _ATOMIC = {"s3", "s3a", "gs", "gcs", "abfs", "az", "memory"}  # an object appears only once all of it is there
-_BLOCK = 1 << 23
 
 
 def is_url(reference: object) -> bool:
     return isinstance(reference, str) and re.match(r"[A-Za-z][\w+.-]+://", reference) is not None
+
+
+@contextmanager
+def explaining_errors(kind: type[OTXError], subject: str, advice: str) -> Iterator[None]:
+    """Around calls to a service, whose client's exceptions have no common base."""
+    try:
+        yield
+    except OTXError:
+        raise
+    except Exception as error:
+        raise kind(f"{subject} ({redacted(str(error) or type(error).__name__)}). {advice}") from error
 
 
 class Remote:
@@ -43,17 +53,8 @@ class Remote:
             raise InputError(f"{self.url}: cannot be opened ({redacted(str(error))}). Correct the URL.") from error
         self.root, self._is_atomic = root.rstrip("/"), protocol in _ATOMIC
 
-    @contextmanager
-    def _reaching(self, purpose: str) -> Iterator[None]:
-        try:
-            yield
-        except OTXError:
-            raise
-        except Exception as error:  # each driver has exceptions of its own
-            cause = redacted(str(error) or type(error).__name__)
-            raise InputError(
-                f"{self.url}: cannot be {purpose} ({cause}). Check the URL and the credentials."
-            ) from error
+    def _reaching(self, purpose: str) -> AbstractContextManager[None]:
+        return explaining_errors(InputError, f"{self.url}: cannot be {purpose}", "Check the URL and the credentials.")
 
     def check_writable(self, folder: Path, key: str | None, force: bool) -> bool:
         """Whether it holds a run other than the one with this key, which is an error without `force`."""
@@ -99,13 +100,8 @@ class Remote:
         return {name: facts for name, facts in named.items() if not re.search(r"(^|[/\\])(\.|/|$)", name)}
 
     def download(self, name: str, target: Path) -> None:
-        with self._reaching("read"), self.fs.open(f"{self.root}/{name}", "rb") as source, atomic_write(target) as file:
-            while block := self._read(source):
-                file.write(block)
-
-    def _read(self, source: IO[bytes]) -> bytes:
-        with self._reaching("read"):  # here, or `atomic_write` would blame the local disk
-            return source.read(_BLOCK)
+        with self._reaching("read"):
+            write_bytes(target, self.fs.cat_file(f"{self.root}/{name}"))
 
     def upload(self, file: Path, name: str) -> None:
         """An upload that breaks off leaves the earlier version. A file that is replaced meanwhile is sent whole."""

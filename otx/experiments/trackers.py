@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -163,11 +163,7 @@ class CometTracker(Tracker):
         self._experiment.end()
 
 
-TRACKERS: dict[str, type[Tracker]] = {
-    "mlflow": MlflowTracker,
-    "wandb": WandbTracker,
-    "comet": CometTracker,
-}
+TRACKERS: dict[str, type[Tracker]] = {"mlflow": MlflowTracker, "wandb": WandbTracker, "comet": CometTracker}
 
 
 def import_trackers(names: Sequence[str]) -> dict[str, type[Tracker]]:
@@ -195,42 +191,38 @@ class Tracking(TaskCallback):
     def __init__(self, classes: Mapping[str, type[Tracker]]) -> None:
         self.classes, self.has_started = classes, False
         self.summary: dict[str, float] = {}
-        self._calls = {name: queue.SimpleQueue[Callable[[Tracker], None] | None]() for name in classes}
-        self._failed: set[str] = set()
+        self._succeeded, self._failed = False, set[str]()
+        self._results = {name: queue.SimpleQueue[EpochResult | None]() for name in classes}  # None ends them
 
     @contextmanager
     def started(self, run: TrackedRun) -> Iterator[None]:
         threads = [Thread(target=self._track, args=[name, run], name=name, daemon=True) for name in self.classes]
         for thread in threads:
             thread.start()
-        self.has_started, succeeded = True, False
+        self.has_started = True
         try:
             yield
-            succeeded = True
+            self._succeeded = True
         finally:
-            summary = {name: value for name, value in self.summary.items() if math.isfinite(value)}
-            self._send(lambda tracker: tracker.finish(summary, succeeded))
-            self._send(None)
+            self.on_event(None)
             deadline = time.monotonic() + _SECONDS_TO_FINISH
             for thread in threads:
                 thread.join(max(0, deadline - time.monotonic()))
                 if thread.is_alive():
                     logger.warning("The tracker %s does not answer, so it lacks part of this run.", thread.name)
 
-    def on_event(self, event: Event) -> None:
-        if isinstance(event, EpochResult):
-            self._send(lambda tracker: tracker.add(event))
-
-    def _send(self, call: Callable[[Tracker], None] | None) -> None:
-        for calls in self._calls.values():
-            calls.put(call)
+    def on_event(self, event: Event | None) -> None:
+        if isinstance(event, EpochResult | None):
+            for results in self._results.values():
+                results.put(event)
 
     def _track(self, name: str, run: TrackedRun) -> None:
         with self._warning_once(name):
             tracker = self.classes[name](run)
-            while call := self._calls[name].get():
+            while result := self._results[name].get():
                 with self._warning_once(name):  # a server that is back gets the later epochs
-                    call(tracker)
+                    tracker.add(result)
+            tracker.finish({key: value for key, value in self.summary.items() if math.isfinite(value)}, self._succeeded)
 
     @contextmanager
     def _warning_once(self, name: str) -> Iterator[None]:

@@ -28,10 +28,9 @@ import torch
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from otx.training.devices import Devices
-from otx.training.distributed.group import NCCL_RULES, NodeSetup, joining_group
+from otx.training.distributed.group import NCCL_RULES, NodeSetup, joining_group, running_ranks
 from otx.training.distributed.processes import Child
 from otx.training.distributed.rendezvous import StoreAddress, wait_until
-from otx.training.distributed.worker import running_ranks
 from otx.training.ranks import Ranks
 
 __all__ = ["Ranks", "in_ranks"]

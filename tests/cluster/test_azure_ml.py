@@ -163,7 +163,7 @@ def test_the_states_are_the_sdks_own():
 
 
 def test_the_real_client_is_made_without_telemetry(monkeypatch, tmp_path):
-    from otx.experiments.run.job_settings import AzureSettings
+    from otx.experiments.run.submission import AzureSettings
 
     monkeypatch.setattr("azure.identity.DefaultAzureCredential", lambda: SimpleNamespace(get_token=pytest.fail))
     client = AzureML(Submission("otx-1", "azureml", AzureSettings(**SETTINGS), str(tmp_path), {}))._client

@@ -11,8 +11,7 @@ import pytest
 import otx
 from otx.api.errors import InputError
 from otx.cluster import code_copy
-from otx.experiments.run.job_settings import SlurmSettings
-from otx.experiments.run.submission import Submission
+from otx.experiments.run.submission import SlurmSettings, Submission
 from tests.cluster.commands import train_words
 from tests.cluster.plugin import write_plugin
 from tests.support import python, quick

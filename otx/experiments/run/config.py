@@ -1,40 +1,26 @@
 """The options of a training run, declared once for the command line, for settings files and for `otx.train`."""
 
 import json
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
 
-from otx.api.configuration.configurable_parameters import is_layout
+from otx.api.configuration.configurable_parameters import GROUP_FIELDS, is_layout
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, choices_hint
 from otx.api.parameters import Dataclass, check_values, declared, flatten, values_of, with_values
 from otx.api.templates import installed_templates
-from otx.api.utils.secrets import redacted
+from otx.api.utils.secrets import HIDDEN, is_secret_name, redacted
 from otx.api.utils.settings_files import read_settings
 from otx.api.utils.values import JsonObject, as_type, naming, read_fields
-from otx.experiments.run.hooks import Hook, name_hook
-from otx.experiments.run.job_settings import SECTIONS, Section
-from otx.experiments.settings import (
-    FORMAT_VERSION,
-    absolute_path,
-    absolute_paths,
-    parameter_values,
-    parse_milliseconds,
-    read_gpus,
-    read_group_rule,
-    read_hook,
-    read_names,
-    read_notes,
-    read_run_id,
-    read_tags,
-    read_template,
-    read_validation_sets,
-    without_version,
-)
+from otx.experiments.remote import is_url
+from otx.experiments.run.submission import SECTIONS, Section
+from otx.experiments.settings import FORMAT_VERSION, absolute_paths, without_version
 
 CONFIG_FILES = ("config.yaml", "config.json")
 STATED = "stated"
@@ -48,6 +34,8 @@ DATA_FIELDS = (
 )
 # Where an option may stand. run.json keeps a FILE one, so that a repeat of the run does not claim it too.
 SAVED, FILE, CALL = "saved in config.yaml", "in a settings file", "only in a call"
+Hook = Callable[[Any], object]
+HOOKS = AFTER_FOLDS, DEPLOYMENT = "post_cross_validation_hook", "deployment_hook"
 Reader = Callable[[object, Path, str], object]
 
 
@@ -77,6 +65,75 @@ class Layer:
         }
 
 
+def absolute_path(value: object, base: Path, what: str) -> str:
+    """Or a URL. The empty text undoes what an earlier layer has set."""
+    given = as_type(str, value)
+    return given if is_url(given) or not given else str((base / Path(given).expanduser()).absolute())
+
+
+def read_template(value: object, base: Path, what: str) -> object:
+    return absolute_path(value, base, what) if as_type(str, value).lower().endswith((".yaml", ".yml")) else value
+
+
+def read_group_rule(value: object, base: Path, what: str) -> object:
+    from otx.data.splitting.groups import is_group_table
+
+    return absolute_path(value, base, what) if is_group_table(as_type(str, value)) else value
+
+
+def read_hook(value: object, base: Path, what: str) -> object:
+    if callable(value):
+        return value
+    file, _, function = (given := as_type(str, value)).rpartition(":")
+    return f"{absolute_path(file, base, what)}:{function}" if file.endswith(".py") else given
+
+
+def read_gpus(value: object, base: Path, what: str) -> str:
+    return ",".join(as_type(list[str], value))
+
+
+def read_tags(value: object, base: Path, what: str) -> list[str]:
+    return list(dict.fromkeys(as_type(list[str], value)))
+
+
+def read_names(value: object, base: Path, what: str) -> list[str]:
+    """Several, in a list or with commas between them."""
+    return [word.strip() for given in read_tags(value, base, what) for word in given.split(",") if word.strip()]
+
+
+def read_run_id(value: object, base: Path, what: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", given := as_type(str, value)):
+        raise ValueError(f"names a folder, so it must be up to 100 letters, digits, dots and dashes; not '{given}'.")
+    return given
+
+
+def read_notes(value: object, base: Path, what: str) -> dict[str, str]:
+    pairs = _read_pairs(value).items()
+    return {key: HIDDEN if is_secret_name(key) else redacted(as_type(str, given)) for key, given in pairs}
+
+
+def read_validation_sets(value: object, base: Path, what: str) -> dict[str, list[str]]:
+    sets = _read_pairs(value)
+    if taken := [name for name in sets if name in ("val", "train")]:
+        raise ValueError(f"cannot be called {taken[0]}, which is the name of the usual one. Choose another name.")
+    return {name: absolute_paths(roots, base, f"{what}.{name}") for name, roots in sets.items()}
+
+
+def _read_pairs(value: object) -> dict[str, object]:
+    """A mapping, or texts such as key=value."""
+    if isinstance(value, Mapping):
+        return as_type(dict[str, object], value)
+    pairs: dict[str, object] = {}
+    for given in as_type(list[str], value):
+        key, equals, rest = given.partition("=")
+        if not (equals and key.strip()):
+            raise ValueError(f"must be name=value, not '{given}'.")
+        if key.strip() in pairs:
+            raise ValueError(f"gives '{key}' twice.")
+        pairs[key.strip()] = rest
+    return pairs
+
+
 def option(help: str, metavar: str | None = None, read: Reader | None = None, **facts: object) -> Any:
     """Declare an option, which is read as its annotation says.
 
@@ -84,13 +141,13 @@ def option(help: str, metavar: str | None = None, read: Reader | None = None, **
         help: Its text in `otx train --help`.
         metavar: What that calls its value.
         read: Goes first. It gets the value, the folder at which relative paths start, and a name for errors.
-        **facts: Its `place`; the `low`, `high` and `parse` of `read_value`; or keywords for `add_argument`.
+        **facts: Its `place`; the `heading` of the group it begins; limits for `read_value`; or argparse's keywords.
     """
     return field(default=None, metadata={"help": help, "metavar": metavar, "read": read, "place": SAVED} | facts)
 
 
-def switch(help: str, place: str = SAVED) -> Any:
-    return option(help, action="store_true", place=place)
+def switch(help: str, **facts: str) -> Any:
+    return option(help, None, None, action="store_true", **facts)
 
 
 def short_for(parameter: str, help: str, metavar: str | None = None) -> object:
@@ -99,10 +156,12 @@ def short_for(parameter: str, help: str, metavar: str | None = None) -> object:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CommonOptions:
-    """Common options"""
+class TrainConfig:
+    """A run's options, of which None is "not stated", and the layers of its template's parameters."""
 
-    template: str | None = option("A template's id, name or path. Default: by the data.", "TEMPLATE", read_template)
+    template: str | None = option(
+        "A template's id, name or path. Default: by the data.", "TEMPLATE", read_template, heading="Common options"
+    )
     train_data_roots: list[str] | None = option(
         "Training data: a whole dataset or one subset's folder; several with commas between them.",
         "DIR",
@@ -115,7 +174,7 @@ class CommonOptions:
     max_latency: float | None = option(
         "Choose the template and input size to answer in this time, such as 15ms.",
         "MS",
-        parse=parse_milliseconds,
+        parse=lambda text: text.strip().lower().removesuffix("ms"),
         low=0.01,
         high=1e6,
         place=FILE,
@@ -128,24 +187,11 @@ class CommonOptions:
     workspace: str | None = option("Default: the current folder, if it is one.", "DIR", place=CALL)
     seed: int | None = option("Determines every random choice. Default: 0.", "N", low=0)
 
-
-@dataclass(frozen=True, kw_only=True)
-class StartOptions:
-    """Starting from another model"""
-
-    load_weights: str | None = option("Start from this model: a .pth, a run's folder or a URL.", "PATH", absolute_path)
-    teacher: str | None = option("Distil from this trained model: a .pth or a run's folder.", "RUN", absolute_path)
-    resume_from: str | None = option(
-        "Go on with this run: its folder, checkpoint or URL. It needs no other flag.", "RUN", place=CALL
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    """Data and validation"""
-
     val_data_roots: list[str] | None = option(
-        "Validation data. Default: the dataset's own, else a split.", "DIR", absolute_paths
+        "Validation data. Default: the dataset's own, else a split.",
+        "DIR",
+        absolute_paths,
+        heading="Data and validation",
     )
     train_ann_files: list[str] | None = option("COCO annotations to use for training.", "FILE", absolute_paths)
     val_ann_files: list[str] | None = option("COCO annotations to use for validation.", "FILE", absolute_paths)
@@ -176,23 +222,28 @@ class DataOptions:
         "algo_backend.enable_noisy_label_detection", "List the labels that are most likely wrong."
     )
 
+    load_weights: str | None = option(
+        "Start from this model: a .pth, a run's folder or a URL.",
+        "PATH",
+        absolute_path,
+        heading="Starting from another model",
+    )
+    teacher: str | None = option("Distil from this trained model: a .pth or a run's folder.", "RUN", absolute_path)
+    resume_from: str | None = option(
+        "Go on with this run: its folder, checkpoint or URL. It needs no other flag.", "RUN", place=CALL
+    )
 
-@dataclass(frozen=True, kw_only=True)
-class MachineOptions:
-    """Devices and code"""
-
-    gpus: str | None = option("One rank on each of these GPUs. Default: the first, if any.", "0,1", read_gpus)
+    gpus: str | None = option(
+        "One rank on each of these GPUs. Default: the first, if any.", "0,1", read_gpus, heading="Devices and code"
+    )
     processes: int | None = option("Train in this many CPU ranks.", "N")
     deterministic: bool | None = switch("Use only GPU kernels that repeat exactly.")
     mem_cache_size: object = short_for("algo_backend.mem_cache_size", "Memory for caches, such as 2G.", "SIZE")
     extra_code_directory: str | None = option("A folder with your own templates and code.", "DIR", absolute_path)
 
-
-@dataclass(frozen=True, kw_only=True)
-class TuningOptions:
-    """Search and cross-validation"""
-
-    enable_hpo: bool | None = switch("Search for good parameters, then train with the best.")
+    enable_hpo: bool | None = switch(
+        "Search for good parameters, then train with the best.", heading="Search and cross-validation"
+    )
     hpo_time_ratio: float | None = option("The search's time, in trainings. Default: 4.", "RATIO", low=1)
     hpo_config: str | None = option(
         "What to search. Default: hpo_config.yaml, else the declared ranges.", "FILE", absolute_path
@@ -202,12 +253,13 @@ class TuningOptions:
         "A function to give the folds' metrics to.", "FILE.py:NAME", read_hook
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class RecordOptions:
-    """Records and tracking"""
-
-    run_id: str | None = option("The run's name, and its folder's under outputs/.", "ID", read_run_id, place=FILE)
+    run_id: str | None = option(
+        "The run's name, and its folder's under outputs/.",
+        "ID",
+        read_run_id,
+        place=FILE,
+        heading="Records and tracking",
+    )
     tag: list[str] | None = option("A word to find the run by. It may be repeated.", "TAG", read_tags, action="append")
     note: dict[str, str] | None = option(
         "A fact to keep with the run. It may be repeated.", "KEY=VALUE", read_notes, action="append"
@@ -225,24 +277,20 @@ class RecordOptions:
     regression_test_folder: str | None = option("Fail if the run's files differ from those here.", "DIR", absolute_path)
     regression_tolerance: float | None = option("By how much numbers may differ. Default: 0.001.", "GAP", low=0)
 
-
-@dataclass(frozen=True, kw_only=True)
-class NodeOptions:
-    """Many nodes (under torchrun or srun, none of these is needed)"""
-
     rdzv_endpoint: str | None = option(
-        "Where the nodes meet: on the node whose base rank is 0.", "HOST:PORT", place=CALL
+        "Where the nodes meet: on the node whose base rank is 0.",
+        "HOST:PORT",
+        place=CALL,
+        heading="Many nodes (under torchrun or srun, none of these is needed)",
     )
     base_rank: int | None = option("The number of ranks on the nodes before this one.", "N", place=CALL)
     world_size: int | None = option("The number of ranks on all nodes. Default: this node's.", "N", place=CALL)
 
-
-@dataclass(frozen=True, kw_only=True)
-class JobOptions:
-    """Submitting a job"""
-
     submit: Section | None = option(
-        "Run as a job, with that section of the --config files.", "slurm|ray|azureml", place=CALL
+        "Run as a job, with that section of the --config files.",
+        "slurm|ray|azureml",
+        place=CALL,
+        heading="Submitting a job",
     )
     num_nodes: int | None = option("Nodes, each with the --gpus or --processes given. Default: 1.", "N", place=CALL)
     max_run_duration: str | None = option(
@@ -255,19 +303,12 @@ class JobOptions:
         "After training, run the extra code's tests that have this mark.", "MARK", place=CALL
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class TrainConfig(
-    JobOptions, NodeOptions, RecordOptions, TuningOptions, MachineOptions, StartOptions, DataOptions, CommonOptions
-):
-    """A run's options, of which None is "not stated", and the layers of its template's parameters."""
-
     layers: list[Layer] = field(default_factory=list)
     files: tuple[Path, ...] = ()  # the settings files that were given
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, object], params: Mapping[str, Any] | None = None) -> Self:
-        for name in arguments.keys() - _list_options().keys():
+        for name in arguments.keys() - OPTIONS.keys():
             raise TypeError(f"train() got an unexpected keyword argument '{name}'")
         stated = cls._read(arguments, Path(), flag_of)
         short_names, values = _expand_short_names(stated, flag_of), flatten(params or {})
@@ -285,11 +326,11 @@ class TrainConfig(
     def from_entries(cls, entries: JsonObject, path: Path) -> Self:
         """Options and parameter groups stand side by side. Relative paths start at the file's folder."""
         version, entries = without_version(entries, path)
-        own = [name for name, each in _list_options().items() if each.metadata["place"] != CALL]
+        own = [name for name, each in OPTIONS.items() if each["place"] != CALL]
         groups = {key: value for key, value in entries.items() if key not in (*own, *SECTIONS, STATED)}
         for key, value in groups.items():
             if "." not in key and not isinstance(value, dict | None) and "type" not in groups:
-                advice = f"Give it as {flag_of(key)}." if key in _list_options() else choices_hint(key, own)
+                advice = f"Give it as {flag_of(key)}." if key in OPTIONS else choices_hint(key, own)
                 raise InputError(f"In {path}, there is no setting '{key}'. {advice}")
         stated = cls._read({key: entries.get(key) for key in own}, path.parent, lambda key: f"In {path}, {key}")
         marked = None
@@ -298,14 +339,14 @@ class TrainConfig(
                 marked = as_type(list[str], entries[STATED] or [])
         elif version == 1 or is_layout(groups):  # these list every value too
             marked = [name.removesuffix(".assigned") for name in flatten(groups) if name.endswith(".assigned")]
-        layers = [Layer(str(path), parameter_values(groups), marked), *_expand_short_names(stated, lambda _: str(path))]
+        layers = [Layer(str(path), _read_values(groups), marked), *_expand_short_names(stated, lambda _: str(path))]
         return cls(**stated, layers=layers)
 
     @classmethod
     def _read(cls, entries: Mapping[str, object], base: Path, name_of: Callable[[str], str]) -> dict[str, Any]:
         given = dict(entries)
         for name, value in entries.items():
-            if value is not None and (read := _list_options()[name].metadata["read"]):
+            if value is not None and (read := OPTIONS[name]["read"]):
                 with naming(name_of(name)):
                     given[name] = read(value, base, name_of(name))
         return read_fields(cls, given, name_of)
@@ -353,15 +394,15 @@ class TrainConfig(
     def entries(self, template: ModelTemplate) -> JsonObject:
         """The content of config.yaml, which `read` takes."""
         installed = template.model_template_path in {each.model_template_path for each in installed_templates()}
-        saved = {name: getattr(self, name) for name, each in _list_options().items() if each.metadata["place"] == SAVED}
-        saved |= {name: name_hook(value) for name, value in saved.items() if callable(value)}
+        saved = {name: getattr(self, name) for name, each in OPTIONS.items() if each["place"] == SAVED}
+        saved |= {name: _name_hook(value) for name, value in saved.items() if callable(value)}
         saved["template"] = template.model_template_id if installed else template.model_template_path
         saved["load_weights"] = self.load_weights and redacted(self.load_weights)
         parameters = {STATED: sorted(self.stated(template))} | values_of(self.settings(template))
         return {"format_version": FORMAT_VERSION} | saved | parameters
 
 
-OPTION_GROUPS = TrainConfig.__bases__[::-1]  # in the order of --help
+OPTIONS = {each.name: each.metadata for each in fields(TrainConfig) if each.metadata}  # in the order of --help
 
 
 def flag_of(name: str) -> str:
@@ -373,10 +414,24 @@ def encode_config(entries: dict[str, object]) -> dict[str, bytes]:
     return {name: text.encode() for name, text in zip(CONFIG_FILES, texts, strict=True)}
 
 
-def _list_options() -> dict[str, Field[Any]]:
-    return {each.name: each for each in fields(TrainConfig) if each.metadata}
-
-
 def _expand_short_names(stated: Mapping[str, object], source: Callable[[str], str]) -> list[Layer]:
-    parameters = {name: _list_options()[name].metadata.get("parameter") for name in stated}
+    parameters = {name: OPTIONS[name].get("parameter") for name in stated}
     return [Layer(source(name), {parameter: stated[name]}) for name, parameter in parameters.items() if parameter]
+
+
+def _read_values(entries: dict[str, object]) -> JsonObject:
+    """Plain values, from those or from the layout of OTX 1.6, in which each parameter is a mapping of its own."""
+    values = {}
+    for key, entry in entries.items():
+        if isinstance(entry, dict) and ("value" in entry or "default_value" in entry):
+            values[key] = entry.get("value", entry.get("default_value"))
+        elif not (is_layout(entries) and key in GROUP_FIELDS):
+            values[key] = _read_values(entry) if isinstance(entry, dict) else entry
+    return values
+
+
+def _name_hook(hook: Hook) -> str | None:
+    """What a settings file can hold of it: nothing, for a function that no other process could import."""
+    module, name = getattr(hook, "__module__", None) or "", getattr(hook, "__name__", "")
+    is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is hook
+    return f"{module}:{name}" if is_importable else None

@@ -1,6 +1,10 @@
 """A run's data: read, checked and divided, with named validation sets of which one chooses the model."""
 
+import hashlib
+import json
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from otx.algorithms.common import adapted_backbones
 from otx.algorithms.model_files import FileModel
@@ -9,6 +13,8 @@ from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError, choices_hint
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.data.adapter import DatasetAdapter
+from otx.data.digests import file_digest
+from otx.data.index_maps import MaskFile
 from otx.data.labelled import LabelledData
 from otx.data.labels import EarlierLabels
 from otx.data.loading import has_test_subset, load_test_data, read_training_data
@@ -19,6 +25,7 @@ from otx.experiments.models import StoredFiles, read_model
 from otx.experiments.run.config import TrainConfig
 from otx.experiments.run.resume import EarlierRun
 from otx.runtime.items import Item
+from otx.runtime.kinds import BOXES, MASKS, OBJECT_KINDS
 from otx.runtime.seen_images import SeenImages
 from otx.training.devices import Devices
 
@@ -79,7 +86,7 @@ def _collect_seen(
     config: TrainConfig, data: LabelledData, start: FileModel | None, earlier: EarlierRun | None
 ) -> SeenImages:
     if earlier and earlier.checkpoint:
-        return earlier.seen_before
+        return SeenImages.from_json(earlier.notes.seen_before)
     # What a teacher learned reaches its student, so it cannot validate or test that either.
     teacher = read_model(StoredFiles.at(config.teacher), None, devices=Devices()) if config.teacher else None
     seen = SeenImages()
@@ -145,9 +152,7 @@ def with_validation_sets(
     if USUAL not in data.subsets:
         raise InputError("Self-supervised training has no validation. Leave out the validation sets.")
     data = replace(data, subsets=dict(data.subsets), problems=list(data.problems))
-    sets = {USUAL: data.subsets[USUAL]}
-    if USUAL in skipped:
-        del sets[USUAL]
+    sets = {} if USUAL in skipped else {USUAL: data.subsets[USUAL]}
     for name in (name for name in named if name not in skipped):
         more = load_test_data(
             named[name], data.task, data.schema, subset="val", skip_unlabeled=bool(config.skip_unlabeled_images)
@@ -155,13 +160,31 @@ def with_validation_sets(
         sets[name] = more.subsets[USUAL]
         data.problems += [replace(problem, file=f"{name}: {problem.file}") for problem in more.problems]
         if config.split_version != 1:
-            data.subsets["train"], sets[name] = _separate(name, data.subsets["train"], sets[name], seen)
+            data.subsets["train"], sets[name] = remove_overlap(data.subsets["train"], sets[name], seen)
+        if more.subsets[USUAL] and not sets[name]:
+            raise InputError(f"The validation set {name} holds only images that the model learns. Give other images.")
     data.subsets[USUAL] = sets.pop(config.select_on or next(iter(sets), USUAL), [])
     return data, sets
 
 
-def _separate(name: str, train: list[Item], val: list[Item], seen: SeenImages) -> tuple[list[Item], list[Item]]:
-    train, kept = remove_overlap(train, val, seen)
-    if val and not kept:
-        raise InputError(f"The validation set {name} holds only images that the model learns. Give other images.")
-    return train, kept
+def fingerprint_data(*subsets: Iterable[Item]) -> str:
+    """Of the file names, sizes and annotations, but not of where the dataset lies."""
+    digest = hashlib.sha256()
+    for number, items in enumerate(subsets):
+        for item in items:
+            digest.update(f"{number} {Path(item.name).name} {item.width} {item.height}".encode(errors="replace"))
+            digest.update(b"" if item.frame is None else b"%d" % item.frame)
+            digest.update(item.truth.fingerprint(["labels", "boxes", "keypoints"]))
+    return digest.hexdigest()
+
+
+def fingerprint_content(data: LabelledData, of_annotations: str) -> str:
+    """Adds the class names, and the content of the images and masks, to the fingerprint that a resume checks."""
+    digest = hashlib.sha256(json.dumps([of_annotations, data.report()["labels"]]).encode())
+    for item in (item for name in ("train", "val") for item in data.subsets.get(name, ())):
+        video_source = getattr(item.source, "video_source", None)
+        digest.update(video_source.digest if video_source else item.digest)
+        digest.update(file_digest(item.index_map.path) if isinstance(item.index_map, MaskFile) else b"")
+        digest.update(repr([item.truth.masks, getattr(item.index_map, "regions", None)]).encode())
+        digest.update(item.truth.fingerprint(kind.column for kind in OBJECT_KINDS if kind not in (BOXES, MASKS)))
+    return digest.hexdigest()

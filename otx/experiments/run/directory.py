@@ -1,43 +1,48 @@
 """A run's folder: what is written there before, during and after the task's training."""
 
 import logging
+import secrets
 import shlex
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
+from otx.algorithms.model_files import FileModel
 from otx.algorithms.task_adapter import TrainingTask
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.entities.task_environment import TaskEnvironment
-from otx.api.errors import OTXError
+from otx.api.errors import InputError, OTXError
 from otx.api.parameters import flatten
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.data.adapter import DatasetAdapter
+from otx.data.labelled import LabelledData
+from otx.data.labels import label_names, relabel
 from otx.experiments.outputs import OUTPUTS, Run, logging_to, output_folder
 from otx.experiments.run import files, provenance
 from otx.experiments.run.config import TrainConfig, encode_config
+from otx.experiments.run.data import fingerprint_content, fingerprint_data
 from otx.experiments.run.hooks import Hooks
 from otx.experiments.run.provenance import ResourceUsage
-from otx.experiments.run.regression import DEFAULT_TOLERANCE, Expectations
 from otx.experiments.run.remote_copy import Upload
-from otx.experiments.run.results import RunResults, score_starting_model
-from otx.experiments.run.resume import EarlierRun, fingerprint_data
+from otx.experiments.run.resume import EarlierRun
 from otx.experiments.trackers import TrackedRun, Tracking, import_trackers, serving_tensorboard
 from otx.experiments.workspace import Workspace, choose_workspace_folder, is_workspace, workspace_output
 from otx.runtime.files import write_json
 from otx.training.devices import Devices
 from otx.training.events import Listener, Progress
-from otx.training.job import Job, RunInfo, TaskCallback, TrainOptions
+from otx.training.job import Job, Recorder, RunInfo, TrainOptions
+from otx.training.state import RunState
 
 logger = logging.getLogger(__name__)
 
 
-class RunDirectory(TaskCallback):
+class RunDirectory(Recorder[RunState]):
     """Making one checks the run's options. Nothing is written until the task has passed its own checks too.
 
     The run trains in `path`. That is its `home`, unless it replaces a run there.
@@ -54,8 +59,9 @@ class RunDirectory(TaskCallback):
         started: float,
         command: Sequence[str],
     ) -> None:
+        super().__init__(progress)
         self.config, self.template, self.earlier, self.devices = config, template, earlier, devices
-        self.progress, self._command = progress, command
+        self._command = command
         if earlier:
             earlier.check_same_run(config, template)
         self.home, self.workspace = _choose_folders(config, template, workspace, earlier)
@@ -65,13 +71,9 @@ class RunDirectory(TaskCallback):
         self.path, self.is_in_place = resumed or self.output.place_for_new_run(), resumed is not None
 
         self._record = provenance.read_record(earlier.folder) if earlier and earlier.folder else {}
-        self.hooks = Hooks(config.post_cross_validation_hook, config.deployment_hook)
+        self.hooks = Hooks(config, self.home)
         self._tracking = Tracking(import_trackers(config.tracker or ()))
         self._usage = ResourceUsage(config.track_resource_usage, devices.gpus) if config.track_resource_usage else None
-        self._expectations = None
-        if config.regression_test_folder:
-            tolerance = DEFAULT_TOLERANCE if config.regression_tolerance is None else config.regression_tolerance
-            self._expectations = Expectations(Path(config.regression_test_folder), self.home, tolerance)
         url = self._record.get("remote_dir") if config.remote_dir is None else config.remote_dir
         self.upload = Upload(url, self.home, self._record.get("key"), bool(config.force)) if url else None
 
@@ -89,16 +91,14 @@ class RunDirectory(TaskCallback):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if isinstance(error, KeyboardInterrupt) and self._is_open:
             error.add_note(f"To go on: otx train --resume-from {shlex.quote(str(self.home))}")
         with self._lock:
-            self._watchers.__exit__(kind, error, trace)
+            self._watchers.__exit__(type(error) if error else None, error, trace)
 
     def take_inputs(self, adapter: DatasetAdapter, environment: TaskEnvironment) -> None:
-        self._adapter, self._environment = adapter, environment
+        self.adapter, self._start_model = adapter, environment.model
         fingerprint = fingerprint_data(*(adapter.data.subsets.get(name, ()) for name in ("train", "val", "unlabeled")))
         if self.earlier:
             self.earlier.check_same_data(fingerprint)
@@ -109,28 +109,31 @@ class RunDirectory(TaskCallback):
 
     def train_options(self, task: TrainingTask) -> TrainOptions:
         """What the task's `train` gets."""
-        self._results = RunResults(self.path, self.output, self.config, self.template, self._adapter, self.progress)
         if self.earlier and self.earlier.metadata:
-            before = self.earlier.scores_before
+            before = self.earlier.notes.scores_before
         else:
-            before = score_starting_model(self._environment.model, self._adapter.data, self.progress)
-        entries, self._results.scores_before = self.config.entries(self.template), before
-        options = replace(
-            self.options,
-            run_info=replace(self.options.run_info, config=entries, scores_before=before),
-            callbacks=[self, self._results, self._tracking, *([self.upload] if self.upload else [])],
-        )
+            before = _score_starting_model(self._start_model, self.adapter.data, self.listener)
+        run_info = replace(self.options.run_info, config=self.config.entries(self.template), scores_before=before)
+        self.options = replace(self.options, run_info=run_info)
+        options = replace(self.options, callbacks=[self, self._tracking, *([self.upload] if self.upload else [])])
         if task.uses_trainer:
             return options
-        self._start({})
-        return replace(options, update_progress=lambda done, **_: self.progress(Progress("Training", int(done), 100)))
+        self.start({})
+        return replace(options, update_progress=lambda done, **_: self.listener(Progress("Training", int(done), 100)))
 
     def on_start(self, job: Job) -> None:
-        self._start(job.metadata.parameters)
+        super().on_start(job)
+        self.start(job.metadata.parameters)
         size = "x".join(map(str, job.pipeline.input_size))
         logger.info(
             "Training on %d images and validating on %d, at %s, in %s.", len(job.train), len(job.val), size, self.home
         )
+
+    def on_end(self, result: RunState) -> None:
+        super().on_end(result)
+        logger.info("Stopped after epoch %d: %s.", result.epoch, result.stop_reason)
+        if (self.config.lr or self.config.batch_size) and {epoch.stage for epoch in result.results()} == {"head"}:
+            logger.warning("--lr and --batch-size had no effect, as only the head was fitted. Give more --epochs.")
 
     def open(self, parameters: Mapping[str, object]) -> None:
         """Write the run's settings, with the parameters that the task really uses. The first call begins the run."""
@@ -141,7 +144,7 @@ class RunDirectory(TaskCallback):
                 self.output.discard_replacement()
                 if self.earlier and self.earlier.folder:
                     files.copy_stages(self.earlier.folder, self.path)
-        self._entries, data = self.config.entries(self.template) | dict(parameters), self._adapter.data
+        self._entries, data = self.config.entries(self.template) | dict(parameters), self.adapter.data
         schema = {files.SCHEMA_FILE: label_schema_to_bytes(data.schema)}
         self.output.write(self.path, encode_config(self._entries) | schema)
         write_json(self.path / files.CHECK_FILE, data.report())
@@ -153,11 +156,8 @@ class RunDirectory(TaskCallback):
         if (workspace := self.workspace) and not is_workspace(workspace.folder):
             Workspace.create(workspace.folder, self.template, self.config, self.config.data_paths)
 
-    def save(self, task: TrainingTask, model: ModelEntity) -> Run:
-        """Write the results, put them in place, and hand them to the hooks and the remote folder."""
-        if not self._tracking.has_started:  # the task's own `train` has not called that of OTXTask
-            self._start({})
-        run = self._results.write(task, model, self.devices)
+    def finish(self, run: Run) -> Run:
+        """Put the results in place, and hand them to the hooks and the remote folder."""
         self._tracking.summary = {f"best/{name}": value for name, value in run.metrics["validation"].items()}
         self._watchers.close()
         self.output.finish(self.path)
@@ -167,19 +167,20 @@ class RunDirectory(TaskCallback):
 
         try:
             with logging_to(self.home / files.LOG_FILE):
-                self.hooks.on_finish(run, self._regressions())
+                self.hooks.on_finish(run)
             if failures := self.hooks.failures:
-                provenance.note_error(self.home, "\n".join(failures))
+                write_json(self.home / provenance.RECORD_FILE, self._record | {"error": "\n".join(failures)})
         finally:
             self.output.manifest.record([files.LOG_FILE, provenance.RECORD_FILE])
         if failures := [*failures, *(self.upload.finish(self.home) if self.upload else ())]:
             raise OTXError("\n".join([f"The run is finished and whole in {self.home}, but:", *failures]))
         return run
 
-    def _start(self, parameters: Mapping[str, Any]) -> None:
-        self.open(parameters)
+    def start(self, parameters: Mapping[str, object]) -> None:
+        """As the training proper begins. A second call does nothing."""
         if self._tracking.has_started:
             return
+        self.open(parameters)
         record = self._record
         settings = {name: value for name, value in flatten(self._entries).items() if value is not None}
         settings |= flatten({key: record.get(key) for key in ("git", "data_fingerprint")})
@@ -194,15 +195,15 @@ class RunDirectory(TaskCallback):
         if self.upload:
             self._watchers.enter_context(self.upload.mirroring(self.path))
         self._watchers.enter_context(logging_to(self.path / files.LOG_FILE))
-        config = self.config
+        config, new_id = self.config, f"{datetime.now():%Y%m%d_%H%M%S}_{secrets.token_hex(2)}"
         facts = {
-            "run_id": config.run_id or self._record.get("run_id") or provenance.new_run_id(),
+            "run_id": config.run_id or self._record.get("run_id") or new_id,
             "key": self._record.get("key") or uuid.uuid4().hex,
             "tags": config.tag or [],
             "notes": config.note or {},
             "template": self.template.model_template_id,
             "seed": config.seed,
-            "data_fingerprint": provenance.fingerprint_content(self._adapter.data, self.options.run_info.data),
+            "data_fingerprint": fingerprint_content(self.adapter.data, self.options.run_info.data),
             "remote_dir": self.upload and self.upload.remote.url,
         }
         start = provenance.collect_environment(self._command, config.extra_code_directory)
@@ -212,10 +213,18 @@ class RunDirectory(TaskCallback):
         if config.tensorboard:
             self._watchers.enter_context(serving_tensorboard(self.path / "logs"))
 
-    def _regressions(self) -> str:
-        if self._expectations and (differences := self._expectations.differences()):
-            return "\n  ".join([f"It differs from {self._expectations.folder}:", *differences])
-        return ""
+
+def _score_starting_model(start: ModelEntity | None, data: LabelledData, progress: Listener) -> dict[str, float]:
+    """The starting model's score for each of its classes that validation has, such as AP/cat."""
+    model = start.loaded if isinstance(start, FileModel) else None
+    if model is None or not model.pipeline.labels:
+        return {}
+    items = relabel(data.subsets.get("val", ()), label_names(data.schema), model.pipeline.labels)
+    if any(len(item.truth) for item in items):
+        with suppress(InputError):
+            scores = model.score(items, lambda done: progress(Progress("Scoring the starting model", done, len(items))))
+            return {name: value for name, value in scores.items() if "/" in name}
+    return {}
 
 
 def _choose_folders(

@@ -16,7 +16,7 @@ from otx.experiments.outputs import write_files
 from otx.experiments.run.config import CONFIG_FILES
 from otx.experiments.run.provenance import RECORD_FILE, USAGE_FILE
 from otx.experiments.run.submission import JOB_FOLDER, RECORD
-from otx.experiments.tuning.stages import FOLDS_FILE, SEARCH_FILE
+from otx.experiments.tuning.training import FOLDS_FILE, SEARCH_FILE
 from otx.runtime.output import Output, find_names
 
 MODELS_FOLDER = "models"

@@ -10,11 +10,11 @@ from typing import Any
 from otx.algorithms.common import adapted_backbones
 from otx.algorithms.latency import INPUT_SIZE, Candidate, choose_within
 from otx.algorithms.model_files import FileModel
-from otx.algorithms.parameters import INCREMENTAL, SELF_SUPERVISED, SEMI_SUPERVISED, TaskParameters
+from otx.algorithms.parameters import INCREMENTAL, SELF_SUPERVISED, SEMI_SUPERVISED
 from otx.algorithms.task_adapter import TrainingTask
 from otx.api.entities.model_template import ModelTemplate
 from otx.api.errors import InputError
-from otx.api.parameters import declared, flatten
+from otx.api.parameters import declared, flatten, values_of
 from otx.api.plugins import add_code_directory
 from otx.api.templates import default_template, find_template, installed_template, installed_templates, parse_task_type
 from otx.api.utils.secrets import redacted
@@ -70,7 +70,9 @@ def add_stored(config: TrainConfig, earlier: EarlierRun | None, workspace: Works
     if config.extra_code_directory:
         add_code_directory(config.extra_code_directory)
     if config.teacher:
-        config = replace(config, teacher=str(_find_teacher(config.teacher)))
+        if is_url(config.teacher):
+            raise InputError(f"--teacher: {redacted(config.teacher)} is a URL. Download the model, and give its path.")
+        config = replace(config, teacher=str(_find_weights(config.teacher, needed_to="teach").path.resolve()))
     return replace(config, seed=config.seed or 0, deterministic=bool(config.deterministic))
 
 
@@ -153,12 +155,6 @@ def fit_latency(config: TrainConfig, template: ModelTemplate, data: LabelledData
     return template, config.with_parameters({INPUT_SIZE: size}, "--max-latency")
 
 
-def _find_teacher(location: str) -> Path:
-    if is_url(location):
-        raise InputError(f"--teacher: {redacted(location)} is a URL. Download the model, and give its path.")
-    return _find_weights(location, needed_to="teach").path.resolve()
-
-
 def _find_weights(location: str, needed_to: str) -> StoredFiles:
     stored = StoredFiles.at(location)
     if stored.is_export:
@@ -183,10 +179,10 @@ def _choose_template(config: TrainConfig, start: FileModel | None, devices: Devi
     if start and start.loaded:  # an adapted backbone: any template of the task that is built on it comes first
         backbone = start.loaded.spec.settings.model.backbone
         others = (each for each in installed_templates() if each.model_template_id != start_id)
-        fitting = (each for each in (template, *others) if each.task_type == task)
-        template = next(
-            (each for each in fitting if _get_value(each.default_settings(), "model.backbone") == backbone), template
-        )
+        for each in (each for each in (template, *others) if each.task_type == task):
+            if flatten(values_of(each.default_settings())).get("model.backbone") == backbone:
+                template = each
+                break
     logger.info("Using the template %s, the default for %s on a %s.", template.model_template_id, task, devices.kind)
     return template
 
@@ -209,9 +205,3 @@ def _read_workspace(workspace: Workspace, stated: TrainConfig) -> TrainConfig:
     return TrainConfig(**paths, template=own.model_template_path, task=own.task_type.name).over(
         workspace.configuration()
     )
-
-
-def _get_value(settings: TaskParameters, name: str) -> object:
-    """None for a parameter that the template lacks."""
-    leaf = declared(settings).get(name)
-    return leaf and leaf.value

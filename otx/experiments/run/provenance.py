@@ -1,9 +1,6 @@
 """What a run records of itself: its command, code and data in run.json, and its memory and load."""
 
-import hashlib
-import json
 import platform
-import secrets
 import shlex
 import shutil
 import subprocess
@@ -15,7 +12,7 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import yaml
@@ -24,22 +21,15 @@ from otx.api import __version__
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import HIDDEN, is_secret_name, redacted
 from otx.api.utils.values import JsonObject
-from otx.experiments.run.submission import origin_of_this_job
+from otx.experiments.run.submission import Submission
 from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_bytes, write_json
 from otx.runtime.machine import sampling, usable_cpus
-
-if TYPE_CHECKING:
-    from otx.data.labelled import LabelledData
 
 RECORD_FILE = "run.json"
 FORMAT_VERSION = 1
 USAGE_FILE = "resource_usage.yaml"
 _SECONDS_BETWEEN_SAMPLES = 0.5
-
-
-def new_run_id() -> str:
-    return f"{datetime.now():%Y%m%d_%H%M%S}_{secrets.token_hex(2)}"
 
 
 def read_record(folder: Path) -> JsonObject:
@@ -50,6 +40,7 @@ def read_record(folder: Path) -> JsonObject:
 def collect_environment(command: Sequence[str], code_directory: str | None) -> dict[str, object]:
     """Of one start of a run. A resume adds its own."""
     versions = {str(each.name): each.version for each in reversed(list(metadata.distributions())) if each.name}
+    job = Submission.of_this_process()  # which has only a copy of the code, so its record has the state of git
     return {
         "command": _format_command(command),
         "started": _now(),
@@ -58,7 +49,7 @@ def collect_environment(command: Sequence[str], code_directory: str | None) -> d
         "git": read_git_state(Path.cwd()),
         "extra_code_git": code_directory and read_git_state(Path(code_directory)),
         "packages": dict(sorted((versions | {"otx": __version__}).items(), key=lambda pair: pair[0].lower())),
-    } | origin_of_this_job()
+    } | (job.origin | {"job": job.name} if job else {})
 
 
 def read_git_state(folder: Path) -> dict[str, object] | None:
@@ -71,22 +62,6 @@ def read_git_state(folder: Path) -> dict[str, object] | None:
     facts = dict(line.decode(errors="replace").split(" ", 2)[1:] for line in lines if line.startswith(b"# "))
     commit, branch = (None if facts[key].startswith("(") else facts[key] for key in ("branch.oid", "branch.head"))
     return {"commit": commit, "branch": branch, "dirty": len(lines) > len(facts)}
-
-
-def fingerprint_content(data: "LabelledData", of_annotations: str) -> str:
-    """Adds the class names, and the content of the images and masks, to the fingerprint that a resume checks."""
-    from otx.data.digests import file_digest
-    from otx.data.index_maps import MaskFile
-    from otx.runtime.kinds import BOXES, MASKS, OBJECT_KINDS
-
-    digest = hashlib.sha256(json.dumps([of_annotations, data.report()["labels"]]).encode())
-    for item in (item for name in ("train", "val") for item in data.subsets.get(name, ())):
-        video_source = getattr(item.source, "video_source", None)
-        digest.update(video_source.digest if video_source else item.digest)
-        digest.update(file_digest(item.index_map.path) if isinstance(item.index_map, MaskFile) else b"")
-        digest.update(repr([item.truth.masks, getattr(item.index_map, "regions", None)]).encode())
-        digest.update(item.truth.fingerprint(kind.column for kind in OBJECT_KINDS if kind not in (BOXES, MASKS)))
-    return digest.hexdigest()
 
 
 @contextmanager
@@ -104,13 +79,9 @@ def recording(folder: Path, facts: JsonObject, start: JsonObject) -> Iterator[Js
         record["error"] = redacted(str(error)) or None
         raise
     finally:
+        record["ended"] = _now()
         with suppress(OTXError):  # a full disk is reported by the write that matters
-            write_json(folder / RECORD_FILE, record | {"ended": _now()})
-
-
-def note_error(folder: Path, error: str) -> None:
-    """Of a finished run, such as a hook that failed."""
-    write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION} | read_record(folder) | {"error": error})
+            write_json(folder / RECORD_FILE, record)
 
 
 class ResourceUsage:

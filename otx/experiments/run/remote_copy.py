@@ -13,7 +13,7 @@ from pathlib import Path
 from otx.api.errors import InputError
 from otx.api.utils.secrets import redacted
 from otx.experiments.remote import MARKS, Remote, run_url
-from otx.experiments.run.config import CONFIG_FILES, TrainConfig, flag_of
+from otx.experiments.run.config import CONFIG_FILES, HOOKS, TrainConfig, flag_of
 from otx.experiments.run.files import METRICS_FILE, RunOutput, is_run_file, run_names
 from otx.training.events import EpochResult, Event
 from otx.training.job import TaskCallback
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _CONFIG = CONFIG_FILES[0]
 _SECONDS_BETWEEN_UPLOADS = 20
 _LAST_TRIES = 3
-_NAME_CODE = ("post_cross_validation_hook", "deployment_hook", "extra_code_directory")
+_NAME_CODE = (*HOOKS, "extra_code_directory")
 
 
 class Upload(TaskCallback):

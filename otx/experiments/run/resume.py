@@ -1,8 +1,6 @@
 """Finding a run to resume, and refusing what would make it another run."""
 
-import hashlib
 import logging
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -21,10 +19,9 @@ from otx.experiments.run.files import REPLACEMENT
 from otx.experiments.run.remote_copy import download_run
 from otx.experiments.settings import without_version
 from otx.experiments.workspace import Workspace
-from otx.runtime.items import Item
 from otx.runtime.model_metadata import ModelMetadata
-from otx.runtime.seen_images import SeenImages
 from otx.training.checkpoints import load_checkpoint
+from otx.training.job import RunInfo
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +39,8 @@ class EarlierRun:
     folder: Path | None  # None for a checkpoint that was copied out of its run
     config: TrainConfig
     checkpoint: Path | None  # None if the run ended before its first one
-    data_fingerprint: str | None = None
     metadata: ModelMetadata | None = None
-    scores_before: dict[str, float] = field(default_factory=dict)  # of the model that the run started from
-    seen_before: SeenImages = field(default_factory=SeenImages)  # by that model
+    notes: RunInfo = field(default_factory=RunInfo)
 
     @classmethod
     def find(cls, config: TrainConfig, workspace: Workspace | None) -> tuple[TrainConfig, Self | None]:
@@ -77,15 +72,12 @@ class EarlierRun:
         if not checkpoint.is_file():
             return cls(folder, _read_config(read_settings(saved), saved), None)
         run = load_checkpoint(checkpoint)[1]
-        notes, metadata = run["notes"], ModelMetadata.from_json(run["card"], checkpoint)
-        before = notes.get("scores_before", {}), SeenImages.from_json(notes.get("seen_before", {}))
+        notes, metadata = RunInfo(**run["notes"]), ModelMetadata.from_json(run["card"], checkpoint)
         if is_run:
-            config = _read_config(read_settings(saved), saved)
-            return cls(folder, config, checkpoint, notes.get("data") or None, metadata, *before)
-        if not notes.get("config"):
+            return cls(folder, _read_config(read_settings(saved), saved), checkpoint, metadata, notes)
+        if not notes.config:
             raise InputError(f"{path}: was written by an embedded task. Resume it with TrainParameters(resume=True).")
-        config = _read_config(notes["config"] | metadata.parameters, path)
-        return cls(None, config, checkpoint, notes["data"], metadata, *before)
+        return cls(None, _read_config(notes.config | metadata.parameters, path), checkpoint, metadata, notes)
 
     def check_same_run(self, config: TrainConfig, template: ModelTemplate) -> None:
         if self.metadata is None:
@@ -110,7 +102,7 @@ class EarlierRun:
             )
 
     def check_same_data(self, fingerprint: str) -> None:
-        if self.data_fingerprint not in (None, fingerprint):
+        if self.notes.data not in ("", fingerprint):
             raise InputError(
                 f"{self.checkpoint}: the images or their labels have changed since this run began. "
                 "Put the data back as it was, or start a new run with --load-weights."
@@ -122,14 +114,3 @@ def _read_config(entries: JsonObject, path: Path) -> TrainConfig:
     version, config = without_version(entries, path)[0], TrainConfig.from_entries(entries, path)
     config = replace(config, layers=[replace(config.layers[0], is_resumed=True), *config.layers[1:]])
     return replace(config, split_version=1) if version == 1 else config
-
-
-def fingerprint_data(*subsets: Iterable[Item]) -> str:
-    """Of the file names, sizes and annotations, but not of where the dataset lies."""
-    digest = hashlib.sha256()
-    for number, items in enumerate(subsets):
-        for item in items:
-            digest.update(f"{number} {Path(item.name).name} {item.width} {item.height}".encode(errors="replace"))
-            digest.update(b"" if item.frame is None else b"%d" % item.frame)
-            digest.update(item.truth.fingerprint(["labels", "boxes", "keypoints"]))
-    return digest.hexdigest()

@@ -1,25 +1,135 @@
-"""The record of a submitted job. It lies in the run's folder, where the nodes read it, and an index finds it by id."""
+"""The record of a submitted job, with its cluster's settings. It lies in the run's folder, and an index finds it."""
 
 import os
-import secrets
-from dataclasses import asdict, dataclass, field
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from otx.api.errors import InputError, nearest_hint
-from otx.api.utils.values import JsonObject
-from otx.experiments.run.job_settings import SETTINGS, JobSettings, Section
+from otx.api.utils.secrets import holds_secret, is_secret_variable, redacted, secret_variables_in
+from otx.api.utils.values import JsonObject, naming, read_fields
 from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_bytes, write_json
+from otx.training.parameters import parse_duration
 
+Section = Literal["slurm", "ray", "azureml"]
+SECTIONS = get_args(Section)
+_COUNT, _DURATION = {"low": 1, "high": 4096}, {"low": 0, "high": 10**8, "parse": parse_duration}
 FORMAT_VERSION = 1
 JOB_FOLDER, RECORD, OUTCOME, CODE, JUNIT = "job", "job.json", "outcome.json", "code", "junit.xml"
-QUEUED, RUNNING, SUCCEEDED, FAILED = "queued", "running", "succeeded", "failed"
-TIMED_OUT, CANCELLED = "timed out", "cancelled"
 RECORD_VARIABLE = "OTX_JOB_RECORD"  # tells a run which job it is in
-ACTIVE = (QUEUED, RUNNING)
 CPUS_PER_GPU = 4  # with fewer, a GPU waits for its images to be decoded
+
+
+@dataclass(frozen=True)
+class JobSettings:
+    num_nodes: int = field(default=0, metadata=_COUNT)  # 0 if not stated
+    max_run_duration: float = field(default=0.0, metadata=_DURATION)  # seconds; 0 for no limit of its own
+    python: str = ""  # on the nodes
+    env: dict[str, str] = field(default_factory=dict)
+    pass_env: list[str] = field(default_factory=list)  # names, whose values the job inherits and otx never saves
+
+    secret_advice: ClassVar[str] = ""  # how a job on this kind of cluster gets a secret
+
+    def with_values(self, values: Mapping[str, object], name_of: Callable[[str], str]) -> Self:
+        """`name_of` says what errors call a setting."""
+        changes = read_fields(type(self), values, name_of)
+        for key, value in changes.items():
+            with naming(name_of(key)):
+                _check_texts(key, value)
+                self.check_no_secret(key, value)
+        return replace(self, **changes)
+
+    def check_no_secret(self, key: str, value: Any) -> None:
+        if key == "pass_env" and value and not isinstance(self, SlurmSettings):
+            raise ValueError(
+                f"would leave the value of {value[0]} in the cluster's own record of the job, which its other users "
+                f"can read. Write `pass_env: []`, and put what is no secret in env. {self.secret_advice}"
+            )
+        if key == "address" and holds_secret(value if "://" in value else f"http://{value}"):
+            raise ValueError("would save a login with the run. Give it to Ray through RAY_JOB_HEADERS.")
+        if place := _locate_secret(key, value):
+            raise ValueError(f"would save a secret with the run{place}. {self.secret_advice}")
+
+
+@dataclass(frozen=True)
+class SlurmSettings(JobSettings):
+    partition: str = ""
+    account: str = ""
+    qos: str = ""
+    constraint: str = ""
+    mem: str = ""
+    cpus_per_rank: int = field(default=0, metadata=_COUNT)  # 0 if not stated
+    setup: list[str] = field(default_factory=list)  # shell lines, such as `module load cuda`
+    options: dict[str, str] = field(default_factory=dict)  # any other option of sbatch
+    shared_folders: list[str] = field(default_factory=list)
+
+    secret_advice = "Set a secret as a variable in your shell, list its name in pass_env, and write ${NAME} in setup."
+
+
+@dataclass(frozen=True)
+class RaySettings(JobSettings):
+    address: str = ""
+    cpus_per_rank: int = field(default=0, metadata=_COUNT)  # 0 if not stated
+    resources: dict[str, float] = field(default_factory=dict)  # that each node of the job must have
+    autoscaling: bool = False
+
+    secret_advice = (
+        "Set a secret as a variable on the nodes: in the environment of `ray start`, or with KubeRay from a "
+        "Kubernetes Secret."
+    )
+
+
+@dataclass(frozen=True)
+class AzureSettings(JobSettings):
+    subscription_id: str = ""
+    resource_group: str = ""
+    workspace: str = ""
+    compute: str = ""
+    image: str = ""  # a registered environment as azureml:NAME:VERSION, or a Docker image
+    experiment: str = "otx"
+    datastore: str = "workspaceblobstore"
+    data: dict[str, str] = field(default_factory=dict)  # the copies in Azure of local folders and files
+
+    secret_advice = (
+        "Keep a secret in Azure Key Vault, and read it in the job with the compute's managed identity. "
+        "For data, register a datastore."
+    )
+
+
+SETTINGS: dict[str, type[JobSettings]] = dict(zip(SECTIONS, (SlurmSettings, RaySettings, AzureSettings), strict=True))
+
+
+def _check_texts(key: str, value: object) -> None:
+    """They become lines of a script."""
+    names = [*value] if isinstance(value, dict | list) else []
+    for name in names if key in ("env", "pass_env", "options") else ():
+        if not re.fullmatch(r"[A-Za-z_][\w-]*" if key == "options" else r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError(f"has the name '{redacted(name)}', which may hold only letters, digits and underscores.")
+    for text in map(str, value.values() if isinstance(value, dict) else names or [value]):
+        if not text.isprintable():
+            raise ValueError(f"must be one line of text, not {redacted(text)!r}.")
+
+
+def _locate_secret(key: str, value: Any) -> str:
+    """Where in a setting a secret is, as the end of a sentence that does not show it. Empty if there is none."""
+    if key == "env" and (names := [name for name in value if is_secret_variable(name, value[name])]):
+        return f", in {names[0]}"
+    if isinstance(value, dict):
+        texts = {name: f"{name}={each}" for name, each in value.items()}
+    elif isinstance(value, list):
+        texts = {f"its entry {number}": each for number, each in enumerate(value, 1)}
+    else:
+        texts = {"its value": str(value)}
+    for place, text in texts.items():
+        if variables := secret_variables_in(text):
+            return f": {place} holds the value of {variables[0]}"
+        if holds_secret(text):
+            return f", in {place}"
+    return ""
 
 
 @dataclass
@@ -56,6 +166,10 @@ class Submission:
         return attempt / f"part-{self.part}" if self.part else attempt
 
     @property
+    def code_copy(self) -> Path:
+        return Path(self.output, JOB_FOLDER, CODE)
+
+    @property
     def gpus(self) -> int:
         """On each node."""
         return len(str(self.config["gpus"]).split(",")) if self.config.get("gpus") else 0
@@ -77,10 +191,6 @@ class Submission:
     def nodes(self) -> int:
         """Of this job. A search or cross-validation uses its other nodes through jobs of their own."""
         return 1 if self.fans_out or self.work else self.settings.num_nodes or 1
-
-    @property
-    def has_code(self) -> bool:
-        return bool(self.config.get("extra_code_directory"))
 
     @property
     def tags(self) -> list[str]:
@@ -135,16 +245,6 @@ class Submission:
                 f"There is no job '{reference}'. Give an id that `otx jobs` lists, or a run's folder. {hint}"
             )
         return job
-
-
-def origin_of_this_job() -> dict[str, object]:
-    """For the record of a run in a job, which has only a copy of the code. Empty for any other run."""
-    job = Submission.of_this_process()
-    return {} if job is None else job.origin | {"job": job.name}
-
-
-def new_id() -> str:
-    return f"otx-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
 def index_folder() -> Path:

@@ -14,12 +14,20 @@ from otx.api.errors import InputError
 from otx.api.utils.values import JsonObject
 from otx.data.splitting.splits import SplitOptions
 from otx.experiments.outputs import PathLike, optional_path
+from otx.experiments.run.config import AFTER_FOLDS
+from otx.experiments.run.data import fingerprint_data
 from otx.experiments.run.directory import RunDirectory
-from otx.experiments.run.resume import fingerprint_data
 from otx.experiments.tuning.cross_validation import Fold, make_folds, run_folds
 from otx.experiments.tuning.pool import Executor
-from otx.experiments.tuning.stages import DEFAULT_TIME_RATIO, FOLDS_FILE, SEARCH_FILE, SPACE_FILE, read_stage
-from otx.experiments.tuning.training import Training, with_hyper_parameters
+from otx.experiments.tuning.training import (
+    DEFAULT_TIME_RATIO,
+    FOLDS_FILE,
+    SEARCH_FILE,
+    SPACE_FILE,
+    Training,
+    read_stage,
+    with_hyper_parameters,
+)
 from otx.runtime.output import Output
 from otx.training.devices import Devices, Gpus
 from otx.training.distributed.payload import make_portable
@@ -37,7 +45,7 @@ def tune(
 
     if config.enable_hpo:
         ratio = config.hpo_time_ratio or DEFAULT_TIME_RATIO
-        best = _search(training, job, find_space_file(run), ratio, executor, run.progress)
+        best = _search(training, job, find_space_file(run), ratio, executor, run.listener)
         # A search depends on the clock, so the saved settings repeat what it found and not the search.
         config = replace(config, enable_hpo=None, hpo_time_ratio=None, hpo_config=None)
         run.config, training = config.with_parameters(best, "the search"), training.with_parameters(best)
@@ -46,8 +54,8 @@ def tune(
     if config.cross_validation:
         merged = read_stage(run.path / FOLDS_FILE)
         if not (run.options.resume_from and len(merged.get("folds", ())) == config.cross_validation):
-            merged = run_folds(training, job, _make_folds(run, training), executor, run.progress)
-        run.hooks.on_folds(merged)
+            merged = run_folds(training, job, _make_folds(run, training), executor, run.listener)
+        run.hooks.call(AFTER_FOLDS, merged)
     run.options = replace(run.options, started=time.time())  # the time budget is for the training alone
     environment = copy.copy(environment)
     environment.set_hyper_parameters(training.environment.get_hyper_parameters())

@@ -4,13 +4,14 @@ import json
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from otx.algorithms.preparing import CHECKPOINT_FILE
-from otx.algorithms.task_adapter import TrainingTask
 from otx.api.errors import InputError, OTXError
 from otx.api.utils.values import JsonObject
 from otx.data.labels import defect_labels
@@ -19,12 +20,10 @@ from otx.data.splitting.migration import groups_v1, split_groups_v1
 from otx.data.splitting.splits import SplitOptions, split_items
 from otx.data.unlabeled import without_held_out
 from otx.experiments.tuning.pool import Executor, Outcome, Pool
-from otx.experiments.tuning.stages import FOLDS_FILE, hash_config, read_stage, write_stage
-from otx.experiments.tuning.training import Training
+from otx.experiments.tuning.training import FOLDS_FILE, Training, hash_config, read_stage, write_stage
 from otx.runtime.files import atomic_write, write_csv
 from otx.runtime.items import Item, Prediction
 from otx.runtime.media.images import write_mask
-from otx.runtime.model import Model
 from otx.runtime.records import start_of_file
 from otx.runtime.runner import PictureNames
 from otx.runtime.seen_images import SeenImages, image_ids
@@ -75,48 +74,37 @@ def make_folds(data: TrainingData, count: int, options: SplitOptions, split_vers
     return folds
 
 
-@dataclass(frozen=True)
-class FoldWork:
-    training: Training
-    fold: Fold
-    folder: Path
+def _train_fold(
+    training: Training, fold: Fold, folder: Path, devices: Devices, listener: Listener, cancelled: Callable[[], bool]
+) -> JsonObject:
+    """Also writes the held-out images' predictions."""
+    unlabeled, checkpoint = without_held_out(training.data.unlabeled, fold.held_out), folder / CHECKPOINT_FILE
+    data = replace(training.data, train=fold.train, val=fold.val, unlabeled=unlabeled)
+    options = replace(training.options, folder=folder, resume_from=checkpoint if checkpoint.is_file() else None)
+    began = time.time()
+    task, state = Training(training.environment, data, options).run(devices, listener, cancelled)
+    seconds = state.seconds if state else time.time() - began
+    model, names = task.inference_model(), PictureNames()
 
-    def __call__(self, devices: Devices, listener: Listener, cancelled: Callable[[], bool]) -> JsonObject:
-        fold, data, checkpoint = self.fold, self.training.data, self.folder / CHECKPOINT_FILE
-        data = replace(data, train=fold.train, val=fold.val, unlabeled=without_held_out(data.unlabeled, fold.held_out))
-        options = replace(
-            self.training.options, folder=self.folder, resume_from=checkpoint if checkpoint.is_file() else None
-        )
-        training, began = Training(self.training.environment, data, options), time.time()
-        task, state = training.run(devices, listener, cancelled)
-        seconds = state.seconds if state else time.time() - began
-        model = task.inference_model()
-        scores = self._score(task, model)
-        images = {"train": len(fold.train), "val": len(fold.val), "held_out": len(fold.held_out)}
-        return {
-            "fold": fold.number,
-            "images": images,
-            "validation": scores,
-            "seconds": seconds,
-            "labels": model.labels,
-            "legend": model.pipeline.legend(),
-        }
+    def write(item: Item, found: Prediction) -> None:
+        record = dict(model.result(item, found))
+        record["fold"] = fold.number
+        if (mask := record.get("mask")) is not None:
+            inside = replace(item, name=Path(item.name).name)  # its path may lead out of the folder
+            record["mask"] = f"{folder.name}/masks/{names.new(inside, suffix='.png')}"
+            write_mask(folder.parent / record["mask"], mask, model.labels)
+        file.write(json.dumps(record).encode() + b"\n")
 
-    def _score(self, task: TrainingTask, model: Model) -> dict[str, float]:
-        """Also writes the held-out images' predictions."""
-        names = PictureNames()
-
-        def write(item: Item, found: Prediction) -> None:
-            record = dict(model.result(item, found))
-            record["fold"] = self.fold.number
-            if (mask := record.get("mask")) is not None:
-                inside = replace(item, name=Path(item.name).name)  # its path may lead out of the folder
-                record["mask"] = f"{self.folder.name}/masks/{names.new(inside, suffix='.png')}"
-                write_mask(self.folder.parent / record["mask"], mask, model.labels)
-            file.write(json.dumps(record).encode() + b"\n")
-
-        with atomic_write(self.folder / _RECORDS) as file:
-            return task.score(self.fold.held_out, write).metrics
+    with atomic_write(folder / _RECORDS) as file:
+        scores = task.score(fold.held_out, write).metrics
+    return {
+        "fold": fold.number,
+        "images": {"train": len(fold.train), "val": len(fold.val), "held_out": len(fold.held_out)},
+        "validation": scores,
+        "seconds": seconds,
+        "labels": model.labels,
+        "legend": model.pipeline.legend(),
+    }
 
 
 def run_folds(
@@ -130,12 +118,12 @@ def run_folds(
     done = {result["fold"]: result for result in read_stage(path, stamp).get("folds", ())}
     waiting, failures = [fold for fold in folds if fold.number not in done], {}
     write_stage(path, stamp, _merge(done))
-    with Pool(executor) as pool:
+    with closing(Pool(executor)) as pool:
         while waiting or len(pool):
             while waiting and pool.has_room:
                 fold = waiting.pop(0)
                 folder = _folder(path, fold.number)
-                pool.start(fold.number, FoldWork(training, fold, folder), folder)
+                pool.start(fold.number, partial(_train_fold, training, fold, folder), folder)
             for number, event in pool.poll():
                 if not isinstance(event, Outcome):
                     logger.info("Fold %d: %s", number, event)

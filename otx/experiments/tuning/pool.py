@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -50,10 +50,10 @@ class Executor:
 
     def start(self, slot: int, folder: Path) -> None:
         if slot not in self._workers or self._workers[slot].has_ended:
-            self._end_worker(slot)
+            self.kill(slot)
             private = Path(tempfile.mkdtemp(prefix="otx-worker-"))
-            self._workers[slot] = Child("It", partial(_serve, MessageFile(private / _ORDERS)), private, {})
-        MessageFile(self._workers[slot].folder / _ORDERS).put_nowait(folder)
+            self._workers[slot] = Child("It", partial(_serve, private), private, {})
+        MessageFile[Path](self._workers[slot].folder / _ORDERS).put_nowait(folder)
 
     def find_failure(self, slot: int) -> str | None:
         """Why the slot's process is gone; None while it waits or runs."""
@@ -64,9 +64,6 @@ class Executor:
 
     def kill(self, slot: int) -> None:
         """End whatever the slot holds, if anything."""
-        self._end_worker(slot)
-
-    def _end_worker(self, slot: int) -> None:
         if worker := self._workers.pop(slot, None):
             worker.kill()
             shutil.rmtree(worker.folder, ignore_errors=True)
@@ -82,7 +79,7 @@ class Outcome:
 class _Running:
     key: int
     scratch: Path
-    messages: MessageFile
+    messages: MessageFile[Event | Outcome]
     heard: float | None = None  # None until it first speaks, as it may wait in a queue
 
 
@@ -91,10 +88,7 @@ class Pool:
         self.executor, self.hang_seconds, self.longest_silence = executor, hang_seconds, 0.0
         self._running: dict[int, _Running] = {}  # by slot
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for slot in range(self.executor.slots):
             self.executor.kill(slot)
         for running in self._running.values():
@@ -143,17 +137,18 @@ class Pool:
                 yield running.key, outcome
 
 
-def _serve(orders: MessageFile) -> None:
+def _serve(private: Path) -> None:
     """Do the work in each folder that is named, until the process is killed."""
+    orders = MessageFile[Path](private / _ORDERS)
     while True:
         for folder in list(orders.poll()):
-            call_work(Path(str(folder)))
+            call_work(folder)
         time.sleep(_POLL_SECONDS)
 
 
 def _perform(scratch: Path, code: Sequence[Path], work: bytes, devices: Devices, threads: int) -> None:
     """`work` is a pickled `PoolTask`, which may need the `code` directories to be read."""
-    messages, spoke = MessageFile(scratch / _MESSAGES), 0.0
+    messages, spoke = MessageFile[Event | Outcome](scratch / _MESSAGES), 0.0
 
     def listen(event: Event) -> None:
         nonlocal spoke

@@ -5,6 +5,7 @@ import math
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,8 @@ from otx.api.errors import OTXError
 from otx.api.parameters import declared, with_values
 from otx.experiments.tuning.pool import SCRATCH, Executor, Outcome, Pool
 from otx.experiments.tuning.space import SearchSpace
-from otx.experiments.tuning.stages import SEARCH_FILE, hash_config, read_stage, write_stage
 from otx.experiments.tuning.study import COMPLETE, FAILED, PRUNED, RUNNING, Study, Trial, noise_margin
-from otx.experiments.tuning.training import Training
+from otx.experiments.tuning.training import SEARCH_FILE, Training, hash_config, read_stage, write_stage
 from otx.training.devices import Devices
 from otx.training.events import EpochResult, Listener, Progress
 from otx.training.job import Job
@@ -81,7 +81,7 @@ class Search:
         """The best values, by dotted name."""
         if (done := read_stage(self.path)).get("is_finished"):
             return next(trial["params"] for trial in done["trials"] if trial["number"] == done["best_trial"])
-        with Pool(executor, self.space.hang_timeout) as pool:
+        with closing(Pool(executor, self.space.hang_timeout)) as pool:
             while self.seconds < self.budget and (self._start_trials(pool) or len(pool)):
                 for number, event in pool.poll():
                     if isinstance(event, Outcome):

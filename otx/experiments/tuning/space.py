@@ -12,8 +12,7 @@ from otx.api.errors import InputError, choices_hint, nearest_hint
 from otx.api.parameters import Declaration, declared
 from otx.api.utils.values import as_option, as_type, check_keys, naming, read_fields
 from otx.experiments.settings import read_versioned
-from otx.experiments.tuning.stages import SEARCH_FILE, SPACE_FILE, read_stage
-from otx.experiments.tuning.training import Training
+from otx.experiments.tuning.training import SEARCH_FILE, SPACE_FILE, Training, read_stage
 from otx.runtime.geometry.input_sizes import AUTOMATIC
 from otx.training.job import Job
 

@@ -1,6 +1,12 @@
-"""One training through the template's task, in a form that can be sent to a worker process."""
+"""What a search and the folds share: one training that can be sent to a worker process, and the stage's state file.
+
+That file is replaced whole, so a kill or an upload never catches it half written.
+"""
 
 import copy
+import hashlib
+import json
+import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -10,17 +16,28 @@ from typing import Self
 from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.parameters import TaskParameters
 from otx.algorithms.task_adapter import TrainingTask, create_base_task
+from otx.api import __version__
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
-from otx.api.parameters import assign, from_configurable, with_values
+from otx.api.parameters import Dataclass, assign, declared, from_configurable, with_values
+from otx.api.utils.values import JsonObject
 from otx.data.entities.item_dataset import ItemDataset, Row
+from otx.experiments.settings import read_stored_json
+from otx.runtime.files import write_json
 from otx.training.devices import Devices
 from otx.training.events import Event, Listener
 from otx.training.job import Job, Recorder, RunInfo, TrainingData, TrainOptions
 from otx.training.state import RunState
+
+logger = logging.getLogger(__name__)
+
+SEARCH_FILE, FOLDS_FILE = Path("hpo/study.json"), Path("cross_validation/metrics.json")
+SPACE_FILE = "hpo_config.yaml"
+FORMAT_VERSION = 1
+DEFAULT_TIME_RATIO = 4.0
 
 
 @dataclass(frozen=True)
@@ -98,3 +115,32 @@ def _create_task(environment: TaskEnvironment, folder: Path | None) -> TrainingT
             f"A search, folds and jobs need a task that is built on OTXTask, which {template.name} is not."
         )
     return task
+
+
+def hash_config(settings: Dataclass, *others: object) -> str:
+    """Of all that a stage's results depend on."""
+    # Only what differs from the dataclass, so that a parameter of a later release changes no stamp.
+    changed = {
+        name: leaf.value
+        for name, leaf in declared(settings).items()
+        if leaf.affects != "NONE" and leaf.value != leaf.default
+    }
+    changed.pop("learning_parameters.effort", None)  # it counts through the values that it scales
+    return hashlib.sha256(json.dumps([changed, *others], sort_keys=True).encode()).hexdigest()
+
+
+def read_stage(path: Path, stamp: str | None = None) -> JsonObject:
+    """Empty if the stage has not begun."""
+    state = read_stored_json(path, FORMAT_VERSION, "Remove its folder to do that stage again.", ["stamp"])
+    stored, release = state.pop("stamp", stamp), state.pop("otx_version", None)
+    if stamp not in (None, stored) and release != __version__:  # it may derive other values from the same settings
+        logger.warning("%s was begun by an earlier release. The rest is trained by the rules of this one.", path)
+    elif stamp not in (None, stored):
+        raise InputError(
+            f"{path}: was made with other settings or data. Resume with those, or remove its folder to start it anew."
+        )
+    return state
+
+
+def write_stage(path: Path, stamp: str, state: Mapping[str, object]) -> None:
+    write_json(path, {"format_version": FORMAT_VERSION, "otx_version": __version__, "stamp": stamp, **state})

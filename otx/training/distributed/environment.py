@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
@@ -19,11 +19,9 @@ _NO_ENDPOINT = "Give every node the same --rdzv-endpoint HOST:PORT, with the hos
 def timeout_seconds() -> float:
     """How long ranks and nodes wait for each other."""
     text = os.environ.get("TORCH_DIST_TIMEOUT", "").strip() or str(DEFAULT_TIMEOUT_SECONDS)
-    try:
+    with suppress(ValueError):
         if 1 <= float(text) <= 1e7:
             return float(text)
-    except ValueError:
-        pass
     raise InputError(f"TORCH_DIST_TIMEOUT must be a number of seconds from 1 to 10000000, not '{text}'.")
 
 
@@ -130,10 +128,8 @@ def first_host(node_list: str) -> str:
 
 
 def _parse_endpoint(text: str) -> tuple[str, int]:
-    try:
+    with suppress(ValueError):
         parts = urlsplit(f"//{text.strip()}")
         if parts.hostname and not (parts.path or parts.username or parts.query):
             return parts.hostname, DEFAULT_PORT if parts.port is None else parts.port
-    except ValueError:
-        pass
     raise InputError(f"--rdzv-endpoint takes HOST:PORT, such as node1:29400 or [fd00::1]:29400; not '{text}'.")

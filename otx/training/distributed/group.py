@@ -1,34 +1,47 @@
-"""One rank's part of a run: it joins the process group, gets the job, and trains."""
+"""One rank's part of a run, here or in a child process: it joins the process group, gets the job, and trains."""
 
 import logging
 import os
 import pickle
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from itertools import count
+from logging.handlers import QueueHandler
 from pathlib import Path
 
 import torch
 from torch import Tensor, distributed
 from torch._prims_common import suggest_memory_format
+from torch.utils._pytree import tree_leaves
 
 from otx.api.errors import InputError, OTXError
+from otx.runtime.machine import usable_cpus
 from otx.training.callbacks import run_job
 from otx.training.devices import Devices, check_gpu
 from otx.training.distributed.environment import setting_variables, timeout_seconds
 from otx.training.distributed.payload import DataPaths, Payload
+from otx.training.distributed.processes import (
+    ERROR,
+    ERROR_FILE,
+    ROOT_CAUSE_SECONDS,
+    Child,
+    Failure,
+    MessageFile,
+    is_collective_error,
+)
 from otx.training.distributed.rendezvous import FIRST_NODE, STARTED, StoreAddress, interface_towards, wait_until
 from otx.training.job import Job
 from otx.training.ranks import Ranks
-from otx.training.signals import Terminated
+from otx.training.signals import Terminated, deferring_termination, forwarding_stack_requests
 from otx.training.state import RunState
 
-JOB = "job"
+JOB, CANCEL, EVENTS = "job", "cancel", "events"
 _SHUTDOWN_SECONDS = 15  # of the timeout, to find the cause and end every process in
 _LEAST_SHARED_MEMORY = 256 << 20  # a container has 64 MB by default, in which NCCL fails
 NCCL_RULES = "OTX_NCCL_RULES"  # the variable that turns the checks on
@@ -106,10 +119,14 @@ def enforcing_nccl_rules(device: torch.device, store: distributed.Store) -> Iter
     numbers = count()
 
     def checked(name: str, collective: Callable[..., object], *arguments: object, **keywords: object) -> object:
-        tensors = [] if "object" in name else _collect_tensors([*arguments, *keywords.values()])
+        leaves = [] if "object" in name else tree_leaves([arguments, keywords])
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
         for tensor in tensors:
-            if fault := _find_fault(tensor, device):
-                raise ValueError(f"NCCL would refuse {name}: a {tuple(tensor.shape)} tensor {fault}.")
+            refusal = f"NCCL would refuse {name}: a {tuple(tensor.shape)} tensor"
+            if tensor.device != device:
+                raise ValueError(f"{refusal} is on {tensor.device}, and the rank on {device}.")
+            if not tensor.is_contiguous(memory_format=suggest_memory_format(tensor)):
+                raise ValueError(f"{refusal} is not contiguous.")
         call = " ".join([name, *(f"{tensor.dtype}{list(tensor.shape)}" for tensor in tensors)])
         if (first := store.compare_set(f"call-{next(numbers)}", "", call).decode()) != call:
             raise ValueError(f"NCCL would hang: this rank calls {call} where another calls {first}.")
@@ -160,15 +177,48 @@ def _choose_network(store: distributed.Store, devices: Devices) -> dict[str, str
     return variables
 
 
-def _collect_tensors(value: object) -> list[Tensor]:
-    if isinstance(value, list):
-        return [tensor for each in value for tensor in _collect_tensors(each)]
-    return [value] if isinstance(value, Tensor) else []
+@contextmanager
+def running_ranks(
+    work: Callable[[NodeSetup, int], object], setup: NodeSetup, local_ranks: Iterable[int]
+) -> Iterator[list[Child]]:
+    """A child for each local rank, with torchrun's variables. They are killed when the block ends."""
+    devices, children = setup.devices, []
+    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // devices.ranks_on_node)), "PYTHONWARNINGS": "ignore"}
+    defaults = {name: value for name, value in defaults.items() if name not in os.environ}
+    with ExitStack() as stack:
+        for local_rank in local_ranks:
+            folder = setup.folder / f"rank-{local_rank}"
+            variables = defaults | devices.variables(local_rank) | {ERROR_FILE: str(folder / ERROR)}
+            child = Child(f"Rank {variables['RANK']}", partial(work, setup, local_rank), folder, variables)
+            stack.callback(child.kill)
+            stack.enter_context(forwarding_stack_requests(child.ask_for_stacks))
+            children.append(child)
+        yield children
 
 
-def _find_fault(tensor: Tensor, device: torch.device) -> str:
-    if tensor.device != device:
-        return f"is on {tensor.device}, and the rank on {device}"
-    if not tensor.is_contiguous(memory_format=suggest_memory_format(tensor)):
-        return "is not contiguous"
-    return ""
+def train_in_child(setup: NodeSetup, local_rank: int) -> None:
+    """Rank 0 sends its events, its log and its result to EVENTS. Any rank reports a failure in its error file."""
+    with deferring_termination() as termination:
+        try:
+            _train(setup, local_rank, lambda: termination.is_set() or (setup.folder / CANCEL).exists())
+        except (Exception, Terminated) as error:
+            time.sleep(ROOT_CAUSE_SECONDS if is_collective_error(error) else 0)
+            failure = Failure.of_error(error, f"Rank {os.environ['RANK']}")
+            failure.write_error_file()
+            os._exit(failure.status)
+        os._exit(0)  # here, where a late SIGTERM cannot turn success into a failure
+
+
+def _train(setup: NodeSetup, local_rank: int, cancel_requested: Callable[[], bool]) -> None:
+    logger = logging.getLogger("otx")
+    with joining_group(setup, local_rank, cancel_requested) as ranks:
+        if ranks.is_main_process and setup.job_folder:
+            events = MessageFile[object](setup.job_folder / EVENTS)
+            logger.addHandler(QueueHandler(events))  # type: ignore[arg-type]  # it only puts
+            logger.setLevel(logging.DEBUG)
+            ranks.listener = events.put_nowait
+            events.put_nowait(train_as_rank(setup, ranks))
+        else:
+            logger.addHandler(logging.StreamHandler())
+            train_as_rank(setup, ranks)
+    distributed.destroy_process_group()  # NCCL closes together, so the command's own rank would wait for this one

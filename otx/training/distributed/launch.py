@@ -24,12 +24,26 @@ from otx.api import __version__
 from otx.api.errors import InputError, OTXError
 from otx.training.callbacks import run_job
 from otx.training.devices import Devices, Gpus
-from otx.training.distributed import worker
 from otx.training.distributed.environment import ClusterEnvironment
-from otx.training.distributed.failures import RESUME_ADVICE, ROOT_CAUSE_SECONDS, Failure, is_collective_error
-from otx.training.distributed.group import JOB, NodeSetup, joining_group, train_as_rank
-from otx.training.distributed.payload import DataPaths, with_images_on_disk
-from otx.training.distributed.processes import Child, MessageFile
+from otx.training.distributed.group import (
+    CANCEL,
+    EVENTS,
+    JOB,
+    NodeSetup,
+    joining_group,
+    running_ranks,
+    train_as_rank,
+    train_in_child,
+)
+from otx.training.distributed.payload import DataPaths, make_portable
+from otx.training.distributed.processes import (
+    RESUME_ADVICE,
+    ROOT_CAUSE_SECONDS,
+    Child,
+    Failure,
+    MessageFile,
+    is_collective_error,
+)
 from otx.training.distributed.rendezvous import END, POLL_SECONDS, SETUP, Rendezvous, StoreAddress, wait_until
 from otx.training.events import Event, Listener, ignore
 from otx.training.job import Job
@@ -74,7 +88,7 @@ def run_in_ranks(job: Job, devices: Devices, listener: Listener, stop: Callable[
     """This command is the only one of the run, or its first node."""
     job.checkpoint_path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        folder = _make_temporary_folder(stack, "otx-ranks-")
+        folder = _make_temporary_folder(stack)
         job_folder = _make_temporary_folder(stack, ".ranks-", job.checkpoint_path.parent.resolve())
         if rendezvous := devices.rendezvous:
             logger.info("Waiting for all %d ranks to join.", devices.world_size)
@@ -82,7 +96,10 @@ def run_in_ranks(job: Job, devices: Devices, listener: Listener, stop: Callable[
         else:
             address = StoreAddress(file=str(folder / "store"))
             rendezvous = stack.enter_context(closing(Rendezvous(address, address.connect())))
-        job = with_images_on_disk(job, job_folder)
+        subsets = job.train, job.val, job.unlabeled, *job.other_val.values()
+        train, val, unlabeled, *others = make_portable(subsets, job_folder)
+        other_val = dict(zip(job.other_val, others, strict=True))
+        job = replace(job, train=train, val=val, unlabeled=unlabeled, other_val=other_val)
         (job_folder / JOB).write_bytes(pickle.dumps(job))
         setup = NodeSetup(replace(devices, rendezvous=None), rendezvous.address, folder, job_folder)
         if (state := _Supervisor(setup, rendezvous, listener, stop).run(job)) is None:
@@ -96,9 +113,7 @@ def run_other_node(place: ClusterEnvironment, gpus: Gpus, processes: int | None,
     try:
         devices = _choose_devices(place, gpus, processes, rendezvous.wait_for(SETUP))
         with ExitStack() as stack, deferring_termination() as termination:
-            setup = NodeSetup(
-                devices, rendezvous.address, _make_temporary_folder(stack, "otx-ranks-"), None, data_paths
-            )
+            setup = NodeSetup(devices, rendezvous.address, _make_temporary_folder(stack), None, data_paths)
             _Supervisor(setup, rendezvous, ignore, termination.is_set).run(None)
         rendezvous.wait_for(END)
     except BaseException as error:
@@ -128,7 +143,7 @@ def _list_facts(devices: Devices) -> dict[str, object]:
     return {"version of otx": __version__, "world size": devices.world_size, "kind of device": devices.kind}
 
 
-def _make_temporary_folder(stack: ExitStack, prefix: str, parent: Path | None = None) -> Path:
+def _make_temporary_folder(stack: ExitStack, prefix: str = "otx-ranks-", parent: Path | None = None) -> Path:
     # Windows cannot delete a file that is still open.
     return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)))
 
@@ -143,7 +158,7 @@ class _Supervisor:
         is_launched = devices.place is not None and devices.place.local_rank is not None
         is_a_rank = (is_otx_program() or is_launched) and not distributed.is_initialized()
         local_ranks = range(1 if is_a_rank else 0, devices.processes)
-        with worker.running_ranks(worker.train_in_child, self.setup, local_ranks) as self.children:
+        with running_ranks(train_in_child, self.setup, local_ranks) as self.children:
             state = self._train_here(job) if is_a_rank else self._watch_children()
         self._log_output()
         if state is None:
@@ -162,14 +177,23 @@ class _Supervisor:
                 logger.info("%s (process %d):\n%s", child.name, child.process.pid, text)
 
     def _watch_children(self) -> RunState | None:
-        events = MessageFile((self.setup.job_folder or self.setup.folder) / worker.EVENTS)
+        """Pass on rank 0's events and log records. Its last message is its result."""
+        folder = self.setup.job_folder or self.setup.folder
+        events = MessageFile[RunState | Event | logging.LogRecord](folder / EVENTS)
         while True:
             have_ended = all(child.has_ended for child in self.children)
             self._poll_children()
-            if (state := _relay(events, self.listener)) or have_ended or self.rendezvous.failure:
-                return state
+            for message in events.poll():
+                if isinstance(message, RunState):
+                    return message
+                if isinstance(message, Event):
+                    self.listener(message)
+                elif (own := logging.getLogger(message.name)).isEnabledFor(message.levelno):
+                    own.handle(message)
+            if have_ended or self.rendezvous.failure:
+                return None
             if self.stop():
-                (self.setup.folder / worker.CANCEL).touch()
+                (self.setup.folder / CANCEL).touch()
             time.sleep(POLL_SECONDS)
 
     def _train_here(self, job: Job | None) -> RunState | None:
@@ -222,15 +246,3 @@ def _abort_nccl() -> None:
     with suppress(ValueError, RuntimeError):  # there is no group, or no longer
         if distributed.get_backend() == "nccl" and (group := distributed.group.WORLD):
             group.abort()
-
-
-def _relay(events: MessageFile, listener: Listener) -> RunState | None:
-    """Pass on rank 0's new events and log records. Its last message is its result."""
-    for message in events.poll():
-        if isinstance(message, RunState):
-            return message
-        if isinstance(message, Event):
-            listener(message)
-        elif isinstance(message, logging.LogRecord) and logging.getLogger(message.name).isEnabledFor(message.levelno):
-            logging.getLogger(message.name).handle(message)
-    return None

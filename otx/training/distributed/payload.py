@@ -6,7 +6,6 @@ import pickle
 import re
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
@@ -67,12 +66,6 @@ class SavedArray:
 
     def read(self) -> Array:
         return np.load(self.path)
-
-
-def with_images_on_disk(job: Job, folder: Path) -> Job:
-    train, val, unlabeled, *others = make_portable([job.train, job.val, job.unlabeled, *job.other_val.values()], folder)
-    other_val = dict(zip(job.other_val, others, strict=True))
-    return replace(job, train=train, val=val, unlabeled=unlabeled, other_val=other_val)
 
 
 def make_portable(subsets: Sequence[Sequence[Item]], folder: Path) -> list[list[Item]]:
@@ -146,6 +139,4 @@ class Payload:
 
 
 def _size(path: Path) -> int | None:
-    with suppress(OSError):
-        return path.stat().st_size if path.is_file() else None
-    return None
+    return path.stat().st_size if os.path.isfile(path) else None  # noqa: PTH113 - it never raises

@@ -18,7 +18,7 @@ from torch import distributed
 
 from otx.api.errors import InputError, OTXError
 from otx.training.distributed.environment import ClusterEnvironment, timeout_seconds
-from otx.training.distributed.failures import Failure
+from otx.training.distributed.processes import Failure
 
 _IS_POSIX = os.name == "posix"  # on Windows, torch's store has no libuv and takes no socket
 POLL_SECONDS = 0.1

@@ -21,9 +21,8 @@ from otx.data.adapter import DatasetAdapter
 from otx.data.loading import load_training_data
 from otx.experiments.tuning.search import Search, TrialWork
 from otx.experiments.tuning.space import Range, SearchSpace
-from otx.experiments.tuning.stages import SEARCH_FILE, hash_config, write_stage
 from otx.experiments.tuning.study import COMPLETE, Study, noise_margin
-from otx.experiments.tuning.training import Training
+from otx.experiments.tuning.training import SEARCH_FILE, Training, hash_config, write_stage
 from otx.training.devices import Devices
 from otx.training.events import Progress
 from otx.training.job import TrainOptions

@@ -19,8 +19,7 @@ from otx.api.entities.model import ModelEntity
 from otx.api.entities.train_parameters import TrainParameters
 from otx.api.errors import InputError
 from otx.training.devices import Devices
-from otx.training.distributed.failures import Failure
-from otx.training.distributed.processes import Child
+from otx.training.distributed.processes import Child, Failure
 from otx.training.distributed.rendezvous import wait_until
 from tests.support import OTX, as_words, quick
 from tests.training import odd_tasks
