@@ -50,12 +50,7 @@ class FamiliarFeatures:
 
     @classmethod
     def fit(
-        cls,
-        learned: Array,
-        held_out: Array,
-        blanks: Array,
-        margin: float = MARGIN,
-        earlier: "FamiliarFeatures | None" = None,
+        cls, learned: Array, held_out: Array, blanks: Array, margin: float = MARGIN, earlier: Self | None = None
     ) -> "FamiliarFeatures":
         """Each array has a row for each image. What is familiar to `earlier` stays so."""
         vectors = np.concatenate([learned, held_out])
