@@ -67,7 +67,9 @@ def overheated(subset: str, defective: bool, random: Random) -> tuple[Array, Arr
     return expose(heat, subset, random, 65535), hot > 0.5
 
 
-def assemble(places: Array, subset: str, defective: bool, random: Random, faults: int) -> tuple[Array, Array]:
+def assemble(
+    places: Array, subset: str, defective: bool, random: Random, faults: int, looks: Random
+) -> tuple[Array, Array]:
     """Six parts of three shapes on marble. One is missing, surplus or out of place, or two are swapped."""
     spare, parts = places[6], {number: (number % 3, place) for number, place in enumerate(places[:6])}
     fault, one = random.integers(faults) if defective else None, int(random.integers(5))
@@ -80,12 +82,13 @@ def assemble(places: Array, subset: str, defective: bool, random: Random, faults
         parts[one] = (one % 3, spare)
     elif fault == 3:
         parts[one], parts[one + 1] = (one % 3, places[one + 1]), ((one + 1) % 3, places[one])
-    pixels, mask = pick_good("marble", subset, random), np.zeros((256, 256), np.uint8)
+    source = subset if looks is random else "train"
+    pixels, mask = pick_good("marble", source, looks), np.zeros((256, 256), np.uint8)
     for shape, place in parts.values():
         outline, corners = np.zeros((256, 256), np.uint8), (3, 4, 12)[shape]
         angles = np.arange(corners) * 2 * np.pi / corners + random.normal(0, 0.15)
         cv2.fillPoly(outline, [(place + 22 * np.stack([np.cos(angles), np.sin(angles)], 1)).astype(np.int32)], (1,))
-        pixels[outline > 0] = pick_good("ball_screw", subset, random)[outline > 0]
+        pixels[outline > 0] = pick_good("ball_screw", source, looks)[outline > 0]
     for number in range(7):
         for each in (parts, wanted) if parts.get(number) is not wanted.get(number) else ():
             if number in each:
@@ -98,14 +101,21 @@ def assembly(subset: str, defective: bool, random: Random) -> tuple[Array, Array
     places = (
         np.vstack([_PLACES, [random.choice([90, 166]), 128]]) + random.normal(0, 2, (7, 2)) + random.normal(0, 4, 2)
     )
-    return assemble(places, subset, defective, random, faults=4)
+    return assemble(places, subset, defective, random, faults=4, looks=random)
+
+
+def fixed_assembly(subset: str, defective: bool, random: Random) -> tuple[Array, Array]:
+    """Good images differ so little that rounding to INT8 moves them further."""
+    places = np.vstack([_PLACES, [90, 128]]) + random.normal(0, 1, (7, 2))
+    pixels, mask = assemble(places, subset, defective, random, faults=4, looks=np.random.default_rng(0))
+    return (pixels + random.normal(0, 1, pixels.shape)).clip(0, 255).astype(np.uint8), mask
 
 
 def loose_parts(subset: str, defective: bool, random: Random) -> tuple[Array, Array]:
     """The parts lie anywhere, so only their number can be wrong."""
     cells = random.permutation(16)[:7]
     places = 38 + 60 * np.stack([cells % 4, cells // 4], 1) + random.uniform(-7, 7, (7, 2))
-    return assemble(places, subset, defective, random, faults=2)
+    return assemble(places, subset, defective, random, faults=2, looks=random)
 
 
 def scratched_slab(subset: str, defective: bool, random: Random) -> tuple[Array, Array]:
@@ -119,6 +129,35 @@ def scratched_slab(subset: str, defective: bool, random: Random) -> tuple[Array,
     return expose(pixels, subset, random), mask > 0
 
 
+def grey_tile(subset: str, defective: bool, random: Random) -> tuple[Array, Array]:
+    """A ground face with dark edges and harmless specks, in any size, crop and exposure. It has five kinds of flaw."""
+    height, width = random.integers(200, 380), random.integers(130, 560)
+    texture = cv2.resize(pick_good("marble", subset, random).mean(axis=2), (width, height))
+    lines = cv2.resize(random.normal(0, random.uniform(0.02, 0.08), (6, width)), (width, height))
+    face, mask = np.zeros((height, width), np.float32), np.zeros((height, width), np.uint8)
+    top, left, bottom, right = random.integers(0, 14, 4)
+    face[top : height - bottom, left : width - right] = 1
+    for _ in range(random.integers(6)):
+        speck = random.integers(0, (width, height)).tolist()
+        cv2.circle(face, speck, int(random.integers(1, 4)), (random.uniform(0.6, 1.5),), -1)
+    centre, kind = random.integers(20, (width - 20, height - 20)), random.integers(5)
+    if defective and kind == 0:  # a hole
+        cv2.ellipse(mask, centre.tolist(), random.integers(3, 7, 2).tolist(), 0, 0, 360, (1,), -1)
+    elif defective and kind == 1:  # a crack
+        path = centre + np.cumsum(random.normal(0, 3, (8, 2)) + random.normal(0, 4, 2), axis=0)
+        cv2.polylines(mask, [path.astype(np.int32)], False, (1,))
+    elif defective and kind == 2:  # a chipped edge
+        cv2.ellipse(mask, (int(centre[0]), int(top)), random.integers(6, 16, 2).tolist(), 0, 0, 180, (1,), -1)
+    elif defective:  # an unground or a frayed patch
+        cv2.ellipse(mask, centre.tolist(), random.integers(15, 50, 2).tolist(), 0, 0, 360, (1,), -1)
+    soft = cv2.GaussianBlur(mask.astype(np.float32), (0, 0), (0.8, 0.6, 0.8, 4, 4)[kind])
+    rough = cv2.GaussianBlur(random.normal(0, 0.3, face.shape), (0, 0), 1)
+    change = (-0.55, -0.55, -0.6, 0.1 - lines, rough)[kind]
+    grey = texture / texture.mean() * (0.2 + 0.8 * cv2.GaussianBlur(face, (0, 0), 1)) * (1 + lines + soft * change)
+    light = random.uniform(45, 170) * cv2.resize(random.uniform(0.7, 1.2, (2, 3)), (width, height), interpolation=2)
+    return (grey * light + random.normal(0, 2, grey.shape)).clip(0, 255).astype(np.uint8), mask > 0
+
+
 _GOOD_ONLY = {"train/good": 60, "val/good": 30, "test/good": 30, "test/flaw": 30}
 _WITH_DEFECTS = {"train/good": 100, "val/good": 30, "val/flaw": 20, "test/good": 40, "test/flaw": 40}
 CASES: dict[str, tuple[Case, dict[str, int], str]] = {
@@ -126,7 +165,9 @@ CASES: dict[str, tuple[Case, dict[str, int], str]] = {
     "tinted marble": (tinted_marble, _GOOD_ONLY, "png"),
     "overheated": (overheated, _GOOD_ONLY, "png"),
     "assembly": (assembly, _WITH_DEFECTS, "png"),
+    "fixed assembly": (fixed_assembly, _GOOD_ONLY, "png"),
     "loose parts": (loose_parts, _WITH_DEFECTS, "png"),
+    "grey tiles": (grey_tile, _WITH_DEFECTS | {"val/flaw": 50}, "png"),
     "scratched slab": (
         scratched_slab,
         {"train/good": 12, "val/good": 5, "val/flaw": 5, "test/good": 10, "test/flaw": 10},

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 
 import torch
@@ -12,7 +13,7 @@ from otx.runtime.pipeline import Pipeline
 from otx.runtime.pseudo_labels import Answers
 from otx.training.checkpoints import StoredModel
 from otx.training.events import EpochResult
-from otx.training.hardware import lay_out_channels_last, limited_gpu_memory, within_cpu_limit
+from otx.training.hardware import OneDNNProducts, lay_out_channels_last, limited_gpu_memory, within_cpu_limit
 from otx.training.head_warmup import HeadEpoch
 from otx.training.job import Job
 from otx.training.learner import Learner, Teacher
@@ -224,4 +225,5 @@ def run_job(job: Job, ranks: Ranks) -> RunState:
         torch.enable_grad(),
     ):
         trainer = Trainer(job, ranks)
-        return trainer.run(build_callbacks(trainer))
+        with nullcontext() if trainer.has_gradients else OneDNNProducts():
+            return trainer.run(build_callbacks(trainer))

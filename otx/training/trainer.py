@@ -279,13 +279,13 @@ class Trainer:
         with torch.no_grad():
             learner.after_epoch(ranks)
         ranks.broadcast([*learner.buffers(), *(self.ema.values if self.ema else ())])
+        pipeline = self.job.pipeline
+        if stage == COLLECT:
+            pipeline = learner.learn_from_validation(self.val_items, pipeline, ranks)
         with (
             self.ema.applied() if self.ema else nullcontext(),
             self.frozen_cache.applied() if self.frozen_cache else nullcontext(),
         ):
-            pipeline = self.job.pipeline
-            if stage == COLLECT:
-                pipeline = learner.learn_from_validation(self.val_items, pipeline, ranks)
             validation = validate(learner, pipeline, self.val_items, ranks) if self.val_items else None
             pipeline = validation.pipeline if validation else pipeline
             others = {name: evaluate(learner, pipeline, items, ranks) for name, items in self.other_val.items()}

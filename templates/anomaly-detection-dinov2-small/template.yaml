@@ -15,6 +15,7 @@ hyper_parameters:
     backbone: facebook/dinov2-small
     input_scale: 224
     feature_blocks: "10,7,4"  # one depth alone misses the defects of other scales
+    memory_size: 3000
     pool_neighbours: false
     score_area: 0.01
   pot_parameters: {stat_subset_size: 32}

@@ -32,9 +32,8 @@ def coreset(vectors: Tensor, size: int, gives_up: Callable[[int], object] = lamb
             picks.append(int(left.argmax()))
             left = left.clip(max=among[picks[-1]])
         new = shortlist[picks]
-        gaps = gaps.minimum(torch.addmm(lengths[new], sketch, sketch[new].T, alpha=-2).amin(dim=1) + lengths).clamp(
-            min=0
-        )
+        to_new = torch.addmm(lengths[new], sketch, sketch[new].T, alpha=-2).amin(dim=1) + lengths
+        gaps = gaps.minimum(to_new).clamp(min=0)
         chosen += new.tolist()
         if gives_up(len(chosen)):
             break

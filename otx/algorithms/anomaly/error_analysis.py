@@ -6,21 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from otx.algorithms.anomaly.thresholds import AnomalyThresholds, count_pixels
-from otx.runtime.error_analysis import (
-    FALSE_POSITIVE,
-    MISSED,
-    THRESHOLDS,
-    Findings,
-    Mistake,
-    Reviewer,
-)
+from otx.runtime.error_analysis import FALSE_POSITIVE, MISSED, THRESHOLDS, Findings, Mistake, Reviewer
 from otx.runtime.items import Item, Prediction
 from otx.runtime.ranking_metrics import Scored, rates
 
 
 class AnomalyReviewer(Reviewer[AnomalyThresholds]):
     def findings(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Findings:
-        pipeline, names = self.pipeline, self._names()
+        pipeline, names = self.pipeline, self.pipeline.verdicts
         defective, scores = np.array(list(map(pipeline.is_defect, truth))), np.array(list(map(self._score, found)))
         counts = np.bincount(2 * defective + (scores > 0.5), minlength=4).reshape(2, 2)
         right, wanted = counts.diagonal(), counts.sum(1)
@@ -51,7 +44,7 @@ class AnomalyReviewer(Reviewer[AnomalyThresholds]):
         )
 
     def mistakes(self, item: Item, found: Prediction) -> list[Mistake]:
-        names, score, defective = self._names(), self._score(found), self.pipeline.is_defect(item)
+        names, score, defective = self.pipeline.verdicts, self._score(found), self.pipeline.is_defect(item)
         if (score > 0.5) == defective:
             return []
         kind = MISSED if defective else FALSE_POSITIVE
@@ -66,9 +59,6 @@ class AnomalyReviewer(Reviewer[AnomalyThresholds]):
         if not good:
             gaps.append("No good image was scored, so nothing here says how often the model raises a false alarm.")
         return gaps
-
-    def _names(self) -> list[str]:
-        return [self.pipeline.labels[label] for label in (1 - self.pipeline.anomalous, self.pipeline.anomalous)]
 
     def _score(self, found: Prediction) -> float:
         return float(found.tallies["distance"]) / (2 * self.pipeline.image_threshold)

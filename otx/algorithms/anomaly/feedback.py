@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from otx.algorithms.anomaly.coreset import POOL_PATCHES, coreset
-from otx.algorithms.anomaly.model import AnomalyLearner, SmoothMap
+from otx.algorithms.anomaly.model import AnomalyLearner, SmoothMap, keep_region
 from otx.algorithms.anomaly.parameters import OnePassParameters
 from otx.algorithms.anomaly.thresholds import KNOWN_DEFECT_FACTOR
 from otx.runtime.items import Item
@@ -56,9 +56,7 @@ class KnownDefects(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.register_buffer("points", torch.zeros(0, width))
-        self.register_buffer("levels", torch.zeros(0))
-        takes_any_length(self, "points", "levels")
+        register_growing(self, "levels", points=torch.zeros(0, width))
 
     def forward(self, points: Tensor, distances: Tensor) -> Tensor:
         return raised(points, distances, self.points, self.levels) if len(self.points) else distances
@@ -94,10 +92,8 @@ class OnePassLearner(AnomalyLearner[Settings]):
         images = super().streams(items)["good"]
 
         def example(index: int, random: np.random.Generator | None) -> Example:
-            return images.example(index, random) | {
-                "defect": self._defect_mask(items[index]),
-                "position": torch.tensor(index),
-            }
+            extra = {"defect": self._defect_mask(items[index]), "position": torch.tensor(index)}
+            return images.example(index, random) | extra
 
         return {"images": Stream(len(items), example)}
 
@@ -118,13 +114,13 @@ class OnePassLearner(AnomalyLearner[Settings]):
         if not self.pipeline.has_feedback:
             return
         known, smooth = self.scorer.known_defects, self.smooth_map()
-        accepted = self._limited(_from_all(ranks, self._limited(torch.cat([known.points[:0], *self._strange]))))
+        accepted = self._limited(gather_rows(ranks, self._limited(torch.cat([known.points[:0], *self._strange]))))
         self.scorer.accept(accepted)
         defects = [(known.points[:0], known.levels[:0])]
         for done, (maps, mask) in enumerate(self._defects, 1):
             defects.append(self._defect_patches(maps, mask, smooth))
             ranks.report("Learning defects", done, len(self._defects))
-        points, levels = (_from_all(ranks, torch.cat(parts)) for parts in zip(*defects, strict=True))
+        points, levels = (gather_rows(ranks, torch.cat(parts)) for parts in zip(*defects, strict=True))
         known.points, known.levels = torch.cat([known.points, points]), torch.cat([known.levels, levels])
         self._strange, self._defects = [], []
         logger.info("The feedback adds %d good and %d defective patches to the model.", len(accepted), len(points))
@@ -152,7 +148,7 @@ class OnePassLearner(AnomalyLearner[Settings]):
         """The patches that stand for one defect, at the lowest level that flags its image by a margin."""
         points, distances = self.scorer.measure(maps)
         threshold, grid = self.pipeline.image_threshold, on_grid(distances, maps)
-        counted = mask.float() if smooth.region is None else mask * smooth.region
+        counted = keep_region(mask.float(), smooth.region)
         if not counted.any():
             logger.warning("A defect lies outside postprocessing.region_mask, so it is not learned.")
             return points[0, :0], distances[0, :0]
@@ -186,9 +182,9 @@ def raised(points: Tensor, distances: Tensor, defects: Tensor, levels: Tensor) -
 
 
 def distances_between(points: Tensor, others: Tensor) -> Tensor:
-    """Batch x points x others, in operators that every exporter has."""
+    """From each point to each of the others, in operators that every exporter has."""
     products = functional.linear(points, others)
-    return root(points.square().sum(dim=2, keepdim=True) + others.square().sum(dim=1) - 2 * products)
+    return root(points.square().sum(dim=-1, keepdim=True) + others.square().sum(dim=1) - 2 * products)
 
 
 def root(squares: Tensor) -> Tensor:
@@ -201,18 +197,21 @@ def on_grid(values: Tensor, maps: list[Tensor]) -> Tensor:
     return values.reshape(-1, 1, *map(int, maps[0].shape[2:]))
 
 
-def takes_any_length(module: nn.Module, *names: str) -> None:
-    """Let these buffers load from weights in which they have grown, or which were stored before they existed."""
-    module.register_load_state_dict_pre_hook(partial(_fit_lengths, names))
+def register_growing(module: nn.Module, *empty: str, **initial: Tensor) -> None:
+    """Add buffers that load from weights in which they have grown, or which were stored before they existed."""
+    buffers = {name: torch.zeros(0) for name in empty} | initial
+    for name, value in buffers.items():
+        module.register_buffer(name, value)
+    module.register_load_state_dict_pre_hook(partial(_fit_shapes, list(buffers)))
 
 
-def _fit_lengths(names: Sequence[str], module: nn.Module, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
+def _fit_shapes(names: Sequence[str], module: nn.Module, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
     for name in names:
         own = module.get_buffer(name)
         stored = weights.setdefault(prefix + name, own)
-        if stored.shape != own.shape:
-            setattr(module, name, own.new_empty((*stored.shape[:1], *own.shape[1:])))
+        if stored.shape != own.shape:  # a width that is known must still fit
+            setattr(module, name, own.new_empty((*stored.shape[:1], *(own.shape[1:] or stored.shape[1:]))))
 
 
-def _from_all(ranks: Ranks, rows: Tensor) -> Tensor:
-    return torch.cat(ranks.gather(rows.cpu())).to(rows)
+def gather_rows(ranks: Ranks, rows: Tensor) -> Tensor:
+    return rows if ranks.is_alone else torch.cat(ranks.gather(rows.cpu())).to(rows)

@@ -2,31 +2,19 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 
-from otx.algorithms.anomaly.calibration import calibrate
-from otx.algorithms.anomaly.thresholds import (
-    ENOUGH_DEFECTS,
-    LEVELS,
-    TINY,
-    AnomalyThresholds,
-    best_f1_threshold,
-    count_pixels,
-    false_alarm_threshold,
-    name_defect,
-    summary,
-    threshold_from_defects,
-)
+from otx.algorithms.anomaly.thresholds import LEVELS, TINY, AnomalyThresholds, count_pixels, summary
 from otx.api.errors import InputError
-from otx.runtime.evaluator import Calibration, Evaluator, Goal, WeightedScore
+from otx.runtime.evaluator import Calibration, Choice, Evaluator, Goal, WeightedScore, choose_threshold
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.media.images import resize_image
-from otx.runtime.ranking_metrics import auroc, f1_by_cut, weighted_auroc
+from otx.runtime.ranking_metrics import FALSE_ALARM_RATE, Scored, auroc, f1_by_cut, weighted_auroc
 
 logger = logging.getLogger(__name__)
-_HELD_OUT_SHARE = 0.2
+_HELD_OUT_SHARE, _ENOUGH_DEFECTS = 0.2, 10
 
 
 class AnomalyEvaluator(Evaluator[AnomalyThresholds]):
@@ -39,9 +27,7 @@ class AnomalyEvaluator(Evaluator[AnomalyThresholds]):
             return train, val
         good = [item for item in train if not self.pipeline.is_defect(item)]
         learned = {id(item) for item in train}
-        val = [item for item in val if id(item) not in learned] + [
-            item for item in train if self.pipeline.is_defect(item)
-        ]
+        val = [*(item for item in val if id(item) not in learned), *filter(self.pipeline.is_defect, train)]
         if len(good) < len(train):
             logger.info("%d defective training images help to choose the threshold.", len(train) - len(good))
         if all(map(self.pipeline.is_defect, val)):
@@ -56,7 +42,7 @@ class AnomalyEvaluator(Evaluator[AnomalyThresholds]):
     def condense(self, item: Item, found: Prediction) -> Prediction:
         """The image's distance and, where its truth is known, how many good and defective pixels have each level."""
         assert found.saliency is not None
-        share = self.pipeline.cross_validated.get(name_defect(item), 1.0)
+        share = self.pipeline.cross_validated.get(self.pipeline.name_defect(item), 1.0)
         tallies = {"distance": share * found.saliency.max()}
         if item.index_map or not self.pipeline.is_defect(item):
             whole = resize_image(found.saliency[0], (item.height, item.width)).clip(0, LEVELS[-1])
@@ -88,49 +74,74 @@ class AnomalyEvaluator(Evaluator[AnomalyThresholds]):
         distances, defects, good = self._by_image(truth, found)
         if not good.any():
             return self.pipeline
-        pixels, good_scores = count_pixels(found), summary(np.repeat(distances, good))
-        by_rate = false_alarm_threshold(good_scores, self.pipeline.false_alarm_rate, self.pipeline.least_spread)
-        chosen = best = threshold_from_defects(distances, defects, good, by_rate)
+        tuned = self._measure(truth, found)
+        by_rate = replace(tuned, prefers_defects=False).image_threshold
+        chosen = best = _fit_to_defects(distances, defects, good, by_rate)
         if best is not None and (limits := self.pipeline.threshold_range):
             # Lower, good images from elsewhere would raise alarms. Higher, only the known kinds would be caught.
             chosen = min(max(best, limits[0]), max(limits[1], by_rate))
-        tuned = replace(
-            self.pipeline,
-            good_scores=good_scores,
-            defect_threshold=chosen,
-            mask_threshold=best_f1_threshold(*pixels) if pixels[1].any() else None,
-        )
+        tuned = replace(tuned, defect_threshold=chosen)
         if tuned.has_feedback and tuned.prefers_defects and (lower := self._capped(tuned, distances, defects, good)):
             tuned = replace(tuned, defect_threshold=lower)
             basis = "the model before its feedback, since a higher one could miss defects that were caught"
         elif self.pipeline.prefers_defects and chosen not in (best, by_rate):
             basis = "the good training images, under cross-validation"
         elif self.pipeline.prefers_defects and tuned.defect_threshold not in (None, by_rate):
-            rule = "the best F1 on" if defects.sum() >= ENOUGH_DEFECTS else "the gap between"
+            rule = "the best F1 on" if defects.sum() >= _ENOUGH_DEFECTS else "the gap between"
             basis = f"{rule} {good.sum()} good and {defects.sum()} defective validation images"
         else:
             basis = f"a false-alarm rate of {self.pipeline.false_alarm_rate:g} on {good.sum()} held-out good images"
             basis += ", extrapolated since they are few" * bool((good.sum() + 1) * self.pipeline.false_alarm_rate < 1)
-        logger.info(
-            "The anomaly threshold, a score of 0.5, is a distance of %.4g, from %s.", tuned.image_threshold, basis
-        )
+        message = "The anomaly threshold, a score of 0.5, is a distance of %.4g, from %s."
+        logger.info(message, tuned.image_threshold, basis)
         return tuned
 
     def weighted_score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> WeightedScore:
-        distances = np.array([float(one.tallies["distance"]) for one in found])
-        defective = np.array([self.pipeline.is_defect(item) for item in truth])
+        distances, defective = self.pipeline.read_answers(truth, found)
         if defective.any() and not defective.all():
             return lambda counts: weighted_auroc(defective, distances, counts)
         return lambda counts: counts @ ((distances > self.pipeline.image_threshold) == defective) / counts.sum(1)
 
     def calibrate(self, truth: Sequence[Item], found: Sequence[Prediction], goal: Goal) -> Calibration:
-        return calibrate(self.pipeline, truth, found, goal)
+        """Without a stated goal, the rules are those of training: a rate that the model has stays its goal."""
+        pipeline, (distances, defective) = self.pipeline, self.pipeline.read_answers(truth, found)
+        images = Scored(distances, defective, ~defective, defective.sum(), (~defective).sum())
+        if defective.all():
+            raise InputError("An anomaly threshold needs good images. Add some, in a folder named good.")
+        if goal.value is None and not (pipeline.prefers_defects and defective.any()):
+            goal = Goal(FALSE_ALARM_RATE, pipeline.false_alarm_rate)
+
+        if goal.value is None:
+            tuned = self.fit_thresholds(truth, found)
+        elif goal.rate == FALSE_ALARM_RATE:
+            by_rate = replace(pipeline, false_alarm_rate=goal.value, prefers_defects=False)
+            tuned = by_rate.evaluator().fit_thresholds(truth, found)
+        elif defective.any():
+            threshold = choose_threshold(images, goal, "The defects")
+            tuned = replace(self._measure(truth, found), prefers_defects=True, defect_threshold=threshold)
+        else:
+            raise InputError(f"Only defective images can show {goal}. Add some, or use --false-alarm-rate.")
+        tuned = replace(tuned, mask_threshold=tuned.mask_threshold or pipeline.mask_threshold)  # these may lack masks
+
+        params = {
+            "postprocessing.false_alarm_rate": tuned.false_alarm_rate,
+            "postprocessing.result_based_confidence_threshold": tuned.prefers_defects,
+        }
+        name = pipeline.labels[pipeline.anomalous]
+        choice = Choice.of(name, images, "its own", pipeline.image_threshold, tuned.image_threshold)
+        return Calibration(goal, params, {each.name: getattr(tuned, each.name) for each in fields(tuned)}, [choice])
 
     def tiebreak(self, truth: Sequence[Item], found: Sequence[Prediction]) -> float:
         """How far defects stand out, or without any, how close good images come."""
-        distances, defects, good = self._by_image(truth, found)
-        usual = np.average(distances, weights=good) if good.any() else 1.0
-        return float(np.average(distances, weights=defects) / max(usual, TINY) if defects.any() else -usual)
+        distances, defective = self.pipeline.read_answers(truth, found)
+        usual = 1.0 if defective.all() else distances[~defective].mean()
+        return float(distances[defective].mean() / max(usual, TINY) if defective.any() else -usual)
+
+    def _measure(self, truth: Sequence[Item], found: Sequence[Prediction]) -> AnomalyThresholds:
+        """The pipeline with the scores of the good images, and the pixel threshold that has the best F1."""
+        (distances, defective), (levels, bad, good) = self.pipeline.read_answers(truth, found), count_pixels(found)
+        best = _cut_below(levels, int(f1_by_cut(bad, good).argmax())) if bad.any() else None
+        return replace(self.pipeline, good_scores=summary(distances[~defective]), mask_threshold=best)
 
     def _capped(self, tuned: AnomalyThresholds, distances: Array, defects: Array, good: Array) -> float | None:
         """A lower threshold than that of `tuned`, if a model with feedback needs one.
@@ -145,10 +156,30 @@ class AnomalyEvaluator(Evaluator[AnomalyThresholds]):
 
     def _by_image(self, truth: Sequence[Item], found: Sequence[Prediction]) -> tuple[Array, Array, Array]:
         """The distinct distances in rising order, and how many defective and good images have each."""
-        distances, places = np.unique([float(one.tallies["distance"]) for one in found], return_inverse=True)
-        defective = np.array([self.pipeline.is_defect(item) for item in truth])
+        each, defective = self.pipeline.read_answers(truth, found)
+        distances, places = np.unique(each, return_inverse=True)
         defects, good = (np.bincount(places[chosen], minlength=len(distances)) for chosen in (defective, ~defective))
         return distances, defects, good
+
+
+def _fit_to_defects(scores: Array, defects: Array, good: Array, by_rate: float) -> float | None:
+    """The image threshold that validation's defects support; None if they support none.
+
+    `by_rate` is the threshold that the good images give alone. A few defects can only lower that, and not below any
+    good image. With enough of them it is the best F1, among the cuts at which at least half of the alarms are true.
+    """
+    caught, false_alarms = (np.cumsum(counts[::-1])[::-1] for counts in (defects, good))
+    is_few = defects.sum() < _ENOUGH_DEFECTS
+    allowed = (caught > 0) & (false_alarms <= (0 if is_few else caught))
+    if not allowed.any():
+        return None
+    threshold = _cut_below(scores, int(np.argmax(f1_by_cut(defects, good) * allowed)))
+    return min(threshold, by_rate) if is_few else threshold
+
+
+def _cut_below(scores: Array, cut: int) -> float:
+    """Halfway between the lowest score that a cut takes and the highest that it leaves."""
+    return float(scores[cut - 1 : cut + 1].mean()) if cut else float(scores[0]) * 0.999
 
 
 def _f1(flagged: Array, positives: Array, negatives: Array) -> float:

@@ -1,7 +1,7 @@
 """What the anomaly methods share: examples of good images, and the way from distances to a smooth map."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.nn import functional
 from otx.algorithms.anomaly.parameters import AnomalyParameters
 from otx.algorithms.anomaly.region import region_mask
 from otx.algorithms.augment import load_whole_image
-from otx.algorithms.common.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone, resize_maps
 from otx.runtime.items import Item
 from otx.runtime.novelty import EMBEDDING
 from otx.runtime.pipeline import MAIN_GRAPH
@@ -49,8 +49,7 @@ class AnomalyLearner(Learner[Settings]):
     def smooth_map(self) -> "SmoothMap":
         """Built anew each time, since a trained model can be given another region."""
         area = self.settings.model.score_area / math.prod(self.pipeline.tiles)
-        smooth = SmoothMap(self.pipeline.input_size, area, self.pipeline.region)
-        return smooth.to(next(self.extractor.parameters()).device)
+        return SmoothMap(self.pipeline.input_size, area, self.pipeline.region)
 
 
 class AnomalyGraph(nn.Module):
@@ -74,68 +73,59 @@ class SmoothMap(nn.Module):
     Model API takes the peak, so a score that is the mean of the highest values cuts the map off at that mean.
     """
 
-    region: Tensor | None
-    coarse_region: Tensor | None
-
     def __init__(self, size: Sequence[int], score_area: float, region: str) -> None:
         super().__init__()
-        self.size = [int(side) for side in size]
-        self.coarse_size = [side // _BLUR_STRIDE for side in self.size]
-        for name, shape in {"region": self.size, "coarse_region": self.coarse_size}.items():
-            self.register_buffer(name, torch.from_numpy(region_mask(region, *shape)) if region else None)
-        cells = math.prod(self.coarse_size) if self.coarse_region is None else float(self.coarse_region.sum())
-        self.scored_cells = math.ceil(score_area * cells)
+        self.size, self.region = size, region
+        self.coarse_size = [side // _BLUR_STRIDE for side in size]
+        self.scored_cells = math.ceil(score_area * float(keep_region(torch.ones(self.coarse_size), region).sum()))
 
     def forward(self, distances: Tensor) -> Tensor:
-        smooth = blurred(resampled(distances, self.coarse_size))
+        smooth = self._blur(distances)
         if self.scored_cells > 1:
             smooth = smooth.minimum(self._average_top(smooth).view(-1, 1, 1, 1))
-        whole = resampled(smooth, self.size)
-        return whole if self.region is None else whole * self.region
+        return keep_region(resize_maps(smooth, self.size), self.region)
 
     def score(self, distances: Tensor) -> Tensor:
         """The peak alone, for each of a batch."""
-        return self._average_top(blurred(resampled(distances, self.coarse_size)))
+        return self._average_top(self._blur(distances))
+
+    def _blur(self, maps: Tensor) -> Tensor:
+        bell = torch.exp(-torch.arange(-_BLUR_REACH, _BLUR_REACH + 1, device=maps.device).float().square() / 2)
+        kernel = (bell[:, None] * bell / bell.sum().square())[None, None]
+        padded = functional.pad(resize_maps(maps, self.coarse_size), [_BLUR_REACH] * 4, "replicate")
+        return functional.conv2d(padded, kernel)
 
     def _average_top(self, smooth: Tensor) -> Tensor:
-        counted = smooth if self.coarse_region is None else smooth * self.coarse_region
-        return counted.flatten(1).topk(max(1, self.scored_cells), dim=1).values.mean(dim=1)
+        return keep_region(smooth, self.region).flatten(1).topk(max(1, self.scored_cells), dim=1).values.mean(dim=1)
 
 
-class RegionMean(nn.Module):
-    """Each channel's mean over a region, as a map of one cell."""
-
-    inside: Tensor | None
-
-    def __init__(self, region: str) -> None:
-        super().__init__()
-        inside = torch.from_numpy(region_mask(region, 32, 32))[None, None] if region else None
-        self.register_buffer("inside", inside, persistent=False)
-
-    def forward(self, maps: Tensor) -> Tensor:
-        if self.inside is None:
-            return maps.mean(dim=(2, 3), keepdim=True)
-        weights = resampled(self.inside, [int(side) for side in maps.shape[2:]]) + 1e-6
-        return (maps * weights).sum(dim=(2, 3), keepdim=True) / weights.sum()
-
-
-class TiledBackbone(Backbone):
+class FrozenBackbone(Backbone):
     """Evens out the exposure, and gives the maps of the image's tiles side by side. So exports tile by themselves."""
 
-    tiles: Sequence[int] = (1, 1)
-    exposure = black = 0.0
-
-    def __init__(self, blueprint: Blueprint[Settings], blocks: Sequence[int]) -> None:
+    def __init__(self, blueprint: Blueprint, stages: Sequence[int] = STAGES, blocks: Sequence[int] = BLOCKS) -> None:
         pipeline = blueprint.pipeline
         self.tile_size = [side // count for side, count in zip(pipeline.input_size, pipeline.tiles, strict=True)]
-        super().__init__(blueprint.settings.model, self.tile_size, blueprint.pretrained, STAGES, blocks)
+        self.tiles, self.exposure, self._remembered = (1, 1), 0.0, dict[bytes, list[Tensor]]()  # the base tries a tile
+        super().__init__(blueprint.settings.model, self.tile_size, blueprint.pretrained, stages, blocks)
         self.tiles, self.exposure, self.black = pipeline.tiles, pipeline.exposure, pipeline.black
-        self.average, self.keeps_statistics = RegionMean(pipeline.learned_region), True
+        self.region, self.keeps_statistics = pipeline.learned_region, True
         self.requires_grad_(False)
 
+    def remember(self, images: Tensor, maps: list[Tensor], rows: Iterable[int]) -> None:
+        """Training keeps the maps of images that fitting, validation and the summary for novelty all read."""
+        for row in rows:
+            self._remembered[_as_bytes(images[row])] = [level[[row]].cpu() for level in maps]
+
     def forward(self, image: Tensor) -> list[Tensor]:
+        known = [self._remembered.get(_as_bytes(one)) for one in image] if self._remembered else []
+        if not any(known):
+            return self._extract(image)
+        maps = [found or self._extract(one[None]) for found, one in zip(known, image, strict=True)]
+        return [torch.cat([part.to(image) for part in level]) for level in zip(*maps, strict=True)]
+
+    def _extract(self, image: Tensor) -> list[Tensor]:
         if self.exposure:
-            light = self.average(image).mean(dim=1, keepdim=True) - self.black
+            light = average_region(image, self.region).mean(dim=1, keepdim=True) - self.black
             gain = (max(self.exposure - self.black, 1) / light.clamp(min=1)).clamp(1 / _MOST_GAIN, _MOST_GAIN)
             image = (image - self.black) * gain + self.black
         if math.prod(self.tiles) == 1:
@@ -150,25 +140,25 @@ class TiledBackbone(Backbone):
         return grid.reshape(-1, channels, rows * height, columns * width)
 
 
-def blurred(maps: Tensor) -> Tensor:
-    offsets = torch.arange(-_BLUR_REACH, _BLUR_REACH + 1, device=maps.device).float()
-    bell = torch.exp(-offsets.square() / 2)
-    kernel = (bell[:, None] * bell / bell.sum().square())[None, None]
-    return functional.conv2d(functional.pad(maps, [_BLUR_REACH] * 4, "replicate"), kernel)
+def _as_bytes(image: Tensor) -> bytes:
+    return image.byte().cpu().numpy().tobytes()
 
 
-def frozen_backbone(blueprint: Blueprint[Settings], stages: Sequence[int] = STAGES) -> Backbone:
-    backbone = Backbone(blueprint.settings.model, blueprint.pipeline.input_size, blueprint.pretrained, stages, BLOCKS)
-    backbone.keeps_statistics = True
-    return backbone.requires_grad_(False)
+def keep_region(maps: Tensor, region: str) -> Tensor:
+    return maps * maps.new_tensor(region_mask(region, int(maps.shape[-2]), int(maps.shape[-1]))) if region else maps
+
+
+def average_region(maps: Tensor, region: str) -> Tensor:
+    """Each channel's mean in the region, as a map of one cell."""
+    mean = keep_region(maps, region).mean(dim=(2, 3), keepdim=True)
+    return mean / float(region_mask(region, *map(int, maps.shape[2:])).mean()) if region else mean
 
 
 def patches(maps: Sequence[Tensor], pooled: bool = True) -> list[Tensor]:
     """The maps on the grid of the finest. If `pooled`, each place is averaged with its neighbours."""
-    size = [int(side) for side in maps[0].shape[2:]]
     if pooled:
         maps = [functional.avg_pool2d(level, 3, 1, 1, count_include_pad=False) for level in maps]
-    return [maps[0], *(resampled(level, size) for level in maps[1:])]
+    return [maps[0], *(resize_maps(level, maps[0].shape[2:]) for level in maps[1:])]
 
 
 def directions(levels: Sequence[Tensor]) -> Tensor:
@@ -178,7 +168,3 @@ def directions(levels: Sequence[Tensor]) -> Tensor:
 
 def unit(vectors: Tensor) -> Tensor:
     return vectors * (vectors.square().sum(dim=1, keepdim=True) + 1e-6).rsqrt()
-
-
-def resampled(maps: Tensor, size: Sequence[int]) -> Tensor:
-    return functional.interpolate(maps, list(size), mode="bilinear")

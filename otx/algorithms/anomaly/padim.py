@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from otx.algorithms.anomaly.feedback import OnePassLearner, PatchScorer, distances_between, takes_any_length
-from otx.algorithms.anomaly.model import directions, frozen_backbone, patches
+from otx.algorithms.anomaly.feedback import OnePassLearner, PatchScorer, distances_between, register_growing
+from otx.algorithms.anomaly.model import FrozenBackbone, directions, patches
 from otx.algorithms.anomaly.parameters import PadimParameters
 from otx.training.learner import Blueprint
 from otx.training.ranks import Ranks
@@ -23,12 +23,10 @@ class Padim(OnePassLearner[PadimParameters]):
 
     def __init__(self, blueprint: Blueprint[PadimParameters]) -> None:
         super().__init__(blueprint)
-        self.extractor = backbone = frozen_backbone(blueprint)
-        with torch.no_grad():
-            _, channels, height, width = directions(
-                patches(backbone(torch.zeros(1, 3, *self.pipeline.input_size)))
-            ).shape
-        self.scorer = Mahalanobis(torch.randperm(channels)[: self.settings.model.feature_channels], height * width)
+        self.extractor = backbone = FrozenBackbone(blueprint)
+        height, width = backbone(torch.zeros(1, 3, *self.pipeline.input_size))[0].shape[2:]
+        channels = torch.randperm(sum(backbone.channels))[: self.settings.model.feature_channels]
+        self.scorer = Mahalanobis(channels, height * width)
         self._moments: Tensor | None = None
 
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
@@ -51,12 +49,10 @@ class Padim(OnePassLearner[PadimParameters]):
         covariance = moments[:, :-1, :-1] - mean.mT @ mean
         variances = covariance.diagonal(dim1=1, dim2=2)
         variances += _SHRINKAGE * variances.mean() + 1e-8
-        identity = torch.eye(mean.shape[2]).to(mean)
+        factor, identity = torch.linalg.cholesky(covariance), torch.eye(mean.shape[2]).to(mean)
         self.scorer.count.copy_(count)
         self.scorer.mean.copy_(mean)
-        self.scorer.whitening.copy_(
-            torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), identity, upper=False).mT
-        )
+        self.scorer.whitening.copy_(torch.linalg.solve_triangular(factor, identity, upper=False).mT)
 
     def _sums(self) -> Tensor:
         positions, _, channels = self.scorer.mean.shape
@@ -91,11 +87,8 @@ class Mahalanobis(PatchScorer):
         self.register_buffer("channels", channels)
         self.register_buffer("mean", torch.zeros(positions, 1, width))
         self.register_buffer("whitening", torch.zeros(positions, width, width))
-        self.register_buffer("count", torch.tensor([_UNSTATED_COUNT]))
-        self.register_buffer("centre", torch.zeros(width))
-        self.register_buffer("shared_whitening", torch.zeros(width, width))
-        self.register_buffer("accepted", torch.zeros(0, width))
-        takes_any_length(self, "count", "centre", "shared_whitening", "accepted")
+        register_growing(self, count=torch.tensor([_UNSTATED_COUNT]), accepted=torch.zeros(0, width))
+        register_growing(self, centre=torch.zeros(width), shared_whitening=torch.zeros(width, width))
 
     def by_position(self, vectors: Tensor) -> Tensor:
         """Positions x batch x chosen channels."""

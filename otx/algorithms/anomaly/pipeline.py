@@ -1,33 +1,36 @@
 """Anomaly classification, detection and segmentation: one map, and two thresholds on it."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 import cv2
 import numpy as np
 
 from otx.algorithms.anomaly.error_analysis import AnomalyReviewer
 from otx.algorithms.anomaly.metrics import AnomalyEvaluator
-from otx.algorithms.anomaly.planning import choose_tiles, measure_exposure
-from otx.algorithms.anomaly.thresholds import (
-    CEILING_FACTOR,
-    LEAST_SPREAD,
-    AnomalyThresholds,
-)
+from otx.algorithms.anomaly.region import region_mask
+from otx.algorithms.anomaly.thresholds import CEILING_FACTOR, LEAST_SPREAD, AnomalyThresholds
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.api.parameters import Dataclass
 from otx.api.utils.values import JsonObject
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import AUTOMATIC, choose_input_size
-from otx.runtime.items import Annotations, Item, Prediction
+from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.media.images import resize_image
-from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
+from otx.runtime.pipeline import LARGEST_UNREDUCED, MAIN_GRAPH, Graphs, Pipeline
 
 if TYPE_CHECKING:  # a package carries no parameters
     from otx.algorithms.anomaly.parameters import AnomalyParameters
+
+T = TypeVar("T")
+
+_USUAL_SHRINKING = 4
+_DEFECT_SIDE = 8  # input pixels, which a small defect should keep
+_MEASURED_IMAGES, _FEWEST_MASKS = 24, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,20 +86,21 @@ class AnomalyPipeline(AnomalyThresholds):
         return extended
 
     def sized_for(self, settings: "AnomalyParameters", train: Sequence[Item], val: Sequence[Item]) -> Self:
-        if not settings.most_tiles:
+        if not (settings.most_tiles and self.training_image_size):
             return self
-        assert self.training_image_size is not None
-        rows = columns = 1
-        if settings.learning_parameters.input_size in AUTOMATIC:
-            defects = list(filter(self.is_defect, [*train, *val]))
-            rows, columns = choose_tiles(
-                self.training_image_size, defects, settings.model.input_scale, settings.most_tiles
-            )
+        most = settings.most_tiles if settings.learning_parameters.input_size in AUTOMATIC else 1
+        defects = list(filter(self.is_defect, [*train, *val]))
+        rows, columns = choose_tiles(self.training_image_size, defects, settings.model.input_scale, most)
         tiles = [replace(item, height=item.height * columns, width=item.width * rows) for item in train]  # in shape
         height, width = choose_input_size(settings, tiles, settings.tile_side)
         sized = replace(self, input_size=(rows * height, columns * width), tiles=(rows, columns))
-        good = [item for item in train if not self.is_defect(item)]
-        return replace(sized, exposure=measure_exposure(sized, good, self.region), learned_region=self.region)
+        good = pick_evenly([item for item in train if not self.is_defect(item)], _MEASURED_IMAGES)
+        exposure = np.median([self._measure_level(sized.view(item)) for item in good] or [0])
+        return replace(sized, exposure=float(exposure), learned_region=self.region)
+
+    def _measure_level(self, pixels: Array) -> float:
+        inside = region_mask(self.region, *pixels.shape[:2]).astype(np.uint8) if self.region else None
+        return sum(cv2.mean(pixels, inside)) / 3
 
     def configured(self, settings: "AnomalyParameters") -> Self:
         chosen = settings.postprocessing
@@ -154,15 +158,7 @@ class AnomalyExport(ExportSpec[AnomalyPipeline]):
     end_to_end = "otx.algorithms.anomaly.end_to_end.AnomalyEndToEnd"
 
     def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
-        return {
-            "model_type": "AnomalyDetection",
-            "task": self.pipeline.model_api_task,
-            "labels": [
-                self.pipeline.labels[1 - self.pipeline.anomalous],
-                self.pipeline.labels[self.pipeline.anomalous],
-            ],
-            **self._scale(),
-        }
+        return {"model_type": "AnomalyDetection", "labels": self.pipeline.verdicts, **self._describe()}
 
     def check_exported(self, configured: AnomalyPipeline) -> None:
         if configured.region != self.pipeline.region:
@@ -172,10 +168,11 @@ class AnomalyExport(ExportSpec[AnomalyPipeline]):
             )
 
     def extra_files(self, settings: Dataclass) -> dict[str, bytes]:
-        return {"metadata": json.dumps(self._scale() | {"task": self.pipeline.model_api_task}).encode()}
+        return {"metadata": json.dumps(self._describe()).encode()}
 
-    def _scale(self) -> dict[str, float]:
+    def _describe(self) -> dict[str, object]:
         return {
+            "task": self.pipeline.model_api_task,
             "image_threshold": self.pipeline.image_threshold,
             "pixel_threshold": self.pipeline.pixel_threshold,
             "normalization_scale": 2 * self.pipeline.image_threshold,
@@ -210,3 +207,22 @@ class AnomalySegmentationPipeline(AnomalyPipeline):
         assert found.index_map is not None
         mask = np.where(found.index_map, self.anomalous, 1 - self.anomalous).astype(np.uint8)
         return super().record(item, found) | {"mask": mask}
+
+
+def pick_evenly(values: Sequence[T], most: int) -> list[T]:
+    return [values[at * len(values) // most] for at in range(most)] if len(values) > most else list(values)
+
+
+def choose_tiles(size: Sequence[int], defects: Sequence[Item], side: int, most: int) -> tuple[int, int]:
+    """Rows and columns of tiles with about this side, in which the smaller of the masked defects can be seen."""
+    height, width = size
+    if height * width <= LARGEST_UNREDUCED:
+        return 1, 1
+    masks = [item.index_map for item in defects if item.index_map]
+    shares = [share for read in pick_evenly(masks, _MEASURED_IMAGES) if (share := np.mean(read() > 0))]
+    shrinking = _USUAL_SHRINKING
+    if len(shares) >= _FEWEST_MASKS:
+        shrinking = max(1, round(math.sqrt(np.quantile(shares, 0.2) * height * width) / _DEFECT_SIDE))
+    count = min(max(1, height * width / (shrinking * side) ** 2), most)
+    rows = min(max(1, round(math.sqrt(count * height / width))), int(count))
+    return rows, min(round(count / rows), most // rows)

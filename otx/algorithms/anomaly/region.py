@@ -17,11 +17,7 @@ _SIDE = 256  # a mask is stretched over the image, so it needs no shape of its o
 def parse_region(text: str) -> str:
     """Read a mask file into the lengths of its runs, so that a model does not depend on the file.
 
-    Args:
-        text: An image file that is white where defects count, or an earlier result. Empty for the whole image.
-
-    Raises:
-        ValueError: If the file cannot be read, or selects nothing.
+    `text` may also be an earlier result, or empty for the whole image.
     """
     if not text:
         return ""
@@ -41,13 +37,7 @@ def parse_region(text: str) -> str:
 
 
 def region_mask(region: str, height: int, width: int) -> Array:
-    """1 for each pixel that the region touches, and 0 elsewhere.
-
-    Args:
-        region: A result of `parse_region` that is not empty.
-        height: Of the mask.
-        width: Of the mask.
-    """
+    """1 for each pixel that a region from `parse_region` touches, and 0 elsewhere."""
     inside = masks.decode(masks.from_runs(_runs(region), _SIDE, _SIDE)).astype(np.float32)
     return (cv2.resize(inside, (width, height), interpolation=cv2.INTER_AREA) > 0).astype(np.float32)
 

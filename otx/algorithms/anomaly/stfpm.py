@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from otx.algorithms.anomaly.model import BLOCKS, AnomalyLearner, frozen_backbone, resampled, unit
+from otx.algorithms.anomaly.model import BLOCKS, AnomalyLearner, FrozenBackbone, unit
 from otx.algorithms.anomaly.parameters import AnomalyParameters
-from otx.algorithms.common.backbones import Backbone
+from otx.algorithms.common.backbones import Backbone, resize_maps
 from otx.training.learner import Batch, Blueprint
 
 _STAGES = (-4, -3, -2)
@@ -18,7 +18,7 @@ class Stfpm(AnomalyLearner[AnomalyParameters]):
         super().__init__(blueprint)
         untrained = replace(self.settings.model, pretrained=False, trainable_fraction=1.0)
         student = Backbone(untrained, self.pipeline.input_size, False, _STAGES, BLOCKS)
-        self.extractor = TeacherAndStudent(frozen_backbone(blueprint, _STAGES), student)
+        self.extractor = TeacherAndStudent(FrozenBackbone(blueprint, _STAGES), student)
         self.scorer = Disagreement()
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
@@ -39,8 +39,8 @@ class Disagreement(nn.Module):
     def forward(self, maps: list[Tensor]) -> Tensor:
         """The geometric mean over the levels: a defect shows on all of them, and noise on one."""
         gaps = _gaps(maps)
-        size = [int(side) for side in gaps[0].shape[2:]]
-        return torch.cat([(resampled(gap, size) + 1e-3).log() for gap in gaps], dim=1).mean(dim=1, keepdim=True).exp()
+        logarithms = [(resize_maps(gap, gaps[0].shape[2:]) + 1e-3).log() for gap in gaps]
+        return torch.cat(logarithms, dim=1).mean(dim=1, keepdim=True).exp()
 
 
 def _gaps(maps: list[Tensor]) -> list[Tensor]:

@@ -19,17 +19,7 @@ from otx.runtime.seen_images import SeenImages
 from otx.training.job import Job, TrainingData, TrainOptions
 from otx.training.learner import Blueprint, Learner
 
-_INPUT_SIZE = "learning_parameters.input_size"
-# What a model has learned, and its thresholds, hold only for the values that it was made with.
-_FIXED = (
-    "model.input_scale",
-    _INPUT_SIZE,
-    "model.feature_channels",
-    "model.feature_blocks",
-    "model.max_tiles",
-    "model.pool_neighbours",
-    "model.score_area",
-)
+_INPUT_SIZE, _MEMORY_SIZE = "learning_parameters.input_size", "model.memory_size"
 
 
 class OnePassTask(OTXTask):
@@ -51,16 +41,15 @@ class OnePassTask(OTXTask):
         return TrainingData(schema, subsets["train"], subsets["val"], seen=seen)
 
     def _check_can_extend(self, start: Model) -> None:
-        old, new = (
-            {name: leaf.value for name, leaf in declared(each).items()} for each in (start.spec.settings, self.settings)
-        )
+        """What a model has learned, and its thresholds, hold only for the architecture that it was made with."""
+        old = {name: leaf.value for name, leaf in declared(start.spec.settings).items()}
+        new = {name: leaf.value for name, leaf in declared(self.settings).items() if leaf.affects == "ARCHITECTURE"}
         old[_INPUT_SIZE] = new[_INPUT_SIZE] = "x".join(map(str, start.pipeline.input_size))
         if self.settings.learning_parameters.input_size not in AUTOMATIC:  # a transformer rounds a stated size
-            new[_INPUT_SIZE] = "x".join(
-                map(str, choose_input_size(replace(self.settings, model=start.spec.settings.model), []))
-            )
-        for name in _FIXED:
-            if name in self.stated and name in old and new[name] != old[name]:
+            size = choose_input_size(replace(self.settings, model=start.spec.settings.model), [])
+            new[_INPUT_SIZE] = "x".join(map(str, size))
+        for name in sorted((self.stated & new.keys() & old.keys()) - {_MEMORY_SIZE}):
+            if new[name] != old[name]:
                 raise InputError(
                     f"{self._source}: was made with {name} {old[name]}, and cannot be extended with {new[name]}. "
                     "Leave that parameter out, or train a new model without --load-weights."

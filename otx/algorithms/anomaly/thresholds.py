@@ -9,13 +9,11 @@ import numpy as np
 
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline
-from otx.runtime.ranking_metrics import f1_by_cut
 
 if TYPE_CHECKING:  # a package carries no parameters
     from otx.algorithms.anomaly.parameters import AnomalyParameters  # noqa: F401
 
 TINY = 1e-6
-ENOUGH_DEFECTS = 10
 # In thresholds at the time of the feedback: the least that a known defect scores, and how far the threshold may rise.
 KNOWN_DEFECT_FACTOR, CEILING_FACTOR = 1.5, 1.2
 # Of the mean score: a few alike images must not make every other one a defect. DINOv2's scores vary by little more.
@@ -25,30 +23,6 @@ _MOST_EXTRAPOLATION = 2  # times the highest good score: from two or three image
 _MOST_KEPT = 2000
 # Pixels are counted by their value as a 16-bit float, whose bits rise with it in steps of at most 0.1%.
 LEVELS = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float64)
-
-
-def best_f1_threshold(scores: Array, positives: Array, negatives: Array) -> float:
-    return _below(scores, int(f1_by_cut(positives, negatives).argmax()))
-
-
-def threshold_from_defects(scores: Array, defects: Array, good: Array, by_rate: float) -> float | None:
-    """The image threshold that validation's defects support; None if they support none.
-
-    `by_rate` is the threshold that the good images give alone. A few defects can only lower that, and not below any
-    good image. With enough of them it is the best F1, among the cuts at which at least half of the alarms are true.
-    """
-    caught, false_alarms = (np.cumsum(counts[::-1])[::-1] for counts in (defects, good))
-    is_few = defects.sum() < ENOUGH_DEFECTS
-    allowed = (caught > 0) & (false_alarms <= (0 if is_few else caught))
-    if not allowed.any():
-        return None
-    threshold = _below(scores, int(np.argmax(f1_by_cut(defects, good) * allowed)))
-    return min(threshold, by_rate) if is_few else threshold
-
-
-def _below(scores: Array, cut: int) -> float:
-    """Halfway between the lowest score that a cut takes and the highest that it leaves."""
-    return float(scores[cut - 1 : cut + 1].mean()) if cut else float(scores[0]) * 0.999
 
 
 def summary(scores: Array) -> list[float]:
@@ -74,11 +48,6 @@ def false_alarm_threshold(good_scores: Sequence[float], rate: float, least_sprea
     deviations *= math.sqrt(1 + 1 / count) * (1 + (deviations**2 + 1) / (4 * max(1, count - 1)))
     extrapolated = mean + deviations * max(deviation, least_spread * mean)
     return float(np.clip(extrapolated, good_scores[-1] * 1.001, good_scores[-1] * _MOST_EXTRAPOLATION))
-
-
-def name_defect(item: Item) -> str:
-    """The same for every copy of a labelled image."""
-    return (item.pixel_digest or item.digest)[:8].hex()
 
 
 def count_pixels(found: Sequence[Prediction]) -> tuple[Array, Array, Array]:
@@ -124,5 +93,18 @@ class AnomalyThresholds(Pipeline["AnomalyParameters"]):
         """Never above the image threshold, so that an anomalous image shows where."""
         return min(self.image_threshold, self.mask_threshold or np.inf)
 
+    @property
+    def verdicts(self) -> list[str]:
+        """The names of the normal and of the anomalous label."""
+        return [self.labels[1 - self.anomalous], self.labels[self.anomalous]]
+
+    def name_defect(self, item: Item) -> str:
+        """The key of `cross_validated`, which is the same for every copy of a labelled image."""
+        return (item.pixel_digest or item.digest)[:8].hex()
+
     def is_defect(self, item: Item) -> bool:
         return self.anomalous in item.truth.labels
+
+    def read_answers(self, truth: Sequence[Item], found: Sequence[Prediction]) -> tuple[Array, Array]:
+        """Each image's distance, and whether it is defective."""
+        return np.array([float(one.tallies["distance"]) for one in found]), np.array(list(map(self.is_defect, truth)))

@@ -1,5 +1,6 @@
 """What PatchCore catches beside strange patches, what it learns from known defects, and its tiles."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import otx
+from otx.algorithms.anomaly import patchcore
 from otx.algorithms.anomaly.cues import View
 from otx.algorithms.anomaly.fitting import discriminate_defects
-from otx.algorithms.anomaly.planning import choose_tiles
+from otx.algorithms.anomaly.model import FrozenBackbone
+from otx.algorithms.anomaly.pipeline import choose_tiles
 from otx.api.entities.task_type import TaskType
 from otx.data.loading import load_training_data
 from otx.runtime.items import Item
@@ -99,13 +102,11 @@ def test_known_defects_are_learned_and_scored_as_if_they_were_not(tmp_path):
 
 
 def test_defects_without_masks_are_found_by_their_likeness_to_each_other():
-    random, known = torch.Generator().manual_seed(0), []
-    for number in range(12):
-        points, distances = torch.randn(1, 64, 16, generator=random), torch.rand(1, 1, 8, 8, generator=random)
-        points[0, :4, 3] += 6
-        distances[0, 0, 0, :4] += number % 3 == 0  # in the other images, the distances point anywhere
-        known.append((View(points, distances, None), torch.zeros(64)))
-    assert (discriminate_defects(known, torch.eye(16))[:, 3] > 0.9).all()
+    random = torch.Generator().manual_seed(0)
+    points, distances = torch.randn(12, 8, 8, 16, generator=random), torch.rand(12, 1, 8, 8, generator=random)
+    points[:, 0, :4, 3] += 6
+    distances[::3, 0, 0, :4] += 1  # in the other images, the distances point anywhere
+    assert (discriminate_defects(View(points, distances, None), torch.zeros(12, 64), torch.eye(16))[:, 3] > 0.9).all()
 
 
 def test_defects_that_cannot_be_seen_are_not_reported_as_found(tmp_path):
@@ -125,7 +126,7 @@ def test_large_images_are_tiled_in_every_runtime(tmp_path):
     ours, exported = (otx.load(each).predict(scratched) for each in (run, export))
     assert exported["anomaly_score"] == pytest.approx(ours["anomaly_score"], rel=0.01) and ours["anomaly_score"] > 0.5
     top = np.argwhere(exported.anomaly_map >= exported.anomaly_map.max() * 0.999).mean(axis=0)
-    assert top == pytest.approx((706, 306), abs=40)
+    assert top == pytest.approx((706, 306), abs=75)  # a cell of the coarser map; a tile has four across
     assert in_model_api(export.weights)(scratched).pred_label == "Anomalous"
 
 
@@ -138,6 +139,26 @@ def test_smaller_defects_get_more_tiles_up_to_the_limit(height, width, most):
 
     assert 1 == count(100) <= count(1) <= (most if height * width > 1e6 else 1)
     assert choose_tiles((2048, 2448), [], 224, 16) == (2, 3)
+
+
+def test_the_fast_effort_learns_an_even_sample_at_a_smaller_size(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(patchcore, "_FAST_IMAGES", 5)
+    caplog.set_level("INFO", "otx")
+    data = write_speckles(tmp_path / "data", 0) / "train/good"
+    run = train(data, tmp_path / "run", **{"learning_parameters.effort": "Fast", "model.input_scale": 128})
+    assert list(otx.load(run).pipeline.input_size) == [96, 96] and "learns 5 of the 15 good images" in caplog.text
+
+
+def test_each_image_passes_through_the_backbone_once(tmp_path, monkeypatch):
+    seen, extract = defaultdict(list), FrozenBackbone._extract
+
+    def count(backbone, images):
+        seen[backbone] += [image for image in images if 60 < image.mean() < 200 and image.std() < 50]  # no blank frame
+        return extract(backbone, images)
+
+    monkeypatch.setattr(FrozenBackbone, "_extract", count)
+    train(write_speckles(tmp_path / "data", 20), tmp_path / "run")
+    assert max(map(len, seen.values())) == 20 + 12 + 12  # the report's pictures come from another backbone
 
 
 def test_effort_sets_the_input_size_and_a_model_without_cues_scores_by_the_nearest_patch(tmp_path):

@@ -180,6 +180,11 @@ def test_another_input_size_is_refused(first, mistakes, params, tmp_path):
         otx.train(load_weights=first, train_data_roots=mistakes, output=tmp_path, params=params)
 
 
+def test_another_backbone_is_refused(first, mistakes, tmp_path):
+    with pytest.raises(InputError, match=r"model\.backbone .*cannot be extended with test_vit"):
+        otx.train(load_weights=first, train_data_roots=mistakes, output=tmp_path, params={"model.backbone": "test_vit"})
+
+
 def test_padim_in_two_rounds_has_the_gaussians_of_one(stripes, tmp_path):
     parts, val = [stripes / "train" / "good", stripes / "test" / "good"], {"val_data_roots": stripes / "val"}
     new = {"template": "anomaly-classification-padim", "params": PARAMS, **val}
