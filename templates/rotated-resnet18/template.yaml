@@ -5,7 +5,6 @@ stands_in_for:
   - Custom_Rotated_Detection_via_Instance_Segmentation_MaskRCNN_EfficientNetB2B
 task_type: ROTATED_DETECTION
 model_category: SPEED
-is_default_for_task: true
 weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
 summary: Finds rotated boxes, and trains in minutes on a CPU.
 capabilities: [compute_representations]

@@ -132,9 +132,6 @@ class ActionDetector(Detector[ActionDetectionParameters]):
         self.backbone, self.neck = KeyFrame(body), WithMotion(body.motion_steps)
         return [count + MOTION_WIDTH * bool(body.motion_steps) for count in body.channels]
 
-    def features(self, batch: Batch) -> list[Tensor]:
-        return self.neck(super().features(batch))
-
     def graphs(self, with_features: bool) -> dict[str, nn.Module]:
         return {MAIN_GRAPH: ActionDetectorGraph(self, with_features)}
 
@@ -164,9 +161,5 @@ class WithMotion(nn.Module):
 
 
 class ActionDetectorGraph(DetectorGraph):
-    def __init__(self, detector: ActionDetector, with_features: bool) -> None:
-        super().__init__(detector, with_features)
-        self.backbone = nn.Sequential(detector.backbone, detector.neck)
-
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         return super().forward(image[:, 0])

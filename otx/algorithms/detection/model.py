@@ -15,7 +15,9 @@ from otx.algorithms.detection.decoding import Peaks, RotatedOutputs, UprightOutp
 from otx.algorithms.detection.geometry import Geometry, Rotated, Upright
 from otx.algorithms.detection.network import STRIDES, Dense, Grid, Head, by_cell, choose_strides
 from otx.algorithms.detection.parameters import DetectorParameters
+from otx.algorithms.detection.transformer_pyramid import TokensAndPixels, TransformerPyramid
 from otx.api.errors import InputError
+from otx.runtime.geometry.input_sizes import size_step
 from otx.runtime.items import Item
 from otx.runtime.pipeline import MAIN_GRAPH
 from otx.training.learner import Batch, Blueprint, Learner, Stream, TeacherHead, with_rows_by_label
@@ -55,6 +57,7 @@ class Detector(Learner[Settings]):
             self.pipeline.object_sides, model.adaptive_depth
         )
         self.architecture = {"strides": strides}
+        self.neck: nn.Module = nn.Identity()  # learns with the head
         stages = {*strides, STRIDES[0]} if self.needs_finest_map else strides
         self.channels = self.build_backbone(blueprint, sorted(STRIDES.index(s) - len(STRIDES) for s in stages))
         if len(self.channels) < len(strides):
@@ -66,18 +69,29 @@ class Detector(Learner[Settings]):
         )
 
     def build_backbone(self, blueprint: Blueprint[Settings], stages: Sequence[int]) -> list[int]:
-        """Set `backbone`, and return the channels of the maps that the head gets."""
-        self.backbone = backbone = Backbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained, stages)
-        return backbone.channels
+        """Set `backbone` and perhaps `neck`, and return the channels of the maps that the head gets."""
+        model, size, patch = self.settings.model, self.pipeline.input_size, size_step(self.settings.model.backbone)
+        # A stored model without this entry resizes a transformer's last maps.
+        if patch >= STRIDES[-1] or (blueprint.architecture and "fine_branch" not in blueprint.architecture):
+            self.backbone = backbone = Backbone(model, size, blueprint.pretrained, stages)
+            return backbone.channels
+        self.architecture["fine_branch"] = True
+        self.backbone = backbone = TokensAndPixels(model, size, blueprint.pretrained, patch)
+        self.neck = neck = TransformerPyramid(backbone.channels[-1], model.head_width, stages)
+        return neck.channels
+
+    def features(self, batch: Batch) -> list[Tensor]:
+        return self.neck(super().features(batch))
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         return {"labeled": object_stream(items, self.pipeline, self.settings)}
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         batch = batches["labeled"]
-        maps = self.features(batch)
         if self.earlier:
             self.earlier.hold_statistics()
+            self.neck.eval()
+        maps = self.features(batch)
         dense = self.head(maps, self.grid.shapes)
         logits, codes = by_cell(dense.logits), by_cell(dense.codes)
         shapes = self.geometry.shapes(codes, self.grid.centres, self.grid.strides)
@@ -133,6 +147,7 @@ class Detector(Learner[Settings]):
 
     def prepare_replay(self, labels: Sequence[int]) -> bool:
         self.earlier = TeacherHead(self.head, labels)
+        self.neck.requires_grad_(False)  # the earlier head reads its maps too
         return True
 
     def memory_loss(self, step: Step, before: Dense, labels: list[int]) -> Tensor:
@@ -200,12 +215,13 @@ class DetectorGraph(nn.Module):
     def __init__(self, detector: Detector, with_features: bool, crop_head: nn.Module | None = None) -> None:
         """`crop_head.outputs` adds to those of the candidates."""
         super().__init__()
-        self.backbone, self.head, self.decode = detector.backbone, detector.head, detector.decoder()
+        self.backbone, self.neck = detector.backbone, detector.neck
+        self.head, self.decode = detector.head, detector.decoder()
         self.crop_head: Any = crop_head
         self.shapes, self.with_features = detector.grid.shapes, with_features
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
-        maps = self.backbone(image)
+        maps = self.neck(self.backbone(image))
         dense = self.head(maps, self.shapes)
         outputs, cells = self.decode(dense.logits, dense.codes)
         if self.crop_head is not None:

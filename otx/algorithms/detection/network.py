@@ -83,8 +83,8 @@ class Head(nn.Module):
 
     def __init__(self, channels: dict[int, int], width: int, depth: int, classes: int, code_size: int) -> None:
         super().__init__()
-        self.laterals = nn.ModuleDict({str(stride): _normalized(count, width, 1) for stride, count in channels.items()})
-        self.blends = nn.ModuleDict({str(stride): _normalized(width, width, 3) for stride in channels})
+        self.laterals = nn.ModuleDict({str(stride): conv_norm(count, width, 1) for stride, count in channels.items()})
+        self.blends = nn.ModuleDict({str(stride): conv_norm(width, width, 3) for stride in channels})
         self.tower = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in range(depth))
         self.norms = nn.ModuleDict(
             {str(stride): nn.ModuleList(nn.BatchNorm2d(width) for _ in range(depth)) for stride in channels}
@@ -113,5 +113,5 @@ class Head(nn.Module):
         return Dense(list(map(self.classifier, features)), list(map(self.regressor, features)), features, above)
 
 
-def _normalized(inputs: int, outputs: int, kernel: int) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False), nn.BatchNorm2d(outputs))
+def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))

@@ -1,0 +1,35 @@
+format_version: 2
+model_template_id: rotated-convnext-tiny
+name: Rotated-ConvNeXt-T
+task_type: ROTATED_DETECTION
+model_category: BALANCE
+is_default_for_task: true
+lighter: rotated-resnet18
+lighter_below: 0.7
+weights_licence: Apache-2.0, but ImageNet's non-commercial terms may apply
+summary: Finds rotated boxes. Accurate from few images, and a CPU can train it.
+capabilities: [compute_representations]
+entrypoints:
+  base: otx.algorithms.detection.task.RotatedDetectionTask
+  pipeline: otx.algorithms.detection.rotated_pipeline.RotatedPipeline
+  parameters: otx.algorithms.detection.parameters.DetectorParameters
+hyper_parameters:
+  model: {backbone: convnext_tiny.fb_in22k, input_scale: 320, trainable_fraction: 0.35}
+  learning_parameters:
+    # The frozen features are good, so a CPU spends its budget on views for the head, unless the data is very small.
+    use_muon: true
+    head_int8: true
+    head_preview: 0.25
+    head_views: 8
+    head_steps: 1000
+    head_batch_size: 4
+    head_learning_rate: 0.008
+    megapixels: 70
+    min_epochs: 1
+    num_iters: 30
+    batch_size: 4
+    learning_rate: 0.0005
+    early_stop_patience: 10
+  augmentation: {mosaic: 0.7, vertical_flip: true, max_rotation: 30}
+  tiling_parameters: {object_tile_ratio: 0.06}
+  pot_parameters: {stat_subset_size: 40}  # calibration runs the large network several times on each
