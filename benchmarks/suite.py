@@ -20,7 +20,7 @@ from benchmarks.harness import DATA, Targets, otx, score
 # The task, and its sets with the metric that is compared.
 SUITES = {
     "classification": ("Accuracy", ["trashnet", "grocery", "beans"]),
-    "detection": ("mAP", ["bccd", "cards", "chess", "aquarium"]),
+    "detection": ("mAP", ["bccd", "cards", "chess", "aquarium", "pores"]),
     "instance_segmentation": ("mAP", ["nuclei", "facades"]),
     "segmentation": ("mIoU", ["dubai_aerial", "clothing"]),
     "anomaly_segmentation": ("image_AUROC", ["ball_screw", "marble"]),

@@ -19,7 +19,7 @@ from otx.training.hardware import half_precision_type, loader_threads, split_on_
 from otx.training.job import Job
 from otx.training.learner import Entry, Example, Learner
 from otx.training.loaders import TrainData, collate, rank_batch_size
-from otx.training.optimizer import OptimizerWrapper, warmup_cosine
+from otx.training.optimizer import EMA, OptimizerWrapper, warmup_cosine
 from otx.training.ranks import Cancelled, Ranks
 from otx.training.seeding import generator
 from otx.training.state import RunState, TimeBudget
@@ -30,8 +30,8 @@ _BACKBONE_BATCH = 8
 _FEWEST_READS = 1.25  # of each entry on average, for a cache on disk to save work
 _FEWEST_FOR_INT8, _LEAST_SECONDS_FOR_INT8 = 250, 120  # views, and a time budget: quantizing takes about 20 s
 _HALF_MAX = torch.finfo(torch.float16).max
-# Of the epoch's time, the most to spend on features. A plain view of every image matters more than anything else.
-_PLAIN_VIEW_SHARE, _AUGMENTED_VIEWS_SHARE = 0.95, 0.6
+# Of the epoch's time, the most to spend on features. One view of every image matters more than anything else.
+_FIRST_VIEW_SHARE, _FURTHER_VIEWS_SHARE = 0.95, 0.6
 _CHOOSING_SHARE = 0.6  # of the epoch's time, after which no choice is worth more features
 
 
@@ -46,7 +46,7 @@ class HeadEpoch:
 
 @dataclass(frozen=True)
 class _Round:
-    """Features, and then steps with a schedule of their own."""
+    """Features, and then steps. All rounds share one optimizer and schedule."""
 
     steps: range
     start: float  # this and the end are shares of the epoch
@@ -82,7 +82,9 @@ class HeadWarmup:
         self._computes_many = len(planned) >= _FEWEST_FOR_INT8
         first_steps = int(settings.head_preview * settings.head_steps) if epoch.initialises_head else 0
         rounds = [steps for steps in (range(first_steps), range(first_steps, settings.head_steps)) if steps]
-        with closing(FeatureStore(memory_bytes, self.job.checkpoint_path.parent, spills)) as store:
+        store = FeatureStore(memory_bytes, self.job.checkpoint_path.parent, spills)
+        with closing(store), _freezing(self.backbone):
+            optimizer = OptimizerWrapper(self.learner, settings, self.ranks)
             for steps in rounds:
                 share = steps.stop / settings.head_steps
                 self._round = _Round(steps, steps.start / settings.head_steps, share, share * epoch.deadline)
@@ -92,9 +94,13 @@ class HeadWarmup:
                     pairs = pairs[: len(store)]
                 if epoch.initialises_head and steps.start == 0:
                     self._initialise_head(store, pairs)
-                self._train_head(store, pairs)
-                if share < 1:
-                    save_first_model()
+                # The learning rate is still high at the first model, so that is an average of the last steps.
+                ema = EMA(self.learner) if share < 1 else None
+                self._train_head(store, pairs, optimizer, ema)
+                if ema:
+                    self.ranks.broadcast(ema.values)
+                    with ema.applied():
+                        save_first_model()
 
     def _initialise_head(self, store: FeatureStore, pairs: list[tuple[int, int]]) -> None:
         def entry(position: int) -> Entry:
@@ -138,12 +144,12 @@ class HeadWarmup:
                     seconds_each = (budget.seconds - began) / max(1, computed)
                     self.state.validation_seconds = seconds_each * len(self.job.val) / ranks.size
                 next_view, _ = pairs[min(len(store), len(pairs) - 1)]
-                share = _AUGMENTED_VIEWS_SHARE if next_view else _PLAIN_VIEW_SHARE
+                share = _FIRST_VIEW_SHARE if next_view == pairs[0][0] else _FURTHER_VIEWS_SHARE
                 is_late = budget.limit and budget.used() >= used_before + share * (deadline - used_before)
                 if is_late or store.is_full or ranks.cancel_requested():
                     break
         ranks.stop_if_cancelled()
-        is_cut_short = not store.is_full and len(store) < len(pairs) and pairs[len(store)][0] == 0
+        is_cut_short = not store.is_full and len(store) < len(pairs) and pairs[len(store)][0] == pairs[0][0]
         if is_cut_short and self._round.end == 1:
             logger.warning("The time budget lets the head see only %d%% of the images.", 100 * len(store) / len(pairs))
 
@@ -208,7 +214,9 @@ class HeadWarmup:
             entries.append(targets | {"features": [level[row].clone() for level in levels]})
         return entries
 
-    def _train_head(self, store: FeatureStore, pairs: list[tuple[int, int]]) -> None:
+    def _train_head(
+        self, store: FeatureStore, pairs: list[tuple[int, int]], optimizer: OptimizerWrapper, ema: EMA | None
+    ) -> None:
         settings, ranks, seed = self.settings, self.ranks, self.job.seed
         first, steps = self._round.steps.start, len(self._round.steps)
         batch = rank_batch_size(settings.head_batch_size, self.data.main.size * settings.head_views, ranks)
@@ -217,18 +225,19 @@ class HeadWarmup:
         (used_before,) = ranks.all_reduce_max(self.budget.used())
         time_done = 0.0
         threads = loader_threads(settings, ranks.device) if store.is_full else 0
-        with _freezing(self.backbone):
-            optimizer = OptimizerWrapper(self.learner, settings, ranks)
-            for step, entries in enumerate(self._entries(store, pairs, order.reshape(steps, batch).tolist(), threads)):
-                rate = settings.head_learning_rate * warmup_cosine(step, steps // 20, max(step / steps, time_done))
-                self.state.add_losses(optimizer.step({self.data.main_name: entries}, rate, (seed, 0, first + step)))
-                self._report("Fitting the head", step + 1, steps, 0.6 + 0.25 * (step + 1) / steps)
-                cancelled, used = ranks.all_reduce_max(ranks.cancel_requested(), self.budget.used())
-                if cancelled:
-                    raise Cancelled
-                time_done = (used - used_before) / max(self._round.deadline - used_before, 0.05)
-                if time_done >= 1:
-                    break
+        for step, entries in enumerate(self._entries(store, pairs, order.reshape(steps, batch).tolist(), threads)):
+            done = (first + max(step, time_done * steps)) / settings.head_steps
+            rate = settings.head_learning_rate * warmup_cosine(first + step, settings.head_steps // 20, done)
+            self.state.add_losses(optimizer.step({self.data.main_name: entries}, rate, (seed, 0, first + step)))
+            if ema:
+                ema.update(step, horizon=steps)
+            self._report("Fitting the head", step + 1, steps, 0.6 + 0.25 * (step + 1) / steps)
+            cancelled, used = ranks.all_reduce_max(ranks.cancel_requested(), self.budget.used())
+            if cancelled:
+                raise Cancelled
+            time_done = (used - used_before) / max(self._round.deadline - used_before, 0.05)
+            if time_done >= 1:
+                break
 
     def _report(self, activity: str, done: int, total: int, of_round: float) -> None:
         start, end = self._round.start, self._round.end

@@ -72,7 +72,9 @@ class Trainer:
         self.has_gradients = any(weight.requires_grad for weight in self.learner.parameters())
         self.head_epochs: list[HeadEpoch] = []
         if self.learner.backbone is not None and self.settings.head_steps > 0:
-            self.head_epochs.append(HeadEpoch(range(self.settings.head_views), initialises_head=job.new_head))
+            first = 0 if self.settings.head_plain_view else 1
+            views = range(first, first + self.settings.head_views)
+            self.head_epochs.append(HeadEpoch(views, initialises_head=job.new_head))
 
         self.cache_bytes = job.cache_bytes // ranks.size // 2  # one half for images, the other for features
         self.images = ImageCache(self.cache_bytes)

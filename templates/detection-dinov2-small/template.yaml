@@ -17,6 +17,7 @@ hyper_parameters:
     head_int8: true
     head_preview: 0.25
     head_views: 8
+    head_plain_view: false  # it has few objects, which the head would memorise
     head_steps: 1000
     head_batch_size: 4
     head_learning_rate: 0.008
