@@ -18,7 +18,7 @@ class Case:
 CASES = {
     "bccd": Case("detection-resnet18", 480, {"AP50": 0.90, "mAP": 0.58}, early=(0.85, 120)),
     "nuclei": Case("instance-resnet18", 600, {"AP50": 0.80}),
-    "nuclei_obb": Case("rotated-resnet18", 480, {"AP50": 0.75}),
+    "nuclei_obb": Case("rotated-convnext-tiny", 480, {"AP50": 0.75}),
 }
 
 

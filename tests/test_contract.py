@@ -1,7 +1,7 @@
 """Every template against the contract.
 
-Each task's default template, and each task class that no default has, takes it on a tiny network. One template trains
-and exports a network of another kind from random weights. The other templates, and the tests whose code another
+Each task's default template, and each task class that no default has, takes it on a tiny network. Two templates train
+and export a network of another kind from random weights. The other templates, and the tests whose code another
 template covers, are left to `tox -e contract`, in which every template takes all of it.
 """
 
@@ -33,7 +33,7 @@ IN_TESTS_OF_THEIR_OWN = [
 ]
 DEFAULTS = [template.model_template_id for template in installed_templates() if template.is_default_for_task]
 IN_EACH_COMMIT = [*DEFAULTS, "anomaly-classification-stfpm", "anomaly-detection-padim", "prompting-sam2-zero-shot"]
-FOR_THEIR_BACKBONE = ["classification-mobilenetv3-large"]
+FOR_THEIR_BACKBONE = ["classification-mobilenetv3-large", "instance-dinov2-small"]
 SAME_METHOD = ["anomaly-classification-dinov2-small", "anomaly-detection-dinov2-small"]  # as that of segmentation
 # Tests that only `tox -e contract` runs for these templates, because another test covers their code.
 COVERED_ELSEWHERE = {
@@ -41,7 +41,7 @@ COVERED_ELSEWHERE = {
         *SAME_METHOD,
         "classification-dinov2-small",
         "detection-convnext-tiny",
-        "rotated-resnet18",
+        "rotated-convnext-tiny",
         "instance-convnext-tiny",
         "keypoints-convnext-tiny",
         "segmentation-dinov2-small",

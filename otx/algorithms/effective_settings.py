@@ -27,6 +27,13 @@ _VIEW_COST = 0.5  # of a fine-tuning epoch, since a cached view needs no backwar
 MEGAPIXELS, BATCH_SIZE, RATE = (f"learning_parameters.{name}" for name in ("megapixels", "batch_size", "learning_rate"))
 _EFFORT, _VIEWS, _PREVIEW = (f"learning_parameters.{name}" for name in ("effort", "head_views", "head_preview"))
 _WORK = {FAST: 0.25, STANDARD: 1, THOROUGH: 4}  # times that of the template's recipe
+_INPUT_SCALE = "model.input_scale"
+# More steps on the same views gain little, so a thorough detector gets a larger input, and then fine-tunes.
+_FACTORS_WITH_PREVIEW: dict[str, dict[str, float]] = {
+    FAST: {_HEAD_STEPS: 0.25, _VIEWS: 0.5},
+    STANDARD: {},
+    THOROUGH: {_HEAD_STEPS: 2, _INPUT_SCALE: 1.25, MEGAPIXELS: 8},
+}
 _BATCHES_PER_GPU = 4  # of a CPU's size, since a GPU would mostly wait with one
 _FEWEST_STEPS = 50  # of an epoch, below which a batch does not grow with the number of GPUs
 _A1_WEIGHT_SIZE = 10  # timm's `a1` weights are about this many times the usual size, and need a learning rate to match
@@ -45,7 +52,7 @@ def follow_backbone(template: ModelTemplate, settings: TaskParameters, stated: C
 
 
 def with_effort(settings: TaskParameters, stated: Collection[str], has_gpu: bool) -> TaskParameters:
-    """The template's recipe, with a quarter of its work or four times as much."""
+    """The template's recipe, with a quarter of its work or four to six times as much."""
     if EPOCHS in settings.without_effect:
         return settings
     learning = settings.learning_parameters
@@ -53,11 +60,13 @@ def with_effort(settings: TaskParameters, stated: Collection[str], has_gpu: bool
     work = _WORK[effort]
     scaled = {MEGAPIXELS: learning.megapixels * work} if learning.megapixels else {EPOCHS: learning.num_iters * work}
     scaled[_MIN_EPOCHS] = learning.min_epochs * min(work, 1)
-    if learning.head_preview:  # such a head does most of the learning
-        scaled |= {_HEAD_STEPS: learning.head_steps * work, _VIEWS: learning.head_views * work**0.5}
     leaves = declared(settings)
+    if learning.head_preview:  # such a head does most of the learning
+        scaled |= {name: leaves[name].value * factor for name, factor in _FACTORS_WITH_PREVIEW[effort].items()}
+        if learning.input_size not in AUTOMATIC:  # as with a starting model
+            scaled.pop(_INPUT_SCALE, None)
     values = {name: min(math.ceil(value), leaves[name].high or math.inf) for name, value in scaled.items()}
-    values[_PREVIEW] = learning.head_preview / work if work >= 1 else 0
+    values[_PREVIEW] = learning.head_preview if work >= 1 else 0
     return with_values(_set_unstated(settings, values, stated), {_EFFORT: effort}, "the parameters", quiet=True)
 
 

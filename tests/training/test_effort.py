@@ -27,7 +27,7 @@ def work_of(settings):
     ("template", "effort", "has_gpu", "factors"),
     [
         ("detection-convnext-tiny", "auto", False, [1, 1, 1, 1, 1]),
-        ("detection-convnext-tiny", "auto", True, [4, 4, 2, 0.25, 1]),
+        ("detection-convnext-tiny", "auto", True, [8, 2, 1, 1, 1]),
         ("detection-convnext-tiny", "standard", True, [1, 1, 1, 1, 1]),
         ("detection-convnext-tiny", "fast", True, [0.25, 0.25, 0.5, 0, 1]),
         ("classification-dinov2-small", "thorough", False, [4, 1, 1, 1, 1]),
@@ -43,6 +43,12 @@ def test_an_effort_scales_what_the_template_spends_its_time_on(template, effort,
 def test_stated_values_win_over_the_effort():
     settings, stated = settings_of("detection-convnext-tiny", effort="thorough", megapixels=7, head_steps=9)
     assert work_of(with_effort(settings, stated, has_gpu=False))[:2] == [7, 9]
+
+
+@pytest.mark.parametrize(("input_size", "scale"), [("Default", 400), ("224x352", 320)])
+def test_a_thorough_detector_has_a_larger_input_unless_its_size_is_settled(input_size, scale):
+    settings, stated = settings_of("detection-convnext-tiny", effort="thorough", input_size=input_size)
+    assert with_effort(settings, stated, has_gpu=False).model.input_scale == scale
 
 
 def test_a_resumed_run_keeps_its_effort_unless_another_is_stated():
@@ -65,6 +71,16 @@ def test_ctrl_c_after_the_first_model_leaves_it_and_a_resume_ends_as_an_unbroken
     assert first["Accuracy"] == 1
     resumed, unbroken = otx.train(resume_from=tmp_path / "run"), train(name="unbroken", **learning)
     torch.testing.assert_close(*(last_state(run.output)["weights"] for run in (resumed, unbroken)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("has_plain_view", "expected"), [(True, {0, 1}), (False, {1, 2})])
+def test_the_plain_view_can_give_way_to_an_augmented_one(train, monkeypatch, has_plain_view, expected):
+    views, load = set(), head_warmup.HeadWarmup._load
+    monkeypatch.setattr(
+        head_warmup.HeadWarmup, "_load", lambda self, pairs: views.update(dict(pairs)) or load(self, pairs)
+    )
+    train(num_iters=1, head_views=2, head_plain_view=has_plain_view)
+    assert views == expected
 
 
 def test_a_head_that_learned_from_int8_features_works_on_those_of_torch(colours, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from otx.algorithms.common.backbones import resize_maps
 from otx.algorithms.detection.model import Detector, DetectorGraph
 from otx.algorithms.task import OTXTask
 from otx.runtime.pipeline import MAIN_GRAPH
-from otx.training.learner import Batch, Blueprint, Learner
+from otx.training.learner import Blueprint, Learner
 
 _STAGES = (-2, -1)
 _APPEARANCE_DROPOUT = 0.5  # the scenery is quickly learned by heart; without it, the motion has to tell

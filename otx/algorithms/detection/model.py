@@ -77,7 +77,7 @@ class Detector(Learner[Settings]):
             return backbone.channels
         self.architecture["fine_branch"] = True
         self.backbone = backbone = TokensAndPixels(model, size, blueprint.pretrained, patch)
-        self.neck = neck = TransformerPyramid(backbone.channels[-1], model.head_width, stages)
+        self.neck = neck = TransformerPyramid(backbone.channels[1:], model.head_width, stages)
         return neck.channels
 
     def features(self, batch: Batch) -> list[Tensor]:

@@ -30,22 +30,20 @@ class TokensAndPixels(Backbone):
 class TransformerPyramid(nn.Module):
     """A small convolutional branch on the pixels supplies strides 4 and 8, and the tokens supply 8, 16 and 32."""
 
-    def __init__(self, token_width: int, width: int, stages: Sequence[int]) -> None:
+    def __init__(self, token_widths: Sequence[int], width: int, stages: Sequence[int]) -> None:
         super().__init__()
         self.stages = stages
-        self.channels = [(_FINE_WIDTH, width, 3 * token_width, token_width)[stage] for stage in stages]
+        self.channels = [(_FINE_WIDTH, width, sum(token_widths[-3:]), token_widths[-1])[stage] for stage in stages]
         self.finest = nn.Sequential(
             conv_norm(3, _FINE_WIDTH, 5, stride=4),
             nn.ReLU(),
             conv_norm(_FINE_WIDTH, _FINE_WIDTH, 3),
             nn.ReLU(),
         )
-        self.fine = nn.Sequential(
-            conv_norm(_FINE_WIDTH, width, 3, stride=2), nn.ReLU(), conv_norm(width, width, 3)
-        )
+        self.fine = nn.Sequential(conv_norm(_FINE_WIDTH, width, 3, stride=2), nn.ReLU(), conv_norm(width, width, 3))
         # Early tokens still know what lies where within their patch.
         self.quarters = nn.Sequential(
-            nn.Conv2d(2 * token_width, 4 * width, 1, bias=False), nn.PixelShuffle(2), nn.BatchNorm2d(width)
+            nn.Conv2d(sum(token_widths[:2]), 4 * width, 1, bias=False), nn.PixelShuffle(2), nn.BatchNorm2d(width)
         )
 
     def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:

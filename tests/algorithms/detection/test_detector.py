@@ -16,10 +16,13 @@ LEARNERS = {"detection-resnet18": Detector, "rotated-resnet18": RotatedDetector,
 ITEM = scene(64, 96, [(24, 24, 30, 16, 0.5), (70, 40, 24, 24, 0), (5.5, 58.5, 1, 1, 0)])
 
 
-def built(template, values=None, names=LABELS):
+TRANSFORMER = {"model.backbone": "vit_tiny_patch16_224"}
+
+
+def built(template, values=None, names=LABELS, architecture=None):
     fixed = {"learning_parameters.input_size": "64x96", "model.trainable_fraction": 1}
     settings, pipeline = planned(template, [ITEM], TINY | fixed | (values or {}), names)
-    return LEARNERS[template](Blueprint(settings, pipeline, False, {}))
+    return LEARNERS[template](Blueprint(settings, pipeline, False, architecture or {}))
 
 
 def losses_on(learner, items):
@@ -53,6 +56,34 @@ def test_other_backbones_and_odd_sizes_train_and_predict(values):
     assert sum(losses_on(learner, [ITEM, ITEM]).values()).isfinite()
     (found,) = learner.pipeline.predict([ITEM], torch_graphs(learner, CPU, with_features=True))
     assert len(found.saliency) == len(LABELS) and found.feature_vector.shape == (learner.backbone.channels[-1],)
+
+
+@pytest.mark.parametrize("template", LEARNERS)
+def test_a_plain_transformer_gets_a_fine_branch_that_learns_with_the_head(template):
+    learner = built(template, TRANSFORMER | {"learning_parameters.input_size": "80x112"})
+    sum(losses_on(learner, [ITEM, ITEM]).values()).backward()
+    assert all(weight.grad.any() for weight in learner.neck.parameters() if weight.ndim > 1)
+    assert not set(learner.neck.parameters()) & set(learner.backbone_parameters())
+    maps = learner.features({"image": torch.zeros(1, 3, 80, 112)})
+    assert [tuple(level.shape[2:]) for level in maps] == learner.grid.shapes
+    built(
+        template, TRANSFORMER | {"learning_parameters.input_size": "80x112"}, architecture=learner.architecture
+    ).load_state_dict(learner.state_dict())
+
+
+def test_a_transformer_that_was_stored_without_a_fine_branch_is_rebuilt_without_one():
+    learner = built("detection-resnet18", TRANSFORMER, architecture={"strides": [8, 16]})
+    assert {name.partition(".")[0] for name in learner.state_dict()} == {"backbone", "head"}
+    assert learner.architecture == {"strides": [8, 16]}
+
+
+def test_the_fine_branch_stays_as_it_is_while_old_classes_are_replayed():
+    learner = built("detection-resnet18", TRANSFORMER)
+    learner.prepare_replay([0])
+    before = {name: value.clone() for name, value in learner.neck.state_dict().items()}
+    sum(losses_on(learner.train(), [ITEM, ITEM]).values()).backward()
+    torch.testing.assert_close(dict(learner.neck.state_dict()), before)
+    assert all(weight.grad is None for weight in learner.neck.parameters())
 
 
 def test_a_label_that_was_not_checked_for_is_not_learned_as_background():
