@@ -34,9 +34,14 @@ from otx.api.usecases.tasks.interfaces.explain_interface import IExplainTask
 from otx.api.usecases.tasks.interfaces.inference_interface import IInferenceTask
 from otx.api.usecases.tasks.interfaces.unload_interface import IUnload
 from otx.data.digests import with_digests
-from otx.data.entities.from_entities import item_of_each, items_from_entities
+from otx.data.entities.from_entities import (
+    check_known_labels,
+    item_of_each,
+    items_from_entities,
+    readable_only,
+    without_learned,
+)
 from otx.data.entities.item_dataset import ItemDataset, PredictionDataset
-from otx.data.entities.screening import check_known_labels, readable_only, without_learned
 from otx.data.entities.to_entities import attach
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabel

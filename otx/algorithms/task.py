@@ -32,7 +32,7 @@ from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType, IExportTask
 from otx.api.usecases.tasks.interfaces.training_interface import ITrainingTask
 from otx.data.digests import with_digests
-from otx.data.entities.screening import readable_only
+from otx.data.entities.from_entities import readable_only
 from otx.data.labels import with_old_labels
 from otx.data.unlabeled import without_held_out
 from otx.exporting.formats import find_format

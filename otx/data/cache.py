@@ -32,8 +32,7 @@ class ImageCache:
         return [replace(item, source=self.cached(item.source)) for item in items]
 
     def cached(self, source: Source) -> Source:
-        if isinstance(source, CachedSource):
-            source = source.source
+        source = uncached(source)
         return source if isinstance(source, ArraySource | Clip) or not self.limit_bytes else CachedSource(source, self)
 
     def read(self, source: Source) -> Array:
@@ -68,6 +67,10 @@ class CachedSource:
 
     def reduce(self, times: int) -> "CachedSource":
         return CachedSource(reduce_source(self.source, times), self.cache)
+
+
+def uncached(source: Source) -> Source:
+    return source.source if isinstance(source, CachedSource) else source
 
 
 def reduce_for_zoom(source: Source, zoom: float) -> Source:

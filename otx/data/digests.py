@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from otx.data.cache import CachedSource
+from otx.data.cache import uncached
 from otx.runtime.items import Item, Source
 from otx.runtime.machine import map_ahead, usable_cpus
 from otx.runtime.media.images import FileSource
@@ -24,9 +24,7 @@ def file_digest(path: Path | str) -> bytes:
 
 def source_digest(source: Source) -> bytes:
     """Of a file's bytes, or else of the pixels."""
-    if isinstance(source, CachedSource):
-        return source_digest(source.source)
-    if isinstance(source, FileSource):
+    if isinstance(source := uncached(source), FileSource):
         return file_digest(source.path)
     if isinstance(source, Clip):
         span = f"{source.start} {source.stop} {source.key}".encode()
@@ -46,7 +44,7 @@ def with_digests(items: Iterable[Item]) -> list[Item]:
 def _add_pixel_digest(item: Item) -> Item:
     if item.pixel_digest:
         return item
-    is_file = isinstance(item.source.source if isinstance(item.source, CachedSource) else item.source, FileSource)
+    is_file = isinstance(uncached(item.source), FileSource)
     return replace(item, pixel_digest=_hash_pixels(item.source) if is_file else item.digest)
 
 

@@ -214,13 +214,9 @@ def _find_at(folder: Path, kind: Kind | None, with_test: bool) -> Dataset | None
     """The dataset whose root this is: in one piece, or with a folder of the same format for each subset."""
     inner = [sub for sub in folders_in(folder) if with_test or subset_named(sub.name) != "test"]
     divided = [sub for sub in inner if subset_named(sub.name) or sub.name == "default"]
-    for candidate in FORMATS:
-        if kind is not None and kind not in candidate.kinds:
-            continue
-        found = {sub: candidate.find(_unwrap_subset(sub), kind) for sub in divided}
-        if parts := [_place_part(sub, part) for sub in divided for part in found[sub]]:
-            return Dataset(folder, candidate, parts)
-        if parts := candidate.find(folder, kind):
+    for candidate in (each for each in FORMATS if kind is None or kind in each.kinds):
+        parts = [_place_part(sub, part) for sub in divided for part in candidate.find(_unwrap_subset(sub), kind)]
+        if parts := parts or candidate.find(folder, kind):
             return Dataset(folder, candidate, parts)
     return None
 

@@ -1,7 +1,8 @@
-"""Label schemas for datasets and for models that know classes already, and moving items between them."""
+"""Label schemas, moving items between them, and which names of labels and folders say good or defective."""
 
 import colorsys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,8 +15,20 @@ from otx.api.entities.id import ID
 from otx.api.entities.label import LabelEntity
 from otx.api.entities.label_schema import LabelGroup, LabelGroupType, LabelSchemaEntity
 from otx.api.entities.task_type import TaskType
-from otx.data.records import ANOMALOUS
+from otx.api.errors import InputError
+from otx.data.records import ANOMALOUS, NORMAL
 from otx.runtime.items import IGNORED, Array, Item
+
+# Anomaly data in folders, in tables and in memory is all judged by these words.
+_GOOD = "good|normal|nominal|ok|okay|pass|passed|flawless|healthy|intact|accept|accepted|gut|io|良品|正常|合格"
+_BAD = "bad|ng|nok|ko|nio|defects|defective|anomalies|anomalous|abnormal|fail|failed|faulty|rejects?|rejected"
+_BAD += "|broken|damaged|不良|不良品|异常|不合格"
+_FAULT = f"{_BAD}|defect|anomaly|faults?"
+_NOT = "no|non|not|without"
+_END = "(images?|imgs|parts|samples|front|train|test)?"
+_GOOD_NAME = re.compile(f"(is|mt|train|test)?({_GOOD}|free|({_FAULT})free|({_NOT})({_FAULT})){_END}")
+_BAD_NAME = re.compile(f"(is|has|train|test)?({_FAULT}|({_NOT})({_GOOD})){_END}")
+_HINTS_AT_GOOD = re.compile(rf"\b({_GOOD}|({_NOT}) ({_FAULT})|({_FAULT}) free|false (alarm|positive|reject)s?)\b")
 
 
 def label_names(schema: LabelSchemaEntity) -> list[str]:
@@ -85,18 +98,14 @@ def relabel(items: Iterable[Item], old_names: Sequence[str], new_names: Sequence
     position = {name: number for number, name in enumerate(new_names)}
     table = np.array([position.get(name, -1) for name in old_names], np.int64)
     index_table = np.array([0, *np.where(table < 0, IGNORED, table + 1), IGNORED], np.int16)  # -1 finds the last
-
-    def moved(item: Item) -> Item:
-        labels = table[item.truth.labels]
-        truth = replace(item.truth, labels=labels)
-        return replace(
-            item,
-            truth=truth if labels.min(initial=0) >= 0 else truth[labels >= 0],
-            index_map=item.index_map and partial(_renumber, item.index_map, index_table),
-            ignored_labels=tuple(int(table[label]) for label in item.ignored_labels if table[label] >= 0),
-        )
-
-    return [moved(item) for item in items]
+    moved = []
+    for item in items:
+        truth = replace(item.truth, labels=table[item.truth.labels])
+        truth = truth if truth.labels.min(initial=0) >= 0 else truth[truth.labels >= 0]
+        index_map = item.index_map and partial(_renumber, item.index_map, index_table)
+        ignored = tuple(int(table[label]) for label in item.ignored_labels if table[label] >= 0)
+        moved.append(replace(item, truth=truth, index_map=index_map, ignored_labels=ignored))
+    return moved
 
 
 def _renumber(index_map: Callable[[], Array], table: Array) -> Array:
@@ -157,3 +166,44 @@ def with_old_labels(schema: LabelSchemaEntity, old: LabelSchemaEntity, task: Tas
         if child.name in own and parent.name in own:
             extended.add_child(own[parent.name], own[child.name])
     return extended
+
+
+def stated_verdict(name: str) -> str | None:
+    """NORMAL or ANOMALOUS, if the name of a folder, a label or a column says so."""
+    words = _split_words(name)
+    if _GOOD_NAME.fullmatch(words.replace(" ", "")):
+        return NORMAL
+    names_defect = re.search(rf"\b({_BAD})\b", words) and not _HINTS_AT_GOOD.search(words)
+    return ANOMALOUS if names_defect or _BAD_NAME.fullmatch(words.replace(" ", "")) else None
+
+
+def is_good_name(name: str) -> bool:
+    return stated_verdict(name) == NORMAL
+
+
+def judge(names: Sequence[str], has_good: bool) -> str | None:
+    """The verdict on an image by its labels or its folders; None if that is unclear.
+
+    Where the dataset `has_good` images under a name that says so, any other name is a kind of defect.
+    """
+    if verdicts := set(filter(None, map(stated_verdict, names))):
+        return verdicts.pop() if len(verdicts) == 1 else None
+    return ANOMALOUS if has_good and names and not _HINTS_AT_GOOD.search(_split_words(names[0])) else None
+
+
+def unclear_verdict(what: str) -> str:
+    return (
+        f"it is not clear whether these images are good or defective. Name the {what} good or defective, "
+        "whichever they are."
+    )
+
+
+def check_presumed_good(folders: dict[str, frozenset[bytes]], known: Set[bytes]) -> None:
+    """Images without a verdict are good only where their folder holds some that are `known` as the model's own."""
+    for folder, images in folders.items():
+        if images.isdisjoint(known):
+            raise InputError(f"{folder}: {unclear_verdict('folder')}")
+
+
+def _split_words(name: str) -> str:
+    return " ".join(re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))

@@ -14,12 +14,11 @@ from otx.data.checks import matching
 from otx.data.checks.accounting import UnexplainedFiles, report_unread_files, report_unused_fields
 from otx.data.checks.problems import MALFORMED_ANNOTATION, Findings, Problem
 from otx.data.checks.reading import Reader
-from otx.data.checks.verdicts import check_presumed_good
 from otx.data.discovery import Roots, locate_all
 from otx.data.files import OTHER_SUBSETS, SUBSETS, subset_named
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, role_of
 from otx.data.labelled import LabelledData
-from otx.data.labels import EarlierLabels, label_names
+from otx.data.labels import EarlierLabels, check_presumed_good, label_names
 from otx.data.records import IGNORE_LABEL, Dataset, Kind, Part, Sample, kind_of
 from otx.data.splitting.splits import SplitOptions, split_data
 from otx.runtime.inputs import IMAGE_SUFFIXES
@@ -33,7 +32,12 @@ _SAMPLES_TO_GUESS_FROM = 1000
 
 def detect_task(roots: Roots) -> TaskType:
     """The task that a dataset's format and annotations suggest. No image is decoded."""
-    dataset = _locate_first(roots)
+    try:
+        dataset = locate_all(roots, None, with_test=False)[0]
+    except UnexplainedFiles:
+        raise
+    except InputError:  # it may hold nothing but a test subset
+        dataset = locate_all(roots, None, with_test=True)[0]
     part = min(dataset.parts, key=lambda part: ("train", None, "val", "test").index(part.subset))
     if part.task:
         return part.task
@@ -135,15 +139,6 @@ def has_test_subset(roots: Roots) -> bool:
     except UnexplainedFiles:  # the task was stated, or the data would not have come this far
         datasets = locate_all(roots, Kind.LABELS, with_test=True)
     return any("test" in dataset.subsets for dataset in datasets)
-
-
-def _locate_first(roots: Roots) -> Dataset:
-    try:
-        return locate_all(roots, None, with_test=False)[0]
-    except UnexplainedFiles:
-        raise
-    except InputError:
-        return locate_all(roots, None, with_test=True)[0]
 
 
 def _suggest_task(samples: Sequence[Sample], kinds: frozenset[Kind]) -> TaskType:

@@ -47,8 +47,8 @@ def load_unlabeled(
         files = {file: root for listing in lists for file, root in _read_file_list(listing, files, folders)}
     subsets = labelled.subsets if labelled else {}
     seen = {item.digest for item in subsets.get("train", ())}
-    held_out = {item.digest for name in ("val", "test") for item in subsets.get(name, ())}
-    held_out.update(_test_digests(labelled_roots, task))
+    scored = [*subsets.get("val", ()), *subsets.get("test", ())]
+    held_out = {*(item.digest for item in scored), *_test_digests(labelled_roots, task)}
     reader, items = Reader(TaskType.CLASSIFICATION), []
     for root, own in groupby(files, files.__getitem__):
         part = Part(root, None, partial(_list_samples, list(own)))
@@ -64,8 +64,7 @@ def load_unlabeled(
         elif entry.item.digest not in seen:
             seen.add(entry.item.digest)
             items.append(entry.item)
-    items = without_held_out(items, [item for name in ("val", "test") for item in subsets.get(name, ())])
-    if not items:
+    if not (items := without_held_out(items, scored)):
         where = ", ".join(map(str, lists or folders))
         raise InputError(f"{where}: every image is unreadable, or is a labelled or held-out one. Give other images.")
     return LabelledData(task, "images", LabelSchemaEntity(), {"unlabeled": items}, problems, reader.skipped)
@@ -92,9 +91,8 @@ def _read_file_list(listing: Path, files: Collection[Path], roots: Sequence[Path
     try:
         lines = read_lines(listing)
     except MALFORMED as error:
-        raise InputError(
-            f"{listing}: cannot be read as text. Give a file with an image's path on each line."
-        ) from error
+        remedy = "Give a file with an image's path on each line."
+        raise InputError(f"{listing}: cannot be read as text. {remedy}") from error
     faults = []
     for number, line in lines:
         path = Path(line.strip('"').replace("\\", "/"))

@@ -19,7 +19,7 @@ from otx.api.entities.shapes.rectangle import Rectangle
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_type import TaskType
 from otx.api.entities.tensor import TensorEntity
-from otx.data.cache import CachedSource
+from otx.data.cache import uncached
 from otx.data.index_maps import find_regions
 from otx.data.records import WHOLE_IMAGE_KINDS, annotation_kind
 from otx.runtime.geometry import masks
@@ -48,7 +48,7 @@ class SourceImage(Image):
 
     @property
     def path(self) -> str | None:
-        source = self.source.source if isinstance(self.source, CachedSource) else self.source
+        source = uncached(self.source)
         return os.fspath(source.path) if isinstance(source, FileSource) and not self.is_replaced else None
 
 

@@ -109,9 +109,33 @@ class _Import:
                 else:
                     if not item.annotations and kind in OBJECT_KINDS:
                         findings.warn(image, "image without annotations", "It has no objects, so it is background.")
-                    own = _pick_ade20k(item.annotations, kind) if "ade20k" in self.name else item.annotations
-                    _describe(sample := Sample(image, self.folder), own, self.labels, kind, findings)
+                    self._describe(sample := Sample(image, self.folder), item, kind, findings)
                     yield sample
+
+    def _describe(self, sample: Sample, item: "DatasetItem", kind: Kind | None, findings: Findings) -> None:
+        annotations = _pick_ade20k(item.annotations, kind) if "ade20k" in self.name else item.annotations
+        outlines = [each for each in annotations if each.type.name in ("mask", "polygon")]
+        # A box in an outline's group is that object again. Group 0 is none, except in Segment Anything, without labels.
+        outlined = {each.group for each in outlines if each.group or each.label is None}
+        grouped = []
+        for each in sorted(annotations, key=lambda each: getattr(each, "z_order", 0)):
+            form, number = each.type.name, getattr(each, "label", None)
+            if number is not None and not 0 <= number < len(self.labels):
+                raise Malformed(f"its class {number} is not among the {len(self.labels)} that are named")
+            name = records.UNNAMED_CLASS if number is None else label_name(self.labels[number])
+            findings.skip(sample.origin, *other_fields(each.attributes, {*_CROWD_FLAGS, "rotation"}))
+            if form == "label" and kind in (None, Kind.LABELS):
+                # Open Images also lists the labels that were checked and are absent.
+                if each.attributes.get("score", 1) != 0:
+                    sample.tags.append(name)
+            elif form not in ("bbox", "polygon", "mask") or kind is Kind.LABELS:
+                findings.skip(sample.origin, form)
+            elif not (form == "bbox" and each.group in outlined):
+                if name == "DontCare" or role_of(name) == IGNORED_NAME:
+                    name = records.IGNORE_LABEL
+                if kind in (None, Kind.PIXELS) or role_of(name) != BACKGROUND_NAME:
+                    grouped.append((each.group or None, _read_shape(name, each)))
+        sample.shapes = join_parts(grouped)
 
 
 def _read_open_images_names(folder: Path) -> dict[str, str]:
@@ -156,33 +180,6 @@ def _pick_ade20k(annotations: Sequence["Annotation"], kind: Kind | None) -> list
     if polygons and kind not in (None, Kind.PIXELS):
         return polygons
     return [each for each in whole if type(each).__name__ == "ExtractedMask"]
-
-
-def _describe(
-    sample: Sample, annotations: Sequence["Annotation"], labels: Sequence[str], kind: Kind | None, findings: Findings
-) -> None:
-    outlines = [each for each in annotations if each.type.name in ("mask", "polygon")]
-    # A box in an outline's group is that object again. Group 0 is none, except in Segment Anything's unlabelled ones.
-    outlined = {each.group for each in outlines if each.group or each.label is None}
-    grouped = []
-    for each in sorted(annotations, key=lambda each: getattr(each, "z_order", 0)):
-        form, number = each.type.name, getattr(each, "label", None)
-        if number is not None and not 0 <= number < len(labels):
-            raise Malformed(f"its class {number} is not among the {len(labels)} that are named")
-        name = records.UNNAMED_CLASS if number is None else label_name(labels[number])
-        findings.skip(sample.origin, *other_fields(each.attributes, {*_CROWD_FLAGS, "rotation"}))
-        if form == "label" and kind in (None, Kind.LABELS):
-            # Open Images also lists the labels that were checked and are absent.
-            if each.attributes.get("score", 1) != 0:
-                sample.tags.append(name)
-        elif form not in ("bbox", "polygon", "mask") or kind is Kind.LABELS:
-            findings.skip(sample.origin, form)
-        elif not (form == "bbox" and each.group in outlined):
-            if name == "DontCare" or role_of(name) == IGNORED_NAME:
-                name = records.IGNORE_LABEL
-            if kind in (None, Kind.PIXELS) or role_of(name) != BACKGROUND_NAME:
-                grouped.append((each.group or None, _read_shape(name, each)))
-    sample.shapes = join_parts(grouped)
 
 
 def _read_shape(name: str, annotation: "Annotation") -> Shape:

@@ -22,6 +22,8 @@ from otx.runtime.geometry import masks
 from otx.runtime.items import Array, Rle
 
 Id = int | str | None
+Names = dict[Id, str]  # of the categories
+SkeletonFinder = Callable[[Id, int], Skeleton]  # by category and number of points
 
 # The file prefixes to look for, in order of preference. "" stands for any other name.
 _PURPOSES = "instances|panoptic|stuff|labels|person_keypoints|captions|image_info"
@@ -113,8 +115,8 @@ def _read(folder: Path, file: Path, findings: Findings, task: TaskType | None) -
         return read_skeleton(category, category.get("keypoints"), len(category.get("keypoints") or ()) or count)
 
     is_of_points = _purpose(file) == "person_keypoints" or any(category.get("keypoints") for category in categories)
-    prefers_boxes = kind is None and not is_of_points  # stray points set no task
-    add = partial(_add, names, skeleton_of, kind, prefers_boxes, findings)
+    kind = kind or (Kind.KEYPOINTS if is_of_points else Kind.BOXES)  # stray points set no task
+    add = partial(_add, names, skeleton_of, kind, findings)
     return Contents(_read_samples(folder, file, document["images"], rows, add, findings), labels)
 
 
@@ -148,13 +150,7 @@ def _read_samples(
 
 
 def _add(
-    names: dict[Id, str],
-    skeleton_of: Callable[[Id, int], Skeleton],
-    kind: Kind | None,
-    prefers_boxes: bool,
-    findings: Findings,
-    sample: Sample,
-    row: _Row | Record,
+    names: Names, skeleton_of: SkeletonFinder, kind: Kind, findings: Findings, sample: Sample, row: _Row | Record
 ) -> None:
     try:
         if not isinstance(row, _Row):
@@ -163,7 +159,7 @@ def _add(
             if row.category is None:
                 raise Malformed("it has no class, since it lacks a category_id")
             raise Malformed(f"its category_id {row.category} is not among the categories")
-        elif row.keypoints and (not prefers_boxes if row.box else row.segmentation or any(row.keypoints)):
+        elif row.keypoints and (kind is Kind.KEYPOINTS if row.box else row.segmentation or any(row.keypoints)):
             skeleton, area = skeleton_of(row.category, len(row.keypoints) // 3), max(float(row.area or 0), 0)
             sample.shapes.append(_read_shape(name, row)._replace(pose=read_pose(skeleton, row.keypoints, area=area)))
         elif row.box or row.segmentation:
@@ -206,7 +202,7 @@ def parse_rle(counts: str | list[int], height: float, width: float) -> Rle:
     return masks.from_runs(runs.tolist(), height, width)
 
 
-def _add_panoptic(sample: Sample, row: Record, names: dict[Id, str], kind: Kind | None) -> Path:
+def _add_panoptic(sample: Sample, row: Record, names: Names, kind: Kind) -> Path:
     file = sample.origin.with_suffix("") / Path(row["file_name"]).name
     # A segment's id is red + 256 green + 65536 blue.
     segments = {int.from_bytes(int(s["id"]).to_bytes(3, "little")): s for s in row["segments_info"]}

@@ -11,9 +11,9 @@ from otx.data import files
 from otx.data.checks import mask_pairs
 from otx.data.checks.mask_pairs import Pairing, is_named_as_mask, measure_texture, pair_masks, pick_masks
 from otx.data.checks.problems import Findings
-from otx.data.checks.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 from otx.data.files import files_in, files_under, find_subfolder, folders_in, has_images, subset_named
 from otx.data.formats.class_folders import is_unlabelled
+from otx.data.labels import is_good_name, judge, stated_verdict, unclear_verdict
 from otx.data.records import ANOMALOUS, NORMAL, Contents, Format, Kind, Part, Sample
 
 _MASKS = re.compile(r"(.*[ _-])?(masks?|gt|ground[ _-]?truth)|annotations|labels", re.IGNORECASE)

@@ -11,11 +11,11 @@ from pathlib import Path
 from otx.api.entities.task_type import TaskType
 from otx.data import files
 from otx.data.checks.problems import MALFORMED, Findings, Malformed
-from otx.data.checks.verdicts import is_good_name, judge, stated_verdict, unclear_verdict
 from otx.data.documents import check_one_subset, is_set, key_of, label_name, mentions, row_fields, stated_size
 from otx.data.files import files_in, files_under, find_child, find_subfolder, has_images, subset_in, subset_named
 from otx.data.formats import datumaro, table_columns
 from otx.data.formats.table_columns import MARKS, Columns, Row, assign_subsets, find_columns, read_rows, stated_subset
+from otx.data.labels import is_good_name, judge, stated_verdict, unclear_verdict
 from otx.data.records import ANOMALOUS, NORMAL, OBJECT_KINDS, UNNAMED_CLASS, Contents, Format, Kind, Part, Sample, Shape
 from otx.data.shapes import box_from_origin
 from otx.runtime.inputs import fold_name

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 
 from otx.api.errors import InputError
 from otx.data.checks.problems import NO_GOOD_IMAGES, REPEATED_IMAGE, Problem
-from otx.data.checks.verdicts import check_presumed_good
 from otx.data.labelled import LabelledData
-from otx.data.labels import defect_labels
+from otx.data.labels import check_presumed_good, defect_labels
 from otx.data.splitting.groups import LARGEST_SHARE, Group, group_images, rarest_labels
 from otx.runtime.items import Item
 from otx.runtime.seen_images import SeenImages, image_id, image_ids

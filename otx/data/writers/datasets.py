@@ -15,11 +15,10 @@ import numpy as np
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError, choices_hint
 from otx.api.utils.image_files import read_header
-from otx.data.cache import CachedSource
-from otx.data.checks.verdicts import stated_verdict
+from otx.data.cache import uncached
 from otx.data.formats.bridge import datumaro_warnings
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME
-from otx.data.labels import defect_labels, label_names
+from otx.data.labels import defect_labels, label_names, stated_verdict
 from otx.data.records import ANOMALOUS, SHAPE_KINDS, Kind
 from otx.data.splitting.groups import path_of
 from otx.data.writers.labelling_tools import WRITERS, Record, class_masks, image_folder, upright_box
@@ -245,7 +244,7 @@ def _build_rotated_box(dm: ModuleType, corners: Array, exporter: str, facts: Rec
 
 def image_file(item: Item, keeps_exif: bool = True) -> tuple[str, bytes]:
     """A suffix and a content: the file itself if other tools will see the pixels that were labelled, or else those."""
-    source = item.source.source if isinstance(item.source, CachedSource) else item.source
+    source = uncached(item.source)
     if isinstance(source, FileSource):
         path, is_shown_so = Path(source.path), source.upright and keeps_exif
         if path.suffix.lower() in _COMMON_SUFFIXES and (is_shown_so or read_header(path).orientation == 1):
