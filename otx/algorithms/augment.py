@@ -88,8 +88,8 @@ class Warp:
         """How much of each pixel a boolean mask covers, from 0 to 255."""
         return self._apply(mask.astype(np.uint8) * 255, cv2.INTER_LINEAR, (0,))
 
-    def index_map(self, indices: Array, outside: int = IGNORED) -> Array:
-        return self._apply(indices, cv2.INTER_NEAREST, (outside,))
+    def index_map(self, indices: Array) -> Array:
+        return self._apply(indices, cv2.INTER_NEAREST, (IGNORED,))
 
     def _apply(self, array: Array, interpolation: int, fill: tuple[int, ...]) -> Array:
         on_centres = self.matrix.copy()  # OpenCV puts whole coordinates at pixel centres

@@ -1,14 +1,11 @@
 """The one task for exported models, of every family. Imports no torch."""
 
-from typing import cast
-
 from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.model_task import ModelTask
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.metrics import Performance, ScoreMetric
 from otx.api.entities.model import ModelEntity, ModelOptimizationType, ModelPrecision, OptimizationMethod
 from otx.api.entities.optimization_parameters import OptimizationParameters
-from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
 from otx.api.usecases.tasks.interfaces.deployment_interface import IDeploymentTask
 from otx.api.usecases.tasks.interfaces.optimization_interface import IOptimizationTask, OptimizationType
@@ -19,17 +16,11 @@ from otx.exporting.formats.base import Files
 from otx.exporting.quantize import Quantized, check_quantizable, quantize
 from otx.exporting.recipes import INT8_WEIGHTS, RECIPES
 from otx.runtime.engines import ExportedModel
-from otx.runtime.machine import release_memory
-from otx.runtime.model import Model
 from otx.training.events import Progress
 
 
-class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
+class ExportedModelTask(ModelTask[ExportedModel], IOptimizationTask, IDeploymentTask):
     """Infers with, evaluates, explains, quantizes and deploys the export in `task_environment.model`."""
-
-    def __init__(self, task_environment: TaskEnvironment) -> None:
-        super().__init__(task_environment)
-        self._model = self._load()
 
     def optimize(
         self,
@@ -72,16 +63,9 @@ class ExportedModelTask(ModelTask, IOptimizationTask, IDeploymentTask):
     def deploy(self, output_model: ModelEntity) -> None:
         output_model.exportable_code = package(self._current_model())
 
-    def unload(self) -> None:
-        super().unload()
-        release_memory()
-
-    def _current_model(self) -> ExportedModel:
-        return cast(ExportedModel, super()._current_model())
-
-    def _load(self) -> Model:
+    def _load(self) -> ExportedModel:
         model = self.task_environment.model
-        if isinstance(model, FileModel) and model.loaded:
+        if isinstance(model, FileModel) and isinstance(model.loaded, ExportedModel):
             return model.loaded
         return open_files(stored_files(model), self._source, self.template)
 

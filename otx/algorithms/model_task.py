@@ -8,9 +8,9 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from otx.algorithms.model_files import FileModel, stored_keys
+from otx.algorithms.model_files import FileModel
 from otx.algorithms.parameters import TaskParameters
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
@@ -51,13 +51,18 @@ from otx.data.splitting.splits import SplitOptions, split_data
 from otx.runtime.drawing.saliency import CLASS_WISE, chosen_maps, coloured, parse_method
 from otx.runtime.evaluator import WeightedScore
 from otx.runtime.items import Array, Item, Prediction
+from otx.runtime.machine import release_memory
 from otx.runtime.model import Answer, Model, Skip
 from otx.runtime.seen_images import SeenImages
 from otx.training.job import TrainingData
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+AnyModel = TypeVar("AnyModel", bound=Model)
 OnAnswer = Callable[[Item, Prediction], object]
+Options = InferenceParameters | ExplainParameters
+Answering = Callable[[list[Item]], Generator[Answer, None, None]]
 SaliencyMaps = list[tuple[str | None, Array]]  # each with the name of its label, if it is for one
 _METRICS: dict[TaskType, Callable[[ResultSetEntity], IPerformanceProvider]] = {
     TaskType.CLASSIFICATION: MetricsHelper.compute_accuracy,
@@ -81,15 +86,17 @@ class Scores:
     is_resampled: bool = True  # False if the main metric is a task's own, which the evaluator cannot compute
 
 
-class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
+class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload, Generic[AnyModel]):
     """Commands call the methods on items. Hosts call those of OTX 1.6, which convert from and to entities."""
 
     uses_trainer = False  # whether `train` reports to callbacks, and stores a model that otx can read
+    _model: AnyModel | None = None
 
     def __init__(self, task_environment: TaskEnvironment) -> None:
         self.task_environment = task_environment
         self.template = task_environment.model_template
-        self._model: Model | None = None
+        if self._has_model():
+            self._model = self._load()
 
     @property
     def settings(self) -> TaskParameters:
@@ -151,7 +158,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
             found = model.pipeline.apply_threshold(candidates, threshold)
             attach(entity, found, schema, self.task_environment.model, use_ellipses=ellipses, labels=labels)
             if found.saliency is not None and not options.is_evaluation:
-                self._attach_saliency(entity, found, labels, options)
+                self._attach_saliency(entity, found, labels, options, CLASS_WISE)
 
         if isinstance(dataset, PredictionDataset) and (arrays := dataset.items()) is not None:
             dataset.set_predictions([found for _, found in answers(arrays)], put_on)
@@ -160,8 +167,8 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
             items = self._prompting_items(dataset, labels)
             dataset = dataset.with_empty_annotations()
         else:
-            items = self._item_of_each(dataset.with_empty_annotations())
-        for entity, found in _pair_with_answers(dataset, items, answers, options.update_progress):
+            items = self._items_to_answer(dataset)
+        for entity, found in _pair_with_answers(dataset, items, answers, options):
             put_on(entity, found)
         return dataset
 
@@ -172,14 +179,10 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
             dataset: The images to explain.
             explain_parameters: The algorithm, which classes to explain, and whether to colour the maps.
         """
-        options = explain_parameters or ExplainParameters()
-        model = self._current_model()
-        labels = self._own_labels(model)
-        arrays = dataset.items() if isinstance(dataset, PredictionDataset) else None
-        items = self._item_of_each(dataset.with_empty_annotations()) if arrays is None else arrays
-        method = parse_method(options.explainer)
-        answers = partial(model.explanations, method=method)
-        for entity, found in _pair_with_answers(dataset, items, answers, options.update_progress):
+        options, model = explain_parameters or ExplainParameters(), self._current_model()
+        labels, method = self._own_labels(model), parse_method(options.explainer)
+        items, answers = self._items_to_answer(dataset), partial(model.explanations, method=method)
+        for entity, found in _pair_with_answers(dataset, items, answers, options):
             self._attach_saliency(entity, found, labels, options, method)
         return dataset
 
@@ -199,7 +202,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         """
         if evaluation_metric:
             logger.warning("evaluation_metric '%s' has no effect: each task has its own metric.", evaluation_metric)
-        results = output_resultset
+        results, task = output_resultset, self.template.task_type
         truth, predictions = results.ground_truth_dataset, results.prediction_dataset
         arrays = predictions if isinstance(predictions, PredictionDataset) else None  # as a `TaskAdapter` gives them
         if arrays and arrays.condensed is not None:
@@ -212,14 +215,17 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         check_known_labels(truth, results.model.configuration.get_label_schema())
         seen = self._unconfigured_model().spec.metadata.seen_images if self._has_model() else None
         if seen and arrays is None:  # a command has left out the learned images already
-            results = without_learned(results, seen, self.template.task_type, include_training_images)
-        output_resultset.performance = compute_performance(results, self.template.task_type)
+            results = without_learned(results, seen, task, include_training_images)
+        if kind_of(task) in CLIP_KINDS:
+            results = _without_empty_frames(results, one_per_clip=annotation_kind(task) in WHOLE_IMAGE_KINDS)
+        output_resultset.performance = _METRICS.get(task, MetricsHelper.compute_f_measure)(results).get_performance()
 
     def unload(self) -> None:
         self._model = None
+        release_memory()
 
     @abstractmethod
-    def _load(self) -> Model:
+    def _load(self) -> AnyModel:
         """The model of the environment."""
 
     @property
@@ -229,28 +235,22 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         return model.source if isinstance(model, FileModel) else "task_environment.model"
 
     def _has_model(self) -> bool:
-        return self._model is not None or bool(stored_keys(self.task_environment.model))
+        return True  # only a task that trains can do without one
 
-    def _unconfigured_model(self) -> Model:
-        if self._model is None:
-            self._model = self._load()
+    def _unconfigured_model(self) -> AnyModel:
+        self._model = self._model or self._load()
         return self._model
 
-    def _current_model(self) -> Model:
-        return self._configured(self._unconfigured_model())
-
-    def _configured(self, model: Model) -> Model:
+    def _current_model(self) -> AnyModel:
+        model = self._unconfigured_model()
         model.configure(self._stated_for_inference(), "the hyper-parameters")
         return model
 
     def _stated_for_inference(self) -> dict[str, object]:
         """The values that the host has set, such as a threshold, which apply to a trained model."""
         stated = self.stated
-        return {
-            name: leaf.value
-            for name, leaf in declared(self.settings).items()
-            if name in stated and leaf.affects != "ARCHITECTURE" and not leaf.unused
-        }
+        leaves = {name: leaf for name, leaf in declared(self.settings).items() if name in stated}
+        return {name: leaf.value for name, leaf in leaves.items() if leaf.affects != "ARCHITECTURE" and not leaf.unused}
 
     def _own_labels(self, model: Model) -> list[LabelEntity]:
         """The environment's label objects, in the model's order. A label that was renamed is known by its id."""
@@ -271,15 +271,21 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
             labels.append(match)
         return labels
 
+    def _watch(self, members: Iterable[T]) -> list[T]:
+        """The members as a list. A task that can be cancelled gives one that raises from then on."""
+        return list(members)
+
     def _items(self, dataset: DatasetEntity) -> list[Item]:
-        items = dataset.items(self.task_environment.label_schema) if isinstance(dataset, ItemDataset) else None
-        return self._converted(dataset) if items is None else items
+        schema = self.task_environment.label_schema
+        items = dataset.items(schema) if isinstance(dataset, ItemDataset) else None
+        return items_from_entities(self._watch(dataset), schema, self.template.task_type) if items is None else items
 
-    def _converted(self, entities: Iterable[DatasetItemEntity]) -> list[Item]:
-        return items_from_entities(entities, self.task_environment.label_schema, self.template.task_type)
-
-    def _item_of_each(self, dataset: DatasetEntity) -> Sequence[Item | None]:
-        return item_of_each(list(dataset), self.task_environment.label_schema, self.template.task_type)
+    def _items_to_answer(self, dataset: DatasetEntity) -> Sequence[Item | None]:
+        """The item of each entity, without its truth."""
+        if isinstance(dataset, PredictionDataset) and (items := dataset.items()) is not None:
+            return items
+        entities = list(dataset.with_empty_annotations())
+        return item_of_each(entities, self.task_environment.label_schema, self.template.task_type)
 
     def _prompting_items(self, dataset: DatasetEntity, labels: list[LabelEntity]) -> Sequence[Item | None]:
         items = self._items(dataset)
@@ -294,11 +300,9 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         return None
 
     def _usable(self, dataset: DatasetEntity) -> list[Item]:
-        items = self._divided_items(dataset)
-        return self._screened(self._items(dataset)) if items is None else items
-
-    def _screened(self, items: list[Item]) -> list[Item]:
-        return with_digests(readable_only(items, lambda: False))
+        if (items := self._divided_items(dataset)) is not None:
+            return items
+        return with_digests(self._watch(readable_only(self._watch(self._items(dataset)))))
 
     def _split(self, dataset: DatasetEntity, schema: LabelSchemaEntity, seed: int, model: Model | None) -> TrainingData:
         """Training and validation items with the labels of `schema`, divided with regard to what `model` has seen."""
@@ -310,9 +314,8 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         if model and schema is model.spec.schema:
             names = label_names(self.task_environment.label_schema), [label.name for label in self._own_labels(model)]
             train, val = relabel(train, *names), relabel(val, *names)
-        data = LabelledData(
-            self.template.task_type, "entities", schema, {"train": train} | ({"val": val} if val else {})
-        )
+        subsets = {"train": train, "val": val} if val else {"train": train}
+        data = LabelledData(self.template.task_type, "entities", schema, subsets)
         seen = seen_in_training_data(model, data) if model and train else SeenImages()
         if train:
             data = split_data(data, SplitOptions(seed, seen))
@@ -329,12 +332,7 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
         return replace(data, train=data.train or data.val)
 
     def _attach_saliency(
-        self,
-        entity: DatasetItemEntity,
-        found: Prediction,
-        labels: list[LabelEntity],
-        options: InferenceParameters | ExplainParameters,
-        method: str = CLASS_WISE,
+        self, entity: DatasetItemEntity, found: Prediction, labels: list[LabelEntity], options: Options, method: str
     ) -> None:
         for index, saliency in chosen_maps(found, len(labels), options.explain_predicted_classes, method):
             label = None if index is None else labels[index]
@@ -342,13 +340,6 @@ class ModelTask(IInferenceTask, IEvaluationTask, IExplainTask, IUnload):
             name = label.name if label else "Saliency Map"
             media = ResultMediaEntity(name, "saliency_map", entity.annotation_scene, picture, entity.roi, label)
             entity.append_metadata_item(media, self.task_environment.model)
-
-
-def compute_performance(results: ResultSetEntity, task: TaskType) -> Performance:
-    """The score that `evaluate` gives a host: the metric that OTX 1.6 has for the task type."""
-    if kind_of(task) in CLIP_KINDS:
-        results = _without_empty_frames(results, one_per_clip=annotation_kind(task) in WHOLE_IMAGE_KINDS)
-    return _METRICS.get(task, MetricsHelper.compute_f_measure)(results).get_performance()
 
 
 def list_scores(performance: Performance) -> dict[str, float]:
@@ -360,10 +351,7 @@ def list_scores(performance: Performance) -> dict[str, float]:
 
 
 def _pair_with_answers(
-    dataset: DatasetEntity,
-    items: Sequence[Item | None],
-    answer: Callable[[list[Item]], Generator[Answer, None, None]],
-    update_progress: Callable[[int], object],
+    dataset: DatasetEntity, items: Sequence[Item | None], answer: Answering, options: Options
 ) -> Iterator[tuple[DatasetItemEntity, Prediction]]:
     """An item that several entities share, as the frames of a clip do, is predicted once."""
     waiting = Counter(filter(None, items))
@@ -375,22 +363,17 @@ def _pair_with_answers(
                     held[item] = next(answers)[1]
                 waiting[item] -= 1
                 yield entity, held[item] if waiting[item] else held.pop(item)
-            update_progress(100 * done // len(dataset))
+            options.update_progress(100 * done // len(dataset))
 
 
 def _without_empty_frames(results: ResultSetEntity, one_per_clip: bool) -> ResultSetEntity:
     """With `one_per_clip`, consecutive frames of a video that have the same truth count once."""
-
-    def clip_key(position: int) -> object:
-        truth = results.ground_truth_dataset[position]
-        frame = video_metadata(truth)
-        return (frame.video_id, truth.get_roi_labels()) if frame and one_per_clip else position
-
-    frames = [video_metadata(item) for item in results.ground_truth_dataset]
-    kept = [position for position, frame in enumerate(frames) if not (frame and frame.is_empty_frame)]
-    kept = [next(run) for _, run in groupby(kept, clip_key)]
-    truth, found = (
-        DatasetEntity([dataset[position] for position in kept])
-        for dataset in (results.ground_truth_dataset, results.prediction_dataset)
-    )
+    sides = results.ground_truth_dataset, results.prediction_dataset
+    keys: dict[int, object] = {}
+    for position, entity in enumerate(sides[0]):
+        frame = video_metadata(entity)
+        if not (frame and frame.is_empty_frame):
+            keys[position] = (frame.video_id, entity.get_roi_labels()) if frame and one_per_clip else position
+    kept = [next(run) for _, run in groupby(keys, keys.get)]
+    truth, found = (DatasetEntity([side[position] for position in kept]) for side in sides)
     return ResultSetEntity(results.model, truth, found)

@@ -1,18 +1,19 @@
 """The one task for quantization-aware training, which `entrypoints.nncf` names for every family."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from otx.algorithms.common.quantized_backbones import add_quantizers, can_train_quantized
 from otx.algorithms.exported_task import fill_export, fill_optimized
-from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_files
+from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_files, stored_keys
 from otx.algorithms.parameters import INCREMENTAL
-from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE, build_job
+from otx.algorithms.preparing import CHECKPOINT_FILE, WEIGHTS_FILE, build_job, load_running_model
 from otx.algorithms.task import OTXTask
 from otx.algorithms.torch_model import TorchModel, restore_learner
 from otx.api.entities.datasets import DatasetEntity
@@ -25,16 +26,16 @@ from otx.exporting.export import convert_quantized_networks
 from otx.exporting.formats import GRAPH_SUFFIXES, format_of, open_files
 from otx.exporting.formats.base import Files
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
-from otx.exporting.quantize import Quantized, quantize
+from otx.exporting.quantize import quantize
 from otx.runtime.engines import ExportedModel
 from otx.runtime.model import Model
-from otx.runtime.model_metadata import ModelMetadata
 from otx.runtime.output import Output
-from otx.training.checkpoints import StoredModel, load_checkpoint, load_model
+from otx.training.checkpoints import load_model
 from otx.training.distributed.launch import launch
 from otx.training.events import EpochResult, Event, Listener, Progress
 from otx.training.job import TrainingData, TrainOptions
 from otx.training.learner import Blueprint, Learner
+from otx.training.ranks import Cancelled
 from otx.training.state import CANCELLED
 
 logger = logging.getLogger(__name__)
@@ -65,27 +66,32 @@ class OptimizingTask(OTXTask, IOptimizationTask):
     ) -> None:
         if optimization_type is not OptimizationType.NNCF:
             raise InputError("This task takes OptimizationType.NNCF. For POT, use entrypoints.openvino on an export.")
-        options, model = optimization_parameters or OptimizationParameters(), self._torch_model()
-        data = self._calibration_data(model, dataset)
-        folder, percent = options.checkpoint_folder or self._folder() / "nncf", 0.0
-        checkpoint = folder / CHECKPOINT_FILE
-        resume_from = checkpoint if options.resume and checkpoint.exists() else None
-        training = TrainOptions(
-            folder=folder, devices=self.devices, seed=model.spec.metadata.seed, resume_from=resume_from
-        )
+        options, model = optimization_parameters or OptimizationParameters(), self._current_model()
+        data, percent = self._calibration_data(model, dataset), 0.0
 
         def listen(event: Event) -> None:
             nonlocal percent
             if isinstance(event, Progress):
                 options.update_progress(percent := max(percent, _TRAINING_PERCENT * event.overall))
+            elif isinstance(event, EpochResult):
+                logger.info("%s", event)
             for callback in options.callbacks:
                 callback.on_event(event)
 
         with self._cancellable():
-            if result := to_int8(model, data, training, listen, self._cancel.is_set):
-                self._files, self._int8 = result.files, result.model
-                output_model.set_data(WEIGHTS_KEY, model.stored().to_bytes())
-                fill_optimized(output_model, result, ModelOptimizationType.NNCF, options)
+            exported = open_files(model.export(ExportOptions()), "The export", model.spec.template)
+            calibrate = partial(quantize, exported, data.train, data.val, lambda *step: listen(Progress(*step)))
+            if obstacle := _find_obstacle(model, data):
+                logger.info("There is no quantization-aware training, since %s.", obstacle)
+                result = calibrate()
+            else:
+                folder = options.checkpoint_folder or self._folder() / "nncf"
+                with _hold_training_files(folder, options.resume) as checkpoint:
+                    learner = self._train_quantized(model, data, folder, checkpoint, listen)
+                    result = calibrate(convert_quantized_networks(learner, model.pipeline))
+            self._files, self._int8 = result.files, result.model
+            output_model.set_data(WEIGHTS_KEY, model.stored().to_bytes())
+            fill_optimized(output_model, result, ModelOptimizationType.NNCF, options)
 
     def export(
         self,
@@ -99,7 +105,7 @@ class OptimizingTask(OTXTask, IOptimizationTask):
         model = self.loaded_model()
         if not isinstance(model, ExportedModel) or export_type is not format_of(model).export_type:
             raise InputError("This task exports an optimized model to OpenVINO. Otherwise, use entrypoints.base.")
-        fill_export(output_model, self._int8_files(), model)
+        fill_export(output_model, self._files or {}, model)
         output_model.optimization_type, output_model.has_xai = ModelOptimizationType.NNCF, False
 
     def _load(self) -> TorchModel:
@@ -113,51 +119,63 @@ class OptimizingTask(OTXTask, IOptimizationTask):
         self._files = self._int8 = None
         super().unload()
 
-    def _int8_files(self) -> Files:
-        stored = stored_files(self.task_environment.model)
-        is_optimized = any(key.endswith(GRAPH_SUFFIXES) for key in stored)
-        return self._files or {key: data for key, data in stored.items() if is_optimized and key != WEIGHTS_KEY}
-
     def loaded_model(self) -> Model:
-        if self._int8 is None and (files := self._int8_files()):
-            self._int8 = open_files(files, "task_environment.model", self.template)
-        return self._configured(self._int8) if self._int8 else self._current_model()
+        stored = self.task_environment.model
+        if self._int8 is None and any(key.endswith(GRAPH_SUFFIXES) for key in stored_keys(stored)):
+            self._files = {key: data for key, data in stored_files(stored).items() if key != WEIGHTS_KEY}
+            self._int8 = open_files(self._files, "task_environment.model", self.template)
+        model = self._int8 or self._unconfigured_model()
+        model.configure(self._stated_for_inference(), "the hyper-parameters")
+        return model
+
+    def _train_quantized(
+        self, model: TorchModel, data: TrainingData, folder: Path, checkpoint: Path | None, listener: Listener
+    ) -> Learner:
+        """Fine-tune with quantizers on the shared loop, and return the best epoch's learner."""
+        settings, template, origin = model.spec.settings, model.spec.template, model.spec.metadata.validation
+        evaluator, seed = model.pipeline.evaluator(), model.spec.metadata.seed
+        if checkpoint:
+            stored = load_running_model(checkpoint)
+            if stored.metadata.validation != origin:
+                raise InputError(f"{checkpoint}: was made from another model. Leave out --resume.")
+            learner = restore_learner(stored, checkpoint, template)
+        else:
+            learner = restore_learner(model.stored(), "The model", template)
+            train, _ = evaluator.split(data.train, data.val, seed)
+            calibration = settings.pot_parameters
+            order = np.random.default_rng(seed).permutation(len(train))[: calibration.stat_subset_size]
+            add_quantizers(learner, model.pipeline, [train[index] for index in order], calibration.clip_activations)
+
+        rate = settings.learning_parameters.learning_rate * settings.nncf_optimization.learning_rate_factor
+        values = {
+            "learning_parameters.head_steps": 0,
+            "learning_parameters.num_iters": settings.nncf_optimization.max_epochs,
+            "learning_parameters.learning_rate": min(1.0, max(1e-7, rate)),
+            "learning_parameters.enable_early_stopping": False,
+            "learning_parameters.time_budget": 0,
+            "learning_parameters.mixed_precision": False,  # bfloat16 rounds as coarsely as the INT8 that is simulated
+            "algo_backend.train_type": INCREMENTAL,
+        }
+        options = TrainOptions(folder=folder, devices=self.devices, seed=seed, resume_from=checkpoint)
+        job = build_job(model.spec.with_parameters(values, "nncf_optimization"), learner, data, options)
+        job = replace(job, goal=evaluator.monitored(origin) if origin else None, finds_label_issues=False)
+        if launch(job, self.devices, listener, self._cancel.is_set).stop_reason == CANCELLED:
+            raise Cancelled
+        return restore_learner(load_model(job.weights_path, job.weights_path), job.weights_path, template)
 
 
-def to_int8(
-    model: TorchModel,
-    data: TrainingData,
-    options: TrainOptions,
-    listener: Listener,
-    cancelled: Callable[[], bool],
-) -> Quantized | None:
-    """Train with quantizers on the shared loop, or else use the post-training recipes. None if cancelled.
-
-    The options' folder holds the checkpoint until it has served.
-    """
-    exported = open_files(model.export(ExportOptions()), "The export", model.spec.template)
-    calibrate = partial(
-        quantize,
-        exported,
-        data.train,
-        data.val,
-        lambda activity, done, total: listener(Progress(activity, done, total)),
-    )
-    if obstacle := _find_obstacle(model, data):
-        logger.info("There is no quantization-aware training, since %s.", obstacle)
-        return calibrate(None)
-    assert options.folder is not None
-    with Output(options.folder, "optimize", True, () if options.resume_from else _TRAINING_FILES) as output:
-        if not options.resume_from:
+@contextmanager
+def _hold_training_files(folder: Path, resume: bool) -> Iterator[Path | None]:
+    """Gives the checkpoint to resume from, if any. The files stay until the block has ended without an error."""
+    checkpoint = folder / CHECKPOINT_FILE if resume and (folder / CHECKPOINT_FILE).exists() else None
+    with Output(folder, "optimize", True, () if checkpoint else _TRAINING_FILES) as output:
+        if not checkpoint:
             output.remove(_TRAINING_FILES)
         output.manifest.claim(*_TRAINING_FILES)
-        if (learner := _train_quantized(model, data, options, listener, cancelled)) is None:
-            return None
-        result = calibrate(convert_quantized_networks(learner, model.pipeline))
+        yield checkpoint
         output.remove(_TRAINING_FILES)
     with suppress(OSError):
-        options.folder.rmdir()
-    return result
+        folder.rmdir()
 
 
 def _find_obstacle(model: TorchModel, data: TrainingData) -> str:
@@ -171,45 +189,3 @@ def _find_obstacle(model: TorchModel, data: TrainingData) -> str:
     if len(shown) < len(model.pipeline.labels) and not model.spec.template.task_type.is_anomaly:
         return "it would forget the classes that have no training images"
     return ""
-
-
-def _train_quantized(
-    model: TorchModel, data: TrainingData, options: TrainOptions, listener: Listener, cancelled: Callable[[], bool]
-) -> Learner | None:
-    settings, template = model.spec.settings, model.spec.template
-    assert options.folder is not None and options.devices is not None
-    values = {
-        "learning_parameters.head_steps": 0,
-        "learning_parameters.num_iters": settings.nncf_optimization.max_epochs,
-        "learning_parameters.learning_rate": min(
-            1.0, max(1e-7, settings.learning_parameters.learning_rate * settings.nncf_optimization.learning_rate_factor)
-        ),
-        "learning_parameters.enable_early_stopping": False,
-        "learning_parameters.time_budget": 0,
-        "learning_parameters.mixed_precision": False,  # bfloat16 rounds as coarsely as the INT8 that is simulated
-        "algo_backend.train_type": INCREMENTAL,
-    }
-    origin = model.spec.metadata.validation
-    if options.resume_from:
-        run = load_checkpoint(options.resume_from)[1]
-        metadata = ModelMetadata.from_json(run["card"], options.resume_from)
-        if metadata.validation != origin:
-            raise InputError(f"{options.resume_from}: was made from another model. Leave out --resume.")
-        learner = restore_learner(StoredModel(metadata, run["weights"]), options.resume_from, template)
-    else:
-        learner = restore_learner(model.stored(), "The model", template)
-        train, _ = model.pipeline.evaluator().split(data.train, data.val, options.seed)
-        calibration = settings.pot_parameters
-        order = np.random.default_rng(options.seed).permutation(len(train))[: calibration.stat_subset_size]
-        add_quantizers(learner, model.pipeline, [train[index] for index in order], calibration.clip_activations)
-    job = build_job(model.spec.with_parameters(values, "nncf_optimization"), learner, data, options)
-    job = replace(job, goal=model.pipeline.evaluator().monitored(origin) if origin else None, finds_label_issues=False)
-
-    def listen(event: Event) -> None:
-        if isinstance(event, EpochResult):
-            logger.info("%s", event)
-        listener(event)
-
-    if launch(job, options.devices, listen, cancelled).stop_reason == CANCELLED:
-        return None
-    return restore_learner(load_model(job.weights_path, job.weights_path), job.weights_path, template)

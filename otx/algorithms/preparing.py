@@ -6,19 +6,10 @@ from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
+from otx.algorithms import effective_settings as effective
 from otx.algorithms.common import adapted_backbones
 from otx.algorithms.common.backbones import Backbone
 from otx.algorithms.common.flips import FLIP_AXES, find_unsafe_flips
-from otx.algorithms.effective_settings import (
-    follow_backbone,
-    inherit_settings,
-    with_budget_of,
-    with_effort,
-    with_epochs_for,
-    with_gpu_batch,
-    with_planned_epochs,
-    without_head_warmup,
-)
 from otx.algorithms.parameters import SEMI_SUPERVISED, FewLabelsBackend, TaskParameters
 from otx.algorithms.torch_model import build_learner, restore_learner
 from otx.api.entities.model_template import ModelTemplate
@@ -38,6 +29,7 @@ from otx.training.loaders import sample_stratified
 
 logger = logging.getLogger(__name__)
 
+Spec = ModelSpec[TaskParameters]
 WEIGHTS_FILE = Path("models/weights.pth")
 CHECKPOINT_FILE = Path("checkpoints/last.pth")
 FEWEST_VALIDATION_ITEMS = 20
@@ -65,22 +57,23 @@ def prepare_job(
     is_backbone = start and start.metadata.template_id == adapted_backbones.TEMPLATE_ID != template.model_template_id
     earlier = start.metadata.open(source, template) if start and not is_backbone else None
     if earlier:
-        settings = inherit_settings(template, settings, stated, earlier, source)
+        settings = effective.inherit_settings(template, settings, stated, earlier, source)
     elif start:
         settings = adapted_backbones.with_adapted_backbone(settings, stated, start)
     gpus = options.devices.world_size if options.devices and options.devices.gpus else 0
-    settings = with_gpu_batch(template, with_effort(settings, stated, bool(gpus)), stated, len(data.train), gpus)
-    settings = with_epochs_for(settings, stated, bool(data.unlabeled), bool(options.teacher))
-    spec = plan_model(template, follow_backbone(template, settings, stated), stated, data, options.seed, earlier)
+    settings = effective.with_effort(settings, stated, bool(gpus))
+    settings = effective.with_gpu_batch(template, settings, stated, len(data.train), gpus)
+    settings = effective.with_epochs_for(settings, stated, bool(data.unlabeled), bool(options.teacher))
+    settings = effective.follow_backbone(template, settings, stated)
+    spec = plan_model(template, settings, stated, data, options.seed, earlier)
     learner = _build_starting_learner(spec, start, earlier, source)
     flips = [name for name in FLIP_AXES if name not in stated and declared(spec.settings)[name].value]
     if unsafe := find_unsafe_flips(learner, spec.pipeline, data.train, flips):
         spec = spec.with_parameters(dict.fromkeys(unsafe, False), "the parameters")
         learner = _build_starting_learner(spec, start, earlier, source)
+    job = replace(build_job(spec, learner, data, options), new_head=earlier is None)
     if start is None or earlier is None:
-        return build_job(spec, learner, data, options)
-
-    job = replace(build_job(spec, learner, data, options), new_head=False)
+        return job
     if options.start_competes and _is_unchanged(learner, start, spec.pipeline.labels):
         job = replace(job, start_metadata=replace(job.metadata, images=data.seen.extended(validated=job.val).to_json()))
     keeps_classes = getattr(settings.algo_backend, "keep_old_classes", None) != "Never"
@@ -89,24 +82,24 @@ def prepare_job(
     return job
 
 
-def _build_starting_learner(
-    spec: ModelSpec[TaskParameters],
-    start: StoredModel | None,
-    earlier: ModelSpec[TaskParameters] | None,
-    source: object,
-) -> Learner:
+def _build_starting_learner(spec: Spec, start: StoredModel | None, earlier: Spec | None, source: object) -> Learner:
     """From pretrained weights, a self-supervised backbone, or the `earlier` model that `start` holds."""
     if start is None:
         return build_learner(spec, pretrained=True)
     if earlier is None:
         return adapted_backbones.build_on_adapted(spec, start, source)
     learner = build_learner(spec, pretrained=False)
-    _check_backbone_fits(learner, start, source)
+    for name, value in learner.state_dict().items():
+        if name.startswith("backbone.") and (name not in start.weights or start.weights[name].shape != value.shape):
+            raise InputError(
+                f"{source}: its '{name}' does not fit these settings; a transformer, for one, keeps the input size "
+                "that it was trained at. Leave the model's input size and architecture as they were."
+            )
     learner.adopt(start.weights, earlier.pipeline.labels)
     return learner
 
 
-def build_job(spec: ModelSpec[TaskParameters], learner: Learner, data: TrainingData, options: TrainOptions) -> Job:
+def build_job(spec: Spec, learner: Learner, data: TrainingData, options: TrainOptions) -> Job:
     assert options.folder is not None and options.devices is not None
     train, val = spec.pipeline.evaluator().split(data.train, data.val, options.seed)
     loop, backend = spec.settings.learning_parameters, spec.settings.algo_backend
@@ -140,14 +133,12 @@ def build_job(spec: ModelSpec[TaskParameters], learner: Learner, data: TrainingD
     )
 
 
-def _check_teacher(path: Path, spec: ModelSpec[TaskParameters], student: Learner) -> Callable[[], Learner]:
+def _check_teacher(path: Path, spec: Spec, student: Learner) -> Callable[[], Learner]:
     """What builds the teacher on a rank, once it is known to suit the student."""
     stored = load_model(path, path)
-    own = stored.metadata.open(path)
-    if own.template.task_type is not spec.template.task_type:
-        raise InputError(
-            f"{path}: is a model for {own.template.task_type}. Give a teacher for {spec.template.task_type}."
-        )
+    own, wanted = stored.metadata.open(path), spec.template.task_type
+    if own.template.task_type is not wanted:
+        raise InputError(f"{path}: is a model for {own.template.task_type}. Give a teacher for {wanted}.")
     if list(own.pipeline.labels) != list(spec.pipeline.labels):
         raise InputError(
             f"{path}: has the labels {', '.join(own.pipeline.labels)}, but the data has "
@@ -177,21 +168,19 @@ def plan_model(
     stated: frozenset[str],
     data: TrainingData,
     seed: int,
-    earlier: ModelSpec[TaskParameters] | None,
-) -> ModelSpec[TaskParameters]:
-    earlier_pipeline = earlier.pipeline if earlier else None
-    pipeline = pipeline_class(template).from_dataset(settings, data.schema, data.train, earlier_pipeline)
-    if earlier:
+    earlier: Spec | None,
+) -> Spec:
+    old = earlier.pipeline if earlier else None
+    pipeline = pipeline_class(template).from_dataset(settings, data.schema, data.train, old)
+    if old:
         measurable = _collect_labels(data.train) & _collect_labels(data.val)
-        unmeasured = [name for label, name in enumerate(pipeline.labels) if label not in measurable]
-        pipeline = pipeline.evaluator().inherit_thresholds(
-            earlier.pipeline, [name for name in unmeasured if name in earlier.pipeline.labels]
-        )
+        kept = [name for label, name in enumerate(pipeline.labels) if label not in measurable and name in old.labels]
+        pipeline = pipeline.evaluator().inherit_thresholds(old, kept)
     else:
         pipeline = pipeline.sized_for(settings, data.train, data.val)
-    settings = with_planned_epochs(settings, stated, len(data.train), pipeline.input_size)
+    settings = effective.with_planned_epochs(settings, stated, len(data.train), pipeline.input_size)
     if earlier and pipeline.keeps_trained_head and _only_adds_images(data, earlier):
-        settings = without_head_warmup(settings, stated)
+        settings = effective.without_head_warmup(settings, stated)
     metadata = ModelMetadata(
         template_id=template.model_template_id,
         parameters=values_of(settings),
@@ -203,12 +192,11 @@ def plan_model(
     return metadata.open("The parameters", template)
 
 
-def _only_adds_images(data: TrainingData, earlier: ModelSpec[TaskParameters]) -> bool:
+def _only_adds_images(data: TrainingData, earlier: Spec) -> bool:
     """Whether the data shows the model's own classes, all labelled, and the model has learned a good part of it."""
     names = label_names(data.schema)
-    has_same_classes = (
-        {names[label] for label in _collect_labels(data.train)} == set(names) == set(earlier.pipeline.labels)
-    )
+    shown = {names[label] for label in _collect_labels(data.train)}
+    has_same_classes = shown == set(names) == set(earlier.pipeline.labels)
     learned = image_ids(data.train) & (earlier.metadata.seen_images or SeenImages()).learned
     is_labelled = bool(names) and not data.unlabeled
     return has_same_classes and is_labelled and len(learned) >= _LEARNED_SHARE * len(data.train)
@@ -216,19 +204,23 @@ def _only_adds_images(data: TrainingData, earlier: ModelSpec[TaskParameters]) ->
 
 def _restore_run(
     template: ModelTemplate, settings: TaskParameters, stated: frozenset[str], data: TrainingData, checkpoint: Path
-) -> tuple[ModelSpec[TaskParameters], Learner]:
-    _, run = load_checkpoint(checkpoint)
-    metadata = ModelMetadata.from_json(run["card"], checkpoint)
-    stored = metadata.open(checkpoint, template)
+) -> tuple[Spec, Learner]:
+    running = load_running_model(checkpoint)
+    stored = running.metadata.open(checkpoint, template)
     if list(stored.pipeline.labels) != label_names(data.schema):
         raise InputError(f"{checkpoint}: was trained on other labels. Start a new run from its weights.")
-    settings = follow_backbone(template, inherit_settings(template, settings, stated, stored, checkpoint), stated)
-    settings = with_budget_of(stored.settings, settings, stated)
-    settings = with_planned_epochs(settings, stated, len(data.train), stored.pipeline.input_size)
-    metadata = replace(metadata, parameters=values_of(settings))
-    return metadata.open(checkpoint, template), restore_learner(
-        StoredModel(metadata, run["weights"]), checkpoint, template
-    )
+    settings = effective.inherit_settings(template, settings, stated, stored, checkpoint)
+    settings = effective.follow_backbone(template, settings, stated)
+    settings = effective.with_budget_of(stored.settings, settings, stated)
+    settings = effective.with_planned_epochs(settings, stated, len(data.train), stored.pipeline.input_size)
+    running = replace(running, metadata=replace(running.metadata, parameters=values_of(settings)))
+    return running.metadata.open(checkpoint, template), restore_learner(running, checkpoint, template)
+
+
+def load_running_model(checkpoint: Path) -> StoredModel:
+    """The model that a run was at, which need not be its best."""
+    _, run = load_checkpoint(checkpoint)
+    return StoredModel(ModelMetadata.from_json(run["card"], checkpoint), run["weights"])
 
 
 def _keep_old_classes(job: Job, old_labels: Sequence[str]) -> Job:
@@ -255,15 +247,5 @@ def _ignore_labels(items: Sequence[Item], labels: Collection[int]) -> list[Item]
 
 def _is_unchanged(learner: Learner, start: StoredModel, labels: Sequence[str]) -> bool:
     """Whether the learner is now the starting model, with no new class or layer."""
-    shapes = {name: value.shape for name, value in learner.state_dict().items()}
-    has_same_layers = shapes == {name: value.shape for name, value in start.weights.items()}
-    return has_same_layers and set(labels) == set(start.metadata.pipeline["labels"])
-
-
-def _check_backbone_fits(learner: Learner, earlier: StoredModel, source: object) -> None:
-    for name, value in learner.state_dict().items():
-        if name.startswith("backbone.") and (name not in earlier.weights or earlier.weights[name].shape != value.shape):
-            raise InputError(
-                f"{source}: its '{name}' does not fit these settings; a transformer, for one, keeps the input size "
-                "that it was trained at. Leave the model's input size and architecture as they were."
-            )
+    own, old = ({name: value.shape for name, value in each.items()} for each in (learner.state_dict(), start.weights))
+    return own == old and set(labels) == set(start.metadata.pipeline["labels"])

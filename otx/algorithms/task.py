@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -15,11 +16,10 @@ import torch
 
 from otx.algorithms.common.adapted_backbones import is_self_supervised
 from otx.algorithms.model_files import WEIGHTS_KEY, FileModel, stored_keys
-from otx.algorithms.model_task import ModelTask
+from otx.algorithms.model_task import ModelTask, T
 from otx.algorithms.parameters import SEMI_SUPERVISED
 from otx.algorithms.preparing import CHECKPOINT_FILE, prepare_job
 from otx.algorithms.torch_model import TorchModel
-from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.entities.metrics import CurveMetric, LineChartInfo, LineMetricsGroup, Performance, ScoreMetric
@@ -31,8 +31,6 @@ from otx.api.errors import InputError
 from otx.api.serialization.label_mapper import label_schema_to_bytes
 from otx.api.usecases.tasks.interfaces.export_interface import ExportType, IExportTask
 from otx.api.usecases.tasks.interfaces.training_interface import ITrainingTask
-from otx.data.digests import with_digests
-from otx.data.entities.from_entities import readable_only
 from otx.data.labels import with_old_labels
 from otx.data.unlabeled import without_held_out
 from otx.exporting.formats import find_format
@@ -40,7 +38,6 @@ from otx.exporting.formats.base import SCHEMA_FILE
 from otx.exporting.options import DEFAULT_OPSET, ExportOptions
 from otx.runtime.files import write_csv
 from otx.runtime.items import Annotations, Item
-from otx.runtime.machine import release_memory
 from otx.training.checkpoints import StoredModel, load_model
 from otx.training.devices import Devices
 from otx.training.distributed.launch import launch
@@ -55,7 +52,7 @@ logger = logging.getLogger(__name__)
 LABEL_ISSUES_FILE = "doubtful_labels.csv"
 
 
-class OTXTask(ModelTask, ITrainingTask, IExportTask):
+class OTXTask(ModelTask[TorchModel], ITrainingTask, IExportTask):
     """Trains, infers with, evaluates, explains and exports a torch model.
 
     Args:
@@ -75,25 +72,19 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
         gpus: str | Sequence[int] | None = None,
         processes: int | None = None,
     ) -> None:
-        super().__init__(task_environment)
-        self._devices = None if gpus is None and processes is None else Devices.chosen(gpus, processes)
+        if gpus is not None or processes is not None:
+            self.devices = Devices.chosen(gpus, processes)
         self._output_path = None if output_path is None else Path(output_path)
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
-        self._cancel, self._is_running = threading.Event(), False
-        self._has_run, self._run_lock = False, threading.Lock()
+        self._cancel = threading.Event()
+        self._is_running = self._has_run = False
         self._newest: Path | None = None  # the best weights of this task's last or current run
-        if WEIGHTS_KEY in stored_keys(task_environment.model):
-            self._model = self._load()
+        super().__init__(task_environment)
 
-    @property
+    @cached_property
     def devices(self) -> Devices:
         """The default is chosen at first use, because trying a GPU takes memory on it."""
-        self._devices = self._devices or Devices.chosen()
-        return self._devices
-
-    @devices.setter
-    def devices(self, devices: Devices) -> None:
-        self._devices = devices
+        return Devices.chosen()
 
     @classmethod
     @abstractmethod
@@ -137,11 +128,11 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
                 schema = self.task_environment.label_schema
                 output_model.configuration = replace(output_model.configuration, label_schema=schema)
             if validation := state.best_result().validation:
-                output_model.performance = Performance(
-                    ScoreMetric(*next(iter(validation.items()))), _build_curves(state.results())
-                )
+                score = ScoreMetric(*next(iter(validation.items())))
+                output_model.performance = Performance(score, _build_curves(state.results()))
             output_model.training_duration = state.seconds
-            _write_label_issues((options.folder or self._folder()) / LABEL_ISSUES_FILE, state.doubts)
+            if state.doubts is not None:
+                _write_label_issues((options.folder or self._folder()) / LABEL_ISSUES_FILE, state.doubts)
             for callback in options.callbacks:
                 callback.on_end(state)
             options.update_progress(100)
@@ -153,7 +144,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
         options = replace(options, resume_from=options.resume_from or self._checkpoint_to_resume(options))
         data = self.training_data(dataset, options)
         start = self._stored() if self._has_model() else None
-        watched = replace(data, train=_Watched(data.train, self._stop_if_cancelled))
+        watched = replace(data, train=self._watch(data.train))
         job = prepare_job(self.template, self.settings, self.stated, watched, options, start, self._source)
         return replace(job, train=list(job.train))  # from here on, the trainer looks out for a cancel
 
@@ -178,9 +169,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
 
     def cancel_training(self) -> None:
         """End the run under way, or this task's first if that is still to come. After a run it does nothing."""
-        with self._run_lock:
-            if self._is_running or not self._has_run:
-                self._cancel.set()
+        self._cancel.set()
 
     def save_model(self, output_model: ModelEntity) -> None:
         """Put the best model so far into `output_model`."""
@@ -215,10 +204,9 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
             raise InputError(f"An export is FP32 or FP16, not {precision.name}. For INT8, optimize the exported model.")
         export_format = find_format(export_type.name)
         options = ExportOptions(export_format.name, precision is ModelPrecision.FP16, dump_features, opset)
-        model = self._torch_model()
-        for key, content in (
-            model.export(options) | model.pipeline.export_spec().extra_files(model.spec.settings)
-        ).items():
+        model = self._current_model()
+        files = model.export(options) | model.pipeline.export_spec().extra_files(model.spec.settings)
+        for key, content in files.items():
             output_model.set_data(key, content)
         output_model.model_format = export_format.model_format
         output_model.optimization_type = export_format.optimization_type
@@ -237,41 +225,33 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
         self._newest = None
         self.cleanup()
         super().unload()
-        release_memory()
-        if self._devices and self._devices.gpus:
+        if "devices" in vars(self) and self.devices.gpus:
             torch.cuda.empty_cache()
 
     @contextmanager
     def _cancellable(self) -> Iterator[None]:
-        with self._run_lock:
-            self._is_running = True
+        if self._has_run:
+            self._cancel.clear()
+        self._is_running = self._has_run = True
         try:
             with suppress(Cancelled):
                 yield
         finally:
-            with self._run_lock:
-                self._is_running, self._has_run = False, True
-                self._cancel.clear()
+            self._is_running = False
 
     def _stop_if_cancelled(self) -> None:
         if self._is_running and self._cancel.is_set():
             raise Cancelled
 
-    def _converted(self, entities: Iterable[DatasetItemEntity]) -> list[Item]:
-        return super()._converted(_Watched(entities, self._stop_if_cancelled))
-
-    def _screened(self, items: list[Item]) -> list[Item]:
-        readable = readable_only(items, lambda: self._is_running and self._cancel.is_set())
-        self._stop_if_cancelled()
-        return with_digests(_Watched(readable, self._stop_if_cancelled))
+    def _watch(self, members: Iterable[T]) -> list[T]:
+        return _Watched(members, self._stop_if_cancelled)
 
     def _unlabeled(self, dataset: DatasetEntity, *subsets: Subset) -> list[Item]:
         own = dataset.get_combined_subset(subsets)
         if (items := self._divided_items(own)) is not None:
             return items
-        items = [
-            replace(item, truth=Annotations(), index_map=None) for item in self._usable(own.with_empty_annotations())
-        ]
+        usable = self._usable(own.with_empty_annotations())
+        items = [replace(item, truth=Annotations(), index_map=None) for item in usable]
         held_out = dataset.get_combined_subset([Subset.VALIDATION, Subset.TESTING]).with_empty_annotations()
         return without_held_out(items, self._items(held_out))
 
@@ -325,7 +305,7 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
 
     def _stored(self) -> StoredModel:
         """The model's metadata and weights, which need no network to be built."""
-        if isinstance(self._model, TorchModel):
+        if self._model:
             return self._model.stored()
         if self._newest:
             return load_model(self._newest, self._source)
@@ -334,11 +314,6 @@ class OTXTask(ModelTask, ITrainingTask, IExportTask):
                 f"The task has no model. Train it first, or put '{WEIGHTS_KEY}' in the environment's model."
             )
         return load_model(model.get_data(WEIGHTS_KEY), self._source)
-
-    def _torch_model(self) -> TorchModel:
-        model = self._current_model()
-        assert isinstance(model, TorchModel)
-        return model
 
     def _load(self) -> TorchModel:
         model = self.task_environment.model
@@ -373,9 +348,7 @@ def _build_curves(results: Sequence[EpochResult]) -> list[LineMetricsGroup]:
     ]
 
 
-def _write_label_issues(path: Path, doubts: list[dict[str, Any]] | None) -> None:
-    if doubts is None:
-        return
+def _write_label_issues(path: Path, doubts: list[dict[str, Any]]) -> None:
     rows = [[row["image"], row["doubt"], row["given"], row["suggested"], *(row["bbox"] or [""] * 4)] for row in doubts]
     write_csv(path, [["image", "doubt", "given", "suggested", "x", "y", "width", "height"], *rows])
     logger.info("The labels that are most likely wrong come first in %s.", path)

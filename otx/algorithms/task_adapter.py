@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from otx.algorithms.task import OTXTask
     from otx.training.devices import Gpus
 
+Options = dict[str, object]
 Task: TypeAlias = "ModelTask | TaskAdapter"
 TrainingTask: TypeAlias = "OTXTask | TaskAdapter"
 
@@ -60,9 +61,8 @@ def create_optimizing_task(
     environment: TaskEnvironment, gpus: "Gpus", processes: int | None
 ) -> "OptimizingTask | TaskAdapter":
     task_class = _import_task(environment, environment.model_template.entrypoints.nncf)
-    options = {"gpus": gpus, "processes": processes}
-    _check_takes(task_class, task_class.__name__, options)
-    return adapt(task_class(environment, **_keep_accepted(task_class, options)), environment)
+    options = _keep_accepted(task_class, {"gpus": gpus, "processes": processes}, refused_by=task_class.__name__)
+    return adapt(task_class(environment, **options), environment)
 
 
 def create_task(stored: FileModel) -> Task:
@@ -91,12 +91,10 @@ class TaskAdapter:
         return partial(self.call, method)
 
     def call(self, method: str, *arguments: object, **options: object) -> Any:
-        function = self._method(method)
-        self.check_takes(method, **options)
-        return function(*arguments, **_keep_accepted(function, options))
+        return self._method(method)(*arguments, **self.check_takes(method, **options))
 
-    def check_takes(self, method: str, **options: object) -> None:
-        _check_takes(self._method(method), f"`{method}` of {self.name}", options)
+    def check_takes(self, method: str, **options: object) -> Options:
+        return _keep_accepted(self._method(method), options, refused_by=f"`{method}` of {self.name}")
 
     def train(self, dataset: DatasetEntity, output_model: ModelEntity, options: TrainOptions) -> None:
         known = _keep_accepted(self._method("train"), {"seed": options.seed, "deterministic": options.deterministic})
@@ -117,7 +115,7 @@ class TaskAdapter:
         if not (_has_own(self.task, "infer") or _has_own(self.task, "evaluate")):
             return self.call("score", items, on_answer)
         model, rows, condensed = TaskModel(self), [], list[Prediction]()
-        with closing(model.rows("infer", items, InferenceParameters(is_evaluation=True))) as answers:
+        with closing(model.rows("infer", items, InferenceParameters(is_evaluation=True), skip=None)) as answers:
             for item, row in answers:
                 if row.prediction is not None and row.is_unchanged:
                     condensed.append(model.pipeline.evaluator().condense(item, row.prediction))
@@ -197,12 +195,7 @@ class TaskModel(Model):
                 yield item, self.prediction_in(row)
 
     def rows(
-        self,
-        method: str,
-        items: Iterable[Item],
-        options: object,
-        skip: Skip | None = None,
-        threshold: float | None = None,
+        self, method: str, items: Iterable[Item], options: object, skip: Skip | None, threshold: float | None = None
     ) -> Generator[tuple[Item, Row], None, None]:
         """What `infer` or `explain` makes of each item."""
 
@@ -265,13 +258,12 @@ def _has_own(task: object, method: str) -> bool:
     return not isinstance(task, ModelTask) or any(method in vars(owner) for owner in (task, *plugin_classes))
 
 
-def _keep_accepted(function: Callable[..., object], options: Mapping[str, object]) -> dict[str, object]:
+def _keep_accepted(function: Callable[..., object], options: Options, refused_by: str = "") -> Options:
+    """The options that the function takes. With `refused_by`, any other one that has a value is an error."""
     parameters = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in options.items() if takes_all or name in parameters}
-
-
-def _check_takes(function: Callable[..., object], subject: str, options: Mapping[str, object]) -> None:
-    for name in options.keys() - _keep_accepted(function, options).keys():
-        if options[name] is not None:
-            raise InputError(f"The {subject} takes no {name}. Leave out --{name}.")
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return options
+    for name, value in options.items():
+        if refused_by and value is not None and name not in parameters:
+            raise InputError(f"The {refused_by} takes no {name}. Leave out --{name}.")
+    return {name: value for name, value in options.items() if name in parameters}

@@ -84,8 +84,12 @@ class TorchModel(Model):
             raise InputError(f"This model has no timm backbone for {method} to read. Use {CLASS_WISE}.")
 
         def run(inputs: Arrays) -> Arrays:
+            image = as_input(inputs["image"], self.device)
             with torch.no_grad():
-                features = _compute_last_features(backbone, as_input(inputs["image"], self.device))
+                if isinstance(backbone, ClipBackbone):  # the mean over its frames
+                    features = backbone(image[:, 0])[len(backbone.channels) - 1].mean(1)
+                else:
+                    features = backbone(image)[-1]
             maps = (_project_on_first_component(features) if method == EIGEN_CAM else features.mean(1)).cpu().numpy()
             return graphs[MAIN_GRAPH](inputs) | {"saliency_map": np.repeat(maps[:, None], len(self.pipeline.labels), 1)}
 
@@ -99,13 +103,6 @@ class TorchModel(Model):
         on_cpu = self.device.type == "cpu"
         learner = self.learner if on_cpu else restore_learner(self.stored(), "The model", self.spec.template)
         return export_model(learner, self.spec, options)
-
-
-def _compute_last_features(backbone: Backbone | ClipBackbone, image: torch.Tensor) -> torch.Tensor:
-    """Batch x C x h x w; of a clip, the mean over its frames."""
-    if isinstance(backbone, ClipBackbone):
-        return backbone(image[:, 0])[len(backbone.channels) - 1].mean(1)
-    return backbone(image)[-1]
 
 
 def _project_on_first_component(features: torch.Tensor) -> torch.Tensor:

@@ -11,8 +11,9 @@ from otx.api.errors import InputError
 from otx.data.labelled import LabelledData
 from otx.reports.elements import Section, Steps, Table, by_label
 from otx.reports.results import Results
-from otx.runtime.error_analysis import NOTHING, THRESHOLDS, Findings
+from otx.runtime.error_analysis import NOTHING, Findings
 from otx.runtime.evaluator import Goal
+from otx.runtime.ranking_metrics import THRESHOLDS
 
 _WEAKEST = 3
 _FEWEST_EXAMPLES = 5  # from which a label's score, or a confusion, says something

@@ -19,11 +19,12 @@ from otx.data.labelled import LabelledData
 from otx.reports.elements import MOST_LINES, MOST_ROWS, Chart, Matrix, Section, Table, by_label
 from otx.reports.intervals import Interval, score_interval
 from otx.reports.pictures import ANOMALY_MAP, MOST_PICTURES, anomaly_key, draw_comparison, mask_key
-from otx.runtime.error_analysis import THRESHOLDS, Findings, Mistake, Reviewer
+from otx.runtime.error_analysis import Findings, Mistake, Reviewer
 from otx.runtime.files import write_csv
 from otx.runtime.items import Item, Prediction
 from otx.runtime.model import Model
 from otx.runtime.pipeline import Pipeline
+from otx.runtime.ranking_metrics import THRESHOLDS
 
 logger = logging.getLogger(__name__)
 

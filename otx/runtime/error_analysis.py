@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
 from otx.api.errors import InputError
 from otx.runtime.evaluator import Evaluator
 from otx.runtime.items import Array, Item, Prediction
@@ -14,7 +12,6 @@ from otx.runtime.ranking_metrics import Scored
 
 FALSE_POSITIVE, MISSED, WRONG_LABEL = "false positive", "missed", "wrong label"
 NOTHING = "(none)"  # in a confusion matrix
-THRESHOLDS = np.arange(1, 100) / 100
 
 
 class Mistake(NamedTuple):

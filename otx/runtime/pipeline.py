@@ -15,6 +15,7 @@ from otx.runtime.error_analysis import Reviewer
 from otx.runtime.evaluator import Evaluator
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import InputSettings
+from otx.runtime.geometry.tiling import tile_windows
 from otx.runtime.inputs import InputReader
 from otx.runtime.items import Array, Arrays, Item, Prediction
 from otx.runtime.media.images import ArraySource, reduce_source
@@ -61,6 +62,7 @@ class Pipeline(ABC, Generic[Settings]):
 
     # These are not stored. A family that tiles, or that takes clips, makes them fields or properties.
     tile_size = 0  # in the image's pixels; 0 without tiling
+    tile_overlap = 0.0
     window = 0  # how many frames one answer takes; 0 for still images
     window_step = 0  # frames from one answer to the next; 0 for a window's length
 
@@ -135,7 +137,7 @@ class Pipeline(ABC, Generic[Settings]):
 
     def reduction(self, item: Item) -> int:
         """Return how many times shorter the sides of the item's view are. They stay as long as the input's."""
-        if not self.antialias or item.height * item.width <= LARGEST_UNREDUCED:
+        if not self.antialias or self.tile_size or item.height * item.width <= LARGEST_UNREDUCED:
             return 1
         fitting = min(item.height // self.input_size[0], item.width // self.input_size[1])
         return next((times for times in REDUCTIONS if times <= fitting), 1)
@@ -238,6 +240,10 @@ class Pipeline(ABC, Generic[Settings]):
         grey = cv2.resize(grey, self.input_size[::-1], interpolation=cv2.INTER_AREA)
         sharpness = np.abs(cv2.Laplacian(grey, cv2.CV_32F)).mean() / (grey.std() + 1)  # as a share of the contrast
         return {"brightness": round(float(grey.mean()), 2), "sharpness": round(float(sharpness), 4)}
+
+    def windows(self, item: Item) -> Array:
+        """The parts of an image that the network sees one at a time."""
+        return tile_windows(item.height, item.width, self.tile_size or max(item.height, item.width), self.tile_overlap)
 
     def thresholds(self) -> Array:
         return np.array([self.class_thresholds.get(name, self.threshold) for name in self.labels])

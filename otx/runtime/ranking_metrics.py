@@ -9,6 +9,7 @@ import numpy as np
 from otx.runtime.items import Array
 
 FALSE_ALARM_RATE = "False-alarm rate"
+THRESHOLDS = np.arange(1, 100) / 100  # at which a report shows the rates
 
 
 @dataclass(frozen=True)

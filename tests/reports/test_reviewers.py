@@ -11,9 +11,9 @@ from otx.algorithms.anomaly.pipeline import AnomalyPipeline
 from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.detection.pipeline import DetectionPipeline
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline
-from otx.runtime.error_analysis import THRESHOLDS, Reviewer
+from otx.runtime.error_analysis import Reviewer
 from otx.runtime.items import IGNORED, Annotations, Item, Prediction
-from otx.runtime.ranking_metrics import Scored
+from otx.runtime.ranking_metrics import THRESHOLDS, Scored
 
 PROPERTY = settings(derandomize=True, max_examples=15, deadline=None)
 seeds = st.integers(0, 10_000)

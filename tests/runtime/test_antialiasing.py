@@ -12,8 +12,8 @@ from otx.algorithms.anomaly.pipeline import AnomalyPipeline
 from otx.algorithms.augment import load_whole_image
 from otx.algorithms.detection.dataset import object_stream
 from otx.algorithms.detection.pipeline import DetectionPipeline
-from otx.algorithms.segmentation.dataset import PixelExamples
 from otx.algorithms.segmentation.pipeline import SegmentationPipeline
+from otx.algorithms.segmentation.task import PixelExamples
 from otx.api.templates import installed_template
 from otx.api.utils.image_files import read_image
 from otx.data.cache import ImageCache

@@ -10,7 +10,7 @@ from PIL import Image
 
 import otx
 from otx.algorithms.detection.dataset import object_stream
-from otx.algorithms.segmentation.dataset import PixelExamples
+from otx.algorithms.segmentation.task import PixelExamples
 from otx.data.cache import ImageCache, reduce_for_zoom
 from otx.runtime.media.images import FileSource
 from tests.algorithms.detection.scenes import planned, scene

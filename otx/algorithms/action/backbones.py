@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torchvision import models
+from torchvision import models, ops
 
 from otx.algorithms.action.parameters import VIDEO_NETWORKS, ClipModelParameters
 from otx.algorithms.common.backbones import Backbone, ClipBackbone
@@ -46,9 +46,6 @@ class FrameBackbone(ClipBackbone):
 class VideoBackbone(ClipBackbone):
     """One of torchvision's video ResNets, pretrained on Kinetics-400."""
 
-    mean: Tensor
-    deviation: Tensor
-
     def __init__(self, settings: ClipModelParameters, pretrained: bool, stages: Sequence[int]) -> None:
         super().__init__()
         network = models.get_model(settings.backbone)
@@ -59,8 +56,8 @@ class VideoBackbone(ClipBackbone):
             layer.requires_grad_(False)
         self.layers, self.keeps_statistics = nn.ModuleList(layers), settings.pretrained
         self.channels = [64, 128, 256, 512][-len(stages) :]
-        self.register_buffer("mean", 255 * torch.tensor(_KINETICS_MEAN).view(3, 1, 1, 1))
-        self.register_buffer("deviation", 255 * torch.tensor(_KINETICS_DEVIATION).view(3, 1, 1, 1))
+        self.mean = nn.Buffer(255 * torch.tensor(_KINETICS_MEAN).view(3, 1, 1, 1))
+        self.deviation = nn.Buffer(255 * torch.tensor(_KINETICS_DEVIATION).view(3, 1, 1, 1))
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and not self.keeps_statistics)  # BatchNorm is all that the mode changes
@@ -86,16 +83,13 @@ class MotionHead(nn.Module):
     def __init__(self, steps: int) -> None:
         super().__init__()
         self.steps = steps
-        self.each, self.together = convolution(_SHIFTS, _STEP_WIDTH), convolution(steps * _STEP_WIDTH, MOTION_WIDTH)
+        self.each = ops.Conv2dNormActivation(_SHIFTS, _STEP_WIDTH)
+        self.together = ops.Conv2dNormActivation(steps * _STEP_WIDTH, MOTION_WIDTH)
 
     def forward(self, motion: Tensor) -> Tensor:
         height, width = map(int, motion.shape[2:])
         each = self.each(motion.reshape(-1, _SHIFTS, height, width))
         return self.together(each.reshape(-1, self.steps * _STEP_WIDTH, height, width))
-
-
-def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
 
 
 def _measure_motion(maps: Tensor) -> Tensor:

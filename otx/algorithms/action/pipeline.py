@@ -174,9 +174,7 @@ class ActionClassificationPipeline(ClipPipeline, ClassificationPipeline["ActionC
 
 
 class ActionClassificationExport(ClipExport, ClassificationExport):
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
-        own = {"model_type": "Action Classification", "task_type": "action_classification"}
-        return super().model_info(graph, schema) | own
+    task_type, model_type = "action_classification", "Action Classification"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,10 +193,7 @@ class ActionDetectionPipeline(ClipPipeline, DetectionPipeline["ActionDetectionPa
 
 
 class ActionDetectionExport(ClipExport, DetectionExport):
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
-        info = super().model_info(graph, schema) | {"task_type": "action_detection"}
-        del info["model_type"]  # Model API has no wrapper for this task
-        return info
+    task_type, model_type = "action_detection", None
 
 
 def clip_of(item: Item) -> Clip:

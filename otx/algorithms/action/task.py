@@ -9,31 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torchvision.ops import Conv2dNormActivation
 
-from otx.algorithms.action.backbones import MOTION_WIDTH, ClipBackbone, MotionHead, build_clip_backbone, convolution
+from otx.algorithms.action.backbones import MOTION_WIDTH, ClipBackbone, MotionHead, build_clip_backbone
 from otx.algorithms.action.parameters import ActionClassificationParameters, ActionDetectionParameters
-from otx.algorithms.classification.network import Head
+from otx.algorithms.classification.network import ClassifierGraph, Head
 from otx.algorithms.classification.task import MEMORY_KEY, Classifier
 from otx.algorithms.common.backbones import resize_maps
-from otx.algorithms.detection.model import Detector, DetectorGraph
+from otx.algorithms.detection.model import Detector
 from otx.algorithms.task import OTXTask
 from otx.runtime.pipeline import MAIN_GRAPH
-from otx.training.learner import Blueprint, Learner
+from otx.training.learner import Blueprint
 
 _STAGES = (-2, -1)
 _APPEARANCE_DROPOUT = 0.5  # the scenery is quickly learned by heart; without it, the motion has to tell
-
-
-class ActionClassificationTask(OTXTask):
-    @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
-        return ActionClassifier(blueprint)
-
-
-class ActionDetectionTask(OTXTask):
-    @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
-        return ActionDetector(blueprint)
 
 
 class ActionClassifier(Classifier[ActionClassificationParameters]):
@@ -59,7 +48,8 @@ class ActionClassifier(Classifier[ActionClassificationParameters]):
         return super().load_state_dict(weights, strict, assign)
 
     def graphs(self, with_features: bool) -> dict[str, nn.Module]:
-        return {MAIN_GRAPH: ActionGraph(self, with_features)}
+        heads = ActionOutputs(self.head, self.motion_head) if self.motion_head else self.head
+        return {MAIN_GRAPH: ClassifierGraph(self.backbone, heads, self.pipeline.logit_labels, with_features)}
 
 
 class PooledClip(nn.Module):
@@ -70,54 +60,37 @@ class PooledClip(nn.Module):
         self.body = body
 
     def forward(self, clip: Tensor) -> list[Tensor]:
-        return self.pool(self.body(clip))
+        return self.maps_and_features(clip[:, None])[1]
 
-    def pool(self, maps: Sequence[Tensor]) -> list[Tensor]:
-        levels = [level.mean(dim=(3, 4)) for level in maps[: len(self.body.channels)]]
+    def maps_and_features(self, image: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        maps, count = self.body(image[:, 0]), len(self.body.channels)
+        levels = [level.mean(dim=(3, 4)) for level in maps[:count]]
         halves = [(int(level.shape[1]) + 1) // 2 for level in levels]
-        changes = [
-            level[:, -half:].mean(1) - level[:, :half].mean(1) for level, half in zip(levels, halves, strict=True)
-        ]
-        return [torch.cat([level.mean(1) for level in levels] + changes, dim=1), *maps[len(levels) :]]
+        changes = [each[:, -half:].mean(1) - each[:, :half].mean(1) for each, half in zip(levels, halves, strict=True)]
+        vector = torch.cat([level.mean(1) for level in levels] + changes, dim=1)
+        return [level.mean(1) for level in maps[:count]], [vector, *maps[count:]]
 
 
 class MotionClassifier(nn.Module):
     def __init__(self, steps: int, labels: int) -> None:
         super().__init__()
-        self.layers = nn.Sequential(MotionHead(steps), convolution(MOTION_WIDTH, MOTION_WIDTH, stride=2))
+        self.layers = nn.Sequential(MotionHead(steps), Conv2dNormActivation(MOTION_WIDTH, MOTION_WIDTH, stride=2))
         self.linear = nn.Linear(2 * MOTION_WIDTH, labels)
 
     def forward(self, motion: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and the map that they are pool from. The maximum finds one small thing that moves."""
+        """The logits, and the map that they are pooled from. The maximum finds one small thing that moves."""
         hidden = self.layers(motion)
         return self.linear(torch.cat([hidden.mean((2, 3)), hidden.amax((2, 3))], dim=1)), hidden
 
 
-class ActionGraph(nn.Module):
-    def __init__(self, learner: ActionClassifier, with_features: bool) -> None:
-        super().__init__()
-        self.backbone, self.with_features = learner.backbone, with_features
-        self.decode = ActionOutputs(learner.head, learner.motion_head)
-        self.logit_labels = learner.pipeline.logit_labels.tolist()
-
-    def forward(self, image: Tensor) -> dict[str, Tensor]:
-        maps = self.backbone.body(image[:, 0])
-        features = self.backbone.pool(maps)
-        shown = [level.mean(1) for level in maps[: len(self.backbone.body.channels)]] if self.with_features else []
-        outputs = {name: value[:, self.logit_labels] for name, value in self.decode(features, shown).items()}
-        return outputs | {"feature_vector": features[0]} if self.with_features else outputs
-
-
 class ActionOutputs(nn.Module):
-    def __init__(self, head: Head, motion_head: MotionClassifier | None) -> None:
+    def __init__(self, head: Head, motion_head: MotionClassifier) -> None:
         super().__init__()
         self.head, self.motion_head = head, motion_head
 
-    def forward(self, features: list[Tensor], maps: list[Tensor]) -> dict[str, Tensor]:
-        outputs = self.head(features[0], maps)
-        if self.motion_head is None:
-            return outputs
-        logits, hidden = self.motion_head(features[1])
+    def forward(self, vector: Tensor, motion: Tensor, maps: Sequence[Tensor]) -> dict[str, Tensor]:
+        outputs = self.head(vector, maps)
+        logits, hidden = self.motion_head(motion)
         outputs["logits"] = outputs["logits"] + logits
         if maps:
             of_mean, of_peak = self.motion_head.linear.weight.chunk(2, dim=1)
@@ -129,11 +102,8 @@ class ActionOutputs(nn.Module):
 class ActionDetector(Detector[ActionDetectionParameters]):
     def build_backbone(self, blueprint: Blueprint[ActionDetectionParameters], stages: Sequence[int]) -> list[int]:
         body = build_clip_backbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained, stages)
-        self.backbone, self.neck = KeyFrame(body), WithMotion(body.motion_steps)
+        self.backbone, self.neck = KeyFrame(body), WithMotion(body.motion_steps) if body.motion_steps else nn.Identity()
         return [count + MOTION_WIDTH * bool(body.motion_steps) for count in body.channels]
-
-    def graphs(self, with_features: bool) -> dict[str, nn.Module]:
-        return {MAIN_GRAPH: ActionDetectorGraph(self, with_features)}
 
 
 class KeyFrame(nn.Module):
@@ -142,7 +112,7 @@ class KeyFrame(nn.Module):
         self.body = body
 
     def forward(self, clip: Tensor) -> list[Tensor]:
-        maps, count = self.body(clip), len(self.body.channels)
+        maps, count = self.body(clip[:, 0] if clip.ndim == 6 else clip), len(self.body.channels)  # 6 in a graph
         return [level[:, int(level.shape[1]) // 2] for level in maps[:count]] + maps[count:]
 
 
@@ -151,15 +121,16 @@ class WithMotion(nn.Module):
 
     def __init__(self, steps: int) -> None:
         super().__init__()
-        self.motion_head = MotionHead(steps) if steps else None
+        self.motion_head = MotionHead(steps)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        if self.motion_head is None:
-            return maps
         motion = self.motion_head(maps[-1])
         return [torch.cat([level, resize_maps(motion, level.shape[2:])], dim=1) for level in maps[:-1]]
 
 
-class ActionDetectorGraph(DetectorGraph):
-    def forward(self, image: Tensor) -> dict[str, Tensor]:
-        return super().forward(image[:, 0])
+class ActionClassificationTask(OTXTask):
+    build_learner = ActionClassifier
+
+
+class ActionDetectionTask(OTXTask):
+    build_learner = ActionDetector

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from otx.algorithms.anomaly.thresholds import AnomalyThresholds, count_pixels
-from otx.runtime.error_analysis import FALSE_POSITIVE, MISSED, THRESHOLDS, Findings, Mistake, Reviewer
+from otx.runtime.error_analysis import FALSE_POSITIVE, MISSED, Findings, Mistake, Reviewer
 from otx.runtime.items import Item, Prediction
-from otx.runtime.ranking_metrics import Scored, rates
+from otx.runtime.ranking_metrics import THRESHOLDS, Scored, rates
 
 
 class AnomalyReviewer(Reviewer[AnomalyThresholds]):

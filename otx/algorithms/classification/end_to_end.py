@@ -7,7 +7,7 @@ import numpy as np
 from otx.algorithms.classification.pipeline import NO_PARENT, ClassificationPipeline
 from otx.exporting.end_to_end.base import EndToEnd, Outputs
 from otx.exporting.end_to_end.builder import Value
-from otx.runtime.items import Array, Arrays, Item, Prediction
+from otx.runtime.items import Arrays, Item, Prediction
 
 
 class ClassificationEndToEnd(EndToEnd[ClassificationPipeline]):
@@ -27,9 +27,11 @@ class ClassificationEndToEnd(EndToEnd[ClassificationPipeline]):
 
         by_label = np.argsort(pipeline.logit_labels)
         scores, labels = op.Concat(*probabilities, axis=0).take(by_label).ranked(len(pipeline.labels))
-        is_chosen = op.Concat(*chosen, axis=0).take(by_label)
-        kept = is_chosen
-        for ancestors in self._list_generations():
+        kept = is_chosen = op.Concat(*chosen, axis=0).take(by_label)
+        ancestors, stated = np.arange(len(pipeline.labels)), np.array(pipeline.parents)
+        parents = np.where(stated == NO_PARENT, ancestors, stated)  # a root stands for its own parent
+        while (parents[ancestors] != ancestors).any():
+            ancestors = parents[ancestors]
             kept = kept & is_chosen.take(ancestors)
         rows = kept.take(labels).nonzero()
         return {
@@ -47,13 +49,3 @@ class ClassificationEndToEnd(EndToEnd[ClassificationPipeline]):
         for own, answer in zip(scores, (expected, actual), strict=True):
             own[answer["labels"]] = answer["scores"]
         return float(np.abs(scores[0] - scores[1]).max())
-
-    def _list_generations(self) -> list[Array]:
-        """Each label's parent, then its grandparent, and so on. A root stands for its own parent."""
-        labels, stated = np.arange(len(self.pipeline.labels)), np.array(self.pipeline.parents)
-        parents = np.where(stated == NO_PARENT, labels, stated)
-        generations = []
-        while (parents[labels] != labels).any():
-            labels = parents[labels]
-            generations.append(labels)
-        return generations

@@ -1,16 +1,18 @@
-"""Label groups, and their accuracy, mAP and F1."""
+"""Label groups, their accuracy, mAP and F1, and the review of their mistakes."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from otx.api.errors import InputError
+from otx.runtime.error_analysis import FALSE_POSITIVE, MISSED, NOTHING, WRONG_LABEL, Findings, Mistake, Reviewer
 from otx.runtime.evaluator import Calibration, Evaluator, Goal, WeightedScore, choose_by_label
 from otx.runtime.items import Annotations, Array, Item, Prediction
 from otx.runtime.pipeline import Pipeline, Settings
-from otx.runtime.ranking_metrics import Scored, mean_of_known, weighted_average_precision
+from otx.runtime.ranking_metrics import THRESHOLDS, Scored, mean_of_known, rates, weighted_average_precision
 
 NO_PARENT = -1
 
@@ -128,10 +130,8 @@ class ClassificationEvaluator(Evaluator[LabelGroups]):
             scores = probabilities[rows, label]
             labels[pipeline.labels[label]] = Scored(scores, own[rows], ~own[rows], own.sum(), (~own).sum())
         common, choices = choose_by_label(labels, dict(zip(pipeline.labels, pipeline.thresholds(), strict=True)), goal)
-        by_label = {choice.label: choice.after for choice in choices}
-        return Calibration(
-            goal, {"postprocessing.confidence_threshold": common}, {"class_thresholds": by_label}, choices
-        )
+        fields = {"class_thresholds": {choice.label: choice.after for choice in choices}}
+        return Calibration(goal, {"postprocessing.confidence_threshold": common}, fields, choices)
 
     def monitored(self, metrics: Mapping[str, float]) -> float:
         """The mean of the labels' own scores. Accuracy would prefer a model that never answers a rare class."""
@@ -139,8 +139,8 @@ class ClassificationEvaluator(Evaluator[LabelGroups]):
 
     def tiebreak(self, truth: Sequence[Item], found: Sequence[Prediction]) -> float:
         """The Brier score, in which each label's images together weigh the same."""
-        present = np.array([self.pipeline.present(item) for item in truth])
-        errors = np.square(np.array([prediction.probabilities for prediction in found]) - present).mean(1)
+        present, probabilities, _ = self.as_arrays(truth, found)
+        errors = np.square(probabilities - present).mean(1)
         return -float(np.mean([errors[rows].mean() for rows in present.T if rows.any()]))
 
     def as_arrays(self, truth: Sequence[Item], found: Sequence[Prediction]) -> tuple[Array, Array, Array]:
@@ -157,3 +157,53 @@ class ClassificationEvaluator(Evaluator[LabelGroups]):
             right += (present & chosen)[:, group].any(1)
             asked += present[:, group].any(1)
         return right, asked
+
+
+class ClassReviewer(Reviewer[LabelGroups]):
+    def findings(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Findings:
+        pipeline, names = self.pipeline, self.pipeline.labels
+        present, probabilities, chosen = pipeline.evaluator().as_arrays(truth, found)
+        wanted, absent, likely = present.sum(0), ~present, probabilities >= THRESHOLDS[0]
+        verdicts = (verdict for row in zip(present, chosen, strict=True) for verdict in self._pair_labels(*row))
+        return Findings(
+            labels=names,
+            by_label={"Images": wanted} | rates((present & chosen).sum(0), (absent & chosen).sum(0), wanted),
+            confusion=Counter((names[true], NOTHING if given is None else names[given]) for true, given in verdicts),
+            curves={
+                names[label]: Scored(probabilities[:, label], present[:, label], absent[:, label], wanted[label])
+                for label in np.flatnonzero(wanted).tolist()
+            },
+            trade_off=Scored(probabilities[likely], present[likely], absent[likely], wanted.sum()).at(THRESHOLDS),
+            threshold=pipeline.threshold if pipeline.independent and not pipeline.class_thresholds else None,
+            rule="Every label that is at least this probable is given, as with --threshold."
+            + " Without that flag, the top label of a group is given however unsure." * bool(pipeline.exclusive),
+        )
+
+    def mistakes(self, item: Item, found: Prediction) -> list[Mistake]:
+        assert found.probabilities is not None
+        names, scores = self.pipeline.labels, found.probabilities
+        present, chosen = self.pipeline.present(item), self.pipeline.chosen(scores)
+        mistakes, alone = [], [label for label in self.pipeline.independent if present[label] != chosen[label]]
+        for true, given in self._pair_labels(present, chosen):
+            if given is None:  # its parent lost
+                alone.append(true)
+            elif given != true:
+                lead = float(1 + scores[given] - scores[true]) / 2
+                mistakes.append(Mistake(WRONG_LABEL, lead, names[true], names[given], float(scores[given])))
+        for label, score in zip(alone, scores[alone].tolist(), strict=True):
+            if present[label]:
+                mistakes.append(Mistake(MISSED, 1 - score, truth=names[label], score=score))
+            else:
+                mistakes.append(Mistake(FALSE_POSITIVE, score, predicted=names[label], score=score))
+        return mistakes
+
+    def drawable(self, found: Prediction) -> Prediction:
+        assert found.probabilities is not None
+        return rank_labels(found.probabilities)
+
+    def _pair_labels(self, present: Array, chosen: Array) -> Iterator[tuple[int, int | None]]:
+        """The true and the given label, in each exclusive group that the image has a label of."""
+        for group in map(np.array, self.pipeline.exclusive):
+            true, given = group[present[group]].tolist(), next(iter(group[chosen[group]].tolist()), None)
+            if true:
+                yield true[true.index(given) if given in true else 0], given

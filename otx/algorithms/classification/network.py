@@ -1,12 +1,14 @@
 """A linear head on pooled features from several depths of a backbone, and how those features are scaled for it."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from otx.algorithms.common.backbones import Backbone, resize_maps
 from otx.algorithms.parameters import ModelParameters
+from otx.runtime.items import Array
 
 # The last layer is specialised to its pretraining; earlier ones add the texture and shape that new classes may need.
 _BLOCKS = (-7, -5, -3, -1)
@@ -26,24 +28,21 @@ class PooledBackbone(nn.Module):
         self.width = sum(self.body.channels) * (2 if self.body.has_class_token else 1)
 
     def forward(self, image: Tensor) -> list[Tensor]:
-        return [self.maps_and_vector(image)[1]]
+        return self.maps_and_features(image)[1]
 
-    def maps_and_vector(self, image: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The vector begins with the mean of each map, in order."""
+    def maps_and_features(self, image: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The one feature is a vector, which begins with the mean of each map, in order."""
         maps, tokens = self.body.maps_and_tokens(image)
-        return maps, torch.cat([level.mean((2, 3)) for level in maps] + tokens, dim=1)
+        return maps, [torch.cat([level.mean((2, 3)) for level in maps] + tokens, dim=1)]
 
 
 class Head(nn.Module):
     """One logit for each label. Standardising the features lets one learning rate suit every backbone."""
 
-    centre: Tensor
-    scale: Tensor
-
     def __init__(self, width: int, labels: int) -> None:
         super().__init__()
-        self.register_buffer("centre", torch.zeros(width))
-        self.register_buffer("scale", torch.ones(width))
+        self.centre = nn.Buffer(torch.zeros(width))
+        self.scale = nn.Buffer(torch.ones(width))
         self.typical_size = (_REFERENCE_WIDTH / width) ** 0.5  # of a standardised feature
         self.linear = nn.Linear(width, labels)
         nn.init.normal_(self.linear.weight, std=0.1 / width**0.5)
@@ -54,8 +53,12 @@ class Head(nn.Module):
         return {"logits": logits, "saliency_map": self._map_saliency(maps)} if maps else {"logits": logits}
 
     @torch.no_grad()
-    def standardise(self, centre: Tensor, scale: Tensor, keep_logits: bool) -> None:
-        centre, scale = centre.to(self.centre), scale.to(self.scale)
+    def standardise(self, moments: Tensor, channel_gain: float | None, keep_logits: bool) -> None:
+        """From each channel's count, sum and sum of squares. Without `channel_gain`, one factor scales them all."""
+        _, mean, squares = moments / moments[0]
+        deviation = (squares - mean**2).clamp(min=0).sqrt()
+        divisor = _channel_divisor(deviation) / channel_gain if channel_gain else _common_divisor(deviation)
+        centre, scale = mean.to(self.centre), (self.typical_size / divisor.clamp(1e-6)).to(self.scale)
         if keep_logits:
             self.linear.bias.copy_(self(centre)["logits"])
             self.linear.weight.mul_(self.scale / scale)
@@ -73,19 +76,23 @@ class Head(nn.Module):
         return torch.stack(shares).sum(0)
 
 
+class PoolsMaps(Protocol):
+    def maps_and_features(self, image: Tensor) -> tuple[list[Tensor], list[Tensor]]: ...
+
+
 class ClassifierGraph(nn.Module):
-    def __init__(self, backbone: PooledBackbone, head: Head, logit_labels: list[int], with_features: bool) -> None:
+    def __init__(self, backbone: PoolsMaps, head: nn.Module, logit_labels: Array, with_features: bool) -> None:
         super().__init__()
         self.backbone = backbone
         self.decode = head  # by this name it stays in floating point, where it costs next to nothing
-        self.logit_labels, self.with_features = logit_labels, with_features
+        self.logit_labels, self.with_features = logit_labels.tolist(), with_features
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
-        maps, vector = self.backbone.maps_and_vector(image)
-        outputs = self.decode(vector, maps if self.with_features else ())
+        maps, features = self.backbone.maps_and_features(image)
+        outputs = self.decode(*features, maps=maps if self.with_features else ())
         if self.logit_labels != sorted(self.logit_labels):
             outputs = {name: value[:, self.logit_labels] for name, value in outputs.items()}
-        return outputs | {"feature_vector": vector} if self.with_features else outputs
+        return outputs | {"feature_vector": features[0]} if self.with_features else outputs
 
 
 class FeatureMemory(nn.Module):
@@ -94,12 +101,10 @@ class FeatureMemory(nn.Module):
     They are the latest that training saw: 16-bit floats held as bytes, which weight averaging leaves alone.
     """
 
-    packed: Tensor
-
     def __init__(self, labels: int, width: int) -> None:
         super().__init__()
         each = min(max(_MOST_VECTORS // labels, _FEWEST_EACH), _MOST_EACH)
-        self.register_buffer("packed", torch.zeros(labels, each, 2 * width, dtype=torch.uint8))
+        self.packed = nn.Buffer(torch.zeros(labels, each, 2 * width, dtype=torch.uint8))
 
     @property
     def vectors(self) -> Tensor:
@@ -130,16 +135,16 @@ class FeatureMemory(nn.Module):
         return packed[:, torch.arange(self.packed.shape[1]) % packed.shape[1]]
 
 
-def common_divisor(deviation: Tensor) -> Tensor:
+def _common_divisor(deviation: Tensor) -> Tensor:
     return deviation.square().mean().sqrt().expand_as(deviation)
 
 
-def channel_divisor(deviation: Tensor) -> Tensor:
+def _channel_divisor(deviation: Tensor) -> Tensor:
     return deviation.clamp(min=_SMALLEST_DEVIATION * float(deviation.mean()))
 
 
 def channel_scaling_wins(train: Tensor, train_truth: Tensor, val: Tensor, val_truth: Tensor) -> bool:
-    """Whether ridge regression has a clearly lower Brier score with `channel_divisor` than with `common_divisor`.
+    """Whether ridge regression has a clearly lower Brier score with a scale for each channel than with a common one.
 
     Scaling each channel amplifies early layers, which see colour, texture and background. That gains where new images
     resemble those of training, and loses where they show other scenes. Only validation can tell which holds.
@@ -148,18 +153,14 @@ def channel_scaling_wins(train: Tensor, train_truth: Tensor, val: Tensor, val_tr
     """
     if len(train) < 2 or len(val) < _FEWEST_VALIDATION_IMAGES:
         return False
-    centre, deviation = train.mean(0), train.std(0)
+    centre, deviation, prior = train.mean(0), train.std(0), train_truth.mean(0)
     errors = []
-    for divisor in (common_divisor(deviation), channel_divisor(deviation)):
+    for divisor in (_common_divisor(deviation), _channel_divisor(deviation)):
         to_unit_length = 1 / (divisor.clamp(1e-6) * len(divisor) ** 0.5)
-        predicted = _predict_by_ridge((train - centre) * to_unit_length, train_truth, (val - centre) * to_unit_length)
+        known, new = (train - centre) * to_unit_length, (val - centre) * to_unit_length
+        # The dual form is the cheaper one, since there are fewer images than channels.
+        weights = torch.linalg.solve(known @ known.T + _RIDGE * torch.eye(len(known)), train_truth - prior)
+        predicted = new @ known.T @ weights + prior
         errors.append((predicted.clamp(0, 1) - val_truth).square().sum(1))
     gains = errors[0] - errors[1]
     return bool(gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5)
-
-
-def _predict_by_ridge(train: Tensor, truth: Tensor, val: Tensor) -> Tensor:
-    """The predictions for `val`. The dual form is the cheaper one, since there are fewer images than channels."""
-    prior = truth.mean(0)
-    weights = torch.linalg.solve(train @ train.T + _RIDGE * torch.eye(len(train)), truth - prior)
-    return val @ train.T @ weights + prior

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 
-from otx.algorithms.classification.error_analysis import ClassReviewer
-from otx.algorithms.classification.metrics import NO_PARENT, LabelGroups, rank_labels
+from otx.algorithms.classification.metrics import NO_PARENT, ClassReviewer, LabelGroups, rank_labels
 from otx.algorithms.classification.pseudo_labels import ClassLabeller
 from otx.api.entities.label import LabelEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
@@ -95,13 +94,14 @@ class ClassificationPipeline(LabelGroups[Settings]):
 
 class ClassificationExport(ExportSpec[ClassificationPipeline]):
     end_to_end = "otx.algorithms.classification.end_to_end.ClassificationEndToEnd"
+    task_type, model_type = "classification", "Classification"
 
     def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         labels = schema.get_labels(include_empty=False)
         hierarchical = bool(self.pipeline.exclusive) and not self.pipeline.is_multi_class
         info = {
-            "model_type": "Classification",
-            "task_type": "classification",
+            "model_type": self.model_type,
+            "task_type": self.task_type,
             "confidence_threshold": self.pipeline.threshold,
             "multilabel": not self.pipeline.exclusive,
             "hierarchical": hierarchical,

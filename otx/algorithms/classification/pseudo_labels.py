@@ -52,10 +52,8 @@ class ClassLabeller(PseudoLabeller):
     def label_issues(self, known: Answers) -> list[LabelIssue]:
         """Each label against a linear model that was fitted on all other images, and so cannot have learned it."""
         names, present = self.pipeline.labels, np.array([self.pipeline.present(item) for item, _ in known])
-        issues = []
-        for (item, _), own, fitted in zip(
-            known, present, _predict_left_out(_normalize_features(known), present), strict=True
-        ):
+        left_out, issues = _predict_left_out(_normalize_features(known), present), []
+        for (item, _), own, fitted in zip(known, present, left_out, strict=True):
             options = []
             for group in (np.array(group) for group in self.pipeline.exclusive if own[list(group)].any()):
                 given, others = group[own[group]][0], group[~own[group]]

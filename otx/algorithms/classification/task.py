@@ -12,15 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from otx.algorithms.augment import load_whole_image
-from otx.algorithms.classification.network import (
-    ClassifierGraph,
-    FeatureMemory,
-    Head,
-    PooledBackbone,
-    channel_divisor,
-    channel_scaling_wins,
-    common_divisor,
-)
+from otx.algorithms.classification import network
 from otx.algorithms.classification.parameters import ClassificationParameters
 from otx.algorithms.classification.pipeline import ClassificationPipeline
 from otx.algorithms.task import OTXTask
@@ -33,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=ClassificationParameters)
 
-
 MEMORY_KEY = "memory.packed"
 _PER_LABEL = ("head.linear.weight", "head.linear.bias", MEMORY_KEY)  # the weights with a row for each label
 _FADED = 0.25
@@ -42,17 +33,11 @@ _CHANNEL_GAIN = 3  # larger features weaken head_l2, which guards against the sa
 _PROBE_TRAIN_IMAGES, _PROBE_VAL_IMAGES = 1000, 200  # at the most, for choosing how features are scaled
 
 
-class ClassificationTask(OTXTask):
-    @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
-        return ClassificationLearner(blueprint)
-
-
 class Classifier(Learner[Settings]):
     """A linear head on a backbone's feature vector. A subclass creates both, for images or for clips."""
 
     backbone: nn.Module
-    head: Head
+    head: network.Head
 
     def __init__(self, blueprint: Blueprint[Settings]) -> None:
         super().__init__()
@@ -86,18 +71,16 @@ class Classifier(Learner[Settings]):
         losses = []
         for group in map(list, self.pipeline.exclusive):
             # An image teaches a group only if one of its labels applies: a vehicle says nothing about cat or dog.
-            applies = present[:, group].amax(1)
-            each = functional.cross_entropy(
-                logits[:, group], present[:, group], reduction="none", label_smoothing=smoothing
-            )
-            losses.append((each * applies).mean())
+            wanted = present[:, group]
+            each = functional.cross_entropy(logits[:, group], wanted, reduction="none", label_smoothing=smoothing)
+            losses.append((each * wanted.amax(1)).mean())
         if labels := list(self.pipeline.independent):
             each = functional.binary_cross_entropy_with_logits(logits[:, labels], present[:, labels], reduction="none")
             losses.append((each * known[:, labels]).mean())
         return {"loss": torch.stack(losses).sum()}
 
     def before_head_warmup(self, features: Sequence[list[Tensor]], ranks: Ranks) -> None:
-        self._standardise(self._sum_moments(features), ranks, keep_logits=False)
+        self.head.standardise(ranks.all_reduce_sum(self._sum_moments(features)), channel_gain=1, keep_logits=False)
 
     def adopt(self, weights: Mapping[str, Tensor], labels: Sequence[str]) -> None:
         per_label = {name: value for name, value in self.state_dict().items() if name.endswith(_PER_LABEL)}
@@ -110,28 +93,21 @@ class Classifier(Learner[Settings]):
             sums += vector.double() ** torch.arange(3)[:, None]
         return sums
 
-    def _standardise(self, moments: Tensor, ranks: Ranks, keep_logits: bool) -> None:
-        count, total, squares = ranks.all_reduce_sum(moments)
-        deviation = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
-        self.head.standardise(total / count, self.head.typical_size / self._divisor(deviation).clamp(1e-6), keep_logits)
-
-    def _divisor(self, deviation: Tensor) -> Tensor:
-        """What each channel is divided by, given its standard deviation."""
-        return channel_divisor(deviation)
-
 
 class ClassificationLearner(Classifier[Settings]):
     """The image classifier. It stores features of each class, and replays them when classes are added."""
 
-    backbone: PooledBackbone
+    backbone: network.PooledBackbone
 
     def __init__(self, blueprint: Blueprint[Settings]) -> None:
         super().__init__(blueprint)
-        self.backbone = PooledBackbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)
-        self.head = Head(self.backbone.width, len(self.pipeline.labels))
-        self.memory = FeatureMemory(len(self.pipeline.labels), self.backbone.width)
+        self.backbone = network.PooledBackbone(self.settings.model, self.pipeline.input_size, blueprint.pretrained)
+        self.head = network.Head(self.backbone.width, len(self.pipeline.labels))
+        self.memory = network.FeatureMemory(len(self.pipeline.labels), self.backbone.width)
+        self._exclusive = [label for group in self.pipeline.exclusive for label in group]
         self.replayed_labels: list[int] | None = None  # the classes that are replayed from the memory
-        self.scales_each_channel = False
+        self._replay_ratio = 0.0  # stored vectors for each new image, so that old and new classes weigh alike
+        self.channel_gain: float | None = None  # set if each channel is scaled on its own
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         batch = batches["labeled"]
@@ -149,18 +125,15 @@ class ClassificationLearner(Classifier[Settings]):
         return "" if isinstance(teacher, ClassificationLearner) else super().obstacle_to_distilling(teacher)
 
     def graphs(self, with_features: bool) -> dict[str, nn.Module]:
-        graph = ClassifierGraph(self.backbone, self.head, self.pipeline.logit_labels.tolist(), with_features)
+        graph = network.ClassifierGraph(self.backbone, self.head, self.pipeline.logit_labels, with_features)
         return {MAIN_GRAPH: graph}
 
     def choose_on_validation(self, train: Iterable[Entry], val: Iterable[Entry], ranks: Ranks) -> None:
         if self.replayed_labels:  # the old classes have no say in either set
             return
-        samples = (
-            *_gather_features(train, _PROBE_TRAIN_IMAGES, ranks),
-            *_gather_features(val, _PROBE_VAL_IMAGES, ranks),
-        )
-        (wins,) = ranks.all_reduce_max(channel_scaling_wins(*samples))
-        self.scales_each_channel = bool(wins)
+        samples = _gather_features(train, _PROBE_TRAIN_IMAGES, ranks) + _gather_features(val, _PROBE_VAL_IMAGES, ranks)
+        (wins,) = ranks.all_reduce_max(network.channel_scaling_wins(*samples))
+        self.channel_gain = _CHANNEL_GAIN if wins else None
         if wins:
             logger.info("Each feature channel is standardised, since that does better on validation.")
 
@@ -170,7 +143,7 @@ class ClassificationLearner(Classifier[Settings]):
             stored = self.memory.vectors[self.replayed_labels].flatten(0, 1).double().cpu()
             share = self._replay_ratio * len(features) / len(stored)
             moments += share * torch.stack([stored.pow(power).sum(0) for power in range(3)])
-        self._standardise(moments, ranks, keep_logits=self.replayed_labels is not None)
+        self.head.standardise(ranks.all_reduce_sum(moments), self.channel_gain, self.replayed_labels is not None)
         if self.replayed_labels and self.memory.is_complete(self.replayed_labels):
             # The replay holds all that the old head learned from, so its weights would only distort the new fit.
             for weight in self.head.linear.parameters():
@@ -183,19 +156,14 @@ class ClassificationLearner(Classifier[Settings]):
         """A label that excludes no other needs no replay: it is unknown in every image, so its weights stay."""
         exclusive = [label for label in labels if label not in self.pipeline.independent]
         self.replayed_labels = [label for label in exclusive if self.memory.packed[label].any()]
+        old = len(self.replayed_labels)
+        self._replay_ratio = min(old / max(1, len(self.pipeline.labels) - old), 8)
         if lacking := [self.pipeline.labels[label] for label in exclusive if label not in self.replayed_labels]:
             logger.warning(
                 "The starting model kept no features of %s, so it may forget them. Add some of their images.",
                 ", ".join(lacking),
             )
         return True
-
-    def _divisor(self, deviation: Tensor) -> Tensor:
-        return channel_divisor(deviation) / _CHANNEL_GAIN if self.scales_each_channel else common_divisor(deviation)
-
-    @property
-    def _exclusive(self) -> list[int]:
-        return [label for group in self.pipeline.exclusive for label in group]
 
     def _distillation_loss(self, logits: Tensor, image: Tensor) -> dict[str, Tensor]:
         assert self.teacher is not None
@@ -208,12 +176,6 @@ class ClassificationLearner(Classifier[Settings]):
         if labels := list(self.pipeline.independent):
             losses.append(functional.binary_cross_entropy_with_logits(logits[:, labels], wanted[:, labels].sigmoid()))
         return {"distillation": _DISTILLATION_WEIGHT * _TEMPERATURE**2 * torch.stack(losses).sum()}
-
-    @property
-    def _replay_ratio(self) -> float:
-        """How many stored vectors to replay for each new image, so that old and new classes weigh alike."""
-        old = len(self.replayed_labels or ())
-        return min(old / max(1, len(self.pipeline.labels) - old), 8)
 
     def _replay(self, batch_size: int) -> tuple[Tensor, Tensor, Tensor]:
         """Logits, truth and what is known, for stored vectors of the old classes."""
@@ -232,3 +194,7 @@ def _gather_features(entries: Iterable[Entry], most: int, ranks: Ranks) -> tuple
         return torch.empty(0), torch.empty(0)
     vectors, present = zip(*pairs, strict=True)
     return torch.stack(vectors).float(), torch.stack(present).float()
+
+
+class ClassificationTask(OTXTask):
+    build_learner = ClassificationLearner

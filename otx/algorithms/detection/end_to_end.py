@@ -34,7 +34,7 @@ class DetectionEndToEnd(EndToEnd[DetectionPipeline]):
     def lenient(self) -> DetectionPipeline:
         limit = min(self.pipeline.object_limit, _LENIENT_LIMIT)
         pipeline = replace(super().lenient(), inherited_thresholds={}, stated_limit=limit)
-        pipeline.skip_limit_warning()  # reaching it is the purpose
+        pipeline.warned_of.add("limit")  # reaching it is the purpose
         return pipeline
 
     def mismatch(self, expected: Arrays, actual: Arrays) -> float:
@@ -64,15 +64,15 @@ class DetectionEndToEnd(EndToEnd[DetectionPipeline]):
         zoom = self._filled(sides).to(np.float32) / sides.to(np.float32)
         return sides.op.Slice(outputs["boxes"], [0], [4], [1]) / zoom.take(_X_AND_Y)
 
-    def _clipped(self, boxes: Value, sides: Value) -> Value:
-        return boxes.clip(0.0, sides.to(np.float32).take(_X_AND_Y))
+    def _clipped(self, outputs: Mapping[str, Value], sides: Value) -> Value:
+        return self._in_image(outputs, sides).clip(0.0, sides.to(np.float32).take(_X_AND_Y))
 
     def _survivors(self, outputs: Mapping[str, Value], sides: Value) -> Value:
         """The candidates that pass suppression, the limit and the thresholds, in that order. The best come first."""
         op, pipeline = sides.op, self.pipeline
         count = outputs["boxes"].shape[0]
         scores, order = outputs["boxes"].take(4, axis=1).ranked(count)
-        boxes = self._clipped(self._in_image(outputs, sides), sides).take(order)
+        boxes = self._clipped(outputs, sides).take(order)
         labels = outputs["labels"].to(np.int64).take(order)
 
         thresholds = np.maximum(pipeline.thresholds(), _LEAST_SCORE)
@@ -95,7 +95,7 @@ class DetectionEndToEnd(EndToEnd[DetectionPipeline]):
 
     def _objects(self, outputs: Mapping[str, Value], sides: Value, rows: Value) -> Outputs:
         return {
-            "boxes": (self._clipped(self._in_image(outputs, sides), sides).take(rows), np.float32, ["count", 4]),
+            "boxes": (self._clipped(outputs, sides).take(rows), np.float32, ["count", 4]),
             "labels": (outputs["labels"].to(np.int64).take(rows), np.int64, ["count"]),
             "scores": (outputs["boxes"].take(4, axis=1).take(rows), np.float32, ["count"]),
         }
@@ -118,10 +118,8 @@ class InstanceEndToEnd(DetectionEndToEnd):
         return self._objects(outputs, sides, rows.take(has_pixels)) | with_masks
 
     def expected(self, item: Item, found: Prediction) -> Arrays:
-        decoded = [masks.decode(mask) for mask in found.annotations.masks or ()]
-        return super().expected(item, found) | {
-            "masks": np.array(decoded, np.uint8).reshape(-1, item.height, item.width)
-        }
+        decoded = np.array([masks.decode(mask) for mask in found.annotations.masks or ()], np.uint8)
+        return super().expected(item, found) | {"masks": decoded.reshape(-1, item.height, item.width)}
 
     def mismatch(self, expected: Arrays, actual: Arrays) -> float:
         """The share of mask pixels that differ. A sliver of a mask may be empty on one side, and so be dropped."""

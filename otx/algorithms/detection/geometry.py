@@ -1,7 +1,5 @@
 """How the head's numbers stand for upright and rotated boxes, and how close two boxes are."""
 
-from abc import ABC, abstractmethod
-
 import torch
 from torch import Tensor
 
@@ -13,39 +11,20 @@ _PIXELS_IN_A_UNIT, LEAST_FLOAT16 = 128, 6.2e-5
 _FURTHEST = 4  # in lengths of the longer of two rectangles; beyond that, they do not overlap
 
 
-class Geometry(ABC):
-    code_size: int
-    target_key: str  # of the examples' true shapes
-
-    @abstractmethod
-    def shapes(self, codes: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
-        """What the cells at `centres` predict."""
-
-    @abstractmethod
-    def local(self, points: Tensor, shapes: Tensor) -> Tensor:
-        """Points in the frame of a shape: its centre is at 0, and its edges are at -1 and 1."""
-
-    @abstractmethod
-    def iou(self, first: Tensor, second: Tensor) -> Tensor:
-        """From 0 to 1."""
-
-    @abstractmethod
-    def loss(self, codes: Tensor, shapes: Tensor, wanted: Tensor) -> Tensor:
-        """One value a row."""
-
-
-class Upright(Geometry):
+class Upright:
     """Shapes are x1, y1, x2, y2."""
 
     code_size = 4
-    target_key = "boxes"
+    target_key = "boxes"  # of the examples' true shapes
 
     def shapes(self, codes: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
+        """What the cells at `centres` predict."""
         sides = _sides(codes[..., 2:], strides)
         middle = centres + codes[..., :2] * sides / 2  # in units of the box, so that all sizes learn at one pace
         return torch.cat([middle - sides / 2, middle + sides / 2], dim=-1)
 
     def local(self, points: Tensor, shapes: Tensor) -> Tensor:
+        """Points in the frame of a shape: its centre is at 0, and its edges are at -1 and 1."""
         return (2 * points - shapes[..., :2] - shapes[..., 2:]) / (shapes[..., 2:] - shapes[..., :2])
 
     def iou(self, first: Tensor, second: Tensor) -> Tensor:
@@ -60,7 +39,7 @@ class Upright(Geometry):
         return 1 - self.iou(shapes, wanted) + apart.square().sum(-1) / hull.square().sum(-1)
 
 
-class Rotated(Geometry):
+class Rotated:
     """Shapes are centre x and y, two sides, and the angle of the first side.
 
     A rectangle is the same after half a turn, and a square after a quarter, so a regressed angle would jump. The code
@@ -97,10 +76,8 @@ class Rotated(Geometry):
         return 1 - torch.sqrt((1 - likeness).clamp(_TINY, 1.0))  # the ONNX exporter needs bounds of one type
 
     def loss(self, codes: Tensor, shapes: Tensor, wanted: Tensor) -> Tensor:
-        angle, stretch = (
-            wanted[..., 4:],
-            torch.log((wanted[..., 2:3] + _TINY) / (wanted[..., 3:4] + _TINY)).clamp(max=_LARGEST_LOG),
-        )
+        width, height, angle = wanted[..., 2:].split(1, dim=-1)
+        stretch = torch.log((width + _TINY) / (height + _TINY)).clamp(max=_LARGEST_LOG)
         elongation = codes[..., 3:5] - stretch * torch.cat([(2 * angle).cos(), (2 * angle).sin()], dim=-1)
         direction = codes[..., 5:] - torch.cat([(4 * angle).cos(), (4 * angle).sin()], dim=-1)
         return 1 - self.iou(shapes, wanted) + 0.25 * elongation.abs().sum(-1) + 0.05 * direction.square().sum(-1)
@@ -111,6 +88,9 @@ class Rotated(Geometry):
         width, height = shapes[..., 2:3], shapes[..., 3:4]
         half = torch.cat([width * cos + height * sin, width * sin + height * cos], dim=-1) / 2
         return torch.cat([shapes[..., :2] - half, shapes[..., :2] + half], dim=-1)
+
+
+Geometry = Upright | Rotated
 
 
 def box_grid(boxes: Tensor, rows: int, columns: int | None = None) -> Tensor:

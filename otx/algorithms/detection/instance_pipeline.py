@@ -1,12 +1,11 @@
 """Instance segmentation: each box comes with a mask."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
-from otx.api.entities.label_schema import LabelSchemaEntity
+from otx.algorithms.detection.pipeline import MASK_RCNN, DetectionExport, DetectionPipeline
 from otx.api.errors import InputError
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.iou import IoU, box_iou, clip_boxes, mask_iou
@@ -28,9 +27,8 @@ class InstancePipeline(DetectionPipeline):
 
     def completed(self, kept: Annotations, rows: Array, outputs: Arrays, view: View, item: Item) -> Annotations:
         boxes = view.to_image(outputs["boxes"][rows, :4])  # as the grids span them: not clipped
-        pasted = [
-            _paste_mask(outputs["masks"][row], box, view.window, item) for row, box in zip(rows, boxes, strict=True)
-        ]
+        grids = outputs["masks"][rows]
+        pasted = [_paste_mask(grid, box, view.window, item) for grid, box in zip(grids, boxes, strict=True)]
         return replace(kept, masks=pasted)[np.array([masks.area(mask) > 0 for mask in pasted], bool)]
 
     def export_spec(self) -> "InstanceExport":
@@ -39,19 +37,11 @@ class InstancePipeline(DetectionPipeline):
 
 class InstanceExport(DetectionExport):
     end_to_end = "otx.algorithms.detection.end_to_end.InstanceEndToEnd"
-
-    def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
-        return as_mask_rcnn(super().model_info(graph, schema)) | {"task_type": "instance_segmentation"}
+    task_type, model_type = "instance_segmentation", MASK_RCNN
 
     def signatures(self, outputs: Arrays) -> Array:
         profiles = [outputs["masks"].mean(axis=axis) for axis in (1, 2)]
         return np.concatenate([super().signatures(outputs), *profiles], axis=1)
-
-
-def as_mask_rcnn(info: dict[str, Any]) -> dict[str, object]:
-    """Model API's wrapper for masks counts labels from 1."""
-    shifted = {"labels": ["otx_empty_lbl", *info["labels"]], "label_ids": ["None", *info["label_ids"]]}
-    return info | shifted | {"model_type": "MaskRCNN"}
 
 
 def _paste_mask(grid: Array, box: Array, window: Array, item: Item) -> Rle:

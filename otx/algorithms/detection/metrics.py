@@ -1,35 +1,35 @@
-"""COCO's average precision for any measure of overlap, and the F1 score that thresholds are chosen by."""
+"""COCO's average precision for any measure of overlap, and the thresholds and the NMS that F1 chooses.
 
-from collections.abc import Callable, Mapping, Sequence
+Class-agnostic NMS leaves one label on an object, after NMS within each label. mAP ranks all candidates, as COCO's does.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 import numpy as np
 
-from otx.algorithms.detection.thresholds import ALWAYS, AUTO, SURVIVES, survives_across_labels
 from otx.api.errors import InputError
 from otx.runtime.evaluator import Calibration, Evaluator, Goal, WeightedScore, choose_by_label
-from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, find_touching_pairs
-from otx.runtime.items import Annotations, Array, Item, Prediction
+from otx.runtime.geometry.iou import IoU, box_iou, boxes_of, find_touching_pairs, nms
+from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
 from otx.runtime.kinds import BOXES, kinds_in
 from otx.runtime.pipeline import Pipeline, Settings
 from otx.runtime.ranking_metrics import Scored, mean_of_known
 
 IOU_LEVELS = np.linspace(0.5, 0.95, 10)
-FALSE, HIT, IGNORED_MATCH = 0, 1, -1
+FALSE, HIT, IGNORED_MATCH = 0, 1, -1  # the last is on an object that does not count, such as a crowd
 UNMATCHED = -1
 
 _RECALL_LEVELS = np.linspace(0, 1, 101)
 _THRESHOLDS = np.arange(1, 40) / 40
+AUTO, ALWAYS, NEVER = "Auto", "Always", "Never"
+SURVIVES = "survives"  # the key of `survives_across_labels` in a condensed prediction's tallies
 
 
 def is_scored(truth: Annotations) -> Array:
     return [BOXES, *kinds_in(truth)][-1].is_scored(truth)
-
-
-def outcomes(matched: Array, truth: Annotations) -> Array:
-    """For each of `matches`: HIT, FALSE, or IGNORED_MATCH for an object that does not count, such as a crowd."""
-    return np.append(np.where(is_scored(truth), HIT, IGNORED_MATCH), FALSE).astype(np.int8)[matched]
 
 
 def matches(ranked: Annotations, truth: Annotations, overlap: IoU, pairs: Sequence[Array] | None = None) -> Array:
@@ -57,33 +57,35 @@ class Ranking:
     labels: Array
     scores: Array
     outcomes: Array
-    objects: Array  # how many of each label there are to find
     images: Array  # the position of each prediction's image
+    objects: Array  # images x labels: how many there are to find
 
     @classmethod
-    def of(cls, found: Sequence[Annotations], judged: Sequence[Array], objects: Array) -> Self:
-        scores = np.concatenate([np.zeros(0) if rows.scores is None else rows.scores for rows in found])
+    def of(cls, truth: Sequence[Item], found: Sequence[Prediction], label_count: int, prefix: str = "") -> Self:
+        """From condensed predictions, by the measure of overlap that has this prefix."""
+        scores = np.concatenate([scores_of(one.annotations) for one in found])
+        labels = np.concatenate([one.annotations.labels for one in found])
+        outcomes = np.concatenate([one.tallies[prefix] for one in found])
+        images = np.repeat(np.arange(len(found)), [len(one.annotations) for one in found])
+        objects = np.array([np.bincount(item.truth.labels[is_wanted(item)], minlength=label_count) for item in truth])
         order = np.argsort(-scores, kind="stable")
-        labels = np.concatenate([rows.labels for rows in found])
-        images = np.repeat(np.arange(len(found)), [len(rows) for rows in found])
-        return cls(labels[order], scores[order], np.concatenate(judged)[order], objects, images[order])
+        return cls(labels[order], scores[order], outcomes[order], images[order], objects)
+
+    def by_label(self) -> dict[int, Self]:
+        """Of each label that has objects."""
+        return {label: self.of_labels([label]) for label in np.flatnonzero(self.objects.any(0)).tolist()}
 
     def of_labels(self, labels: Sequence[int]) -> Self:
-        rows, objects = np.isin(self.labels, labels), self.objects * np.isin(np.arange(len(self.objects)), labels)
-        return type(self)(self.labels[rows], self.scores[rows], self.outcomes[rows], objects, self.images[rows])
+        rows, objects = np.isin(self.labels, labels), self.objects[:, labels]
+        return type(self)(self.labels[rows], self.scores[rows], self.outcomes[rows], self.images[rows], objects)
 
     def scored(self) -> Scored:
         """At IoU 0.5."""
         return Scored(self.scores, self.outcomes[:, 0] == HIT, self.outcomes[:, 0] == FALSE, self.objects.sum())
 
-    def average_precisions(self, counts: Array, objects: Array) -> Array:
-        """Resamples x IOU_LEVELS, of one label.
-
-        Args:
-            counts: Resamples x images: how often each is drawn.
-            objects: How many each image has to find.
-        """
-        weights, totals = counts[:, self.images], counts @ objects
+    def average_precisions(self, counts: Array) -> Array:
+        """Resamples x IOU_LEVELS, of one label. `counts` is resamples x images: how often each is drawn."""
+        weights, totals = counts[:, self.images], counts @ self.objects[:, 0]
         given, columns = weights.cumsum(1), []
         for judged in self.outcomes.T:
             places, ignored = np.flatnonzero(judged == HIT), judged == IGNORED_MATCH
@@ -94,17 +96,10 @@ class Ranking:
             columns.append((envelope * np.diff(levels_reached, prepend=0)).sum(1))
         return np.where(totals[:, None] > 0, np.column_stack(columns) / len(_RECALL_LEVELS), np.nan)
 
-    def f1(self, thresholds: Array | float) -> float:
-        """At IoU 0.5, over all objects, with one threshold or one for each label."""
-        limits = np.broadcast_to(thresholds, self.objects.shape)[self.labels]
-        passed = self.outcomes[self.scores >= limits, 0]
+    def f1(self, thresholds: Array) -> float:
+        """At IoU 0.5, over all objects, with a threshold for each label."""
+        passed = self.outcomes[self.scores >= thresholds[self.labels], 0]
         return float(2 * np.sum(passed == HIT) / max(1, np.sum(passed != IGNORED_MATCH) + self.objects.sum()))
-
-    def best_threshold(self) -> float | None:
-        """The middle one of those with the best F1, which leaves room on both sides. None if nothing is found."""
-        curve = np.array([self.f1(threshold) for threshold in _THRESHOLDS])
-        best = _THRESHOLDS[curve == curve.max()]
-        return float(best[len(best) // 2]) if curve.any() else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,8 +130,8 @@ class ObjectThresholds(Pipeline[Settings]):
 
     def apply_threshold(self, found: Prediction, threshold: float | None = None) -> Prediction:
         if self.class_agnostic_nms:
-            objects = found.annotations
-            found = replace(found, annotations=objects[survives_across_labels(objects, self.nms_threshold)])
+            survives = survives_across_labels(found.annotations, self.nms_threshold)
+            found = replace(found, annotations=found.annotations[survives])
         return super().apply_threshold(found, threshold)
 
     def evaluator(self) -> "DetectionEvaluator":
@@ -149,9 +144,8 @@ class DetectionEvaluator(Evaluator[ObjectThresholds]):
         ranked = ranked[~np.isin(ranked.labels, item.ignored_labels)]
         pairs = self.find_pairs(ranked, truth)
         matched = {prefix: matches(ranked, truth, overlap, pairs) for prefix, overlap in self.pipeline.ious.items()}
-        judged = {prefix: outcomes(rows, truth) for prefix, rows in matched.items()}
         survives = survives_across_labels(ranked, self.pipeline.nms_threshold)
-        return reviewable(ranked, matched[""], judged | {SURVIVES: survives})
+        return reviewable(ranked, truth, matched, {SURVIVES: survives})
 
     def find_pairs(self, ranked: Annotations, truth: Annotations) -> tuple[Array, ...]:
         """The rows of the predictions and of the true objects that could match."""
@@ -159,8 +153,10 @@ class DetectionEvaluator(Evaluator[ObjectThresholds]):
 
     def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
         scores: dict[str, float] = {}
+        names, once = self.pipeline.labels, np.ones((1, len(truth)), int)
         for prefix in self.pipeline.ious:
-            by_label = self._precisions(truth, found, prefix)(np.ones((1, len(truth)), int))
+            rankings = Ranking.of(truth, found, len(names), prefix).by_label()
+            by_label = {names[label]: own.average_precisions(once) for label, own in rankings.items()}
             if not by_label:
                 raise InputError("None of the images has an object, so there is nothing to score. Give labelled data.")
             by_level = np.concatenate(list(by_label.values())).mean(axis=0)
@@ -171,20 +167,17 @@ class DetectionEvaluator(Evaluator[ObjectThresholds]):
         return {name: float(value) for name, value in (scores | per_class).items()}
 
     def weighted_score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> WeightedScore:
-        precisions = self._precisions(truth, found)
-        return lambda counts: mean_of_known(np.column_stack([own.mean(1) for own in precisions(counts).values()]))
+        rankings = Ranking.of(truth, found, len(self.pipeline.labels)).by_label().values()
+        return lambda counts: mean_of_known(np.array([own.average_precisions(counts).mean(1) for own in rankings]).T)
 
     def calibrate(self, truth: Sequence[Item], found: Sequence[Prediction], goal: Goal) -> Calibration:
         """The thresholds are stored as validation's are, so a stated one wins, and training chooses them again."""
         ranking, names = self._reported(truth, found), self.pipeline.labels
         labels = {name: ranking.of_labels([label]).scored() for label, name in enumerate(names)}
         common, choices = choose_by_label(labels, dict(zip(names, self.pipeline.thresholds(), strict=True)), goal)
-        return Calibration(
-            goal,
-            {"postprocessing.result_based_confidence_threshold": True, "postprocessing.class_thresholds": ""},
-            {"threshold": common, "inherited_thresholds": {choice.label: choice.after for choice in choices}},
-            choices,
-        )
+        params = {"postprocessing.result_based_confidence_threshold": True, "postprocessing.class_thresholds": ""}
+        fields = {"threshold": common, "inherited_thresholds": {choice.label: choice.after for choice in choices}}
+        return Calibration(goal, params, fields, choices)
 
     def fit_thresholds(self, truth: Sequence[Item], found: Sequence[Prediction]) -> ObjectThresholds:
         """Also chooses between NMS within and across labels, unless some labels have no validation data."""
@@ -207,32 +200,17 @@ class DetectionEvaluator(Evaluator[ObjectThresholds]):
         )
 
     def _with_best_threshold(self, truth: Sequence[Item], found: Sequence[Prediction]) -> ObjectThresholds:
-        if self.pipeline.fixed_threshold:
-            return self.pipeline
+        """The middle one of those with the best F1, which leaves room on both sides."""
         with_own = self.pipeline.inherited_thresholds.keys() | self.pipeline.class_thresholds.keys()
         sharing = [label for label, name in enumerate(self.pipeline.labels) if name not in with_own]
-        best = self._reported(truth, found).of_labels(sharing).best_threshold()
-        return self.pipeline if best is None else replace(self.pipeline, threshold=best)
-
-    def _precisions(
-        self, truth: Sequence[Item], found: Sequence[Prediction], prefix: str = ""
-    ) -> Callable[[Array], dict[str, Array]]:
-        """From resamples to the `average_precisions` of each label that has objects."""
-        ranking, objects, names = self._ranking(truth, found, prefix), self._objects(truth), self.pipeline.labels
-        by_label = {label: ranking.of_labels([label]) for label in np.flatnonzero(ranking.objects).tolist()}
-        return lambda counts: {names[n]: own.average_precisions(counts, objects[:, n]) for n, own in by_label.items()}
-
-    def _ranking(self, truth: Sequence[Item], found: Sequence[Prediction], prefix: str = "") -> Ranking:
-        objects = self._objects(truth).sum(0)
-        return Ranking.of([one.annotations for one in found], [one.tallies[prefix] for one in found], objects)
+        curve = np.nan_to_num(self._reported(truth, found).of_labels(sharing).scored().at(_THRESHOLDS)["F1"])
+        if self.pipeline.fixed_threshold or not curve.any():
+            return self.pipeline
+        best = _THRESHOLDS[curve == curve.max()]
+        return replace(self.pipeline, threshold=float(best[len(best) // 2]))
 
     def _reported(self, truth: Sequence[Item], found: Sequence[Prediction]) -> Ranking:
-        return self._ranking(truth, [drop_suppressed(self.pipeline, one) for one in found])
-
-    def _objects(self, truth: Sequence[Item]) -> Array:
-        """Images x labels: how many there are to find."""
-        count = len(self.pipeline.labels)
-        return np.array([np.bincount(item.truth.labels[is_wanted(item)], minlength=count) for item in truth])
+        return Ranking.of(truth, [drop_suppressed(self.pipeline, one) for one in found], len(self.pipeline.labels))
 
 
 def is_wanted(item: Item) -> Array:
@@ -240,10 +218,15 @@ def is_wanted(item: Item) -> Array:
     return is_scored(item.truth) & ~np.isin(item.truth.labels, item.ignored_labels)
 
 
-def reviewable(ranked: Annotations, matches: Array, tallies: dict[str, Array]) -> Prediction:
-    """A condensed prediction, from the result of `matches`."""
-    boxes = Annotations(ranked.labels, ranked.scores, ranked.boxes)
-    return Prediction(boxes, tallies=tallies | {"matches": matches[:, 0].copy()})
+def reviewable(ranked: Annotations, truth: Annotations, matched: Arrays, tallies: Arrays) -> Prediction:
+    """A condensed prediction. `matched` holds the result of `matches` by prefix, and the tallies gain its outcomes."""
+    outcomes = np.append(np.where(is_scored(truth), HIT, IGNORED_MATCH), FALSE).astype(np.int8)
+    judged = {prefix: outcomes[rows] for prefix, rows in matched.items()} | {"matches": matched[""][:, 0].copy()}
+    return Prediction(Annotations(ranked.labels, ranked.scores, ranked.boxes), tallies=tallies | judged)
+
+
+def scores_of(objects: Annotations) -> Array:
+    return np.zeros(0) if objects.scores is None else objects.scores
 
 
 def drop_suppressed(pipeline: Pipeline, condensed: Prediction) -> Prediction:
@@ -253,3 +236,27 @@ def drop_suppressed(pipeline: Pipeline, condensed: Prediction) -> Prediction:
     rows = condensed.tallies[SURVIVES]
     tallies = {name: values[rows] for name, values in condensed.tallies.items()}
     return replace(condensed, annotations=condensed.annotations[rows], tallies=tallies)
+
+
+def survives_across_labels(found: Annotations, threshold: float) -> Array:
+    """For each row, whether no better surviving box of any label overlaps it by more than `threshold`."""
+    order = np.argsort(-scores_of(found), kind="stable")
+    as_one_label = Annotations(np.zeros(len(found), np.int64), boxes=boxes_of(found))[order]
+    return np.isin(np.arange(len(found)), order[nms(as_one_label, box_iou, threshold)])
+
+
+def parse_class_thresholds(text: str) -> dict[str, float]:
+    """From text such as `cat=0.4, dog=0.65`, which fits a flag and a form field. A name may hold spaces and commas."""
+    thresholds, rest = {}, text.strip()
+    while rest:
+        entry = re.match(r"(.+?)\s*=\s*(\d*\.?\d+)\s*(?:,\s*|$)", rest)
+        if entry is None or float(entry[2]) > 1:
+            raise ValueError(f"'{rest}' is not LABEL=THRESHOLD with a threshold from 0 to 1, such as cat=0.4,dog=0.65")
+        thresholds[entry[1]] = float(entry[2])
+        rest = rest[entry.end() :]
+    return thresholds
+
+
+def checked_class_thresholds(text: str) -> str:
+    parse_class_thresholds(text)
+    return text

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from otx.algorithms.detection.thresholds import ALWAYS, AUTO, NEVER, checked_class_thresholds
+from otx.algorithms.detection.metrics import ALWAYS, AUTO, NEVER, checked_class_thresholds
 from otx.algorithms.parameters import (
     AugmentationParameters,
     BackendParameters,

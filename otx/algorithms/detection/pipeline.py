@@ -4,23 +4,22 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from otx.algorithms.detection.error_analysis import ObjectReviewer
-from otx.algorithms.detection.metrics import ObjectThresholds
+from otx.algorithms.detection.metrics import ObjectThresholds, parse_class_thresholds
 from otx.algorithms.detection.planning import COCO_OBJECT_LIMIT, plan_for_objects
 from otx.algorithms.detection.pseudo_labels import ObjectLabeller
 from otx.algorithms.detection.stitching import stitch_tiles
-from otx.algorithms.detection.thresholds import parse_class_thresholds
 from otx.api.configuration.helper import config_to_bytes
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError, choices_hint
 from otx.api.parameters import Dataclass, to_configurable
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.iou import box_areas, box_iou, boxes_of, clip_boxes, nms
-from otx.runtime.geometry.tiling import PAD_VALUE, SaliencyCanvas, View, tile_windows
+from otx.runtime.geometry.tiling import PAD_VALUE, SaliencyCanvas, View
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction
 from otx.runtime.machine import chunks
 from otx.runtime.novelty import EMBEDDING
@@ -34,6 +33,7 @@ Settings = TypeVar("Settings", bound="ObjectParameters")
 
 logger = logging.getLogger(__name__)
 
+MASK_RCNN = "MaskRCNN"
 _LEAST_SCORE = 1e-3
 
 
@@ -86,13 +86,6 @@ class DetectionPipeline(ObjectThresholds[Settings]):
     def oversize(self, item: Item) -> float:
         return 1.0 if self.tile_size else min(item.height, item.width) / self.planned_tile_size
 
-    def reduction(self, item: Item) -> int:
-        return 1 if self.tile_size else super().reduction(item)
-
-    def windows(self, item: Item) -> Array:
-        """The parts of an image that the network sees one at a time."""
-        return tile_windows(item.height, item.width, self.tile_size or max(item.height, item.width), self.tile_overlap)
-
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
         tiles: list[list[Annotations]] = [[] for _ in items]
         vectors: list[list[Array]] = [[] for _ in items]
@@ -106,13 +99,10 @@ class DetectionPipeline(ObjectThresholds[Settings]):
                     vectors[position].append(own["feature_vector"])
                 if "saliency_map" in own:
                     canvases[position].add(view, own["saliency_map"])
+        means = [np.mean(own, axis=0) if own else None for own in vectors]
         return [
-            Prediction(
-                stitch_tiles(found, self.windows(item)),
-                feature_vector=np.mean(vector, axis=0) if vector else None,
-                saliency=canvas.maps,
-            )
-            for item, found, vector, canvas in zip(items, tiles, vectors, canvases, strict=True)
+            Prediction(stitch_tiles(found, self.windows(item)), feature_vector=vector, saliency=canvas.maps)
+            for item, found, vector, canvas in zip(items, tiles, means, canvases, strict=True)
         ]
 
     def candidates(self, outputs: Arrays, view: View) -> Annotations:
@@ -148,8 +138,8 @@ class DetectionPipeline(ObjectThresholds[Settings]):
         overlap = box_iou if found.corners is None else self.ious[""]
         rows = rows[nms(found[rows], overlap, self.nms_threshold)]
         sure = scores >= self.thresholds()[found.labels]
-        if (sure.all() or sure[rows].sum() >= self.object_limit) and "limit" not in self._warned:
-            self.skip_limit_warning()
+        if (sure.all() or sure[rows].sum() >= self.object_limit) and "limit" not in self.warned_of:
+            self.warned_of.add("limit")
             logger.warning(
                 "%s: reached the limit of %d objects, so some may be missing, in other images too. "
                 "Raise postprocessing.max_num_detections, and export again if this is an exported model.",
@@ -158,25 +148,26 @@ class DetectionPipeline(ObjectThresholds[Settings]):
         rows = rows[: self.object_limit]
         return self.completed(found[rows], rows, outputs, view, item)
 
-    def skip_limit_warning(self) -> None:
-        """From now on, reaching the limit of objects gives no warning."""
-        self._warned.add("limit")
-
     @cached_property
-    def _warned(self) -> set[str]:
+    def warned_of(self) -> set[str]:
+        """What is in here gives no further warning."""
         return set()
 
 
 class DetectionExport(ExportSpec[DetectionPipeline]):
     end_to_end = "otx.algorithms.detection.end_to_end.DetectionEndToEnd"
+    task_type: ClassVar[str] = "detection"
+    model_type: ClassVar[str | None] = "ssd"  # Model API's wrapper, if it has one
 
     def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         low, high = self.pipeline.intensity or (0, 255)
-        info = {
-            "model_type": "ssd",
-            "task_type": "detection",
-            "labels": list(self.pipeline.labels),
-            "label_ids": [str(label.id_) for label in schema.get_labels(include_empty=False)],
+        labels, ids = self.pipeline.labels, [str(label.id_) for label in schema.get_labels(include_empty=False)]
+        if self.model_type == MASK_RCNN:  # it counts labels from 1
+            labels, ids = ["otx_empty_lbl", *labels], ["None", *ids]
+        info = ({"model_type": self.model_type} if self.model_type else {}) | {
+            "task_type": self.task_type,
+            "labels": list(labels),
+            "label_ids": ids,
             "resize_type": "fit_to_window",
             "pad_value": int(np.clip(round(low + PAD_VALUE / 255 * (high - low)), 0, 65535)),  # before the window
             "confidence_threshold": float(self.pipeline.thresholds().min()),  # Model API has one for all labels
@@ -208,9 +199,7 @@ class DetectionExport(ExportSpec[DetectionPipeline]):
 
     def mismatch(self, graph: str, expected: Arrays, actual: Arrays) -> float:
         """Candidates with nearly equal scores may change places, or fall off the end, so they are paired by shape."""
-        dense: Arrays = {
-            name: expected[name] for name in ("feature_vector", "saliency_map", EMBEDDING) if name in expected
-        }
+        dense = {name: expected[name] for name in ("feature_vector", "saliency_map", EMBEDDING) if name in expected}
         gaps = [super().mismatch(graph, dense, actual)] if dense else []
         for row in range(len(expected["boxes"])):
             runs = [{name: value[row] for name, value in run.items()} for run in (expected, actual)]

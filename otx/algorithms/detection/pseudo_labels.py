@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from otx.algorithms.detection.metrics import ObjectThresholds
+from otx.algorithms.detection.metrics import ObjectThresholds, scores_of
 from otx.runtime.geometry.iou import boxes_of, pairwise_iou
 from otx.runtime.items import Array, Item, Prediction
 from otx.runtime.pseudo_labels import Answers, LabelIssue, PseudoLabeller
@@ -40,8 +40,7 @@ class ObjectLabeller(PseudoLabeller):
         return float(1 - np.exp(-(1 - 2 * np.abs(self._sureness(found) - 1)).clip(0).sum() / 4))
 
     def _sureness(self, found: Prediction) -> Array:
-        assert found.annotations.scores is not None
-        return found.annotations.scores / self.pipeline.thresholds()[found.annotations.labels].clip(1e-3)
+        return scores_of(found.annotations) / self.pipeline.thresholds()[found.annotations.labels].clip(1e-3)
 
     def _bars(self, labelled: list[Item], found: list[Prediction]) -> Array:
         """Each label's threshold is lowered until its objects are as frequent as in the labelled images.
@@ -62,15 +61,14 @@ class ObjectLabeller(PseudoLabeller):
         """A sure prediction without a true object of its label, or a true object that nothing was predicted on."""
         truth, names = self.pipeline.truth_of(item), self.pipeline.labels
         rows = found.annotations[self._sureness(found) >= _UNSURE_FROM]
-        assert rows.scores is not None
-        overlap = pairwise_iou(boxes_of(rows), boxes_of(truth), truth.crowd)
+        scores, overlap = scores_of(rows), pairwise_iou(boxes_of(rows), boxes_of(truth), truth.crowd)
         same = overlap >= _SAME_OBJECT
         agreed = same & (rows.labels[:, None] == truth.labels)
         options = []
         for row in np.flatnonzero(~agreed.any(1) & ~np.isin(rows.labels, item.ignored_labels)):
             given = names[truth.labels[overlap[row].argmax()]] if same[row].any() else ""
-            support = (rows.scores[:, None] * agreed)[:, same[row]].max(initial=0)
-            options.append((rows.scores[row] - support, given, names[rows.labels[row]], boxes_of(rows)[row]))
+            support = (scores[:, None] * agreed)[:, same[row]].max(initial=0)
+            options.append((scores[row] - support, given, names[rows.labels[row]], boxes_of(rows)[row]))
         for row in np.flatnonzero(~same.any(0) & ~truth.is_crowd):  # here the model may be the one at fault
             options.append((0.5, names[truth.labels[row]], "", boxes_of(truth)[row]))
         if not options:

@@ -5,8 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from otx.algorithms.detection.instance_pipeline import as_mask_rcnn
-from otx.algorithms.detection.pipeline import DetectionExport, DetectionPipeline
+from otx.algorithms.detection.pipeline import MASK_RCNN, DetectionExport, DetectionPipeline
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.runtime.geometry.iou import IoU, boxes_of, pairwise_iou, rotated_iou
@@ -53,11 +52,11 @@ class RotatedPipeline(DetectionPipeline):
 
 class RotatedExport(DetectionExport):
     end_to_end_obstacle = "ONNX has no suppression of rotated boxes"
+    task_type, model_type = "rotated_detection", MASK_RCNN
 
     def model_info(self, graph: str, schema: LabelSchemaEntity) -> dict[str, object]:
         # Model API suppresses by upright boxes, which would drop slanted neighbours, so the graph does it instead.
-        own = {"task_type": "rotated_detection", "nms_execute": False}
-        return as_mask_rcnn(super().model_info(graph, schema)) | own
+        return super().model_info(graph, schema) | {"nms_execute": False}
 
     def check_exported(self, configured: DetectionPipeline) -> None:
         super().check_exported(configured)

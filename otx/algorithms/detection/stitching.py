@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from otx.algorithms.detection.metrics import scores_of
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.iou import box_areas, boxes_of, clip_boxes, find_touching_pairs
 from otx.runtime.geometry.rectangles import bounds, corners_of, enclosing_rectangle, part_within
@@ -24,8 +25,7 @@ def stitch_tiles(tiles: Sequence[Annotations], windows: Array) -> Annotations:
     if len(tiles) == 1:
         return tiles[0]
     objects, seams = Annotations.concatenate(tiles), _Seams(tiles, windows)
-    scores = objects.scores
-    assert scores is not None
+    scores = scores_of(objects)
     links = [link for own, other in seams.neighbours for link in seams.links(own, other)]
     merged = [objects[:0]]
     for group in _groups(np.flatnonzero(seams.useful), links, seams.home, scores):
@@ -33,8 +33,7 @@ def stitch_tiles(tiles: Sequence[Annotations], windows: Array) -> Annotations:
         pieces = witnesses[[scores[witnesses].argmax()]] if len(witnesses) else group
         merged.append(_joined(objects[pieces], windows[seams.home[pieces]]))
     found = Annotations.concatenate(merged)
-    assert found.scores is not None
-    return found[np.argsort(-found.scores, kind="stable")]
+    return found[np.argsort(-scores_of(found), kind="stable")]
 
 
 class _Seams:
@@ -87,14 +86,11 @@ def _groups(rows: Array, links: list[tuple[int, int]], home: Array, scores: Arra
 
 
 def _joined(pieces: Annotations, windows: Array) -> Annotations:
-    assert pieces.scores is not None
     if len(pieces) == 1:
         return pieces
-    union = replace(pieces[pieces.scores.argsort()[-1:]], boxes=bounds(boxes_of(pieces).reshape(1, -1, 2)))
+    union = replace(pieces[scores_of(pieces).argsort()[-1:]], boxes=bounds(boxes_of(pieces).reshape(1, -1, 2)))
     if pieces.corners is not None:
         seen = [part_within(*pair) for pair in zip(pieces.corners, windows, strict=True)]
-        points = np.concatenate(
-            [part if len(part) else whole for part, whole in zip(seen, pieces.corners, strict=True)]
-        )
+        points = np.vstack([part if len(part) else whole for part, whole in zip(seen, pieces.corners, strict=True)])
         return replace(union, corners=corners_of(enclosing_rectangle(points))[None].astype(np.float32))
     return union if pieces.masks is None else replace(union, masks=[masks.union(pieces.masks)])

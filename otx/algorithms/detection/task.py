@@ -3,22 +3,15 @@
 from otx.algorithms.detection.model import Detector, RotatedDetector
 from otx.algorithms.detection.segmenter import Segmenter
 from otx.algorithms.task import OTXTask
-from otx.training.learner import Blueprint, Learner
 
 
 class DetectionTask(OTXTask):
-    @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
-        return Detector(blueprint)
+    build_learner = Detector
 
 
 class RotatedDetectionTask(OTXTask):
-    @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
-        return RotatedDetector(blueprint)
+    build_learner = RotatedDetector
 
 
 class InstanceSegmentationTask(OTXTask):
-    @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
-        return Segmenter(blueprint)
+    build_learner = Segmenter

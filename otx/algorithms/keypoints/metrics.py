@@ -8,7 +8,6 @@ import numpy as np
 
 from otx.algorithms.detection.error_analysis import ObjectReviewer
 from otx.algorithms.detection.metrics import IOU_LEVELS, UNMATCHED, DetectionEvaluator, drop_suppressed, matches
-from otx.algorithms.keypoints.planning import COCO_POSE_LIMIT
 from otx.api.entities.shapes.keypoints import DEFAULT_SIGMA
 from otx.api.errors import InputError, choices_hint
 from otx.runtime.error_analysis import Findings, Mistake
@@ -16,12 +15,13 @@ from otx.runtime.geometry.iou import box_areas, box_iou, boxes_of
 from otx.runtime.items import Annotations, Array, Item, Pose, Prediction
 
 NAMES = "keypoint_names"
+COCO_POSE_LIMIT = 20
 _POINTS = "points"  # the key of a condensed prediction's tallies: rows x names x (x, y, error in pixels, similarity)
 _MISPLACED = "misplaced point"
 _MARK_RADIUS = 0.015  # of the image's longer side
 
 
-def keypoint_similarity(first: Annotations, second: Annotations) -> Array:
+def keypoint_oks(first: Annotations, second: Annotations) -> Array:
     """The OKS of each predicted object with the same row of the truth."""
     predicted, rows_of, values = first.keypoints or [], defaultdict(list), np.zeros(len(first))
     for row, pose in enumerate(second.keypoints or ()):
@@ -107,4 +107,4 @@ class KeypointReviewer(ObjectReviewer):
 
     def _reported(self, found: Prediction) -> Array:
         found = drop_suppressed(self.pipeline, found)
-        return found.tallies[_POINTS][found.annotations.scores >= self.limits[found.annotations.labels]]
+        return found.tallies[_POINTS][self.passes(found)]

@@ -49,15 +49,12 @@ class PointHead(CropHead):
 class Points(nn.Module):
     """From the head's values to points, by which each object is ranked too. It stays out of INT8."""
 
-    centres: Tensor  # 2 x cells: x and y, in cells
-    has_point: Tensor  # labels x K
-
     def __init__(self, crop_size: Sequence[int], has_point: Tensor) -> None:
         super().__init__()
         self.sides = list(crop_size[::-1])
         centres = box_grid(torch.tensor([0.0, 0.0, *self.sides]), *crop_size).flatten(0, 1).T
-        self.register_buffer("centres", centres.contiguous(), persistent=False)
-        self.register_buffer("has_point", has_point, persistent=False)
+        self.centres = nn.Buffer(centres.contiguous(), persistent=False)  # 2 x cells: x and y, in cells
+        self.has_point = nn.Buffer(has_point, persistent=False)  # labels x K
 
     def forward(self, values: Tensor, crops: Tensor, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
         found = self._locate(values, crops.flatten(0, 1), boxes.flatten(0, 1))

@@ -53,20 +53,11 @@ class Decoder(nn.Module):
         return self.classifier(mixed.relu())
 
 
-class Probabilities(nn.Module):
-    def __init__(self, size: Sequence[int]) -> None:
-        super().__init__()
-        self.size = size
-
-    def forward(self, logits: Tensor) -> Tensor:
-        return resize_maps(logits, self.size).softmax(1)
-
-
 class SegmentationGraph(nn.Module):
     def __init__(self, encoder: nn.Module, decoder: Decoder, size: Sequence[int], with_features: bool) -> None:
         super().__init__()
         self.encoder, self.pyramid, self.with_features = encoder, decoder, with_features
-        self.decode = Probabilities(size)
+        self.decode = nn.Sequential(nn.Upsample(tuple(size), mode="bilinear"), nn.Softmax(1))
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         maps = self.encoder(image)

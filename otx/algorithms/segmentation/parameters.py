@@ -2,18 +2,12 @@
 
 from dataclasses import dataclass
 
-from otx.algorithms.parameters import (
-    AugmentationParameters,
-    FewLabelsBackend,
-    LearningParameters,
-    ModelParameters,
-    TaskParameters,
-)
+from otx.algorithms import parameters as common
 from otx.api.parameters import group, setting
 
 
 @dataclass(frozen=True)
-class SegmentationModelParameters(ModelParameters):
+class SegmentationModelParameters(common.ModelParameters):
     input_scale: int = 320
     decoder_width: int = setting(
         32, "The decoder's channels at its finest level.", low=8, high=512, affects="ARCHITECTURE"
@@ -21,7 +15,7 @@ class SegmentationModelParameters(ModelParameters):
 
 
 @dataclass(frozen=True)
-class SegmentationLearningParameters(LearningParameters):
+class SegmentationLearning(common.LearningParameters):
     batch_size: int = 8
     head_batch_size: int = 8
     early_stop_patience: int = 5
@@ -29,9 +23,8 @@ class SegmentationLearningParameters(LearningParameters):
 
 
 @dataclass(frozen=True)
-class SegmentationAugmentation(AugmentationParameters):
+class SegmentationAugmentation(common.AugmentationParameters):
     min_zoom: float = 0.85
-    max_zoom: float = 1.4
 
 
 @dataclass(frozen=True)
@@ -71,12 +64,10 @@ class SegmentationTiling:
 
 
 @dataclass(frozen=True)
-class SegmentationParameters(TaskParameters):
+class SegmentationParameters(common.TaskParameters):
     model: SegmentationModelParameters = group(SegmentationModelParameters, "The network.")
-    learning_parameters: SegmentationLearningParameters = group(
-        SegmentationLearningParameters, "How the model is trained."
-    )
+    learning_parameters: SegmentationLearning = group(SegmentationLearning, "How the model is trained.")
     augmentation: SegmentationAugmentation = group(SegmentationAugmentation, "How training images are varied.")
-    algo_backend: FewLabelsBackend = group(FewLabelsBackend, "The kind of training, and its memory.")
+    algo_backend: common.FewLabelsBackend = group(common.FewLabelsBackend, "The kind of training, and its memory.")
     postprocessing: SegmentationPostprocessing = group(SegmentationPostprocessing, "How probabilities become a mask.")
     tiling_parameters: SegmentationTiling = group(SegmentationTiling, "How large images are cut up.")

@@ -10,19 +10,16 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from otx.algorithms.segmentation.blending import Mosaic
-from otx.algorithms.segmentation.error_analysis import PixelReviewer
-from otx.algorithms.segmentation.metrics import SegmentationEvaluator, true_indices
+from otx.algorithms.segmentation.metrics import PixelReviewer, SegmentationEvaluator, true_indices
 from otx.algorithms.segmentation.pseudo_labels import PixelLabeller
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry.input_sizes import choose_input_size
-from otx.runtime.geometry.tiling import tile_windows
 from otx.runtime.items import IGNORED, Array, Arrays, Item, Prediction
 from otx.runtime.machine import chunks
 from otx.runtime.media.images import resize_image
 from otx.runtime.pipeline import MAIN_GRAPH, Graphs, Pipeline
-from otx.runtime.pseudo_labels import PseudoLabeller
 
 if TYPE_CHECKING:  # a package carries no parameters
     from otx.algorithms.segmentation.parameters import SegmentationParameters
@@ -73,13 +70,6 @@ class SegmentationPipeline(Pipeline["SegmentationParameters"]):
     def oversize(self, item: Item) -> float:
         return 1.0 if self.tile_size or not self.trained_side else max(item.height, item.width) / self.trained_side
 
-    def reduction(self, item: Item) -> int:
-        return 1 if self.tile_size else super().reduction(item)
-
-    def windows(self, item: Item) -> Array:
-        """The parts of an image that the network sees one at a time."""
-        return tile_windows(item.height, item.width, self.tile_size or max(item.height, item.width), self.tile_overlap)
-
     def predict(self, items: Sequence[Item], graphs: Graphs) -> list[Prediction]:
         for item in items:
             if not item.width:
@@ -96,7 +86,7 @@ class SegmentationPipeline(Pipeline["SegmentationParameters"]):
         assert found.index_map is not None and found.confidence_map is not None
         return replace(found, index_map=found.index_map * (found.confidence_map >= limit))
 
-    def pseudo_labeller(self) -> PseudoLabeller:
+    def pseudo_labeller(self) -> PixelLabeller:
         return PixelLabeller(self.reported_labels())
 
     def reviewer(self) -> PixelReviewer:

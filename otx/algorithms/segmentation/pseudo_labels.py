@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,13 +14,13 @@ _SURE = 0.8
 _KEPT_SHARE = 0.7  # of each class's pixels in an image, however unsure, or hard classes would fade away
 
 
-@dataclass(frozen=True)
-class PackedMap:
-    packed: Array
-    size: tuple[int, int]
+def pack_indices(indices: Array) -> Array:
+    """An index map, deflated to a small fraction of its size."""
+    return np.frombuffer(zlib.compress(indices.astype(np.int16, copy=False).tobytes(), 1), np.uint8)
 
-    def __call__(self) -> Array:
-        return np.frombuffer(zlib.decompress(self.packed.tobytes()), np.int16).reshape(self.size)
+
+def unpack_indices(packed: Array, size: tuple[int, int]) -> Array:
+    return np.frombuffer(zlib.decompress(packed.tobytes()), np.int16).reshape(size)
 
 
 class PixelLabeller(PseudoLabeller):
@@ -40,14 +40,14 @@ class PixelLabeller(PseudoLabeller):
         for index in np.unique(indices):
             own = indices == index
             guessed[own & (confidence >= min(_SURE, np.quantile(confidence[own], 1 - _KEPT_SHARE)))] = index
-        return Prediction(tallies={"packed": np.frombuffer(zlib.compress(guessed.tobytes(), 1), np.uint8)})
+        return Prediction(tallies={"packed": pack_indices(guessed)})
 
     def unknown(self, item: Item, labels: int) -> Item:
         return replace(item, index_map=partial(np.full, (item.height, item.width), IGNORED, np.int16))
 
     def pseudo_labelled(self, known: Answers, unknown: Answers) -> list[Item]:
         return [
-            replace(item, index_map=PackedMap(found.tallies["packed"], (item.height, item.width)))
+            replace(item, index_map=partial(unpack_indices, found.tallies["packed"], (item.height, item.width)))
             for item, found in unknown
         ]
 

@@ -1,28 +1,70 @@
-"""Training a semantic segmenter."""
+"""Training a semantic segmenter, on whole images or their tiles."""
 
+import math
+import threading
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from otx.algorithms.augment import Warp, augment_image, image_tensor, read_coarse_view
 from otx.algorithms.common.backbones import resize_maps
-from otx.algorithms.segmentation.dataset import PixelExamples
 from otx.algorithms.segmentation.network import Decoder, Encoder, SegmentationGraph
 from otx.algorithms.segmentation.parameters import SegmentationParameters
+from otx.algorithms.segmentation.pipeline import SegmentationPipeline, true_indices
+from otx.algorithms.segmentation.pseudo_labels import pack_indices, unpack_indices
 from otx.algorithms.task import OTXTask
-from otx.runtime.items import IGNORED, Item
+from otx.runtime.items import IGNORED, Array, Item
 from otx.runtime.pipeline import MAIN_GRAPH
-from otx.training.learner import Batch, Blueprint, Learner, Stream, TeacherHead, with_rows_by_label
+from otx.training.learner import Batch, Blueprint, Example, Learner, Stream, TeacherHead, with_rows_by_label
 
 _TEMPERATURE = 2.0
 _LOSS_STRIDE = 3  # finer than the logits, and odd, so that a sample is at a pixel's centre
 _IMPOSSIBLE = -1e4  # a logit that gets no probability and no gradient
 
 
-class SegmentationTask(OTXTask):
-    @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
-        return SegmentationLearner(blueprint)
+class PixelExamples:
+    def __init__(self, items: Sequence[Item], pipeline: SegmentationPipeline, settings: SegmentationParameters) -> None:
+        self.pipeline, self.augmentation = pipeline, settings.augmentation
+        self.tiles = [(item, tuple(window)) for item in items for window in pipeline.windows(item).tolist()]
+        share = settings.tiling_parameters.tile_sampling_ratio if pipeline.tile_size else 1
+        self.size = math.ceil(len(self.tiles) * share)
+        self._packed: dict[tuple[Item, tuple[int, ...]], Array] = {}
+        self._lock = threading.Lock()
+
+    def item(self, index: int) -> Item:
+        return self.tiles[index * len(self.tiles) // self.size][0]
+
+    def __call__(self, index: int, random: np.random.Generator | None) -> Example:
+        # An index stands for a run of tiles, so an epoch that draws only some of them still covers every image.
+        first, last = (position * len(self.tiles) // self.size for position in (index, index + 1))
+        item, window = self.tiles[int(random.integers(first, last)) if random else first]
+        pipeline, settings, (x1, y1, x2, y2) = self.pipeline, self.augmentation, window
+        plain = Warp.stretch((y2 - y1, x2 - x1), pipeline.input_size)
+        warp = plain.jittered(settings, random) if random else plain
+        if (x2 - x1, y2 - y1) != (item.width, item.height):
+            pixels, moved = pipeline.pixels(item, item.source.read()[y1:y2, x1:x2]), warp
+        else:
+            pixels = read_coarse_view(pipeline, item, plain, settings, random) if random else pipeline.view(item)
+            moved = warp.for_pixels(pixels, item)
+        image = augment_image(pixels, moved, settings, random) if random else image_tensor(moved.image(pixels))
+        unchecked = torch.zeros(len(pipeline.labels) + 1, dtype=torch.bool)
+        unchecked[[label + 1 for label in item.ignored_labels]] = True
+        indices = torch.from_numpy(warp.index_map(self._read_indices(item, window)))
+        return {"image": image, "indices": indices, "unchecked": unchecked}
+
+    def _read_indices(self, item: Item, window: tuple[int, ...]) -> Array:
+        """A tiled image's mask is decoded once, and its tiles are kept packed."""
+        shape = window[3] - window[1], window[2] - window[0]
+        if shape == (item.height, item.width):
+            return true_indices(item)
+        with self._lock:
+            if (item, window) not in self._packed:
+                indices = true_indices(item)
+                for x1, y1, x2, y2 in self.pipeline.windows(item).tolist():
+                    self._packed[item, (x1, y1, x2, y2)] = pack_indices(indices[y1:y2, x1:x2])
+        return unpack_indices(self._packed[item, window], shape)
 
 
 class SegmentationLearner(Learner[SegmentationParameters]):
@@ -66,9 +108,8 @@ class SegmentationLearner(Learner[SegmentationParameters]):
     def _distillation_loss(self, logits: Tensor, image: Tensor) -> dict[str, Tensor]:
         assert self.teacher is not None
         wanted = resize_maps(self.teacher.learner.decoder(self.teacher.features(image)).float(), logits.shape[2:])
-        divergence = nn.functional.kl_div(
-            (logits / _TEMPERATURE).log_softmax(1), (wanted / _TEMPERATURE).softmax(1), reduction="none"
-        )
+        logs = (logits / _TEMPERATURE).log_softmax(1)
+        divergence = nn.functional.kl_div(logs, (wanted / _TEMPERATURE).softmax(1), reduction="none")
         return {"distillation": _TEMPERATURE**2 * divergence.sum(1).mean()}
 
     def _replay_losses(self, batch: Batch, earlier: TeacherHead) -> dict[str, Tensor]:
@@ -106,3 +147,7 @@ def pixel_losses(logits: Tensor, indices: Tensor) -> dict[str, Tensor]:
         "cross_entropy": -(true_logs * known).sum() / known.sum().clamp(min=1),
         "dice": (misses * present).sum() / present.sum().clamp(min=1),
     }
+
+
+class SegmentationTask(OTXTask):
+    build_learner = SegmentationLearner

@@ -2,25 +2,18 @@
 
 from dataclasses import dataclass
 
-from otx.algorithms.parameters import (
-    SELF_SUPERVISED,
-    AugmentationParameters,
-    BackendParameters,
-    LearningParameters,
-    ModelParameters,
-    TaskParameters,
-)
+from otx.algorithms import parameters as common
 from otx.api.parameters import group, setting
 
 
 @dataclass(frozen=True)
-class ContrastiveModel(ModelParameters):
+class ContrastiveModel(common.ModelParameters):
     input_scale: int = 128
     trainable_fraction: float = 0.6
 
 
 @dataclass(frozen=True)
-class ContrastiveLearning(LearningParameters):
+class ContrastiveLearning(common.LearningParameters):
     num_iters: int = 20
     batch_size: int = 32
     learning_rate: float = 2e-3
@@ -30,19 +23,19 @@ class ContrastiveLearning(LearningParameters):
 
 
 @dataclass(frozen=True)
-class ContrastiveAugmentation(AugmentationParameters):
+class ContrastiveAugmentation(common.AugmentationParameters):
     min_zoom: float = 1.0
     max_zoom: float = 2.0
     colour_jitter: float = 0.4
 
 
 @dataclass(frozen=True)
-class ContrastiveBackend(BackendParameters):
-    train_type: str = setting(SELF_SUPERVISED, "No labels are used.", options=(SELF_SUPERVISED,))
+class ContrastiveBackend(common.BackendParameters):
+    train_type: str = setting(common.SELF_SUPERVISED, "No labels are used.", options=(common.SELF_SUPERVISED,))
 
 
 @dataclass(frozen=True)
-class SelfSupervisedParameters(TaskParameters):
+class SelfSupervisedParameters(common.TaskParameters):
     model: ContrastiveModel = group(ContrastiveModel, "The network.")
     learning_parameters: ContrastiveLearning = group(ContrastiveLearning, "How the model is trained.")
     augmentation: ContrastiveAugmentation = group(ContrastiveAugmentation, "How an image's two views differ.")

@@ -18,12 +18,6 @@ from otx.training.learner import Batch, Blueprint, Example, Learner, Stream
 _HIDDEN, _PROJECTED = 512, 128
 
 
-class SelfSupervisedTask(OTXTask):
-    @classmethod
-    def build_learner(cls, blueprint: Blueprint[SelfSupervisedParameters]) -> Learner:
-        return ContrastiveLearner(blueprint)
-
-
 class ContrastiveLearner(Learner[SelfSupervisedParameters]):
     """It has no `backbone` in the loop's sense, since there is no head to fit first."""
 
@@ -38,9 +32,8 @@ class ContrastiveLearner(Learner[SelfSupervisedParameters]):
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         def example(index: int, random: np.random.Generator | None) -> Example:
-            views = [
-                load_whole_image(self.pipeline, items[index], self.settings.augmentation, random) for _ in range(2)
-            ]
+            item, settings = items[index], self.settings.augmentation
+            views = [load_whole_image(self.pipeline, item, settings, random) for _ in range(2)]
             return {"image": torch.stack(views)}
 
         return {"unlabeled": Stream(len(items), example)}
@@ -65,3 +58,7 @@ class EmbeddingGraph(nn.Module):
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         return {"feature_vector": self.backbone(image)[-1].mean((2, 3))}
+
+
+class SelfSupervisedTask(OTXTask):
+    build_learner = ContrastiveLearner

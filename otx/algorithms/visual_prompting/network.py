@@ -7,15 +7,8 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torch.nn import functional
 
+from otx.algorithms.common import pretrained
 from otx.algorithms.common.backbones import resize_maps
-from otx.algorithms.common.pretrained import (
-    WEIGHTS_FILE,
-    checkpoint_file,
-    import_transformers,
-    read_json,
-    sanitize_config,
-    silence_transformers,
-)
 from otx.api.errors import InputError
 from otx.training.hardware import full_precision
 from otx.training.ranks import Ranks
@@ -27,9 +20,6 @@ _WEIGHTS = (1.0, 0.4, 0.4)  # the coarse map knows what a thing is, and the fine
 
 
 class Encoder(nn.Module):
-    mean: Tensor
-    deviation: Tensor
-
     def __init__(self, sam: Any) -> None:
         super().__init__()
         self.hiera, self.neck = sam.vision_encoder.backbone, sam.vision_encoder.neck
@@ -37,8 +27,8 @@ class Encoder(nn.Module):
         # These two belong to the decoder, but depend on the image alone, and shrink what has to be cached.
         self.fine, self.middle = sam.mask_decoder.conv_s0, sam.mask_decoder.conv_s1
         del sam.mask_decoder.conv_s0, sam.mask_decoder.conv_s1
-        self.register_buffer("mean", 255 * torch.tensor(IMAGENET_DEFAULT_MEAN).view(3, 1, 1))
-        self.register_buffer("deviation", 255 * torch.tensor(IMAGENET_DEFAULT_STD).view(3, 1, 1))
+        self.mean = nn.Buffer(255 * torch.tensor(IMAGENET_DEFAULT_MEAN).view(3, 1, 1))
+        self.deviation = nn.Buffer(255 * torch.tensor(IMAGENET_DEFAULT_STD).view(3, 1, 1))
         self.requires_grad_(False)
 
     def forward(self, image: Tensor) -> list[Tensor]:
@@ -48,13 +38,11 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    positions: Tensor
-
     def __init__(self, sam: Any) -> None:
         super().__init__()
         self.prompt_encoder, self.mask_decoder = sam.prompt_encoder.requires_grad_(False), sam.mask_decoder
         self.mask_decoder.pred_obj_score_head.requires_grad_(False)  # it serves tracking in video
-        self.register_buffer("positions", sam.get_image_wide_positional_embeddings().detach())
+        self.positions = nn.Buffer(sam.get_image_wide_positional_embeddings().detach())
 
     def forward(
         self, embeddings: list[Tensor], points: Tensor, roles: Tensor, earlier: tuple[Tensor, Tensor] | None = None
@@ -114,29 +102,29 @@ class DecoderGraph(nn.Module):
 
 def read_sam_config(name: str) -> dict[str, Any]:
     """The parts of a checkpoint's configuration that serve still images."""
-    stated = read_json(checkpoint_file(name, "config.json"))
+    stated = pretrained.read_json(pretrained.checkpoint_file(name, "config.json"))
     if stated.get("model_type") not in ("sam2", "sam2_video"):
         raise InputError(
             f"model.backbone: '{name}' is a {stated.get('model_type')} checkpoint. "
             "Name one of SAM 2, such as facebook/sam2.1-hiera-tiny."
         )
-    return {section: sanitize_config(stated.get(section, {})) for section in _SECTIONS}
+    return {section: pretrained.sanitize_config(stated.get(section, {})) for section in _SECTIONS}
 
 
 def build_sam(config: dict[str, Any], side: int, checkpoint: str | None) -> Any:
     """For inputs of this side. Without a checkpoint, the weights are random."""
-    transformers, sections = import_transformers(), {name: sanitize_config(config[name]) for name in _SECTIONS}
+    transformers = pretrained.import_transformers()
+    sections = {name: pretrained.sanitize_config(config[name]) for name in _SECTIONS}
     sections["prompt_encoder_config"]["image_size"] = side
     if sections["vision_config"].get("backbone_config", {}).get("model_type") not in (None, "sam2_hiera_det_model"):
         raise InputError("The model's configuration names an encoder that is not SAM 2's. Use an intact copy.")
-    folder = checkpoint and checkpoint_file(checkpoint, WEIGHTS_FILE).parent
+    folder = checkpoint and pretrained.checkpoint_file(checkpoint, pretrained.WEIGHTS_FILE).parent
     try:
-        with silence_transformers():
+        with pretrained.silence_transformers():
+            stated, model = transformers.Sam2Config(**sections), transformers.Sam2Model
             if folder is None:
-                return transformers.Sam2Model(transformers.Sam2Config(**sections))
-            sam, notes = transformers.Sam2Model.from_pretrained(
-                folder, config=transformers.Sam2Config(**sections), dtype="float32", output_loading_info=True
-            )
+                return model(stated)
+            sam, notes = model.from_pretrained(folder, config=stated, dtype="float32", output_loading_info=True)
     except Exception as error:  # a damaged file or configuration can raise anything
         raise InputError(f"{folder or 'The model'}: cannot be read as SAM 2 ({error}). Use an intact copy.") from error
     if missing := sorted(notes["missing_keys"]):
@@ -151,13 +139,10 @@ class References(nn.Module):
     It is fitted against whole images, not against what is unmarked, so marking one of many like objects is enough.
     """
 
-    directions: Tensor
-    offsets: Tensor
-
     def __init__(self, labels: int, channels: int) -> None:
         super().__init__()
-        self.register_buffer("directions", torch.zeros(labels, channels))
-        self.register_buffer("offsets", torch.zeros(labels))
+        self.directions = nn.Buffer(torch.zeros(labels, channels))
+        self.offsets = nn.Buffer(torch.zeros(labels))
         self._moments = torch.zeros(channels + 1, channels + 1, dtype=torch.float64)
         self._marked = torch.zeros(labels, channels + 1, dtype=torch.float64)
 

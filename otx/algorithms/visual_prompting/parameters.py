@@ -2,19 +2,13 @@
 
 from dataclasses import dataclass
 
-from otx.algorithms.parameters import (
-    GRADIENT_PARAMETERS,
-    BackendParameters,
-    LearningParameters,
-    ModelParameters,
-    TaskParameters,
-)
+from otx.algorithms import parameters as common
 from otx.api.parameters import group, old_name, setting
 from otx.exporting.options import QuantizationParameters
 
 
 @dataclass(frozen=True)
-class PromptingModel(ModelParameters):
+class PromptingModel(common.ModelParameters):
     backbone: str = setting(
         "facebook/sam2.1-hiera-tiny", "A SAM 2 checkpoint of transformers, by name or folder.", affects="ARCHITECTURE"
     )
@@ -43,7 +37,7 @@ class Loading:
 
 
 @dataclass(frozen=True)
-class PromptingLearning(LearningParameters):
+class PromptingLearning(common.LearningParameters):
     """The decoder is the head, so the first epoch fine-tunes it on cached embeddings."""
 
     num_iters: int = 1
@@ -60,7 +54,7 @@ class PromptingLearning(LearningParameters):
 
 
 @dataclass(frozen=True)
-class PromptingBackend(BackendParameters):
+class PromptingBackend(common.BackendParameters):
     train_type: str = setting(
         "Incremental",
         "Zeroshot trains nothing, and finds in new images what the training masks mark.",
@@ -91,7 +85,7 @@ class PromptingPostprocessing:
 
 
 @dataclass(frozen=True)
-class PromptingParameters(TaskParameters):
+class PromptingParameters(common.TaskParameters):
     model: PromptingModel = group(PromptingModel, "The network.")
     learning_parameters: PromptingLearning = group(PromptingLearning, "How the model is trained.")
     algo_backend: PromptingBackend = group(PromptingBackend, "The kind of training, and its memory.")
@@ -103,4 +97,4 @@ class PromptingParameters(TaskParameters):
 class ZeroShotParameters(PromptingParameters):
     """Zero-shot prompting sees each reference image once, unchanged."""
 
-    without_effect = (*GRADIENT_PARAMETERS, "model.trainable_decoder", "learning_parameters.prompts_per_image")
+    without_effect = (*common.GRADIENT_PARAMETERS, "model.trainable_decoder", "learning_parameters.prompts_per_image")

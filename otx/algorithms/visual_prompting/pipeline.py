@@ -1,4 +1,4 @@
-"""Visual prompting: an image is encoded once, and each prompt is decoded into a mask."""
+"""Visual prompting: an image is encoded once, each prompt is decoded into a mask, and the masks are scored by Dice."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,15 @@ import cv2
 import numpy as np
 
 from otx.algorithms.detection.error_analysis import ObjectReviewer
-from otx.algorithms.visual_prompting.metrics import PromptingEvaluator, true_objects
+from otx.algorithms.detection.instance_pipeline import InstancePipeline
+from otx.algorithms.detection.metrics import matches, reviewable
 from otx.api.entities.label_schema import LabelSchemaEntity
 from otx.api.errors import InputError
+from otx.runtime.evaluator import Evaluator
 from otx.runtime.export_spec import ExportSpec
 from otx.runtime.geometry import masks
 from otx.runtime.geometry.input_sizes import AUTOMATIC
+from otx.runtime.geometry.iou import mask_iou
 from otx.runtime.geometry.tiling import View
 from otx.runtime.items import Annotations, Array, Arrays, Item, Prediction, Prompt, Rle
 from otx.runtime.pipeline import Graphs, Pipeline
@@ -199,3 +202,41 @@ def _paste_mask(logits: Array, view: View) -> Rle:
         return masks.empty(height, width)
     within = np.rint(around).clip(0, (width, height)).astype(int).ravel().tolist()
     return masks.from_grid(logits, 0, step, np.zeros(2), within, (height, width))
+
+
+class PromptingEvaluator(Evaluator[Pipeline]):
+    def condense(self, item: Item, found: Prediction) -> Prediction:
+        """Each true object's Dice, and for each label the pixels that are shared, true and predicted."""
+        truth, drawn = true_objects(item), self.pipeline.apply_threshold(found).annotations
+        wanted, given = truth.masks or [], drawn.masks or []
+        shared = np.array([[masks.shared_area(one, other) for other in given] for one in wanted], float)
+        areas = np.add.outer([masks.area(one) for one in wanted], [masks.area(one) for one in given])
+        dice = 2 * shared.reshape(areas.shape) / areas.clip(1) * (truth.labels[:, None] == drawn.labels)
+        if "prompts" in found.tallies:  # an object is judged by the answer to its own prompt
+            dice *= np.arange(len(truth))[:, None] == found.tallies["prompts"]
+        pixels = np.zeros((len(self.pipeline.labels), 3), np.int64)
+        nothing = masks.empty(item.height, item.width)
+        for label in {*truth.labels.tolist(), *drawn.labels.tolist()}:
+            one, other = (masks.union([nothing, *(rows[rows.labels == label].masks or [])]) for rows in (truth, drawn))
+            pixels[label] = masks.shared_area(one, other), masks.area(one), masks.area(other)
+        ranked = found.annotations[~np.isin(found.annotations.labels, item.ignored_labels)]
+        with_crowds = InstancePipeline.truth_of(item)
+        tallies = {"objects": dice.max(axis=1, initial=0), "pixels": pixels}
+        return reviewable(ranked, with_crowds, {"": matches(ranked, with_crowds, mask_iou)}, tallies)
+
+    def score(self, truth: Sequence[Item], found: Sequence[Prediction]) -> dict[str, float]:
+        objects = np.concatenate([prediction.tallies["objects"] for prediction in found])
+        if not len(objects):
+            raise InputError("None of the images has a mask, so there is nothing to score. Give labelled data.")
+        shared, true, drawn = np.sum([prediction.tallies["pixels"] for prediction in found], axis=0).T
+        occurring = true + drawn > 0
+        scores = {
+            "Dice": (2 * shared[occurring] / (true + drawn)[occurring]).mean(),
+            "object_Dice": objects.mean(),
+            "object_IoU": (objects / (2 - objects)).mean(),
+        }
+        return {name: float(value) for name, value in scores.items()}
+
+
+def true_objects(item: Item) -> Annotations:
+    return InstancePipeline.truth_of(item).without_crowds()

@@ -12,16 +12,7 @@ from torch.nn import functional
 from otx.algorithms.augment import Warp, image_tensor, jitter_colours
 from otx.algorithms.task import OTXTask
 from otx.algorithms.torch_model import TorchModel, build_learner
-from otx.algorithms.visual_prompting.network import (
-    Decoder,
-    DecoderGraph,
-    Encoder,
-    EncoderGraph,
-    FinderGraph,
-    References,
-    build_sam,
-    read_sam_config,
-)
+from otx.algorithms.visual_prompting import network
 from otx.algorithms.visual_prompting.parameters import PromptingParameters
 from otx.algorithms.visual_prompting.pipeline import DECODER, ENCODER, FINDER, MASK_STRIDE, ZERO_SHOT, true_objects
 from otx.api.entities.annotation import Annotation
@@ -46,75 +37,28 @@ _NO_POINT = -10  # the role that transformers reads as padding
 _OTHER_READINGS = 0.1  # the weight of the worse readings, so that none of them drifts away
 
 
-class PromptingTask(OTXTask):
-    @classmethod
-    def build_learner(cls, blueprint: Blueprint) -> Learner:
-        return PromptingLearner(blueprint)
-
-    def _load(self) -> TorchModel:
-        """Without a model, SAM as it was published, at its own input size."""
-        settings, template, schema = self.settings, self.template, self.task_environment.label_schema
-        if self._has_model() or settings.algo_backend.train_type == ZERO_SHOT:
-            return super()._load()
-        pipeline = pipeline_class(template)(labels=label_names(schema), input_size=[settings.model.input_scale] * 2)
-        metadata = ModelMetadata(
-            template_id=template.model_template_id,
-            parameters=values_of(settings),
-            label_schema=LabelSchemaMapper.forward(schema),
-            pipeline=pipeline_fields(pipeline.configured(settings)),
-        )
-        learner = build_learner(metadata.open(template.name, template), pretrained=True)
-        spec = replace(metadata, architecture=learner.architecture).open(template.name, template)
-        return TorchModel(spec, learner, self.devices.of_rank())
-
-    def _prompting_items(self, dataset: DatasetEntity, labels: list[LabelEntity]) -> Sequence[Item | None]:
-        items = list(super()._prompting_items(dataset, labels))
-        for at, (entity, item) in enumerate(zip(dataset, items, strict=True)):
-            if item and any(isinstance(each.shape, Keypoints) for each in entity.get_annotations()):
-                entries = [_read_prompt(each, item) for each in entity.get_annotations()]
-                items[at] = replace(item, prompts=parse_prompts(entries, item, [], "In the dataset"))
-        return items
-
-
-def _read_prompt(annotation: Annotation, item: Item) -> dict[str, object]:
-    """Keypoints are clicks: on the background if they score under 0.5. Around clicks, the full box says nothing."""
-    shape, width, height = annotation.shape, item.width, item.height
-    clicks, (x1, y1, x2, y2) = shape.points if isinstance(shape, Keypoints) else [], shape.bounds
-    box = [x1 * width, y1 * height, (x2 - x1) * width, (y2 - y1) * height]
-    return {
-        "label": annotation.get_labels()[0].name,
-        "bbox": None if clicks and shape.bounds == (0, 0, 1, 1) else box,
-        "points": [(each.x * width, each.y * height) for each in clicks if each.score >= 0.5],
-        "background_points": [(each.x * width, each.y * height) for each in clicks if each.score < 0.5],
-    }
-
-
 class PromptingLearner(Learner[PromptingParameters]):
-    backbone: Encoder
+    backbone: network.Encoder
 
     def __init__(self, blueprint: Blueprint[PromptingParameters]) -> None:
         super().__init__()
         self.settings, self.pipeline = blueprint.settings, blueprint.pipeline
         model = self.settings.model
         source = model.pretrained_weights or model.backbone
-        self.architecture = dict(blueprint.architecture) or read_sam_config(source)
+        self.architecture = dict(blueprint.architecture) or network.read_sam_config(source)
         checkpoint = source if blueprint.pretrained and model.pretrained else None
-        sam = build_sam(self.architecture, self.pipeline.input_size[0], checkpoint)
-        self.backbone, self.decoder = Encoder(sam), Decoder(sam)
-        width = sam.config.mask_decoder_config.hidden_size
-        self.references = None
-        if self.pipeline.zero_shot:
-            self.references = References(len(self.pipeline.labels), width + width // 8 + width // 4)
+        sam = network.build_sam(self.architecture, self.pipeline.input_size[0], checkpoint)
+        self.backbone, self.decoder = network.Encoder(sam), network.Decoder(sam)
+        width, labels = sam.config.mask_decoder_config.hidden_size, len(self.pipeline.labels)
+        channels = width + width // 8 + width // 4
+        self.references = network.References(labels, channels) if self.pipeline.zero_shot else None
         if self.pipeline.zero_shot or not model.trainable_decoder:
             self.requires_grad_(False)
 
     def streams(self, items: Sequence[Item]) -> dict[str, Stream]:
         marked = [item for item in items if len(true_objects(item))]
-        return {
-            "labeled": Stream(
-                len(marked), lambda at, random: self._make_example(marked[at], random), marked.__getitem__
-            )
-        }
+        stream = Stream(len(marked), lambda at, random: self._make_example(marked[at], random), marked.__getitem__)
+        return {"labeled": stream}
 
     def forward(self, batches: dict[str, Batch]) -> dict[str, Tensor]:
         batch = batches["labeled"]
@@ -131,8 +75,8 @@ class PromptingLearner(Learner[PromptingParameters]):
         return _compute_losses(logits.float().flatten(3), quality.float(), wanted.flatten(2)[:, :, None])
 
     def graphs(self, with_features: bool) -> dict[str, nn.Module]:
-        graphs = {ENCODER: EncoderGraph(self.backbone), DECODER: DecoderGraph(self.decoder)}
-        return graphs if self.references is None else graphs | {FINDER: FinderGraph(self.references)}
+        graphs = {ENCODER: network.EncoderGraph(self.backbone), DECODER: network.DecoderGraph(self.decoder)}
+        return graphs if self.references is None else graphs | {FINDER: network.FinderGraph(self.references)}
 
     def after_epoch(self, ranks: Ranks) -> None:
         if self.references is not None:
@@ -195,4 +139,45 @@ def _compute_losses(logits: Tensor, quality: Tensor, wanted: Tensor) -> dict[str
     return {
         "mask": misfit.amin(2).mean() + _OTHER_READINGS * dice.mean(),
         "quality": functional.l1_loss(quality, overlap),
+    }
+
+
+class PromptingTask(OTXTask):
+    build_learner = PromptingLearner
+
+    def _load(self) -> TorchModel:
+        """Without a model, SAM as it was published, at its own input size."""
+        settings, template, schema = self.settings, self.template, self.task_environment.label_schema
+        if self._has_model() or settings.algo_backend.train_type == ZERO_SHOT:
+            return super()._load()
+        pipeline = pipeline_class(template)(labels=label_names(schema), input_size=[settings.model.input_scale] * 2)
+        metadata = ModelMetadata(
+            template_id=template.model_template_id,
+            parameters=values_of(settings),
+            label_schema=LabelSchemaMapper.forward(schema),
+            pipeline=pipeline_fields(pipeline.configured(settings)),
+        )
+        learner = build_learner(metadata.open(template.name, template), pretrained=True)
+        spec = replace(metadata, architecture=learner.architecture).open(template.name, template)
+        return TorchModel(spec, learner, self.devices.of_rank())
+
+    def _prompting_items(self, dataset: DatasetEntity, labels: list[LabelEntity]) -> Sequence[Item | None]:
+        items = list(super()._prompting_items(dataset, labels))
+        for at, (entity, item) in enumerate(zip(dataset, items, strict=True)):
+            if item and any(isinstance(each.shape, Keypoints) for each in entity.get_annotations()):
+                entries = [_read_prompt(each, item) for each in entity.get_annotations()]
+                items[at] = replace(item, prompts=parse_prompts(entries, item, [], "In the dataset"))
+        return items
+
+
+def _read_prompt(annotation: Annotation, item: Item) -> dict[str, object]:
+    """Keypoints are clicks: on the background if they score under 0.5. Around clicks, the full box says nothing."""
+    shape, width, height = annotation.shape, item.width, item.height
+    clicks, (x1, y1, x2, y2) = shape.points if isinstance(shape, Keypoints) else [], shape.bounds
+    box = [x1 * width, y1 * height, (x2 - x1) * width, (y2 - y1) * height]
+    return {
+        "label": annotation.get_labels()[0].name,
+        "bbox": None if clicks and shape.bounds == (0, 0, 1, 1) else box,
+        "points": [(each.x * width, each.y * height) for each in clicks if each.score >= 0.5],
+        "background_points": [(each.x * width, each.y * height) for each in clicks if each.score < 0.5],
     }

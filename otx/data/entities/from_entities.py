@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -253,14 +253,12 @@ def source_of(media: IMedia2DEntity) -> tuple[Source, int, int]:
     return FileSource(media.path), *header.upright_size
 
 
-def readable_only(items: Sequence[Item], cancelled: Callable[[], bool]) -> list[Item]:
-    """The items whose files decode, with one warning for the others. If cancelled, those found so far."""
+def readable_only(items: Sequence[Item]) -> list[Item]:
+    """The items whose files decode, with one warning for the others."""
     kept: list[Item] = []
     faults = []
     with closing(map_ahead(_find_fault, items, usable_cpus())) as verdicts:
         for item, fault in zip(items, verdicts, strict=True):
-            if cancelled():
-                return kept
             if fault:
                 faults.append(fault)
             else:

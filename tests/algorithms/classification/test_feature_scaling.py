@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import otx
-from otx.algorithms.classification import task
+from otx.algorithms.classification import network
 from otx.algorithms.classification.network import channel_scaling_wins
 from otx.training.checkpoints import load_model
 from tests.support import quick
@@ -42,7 +42,7 @@ def test_the_probe_sees_both_subsets_and_the_model_keeps_its_choice(colours, tmp
         counts.append([len(each) for each in samples])
         return wins
 
-    monkeypatch.setattr(task, "channel_scaling_wins", decided)
+    monkeypatch.setattr(network, "channel_scaling_wins", decided)
     run = otx.train("ConvNeXt-Atto", train_data_roots=colours, output=tmp_path / "run", params=quick())
     assert counts == [[21, 21, 9, 9]]
     assert (len(load_model(run.weights, "").weights["head.scale"].unique()) > 1) == wins

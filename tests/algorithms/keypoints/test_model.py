@@ -13,9 +13,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import otx
-from otx.algorithms.keypoints.dataset import keypoint_stream
-from otx.algorithms.keypoints.pipeline import KeypointPipeline
-from otx.algorithms.keypoints.planning import find_pairs
+from otx.algorithms.keypoints.pipeline import KeypointPipeline, find_pairs
+from otx.algorithms.keypoints.task import keypoint_stream
 from otx.api.entities.shapes.keypoints import Skeleton
 from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
