@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.harness import DATA, Targets, otx, run_parts
 from otx.algorithms.common.backbones import Backbone
-from otx.algorithms.common.coverage import embed_image, pick_covering
+from otx.algorithms.common.coverage import embed_images, pick_covering
 from otx.api.entities.dataset_item import DatasetItemEntity
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.label_schema import LabelSchemaEntity
@@ -20,6 +20,7 @@ from otx.api.templates import default_template
 from otx.commands.label_studio.tasks import open_task
 from otx.data import load_dataset
 from otx.data.checks.near_duplicates import SIDE, read_thumbnail
+from otx.runtime.machine import chunks
 
 DRAWS, PER_CLASS, RANDOM_PICKS = 5, 5, 2
 TEMPLATE = default_template(TaskType.CLASSIFICATION, "CPU")
@@ -44,7 +45,7 @@ def measure_gain(name: str, output: Path, targets: Targets) -> float:
     dataset, schema = load_dataset(DATA / name, test_data_roots=DATA / name)
     train, test = dataset.get_subset(Subset.TRAINING), dataset.get_subset(Subset.TESTING)
     backbone = Backbone(TEMPLATE.default_settings().model, (SIDE, SIDE), pretrained=True)
-    features = np.stack([embed_image(backbone, read_thumbnail(item)) for item in train.items()])
+    features = np.concatenate([embed_images(backbone, own) for own in chunks(map(read_thumbnail, train.items()), 8)])
     count, scores = PER_CLASS * len(schema.get_labels(False)), []
     for seed in range(DRAWS):
         random = np.random.default_rng(seed)

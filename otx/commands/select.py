@@ -54,7 +54,7 @@ def select(
         The path of selected.csv.
     """
     from otx.algorithms.common.backbones import Backbone  # `--help` does without torch
-    from otx.algorithms.common.coverage import embed_image, pick_covering
+    from otx.algorithms.common.coverage import embed_images, pick_covering
 
     if count < 1:
         raise InputError(f"--count must be at least 1, not {count}.")
@@ -66,8 +66,8 @@ def select(
         results.check_folder("images")
         backbone = Backbone(settings.model, (SIDE, SIDE), pretrained=True)
 
-        def embed(item: Item, thumbnail: Array) -> None:
-            features[item] = embed_image(backbone, thumbnail)
+        def embed(thumbnails: Mapping[Item, Array]) -> None:
+            features.update(zip(thumbnails, embed_images(backbone, list(thumbnails.values())), strict=True))
             progress(Progress("Comparing images", len(features), 0))
 
         data = find_candidates(roots, embed, folder)

@@ -25,10 +25,12 @@ from otx.data.files import files_under
 from otx.data.labelled import LabelledData
 from otx.runtime.inputs import IMAGE_SUFFIXES, VIDEO_SUFFIXES, is_video, open_input_video
 from otx.runtime.items import Array, Item, name_of
+from otx.runtime.machine import chunks
 from otx.runtime.media.images import ArraySource, FileSource
 from otx.runtime.media.video import Video
 
 UNLABELED, MEDIA_SUFFIXES = "unlabeled", IMAGE_SUFFIXES | VIDEO_SUFFIXES
+_BATCH = 8
 _MOST_FRAMES = 1000  # of one video, spread evenly over it
 _FAINT, _BLURRED, _NOISY = 1 / 8, 1 / 5, 5  # times the contrast or the sharpness of the median image
 
@@ -43,19 +45,18 @@ class _Frame:
 
 
 def find_candidates(
-    roots: Sequence[Path], on_image: Callable[[Item, Array], None] | None = None, output: Path | None = None
+    roots: Sequence[Path], on_images: Callable[[dict[Item, Array]], None] | None = None, output: Path | None = None
 ) -> LabelledData:
-    """The subset UNLABELED, with a problem for all that is left out. `on_image` sees each image while it is decoded."""
+    """The subset UNLABELED, with a problem for all that is left out. `on_images` gets batches of thumbnails."""
     data = LabelledData(TaskType.NULL, "images", LabelSchemaEntity(), {})
-    items, layouts, measures = [], [], []
-    for item, thumbnail in chain.from_iterable(_read_root(root, data, len(roots) > 1, output) for root in roots):
-        grey = cv2.pyrDown(cv2.cvtColor(thumbnail, cv2.COLOR_RGB2GRAY).astype(np.float32))
-        contrast = float(grey.std())
-        items.append(item)
-        layouts.append(describe_layout(thumbnail))
-        measures.append((contrast, cv2.Laplacian(grey, cv2.CV_32F).std() / max(contrast, FLAT)))
-        if on_image:
-            on_image(item, thumbnail)
+    items, layouts, measures = list[Item](), list[Array](), list[tuple[float, float]]()
+    read = chain.from_iterable(_read_root(root, data, len(roots) > 1, output) for root in roots)
+    for batch in map(dict, chunks(read, _BATCH)):
+        items += batch
+        layouts += map(describe_layout, batch.values())
+        measures += map(_measure_quality, batch.values())
+        if on_images:
+            on_images(batch)
     if not items:
         raise InputError(f"{', '.join(map(str, roots))}: holds no image or video that can be read.")
 
@@ -68,6 +69,12 @@ def find_candidates(
     data.problems += [Problem("warning", name_of(items[at]), text, kind) for at, (kind, text) in left_out.items()]
     data.subsets[UNLABELED] = [item for at, item in enumerate(items) if at not in left_out]
     return data
+
+
+def _measure_quality(thumbnail: Array) -> tuple[float, float]:
+    """Its contrast and its sharpness."""
+    grey = cv2.pyrDown(cv2.cvtColor(thumbnail, cv2.COLOR_RGB2GRAY).astype(np.float32))
+    return (contrast := float(grey.std())), float(cv2.Laplacian(grey, cv2.CV_32F).std()) / max(contrast, FLAT)
 
 
 def _read_root(root: Path, data: LabelledData, has_others: bool, output: Path | None) -> Iterator[tuple[Item, Array]]:

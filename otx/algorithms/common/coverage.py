@@ -1,5 +1,7 @@
 """The few images that stand best for many: those nearest to the k-means centres of a backbone's features."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 import torch
@@ -13,12 +15,12 @@ from otx.training.hardware import half_precision_type
 _ITERATIONS, _TRIES = 20, 8
 
 
-def embed_image(backbone: Backbone, pixels: Array) -> Array:
-    """The class token, or for a network without one the mean of its last map."""
+def embed_images(backbone: Backbone, images: Sequence[Array]) -> Array:
+    """For each, the class token, or for a network without one the mean of its last map."""
     in_bfloat16 = half_precision_type(torch.device("cpu")) == torch.bfloat16
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
-        maps, tokens = backbone.maps_and_tokens(torch.from_numpy(pixels).permute(2, 0, 1)[None].float())
-    return (tokens[-1] if tokens else maps[-1].mean((2, 3)))[0].float().numpy().copy()
+        maps, tokens = backbone.maps_and_tokens(torch.from_numpy(np.stack(images)).movedim(3, 1).float())
+    return (tokens[-1] if tokens else maps[-1].mean((2, 3))).float().numpy().copy()
 
 
 def pick_covering(features: Array, count: int, seed: int = 0) -> dict[int, int]:

@@ -28,7 +28,7 @@ from otx.runtime.inputs import IMAGE_SUFFIXES
 logger = logging.getLogger(__name__)
 
 _FEWEST_NEW, _NEW_SHARE = 5, 0.1  # of the annotations, before it trains again
-_FAST_SHARE = 0.25  # of a template's steps
+_FAST_SHARE = 0.25  # of the steps of a head that takes long to fit
 _LATEST = "outputs/latest_trained_model"  # names a run, as in a workspace
 # Only the head learns, and on views that stay the same as images are added. So their features are computed once.
 _RECIPE = {
@@ -94,9 +94,9 @@ class Project:
             item.subset = Subset.TRAINING
         defaults = self.template.default_settings()
         params = {name: value for name, value in _RECIPE.items() if name in declared(defaults)}
-        if defaults.learning_parameters.head_preview:  # such a head takes long to fit
-            steps = defaults.learning_parameters.head_steps * _FAST_SHARE * new_share
-            params["learning_parameters.head_steps"] = math.ceil(steps)
+        learning = defaults.learning_parameters
+        steps = learning.head_steps * (_FAST_SHARE if learning.head_preview else 1)
+        params["learning_parameters.head_steps"] = math.ceil(steps * new_share)
         if not self.start:
             params["algo_backend.keep_old_classes"] = "Never"
         task = open_task(self.template, schema, self._read_model(self.version), {**params, **self.params})
@@ -111,11 +111,8 @@ class Project:
         return model if is_better.is_set() and model.model_adapters else None
 
     def _read_model(self, version: str) -> ModelEntity | None:
-        return (
-            self.start
-            if version == "start"
-            else read_model(self.folder / "outputs" / version / "models", self.template)
-        )
+        folder = self.folder / "outputs" / version / "models"
+        return self.start if version == "start" else read_model(folder, self.template)
 
     def _save_run(self, model: ModelEntity, count: int, name: str) -> None:
         """It becomes the latest only once it is whole."""
