@@ -90,7 +90,7 @@ def test_a_point_belongs_to_its_parent_or_to_the_one_box_around_it(tmp_path):
 
     write_picture(tmp_path / "a.png", np.zeros((100, 200, 3), np.uint8))
     value = {"y": 0, "width": 50, "height": 99, "rectanglelabels": ["nut"]}
-    boxes = [{"id": f"at{x}", "type": "rectanglelabels", "value": value | {"x": x}, **SIZE} for x in (0, 30)]
+    boxes = [{"id": f"at{x}", "type": "RectangleLabels", "value": value | {"x": x}, **SIZE} for x in (0, 30)]
     assert read(*boxes, point(10), point(40, parentID="at30")) == [[20, 20], [80, 50]]
     assert read(point(10), point(40, "base")) == [[20, 20]]
     with pytest.raises(InputError, match="lies in 2 boxes"):

@@ -59,7 +59,10 @@ def _read_regions(sample: Sample, regions: list[Record], findings: Findings) -> 
     shapes: list[tuple[object, Shape]] = []
     points: list[tuple[object, NamedPoint]] = []
     for region in regions:
-        kind, value = region["type"], region.get("value", {})
+        value = region.get("value", {})
+        kind = (
+            next((key for key in value if value[key] and key.endswith(("choices", "labels"))), None) or region["type"]
+        )
         if kind == "choices" and not value.keys() & {"x", "points", "rle"}:  # those would describe one object
             sample.tags += map(label_name, value[kind])
         elif kind.endswith("labels") and value[kind] and value.keys() & {"x", "points", "rle"}:
