@@ -25,7 +25,7 @@ from otx.training.job import TrainingData
 
 logger = logging.getLogger(__name__)
 
-INPUT_SIZE = "learning_parameters.input_size"
+INPUT_SIZE, INPUT_SCALE = "learning_parameters.input_size", "model.input_scale"
 _TIMED_IMAGES, _TIMING_SECONDS = 3, 0.5
 _HEADROOM = 0.97  # an untrained model finds no objects, and a trained one spends a little time on them
 _LEAST_SIDE = 56
@@ -37,26 +37,30 @@ class Candidate:
     settings: TaskParameters
 
 
-def choose_within(limit: float, candidates: Sequence[Candidate], data: TrainingData) -> tuple[ModelTemplate, str]:
+def choose_within(
+    limit: float, candidates: Sequence[Candidate], data: TrainingData, least_share: float = 0
+) -> tuple[ModelTemplate, str]:
     """The first of the templates that is fast enough at a size that suits it, and the largest such input size.
 
     Args:
         limit: Milliseconds for an image, as `otx benchmark` measures them for the INT8 model.
         candidates: The most accurate comes first.
         data: It decides the input's shape, and its images are timed.
+        least_share: Of its usual sides, below which the last candidate does not shrink.
     """
     timed: dict[str, float] = {}
     for candidate in candidates:
         name, is_last = candidate.template.model_template_id, candidate is candidates[-1]
-        sizes = _list_sizes(_plan(candidate, data), 0 if is_last else candidate.template.lighter_below)
+        sizes = _list_sizes(
+            plan_candidate(candidate, data), least_share if is_last else candidate.template.lighter_below
+        )
 
         def measure(size: str, candidate: Candidate = candidate, name: str = name) -> float:
-            timed[f"{name} at {size}"] = milliseconds = _time_untrained(_plan(candidate, data, size), data)
+            timed[f"{name} at {size}"] = milliseconds = _time_untrained(plan_candidate(candidate, data, size), data)
             logger.info("In INT8, %s takes %.1f ms at %s.", name, milliseconds, size)
             return milliseconds
 
-        if size := find_largest_size(sizes, measure, _HEADROOM * limit, tries_smallest=is_last):
-            logger.info("For a latency of %g ms on this machine, using %s at %s.", limit, name, size)
+        if size := find_largest_size(sizes, measure, _HEADROOM * limit, tries_smallest=is_last and not least_share):
             return candidate.template, size
     fastest = min(timed, key=timed.__getitem__)
     raise InputError(
@@ -82,7 +86,7 @@ def find_largest_size(
     return None
 
 
-def _plan(candidate: Candidate, data: TrainingData, size: str = "") -> ModelSpec:
+def plan_candidate(candidate: Candidate, data: TrainingData, size: str = "") -> ModelSpec:
     settings = with_values(candidate.settings, {INPUT_SIZE: size} if size else {}, "the parameters")
     return plan_model(candidate.template, settings, frozenset(), data, seed=0, earlier=None)
 

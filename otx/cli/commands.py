@@ -218,10 +218,12 @@ def _show_tuning(terminal: Terminal, result: "Run") -> None:
     from otx.experiments.tuning.cross_validation import tabulate_folds
 
     if search := result.metrics.get("hpo"):
-        names, rows = list(search["trials"][0]["params"]), []
+        names, rows = list(dict.fromkeys(name for trial in search["trials"] for name in trial["params"])), []
         for trial in search["trials"]:
             score = "" if trial["score"] is None else trial["score"]
-            rows.append([trial["number"], trial["state"], score, *(str(trial["params"][name]) for name in names)])
+            rows.append(
+                [trial["number"], trial["state"], score, *(str(trial["params"].get(name, "")) for name in names)]
+            )
         terminal.table(["Trial", "State", "Score", *names], rows)
     if folds := result.metrics.get("cross_validation"):
         header, *rows = tabulate_folds(folds, most=4)

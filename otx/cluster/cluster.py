@@ -103,7 +103,7 @@ class Cluster:
 
     def submit(self, run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity) -> Run:
         assert self._backend and self._settings
-        job = tuning.check(run, Training.of(environment, dataset, run.options))
+        job, _ = tuning.check(run, Training.of(environment, dataset, run.options))
         return submit_run(run, job, self._backend, self._settings, self._output)
 
     def _job_settings(self, backend: str) -> JobSettings:

@@ -25,16 +25,7 @@ from otx.experiments.run.config import HOOKS, encode_config, flag_of
 from otx.experiments.run.directory import RunDirectory
 from otx.experiments.run.files import RunOutput
 from otx.experiments.run.provenance import read_git_state
-from otx.experiments.run.submission import (
-    CODE,
-    JOB_FOLDER,
-    JUNIT,
-    RECORD,
-    JobSettings,
-    Section,
-    Submission,
-    index_folder,
-)
+from otx.experiments.run.submission import JOB_FOLDER, JUNIT, RECORD, JobSettings, Section, Submission, index_folder
 from otx.experiments.run.tuning import find_space_file
 from otx.runtime.files import check_folder_writable
 from otx.runtime.output import Output, find_names
@@ -42,7 +33,7 @@ from otx.training.distributed.payload import find_paths, with_moves
 from otx.training.job import Job
 
 DRY_RUN = "not submitted"
-_CODE_KEY, _CODE_FOLDER = "extra_code_directory", f"{JOB_FOLDER}/{CODE}"
+_CODE_KEY = "extra_code_directory"
 _CODE_FILES = (".py", ".yaml", ".yml")  # hooks and templates travel; weights and annotations are inputs
 _BAD_USAGE, _NO_TESTS = 4, 5  # of pytest
 
@@ -133,12 +124,13 @@ def _describe(backend: Backend) -> str:
 
 def _write_job(job: Submission, code: list[Path] | None, run: RunOutput, is_new: bool) -> None:
     home, place = Path(job.output), run.place_for_new_run()
+    copy = job.code_copy.relative_to(home).as_posix()
     with Output(home, "train-job", force=True) as files:
         earlier = {path.parent: Submission.read(path) for path in home.glob(f"{JOB_FOLDER}/attempt-*/{RECORD}")}
         had_code = any(each.config.get(_CODE_KEY) for each in earlier.values())
         had_tests = any(each.pytest_mark for each in earlier.values())
         # What the cluster wrote is on no list, so the attempts' records vouch for it.
-        patterns = [f"{_CODE_FOLDER}/**"] * had_code + [JUNIT] * had_tests
+        patterns = [f"{copy}/**"] * had_code + [JUNIT] * had_tests
         files.manifest.record(set(find_names(home, patterns)) - files.manifest.hashes.keys())
         files.keep(files.manifest.hashes)
         if job.folder not in earlier:
@@ -146,7 +138,7 @@ def _write_job(job: Submission, code: list[Path] | None, run: RunOutput, is_new:
         if job.pytest_mark:
             files.check(JUNIT)
         if code is not None or (is_new and had_code and not job.config.get(_CODE_KEY)):
-            files.check_folder(_CODE_FOLDER)
+            files.check_folder(copy)
             shutil.rmtree(job.code_copy, ignore_errors=True)
         for folder in earlier if is_new else ():
             shutil.rmtree(folder, ignore_errors=True)
@@ -154,7 +146,7 @@ def _write_job(job: Submission, code: list[Path] | None, run: RunOutput, is_new:
         job.save()  # first, as it shows whose the copy is
         if job.code_source and code is not None:
             copy_code(Path(job.code_source), code, job.code_copy)
-            files.manifest.record(copied := find_names(home, [f"{_CODE_FOLDER}/**"]))
+            files.manifest.record(copied := find_names(home, [f"{copy}/**"]))
             files.keep(copied)
     if is_new:  # the job resumes from these settings, and so leaves an earlier run until it has finished
         with run:

@@ -84,7 +84,7 @@ def _train(config: TrainConfig, cluster: Cluster, progress: Listener, started: f
         adapter = get_dataset_adapter(config, template, start, earlier)
         if earlier is None:
             check_splits(config, adapter.data)
-            run.template, run.config = template, config = inputs.fit_latency(config, template, adapter.data)
+            run.template, run.config = template, config = inputs.choose_model(config, template, adapter.data)
         dataset = adapter.get_otx_dataset()
         layout = template.hyper_parameters.data
         parameters = hyper_parameters(layout, config.settings(template), config.stated(template))

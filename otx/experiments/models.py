@@ -160,7 +160,6 @@ def load(
         weights: A .pth, .xml, .onnx or .zip file, a command's output folder, or the URL of one.
         template: Needed only if the model's own is not installed.
         params: Parameters of inference to change, such as thresholds, by dotted name.
-        device: Where it runs: its runtime's name for a device, such as GPU, AUTO or CUDA.
     """
     files = StoredFiles.at(weights)
     named = template if template is None or isinstance(template, ModelTemplate) else find_template(template)

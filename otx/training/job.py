@@ -91,7 +91,7 @@ class TrainOptions(TrainParameters, RunOptions):
     folder: Path | None = None  # for the checkpoint and the best weights; default: the task's `output_path`
     devices: "Devices | None" = None  # default: the task's own
     teacher: Path | None = None  # the weights.pth of a model to distil from
-    start_competes: bool = True  # off for a trial, which is to measure its parameters
+    start_competes: bool = True  # whether the starting model stays unless an epoch beats it
 
     @classmethod
     def of(cls, parameters: TrainParameters | None) -> Self:

@@ -242,12 +242,15 @@ class TrainConfig:
     extra_code_directory: str | None = option("A folder with your own templates and code.", "DIR", absolute_path)
 
     enable_hpo: bool | None = switch(
-        "Search for good parameters, then train with the best.", heading="Search and cross-validation"
+        "Search for the best template, input size and parameters.", heading="Search and cross-validation"
     )
     hpo_time_ratio: float | None = option("The search's time, in trainings. Default: 4.", "RATIO", low=1)
     hpo_config: str | None = option(
         "What to search. Default: hpo_config.yaml, else the declared ranges.", "FILE", absolute_path
     )
+    # otx sets these for a new search: the other models to try, and the user's values for another template.
+    hpo_candidates: list[dict[str, object]] | None = option("")
+    hpo_stated: dict[str, object] | None = option("")
     cross_validation: int | None = option("Score K stratified folds, then train as usual.", "K", low=2)
     post_cross_validation_hook: str | Hook | None = option(
         "A function to give the folds' metrics to.", "FILE.py:NAME", read_hook
@@ -365,6 +368,11 @@ class TrainConfig:
 
     def with_parameters(self, values: Mapping[str, object], source: str) -> Self:
         return replace(self, layers=[*self.layers, Layer(source, values)])
+
+    def without_search(self) -> Self:
+        return replace(
+            self, enable_hpo=None, hpo_time_ratio=None, hpo_config=None, hpo_candidates=None, hpo_stated=None
+        )
 
     def settings(self, template: ModelTemplate) -> Any:
         """The template's parameters, with the layers' values."""

@@ -6,13 +6,14 @@ import shlex
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from otx.algorithms.model_files import FileModel
+from otx.algorithms.preparing import CHECKPOINT_FILE
 from otx.algorithms.task_adapter import TrainingTask
 from otx.api.entities.model import ModelEntity
 from otx.api.entities.model_template import ModelTemplate
@@ -20,6 +21,7 @@ from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError, OTXError
 from otx.api.parameters import flatten
 from otx.api.serialization.label_mapper import label_schema_to_bytes
+from otx.api.utils.values import JsonObject
 from otx.data.adapter import DatasetAdapter
 from otx.data.labelled import LabelledData
 from otx.data.labels import label_names, relabel
@@ -32,12 +34,15 @@ from otx.experiments.run.provenance import ResourceUsage
 from otx.experiments.run.remote_copy import Upload
 from otx.experiments.run.resume import EarlierRun
 from otx.experiments.trackers import TrackedRun, Tracking, import_trackers, serving_tensorboard
+from otx.experiments.tuning.training import Checkpoint
 from otx.experiments.workspace import Workspace, choose_workspace_folder, is_workspace, workspace_output
 from otx.runtime.files import write_json
+from otx.training.checkpoints import StoredModel, save_checkpoint
 from otx.training.devices import Devices
 from otx.training.events import Listener, Progress
 from otx.training.job import Job, Recorder, RunInfo, TrainOptions
 from otx.training.state import RunState
+from otx.training.tracking import TensorBoardCurves
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +91,7 @@ class RunDirectory(Recorder[RunState]):
             resume_from=earlier.checkpoint if earlier else None,
             teacher=Path(config.teacher) if config.teacher else None,
         )
+        self.trained: Checkpoint | None = None  # by the search, if its best trial was the whole training
         self._lock, self._watchers, self._is_open = ExitStack(), ExitStack(), False
 
     def __enter__(self) -> Self:
@@ -115,6 +121,8 @@ class RunDirectory(Recorder[RunState]):
             before = _score_starting_model(self._start_model, self.adapter.data, self.listener)
         run_info = replace(self.options.run_info, config=self.config.entries(self.template), scores_before=before)
         self.options = replace(self.options, run_info=run_info)
+        if self.trained:
+            self._take_over(*self.trained)
         options = replace(self.options, callbacks=[self, self._tracking, *([self.upload] if self.upload else [])])
         if task.uses_trainer:
             return options
@@ -123,7 +131,7 @@ class RunDirectory(Recorder[RunState]):
 
     def on_start(self, job: Job) -> None:
         super().on_start(job)
-        self.start(job.metadata.parameters)
+        self.start(self._parameters if self.trained else job.metadata.parameters)  # a resume fixes the input size
         size = "x".join(map(str, job.pipeline.input_size))
         logger.info(
             "Training on %d images and validating on %d, at %s, in %s.", len(job.train), len(job.val), size, self.home
@@ -144,6 +152,7 @@ class RunDirectory(Recorder[RunState]):
                 self.output.discard_replacement()
                 if self.earlier and self.earlier.folder:
                     files.copy_stages(self.earlier.folder, self.path)
+        self._parameters, self._record["template"] = parameters, self.template.model_template_id
         self._entries, data = self.config.entries(self.template) | dict(parameters), self.adapter.data
         schema = {files.SCHEMA_FILE: label_schema_to_bytes(data.schema)}
         self.output.write(self.path, encode_config(self._entries) | schema)
@@ -189,6 +198,14 @@ class RunDirectory(Recorder[RunState]):
             record["run_id"], record["key"], project, self.path.absolute(), record["tags"], record["notes"], settings
         )
         self._watchers.enter_context(self._tracking.started(run))
+
+    def _take_over(self, best: StoredModel | None, run: JsonObject) -> None:
+        """Make a trial's checkpoint and curves this run's. Resuming it then trains no further."""
+        save_checkpoint(path := self.path / CHECKPOINT_FILE, best, run | {"notes": asdict(self.options.run_info)})
+        self.options, curves = replace(self.options, resume_from=path), TensorBoardCurves(self.path / "logs")
+        for result in RunState(**run["state"]).results():
+            curves.add(result)
+            self._tracking.on_event(result)
 
     def _watch(self) -> None:
         """These end in reverse, so that the upload has the final record and log."""

@@ -1,20 +1,21 @@
 """From a run's options to its template and starting model, refusing the options that would have no effect."""
 
 import logging
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from otx.algorithms.common import adapted_backbones
-from otx.algorithms.latency import INPUT_SIZE, Candidate, choose_within
+from otx.algorithms.latency import INPUT_SCALE, INPUT_SIZE, Candidate, choose_within, plan_candidate
 from otx.algorithms.model_files import FileModel
 from otx.algorithms.parameters import INCREMENTAL, SELF_SUPERVISED, SEMI_SUPERVISED
 from otx.algorithms.task_adapter import TrainingTask
-from otx.api.entities.model_template import ModelTemplate
-from otx.api.errors import InputError
-from otx.api.parameters import declared, flatten, values_of
+from otx.api.entities.model_template import ModelCategory, ModelStatus, ModelTemplate
+from otx.api.errors import InputError, OTXError
+from otx.api.parameters import declared, flatten, values_of, with_values
 from otx.api.plugins import add_code_directory
 from otx.api.templates import default_template, find_template, installed_template, installed_templates, parse_task_type
 from otx.api.utils.secrets import redacted
@@ -25,12 +26,15 @@ from otx.experiments.outputs import Paths
 from otx.experiments.remote import is_url, run_url
 from otx.experiments.run.config import DATA_FIELDS, Layer, TrainConfig, flag_of
 from otx.experiments.run.resume import EarlierRun
+from otx.experiments.tuning.training import LARGER_INPUT, TEMPLATE
 from otx.experiments.workspace import CONFIGURATION_FILE, Workspace, data_paths
 from otx.training.devices import Devices
 from otx.training.job import TrainingData
 
 logger = logging.getLogger(__name__)
 
+_CATEGORIES = ModelCategory.ACCURACY, ModelCategory.BALANCE, ModelCategory.SPEED
+_LEAST_SHARE = 0.5  # of a template's usual sides, below which it is not worth a trial
 _TRAIN_TYPE = "algo_backend.train_type"
 _NEEDS = {
     "hpo_time_ratio": "enable_hpo",
@@ -63,6 +67,9 @@ def add_files(config: TrainConfig) -> TrainConfig:
 
 def add_stored(config: TrainConfig, earlier: EarlierRun | None, workspace: Workspace | None) -> TrainConfig:
     """With the lowest layer: the run that is resumed, or else the workspace."""
+    if earlier and config.hpo_candidates is not None and not earlier.config.enable_hpo:
+        # A job that is requeued after its search still has the settings from before it.
+        config = replace(config.without_search(), template=None, layers=[])
     if earlier:
         config = config.over(earlier.config)
     elif workspace:
@@ -152,7 +159,60 @@ def fit_latency(config: TrainConfig, template: ModelTemplate, data: LabelledData
         templates.append(find_template(templates[-1].lighter))
     candidates = [Candidate(each, config.settings(each)) for each in templates]
     template, size = choose_within(config.max_latency, candidates, TrainingData(data.schema, data.subsets["train"]))
+    logger.info("For a latency of %g ms here, using %s at %s.", config.max_latency, template.model_template_id, size)
     return template, config.with_parameters({INPUT_SIZE: size}, "--max-latency")
+
+
+def choose_model(config: TrainConfig, template: ModelTemplate, data: LabelledData) -> tuple[ModelTemplate, TrainConfig]:
+    """The template and config that fit the latency, and that name the other models for a search to try."""
+    first, fitted = fit_latency(config, template, data)
+    is_new_search = config.enable_hpo and config.hpo_candidates is None
+    if not (is_new_search and first.entrypoints.pipeline and "val" in data.subsets) or config.load_weights:
+        return first, fitted
+    leaves, images = declared(config.settings(template)), TrainingData(data.schema, data.subsets["train"])
+    stated = {name: leaves[name].value for name in sorted(config.stated(template)) if not leaves[name].hpo}
+    usual = plan_candidate(Candidate(first, fitted.settings(first)), images).pipeline.input_size
+    candidates = _list_sizes(first, stated, images, config.max_latency, taken=usual)
+    if not (config.template or config.teacher or any(name.startswith("model.") for name in stated)):
+        sizes = {
+            each.model_template_id: _list_sizes(each, stated, images, config.max_latency) for each in list_rivals(first)
+        }
+        # Each template comes once before any comes at its larger size.
+        candidates += [{TEMPLATE: name} | each[at] for at in (0, 1) for name, each in sizes.items() if at < len(each)]
+    return first, replace(fitted, hpo_candidates=candidates, hpo_stated=stated)
+
+
+def list_rivals(template: ModelTemplate) -> list[ModelTemplate]:
+    """The task's other templates that are recommended for some use, those for accuracy first."""
+    others = (each for each in installed_templates() if each.model_template_id != template.model_template_id)
+    usable = [each for each in others if each.task_type == template.task_type and each.entrypoints.pipeline]
+    usable = [each for each in usable if each.model_status == ModelStatus.ACTIVE and not each.extra]
+    return [each for category in _CATEGORIES for each in usable if each.model_category == category]
+
+
+def _list_sizes(
+    template: ModelTemplate,
+    stated: Mapping[str, object],
+    data: TrainingData,
+    limit: float | None,
+    taken: Sequence[int] = (),
+) -> list[dict[str, object]]:
+    """The values for a template's usual input, unless one is `taken`, and a larger one, within the latency."""
+    found: list[dict[str, object]] = []
+    try:
+        settings = with_values(template.default_settings(), stated, "the parameters", quiet=True)
+        for factor in [1] * (not taken) + [LARGER_INPUT] * declared(settings)[INPUT_SCALE].hpo:
+            values: dict[str, object] = {INPUT_SCALE: round(factor * settings.model.input_scale)}
+            candidate = Candidate(template, with_values(settings, values, "the parameters"))
+            if limit:
+                least_share = 1 / factor if taken else template.lighter_below or _LEAST_SHARE
+                values = {INPUT_SIZE: choose_within(limit, [candidate], data, least_share)[1]}
+            size = plan_candidate(candidate, data, str(values.get(INPUT_SIZE, ""))).pipeline.input_size
+            if math.prod(size) > math.prod(taken):  # the data, or a stated size, may allow no larger one
+                found, taken = [*found, values], size
+    except OTXError as error:
+        logger.info("The search leaves out %s%s. %s", "a larger " * bool(taken), template.model_template_id, error)
+    return found
 
 
 def _find_weights(location: str, needed_to: str) -> StoredFiles:

@@ -1,6 +1,6 @@
 """The search and the folds, which come before the training of `otx train`, or which a host asks for."""
 
-import copy
+import logging
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,56 +19,53 @@ from otx.experiments.run.data import fingerprint_data
 from otx.experiments.run.directory import RunDirectory
 from otx.experiments.tuning.cross_validation import Fold, make_folds, run_folds
 from otx.experiments.tuning.pool import Executor
-from otx.experiments.tuning.training import (
-    DEFAULT_TIME_RATIO,
-    FOLDS_FILE,
-    SEARCH_FILE,
-    SPACE_FILE,
-    Training,
-    read_stage,
-    with_hyper_parameters,
-)
+from otx.experiments.tuning.training import SEARCH_FILE, SPACE_FILE, Training, read_stage, with_hyper_parameters
 from otx.runtime.output import Output
 from otx.training.devices import Devices, Gpus
 from otx.training.distributed.payload import make_portable
 from otx.training.events import Listener, ignore
 from otx.training.job import Job, RunInfo, TrainOptions
 
+logger = logging.getLogger(__name__)
+
+DEFAULT_TIME_RATIO = 4.0
+
 
 def tune(
     run: RunDirectory, environment: TaskEnvironment, dataset: DatasetEntity, executor: Executor
 ) -> TaskEnvironment:
-    """Search and cross-validate as the run's config says. Returns the environment with the best parameters."""
+    """Search and cross-validate as the run's config says. Returns the environment of the best model."""
     training = Training.of(environment, dataset, run.options)
-    job, config = check(run, training), run.config
+    config, (job, folds) = run.config, check(run, training)
     run.open(job.metadata.parameters)
 
     if config.enable_hpo:
-        ratio = config.hpo_time_ratio or DEFAULT_TIME_RATIO
-        best = _search(training, job, find_space_file(run), ratio, executor, run.listener)
+        from otx.experiments.tuning.search import Search, SearchSpace  # Optuna is slow to import
+
+        space, ratio = SearchSpace.of(job, training, find_space_file(run), config), config.hpo_time_ratio
+        found = Search(training, job, space, ratio or DEFAULT_TIME_RATIO).run(executor, run.listener)
+        training, template, run.trained = found.training, found.training.environment.model_template, found.checkpoint
+        if template.model_template_id != run.template.model_template_id:
+            level = logging.INFO if template.weights_licence == run.template.weights_licence else logging.WARNING
+            logger.log(level, "The search chose %s. Its licence: %s.", template.name, template.weights_licence)
+            run.template, config = template, replace(config, template=template.model_template_id, layers=[])
         # A search depends on the clock, so the saved settings repeat what it found and not the search.
-        config = replace(config, enable_hpo=None, hpo_time_ratio=None, hpo_config=None)
-        run.config, training = config.with_parameters(best, "the search"), training.with_parameters(best)
-        job = training.job()
+        run.config, job = config.without_search().with_parameters(found.values, "the search"), training.job()
         run.open(job.metadata.parameters)
-    if config.cross_validation:
-        merged = read_stage(run.path / FOLDS_FILE)
-        if not (run.options.resume_from and len(merged.get("folds", ())) == config.cross_validation):
-            merged = run_folds(training, job, _make_folds(run, training), executor, run.listener)
-        run.hooks.call(AFTER_FOLDS, merged)
+    if folds:
+        run.hooks.call(AFTER_FOLDS, run_folds(training, job, folds, executor, run.listener))
     run.options = replace(run.options, started=time.time())  # the time budget is for the training alone
-    environment = copy.copy(environment)
-    environment.set_hyper_parameters(training.environment.get_hyper_parameters())
-    return environment
+    return training.environment
 
 
-def check(run: RunDirectory, training: Training) -> Job:
+def check(run: RunDirectory, training: Training) -> tuple[Job, list[Fold]]:
     """Raise for whatever would make the search, the folds or the training fail at their start."""
-    job, config = training.job(), run.config
+    job, config, folds = training.job(), run.config, []
     if config.enable_hpo or config.cross_validation:
         training.check_tunable(job)
     if config.cross_validation:
-        _make_folds(run, training)
+        options = SplitOptions(config.seed or 0, group_by=config.group_by)
+        folds = make_folds(training.data, config.cross_validation, options, config.split_version)
     if config.enable_hpo:
         from otx.experiments.tuning.space import SearchSpace
 
@@ -77,8 +74,8 @@ def check(run: RunDirectory, training: Training) -> Job:
         has_other_ratio = is_finished and config.hpo_time_ratio not in (None, done["time_ratio"])
         if has_other_ratio or (run.options.resume_from and not is_finished):
             raise InputError("This run is past its search. Leave out the search's flags, or start a new run.")
-        SearchSpace.of(job, training, find_space_file(run))
-    return job
+        SearchSpace.of(job, training, find_space_file(run), config)
+    return job, folds
 
 
 def find_space_file(run: RunDirectory) -> Path | None:
@@ -113,12 +110,14 @@ def run_hpo(
         seed: Determines the split and the proposals.
         gpus: One trial runs on each of these GPUs.
         processes: This many trials run at once on the CPU.
-        progress: Gets the events of `otx.training.events`.
     """
+    from otx.experiments.tuning.search import Search, SearchSpace
+
     devices = Devices.chosen(gpus, processes)
     with _preparing(environment, dataset, output, seed, devices) as (training, job):
-        best = _search(training, job, optional_path(hpo_config), time_ratio, Executor(devices), progress)
-    return with_hyper_parameters(environment, best)
+        space = SearchSpace.of(job, training, optional_path(hpo_config))
+        found = Search(training, job, space, time_ratio).run(Executor(devices), progress)
+    return with_hyper_parameters(environment, found.values)
 
 
 def cross_validate(
@@ -142,27 +141,11 @@ def cross_validate(
         seed: Determines the folds.
         gpus: One fold runs on each of these GPUs.
         processes: This many folds run at once on the CPU.
-        progress: Gets the events of `otx.training.events`.
     """
     devices = Devices.chosen(gpus, processes)
     with _preparing(environment, dataset, output, seed, devices) as (training, job):
         parts = make_folds(training.data, folds, SplitOptions(seed))
         return run_folds(training, job, parts, Executor(devices), progress)
-
-
-def _search(
-    training: Training, job: Job, space: Path | None, ratio: float, executor: Executor, progress: Listener
-) -> dict[str, object]:
-    from otx.experiments.tuning.search import Search  # Optuna is slow to import
-    from otx.experiments.tuning.space import SearchSpace
-
-    return Search(training, job, SearchSpace.of(job, training, space), ratio).run(executor, progress)
-
-
-def _make_folds(run: RunDirectory, training: Training) -> list[Fold]:
-    config = run.config
-    options = SplitOptions(config.seed or 0, group_by=config.group_by)
-    return make_folds(training.data, config.cross_validation or 0, options, config.split_version)
 
 
 @contextmanager

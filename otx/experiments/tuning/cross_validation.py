@@ -20,7 +20,7 @@ from otx.data.splitting.migration import groups_v1, split_groups_v1
 from otx.data.splitting.splits import SplitOptions, split_items
 from otx.data.unlabeled import without_held_out
 from otx.experiments.tuning.pool import Executor, Outcome, Pool
-from otx.experiments.tuning.training import FOLDS_FILE, Training, hash_config, read_stage, write_stage
+from otx.experiments.tuning.training import FOLDS_FILE, Training, read_stage, write_stage
 from otx.runtime.files import atomic_write, write_csv
 from otx.runtime.items import Item, Prediction
 from otx.runtime.media.images import write_mask
@@ -79,10 +79,11 @@ def _train_fold(
 ) -> JsonObject:
     """Also writes the held-out images' predictions."""
     unlabeled, checkpoint = without_held_out(training.data.unlabeled, fold.held_out), folder / CHECKPOINT_FILE
-    data = replace(training.data, train=fold.train, val=fold.val, unlabeled=unlabeled)
-    options = replace(training.options, folder=folder, resume_from=checkpoint if checkpoint.is_file() else None)
-    began = time.time()
-    task, state = Training(training.environment, data, options).run(devices, listener, cancelled)
+    data = replace(training.data, train=fold.train, val=fold.val, unlabeled=unlabeled, other_val={})
+    resume_from, began = checkpoint if checkpoint.is_file() else None, time.time()
+    options = replace(training.options, folder=folder, resume_from=resume_from, validation_sets={})
+    training = training.with_parameters({"algo_backend.enable_noisy_label_detection": False})
+    task, state = replace(training, data=data, options=options).run(devices, listener, cancelled)
     seconds = state.seconds if state else time.time() - began
     model, names = task.inference_model(), PictureNames()
 
@@ -111,10 +112,11 @@ def run_folds(
     training: Training, job: Job, folds: Sequence[Fold], executor: Executor, progress: Listener
 ) -> JsonObject:
     """Do the folds that are not done yet, and give the merged metrics."""
-    assert training.options.folder is not None
-    path = training.options.folder.absolute() / FOLDS_FILE
+    path = training.folder / FOLDS_FILE
+    if training.options.resume_from and len((merged := read_stage(path)).get("folds", ())) == len(folds):
+        return merged  # the run is past its folds, and its settings may have changed since
     members = [[Path(item.name).name for item in fold.held_out] for fold in folds]
-    stamp = hash_config(training.used_settings(job), training.options.run_info.data, job.seed, members)
+    stamp = training.hash_config(job, members)
     done = {result["fold"]: result for result in read_stage(path, stamp).get("folds", ())}
     waiting, failures = [fold for fold in folds if fold.number not in done], {}
     write_stage(path, stamp, _merge(done))

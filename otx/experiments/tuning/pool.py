@@ -80,12 +80,13 @@ class _Running:
     key: int
     scratch: Path
     messages: MessageFile[Event | Outcome]
+    patience: float
     heard: float | None = None  # None until it first speaks, as it may wait in a queue
 
 
 class Pool:
-    def __init__(self, executor: Executor, hang_seconds: float = math.inf) -> None:
-        self.executor, self.hang_seconds, self.longest_silence = executor, hang_seconds, 0.0
+    def __init__(self, executor: Executor) -> None:
+        self.executor, self.longest_silence = executor, 0.0
         self._running: dict[int, _Running] = {}  # by slot
 
     def close(self) -> None:
@@ -101,14 +102,14 @@ class Pool:
     def has_room(self) -> bool:
         return len(self) < self.executor.slots
 
-    def start(self, key: int, work: PoolTask, folder: Path, alone: bool = False) -> None:
-        """The work's log goes to `folder`."""
+    def start(self, key: int, work: PoolTask, folder: Path, alone: bool = False, patience: float = math.inf) -> None:
+        """The work's log goes to `folder`. It has hung after `patience` seconds without progress."""
         slot = next(slot for slot in range(self.executor.slots) if slot not in self._running)
         scratch = folder.absolute() / SCRATCH
         shutil.rmtree(scratch, ignore_errors=True)
         call = partial(_perform, scratch, code_directories(), pickle.dumps(work), *self.executor.share(slot, alone))
         write_bytes(scratch / WORK, pickle.dumps(call))
-        self._running[slot] = _Running(key, scratch, MessageFile(scratch / _MESSAGES))
+        self._running[slot] = _Running(key, scratch, MessageFile(scratch / _MESSAGES), patience)
         self.executor.start(slot, scratch)
 
     def cancel(self, key: int) -> None:
@@ -128,8 +129,8 @@ class Pool:
                     yield running.key, message
                 elif isinstance(message, Outcome):
                     outcome = message
-            if running.heard and now - running.heard > self.hang_seconds:
-                failure = f"It hung: there was no progress for {self.hang_seconds:.0f} s."
+            if running.heard and now - running.heard > running.patience:
+                failure = f"It hung: there was no progress for {running.patience:.0f} s."
             if outcome := outcome or (Outcome(error=failure) if failure else None):
                 if outcome.error:
                     self.executor.kill(slot)  # whatever went wrong may have left the process unfit

@@ -1,18 +1,20 @@
 """What a search may change, around the template's defaults or from an hpo_config.yaml in the layout of OTX 1.6."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from otx.algorithms.latency import INPUT_SCALE
 from otx.api.errors import InputError, choices_hint, nearest_hint
 from otx.api.parameters import Declaration, declared
 from otx.api.utils.values import as_option, as_type, check_keys, naming, read_fields
+from otx.experiments.run.config import TrainConfig
 from otx.experiments.settings import read_versioned
-from otx.experiments.tuning.training import SEARCH_FILE, SPACE_FILE, Training, read_stage
+from otx.experiments.tuning.training import LARGER_INPUT, SEARCH_FILE, SPACE_FILE, Training, read_stage
 from otx.runtime.geometry.input_sizes import AUTOMATIC
 from otx.training.job import Job
 
@@ -25,9 +27,8 @@ _WITHOUT_EFFECT = {"search_algorithm": ("asha", "smbo"), "early_stop": ("None", 
 _SETTINGS = ("metric", "mode", "minimum_resource", "maximum_resource", "max_trials", "hang_timeout")
 _POSITIVE = {"low": 1}
 _OLD_METRICS = {"mdice": "dice", "image_f1score": "image_f1"}
-INPUT_SCALE = "model.input_scale"
 # A default range runs from the template's value divided by this factor to that value times it.
-_REACH, _REACH_OF = 4.0, {INPUT_SCALE: 1.4, f"{_LOOP}batch_size": 2.0}
+_REACH, _REACH_OF = 4.0, {INPUT_SCALE: LARGER_INPUT, f"{_LOOP}batch_size": 2.0}
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,11 @@ class SearchSpace:
     maximum_resource: int | None = field(default=None, metadata=_POSITIVE)  # the most epochs of a trial
     max_trials: int = field(default=200, metadata=_POSITIVE)
     hang_timeout: float = field(default=600, metadata=_POSITIVE)
+    candidates: Sequence[dict[str, object]] = ()  # other input sizes and templates, which are tried at full length
+    stated: Mapping[str, object] = field(default_factory=dict)  # the user's values, for another template
 
     @classmethod
-    def of(cls, job: Job, training: Training, path: Path | None) -> Self:
+    def of(cls, job: Job, training: Training, path: Path | None, config: TrainConfig | None = None) -> Self:
         """The space that the file at `path` states; where it states none, the template's."""
         entries = read_versioned(path) if path else {}
         check_keys(entries, ("hp_space", *_SETTINGS, *_WITHOUT_EFFECT), str(path))
@@ -76,6 +79,10 @@ class SearchSpace:
         if not ranges:
             place = f"In {path}, hp_space" if "hp_space" in entries else "For this model, the search space"
             raise InputError(f"{place} is empty. List a parameter and its range under hp_space in {SPACE_FILE}.")
+        if config and config.hpo_candidates is not None and "hp_space" not in entries:
+            stated |= {"candidates": config.hpo_candidates, "stated": config.hpo_stated or {}}
+        elif INPUT_SCALE in ranges and isinstance(scales := ranges[INPUT_SCALE].distribution, IntDistribution):
+            stated["candidates"] = [{INPUT_SCALE: scales.high}]  # of all parameters, the input's size matters most
         return cls(ranges, str(path or cls.source), monitored=job.pipeline.evaluator().monitored, **stated)
 
     def score(self, metrics: Mapping[str, float]) -> float:
@@ -106,8 +113,7 @@ def _choose_ranges(job: Job, training: Training) -> dict[str, Range]:
 
 def _list_searched(training: Training) -> list[str]:
     """A study that is resumed goes on with its own parameters."""
-    assert training.options.folder is not None
-    trials = read_stage(training.options.folder / SEARCH_FILE).get("trials")
+    trials = read_stage(training.folder / SEARCH_FILE).get("trials")
     return [name for name in trials[0]["params"] if name in declared(training.settings)] if trials else []
 
 

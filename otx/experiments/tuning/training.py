@@ -17,16 +17,19 @@ from otx.algorithms.model_files import FileModel, stored_files
 from otx.algorithms.parameters import TaskParameters
 from otx.algorithms.task_adapter import TrainingTask, create_base_task
 from otx.api import __version__
+from otx.api.configuration.helper import create
 from otx.api.entities.datasets import DatasetEntity
 from otx.api.entities.model import ModelEntity
+from otx.api.entities.model_template import ModelTemplate
 from otx.api.entities.subset import Subset
 from otx.api.entities.task_environment import TaskEnvironment
 from otx.api.errors import InputError
-from otx.api.parameters import Dataclass, assign, declared, from_configurable, with_values
+from otx.api.parameters import assign, declared, from_configurable, with_values
 from otx.api.utils.values import JsonObject
 from otx.data.entities.item_dataset import ItemDataset, Row
 from otx.experiments.settings import read_stored_json
 from otx.runtime.files import write_json
+from otx.training.checkpoints import StoredModel
 from otx.training.devices import Devices
 from otx.training.events import Event, Listener
 from otx.training.job import Job, Recorder, RunInfo, TrainingData, TrainOptions
@@ -37,7 +40,9 @@ logger = logging.getLogger(__name__)
 SEARCH_FILE, FOLDS_FILE = Path("hpo/study.json"), Path("cross_validation/metrics.json")
 SPACE_FILE = "hpo_config.yaml"
 FORMAT_VERSION = 1
-DEFAULT_TIME_RATIO = 4.0
+TEMPLATE = "template"  # among a trial's values, the id of another template than the run's
+LARGER_INPUT = 1.4  # times the usual sides
+Checkpoint = tuple[StoredModel | None, JsonObject]  # as `load_checkpoint` gives it
 
 
 @dataclass(frozen=True)
@@ -54,15 +59,25 @@ class Training:
             environment.model = ModelEntity(None, environment.get_model_configuration())
             for key, content in stored_files(model).items():
                 environment.model.set_data(key, content)
-        return cls(environment, replace(data, other_val={}), replace(options, validation_sets={}))
+        return cls(environment, data, options)
 
     @property
     def settings(self) -> TaskParameters:
         template = self.environment.model_template
         return from_configurable(template.default_settings(), self.environment.get_hyper_parameters())
 
+    @property
+    def folder(self) -> Path:
+        assert self.options.folder is not None
+        return self.options.folder.absolute()
+
     def with_parameters(self, values: Mapping[str, object]) -> Self:
         return replace(self, environment=with_hyper_parameters(self.environment, values))
+
+    def with_template(self, template: ModelTemplate) -> Self:
+        """With that template's own values."""
+        parameters = create(template.hyper_parameters.data)
+        return replace(self, environment=TaskEnvironment(template, None, parameters, self.environment.label_schema))
 
     def job(self) -> Job:
         return _create_task(self.environment, self.options.folder).prepare_job(self._dataset(), self.options)
@@ -70,6 +85,15 @@ class Training:
     def used_settings(self, job: Job) -> TaskParameters:
         """With the values that the task derives, which are those that a resumed run reads from its config.yaml."""
         return with_values(self.settings, job.metadata.parameters, "the parameters", quiet=True)
+
+    def hash_config(self, job: Job, *others: object) -> str:
+        """Of all that a stage's results depend on."""
+        # Only what differs from the dataclass, so that a parameter of a later release changes no stamp.
+        leaves = declared(self.used_settings(job)).items()
+        changed = {name: leaf.value for name, leaf in leaves if leaf.affects != "NONE" and leaf.value != leaf.default}
+        changed.pop("learning_parameters.effort", None)  # it counts through the values that it scales
+        content = [changed, self.options.run_info.data, job.seed, *others]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     def check_tunable(self, job: Job) -> None:
         if not (job.val and job.pipeline.labels):
@@ -79,8 +103,7 @@ class Training:
         self, devices: Devices, listener: Listener, cancelled: Callable[[], bool]
     ) -> tuple[TrainingTask, RunState | None]:
         """Gives the task, and how its run ended unless that was cancelled."""
-        environment = with_hyper_parameters(self.environment, {"algo_backend.enable_noisy_label_detection": False})
-        task, dataset = _create_task(environment, self.options.folder), self._dataset()
+        task, dataset = _create_task(self.environment, self.options.folder), self._dataset()
 
         def listen(event: Event) -> None:
             listener(event)
@@ -89,7 +112,7 @@ class Training:
 
         relay = Recorder[RunState](listen)
         options = replace(self.options, devices=devices, started=time.time(), run_info=RunInfo(), callbacks=[relay])
-        model = ModelEntity(dataset, environment.get_model_configuration())
+        model = ModelEntity(dataset, self.environment.get_model_configuration())
         task.train(dataset, model, options)
         return task, relay.result
 
@@ -115,18 +138,6 @@ def _create_task(environment: TaskEnvironment, folder: Path | None) -> TrainingT
             f"A search, folds and jobs need a task that is built on OTXTask, which {template.name} is not."
         )
     return task
-
-
-def hash_config(settings: Dataclass, *others: object) -> str:
-    """Of all that a stage's results depend on."""
-    # Only what differs from the dataclass, so that a parameter of a later release changes no stamp.
-    changed = {
-        name: leaf.value
-        for name, leaf in declared(settings).items()
-        if leaf.affects != "NONE" and leaf.value != leaf.default
-    }
-    changed.pop("learning_parameters.effort", None)  # it counts through the values that it scales
-    return hashlib.sha256(json.dumps([changed, *others], sort_keys=True).encode()).hexdigest()
 
 
 def read_stage(path: Path, stamp: str | None = None) -> JsonObject:

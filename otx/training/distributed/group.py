@@ -26,15 +26,7 @@ from otx.training.callbacks import run_job
 from otx.training.devices import Devices, check_gpu
 from otx.training.distributed.environment import setting_variables, timeout_seconds
 from otx.training.distributed.payload import DataPaths, Payload
-from otx.training.distributed.processes import (
-    ERROR,
-    ERROR_FILE,
-    ROOT_CAUSE_SECONDS,
-    Child,
-    Failure,
-    MessageFile,
-    is_collective_error,
-)
+from otx.training.distributed.processes import ERROR, ERROR_FILE, Child, Failure, MessageFile, root_cause_seconds
 from otx.training.distributed.rendezvous import FIRST_NODE, STARTED, StoreAddress, interface_towards, wait_until
 from otx.training.job import Job
 from otx.training.ranks import Ranks
@@ -202,7 +194,7 @@ def train_in_child(setup: NodeSetup, local_rank: int) -> None:
         try:
             _train(setup, local_rank, lambda: termination.is_set() or (setup.folder / CANCEL).exists())
         except (Exception, Terminated) as error:
-            time.sleep(ROOT_CAUSE_SECONDS if is_collective_error(error) else 0)
+            time.sleep(root_cause_seconds(error))
             failure = Failure.of_error(error, f"Rank {os.environ['RANK']}")
             failure.write_error_file()
             os._exit(failure.status)

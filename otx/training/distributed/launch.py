@@ -24,26 +24,11 @@ from otx.api import __version__
 from otx.api.errors import InputError, OTXError
 from otx.training.callbacks import run_job
 from otx.training.devices import Devices, Gpus
+from otx.training.distributed import group
 from otx.training.distributed.environment import ClusterEnvironment
-from otx.training.distributed.group import (
-    CANCEL,
-    EVENTS,
-    JOB,
-    NodeSetup,
-    joining_group,
-    running_ranks,
-    train_as_rank,
-    train_in_child,
-)
+from otx.training.distributed.group import NodeSetup, joining_group, train_as_rank
 from otx.training.distributed.payload import DataPaths, make_portable
-from otx.training.distributed.processes import (
-    RESUME_ADVICE,
-    ROOT_CAUSE_SECONDS,
-    Child,
-    Failure,
-    MessageFile,
-    is_collective_error,
-)
+from otx.training.distributed.processes import RESUME_ADVICE, Child, Failure, MessageFile, root_cause_seconds
 from otx.training.distributed.rendezvous import END, POLL_SECONDS, SETUP, Rendezvous, StoreAddress, wait_until
 from otx.training.events import Event, Listener, ignore
 from otx.training.job import Job
@@ -100,7 +85,7 @@ def run_in_ranks(job: Job, devices: Devices, listener: Listener, stop: Callable[
         train, val, unlabeled, *others = make_portable(subsets, job_folder)
         other_val = dict(zip(job.other_val, others, strict=True))
         job = replace(job, train=train, val=val, unlabeled=unlabeled, other_val=other_val)
-        (job_folder / JOB).write_bytes(pickle.dumps(job))
+        (job_folder / group.JOB).write_bytes(pickle.dumps(job))
         setup = NodeSetup(replace(devices, rendezvous=None), rendezvous.address, folder, job_folder)
         if (state := _Supervisor(setup, rendezvous, listener, stop).run(job)) is None:
             raise OTXError("Rank 0 ended without a result. Check that the model's code does not exit.")
@@ -158,7 +143,7 @@ class _Supervisor:
         is_launched = devices.place is not None and devices.place.local_rank is not None
         is_a_rank = (is_otx_program() or is_launched) and not distributed.is_initialized()
         local_ranks = range(1 if is_a_rank else 0, devices.processes)
-        with running_ranks(train_in_child, self.setup, local_ranks) as self.children:
+        with group.running_ranks(group.train_in_child, self.setup, local_ranks) as self.children:
             state = self._train_here(job) if is_a_rank else self._watch_children()
         self._log_output()
         if state is None:
@@ -179,7 +164,7 @@ class _Supervisor:
     def _watch_children(self) -> RunState | None:
         """Pass on rank 0's events and log records. Its last message is its result."""
         folder = self.setup.job_folder or self.setup.folder
-        events = MessageFile[RunState | Event | logging.LogRecord](folder / EVENTS)
+        events = MessageFile[RunState | Event | logging.LogRecord](folder / group.EVENTS)
         while True:
             have_ended = all(child.has_ended for child in self.children)
             self._poll_children()
@@ -193,7 +178,7 @@ class _Supervisor:
             if have_ended or self.rendezvous.failure:
                 return None
             if self.stop():
-                (self.setup.folder / CANCEL).touch()
+                (self.setup.folder / group.CANCEL).touch()
             time.sleep(POLL_SECONDS)
 
     def _train_here(self, job: Job | None) -> RunState | None:
@@ -205,7 +190,7 @@ class _Supervisor:
                 ranks.listener = self.listener
                 state = train_as_rank(self.setup, ranks, job)
         except BaseException as error:
-            wait_until(lambda: self.rendezvous.failure, ROOT_CAUSE_SECONDS if is_collective_error(error) else 0)
+            wait_until(lambda: self.rendezvous.failure, root_cause_seconds(error))
             self.rendezvous.fail(Failure.of_error(error, f"Rank {self.setup.devices.base_rank}"))
             if not isinstance(error, Exception):
                 raise
@@ -244,5 +229,5 @@ class _Supervisor:
 def _abort_nccl() -> None:
     """gloo raises when a peer is gone, but NCCL's kernels may wait until the timeout."""
     with suppress(ValueError, RuntimeError):  # there is no group, or no longer
-        if distributed.get_backend() == "nccl" and (group := distributed.group.WORLD):
-            group.abort()
+        if distributed.get_backend() == "nccl" and (world := distributed.group.WORLD):
+            world.abort()

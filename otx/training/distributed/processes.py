@@ -25,19 +25,11 @@ from otx.api.errors import InputError, OTXError
 from otx.api.utils.secrets import redacted
 from otx.runtime.files import write_json
 from otx.runtime.machine import tune_process
-from otx.training.signals import (
-    KILLED,
-    MEMORY_ADVICE,
-    SIGKILL,
-    Terminated,
-    handling_signals,
-    is_out_of_memory,
-    raise_oom_score,
-)
+from otx.training import signals
+from otx.training.signals import KILLED, MEMORY_ADVICE, SIGKILL, Terminated, is_out_of_memory
 
 FAILED, BAD_INPUT, TERMINATED = 1, 2, 128 + signal.SIGTERM
 ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
-ROOT_CAUSE_SECONDS = 3  # for which a rank keeps a broken collective call to itself, so that the cause is reported first
 RESUME_ADVICE = "`otx train --resume-from` goes on from the last checkpoint."
 WORK, OUTPUT, ERROR = "work", "output", "error.json"
 Message = TypeVar("Message")
@@ -102,6 +94,11 @@ class Failure:
 def is_collective_error(error: BaseException) -> bool:
     """Whether it is a collective call that broke, which is how a rank learns that another has failed."""
     return isinstance(error, RuntimeError) and any(name in str(error).lower() for name in ("gloo", "nccl"))
+
+
+def root_cause_seconds(error: BaseException) -> int:
+    """For which a rank keeps a broken collective call to itself, so that the cause is reported first."""
+    return 3 if is_collective_error(error) else 0
 
 
 def make_child_arguments(folder: Path) -> list[str]:
@@ -195,10 +192,10 @@ def _end_with(parent: psutil.Process) -> None:
 
 
 def main(folder: Path, parent: int) -> None:
-    with suppress(Terminated), handling_signals():
+    with suppress(Terminated), signals.handling_signals():
         threading.Thread(target=_end_with, args=[psutil.Process(parent)], daemon=True).start()
         faulthandler.enable()
-        raise_oom_score()
+        signals.raise_oom_score()
         tune_process()
         call_work(folder)
         os._exit(0)  # the interpreter's shutdown is slow, and could wait for ever on a collective call

@@ -19,10 +19,10 @@ from otx.api.parameters import assign, flatten
 from otx.api.templates import find_template, installed_template
 from otx.data.adapter import DatasetAdapter
 from otx.data.loading import load_training_data
-from otx.experiments.tuning.search import Search, TrialWork
+from otx.experiments.tuning.search import Search, run_trial
 from otx.experiments.tuning.space import Range, SearchSpace
 from otx.experiments.tuning.study import COMPLETE, Study, noise_margin
-from otx.experiments.tuning.training import SEARCH_FILE, Training, hash_config, write_stage
+from otx.experiments.tuning.training import SEARCH_FILE, Training, write_stage
 from otx.training.devices import Devices
 from otx.training.events import Progress
 from otx.training.job import TrainOptions
@@ -96,8 +96,8 @@ def training_on(data, folder, values, **options):
 def test_what_trials_share_changes_no_weight(colours, tmp_path):
     def trial(name):
         training, activities = training_on(colours, tmp_path / name, quick(num_iters=3), deterministic=True), set()
-        work = TrialWork(replace(training, options=replace(training.options, shared_features=tmp_path / "features")))
-        work(Devices(), lambda event: isinstance(event, Progress) and activities.add(event.activity), lambda: False)
+        training = replace(training, options=replace(training.options, shared_features=tmp_path / "features"))
+        run_trial(training, Devices(), lambda e: isinstance(e, Progress) and activities.add(e.activity), lambda: False)
         return last_state(tmp_path / name)["weights"], "Computing features" in activities
 
     (first, has_computed), (second, has_computed_again) = trial("first"), trial("second")
@@ -122,7 +122,7 @@ def test_the_default_space_lies_around_the_templates_values(colours, tmp_path):
 def test_a_stored_study_goes_on_with_its_own_parameters_and_trials(colours, tmp_path):
     training = training_on(colours, tmp_path, quick(num_iters=2))
     job, params = training.job(), {"learning_parameters.batch_size": 3, RATE: 0.07}  # outside today's ranges
-    stamp = hash_config(training.used_settings(job), training.options.run_info.data, 0, sorted(params), None, "max")
+    stamp = training.hash_config(job, sorted(params), None, "max")
     trial = {"number": 0, "params": params, "state": COMPLETE, "score": 0.5, "epochs": {"2": 0.5}, "rung": 0}
     write_stage(tmp_path / SEARCH_FILE, stamp, {"trials": [trial], "training_seconds": 1.0, "seconds": 1.0})
     study = Search(training, job, SearchSpace.of(job, training, None), 4).study
@@ -134,7 +134,7 @@ def test_the_starting_values_stay_unless_a_trial_gains_more_than_noise(score, wi
     study = Study(RATES, {RATE: 1e-3}, [], seed=0, defaults={}, noise=0.03)
     for value in (0.8, score):
         study.report(trial := study.propose(), 2, value)
-        study.finish(trial, COMPLETE)
+        trial.state = COMPLETE
     assert study.best.number == winner
 
 
@@ -151,7 +151,7 @@ def test_only_a_trial_that_is_clearly_behind_is_pruned(mode, score, goes_on):
     study = Study(replace(RATES, mode=mode), {RATE: 1e-3}, [], seed=0, defaults={})
     first = study.propose()
     study.report(first, 2, 0.8)
-    study.finish(first, COMPLETE)
+    first.state = COMPLETE
     assert study.report(study.propose(), 2, score) is goes_on
 
 
