@@ -12,7 +12,7 @@ from otx.algorithms.common.backbones import resize_maps
 
 CUES = ("nearest patch", "layout", "colour", "counts", "mean patch", "known defects")  # the last may be absent
 _WHOLE_IMAGE = (3, 4)
-COMPONENTS, KINDS = 32, 16
+COMPONENTS, KINDS = 32, 20
 _CELLS = 16  # of the layout, along a side
 _SHARED_COVARIANCE, _SHRINKAGE = 0.3, 0.01
 _DARK = 0.06  # of the mean brightness: below it, colour is mostly noise
