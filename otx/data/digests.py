@@ -31,7 +31,7 @@ def source_digest(source: Source) -> bytes:
         if source.video_source.digest:
             return source.video_source.digest + span
         return hashlib.sha256(source.frames([source.start, source.key, source.stop - 1]).tobytes()).digest() + span
-    return _hash_pixels(source)
+    return hash_pixels(source)
 
 
 def with_digests(items: Iterable[Item]) -> list[Item]:
@@ -45,8 +45,8 @@ def _add_pixel_digest(item: Item) -> Item:
     if item.pixel_digest:
         return item
     is_file = isinstance(uncached(item.source), FileSource)
-    return replace(item, pixel_digest=_hash_pixels(item.source) if is_file else item.digest)
+    return replace(item, pixel_digest=hash_pixels(item.source) if is_file else item.digest)
 
 
-def _hash_pixels(source: Source) -> bytes:
+def hash_pixels(source: Source) -> bytes:
     return hashlib.sha256(np.ascontiguousarray(source.read()).data).digest()

@@ -203,7 +203,7 @@ class _Plan:
     ) -> LabelledData:
         """`by_pixels` decodes each image in full, so that a copy in another file format is known as one."""
         known = schema or (earlier.schema if earlier else None)
-        reader = Reader(self.task, label_names(known) if known else (), self.skip_unlabeled)
+        reader = Reader(self.task, label_names(known) if known else (), self.skip_unlabeled, by_pixels)
         main = self.findings[self.first.root]
         for subset, parts in self.parts.items():
             for part, findings in parts:

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from otx.api.entities.task_type import TaskType
-from otx.api.utils.image_files import Header, UnreadableImage, verify_image
+from otx.api.utils.image_files import Header, UnreadableImage, read_header, verify_image
 from otx.data import index_maps, records
 from otx.data.checks.prelabels import drop_unchecked
 from otx.data.checks.problems import UNREADABLE_IMAGE, UNREADABLE_VIDEO, Findings, Malformed
-from otx.data.digests import file_digest, source_digest
+from otx.data.digests import file_digest, hash_pixels, source_digest
 from otx.data.documents import label_name
 from otx.data.index_maps import BACKGROUND_NAME, IGNORED_NAME, MaskFile, MaskReading, Scan
 from otx.data.records import IGNORE_LABEL, Kind, Legend, Part, Sample, annotation_kind
@@ -49,6 +49,7 @@ class _Inspection:
     sample: Sample
     header: Header | None = None
     digest: bytes = b""
+    pixel_digest: bytes = b""  # of the upright image, if it was asked for
     scans: dict[Path, Scan] = field(default_factory=dict)  # of its masks
     failure: UnreadableImage | None = None
 
@@ -56,12 +57,14 @@ class _Inspection:
 class Reader:
     """Reads parts into entries, numbering label names as they come."""
 
-    def __init__(self, task: TaskType, known: Sequence[str] = (), skips_unlabeled: bool = False) -> None:
+    def __init__(
+        self, task: TaskType, known: Sequence[str] = (), skips_unlabeled: bool = False, by_pixels: bool = False
+    ) -> None:
         """A name that differs from one of `known`, a model's labels, only by its Unicode form is taken as that."""
         self._spellings = {label_name(name): name for name in known} | {name: name for name in known}
         self._by_form = {_normalize_name(name): name for name in known}
         self.task, self.kind = task, annotation_kind(task)
-        self.skips_unlabeled = skips_unlabeled
+        self.skips_unlabeled, self.by_pixels = skips_unlabeled, by_pixels
         self.numbers: dict[str, int] = {}
         self.entries: dict[str, list[Entry]] = {}
         self.skipped: dict[str, int] = {}
@@ -91,7 +94,9 @@ class Reader:
                 self.declared |= dict.fromkeys(names)
                 self.groups |= {group: list(map(self._spell, own)) for group, own in contents.groups.items()}
                 self.parents |= {self._spell(name): self._spell(top) for name, top in contents.parents.items()}
-            for inspection in _inspect_in_threads(self._screen(subset, contents.samples, part, findings)):
+            for inspection in _inspect_in_threads(
+                self._screen(subset, contents.samples, part, findings), self.by_pixels
+            ):
                 sample = inspection.sample
                 if inspection.header is None:
                     cause = inspection.failure and inspection.failure.cause
@@ -186,6 +191,7 @@ class Reader:
         height, width = size or header.upright_size
         source = FileSource(sample.image, upright=(height, width) == header.upright_size)
         item = Item(source, findings.relative(sample.image), width, height, digest=inspection.digest)
+        item = replace(item, pixel_digest=inspection.pixel_digest) if source.upright else item
         if sample.clip:
             item = replace(sample.clip.item(item.name), digest=item.digest)
         entry = Entry(item, sample.image, findings, is_presumed_good=sample.is_presumed_good)
@@ -262,21 +268,23 @@ def _make_defect_map(scans: dict[Path, Scan], defect: int) -> Callable[[], Array
     return files[0] if len(files) == 1 else partial(index_maps.join_maps, files)
 
 
-def _inspect_in_threads(samples: Iterable[Sample]) -> Iterator[_Inspection]:
+def _inspect_in_threads(samples: Iterable[Sample], by_pixels: bool) -> Iterator[_Inspection]:
     """Decode in threads, a batch at a time, so that memory does not grow with the set."""
     with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS), "otx-check") as pool:
         for batch in chunks(samples, _BATCH):
-            for share in pool.map(lambda share: [_inspect(sample) for sample in share], chunks(batch, _SHARE)):
+            for share in pool.map(lambda share: [_inspect(each, by_pixels) for each in share], chunks(batch, _SHARE)):
                 yield from share
 
 
-def _inspect(sample: Sample) -> _Inspection:
+def _inspect(sample: Sample, by_pixels: bool) -> _Inspection:
     if sample.clip:  # its format has opened and checked the footage
         video_source = sample.clip.video_source
         return _Inspection(sample, Header(video_source.height, video_source.width), source_digest(sample.clip))
     inspection = _Inspection(sample)
     try:
-        inspection.header = verify_image(sample.image)
+        if by_pixels:  # which also proves that the file decodes
+            inspection.pixel_digest = hash_pixels(FileSource(sample.image))
+        inspection.header = read_header(sample.image) if by_pixels else verify_image(sample.image)
         inspection.digest = file_digest(sample.image)
         for mask in filter(None, (sample.mask, *sample.further_masks)):
             inspection.scans[mask] = index_maps.scan_mask(mask, declared=sample.legend is not None)
