@@ -81,8 +81,12 @@ class MaskFile:
         return indices[np.searchsorted(known, values).clip(max=len(known) - 1)]
 
 
-def join_maps(files: Sequence[MaskFile]) -> Array:
-    return reduce(np.maximum, (file() for file in files))
+@dataclass(frozen=True, slots=True)
+class JoinedMasks:
+    files: Sequence[MaskFile]
+
+    def __call__(self) -> Array:
+        return reduce(np.maximum, (file() for file in self.files))
 
 
 @dataclass(frozen=True, slots=True)

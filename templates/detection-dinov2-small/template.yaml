@@ -2,6 +2,7 @@ format_version: 2
 model_template_id: detection-dinov2-small
 name: Detector-DINOv2-S
 task_type: DETECTION
+model_category: BALANCE
 weights_licence: Apache-2.0
 summary: Finds boxes. Its weights are free of ImageNet's terms.
 capabilities: [compute_representations]

@@ -2,6 +2,7 @@ format_version: 2
 model_template_id: instance-dinov2-small
 name: Instance-DINOv2-S
 task_type: INSTANCE_SEGMENTATION
+model_category: BALANCE
 weights_licence: Apache-2.0
 summary: Finds a mask for each object. Its weights are free of ImageNet's terms.
 capabilities: [compute_representations]

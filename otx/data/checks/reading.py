@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -265,7 +264,7 @@ def _make_defect_map(scans: dict[Path, Scan], defect: int) -> Callable[[], Array
         levels = {v.stored: max(v.colour.to_bytes(3)) if v.colour is not None else v.stored for v in scan.values}
         limit = max(levels.values()) / 2 if scan.lossy or len(levels) > 16 else 0
         files.append(MaskFile(path, {stored: defect if level > limit else 0 for stored, level in levels.items()}))
-    return files[0] if len(files) == 1 else partial(index_maps.join_maps, files)
+    return files[0] if len(files) == 1 else index_maps.JoinedMasks(files)
 
 
 def _inspect_in_threads(samples: Iterable[Sample], by_pixels: bool) -> Iterator[_Inspection]:

@@ -14,7 +14,7 @@ from otx.api.errors import InputError, choices_hint
 from otx.api.serialization.label_mapper import LabelSchemaMapper
 from otx.data.adapter import DatasetAdapter
 from otx.data.digests import file_digest
-from otx.data.index_maps import MaskFile
+from otx.data.index_maps import JoinedMasks, MaskFile
 from otx.data.labelled import LabelledData
 from otx.data.labels import EarlierLabels
 from otx.data.loading import has_test_subset, load_test_data, read_training_data
@@ -184,7 +184,8 @@ def fingerprint_content(data: LabelledData, of_annotations: str) -> str:
     for item in (item for name in ("train", "val") for item in data.subsets.get(name, ())):
         video_source = getattr(item.source, "video_source", None)
         digest.update(video_source.digest if video_source else item.digest)
-        digest.update(file_digest(item.index_map.path) if isinstance(item.index_map, MaskFile) else b"")
+        for mask in item.index_map.files if isinstance(item.index_map, JoinedMasks) else [item.index_map]:
+            digest.update(file_digest(mask.path) if isinstance(mask, MaskFile) else b"")
         digest.update(repr([item.truth.masks, getattr(item.index_map, "regions", None)]).encode())
         digest.update(item.truth.fingerprint(kind.column for kind in OBJECT_KINDS if kind not in (BOXES, MASKS)))
     return digest.hexdigest()

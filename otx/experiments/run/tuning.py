@@ -72,7 +72,10 @@ def check(run: RunDirectory, training: Training) -> tuple[Job, list[Fold]]:
         done = read_stage(run.earlier.folder / SEARCH_FILE) if run.earlier and run.earlier.folder else {}
         is_finished = done.get("is_finished", False)
         has_other_ratio = is_finished and config.hpo_time_ratio not in (None, done["time_ratio"])
-        if has_other_ratio or (run.options.resume_from and not is_finished):
+        # Its settings are then those that the search found, and no longer those that it started from.
+        is_applied = is_finished and run.earlier and not run.earlier.config.enable_hpo
+        has_changed = is_applied and done["best_trial"] != done["trials"][0]["number"]
+        if has_other_ratio or has_changed or (run.options.resume_from and not is_finished):
             raise InputError("This run is past its search. Leave out the search's flags, or start a new run.")
         SearchSpace.of(job, training, find_space_file(run), config)
     return job, folds

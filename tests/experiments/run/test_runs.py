@@ -3,12 +3,16 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 
 import otx
 from otx.api.utils.secrets import redacted
+from otx.data.loading import load_training_data
+from otx.experiments.run.data import fingerprint_content
 from tests.support import quick, read_json
 
 
@@ -58,6 +62,24 @@ def test_the_fingerprint_follows_the_pixels_and_not_the_place(colours, colour_ru
     assert fingerprint("moved") == original["data_fingerprint"]
     shutil.copy(data / "test/grün/0.png", data / "train/grün/0.png")
     assert fingerprint("edited") != original["data_fingerprint"]
+
+
+def test_the_fingerprint_follows_each_of_an_images_masks(tmp_path):
+    def save(name, rows):
+        pixels = np.zeros((32, 32), np.uint8)
+        pixels[rows] = 255
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / name)
+
+    for number in range(4):
+        save(f"train/good/{number}.png", number)
+    save("validation/crack/a.png", 9)
+    save("ground_truth/crack/a/000.png", slice(4))
+    fingerprints = set()
+    for last in (20, 24):
+        save("ground_truth/crack/a/001.png", slice(16, last))
+        fingerprints.add(fingerprint_content(load_training_data(tmp_path), ""))
+    assert len(fingerprints) == 2
 
 
 def test_later_layers_win_and_the_saved_settings_repeat_the_run(train, cli):

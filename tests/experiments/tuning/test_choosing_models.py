@@ -11,6 +11,7 @@ from optuna.distributions import FloatDistribution
 import otx
 from otx.algorithms import latency
 from otx.algorithms.latency import INPUT_SCALE, INPUT_SIZE
+from otx.api.errors import InputError
 from otx.api.templates import installed_template
 from otx.data.loading import load_training_data
 from otx.experiments.run.config import TrainConfig
@@ -95,3 +96,5 @@ def test_a_better_template_wins_and_its_trial_is_the_runs_training(colours, temp
     (before := tmp_path / "job.yaml").write_text("{template: usual, enable_hpo: true, hpo_candidates: []}")
     requeued = otx.train(config=before, resume_from=run.output)
     assert (requeued.metrics["template"], requeued.metrics["epochs"]) == ("sharp", run.metrics["epochs"])
+    with pytest.raises(InputError, match="Leave out the search's flags"):
+        otx.train(resume_from=run.output, **given, **search)
