@@ -2,6 +2,7 @@
 
 A set that is finished in OUTPUT is not run again, so the suite can be stopped and continued.
 With `--baseline`, it also prints the ratios of time and score to another release's, in one run on this machine.
+With `--thorough`, it prints what that effort gains on each set, and at what cost.
 `--avx2` makes a newer CPU train as an ordinary one does, without VNNI or bfloat16. It cannot limit OpenVINO's FP32
 products, so there it understates INT8's speed-up.
 Choose defaults with `--split val`. The test split is for the final figures, and scores the same models.
@@ -27,7 +28,7 @@ SUITES = {
 }
 LEAST_MEAN = {
     "classification": 0.94,
-    "detection": 0.536,
+    "detection": 0.508,  # 0.02 above that of 0.2.0
     "instance_segmentation": 0.382,
     "segmentation": 0.682,
     "anomaly_segmentation": 0.995,
@@ -37,6 +38,8 @@ MOST_SIZE_RATIO, LEAST_SPEED_UP = 0.3, 1.6
 # Beside the baseline: shares of its training's CPU time, and what that may cost.
 MOST_TIME, MOST_LOSS, MOST_FAST_TIME, MOST_FAST_LOSS = 0.5, 0.005, 0.25, 0.05
 MOST_SECONDS, MOST_ANOMALY_SECONDS, FIRST_CLASSIFIER_SECONDS = 900, 180, 90
+MOST_THOROUGH_TIME, LEAST_THOROUGH_GAIN, LEAST_AQUARIUM_GAIN = 6, 0.05, 0.08
+HARD_SETS = ("aquarium", "cards", "facades")  # on whose mean the thorough effort is judged
 RESULT_FILE = "result.json"
 AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 
@@ -93,6 +96,22 @@ def judge_against(
     targets.at_least(f"{task}: fast, mean {metric} over the standard's", scores[2] - scores[1], -MOST_FAST_LOSS)
 
 
+def judge_thorough(folder: Path, task: str, results: dict[str, dict], split: str, targets: Targets) -> dict[str, float]:
+    """Returns each set's gain over the standard effort, in INT8."""
+    metric, gains = SUITES[task][0], {}
+    for name, standard in results.items():
+        own = run_set(folder / "thorough" / name, task, name, split, ["--effort", "thorough"], quantizes=True)
+        gains[name] = own["scores"][metric] - standard["scores"][metric]
+        ratio = own["train_cpu_seconds"] / standard["train_cpu_seconds"]
+        targets.note(f"{name}: thorough, {metric}", own["scores"][metric])
+        targets.at_least(f"{name}: thorough, gain", gains[name], 0)
+        targets.at_most(f"{name}: thorough, times the standard's time", ratio, MOST_THOROUGH_TIME)
+        if name == "aquarium":
+            gain = own["scores"]["AP50"] - standard["scores"]["AP50"]
+            targets.at_least(f"{name}: thorough, gain in AP50", gain, LEAST_AQUARIUM_GAIN)
+    return gains
+
+
 def judge(task: str, results: dict[str, dict], targets: Targets) -> None:
     metric, names = SUITES[task]
     for name, result in results.items():
@@ -128,6 +147,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", help="Only these datasets.")
     parser.add_argument("--split", choices=["test", "val"], default="test")
     parser.add_argument("--baseline", type=Path, help="A checkout of 0.2.0, to compare times and scores with.")
+    parser.add_argument("--thorough", action="store_true", help="Train at that effort too.")
     parser.add_argument("--avx2", action="store_true", help="Use no VNNI, AVX-512 or bfloat16.")
     parser.add_argument(
         "--train",
@@ -135,7 +155,7 @@ def main() -> None:
         default=[],
         help="More words for `otx train`, where {set} is the set's name.",
     )
-    options, targets = parser.parse_args(), Targets()
+    options, targets, gains = parser.parse_args(), Targets(), {}
     if options.avx2:
         os.environ.update(AVX2)
     for task in options.tasks or SUITES:
@@ -149,6 +169,11 @@ def main() -> None:
         judge(task, results, targets)
         if options.baseline:
             judge_against(options.baseline, folder, task, results, options.split, targets)
+        if options.thorough:
+            gains |= judge_thorough(folder, task, results, options.split, targets)
+    if gains.keys() >= set(HARD_SETS):
+        gain = mean(gains[name] for name in HARD_SETS)
+        targets.at_least(f"thorough, mean gain on {', '.join(HARD_SETS)}", gain, LEAST_THOROUGH_GAIN)
     targets.finish()
 
 

@@ -113,13 +113,16 @@ class FeatureMemory(nn.Module):
     def add(self, vectors: Tensor, present: Tensor) -> None:
         """Put each label's new vectors first. A label without any so far repeats them until it is full."""
         labels = present.any(0).nonzero()[:, 0]  # the one place where the CPU waits for a GPU
-        marked, earlier = present[:, labels].T, self.packed[labels]
+        marked, earlier = present[:, labels].T, self.packed.index_select(0, labels)
         new = vectors.detach().clamp(-6e4, 6e4).half().contiguous().view(torch.uint8)
         counts, places = marked.sum(1, keepdim=True), torch.arange(self.packed.shape[1], device=labels.device)
         rows = marked.byte().argsort(dim=1, descending=True, stable=True).gather(1, places % counts)
-        shifted = earlier[torch.arange(len(labels), device=labels.device)[:, None], (places - counts).clamp(min=0)]
-        is_new = (places < counts) | (earlier.flatten(1).amax(1, keepdim=True) == 0)
-        self.packed[labels] = torch.where(is_new[..., None], new[rows], shifted)
+        starts = len(new) + len(places) * torch.arange(len(labels), device=labels.device)[:, None]
+        is_new = (places < counts) | (earlier[:, 0].amax(1, keepdim=True) == 0)
+        # Choosing among row numbers is far cheaper than choosing among their bytes.
+        sources = torch.where(is_new, rows, starts + places - counts).flatten()
+        chosen = torch.cat([new, earlier.flatten(0, 1)]).index_select(0, sources)
+        self.packed.index_copy_(0, labels, chosen.view_as(earlier))
 
     def draw(self, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Random vectors of these labels, and the label of each."""
