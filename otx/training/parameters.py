@@ -43,7 +43,7 @@ class TrainerParameters:
     head_batch_size: int = setting(16, "Examples in a step of the head warm-up, over all ranks.", low=1, high=4096)
     head_learning_rate: float = setting(2e-3, "The peak learning rate of the head warm-up.", low=1e-7, high=1.0)
     head_views: int = setting(1, "Cached views of each image.", low=1, high=100, header="Cached views")
-    head_plain_view: bool = setting(True, "The first of those views is the plain image. The others are augmented.")
+    head_plain_view: bool = setting(True, "The first view is not augmented. Always so if an old class has no images.")
     head_preview: float = setting(
         0.0, "The share of the head's views and steps after which a first model is saved; 0 for none.", low=0, high=0.5
     )

@@ -72,7 +72,8 @@ class Trainer:
         self.has_gradients = any(weight.requires_grad for weight in self.learner.parameters())
         self.head_epochs: list[HeadEpoch] = []
         if self.learner.backbone is not None and self.settings.head_steps > 0:
-            first = 0 if self.settings.head_plain_view else 1
+            # An old head's answers, which keep the classes without images, are best on the plain image.
+            first = 0 if self.settings.head_plain_view or job.remembered else 1
             views = range(first, first + self.settings.head_views)
             self.head_epochs.append(HeadEpoch(views, initialises_head=job.new_head))
 

@@ -102,7 +102,9 @@ class SmoothMap(nn.Module):
 class FrozenBackbone(Backbone):
     """Evens out the exposure, and gives the maps of the image's tiles side by side. So exports tile by themselves."""
 
-    def __init__(self, blueprint: Blueprint, stages: Sequence[int] = STAGES, blocks: Sequence[int] = BLOCKS) -> None:
+    def __init__(
+        self, blueprint: Blueprint[Settings], stages: Sequence[int] = STAGES, blocks: Sequence[int] = BLOCKS
+    ) -> None:
         pipeline = blueprint.pipeline
         self.tile_size = [side // count for side, count in zip(pipeline.input_size, pipeline.tiles, strict=True)]
         self.tiles, self.exposure, self._remembered = (1, 1), 0.0, dict[bytes, list[Tensor]]()  # the base tries a tile

@@ -20,6 +20,7 @@ from otx.api.entities.task_type import TaskType
 from otx.api.errors import InputError
 from otx.api.parameters import with_values
 from otx.api.templates import find_template
+from otx.data.checks.prelabels import UNCHECKED_FILE
 from otx.data.labels import build_schema
 from otx.data.loading import check_data
 from otx.data.shapes import read_pose, to_triples
@@ -200,6 +201,7 @@ def test_a_model_reads_needles_over_the_whole_circle_and_pre_labels_them(tmp_pat
         "bbox",
         "keypoints",
     }
+    (tmp_path / "p/coco" / UNCHECKED_FILE).unlink()
     first = check_data(tmp_path / "p/coco").subsets["train"][0].truth.keypoints[0]
     np.testing.assert_allclose(
         first.points[:, :2], np.array(answers["items"][0]["annotations"][0]["keypoints"])[:, :2], atol=0.01
