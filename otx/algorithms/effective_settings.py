@@ -32,8 +32,9 @@ _INPUT_SCALE = "model.input_scale"
 _FACTORS_WITH_PREVIEW: dict[str, dict[str, float]] = {
     FAST: {_HEAD_STEPS: 0.25, _VIEWS: 0.5},
     STANDARD: {},
-    THOROUGH: {_HEAD_STEPS: 2, _INPUT_SCALE: 1.25, MEGAPIXELS: 8},
+    THOROUGH: {_HEAD_STEPS: 2, _INPUT_SCALE: 1.25},
 }
+_THOROUGH_TUNING = 1 / 8  # of the head's examples, at least. A large input leaves no megapixels for fine-tuning.
 _BATCHES_PER_GPU = 4  # of a CPU's size, since a GPU would mostly wait with one
 _FEWEST_STEPS = 50  # of an epoch, below which a batch does not grow with the number of GPUs
 _A1_WEIGHT_SIZE = 10  # timm's `a1` weights are about this many times the usual size, and need a learning rate to match
@@ -115,7 +116,10 @@ def with_planned_epochs(
         return settings
     passes = learning.megapixels * 1e6 / (images * math.prod(input_size))
     views = min(learning.head_views, max(1, math.ceil(passes / _VIEW_COST)))
-    epochs = 1 + round((passes - views * _VIEW_COST) / learning.train_fraction)
+    tuning = passes - views * _VIEW_COST
+    if learning.head_preview and learning.effort == THOROUGH and MEGAPIXELS not in stated:
+        tuning = max(tuning, _THOROUGH_TUNING * learning.head_steps * learning.head_batch_size / images)
+    epochs = 1 + round(tuning / learning.train_fraction)
     if learning.head_preview and epochs <= _FEWEST_TUNING_EPOCHS:
         epochs = 1
     planned = {_VIEWS: views, EPOCHS: min(learning.num_iters, max(learning.min_epochs, epochs))}

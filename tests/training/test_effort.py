@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import otx
-from otx.algorithms.effective_settings import with_budget_of, with_effort
+from otx.algorithms.effective_settings import with_budget_of, with_effort, with_planned_epochs
 from otx.api.parameters import with_values
 from otx.api.templates import installed_template
 from otx.training import head_warmup
@@ -27,7 +27,7 @@ def work_of(settings):
     ("template", "effort", "has_gpu", "factors"),
     [
         ("detection-convnext-tiny", "auto", False, [1, 1, 1, 1, 1]),
-        ("detection-convnext-tiny", "auto", True, [8, 2, 1, 1, 1]),
+        ("detection-convnext-tiny", "auto", True, [4, 2, 1, 1, 1]),
         ("detection-convnext-tiny", "standard", True, [1, 1, 1, 1, 1]),
         ("detection-convnext-tiny", "fast", True, [0.25, 0.25, 0.5, 0, 1]),
         ("classification-dinov2-small", "thorough", False, [4, 1, 1, 1, 1]),
@@ -49,6 +49,21 @@ def test_stated_values_win_over_the_effort():
 def test_a_thorough_detector_has_a_larger_input_unless_its_size_is_settled(input_size, scale):
     settings, stated = settings_of("detection-convnext-tiny", effort="thorough", input_size=input_size)
     assert with_effort(settings, stated, has_gpu=False).model.input_scale == scale
+
+
+@pytest.mark.parametrize(
+    ("effort", "images", "size", "more", "epochs"),
+    [
+        ("thorough", 220, (320, 416), {}, 7),
+        ("thorough", 160, (640, 640), {}, 7),
+        ("thorough", 160, (640, 640), {"megapixels": 280}, 1),
+        ("standard", 160, (640, 640), {}, 1),
+    ],
+)
+def test_a_thorough_detector_fine_tunes_however_large_its_input(effort, images, size, more, epochs):
+    settings, stated = settings_of("detection-convnext-tiny", effort=effort, **more)
+    planned = with_planned_epochs(with_effort(settings, stated, has_gpu=False), stated, images, size)
+    assert planned.learning_parameters.num_iters == epochs
 
 
 def test_a_resumed_run_keeps_its_effort_unless_another_is_stated():
