@@ -53,7 +53,7 @@ def follow_backbone(template: ModelTemplate, settings: TaskParameters, stated: C
 
 
 def with_effort(settings: TaskParameters, stated: Collection[str], has_gpu: bool) -> TaskParameters:
-    """The template's recipe, with a quarter of its work or four to six times as much."""
+    """The template's recipe, with a quarter of its work or up to six times as much."""
     if EPOCHS in settings.without_effect:
         return settings
     learning = settings.learning_parameters

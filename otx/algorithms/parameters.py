@@ -44,7 +44,7 @@ class ModelParameters:
 class LearningParameters(TrainerParameters):
     effort: str = setting(
         BY_DEVICE,
-        "Fast does a quarter of the standard work, and Thorough four to six times it. Auto is Thorough on a GPU.",
+        "Fast does a quarter of the standard work, and Thorough up to six times it. Auto is Thorough on a GPU.",
         options=(BY_DEVICE, FAST, STANDARD, THOROUGH),
     )
     input_size: str = setting(

@@ -40,7 +40,7 @@ from otx.runtime.geometry import masks
 from otx.runtime.media.images import write_picture
 from otx.runtime.records import truth_entries
 from otx.testing.datasets import write_coco
-from tests.support import OTX, SHARED, as_words, needs_shared, read_json, tiny_backbone, tiny_sam
+from tests.support import OTX, SHARED, as_words, needs_shared, quick, read_json, tiny_backbone, tiny_sam
 
 URL, TOKEN = os.environ.get("OTX_LABEL_STUDIO"), "a-token-only-for-tests"
 in_label_studio = pytest.mark.skipif(not URL, reason="left to `tox -e label-studio`")
@@ -181,6 +181,9 @@ def test_it_learns_choices_and_keeps_its_model_through_a_failure_and_a_restart(c
         server.wait_for("after 18 annotations")
         assert [open_task(task)[0]["result"][0]["value"]["choices"] for task in tasks[::7]] == [[x] for x in labels]
         version = call("GET", f"ml/{backend}")["model_version"]
+        (data,) = tmp_path.glob("out/*/data")
+        better = otx.train(train_data_roots=data, params=quick(), output=tmp_path / "better")
+        assert otx.load(better).predict(files[0])["annotations"][0]["label"] == labels[0]
 
         for image in tmp_path.glob("out/*/data/images/*"):
             image.write_text("damaged")
